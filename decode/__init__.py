@@ -1,0 +1,18 @@
+"""Headstart's speculative runtime. These names are its public API."""
+
+from decode.cache import KvCacheConfig
+from decode.drafters.configs import Eagle3DecodingConfig, NGramDecodingConfig
+from decode.llm import LLM, CompletionOutput, RequestOutput
+from decode.request import SamplingParams
+from heads.errors import InputError
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Eagle3DecodingConfig",
+    "InputError",
+    "KvCacheConfig",
+    "NGramDecodingConfig",
+    "RequestOutput",
+    "SamplingParams",
+]

@@ -1,0 +1,103 @@
+"""How users name a drafter. A config is built, and refused, before the target's weights load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from decode.drafters.base import Drafter
+from decode.drafters.head import HeadDrafter
+from decode.drafters.merged import MergedDrafter
+from decode.drafters.ngram import NGramDrafter
+from decode.tree import TreeShape
+from heads import TargetSpec
+from heads.errors import require, require_positive
+from heads.saved import SavedHead
+
+
+class DecodingConfig(Protocol):
+    def build(self, target: TargetSpec) -> Drafter: ...
+
+
+@dataclass(kw_only=True)
+class Eagle3DecodingConfig:
+    """With no shape given, the tree that the head was validated with. `max_draft_len` alone is a chain."""
+
+    speculative_model: str | Path
+    max_draft_len: int | None = None
+    use_dynamic_tree: bool | None = None
+    dynamic_tree_max_topK: int | None = None
+    max_total_draft_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_draft_len", "dynamic_tree_max_topK", "max_total_draft_tokens")
+
+    def build(self, target: TargetSpec) -> Drafter:
+        saved = SavedHead.load(self.speculative_model)
+        check_same_target(saved.head.target, target, str(self.speculative_model))
+        return HeadDrafter(saved.head, self._shape(TreeShape(**saved.tree)), saved.target_weights_hash)
+
+    def _shape(self, saved: TreeShape) -> TreeShape:
+        top_k, tokens = self.dynamic_tree_max_topK, self.max_total_draft_tokens
+        depth = self.max_draft_len or min(saved.depth, tokens or saved.depth)
+        dynamic = self.use_dynamic_tree
+        if dynamic is None:
+            dynamic = bool(top_k or tokens or not self.max_draft_len)
+        if dynamic:
+            tokens = tokens or max(saved.tokens, depth)
+            return TreeShape(depth, top_k or min(saved.top_k, tokens), tokens)
+        require(
+            top_k in (None, 1) and tokens in (None, depth),
+            "dynamic_tree_max_topK and max_total_draft_tokens shape a tree. Set use_dynamic_tree, or drop them.",
+        )
+        return TreeShape(depth, 1, depth)
+
+
+@dataclass(kw_only=True)
+class NGramDecodingConfig:
+    max_draft_len: int = 10
+    max_matching_ngram_size: int = 4
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_draft_len", "max_matching_ngram_size")
+
+    def build(self, target: TargetSpec) -> Drafter:
+        chain = TreeShape(self.max_draft_len, 1, self.max_draft_len)
+        return NGramDrafter(chain.depth, self.max_matching_ngram_size)
+
+
+def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -> None:
+    differences = [
+        f"{field} {getattr(trained, field)} against {getattr(target, field)}"
+        for field in ("hidden_size", "num_layers")
+        if getattr(trained, field) != getattr(target, field)
+    ]
+    if trained.tokenizer_hash != target.tokenizer_hash or trained.vocab_size > target.vocab_size:
+        differences.append("another vocabulary")
+    require(
+        not differences,
+        f"The head {head_name} was made for {trained.name}, not for {target.name} ({', '.join(differences)}). "
+        "Use that model, or train a head for this one with `python -m trainer fit --target.model`.",
+    )
+
+
+def build_drafter(configs: DecodingConfig | Sequence[DecodingConfig] | None, target: TargetSpec) -> Drafter:
+    if not isinstance(configs, Sequence):
+        return configs.build(target) if configs else Drafter()
+    drafters = [config.build(target) for config in configs] or [Drafter()]
+    return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
+
+
+def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int | None) -> list[DecodingConfig]:
+    """From the command line's `D` or `D+D2`, and its flags for the tree."""
+    parts = [name] if Path(name).exists() else name.split("+")
+    require(all(parts), f"--drafter {name!r} has an empty name. Write a head's folder, ngram, or HEAD+ngram.")
+    lengths = [length for length in (depth, tokens) if length is not None]
+    return [
+        NGramDecodingConfig(max_draft_len=min(lengths, default=NGramDecodingConfig.max_draft_len))
+        if part == "ngram"
+        else Eagle3DecodingConfig(
+            speculative_model=part, max_draft_len=depth, dynamic_tree_max_topK=top_k, max_total_draft_tokens=tokens
+        )
+        for part in parts
+    ]

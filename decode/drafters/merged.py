@@ -1,0 +1,38 @@
+"""Several drafters as one."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import islice
+
+from decode.batch import Batch
+from decode.cache import KVStore
+from decode.drafters.base import Committed, Drafter
+from decode.target import Target
+from decode.tree import Tree
+
+
+class MergedDrafter(Drafter):
+    """Keeps the likeliest nodes of all their trees, so a step verifies no more than with the largest."""
+
+    def __init__(self, drafters: Sequence[Drafter]) -> None:
+        self.drafters = drafters
+        self.size = max(drafter.size for drafter in drafters)
+        self.scratch = max(drafter.scratch for drafter in drafters)
+        self.taps = [tap for drafter in drafters for tap in drafter.taps]
+        self.kv_shapes = [shape for drafter in drafters for shape in drafter.kv_shapes]
+
+    def prepare(self, target: Target, max_batch_size: int) -> None:
+        for drafter in self.drafters:
+            drafter.prepare(target, max_batch_size)
+
+    def attach(self, stores: Sequence[KVStore]) -> None:
+        left = iter(stores)
+        for drafter in self.drafters:
+            drafter.attach(list(islice(left, len(drafter.kv_shapes))))
+
+    def propose(self, batch: Batch) -> Tree:
+        return reduce(Tree.merge, (drafter.propose(batch) for drafter in self.drafters)).best(self.size)
+
+    def observe(self, batch: Batch, committed: Committed) -> None:
+        for drafter in self.drafters:
+            drafter.observe(batch, committed)

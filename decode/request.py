@@ -1,0 +1,131 @@
+"""One prompt on its way through the engine, and the rules that end it."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from heads.errors import require, require_positive
+
+
+@dataclass
+class SamplingParams:
+    """Greedy unless `temperature`, `top_k` or `top_p` is set. One seed gives one text, with any drafter."""
+
+    max_tokens: int = 32
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_tokens")
+        temperature, top_k, top_p = self.temperature or 0, self.top_k or 0, self.top_p or 0
+        require(0 <= temperature < math.inf, f"temperature is {temperature}. Use 0 (greedy) or more.")
+        require(top_k >= 0, f"top_k is {top_k}. Use 0 (no limit) or more.")
+        require(0 <= top_p <= 1, f"top_p is {top_p}. Use a share from 0 to 1.")
+        require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+    @property
+    def effective_temperature(self) -> float:
+        """0 for every spelling of greedy."""
+        if self.top_k == 1 or self.top_p == 0 or (self.temperature, self.top_k, self.top_p) == (None,) * 3:
+            return 0.0
+        return 1.0 if self.temperature is None else self.temperature
+
+
+@dataclass
+class Acceptance:
+    """Counts verify steps by the tokens that they emitted. The token from the prompt's pass is no step."""
+
+    steps: Counter[int] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, requests: Iterable["Request"]) -> "Acceptance":
+        return cls(sum((request.acceptance.steps for request in requests), Counter()))
+
+    @property
+    def length(self) -> float:
+        """Tokens a step, the bonus token included, so plain decoding has 1."""
+        emitted = sum(tokens * count for tokens, count in self.steps.items())
+        return emitted / self.steps.total() if self.steps else 1.0
+
+    def by_depth(self, max_depth: int) -> list[float]:
+        """For depths from 1: of the steps that got past the depth before, the share that got past this one."""
+        reached = [sum(n for tokens, n in self.steps.items() if tokens > d) for d in range(max_depth + 1)]
+        return [reached[d + 1] / max(reached[d], 1) for d in range(max_depth)]
+
+
+class Request:
+    def __init__(
+        self, prompt: Sequence[int], params: SamplingParams, tokenizer: Any, eos_ids: set[int], room: int
+    ) -> None:
+        """`room` is the most tokens that prompt and reply may have together."""
+        self.params, self.tokenizer = params, tokenizer
+        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.max_length = min(room, len(prompt) + params.max_tokens)
+        self.seed = (secrets.randbits(63) if params.seed is None else params.seed) % 2**63
+        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self.acceptance = Acceptance()
+        # The engine's share: the pages held, a row in the drafters' tables, and the tokens that have KV.
+        self.pages: list[int] = []
+        self.row = 0
+        self.cached = 0
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @property
+    def text(self) -> str:
+        reply, keep_stop = self.reply, self.params.include_stop_str_in_output
+        if reply and reply[-1] in self.stop_ids and not keep_stop:
+            reply.pop()
+        text = self._decode(reply)
+        if isinstance(self.stop_reason, str):
+            return text[: text.index(self.stop_reason) + keep_stop * len(self.stop_reason)]
+        return text
+
+    def emit(self, tokens: Sequence[int]) -> int:
+        """Takes tokens one by one, as plain decoding would, and says how many it took before it ended."""
+        for count, token in enumerate(tokens, start=1):
+            self.tokens.append(token)
+            if token in self.stop_ids:
+                self.finish_reason = "stop"
+                self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+            elif stop := self._stop_string():
+                self.finish_reason, self.stop_reason = "stop", stop
+            elif len(self.tokens) == self.max_length:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                return count
+        return len(tokens)
+
+    def _stop_string(self) -> str | None:
+        stops = self.params.stop_strings
+        if not stops:
+            return None
+        # A token holds a byte or more, so a new match lies in the last few, and the work stays bounded.
+        span = max(len(stop.encode()) for stop in stops) + 8
+        tail = self._decode(self.tokens[max(self.prompt_length, len(self.tokens) - span) :])
+        if not any(stop in tail for stop in stops):
+            return None
+        text = self._decode(self.reply)
+        return min((stop for stop in stops if stop in text), key=text.index, default=None)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=self.params.skip_special_tokens)

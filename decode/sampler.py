@@ -1,0 +1,59 @@
+"""The target's choice at each node, and the drafters' best guess at it.
+
+The token at position i is argmax(logits / T + noise(seed, i, token)). That does not depend on the
+draft, so any tree is lossless, and a head that adds the same noise guesses well at any temperature.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from decode.request import Request
+from spec_kernels import gumbel_argmax, gumbel_noise
+
+# A head is asked which token will win, not how likely each is to be sampled, and that is sharper.
+DRAFT_SHARPNESS = 1.5
+
+
+class Sampler:
+    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+        params = [request.params for request in requests]
+        temperatures = [p.effective_temperature for p in params]
+        self.greedy = not any(temperatures)
+        self.filtered = any(p.effective_temperature and (p.top_k or (p.top_p or 1) < 1) for p in params)
+        if not self.greedy:
+            self.temperatures = torch.tensor(temperatures, dtype=torch.float32, device=device)
+            self.seeds = torch.tensor([request.seed for request in requests], device=device)
+        if self.filtered:
+            limits = [min(p.top_k or 2**31, 2**31) for p in params]
+            self.most_kept = max(limits)
+            self.top_k = torch.tensor(limits, device=device)
+            self.top_p = torch.tensor([p.top_p or 1.0 for p in params], device=device)
+
+    def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """Tokens [B, N] for `positions` [B, N], from logits [B, N, V]."""
+        if self.greedy:
+            return logits.max(dim=2).indices
+        if self.filtered:
+            logits = logits.masked_fill(logits < self._floor(logits), -torch.inf)
+        temperatures, seeds = (x[:, None].expand_as(positions).flatten() for x in (self.temperatures, self.seeds))
+        return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
+
+    def chances(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+        """From a head's logits [B, N, Vd]: the log chance that each token is chosen at `positions` [B]."""
+        logits = logits.float()
+        if not self.greedy:
+            noise = gumbel_noise(self.seeds, positions, token_ids) * self.temperatures[:, None]
+            logits = logits + noise[:, None]
+        return (logits * DRAFT_SHARPNESS).log_softmax(dim=2)
+
+    def _floor(self, logits: Tensor) -> Tensor:
+        """[B, N, 1]: the lowest logit that top-k, and then top-p, lets through."""
+        top = logits.topk(min(self.most_kept, logits.shape[2]), dim=2).values
+        kept = torch.arange(top.shape[2], device=top.device) < self.top_k[:, None, None]
+        temperatures, top_p = self.temperatures[:, None, None], self.top_p[:, None, None]
+        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=1e-20)
+        probs = scaled.masked_fill(~kept, -torch.inf).softmax(dim=2)
+        kept = kept & ((probs.cumsum(dim=2) - probs < top_p) | (top_p == 1))
+        return top.masked_fill(~kept, torch.inf).amin(dim=2, keepdim=True)

@@ -1,0 +1,67 @@
+"""Loads a target, and refuses one that our cache and tree mask do not reproduce.
+
+Some families ignore a custom attention function, or mix tokens outside it, without any error.
+"""
+
+import torch
+from torch import Tensor
+
+from decode.cache import CachedAttention, PagedCache
+from decode.source import ModelSource
+from decode.swaps import speed_up
+from decode.target import Target, Unsupported
+from decode.tree import Tree
+from heads.errors import InputError, first_line
+from spec_kernels import Layout
+
+# Real words: random tokens can drive a trained model to activations at which rounding alone is large.
+TEXT = "A small head guesses the next few words, and the large model checks them all in a single pass."
+CONTEXT, BRANCH, PAGE_SIZE = 6, 3, 16
+
+
+@torch.no_grad()
+def load_target(source: ModelSource) -> Target:
+    # Eager attention is the reference: SDPA leaves out the soft cap.
+    model = source.load_model(attn_implementation="eager")
+    ids = torch.tensor(source.tokenizer.encode(TEXT)[: CONTEXT + 1 + 2 * BRANCH], device=model.device)
+    trunk, *branches = ids.split([CONTEXT + 1, BRANCH, BRANCH])
+    try:
+        if getattr(model, "_is_stateful", False):
+            raise Unsupported("it has a recurrent state, which cannot be rewound")
+        paths = torch.stack([torch.cat([trunk, branch]) for branch in branches])
+        expected = model(input_ids=paths, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
+        target = Target(source, model)
+        speed_up(model)
+        _compare(_branch_logits(target, ids), expected)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a family that does not fit can fail anywhere in its own code
+        raise InputError(
+            f"{source.name} ({type(model).__name__}) cannot be decoded here: {first_line(error).rstrip('.')}. "
+            "Choose a model whose layers all use transformers' attention interface, such as Llama or Qwen3."
+        ) from error
+    return target
+
+
+def _branch_logits(target: Target, ids: Tensor) -> Tensor:
+    """Caches the context, then scores two branches under one root in a single pass."""
+    cache = PagedCache([target.kv_shape], 1, PAGE_SIZE, target.lm_head.weight)
+    page_table = ids.new_tensor([cache.take(1)])
+
+    def run(tokens: Tensor, context: int, depths: Tensor, ancestors: Tensor | None) -> Tensor:
+        layout = Layout(page_table, PAGE_SIZE, ids.new_tensor([context]), context + depths, ancestors)
+        features = target.forward(tokens, layout.positions, CachedAttention(cache.stores[0], layout))
+        return features[target.num_layers]
+
+    run(ids[None, :CONTEXT], 0, ids.new_tensor([range(CONTEXT)]), None)
+    parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
+    tree = Tree(ids[None, CONTEXT:], parents, depths, torch.zeros_like(depths).float(), BRANCH)
+    return target.logits(run(tree.tokens, CONTEXT, depths, tree.ancestors))[0, 1:]
+
+
+def _compare(found: Tensor, expected: Tensor) -> None:
+    # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
+    tolerance = 0.15 if expected.element_size() == 2 or found.element_size() == 2 else 1e-3
+    error = ((found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)).mean().item()
+    if not error <= tolerance:
+        raise Unsupported(f"its logits in a tree differ from its own by {error:.1%} of their spread")

@@ -1,0 +1,58 @@
+"""Faster forward functions for a frozen model's modules. The self-check covers them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from spec_kernels.linear import pack_linear
+
+# Sibling projections that read the same input.
+MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class SharedProduct:
+    """The first sibling that is called computes for all; the others collect their part."""
+
+    def __init__(self, siblings: list[nn.Linear]) -> None:
+        self.sizes = [sibling.out_features for sibling in siblings]
+        weight = torch.cat([sibling.weight for sibling in siblings])
+        for sibling, part in zip(siblings, weight.split(self.sizes), strict=True):
+            sibling.weight.data = part  # a view, so that the weights are held once
+        bias = None if siblings[0].bias is None else torch.cat([sibling.bias for sibling in siblings])
+        self.product = pack_linear(weight, bias)
+        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        if index not in self.waiting or self.waiting[index][0] is not x:
+            parts = self.product(x).split_with_sizes(self.sizes, dim=-1)
+            self.waiting = {i: (x, part) for i, part in enumerate(parts)}
+        return self.waiting.pop(index)[1]
+
+
+@torch.no_grad()
+def speed_up(model: nn.Module) -> None:
+    """Call it last: the packed copies do not follow later changes of weights, dtype or device."""
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for module in model.modules():
+        for names in MERGED:
+            siblings: list[Any] = [getattr(module, name, None) for name in names]
+            if _can_merge(siblings):
+                shared = SharedProduct(siblings)
+                forwards.update({linear: partial(shared.part, i) for i, linear in enumerate(siblings)})
+        if type(module) is nn.Linear and module not in forwards:
+            forwards[module] = pack_linear(module.weight, module.bias)
+        elif type(module) is Conv1D:
+            forwards[module] = pack_linear(module.weight.T, module.bias)
+    for module, forward in forwards.items():
+        module.forward = forward
+
+
+def _can_merge(siblings: list[Any]) -> bool:
+    return (
+        all(type(sibling) is nn.Linear for sibling in siblings)
+        and len({(sibling.in_features, sibling.bias is None) for sibling in siblings}) == 1
+    )

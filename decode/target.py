@@ -1,0 +1,137 @@
+"""An unmodified transformers model whose attention is handed in with each forward pass."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from decode.source import ModelSource
+from heads.base import KVShape
+
+ATTENTION = "headstart"
+
+# Not a keyword argument of the forward pass, because some families drop those on the way down.
+_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+
+
+def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple:
+    scale = options.get("scaling") or q.shape[3] ** -0.5
+    out = _attend.get()(q, k, v, scale, options.get("sliding_window"), options.get("softcap"))
+    return out.contiguous(), None
+
+
+def _mask(*_: Any, local_size: int | None = None, **__: Any) -> None:
+    """No mask is built. The probe alone wants to know of the windows that the model asks for."""
+    if local_size and isinstance(probe := _attend.get(), _Probe):
+        probe.mask_windows.add(local_size)
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, _mask)
+
+
+class _Probe:
+    """An attention function that only notes how it is called."""
+
+    def __init__(self) -> None:
+        self.shapes: list[tuple[int, int, int]] = []
+        self.windows: set[int | None] = set()
+        self.mask_windows: set[int] = set()
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
+        self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
+        self.windows.add(window)
+        return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
+class Unsupported(Exception):
+    """Why a model cannot be decoded as a tree."""
+
+
+class Target:
+    """Built by `decode.selfcheck.load_target`, which proves it against the model's own forward pass."""
+
+    def __init__(self, source: ModelSource, model: Any) -> None:
+        self.source, self.model = source, model
+        self.num_layers: int = source.config.num_hidden_layers
+        self.embed: nn.Module = model.get_input_embeddings()
+        self.lm_head: nn.Linear = model.get_output_embeddings()
+        stops = [model.generation_config.eos_token_id, source.tokenizer.eos_token_id]
+        self.eos_ids = {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
+        stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == self.num_layers)
+        self._layers = next(stacks, nn.ModuleList())
+        self._body = model.base_model
+
+        model.set_attn_implementation(ATTENTION)
+        self.max_positions = source.max_positions
+        probe, zero = _Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        self.forward(zero, zero, probe)
+        if len(probe.shapes) < self.num_layers or not self._layers:
+            raise Unsupported(f"only {len(probe.shapes)} of its {self.num_layers} layers use our attention")
+        if len(set(probe.shapes)) > 1:
+            raise Unsupported("its layers have keys of different shapes")
+        self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
+        # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
+        self.max_positions = min([self.max_positions, *(probe.mask_windows - probe.windows)])
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.lm_head.weight.dtype
+
+    @torch.no_grad()
+    def forward(
+        self,
+        tokens: Tensor,  # [B, T]
+        positions: Tensor,  # [B, T]
+        attend: Callable[..., Tensor],  # a head's `Attend`, which also takes a window and a soft cap
+        taps: Iterable[int] = (),
+    ) -> dict[int, Tensor]:  # each [B, T, D]
+        """The features at `taps`, and always the final state, under the key `num_layers`."""
+        features: dict[int, Tensor] = {}
+
+        def keep_input(tap: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
+            features[tap] = args[0] if args else kwargs["hidden_states"]
+
+        with ExitStack() as stack:
+            stack.callback(_attend.reset, _attend.set(attend))
+            for tap in set(taps) - {self.num_layers}:
+                hook = partial(keep_input, tap)
+                stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
+            # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
+            positions = positions.clamp(max=self.max_positions - 1)
+            features[self.num_layers] = self._body(
+                input_ids=tokens, position_ids=positions, use_cache=False
+            ).last_hidden_state
+        return features
+
+    def logits(self, final_states: Tensor) -> Tensor:
+        return self.rescale(self.lm_head(final_states))
+
+    def rescale(self, logits: Tensor) -> Tensor:
+        """What some families do after their output matrix."""
+        scale, cap = self._logit_scale_and_cap
+        if scale != 1:
+            logits = logits * scale
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    @cached_property
+    def _logit_scale_and_cap(self) -> tuple[float, float | None]:
+        settings = self.source.config.to_dict()
+        scale = (settings.get("logit_scale") or 1) / (settings.get("logits_scaling") or 1)
+        return scale, settings.get("final_logit_softcapping")
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """Of a sample of the weights' signs, which a change of dtype keeps and a fine-tune does not."""
+        signs = torch.cat([weight.flatten()[:4096].signbit() for weight in self.model.parameters()])
+        return hashlib.sha256(signs.cpu().numpy().tobytes()).hexdigest()[:16]

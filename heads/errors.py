@@ -1,0 +1,21 @@
+"""The one error for what a user can mend. It lives in the lowest package so that all can raise it."""
+
+
+class InputError(ValueError):
+    """Says what was found, what was needed and what to do. Commands print it without a traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_positive(config: object, *names: str, prefix: str = "") -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value > 0, f"{prefix}{name} is {value}. Set it above 0.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

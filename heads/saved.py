@@ -1,0 +1,104 @@
+"""A head's folder: `config.json` and `model.safetensors`."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from heads.base import Head, TargetSpec
+from heads.errors import InputError, first_line, require
+from heads.files import replacing, write_json
+from heads.registry import HEADS, build_head
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+@dataclass
+class SavedHead:
+    head: Head
+    target_weights_hash: str
+    tree: dict[str, int]  # the shape that it was validated with, and is served with by default
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / WEIGHTS) as draft:
+            save_file(
+                {name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft
+            )
+        config = {
+            "format_version": FORMAT_VERSION,
+            # Explicit taps, so that the head never depends on a default.
+            "head": asdict(replace(self.head.config, taps=list(self.head.taps))),
+            "target": asdict(self.head.target),
+            "target_weights_hash": self.target_weights_hash,
+            "tree": self.tree,
+        }
+        write_json(folder / CONFIG, config)
+
+    @classmethod
+    def load(cls, name: str | Path) -> "SavedHead":
+        """From a folder or the Hub."""
+        folder = _find(str(name))
+        try:
+            config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+            version = config["format_version"]
+            require(
+                version <= FORMAT_VERSION,
+                f"The head in {name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade Headstart.",
+            )
+            head_config = HEADS[config["head"]["kind"]][0](**config["head"])
+            saved = cls(
+                build_head(head_config, TargetSpec(**config["target"])),
+                config["target_weights_hash"],
+                config["tree"],
+            )
+            tensors = load_file(folder / WEIGHTS)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            cause = f"{CONFIG} lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            raise InputError(
+                f"{name} is not a whole Headstart head: {cause}. Name the head/ folder of a `fit` run."
+            ) from error
+        _check_tensors(saved.head, tensors, name)
+        saved.head.load_state_dict(tensors, assign=True)
+        return saved
+
+
+def _find(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if (folder / "head").is_dir() and not (folder / CONFIG).exists():
+        return folder / "head"
+    if folder.exists():
+        return folder
+    try:
+        return Path(snapshot_download(name, allow_patterns=[CONFIG, WEIGHTS]))
+    except Exception as error:  # the Hub client passes on the errors of its transport
+        raise InputError(
+            f"There is no head at {name}: it is not a folder, and the Hub does not give it. "
+            "Name the head/ folder of a `fit` run; for a private one, run `hf auth login`."
+        ) from error
+
+
+def _check_tensors(head: Head, tensors: dict[str, torch.Tensor], name: str | Path) -> None:
+    """A head that lacks a tensor would still give the right text, only slowly, so nothing is let pass."""
+    needed = head.state_dict()
+    faults = [f"{key} is missing" for key in needed if key not in tensors]
+    for key, tensor in tensors.items():
+        if key not in needed:
+            faults.append(f"{key} is unknown")
+        elif tensor.shape != needed[key].shape:
+            faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
+    if not faults:
+        ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+        if ids[0] < 0 or ids[-1] >= head.target.vocab_size or (ids.diff() <= 0).any():
+            faults.append("d2t does not hold offsets to ascending token ids")
+    require(
+        not faults,
+        f"The weights in {name} do not match its {CONFIG}: {'; '.join(faults)}. Copy the head again, whole.",
+    )

@@ -1,0 +1,27 @@
+"""The runtime's inner operations.
+
+`x.py` holds an operation in plain torch, the *twin*: it is the specification and the CPU path.
+`x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature.
+
+Shape letters, here and in the rest of the project:
+
+    B requests    T tokens      N tree nodes     K tree depth    R rows of any origin
+    D hidden      V vocabulary  Vd draft vocabulary              L layers
+    H heads       Hkv KV heads  E head width     P pages of one request
+"""
+
+from spec_kernels.accept import longest_path
+from spec_kernels.attention import tree_attention
+from spec_kernels.commit import move_kv, pack_paths
+from spec_kernels.layout import Layout
+from spec_kernels.sampling import gumbel_argmax, gumbel_noise
+
+__all__ = [
+    "Layout",
+    "gumbel_argmax",
+    "gumbel_noise",
+    "longest_path",
+    "move_kv",
+    "pack_paths",
+    "tree_attention",
+]

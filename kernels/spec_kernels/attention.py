@@ -1,0 +1,45 @@
+"""Attention of a tree of new tokens over a paged cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spec_kernels.dispatch import has_kernel
+from spec_kernels.layout import Layout
+
+# Pages are gathered for a few requests at a time, so that the copy is read back from the CPU's cache.
+GATHER_BYTES = 2**21
+
+
+@has_kernel
+def tree_attention(
+    queries: Tensor,  # [B, H, N, E]
+    keys: Tensor,  # [pages, page_size, Hkv, E], the new tokens' already written
+    values: Tensor,  # [pages, page_size, Hkv, Ev]
+    layout: Layout,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:  # [B, N, H, Ev]
+    """Each token attends to the context, its ancestors and itself, up to `window` positions in all."""
+    batch, heads, new, width = queries.shape
+    _, page_size, kv_heads, _ = keys.shape
+    # Heads that share keys become rows of one product, which reads those keys once.
+    rows = queries.reshape(batch, kv_heads, -1, width)
+    bias = layout.bias(window, heads // kv_heads, queries.dtype)
+
+    def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
+        pages, shape = page_table.flatten(), (len(rows), bias.shape[3], kv_heads, -1)
+        k = keys.index_select(0, pages).view(shape).transpose(1, 2)
+        v = values.index_select(0, pages).view(shape).transpose(1, 2)
+        if softcap is None:
+            return F.scaled_dot_product_attention(rows, k, v, bias, scale=scale)
+        return (torch.tanh(rows @ k.mT * (scale / softcap)) * softcap + bias).softmax(3) @ v
+
+    request_bytes = layout.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
+    size = max(1, GATHER_BYTES // request_bytes)
+    if batch <= size:
+        out = attend(rows, layout.page_table, bias)
+    else:
+        out = torch.cat(list(map(attend, rows.split(size), layout.page_table.split(size), bias.split(size))))
+    return out.reshape(batch, heads, new, -1).transpose(1, 2)

@@ -1,0 +1,77 @@
+"""Packing takes one program for the batch; moving takes one for each request and layer."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+BLOCK_WIDTH = 1024
+
+
+@triton.jit(do_not_specialize=["batch", "max_depth"])
+def pack(
+    paths: tl.tensor,
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    offsets: tl.tensor,
+    batch: int,
+    max_depth: int,
+    BLOCK_BATCH: tl.constexpr,
+) -> None:
+    request = tl.arange(0, BLOCK_BATCH)
+    accepted = tl.load(lengths + request, request < batch, 1) - 1
+    start = tl.cumsum(accepted, 0) - accepted
+    tl.store(starts + request, start, request <= batch)
+    for level in range(max_depth):
+        node = tl.load(paths + request * (max_depth + 1) + level + 1, level < accepted)
+        tl.store(offsets + start + level, node - 1, level < accepted)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def move(
+    cache: tl.tensor,
+    page_table: tl.tensor,
+    contexts: tl.tensor,
+    starts: tl.tensor,
+    offsets: tl.tensor,
+    layer_stride: int,
+    table_width: int,
+    PAGE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request, dims = tl.program_id(0), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    layer = cache + tl.program_id(1).to(tl.int64) * layer_stride + dims
+    pages, after_root = page_table + request * table_width, tl.load(contexts + request) + 1
+    start = tl.load(starts + request)
+    # A source never lies before its destination, so going up overwrites nothing that is still needed.
+    for level in range(tl.load(starts + request + 1) - start):
+        source, destination = after_root + tl.load(offsets + start + level), after_root + level
+        if source != destination:
+            source_slot = tl.load(pages + source // PAGE_SIZE) * PAGE_SIZE + source % PAGE_SIZE
+            slot = tl.load(pages + destination // PAGE_SIZE) * PAGE_SIZE + destination % PAGE_SIZE
+            tl.store(layer + slot * WIDTH, tl.load(layer + source_slot * WIDTH, dims < WIDTH), dims < WIDTH)
+
+
+def pack_paths(paths: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    batch, max_depth = len(paths), paths.shape[1] - 1
+    starts, offsets = paths.new_empty(batch + 1), paths.new_full((batch * max_depth,), -1)
+    block = triton.next_power_of_2(batch + 1)
+    pack[(1,)](paths.contiguous(), lengths.contiguous(), starts, offsets, batch, max_depth, BLOCK_BATCH=block)
+    return starts, offsets
+
+
+def move_kv(cache: Tensor, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
+    assert cache.is_contiguous()
+    layers, _, page_size, kv_heads, width = cache.shape
+    move[len(context), layers, triton.cdiv(kv_heads * width, BLOCK_WIDTH)](
+        cache,
+        page_table.contiguous(),
+        context.contiguous(),
+        starts,
+        offsets,
+        cache.stride(0),
+        page_table.shape[1],
+        PAGE_SIZE=page_size,
+        WIDTH=kv_heads * width,
+        BLOCK=BLOCK_WIDTH,
+    )
