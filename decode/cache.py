@@ -48,9 +48,7 @@ class KVStore:
         self.keys = like.new_empty(*size, shape.key_width)
         self.values = like.new_empty(*size, shape.value_width)
         # Views made once: a step would otherwise spend a hundred small operations on them.
-        self.layers = [
-            (k, v, k.flatten(0, 1), v.flatten(0, 1)) for k, v in zip(self.keys, self.values, strict=True)
-        ]
+        self.layers = [(k, v, k.flatten(0, 1), v.flatten(0, 1)) for k, v in zip(self.keys, self.values, strict=True)]
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
         for cache in (self.keys, self.values):

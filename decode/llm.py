@@ -7,10 +7,10 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, overload
 
-from rich.console import Console
 from rich.progress import track
 
 from decode.cache import KvCacheConfig
+from decode.console import log
 from decode.drafters.configs import DecodingConfig, build_drafter
 from decode.engine import Engine
 from decode.request import Request, SamplingParams
@@ -65,7 +65,9 @@ class LLM:
         self._ids, self._running = count(), Lock()
 
     @overload
-    def generate(self, inputs: Prompt, sampling_params: Params = None, use_tqdm: bool = True) -> RequestOutput: ...
+    def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of them
+        self, inputs: Prompt, sampling_params: Params = None, use_tqdm: bool = True
+    ) -> RequestOutput: ...
 
     @overload
     def generate(
@@ -83,11 +85,10 @@ class LLM:
             f"There are {len(sampling_params)} sampling_params for {len(prompts)} prompts. Give one, or one each.",
         )
         requests = list(map(self._request, prompts, sampling_params))
-        console = Console(stderr=True)
-        hidden = single or not use_tqdm or not console.is_terminal
+        hidden = single or not use_tqdm or not log.is_terminal
         with self._running:
             finished = self._engine.complete(requests)
-            for _ in track(finished, "Generating", len(requests), console=console, disable=hidden):
+            for _ in track(finished, "Generating", len(requests), console=log, disable=hidden):
                 pass
         outputs = list(map(self._output, prompts, requests))
         return outputs[0] if single else outputs

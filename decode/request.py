@@ -1,13 +1,12 @@
 """One prompt on its way through the engine, and the rules that end it."""
 
-import math
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from heads.errors import require, require_positive
+from heads.errors import require, require_not_negative, require_positive
 
 
 @dataclass
@@ -28,10 +27,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens")
-        temperature, top_k, top_p = self.temperature or 0, self.top_k or 0, self.top_p or 0
-        require(0 <= temperature < math.inf, f"temperature is {temperature}. Use 0 (greedy) or more.")
-        require(top_k >= 0, f"top_k is {top_k}. Use 0 (no limit) or more.")
-        require(0 <= top_p <= 1, f"top_p is {top_p}. Use a share from 0 to 1.")
+        require_not_negative(self, "temperature", "top_k", "top_p")
+        require((self.top_p or 0) <= 1, f"top_p is {self.top_p}. Use a share from 0 to 1.")
         require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
 
     @property
@@ -100,6 +97,14 @@ class Request:
             return text[: text.index(self.stop_reason) + keep_stop * len(self.stop_reason)]
         return text
 
+    @property
+    def settled_text(self) -> str:
+        """The text without what may still change: half a character, or the start of a stop string."""
+        if self.finish_reason:
+            return self.text
+        text = self.text.rstrip("\ufffd")
+        return text[: max(0, len(text) + 1 - max(map(len, self.params.stop_strings), default=1))]
+
     def emit(self, tokens: Sequence[int]) -> int:
         """Takes tokens one by one, as plain decoding would, and says how many it took before it ended."""
         for count, token in enumerate(tokens, start=1):
@@ -128,4 +133,5 @@ class Request:
         return min((stop for stop in stops if stop in text), key=text.index, default=None)
 
     def _decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=self.params.skip_special_tokens)
+        skip = self.params.skip_special_tokens
+        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)

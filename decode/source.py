@@ -108,9 +108,7 @@ class ModelSource:
         """A chat as the model should see it. One without a template gets the messages as plain text."""
         if self.tokenizer.chat_template is None:
             return self.tokenizer.encode("\n\n".join(message["content"] for message in messages))
-        return self.tokenizer.encode(
-            self.chat_text(messages, add_generation_prompt), add_special_tokens=False
-        )
+        return self.tokenizer.encode(self.chat_text(messages, add_generation_prompt), add_special_tokens=False)
 
     def _auto_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from decode.cache import CachedAttention, KvCacheConfig, PagedCache
 from decode.source import ModelSource
 from heads.base import KVShape
+from spec_kernels import Layout
 
 ATTENTION = "headstart"
 
@@ -54,6 +57,15 @@ class Unsupported(Exception):
     """Why a model cannot be decoded as a tree."""
 
 
+def _find_decoder(model: Any, num_layers: int) -> tuple[nn.Module, nn.ModuleList]:
+    """The stack of layers, and the module around it, which maps tokens to final states."""
+    for module in model.get_decoder().modules():
+        for child in module.children():
+            if isinstance(child, nn.ModuleList) and len(child) == num_layers:
+                return module, child
+    raise Unsupported(f"it has no stack of {num_layers} layers")
+
+
 class Target:
     """Built by `decode.selfcheck.load_target`, which proves it against the model's own forward pass."""
 
@@ -64,15 +76,13 @@ class Target:
         self.lm_head: nn.Linear = model.get_output_embeddings()
         stops = [model.generation_config.eos_token_id, source.tokenizer.eos_token_id]
         self.eos_ids = {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
-        stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == self.num_layers)
-        self._layers = next(stacks, nn.ModuleList())
-        self._body = model.base_model
+        self._body, self._layers = _find_decoder(model, self.num_layers)
 
         model.set_attn_implementation(ATTENTION)
         self.max_positions = source.max_positions
         probe, zero = _Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         self.forward(zero, zero, probe)
-        if len(probe.shapes) < self.num_layers or not self._layers:
+        if len(probe.shapes) < self.num_layers:
             raise Unsupported(f"only {len(probe.shapes)} of its {self.num_layers} layers use our attention")
         if len(set(probe.shapes)) > 1:
             raise Unsupported("its layers have keys of different shapes")
@@ -109,10 +119,23 @@ class Target:
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
             # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
             positions = positions.clamp(max=self.max_positions - 1)
+            # Given no mask, transformers looks for packed documents in the positions: a host sync.
+            mask = torch.ones_like(tokens, dtype=torch.bool)
             features[self.num_layers] = self._body(
-                input_ids=tokens, position_ids=positions, use_cache=False
+                input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=False
             ).last_hidden_state
         return features
+
+    def read(self, tokens: Tensor, taps: Iterable[int] = ()) -> dict[int, Tensor]:
+        """The features of whole texts [B, T], from the same pass that the engine makes over a prompt."""
+        (batch, length), page_size = tokens.shape, KvCacheConfig.tokens_per_block
+        pages = batch * -(-length // page_size)
+        # Nothing is decoded afterwards, so all layers take turns in the same pages.
+        cache = PagedCache([replace(self.kv_shape, layers=1)], pages, page_size, self.lm_head.weight)
+        page_table = tokens.new_tensor(cache.take(pages)).view(batch, -1)
+        positions = torch.arange(length, device=tokens.device).expand(batch, -1)
+        layout = Layout(page_table, page_size, tokens.new_zeros(batch), positions)
+        return self.forward(tokens, positions, lambda *args: CachedAttention(cache.stores[0], layout)(*args), taps)
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self.rescale(self.lm_head(final_states))

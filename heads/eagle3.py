@@ -60,6 +60,17 @@ class Eagle3Layer(nn.Module):
         self.self_attn = Attention(target, input_size=2 * target.hidden_size)
         self.post_attention_layernorm = Norm(target)
         self.mlp = MLP(target.hidden_size, intermediate_size)
+        self._attend_to_own_token(target)
+
+    @torch.no_grad()
+    def _attend_to_own_token(self, target: TargetSpec) -> None:
+        """The token reaches the state through attention alone, so a head must first learn to look at its
+        own row. It starts out doing so when queries equal keys, and values read only the embedding."""
+        attention, width = self.self_attn, target.hidden_size
+        keys = attention.k_proj.weight.normal_(std=(2 * width) ** -0.5).unflatten(0, (target.num_kv_heads, -1))
+        group = target.num_heads // target.num_kv_heads
+        attention.q_proj.weight.copy_(keys.repeat_interleave(group, dim=0).flatten(0, 1))
+        attention.v_proj.weight.normal_(std=width**-0.5)[:, width:] = 0
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         joined = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], dim=2)

@@ -1,5 +1,7 @@
 """The one error for what a user can mend. It lives in the lowest package so that all can raise it."""
 
+import math
+
 
 class InputError(ValueError):
     """Says what was found, what was needed and what to do. Commands print it without a traceback."""
@@ -13,7 +15,13 @@ def require(condition: object, message: str) -> None:
 def require_positive(config: object, *names: str, prefix: str = "") -> None:
     for name in names:
         value = getattr(config, name)
-        require(value is None or value > 0, f"{prefix}{name} is {value}. Set it above 0.")
+        require(value is None or 0 < value < math.inf, f"{prefix}{name} is {value}. Set it above 0.")
+
+
+def require_not_negative(config: object, *names: str, prefix: str = "") -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or 0 <= value < math.inf, f"{prefix}{name} is {value}. Set it to 0 or more.")
 
 
 def first_line(error: BaseException) -> str:

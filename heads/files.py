@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
+
+from heads.errors import InputError, require
 
 
 @contextmanager
@@ -19,6 +22,16 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    """Call it before long work whose result goes to `path`."""
+    require(not path.is_dir(), f"{path} is a folder. Name a file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"Cannot write in {path.parent}: {error.strerror}. Choose another place.") from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -31,9 +31,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(target.num_heads * self.head_dim, target.hidden_size, bias=False)
         self.rope = LlamaRotaryEmbedding(
             LlamaConfig(
-                head_dim=self.head_dim,
-                max_position_embeddings=target.max_positions,
-                rope_parameters=dict(target.rope),
+                head_dim=self.head_dim, max_position_embeddings=target.max_positions, rope_parameters=dict(target.rope)
             )
         )
 

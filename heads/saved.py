@@ -26,9 +26,7 @@ class SavedHead:
 
     def save(self, folder: Path) -> None:
         with replacing(folder / WEIGHTS) as draft:
-            save_file(
-                {name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft
-            )
+            save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft)
         config = {
             "format_version": FORMAT_VERSION,
             # Explicit taps, so that the head never depends on a default.
@@ -53,9 +51,7 @@ class SavedHead:
             )
             head_config = HEADS[config["head"]["kind"]][0](**config["head"])
             saved = cls(
-                build_head(head_config, TargetSpec(**config["target"])),
-                config["target_weights_hash"],
-                config["tree"],
+                build_head(head_config, TargetSpec(**config["target"])), config["target_weights_hash"], config["tree"]
             )
             tensors = load_file(folder / WEIGHTS)
         except InputError:
@@ -99,6 +95,5 @@ def _check_tensors(head: Head, tensors: dict[str, torch.Tensor], name: str | Pat
         if ids[0] < 0 or ids[-1] >= head.target.vocab_size or (ids.diff() <= 0).any():
             faults.append("d2t does not hold offsets to ascending token ids")
     require(
-        not faults,
-        f"The weights in {name} do not match its {CONFIG}: {'; '.join(faults)}. Copy the head again, whole.",
+        not faults, f"The weights in {name} do not match its {CONFIG}: {'; '.join(faults)}. Copy the head again, whole."
     )

@@ -65,7 +65,7 @@ class HeadDrafter(Drafter):
             chances = batch.sampler.chances(self.head.logits(states), batch.context + depth, self.token_ids)
             # A broken head must only be slow, and NaN would outrank every parent.
             chances, drafts = chances.nan_to_num(nan=-1e9).topk(k, dim=2)
-            tokens, child_scores = self.token_ids[drafts.flatten(1)], (scores[:, :, None] + chances).flatten(1)
+            tokens, child_scores = (self.token_ids[drafts.flatten(1)], (scores[:, :, None] + chances).flatten(1))
             levels.append((tokens, nodes.repeat_interleave(k, dim=1), torch.full_like(tokens, depth), child_scores))
             if depth < self.shape.depth:
                 scores, best = child_scores.topk(k, dim=1)

@@ -1,7 +1,9 @@
 """The runtime's inner operations.
 
-`x.py` holds an operation in plain torch, the *twin*: it is the specification and the CPU path.
+`x.py` holds an operation in plain torch, the *twin*: it is the specification, and runs anywhere.
 `x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature.
+The two operations that take most of a CPU's time, attention and the matrix product, also have a
+kernel in C for fp32.
 
 Shape letters, here and in the rest of the project:
 
@@ -16,12 +18,4 @@ from spec_kernels.commit import move_kv, pack_paths
 from spec_kernels.layout import Layout
 from spec_kernels.sampling import gumbel_argmax, gumbel_noise
 
-__all__ = [
-    "Layout",
-    "gumbel_argmax",
-    "gumbel_noise",
-    "longest_path",
-    "move_kv",
-    "pack_paths",
-    "tree_attention",
-]
+__all__ = ["Layout", "gumbel_argmax", "gumbel_noise", "longest_path", "move_kv", "pack_paths", "tree_attention"]

@@ -44,13 +44,7 @@ def find_path(
 
 
 def longest_path(
-    tokens: Tensor,
-    parents: Tensor,
-    depths: Tensor,
-    choices: Tensor,
-    stop_ids: Tensor,
-    budgets: Tensor,
-    max_depth: int,
+    tokens: Tensor, parents: Tensor, depths: Tensor, choices: Tensor, stop_ids: Tensor, budgets: Tensor, max_depth: int
 ) -> tuple[Tensor, Tensor]:
     (batch, nodes), stops = tokens.shape, stop_ids.shape[1]
     paths, lengths = tokens.new_empty(batch, max_depth + 1), tokens.new_empty(batch)

@@ -101,9 +101,7 @@ def attend_split(
 
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        v = tl.load(
-            values + slots * VALUE_WIDTH + value_dims, inside[:, None] & (value_dims < VALUE_WIDTH), 0.0
-        )
+        v = tl.load(values + slots * VALUE_WIDTH + value_dims, inside[:, None] & (value_dims < VALUE_WIDTH), 0.0)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         top, total = new_top, total * decay + tl.sum(weights, 1)
 

@@ -1,4 +1,4 @@
-"""Chooses between a twin and its Triton kernel."""
+"""Chooses between a twin and its kernels."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -16,17 +16,21 @@ TRITON_DEVICES = {"cuda"} if find_spec("triton") else set()
 
 
 def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
-    """Sends a call to the kernel when its first argument lies on a Triton device."""
+    """Sends a call to the function of the same name in `x_triton.py` or `x_c.py`, by its first argument."""
 
     @cache
-    def kernel() -> Callable[Args, Result]:
-        return getattr(import_module(f"{twin.__module__}_triton"), twin.__name__)
+    def kernel(language: str) -> Callable[..., Any] | None:
+        module = f"{twin.__module__}_{language}"
+        return getattr(import_module(module), twin.__name__) if find_spec(module) else None
 
     @wraps(twin)
     def operation(*args: Args.args, **kwargs: Args.kwargs) -> Result:
         first: Any = args[0]
         # The kernels sum in fp32, which would defeat the purpose of a float64 run.
-        use_kernel = first.device.type in TRITON_DEVICES and first.dtype != torch.float64
-        return (kernel() if use_kernel else twin)(*args, **kwargs)
+        if first.device.type in TRITON_DEVICES and first.dtype != torch.float64 and (run := kernel("triton")):
+            return run(*args, **kwargs)
+        if first.is_cpu and (run := kernel("c")) and (result := run(*args, **kwargs)) is not None:
+            return result
+        return twin(*args, **kwargs)
 
     return operation

@@ -4,11 +4,9 @@
 // hundreds of rows. Here the weights lie in panels of 2 * LANES outputs, in reading order, and the
 // next panel is fetched while the rows work on this one. Each output is summed in the same order
 // whatever the number of rows, so a tree gives the very bits that a single token does.
-#include <stdint.h>
 #include <string.h>
 
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#include "vector.h"
 
 enum {
     TILE_ROWS = 6,   // 12 sums, 2 weights, an input and a mask fill AVX2's 16 registers
@@ -17,7 +15,7 @@ enum {
 
 // `rows` and `narrow` are constants after inlining, which keeps the sums in registers.
 // A narrow panel holds two bf16 weights in each word, and a wide one a single fp32.
-static inline __attribute__((always_inline)) void tile(
+INLINE void tile(
     int rows, int narrow, const float *x, const words *panel, float *out,
     long inputs, long outputs, long columns, const char *ahead, long ahead_step) {
     floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
@@ -26,14 +24,12 @@ static inline __attribute__((always_inline)) void tile(
         if (!narrow && LANES == 16) __builtin_prefetch(ahead + 64, 0, 2);
         floats a = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
         floats b = narrow ? (floats)(panel[k] & 0xFFFF0000u) : (floats)panel[2 * k + 1];
-#pragma GCC unroll 6
-        for (int r = 0; r < rows; r++) {
+        UNROLLED for (int r = 0; r < rows; r++) {
             low[r] += a * x[r * inputs + k];
             high[r] += b * x[r * inputs + k];
         }
     }
-#pragma GCC unroll 6
-    for (int r = 0; r < rows; r++) {
+    UNROLLED for (int r = 0; r < rows; r++) {
         floats sums[2] = {low[r], high[r]};
         if (columns == 2 * LANES) memcpy(out + r * outputs, sums, sizeof sums);
         else memcpy(out + r * outputs, sums, columns * sizeof(float));
@@ -50,12 +46,12 @@ void linear(const float *x, const char *panels, float *out,
     long panel_count = (outputs + 2 * LANES - 1) / (2 * LANES);
 #pragma omp parallel num_threads(threads)
     for (long band = 0; band < rows; band += BAND_ROWS) {
-        long band_rows = rows - band < BAND_ROWS ? rows - band : BAND_ROWS;
+        long band_rows = MIN(rows - band, BAND_ROWS);
         long tiles = (band_rows + TILE_ROWS - 1) / TILE_ROWS, ahead_step = (step + tiles - 1) / tiles;
 #pragma omp for schedule(static) nowait
         for (long p = 0; p < panel_count; p++) {
             const char *panel = panels + p * panel_bytes;
-            long first = p * 2 * LANES, columns = outputs - first < 2 * LANES ? outputs - first : 2 * LANES;
+            long first = p * 2 * LANES, columns = MIN(outputs - first, 2 * LANES);
             // Tiles are of even height, and each fetches its share of the next panel.
             for (long t = 0, row = band; t < tiles; t++) {
                 long height = (band + band_rows - row) / (tiles - t);

@@ -1,46 +1,37 @@
 """Matrix products with a frozen weight, laid out beforehand for the few rows of a step."""
 
-import ctypes
-import logging
-import os
-import shlex
-import subprocess
-import tempfile
 import timeit
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Product = Callable[[Tensor], Tensor]
+from spec_kernels import native
 
-LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+Product = Callable[[Tensor], Tensor]
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None) -> Product:
     """The fastest stand-in on this device for `F.linear(x, weight, bias)`, without gradients."""
     if weight.device.type == "cpu":
-        if weight.dtype == torch.float32 and _compile(LANES):
+        if weight.dtype == torch.float32 and native.library():
             return panel_product(weight, bias)
         if _onednn_supports(weight.dtype):
             return onednn_product(weight, bias, plain_single_row=_plain_wins_single_row(weight.dtype))
     return partial(F.linear, weight=weight, bias=bias)
 
 
-def panel_product(weight: Tensor, bias: Tensor | None, lanes: int = LANES) -> Product:
+def panel_product(weight: Tensor, bias: Tensor | None) -> Product:
     """The kernel of linear.c."""
-    kernel = _compile(lanes)
-    assert kernel is not None
+    kernels, lanes = native.library(), native.LANES
+    assert kernels is not None
     outputs, inputs = weight.shape
     # Most checkpoints are bf16 values. Storing them so halves the bytes read, and changes no bit.
     rounded = weight.bfloat16()
     narrow = torch.equal(rounded.float(), weight)
-    halves = F.pad(rounded if narrow else weight, (0, 0, 0, -outputs % (2 * lanes))).unflatten(
-        0, (-1, 2, lanes)
-    )
+    halves = F.pad(rounded if narrow else weight, (0, 0, 0, -outputs % (2 * lanes))).unflatten(0, (-1, 2, lanes))
     panels = (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
 
     def product(x: Tensor) -> Tensor:
@@ -48,7 +39,7 @@ def panel_product(weight: Tensor, bias: Tensor | None, lanes: int = LANES) -> Pr
         x = x.contiguous()
         out = x.new_empty((*x.shape[:-1], outputs))
         sizes = (x.numel() // inputs, inputs, outputs)
-        kernel(x.data_ptr(), panels.data_ptr(), out.data_ptr(), *sizes, narrow, torch.get_num_threads())
+        kernels.linear(x.data_ptr(), panels.data_ptr(), out.data_ptr(), *sizes, narrow, torch.get_num_threads())
         return out if bias is None else out.add_(bias)
 
     return product
@@ -65,31 +56,10 @@ def onednn_product(weight: Tensor, bias: Tensor | None, plain_single_row: bool) 
     return product
 
 
-@cache
-def _compile(lanes: int) -> Callable[..., None] | None:
-    """Takes under a second, so it is done in each process and no stale build can meet another CPU."""
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", f"-DLANES={lanes}"]
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), Path(folder, "linear.so")
-        try:
-            compiler = shlex.split(os.environ.get("CC", "cc"))
-            subprocess.run([*compiler, *flags, source, "-o", library], check=True, capture_output=True)
-            kernel = ctypes.CDLL(str(library)).linear
-        except (OSError, subprocess.CalledProcessError):
-            logging.getLogger(__name__).warning(
-                "No C compiler with OpenMP was found, so the CPU decodes more slowly. Install gcc, or set CC."
-            )
-            return None
-    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 5, None
-    return kernel
-
-
 def _onednn_supports(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @cache

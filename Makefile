@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := runs/quickstart
+
+.PHONY: quickstart test lint
+
+# --resume makes this safe to interrupt, and quick to run again.
+quickstart: .venv/installed
+	$(BIN)/python -m trainer fit --recipe eagle3_smollm135m.yaml --output $(RUN) --resume
+	$(BIN)/python -m decode bench --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --limit 8 --max-tokens 96
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

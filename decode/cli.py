@@ -1,0 +1,116 @@
+"""`python -m decode`."""
+
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from decode import bench
+from decode.console import log, out
+from decode.drafters.base import Drafter
+from decode.drafters.configs import build_drafter, parse_drafter
+from decode.engine import Engine
+from decode.questions import BUILT_IN, read_questions, take_evenly
+from decode.request import SamplingParams
+from decode.selfcheck import load_target
+from decode.source import DTYPES, ModelSource, check_prompt
+from heads.errors import require, require_positive
+from heads.files import check_writable, write_json
+
+DRAFTER_HELP = "a head's folder or Hub name, ngram, or several joined by +"
+
+
+def build_parser() -> ArgumentParser:
+    shared = ArgumentParser(add_help=False)
+    add = shared.add_argument
+    add("--model", required=True, help="the target: a Hub name or a folder")
+    add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
+    add("--max-tokens", type=int, default=256, help="the most tokens in a reply (default: %(default)s)")
+    add("--temperature", type=float, help="sample at this temperature (default: greedy)")
+    add("--top-k", type=int, help="sample from the k likeliest tokens")
+    add("--top-p", type=float, help="sample from the likeliest tokens that hold this share of probability")
+    add("--draft-depth", type=int, help="the longest draft; alone, it makes a head draft a chain")
+    add("--draft-top-k", type=int, help="children of each node in a head's tree (default: as validated)")
+    add("--draft-tokens", type=int, help="draft tokens verified in a step (default: as validated)")
+
+    parser = ArgumentParser(prog="python -m decode", description="Decode faster with a draft head.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    generate = commands.add_parser("generate", parents=[shared], help="answer one prompt")
+    generate.set_defaults(run=run_generate)
+    add = generate.add_argument
+    add("prompt", help="the user's message")
+    add("--drafter", help=DRAFTER_HELP)
+    add("--seed", type=int, help="one seed gives one text, with any drafter (default: random)")
+    add("--stop", action="append", help="end the reply at this text; may be repeated")
+    add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+
+    benchmark = commands.add_parser("bench", parents=[shared], help="time drafters against plain decoding")
+    benchmark.set_defaults(run=run_bench, stop=None)
+    add = benchmark.add_argument
+    add("--drafter", action="append", required=True, help=f"{DRAFTER_HELP}; may be repeated")
+    add("--seed", type=int, default=0, help="the seed of every sampled reply (default: %(default)s)")
+    add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
+    add("--limit", type=int, help="take this many questions, evenly from the categories")
+    add("--transformers", action="store_true", help="also time transformers' own greedy generate")
+    add("--json", type=Path, help="also write the results to this file")
+    return parser
+
+
+def run_generate(args: Namespace) -> None:
+    params, source = _params(args), ModelSource(args.model, args.dtype)
+    if args.raw:
+        prompt = source.tokenizer.encode(args.prompt)
+    else:
+        prompt = source.chat_ids([{"role": "user", "content": args.prompt}])
+    check_prompt(prompt, source.max_positions, source.config.vocab_size)
+    require(
+        args.drafter is not None or (args.draft_depth, args.draft_top_k, args.draft_tokens) == (None,) * 3,
+        "The --draft flags shape a drafter's tree. Add --drafter, or drop them.",
+    )
+    drafter = None if args.drafter is None else _drafter(args.drafter, args, source)
+    engine = Engine(load_target(source), drafter, max_batch_size=1, max_seq_len=len(prompt) + params.max_tokens)
+
+    request, shown, start = engine.request(prompt, params), 0, time.perf_counter()
+    for _ in engine.run([request]):
+        text = request.settled_text
+        sys.stdout.write(text[shown:])
+        sys.stdout.flush()
+        shown = max(shown, len(text))
+    speed = len(request.reply) / (time.perf_counter() - start)
+    print(flush=True)
+    log.print(f"{len(request.reply)} tokens, {speed:.1f} a second, acceptance length {request.acceptance.length:.2f}")
+
+
+def run_bench(args: Namespace) -> None:
+    require_positive(args, "limit", prefix="--")
+    params, questions = _params(args), take_evenly(read_questions(args.questions), args.limit)
+    require(
+        not (args.transformers and params.effective_temperature),
+        "--transformers compares greedy text, and transformers samples with other noise. Drop one or the other.",
+    )
+    if args.json:
+        check_writable(args.json)
+    source = ModelSource(args.model, args.dtype)
+    drafters = {name: _drafter(name, args, source) for name in args.drafter}
+    report = bench.bench(source, drafters, questions, params, args.transformers)
+    for row in [*report["peers"], *report["drafters"]]:
+        for difference in row["differences"]:
+            where = "question {question}, turn {turn}, token {token}: logit gap {logit_gap}".format(**difference)
+            out.print(f"{row['name']} first differs from plain decoding at {where}")
+    out.print(bench.table(report))
+    if args.json:
+        write_json(args.json, report)
+
+
+def _params(args: Namespace) -> SamplingParams:
+    return SamplingParams(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed, args.stop)
+
+
+def _drafter(name: str, args: Namespace, source: ModelSource) -> Drafter:
+    return build_drafter(parse_drafter(name, args.draft_depth, args.draft_top_k, args.draft_tokens), source.spec)
+
+
+def main(argv: list[str]) -> None:
+    args = build_parser().parse_args(argv)
+    args.run(args)

@@ -1,0 +1,59 @@
+"""What both command lines share: plain output, progress with time left, and errors without a traceback."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+import torch
+import transformers
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from heads.errors import InputError
+
+# Without markup, brackets in a user's text or path stay brackets.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+log = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, note: str = "") -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Advance]:
+    """A bar on a terminal; in a log file, a line a minute."""
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    texts = [TextColumn(text, markup=False) for text in ("{task.description:<16}", "{task.fields[note]}")]
+    with Progress(texts[0], *columns, texts[1], console=log, speed_estimate_period=180) as bar:
+        task_id, last_line = bar.add_task(title, total=total, note=""), time.monotonic()
+
+        def advance(amount: int = 1, note: str = "") -> None:
+            nonlocal last_line
+            bar.update(task_id, advance=amount, note=note)
+            if not log.is_terminal and time.monotonic() - last_line > 60:
+                task, last_line = bar.tasks[0], time.monotonic()
+                left = timedelta(seconds=task.time_remaining or 0)
+                log.print(f"{title}: {task.completed:.0f} of {total}, {left} left  {note}")
+
+        yield advance
+
+
+def run_command(main: Callable[[list[str]], None]) -> None:
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        main(sys.argv[1:])
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}. Check the path, its permissions and the free space, then run this again.")
+    except torch.OutOfMemoryError:
+        sys.exit(
+            "error: the GPU ran out of memory. Free it of other jobs; in a recipe, lower train.batch_tokens, "
+            "data.max_length or data.batch_size."
+        )
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""The shipped recipes, which `fit --recipe` finds by bare name."""

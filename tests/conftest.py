@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+
+# Both must be set before the libraries that read them are imported.
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from hypothesis import settings
+
+from decode import source
+from spec_kernels import dispatch
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+# Tiny models gain nothing from threads, and lose much when the machine is busy.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def models_on_the_cpu():
+    """Exact equality is tested in float64 on the twins. Tests of the kernels ask for `kernel_device`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "default_device", lambda: torch.device("cpu"))
+        yield
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """Runs the Triton kernels: on a GPU where there is one, and else in the interpreter."""
+    pytest.importorskip("triton")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(dispatch, "TRITON_DEVICES", {device.type})
+    monkeypatch.setattr(source, "default_device", lambda: device)
+    return device
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    return tiny.load(llama_folder)
+
+
+@pytest.fixture(scope="session")
+def head_folder(llama, tmp_path_factory):
+    return tiny.save_head(tmp_path_factory.mktemp("head"), llama)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_caches(tmp_path_factory):
+    for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("cache"))

@@ -1,0 +1,89 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from decode import Eagle3DecodingConfig, SamplingParams
+from decode.batch import Batch
+from decode.drafters.head import HeadDrafter
+from decode.drafters.merged import MergedDrafter
+from decode.drafters.ngram import NGramDrafter
+from decode.engine import Engine
+from decode.sampler import DRAFT_SHARPNESS, Sampler
+from decode.tree import TreeShape
+from tests import tiny
+from tests.decode.test_tree import chances
+from trainer.unroll import unroll
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 1, 2, 4, 1, 2], [4, 1, 2]),  # the newest match
+        ([1, 2, 3, 9, 2, 4, 1, 2], [3, 9, 2]),  # the longest match
+        ([5, 6, 5], [6, 5, 6]),  # a loop goes on
+        ([1, 2, 3], []),
+    ],
+)
+def test_ngram_drafts(tokens, draft):
+    drafter = NGramDrafter(3, 2)
+    for text in ([7, 7, 3, 7], tokens):  # the second request takes over the first one's row
+        tree = drafter.propose(SimpleNamespace(requests=[SimpleNamespace(tokens=text, row=0)], roots=torch.ones(1)))
+    assert tree.tokens[tree.valid].tolist() == [tokens[-1], *draft]
+
+
+def test_a_tree_holds_the_likeliest_paths_with_the_scores_that_training_gives_them(llama):
+    """Each node is scored again as a chain by the training driver, so the two agree at every depth."""
+    head, shape = tiny.head(llama).double(), TreeShape(4, 3, 30)
+    plain = tiny.decode(llama, None, tiny.PROMPTS, SamplingParams(20, ignore_eos=True))
+    # The oracle forces long accepted paths, after which the head's cache must hold true features only.
+    drafter = HeadDrafter(tiny.head(llama), shape)
+    engine = Engine(llama, MergedDrafter([drafter, tiny.Oracle(plain, decoys=True)]))
+    run = engine.run(engine.request(prompt, SamplingParams(20, ignore_eos=True)) for prompt in tiny.PROMPTS)
+    for _ in range(3 * len(plain)):
+        next(run)
+    requests = engine.scheduler.running
+    assert min(len(request.reply) for request in requests) > 5
+    with torch.inference_mode():
+        trees = drafter.propose(Batch.of(requests, engine.cache, drafter.scratch, llama.device))
+
+    @torch.no_grad()
+    def children(text, path):
+        tokens = torch.tensor([[*text, *path]])
+        anchor = torch.tensor([[len(text) - 2]])
+        states = unroll(head, llama.read(tokens[:, :-1], head.taps), llama.embed(tokens), anchor, len(path) + 1)
+        top = (head.logits(states[-1])[0, 0] * DRAFT_SHARPNESS).softmax(0).topk(shape.top_k)
+        return zip(head.token_ids[top.indices].tolist(), top.values.tolist(), strict=True)
+
+    for row, request in enumerate(requests):
+        expected = frontier = {(): 1.0}
+        for _ in range(shape.depth):
+            kids = {(*path, t): p * q for path, p in frontier.items() for t, q in children(request.tokens, path)}
+            expected, frontier = (expected | kids, dict(sorted(kids.items(), key=lambda kid: -kid[1])[: shape.top_k]))
+        tree = tiny.Tree(*(x[row, None] for x in (trees.tokens, trees.parents, trees.depths, trees.scores)), 4)
+        assert chances(tree) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
+    engine = Engine(llama)
+    sampler = Sampler([engine.request([5], SamplingParams(temperature=0.9, seed=n)) for n in range(50)], "cpu")
+    logits, positions, ids = torch.randn(50, 1, 300), torch.arange(50), torch.arange(0, 300, 3)
+    known = torch.full_like(logits, -torch.inf).index_copy(2, ids, logits[:, :, ids])
+    guesses = ids[sampler.chances(logits[:, :, ids], positions, ids).argmax(2)]
+    assert torch.equal(guesses, sampler.choose(known, positions[:, None]))
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({}, (3, 2, 6)),
+        ({"max_draft_len": 5}, (5, 1, 5)),
+        ({"use_dynamic_tree": False}, (3, 1, 3)),
+        ({"max_draft_len": 8, "use_dynamic_tree": True}, (8, 2, 8)),
+        ({"max_total_draft_tokens": 1}, (1, 1, 1)),
+        ({"max_draft_len": 4, "dynamic_tree_max_topK": 5, "max_total_draft_tokens": 20}, (4, 5, 20)),
+    ],
+)
+def test_config_gives_the_shape(options, shape, head_folder, llama):
+    drafter = Eagle3DecodingConfig(speculative_model=head_folder, **options).build(llama.source.spec)
+    assert drafter.shape == TreeShape(*shape)

@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from heads.eagle3 import choose_taps
+from heads.errors import InputError
+from heads.files import replacing
+from heads.saved import SavedHead
+from tests import tiny
+
+
+def test_saving_and_loading_change_nothing(head_folder, llama):
+    made, loaded = tiny.head(llama), SavedHead.load(head_folder).head
+    torch.testing.assert_close(loaded.state_dict(), made.state_dict(), atol=0, rtol=0)
+    assert (loaded.taps, loaded.config, loaded.target) == (made.taps, made.config, made.target)
+
+
+def test_default_taps_are_stored_explicitly(tmp_path):
+    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=8))
+    SavedHead(tiny.head(target, taps=None), "", {}).save(tmp_path / "head")
+    assert json.loads((tmp_path / "head/config.json").read_text())["head"]["taps"] == [2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("taps", "message"),
+    [(None, "collide"), ([1, 1, 2], "once"), ([3, 2], "ascending"), ([], "once"), ([1, 7], "includes 7"), ([-1], "-1")],
+)
+def test_bad_taps_fail_by_name(taps, message):
+    with pytest.raises(InputError, match=rf"head\.taps.*{message}"):
+        choose_taps(taps, 6)
+
+
+def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llama):
+    head, counts = tiny.head(llama, draft_vocab_size=3), torch.zeros(tiny.VOCAB_SIZE)
+    counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
+    head.start_from(counts, llama.lm_head.weight)
+    assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
+    assert torch.equal(head.lm_head.weight, llama.lm_head.weight[[4, 90, 250]].float())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.pop("d2t"), "d2t is missing"),
+        (lambda tensors: tensors["d2t"].add_(torch.arange(200)), "d2t does not hold offsets"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "extra is unknown"),
+        (lambda tensors: tensors.update({"norm.weight": torch.ones(3)}), r"norm.weight is \[3\], not \[64\]"),
+    ],
+)
+def test_a_wrong_tensor_is_named(damage, message, head_folder, tmp_path):
+    shutil.copytree(head_folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(head_folder / "model.safetensors")
+    tensors["d2t"] = tensors["d2t"].clone()
+    damage(tensors)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        SavedHead.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"format_version": 2}', "Upgrade"),
+        ("config.json", '{"model_type": "llama"}', "lacks 'format_version'"),
+        ("config.json", "[", "not a whole"),
+        ("model.safetensors", "cut", "not a whole"),
+    ],
+)
+def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):
+    shutil.copytree(head_folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        SavedHead.load(tmp_path)
+
+
+def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    with pytest.raises(OSError), replacing(path) as draft:
+        draft.write_text("ne")
+        raise OSError
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]

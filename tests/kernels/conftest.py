@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from spec_kernels import native
+
+
+@pytest.fixture(scope="session", params=[8, 16], ids="{} lanes".format)
+def built(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "LANES", request.param)
+        return request.param, native.library.__wrapped__()
+
+
+@pytest.fixture
+def c_kernels(built, monkeypatch):
+    """At both vector widths, whichever this CPU has, and on an odd number of threads."""
+    lanes, library = built
+    if library is None:
+        pytest.skip("no C compiler with OpenMP")
+    monkeypatch.setattr(native, "LANES", lanes)
+    monkeypatch.setattr(native, "library", lambda: library)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

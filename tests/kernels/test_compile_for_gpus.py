@@ -1,0 +1,30 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import spec_kernels
+
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+
+
+def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
+    pytest.importorskip("triton")
+    package = Path(spec_kernels.__file__).parent
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(package.parent)}
+    script = Path(__file__).with_name("compile_for_gpus.py")
+    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    builds = list(map(json.loads, result.stdout.splitlines()))
+
+    sources = "".join(path.read_text() for path in package.glob("*_triton.py"))
+    launched = set(re.findall(r"^ +(\w+)\[.*\]\(", sources, re.MULTILINE))
+    assert {(build["kernel"], build["arch"]) for build in builds} == {(k, a) for k in launched for a in (80, 90)}
+    for build in builds:
+        assert build["shared"] <= SHARED_BYTES[build["arch"]], build
+        assert build["spilled"] == 0, build
+        assert build["tensor_cores"] or build["kernel"] != "attend_split", build

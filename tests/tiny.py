@@ -1,0 +1,136 @@
+"""Tiny seeded models and drafters, which keep the tests offline and quick."""
+
+from dataclasses import asdict
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from decode.drafters.base import Drafter
+from decode.engine import Engine
+from decode.selfcheck import load_target
+from decode.source import ModelSource
+from decode.tree import Tree, TreeShape
+from heads import Eagle3Config, build_head
+from heads.saved import SavedHead
+
+CHATML = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+EOS, VOCAB_SIZE, TAPS = 1, 300, [1, 3, 5]
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 320,
+    "initializer_range": 0.15,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": EOS,
+    "pad_token_id": 0,
+}
+PROMPTS = [[5, 9, 77], [200], list(range(10, 51)), [8, 3] * 9, list(range(99, 80, -1))]
+
+
+def tokenizer(template=CHATML, reverse=False):
+    """A token for each byte, and words up to the size of the vocabulary."""
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)]
+    pieces += [f"word{n}" for n in range(VOCAB_SIZE - len(pieces))]
+    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def save_model(folder, family="llama", seed=0, template=CHATML, **changes):
+    """A change of None leaves that size out."""
+    torch.manual_seed(seed)
+    sizes = {key: value for key, value in (SIZES | changes).items() if value is not None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    _vary_norms(model)
+    model.save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def load(folder, dtype="float64"):
+    return load_target(ModelSource(folder, dtype))
+
+
+def head(target, draft_vocab_size=200, **options):
+    torch.manual_seed(1)
+    config = Eagle3Config(**{"taps": TAPS, "draft_vocab_size": draft_vocab_size} | options)
+    made = build_head(config, target.source.spec)
+    made.start_from(torch.rand(len(target.lm_head.weight)), target.lm_head.weight)
+    _vary_norms(made)
+    return made
+
+
+def save_head(folder, target):
+    SavedHead(head(target), target.weights_hash, asdict(TreeShape(3, 2, 6))).save(folder)
+    return folder
+
+
+def _vary_norms(model):
+    """Norms of all ones would hide a swap of two."""
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1 and "norm" in name:
+            weight.data += 0.2 * torch.randn_like(weight)
+
+
+def decode(target, drafter, prompts, params, **options):
+    """The finished requests, in the order of their prompts."""
+    engine = Engine(target, drafter, **options)
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    requests = list(map(engine.request, prompts, each))
+    list(engine.run(requests))
+    return requests
+
+
+class Oracle(Drafter):
+    """Drafts what the target is known to write. With `decoys`, a wrong sibling comes before each right node."""
+
+    def __init__(self, finished, depth=4, decoys=False):
+        self.texts = {(*r.tokens[: r.prompt_length], r.params.seed): r.tokens for r in finished}
+        self.depth, self.decoys = depth, decoys
+        self.size = self.scratch = 1 + depth * (1 + decoys)
+
+    def propose(self, batch):
+        rows = [self._nodes(request) for request in batch.requests]
+        tokens, parents, depths = torch.tensor(rows, device=batch.roots.device).unbind(2)
+        return Tree(tokens, parents, depths, -depths.float(), self.depth)
+
+    def _nodes(self, request):
+        text = self.texts[*request.tokens[: request.prompt_length], request.params.seed]
+        nodes = [(request.tokens[-1], 0, 0)]
+        for depth, token in enumerate((text[len(request.tokens) :] + [0] * self.depth)[: self.depth], start=1):
+            parent = len(nodes) - 1
+            nodes += [((token + 1) % VOCAB_SIZE, parent, depth)] * self.decoys + [(token, parent, depth)]
+        return nodes
+
+
+def random_tree(batch, nodes, vocab_size, generator=None):
+    """Siblings may repeat a token."""
+    parents = (torch.rand(batch, nodes, generator=generator) * torch.arange(nodes)).long()
+    depths, scores = torch.zeros_like(parents), torch.zeros(batch, nodes)
+    for node in range(1, nodes):
+        above = parents[:, node, None]
+        depths[:, node] = depths.gather(1, above)[:, 0] + 1
+        scores[:, node] = scores.gather(1, above)[:, 0] - torch.rand(batch, generator=generator)
+    tokens = torch.randint(vocab_size, (batch, nodes), generator=generator)
+    return Tree(tokens, parents, depths, scores, int(depths.max()))
+
+
+class RandomDrafter(Drafter):
+    def __init__(self, nodes=12, vocab_size=VOCAB_SIZE):
+        self.size = self.scratch = nodes
+        self.vocab_size, self.generator = vocab_size, torch.Generator().manual_seed(0)
+
+    def propose(self, batch):
+        tree = random_tree(len(batch.roots), self.size, self.vocab_size, self.generator)
+        tree.tokens[:, 0] = batch.roots
+        return tree

@@ -1,0 +1,1 @@
+"""From chats, prompts or nothing at all to batches of tokens."""

@@ -1,0 +1,111 @@
+"""Reads users' files and Hub data sets, and gives every row one shape."""
+
+import glob
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from decode.source import Message
+from heads.errors import InputError, first_line, require
+from trainer.recipe import DataConfig
+
+Chat = list[Message]
+
+BUILDERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+}
+SHAPES = 'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, ShareGPT\'s, or {"prompt": "Hi"}.'
+
+
+class ChatFile(Sequence[Chat]):
+    """The chosen rows, in a seeded order. They stay on disk, and are all checked before any long work."""
+
+    def __init__(self, config: DataConfig, seed: int) -> None:
+        assert config.path is not None
+        self.name, self.rows = config.path, _load(config.path, config.subset, config.split)
+        rows = range(len(self.rows))
+        self.order = random.Random(seed).sample(rows, len(rows[: config.chats]))
+        answered = [any(message["role"] == "assistant" for message in chat) for chat in self]
+        require(
+            config.replies == "target" or any(answered),
+            f"data.replies is 'data', but {self.name} has no assistant turns. Set it to 'target'.",
+        )
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __getitem__(self, index: Any) -> Any:
+        row = self.order[index]
+        try:
+            return to_chat(self.rows[row])
+        except InputError as error:
+            raise InputError(f"{self.name}, row {row + 1}: {error}. {SHAPES}") from None
+
+
+def to_chat(row: Mapping[str, Any]) -> Chat:
+    """Absent fields may be None, because a table gives every row every column."""
+    turns = row.get("messages") or row.get("conversations")
+    if not turns and row.get("prompt"):
+        turns = _as_turns(row["prompt"], "user") + _as_turns(row.get("completion") or row.get("response"), "assistant")
+    if not isinstance(turns, list) or not turns:
+        raise InputError(f"no chat or prompt is in its fields ({', '.join(row)})")
+    return [_to_message(turn) for turn in turns]
+
+
+def _as_turns(field: Any, role: str) -> list[Any]:
+    return field if isinstance(field, list) else [{"role": role, "content": field}] if field else []
+
+
+def _to_message(turn: Any) -> Message:
+    require(isinstance(turn, dict), "a turn is not an object")
+    fields = {key: value for key, value in turn.items() if value is not None}
+    role, content = (fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None)))
+    require(str(role).lower() in ROLES, f"the role {role!r} is not one of {', '.join(ROLES)}")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        require(all(isinstance(text, str) for text in texts), "a turn has a part that is not text")
+        content = "".join(map(str, texts))
+    require(isinstance(content, str) or "tool_calls" in fields, "a turn has no text")
+    return {**fields, "role": ROLES[role.lower()], "content": content or ""}
+
+
+def _load(path: str, subset: str | None, split: str) -> Any:
+    import datasets  # slow to import, and a run without data needs none
+
+    datasets.disable_progress_bars()
+    local = Path(path).expanduser()
+    found = sorted(local.iterdir()) if local.is_dir() else [local] if local.exists() else _matches(local)
+    files = [file for file in found if _builder(file)]
+    builders = {_builder(file) for file in files}
+    if found or local.exists() or _builder(local) or path.startswith((".", "/", "~")):
+        require(found or local.exists(), f"There is no file at {path}. Check data.path.")
+        require(
+            len(builders) == 1,
+            f"{path} should hold files of one type, among {', '.join(BUILDERS)}. Point data.path at such files.",
+        )
+        require(
+            (subset, split) == (None, "train"),
+            f"data.subset and data.split choose within a Hub data set, and {path} is local. "
+            "Set --data.subset null --data.split train.",
+        )
+    try:
+        if files:
+            names = [glob.escape(str(file)) for file in files]
+            return datasets.load_dataset(builders.pop(), data_files=names, split="train")
+        return datasets.load_dataset(path, subset, split=split)
+    except Exception as error:  # datasets passes on the errors of Arrow, pandas and the Hub client
+        advice = SHAPES if files else "Check data.path, data.subset and data.split; if it is gated, `hf auth login`."
+        raise InputError(f"Cannot read {path}: {first_line(error.__cause__ or error)} {advice}") from error
+
+
+def _matches(pattern: Path) -> list[Path]:
+    return [Path(name) for name in sorted(glob.glob(str(pattern)))]
+
+
+def _builder(file: Path) -> str | None:
+    return BUILDERS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
