@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -64,9 +65,10 @@ def bench(
 
     peers = [Contender("transformers", _transformers(source, target))] if with_transformers else []
     plain, speculative = ours("plain", Drafter()), [ours(*named) for named in drafters.items()]
-    for contender in [plain, *speculative, *peers]:
-        warm_up = replace(params, max_tokens=min(8, params.max_tokens))
-        contender.generate(source.chat_ids(questions[0].messages()), warm_up)
+    # On a GPU, short and long prompts compile different builds of the kernels.
+    openings = sorted((source.chat_ids(question.messages()) for question in questions), key=len)
+    for contender, prompt in product([plain, *speculative, *peers], [openings[0], openings[-1]]):
+        contender.generate(prompt, replace(params, max_tokens=4) if target.device.type == "cpu" else params)
 
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
         for number, question in enumerate(questions):
@@ -137,7 +139,8 @@ def _room(source: ModelSource, questions: Sequence[Question], params: SamplingPa
     room = 0
     for question in questions:
         prompt = source.chat_ids(question.messages([""] * (len(question.turns) - 1)))
-        check_prompt(prompt, source.max_positions, source.config.vocab_size)
+        replies = [0] * (len(question.turns) - 1) * params.max_tokens
+        check_prompt(prompt + replies, source.max_positions, source.config.vocab_size)
         # A reply may take more tokens when it is encoded again as history.
         room = max(room, len(prompt) + 4 * len(question.turns) * params.max_tokens)
     return room

@@ -80,6 +80,12 @@ class Engine:
         """Yields each request once, when it has finished."""
         return (request for request in self.run(requests) if request.finish_reason)
 
+    def stage(self, requests: list[Request]) -> Batch:
+        """All that a step needs from the host."""
+        batch = Batch.of(requests, self.cache, self.drafter.scratch, self.target.device)
+        self.drafter.stage(batch)
+        return batch
+
     @torch.inference_mode()
     def step(self, batch: Batch) -> Committed:
         """No shape in here depends on a value, and nothing is read back to the host."""
@@ -103,7 +109,7 @@ class Engine:
         return committed
 
     def _decode(self, requests: list[Request]) -> list[Request]:
-        committed = self.step(Batch.of(requests, self.cache, self.drafter.scratch, self.target.device))
+        committed = self.step(self.stage(requests))
         results = torch.cat([committed.lengths[:, None], committed.next_tokens], dim=1).tolist()
         for request, (length, *tokens) in zip(requests, results, strict=True):
             request.cached += length

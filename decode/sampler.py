@@ -14,6 +14,8 @@ from spec_kernels import gumbel_argmax, gumbel_noise
 
 # A head is asked which token will win, not how likely each is to be sampled, and that is sharper.
 DRAFT_SHARPNESS = 1.5
+# Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
+SORTED_AT_ONCE = 2**23
 
 
 class Sampler:
@@ -32,11 +34,13 @@ class Sampler:
             self.top_p = torch.tensor([p.top_p or 1.0 for p in params], device=device)
 
     def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Tokens [B, N] for `positions` [B, N], from logits [B, N, V]."""
+        """Tokens [B, N] for `positions` [B, N], from logits [B, N, V], which it may overwrite."""
         if self.greedy:
             return logits.max(dim=2).indices
         if self.filtered:
-            logits = logits.masked_fill(logits < self._floor(logits), -torch.inf)
+            size = max(1, SORTED_AT_ONCE // (logits.shape[1] * min(self.most_kept, logits.shape[2])))
+            floors = [self._floor(logits, slice(start, start + size)) for start in range(0, len(logits), size)]
+            logits = logits.masked_fill_(logits < torch.cat(floors), -torch.inf)
         temperatures, seeds = (x[:, None].expand_as(positions).flatten() for x in (self.temperatures, self.seeds))
         return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
 
@@ -48,11 +52,11 @@ class Sampler:
             logits = logits + noise[:, None]
         return (logits * DRAFT_SHARPNESS).log_softmax(dim=2)
 
-    def _floor(self, logits: Tensor) -> Tensor:
-        """[B, N, 1]: the lowest logit that top-k, and then top-p, lets through."""
-        top = logits.topk(min(self.most_kept, logits.shape[2]), dim=2).values
-        kept = torch.arange(top.shape[2], device=top.device) < self.top_k[:, None, None]
-        temperatures, top_p = self.temperatures[:, None, None], self.top_p[:, None, None]
+    def _floor(self, logits: Tensor, rows: slice) -> Tensor:
+        """[rows, N, 1]: the lowest logit that top-k, and then top-p, lets through."""
+        top = logits[rows].topk(min(self.most_kept, logits.shape[2]), dim=2).values
+        kept = torch.arange(top.shape[2], device=top.device) < self.top_k[rows, None, None]
+        temperatures, top_p = self.temperatures[rows, None, None], self.top_p[rows, None, None]
         scaled = (top - top[:, :, :1]) / temperatures.clamp(min=1e-20)
         probs = scaled.masked_fill(~kept, -torch.inf).softmax(dim=2)
         kept = kept & ((probs.cumsum(dim=2) - probs < top_p) | (top_p == 1))

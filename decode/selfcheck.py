@@ -12,7 +12,7 @@ from decode.swaps import speed_up
 from decode.target import Target, Unsupported
 from decode.tree import Tree
 from heads.errors import InputError, first_line
-from spec_kernels import Layout
+from spec_kernels import Layout, pack_paths
 
 # Real words: random tokens can drive a trained model to activations at which rounding alone is large.
 TEXT = "A small head guesses the next few words, and the large model checks them all in a single pass."
@@ -21,6 +21,7 @@ CONTEXT, BRANCH, PAGE_SIZE = 6, 3, 16
 
 @torch.no_grad()
 def load_target(source: ModelSource) -> Target:
+    _check_kernels(source.device)
     # Eager attention is the reference: SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
     ids = torch.tensor(source.tokenizer.encode(TEXT)[: CONTEXT + 1 + 2 * BRANCH], device=model.device)
@@ -43,6 +44,18 @@ def load_target(source: ModelSource) -> Target:
     return target
 
 
+def _check_kernels(device: torch.device) -> None:
+    """First, so that a fault of the machine is not laid to the model."""
+    one = torch.ones((1, 2), dtype=torch.int64, device=device)
+    try:
+        pack_paths(one, one[:, 0])
+    except Exception as error:  # Triton passes on the errors of the compiler and the driver
+        raise InputError(
+            f"Triton cannot run kernels on {device}: {first_line(error).rstrip('.')}. "
+            "It needs an NVIDIA driver, a C compiler and Python's headers (python3-dev)."
+        ) from error
+
+
 def _branch_logits(target: Target, ids: Tensor) -> Tensor:
     """Caches the context, then scores two branches under one root in a single pass."""
     cache = PagedCache([target.kv_shape], 1, PAGE_SIZE, target.lm_head.weight)
@@ -61,7 +74,7 @@ def _branch_logits(target: Target, ids: Tensor) -> Tensor:
 
 def _compare(found: Tensor, expected: Tensor) -> None:
     # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
-    tolerance = 0.15 if expected.element_size() == 2 or found.element_size() == 2 else 1e-3
+    tolerance = 0.15 if found.element_size() == 2 else 1e-3
     error = ((found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)).mean().item()
     if not error <= tolerance:
         raise Unsupported(f"its logits in a tree differ from its own by {error:.1%} of their spread")

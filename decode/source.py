@@ -95,25 +95,28 @@ class ModelSource:
         )
 
     def chat_text(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        """A chat as the model should see it. One without a template gets the messages as plain text."""
+        if self.tokenizer.chat_template is None:
+            return "\n\n".join(message["content"] for message in messages)
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The chat template of {self.name} refuses a chat: {first_line(error)}. Change its roles."
             ) from error
 
-    def chat_ids(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> list[int]:
-        """A chat as the model should see it. One without a template gets the messages as plain text."""
-        if self.tokenizer.chat_template is None:
-            return self.tokenizer.encode("\n\n".join(message["content"] for message in messages))
-        return self.tokenizer.encode(self.chat_text(messages, add_generation_prompt), add_special_tokens=False)
+    def chat_ids(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt for the next reply. A template writes its own special tokens."""
+        untemplated = self.tokenizer.chat_template is None
+        return self.tokenizer.encode(self.chat_text(messages), add_special_tokens=untemplated)
 
     def _auto_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":
             return torch.float32
-        return torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 and self.config.dtype != torch.float16 else torch.float16
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -40,9 +40,8 @@ class SavedHead:
     @classmethod
     def load(cls, name: str | Path) -> "SavedHead":
         """From a folder or the Hub."""
-        folder = _find(str(name))
         try:
-            config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
+            config = json.loads(_find(name, CONFIG).read_text(encoding="utf-8"))
             version = config["format_version"]
             require(
                 version <= FORMAT_VERSION,
@@ -53,7 +52,7 @@ class SavedHead:
             saved = cls(
                 build_head(head_config, TargetSpec(**config["target"])), config["target_weights_hash"], config["tree"]
             )
-            tensors = load_file(folder / WEIGHTS)
+            tensors = load_file(_find(name, WEIGHTS))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
@@ -66,14 +65,14 @@ class SavedHead:
         return saved
 
 
-def _find(name: str) -> Path:
+def _find(name: str | Path, file: str) -> Path:
     folder = Path(name).expanduser()
     if (folder / "head").is_dir() and not (folder / CONFIG).exists():
-        return folder / "head"
+        folder /= "head"
     if folder.exists():
-        return folder
+        return folder / file
     try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG, WEIGHTS]))
+        return Path(hf_hub_download(str(name), file))
     except Exception as error:  # the Hub client passes on the errors of its transport
         raise InputError(
             f"There is no head at {name}: it is not a folder, and the Hub does not give it. "

@@ -46,12 +46,13 @@ def tokenizer(template=CHATML, reverse=False):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def save_model(folder, family="llama", seed=0, template=CHATML, **changes):
+def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **changes):
     """A change of None leaves that size out."""
     torch.manual_seed(seed)
     sizes = {key: value for key, value in (SIZES | changes).items() if value is not None}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
     _vary_norms(model)
+    model.get_output_embeddings().weight.data *= sharpness
     model.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return folder

@@ -1,12 +1,12 @@
 """One run, from a recipe to a saved head."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import lightning as L
-import torch
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -14,10 +14,9 @@ from decode.console import log, out
 from decode.questions import write_questions
 from decode.selfcheck import load_target
 from decode.source import ModelSource
-from heads import build_head
 from heads.errors import require
 from trainer.card import generate_command
-from trainer.checkpoints import Checkpoints
+from trainer.checkpoints import Checkpoints, read_checkpoint
 from trainer.data import turns
 from trainer.data.batches import TrainBatch, collate, plan_batches
 from trainer.data.chats import ChatFile
@@ -28,23 +27,34 @@ from trainer.meter import Meter
 from trainer.module import HeadModule
 from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
+from trainer.start import count_labels, first_head
 from trainer.tracking import wandb_run
 from trainer.validation import Validation
 
 
 def fit(recipe: Recipe, output: Path, resume: bool = False) -> None:
-    # Whatever can be refused is refused here, before the weights load.
     require(os.environ.get("WORLD_SIZE", "1") == "1", "fit trains on one device. Start it without a launcher.")
     run = RunFolder(output)
     run.check(recipe, resume)
+    checkpoint = read_checkpoint(run.checkpoint)
+    if checkpoint and checkpoint["finished"]:
+        require(run.head.exists(), f"The run has finished, and {run.head} is gone. Delete {run.checkpoint} to retrain.")
+        best = checkpoint["callbacks"][Validation.__name__]["best"]
+    else:
+        best = _run(recipe, run)
+    out.print(f"Acceptance length {best:.3f} on {recipe.validation.prompts} held-out prompts. Use the head with:")
+    out.print(f"  {generate_command(recipe, run.head)}")
+
+
+def _run(recipe: Recipe, run: RunFolder) -> float:
+    # Whatever can be refused is refused here, before the weights load.
     source = ModelSource(recipe.target.model, recipe.target.dtype)
-    torch.manual_seed(recipe.seed)
-    head = build_head(recipe.head, source.spec)
+    head = first_head(recipe, source.spec)
     if recipe.data.path is None:
         turns.user_turn_start(source)
-    given = None if recipe.data.path is None else ChatFile(recipe.data, recipe.seed)
+    given = None if recipe.data.path is None else ChatFile(recipe.data, source, recipe.seed)
 
-    with wandb_run(recipe, output) as logger:
+    with wandb_run(recipe, run.path) as logger:
         target = load_target(source)
         run.save_recipe(recipe)
         features = FeatureSource(target, head.taps, recipe.train.feature_cache_gib)
@@ -55,24 +65,13 @@ def fit(recipe: Recipe, output: Path, resume: bool = False) -> None:
         samples = preparation.samples(chats, held_out, features)
 
         counts = count_labels(samples, source.spec.vocab_size)
-        head.start_from(counts, target.lm_head.weight)
-        coverage = counts[head.token_ids].sum() / counts.sum()
-        log.print(f"{len(samples):,} samples, {counts.sum():,} reply tokens, {coverage:.1%} in the draft vocabulary")
-
+        log.print(f"Training on {counts.sum():,} reply tokens in {len(samples):,} samples")
+        if not recipe.train.warm_start:
+            head.start_from(counts, target.lm_head.weight)
         validation = Validation(recipe, target, held_out, run.head)
         _train(HeadModule(head, target, features, recipe.train), samples, recipe, run, logger, validation)
         logger.experiment.summary["best_acceptance_length"] = validation.best
-
-    out.print(f"Acceptance length {validation.best:.3f} on {len(held_out)} held-out prompts. Use the head with:")
-    out.print(f"  {generate_command(recipe, run.head)}")
-
-
-def count_labels(samples: Sequence[Sample], vocab_size: int) -> torch.Tensor:
-    counts = torch.zeros(vocab_size, dtype=torch.int64)
-    for sample in samples:
-        labels = sample.tokens[sample.supervised].long()
-        counts.index_add_(0, labels, torch.ones_like(labels))
-    return counts
+    return validation.best
 
 
 def _train(
@@ -84,8 +83,9 @@ def _train(
     validation: Validation,
 ) -> None:
     config, target = recipe.train, module.target
-    plan = plan_batches([len(sample.tokens) for sample in samples], config.batch_tokens, config.epochs, recipe.seed)
+    plan = plan_batches(samples, config, recipe.seed)
     steps = -(-len(plan) // config.accumulate)
+    data_hash = hashlib.sha256(b"".join(sample.key for sample in samples)).hexdigest()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     trainer = L.Trainer(
         accelerator=target.device.type,
@@ -96,7 +96,7 @@ def _train(
         accumulate_grad_batches=config.accumulate,
         logger=logger,
         log_every_n_steps=max(1, min(10, steps // 20)),
-        callbacks=[Meter(), validation, Checkpoints(run.checkpoint, config.checkpoint_steps)],
+        callbacks=[Meter(), validation, Checkpoints(run.checkpoint, config.checkpoint_steps, data_hash)],
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -25,10 +25,7 @@ class RunFolder:
         if not (self.checkpoint.exists() or self.head.exists()):
             return
         require(resume, f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.")
-        require(
-            self.recipe.exists() and self.checkpoint.exists(),
-            f"{self.path} has a head, but not the recipe and checkpoint to go on from. Choose another --output.",
-        )
+        require(self.recipe.exists(), f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
         before = dict(flatten(yaml.safe_load(self.recipe.read_bytes())))
         changes = [
             f"{key} was {before[key]} and is now {value}"
@@ -38,7 +35,8 @@ class RunFolder:
         require(
             not changes,
             f"The run in {self.path} had another recipe: {'; '.join(changes)}. "
-            f"Resume with --recipe {self.recipe}, or choose another --output.",
+            f"Resume with --recipe {self.recipe}, or choose another --output. To train anew on the data that is "
+            f"already written, first delete {self.checkpoint} and {self.head}.",
         )
 
     def save_recipe(self, recipe: Recipe) -> None:

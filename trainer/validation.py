@@ -44,21 +44,18 @@ class Validation(L.Callback):
         if step * times // trainer.max_steps == last * times // trainer.max_steps:
             return
         self.last_step = step
-        acceptance, speed = self.decode(serving_copy(module.head))
-        by_depth = acceptance.by_depth(self.recipe.tree.depth)
-        metrics = {"val/acceptance_length": acceptance.length, "val/tokens_per_second": speed}
-        metrics |= {f"val/acceptance_at_depth_{depth}": share for depth, share in enumerate(by_depth, start=1)}
+        acceptance, metrics = self.decode(serving_copy(module.head))
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step)
-        log.print(f"Step {step}: acceptance length {acceptance.length:.3f}")
+        coverage = metrics["val/vocabulary_coverage"]
+        log.print(f"Step {step}: acceptance length {acceptance.length:.3f}, vocabulary coverage {coverage:.1%}")
         if acceptance.length > self.best:
             self.best = acceptance.length
             saved = SavedHead(serving_copy(module.head), self.target.weights_hash, asdict(self.recipe.tree))
             saved.save(self.folder)
             write_text(self.folder / "README.md", model_card(self.recipe, acceptance, step))
 
-    def decode(self, head: Head) -> tuple[Acceptance, float]:
-        """Acceptance, and the tokens a second of the whole batch."""
+    def decode(self, head: Head) -> tuple[Acceptance, dict[str, float]]:
         config = self.recipe.validation
         engine = Engine(
             self.target,
@@ -69,8 +66,15 @@ class Validation(L.Callback):
         )
         params, start = SamplingParams(config.max_tokens, config.temperature, seed=0), time.perf_counter()
         requests = list(engine.complete(engine.request(prompt, params) for prompt in self.prompts))
-        tokens = sum(len(request.reply) for request in requests)
-        return Acceptance.of(requests), tokens / (time.perf_counter() - start)
+        seconds, acceptance = time.perf_counter() - start, Acceptance.of(requests)
+        tokens = torch.tensor([token for request in requests for token in request.reply])
+        by_depth = acceptance.by_depth(self.recipe.tree.depth)
+        return acceptance, {
+            "val/acceptance_length": acceptance.length,
+            **{f"val/acceptance_at_depth_{depth}": share for depth, share in enumerate(by_depth, start=1)},
+            "val/vocabulary_coverage": torch.isin(tokens, head.token_ids.cpu()).float().mean().item(),
+            "val/tokens_per_second": len(tokens) / seconds,  # of the whole batch
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "last_step": self.last_step}

@@ -35,6 +35,9 @@ class Drafter:
     def attach(self, stores: Sequence[KVStore]) -> None:
         """Takes one store for each of `kv_shapes`."""
 
+    def stage(self, batch: Batch) -> None:
+        """Does the host's share of a draft before the step, inside which nothing may wait for the host."""
+
     def propose(self, batch: Batch) -> Tree:
         return Tree.root(batch.roots)
 

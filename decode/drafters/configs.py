@@ -92,9 +92,10 @@ def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int |
     """From the command line's `D` or `D+D2`, and its flags for the tree."""
     parts = [name] if Path(name).exists() else name.split("+")
     require(all(parts), f"--drafter {name!r} has an empty name. Write a head's folder, ngram, or HEAD+ngram.")
-    lengths = [length for length in (depth, tokens) if length is not None]
+    require(top_k is None or set(parts) != {"ngram"}, "--draft-top-k shapes a head's tree. Drop it, or add a head.")
+    ngram_depth = NGramDecodingConfig.max_draft_len if depth is None else depth
     return [
-        NGramDecodingConfig(max_draft_len=min(lengths, default=NGramDecodingConfig.max_draft_len))
+        NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
         if part == "ngram"
         else Eagle3DecodingConfig(
             speculative_model=part, max_draft_len=depth, dynamic_tree_max_topK=top_k, max_total_draft_tokens=tokens

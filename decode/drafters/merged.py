@@ -30,6 +30,10 @@ class MergedDrafter(Drafter):
         for drafter in self.drafters:
             drafter.attach(list(islice(left, len(drafter.kv_shapes))))
 
+    def stage(self, batch: Batch) -> None:
+        for drafter in self.drafters:
+            drafter.stage(batch)
+
     def propose(self, batch: Batch) -> Tree:
         return reduce(Tree.merge, (drafter.propose(batch) for drafter in self.drafters)).best(self.size)
 

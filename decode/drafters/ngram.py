@@ -31,10 +31,13 @@ class NGramDrafter(Drafter):
         self.size = self.scratch = depth + 1
         self.indexes: dict[int, Index] = {}
 
-    def propose(self, batch: Batch) -> Tree:
+    def stage(self, batch: Batch) -> None:
         chains, scores = zip(*map(self._draft, batch.requests), strict=True)
         device = batch.roots.device
-        return Tree.chain(padded(chains, self.size, 0, device), torch.tensor(scores, device=device))
+        self.staged = Tree.chain(padded(chains, self.size, 0, device), torch.tensor(scores, device=device))
+
+    def propose(self, batch: Batch) -> Tree:
+        return self.staged
 
     def _draft(self, request: Request) -> tuple[list[int], list[float]]:
         tokens, (source, matched) = request.tokens, self._longest_match(request)

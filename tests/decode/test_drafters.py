@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
-from decode.batch import Batch
+from decode.drafters.configs import parse_drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.ngram import NGramDrafter
@@ -28,7 +28,8 @@ from trainer.unroll import unroll
 def test_ngram_drafts(tokens, draft):
     drafter = NGramDrafter(3, 2)
     for text in ([7, 7, 3, 7], tokens):  # the second request takes over the first one's row
-        tree = drafter.propose(SimpleNamespace(requests=[SimpleNamespace(tokens=text, row=0)], roots=torch.ones(1)))
+        drafter.stage(batch := SimpleNamespace(requests=[SimpleNamespace(tokens=text, row=0)], roots=torch.ones(1)))
+    tree = drafter.propose(batch)
     assert tree.tokens[tree.valid].tolist() == [tokens[-1], *draft]
 
 
@@ -45,7 +46,7 @@ def test_a_tree_holds_the_likeliest_paths_with_the_scores_that_training_gives_th
     requests = engine.scheduler.running
     assert min(len(request.reply) for request in requests) > 5
     with torch.inference_mode():
-        trees = drafter.propose(Batch.of(requests, engine.cache, drafter.scratch, llama.device))
+        trees = drafter.propose(engine.stage(requests))
 
     @torch.no_grad()
     def children(text, path):
@@ -87,3 +88,8 @@ def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
 def test_config_gives_the_shape(options, shape, head_folder, llama):
     drafter = Eagle3DecodingConfig(speculative_model=head_folder, **options).build(llama.source.spec)
     assert drafter.shape == TreeShape(*shape)
+
+
+@pytest.mark.parametrize(("depth", "tokens", "expected"), [(None, 100, 10), (None, 5, 5), (20, 100, 20)])
+def test_the_ngram_draft_fits_the_flags(depth, tokens, expected):
+    assert parse_drafter("head+ngram", depth, None, tokens)[1].max_draft_len == expected

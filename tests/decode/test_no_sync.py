@@ -6,12 +6,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from decode import SamplingParams
-from decode.batch import Batch
 from decode.engine import Engine
 from tests import tiny
 from tests.decode.test_lossless import DRAFTERS, HeadDrafter, MergedDrafter, NGramDrafter, TreeShape
 
 DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+COPIES = {"tolist", "cpu", "numpy", "item", "__bool__", "__int__", "__index__", "tensor", "new_tensor"}
 
 
 class NoValueDependence(TorchDispatchMode):
@@ -24,12 +24,12 @@ class NoValueDependence(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class NoReadBack(TorchFunctionMode):
+class NoCopies(TorchFunctionMode):
     """On a CPU these never reach the dispatcher."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")
-        assert name not in ("tolist", "cpu", "numpy", "item", "__bool__", "__int__", "__index__"), f"sync: {name}"
+        assert name not in COPIES, f"sync: {name}"
         return function(*args, **(kwargs or {}))
 
 
@@ -40,8 +40,8 @@ def test_step_has_no_host_sync(name, options, llama):
     engine = Engine(llama, DRAFTERS[name](llama, None) if name in DRAFTERS else merged)
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
     next(run)
-    batch = Batch.of(engine.scheduler.running, engine.cache, engine.drafter.scratch, llama.device)
-    with NoReadBack(), NoValueDependence():
+    batch = engine.stage(engine.scheduler.running)
+    with NoCopies(), NoValueDependence():
         committed = engine.step(batch)
     assert committed.lengths.min() >= 1
 
@@ -50,5 +50,5 @@ def test_step_has_no_host_sync(name, options, llama):
     "sync", [torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: bool(x.sum()), lambda x: x.max().item()]
 )
 def test_the_guard_catches(sync):
-    with pytest.raises(AssertionError, match="sync"), torch.inference_mode(), NoReadBack(), NoValueDependence():
+    with pytest.raises(AssertionError, match="sync"), torch.inference_mode(), NoCopies(), NoValueDependence():
         sync(torch.ones(3))

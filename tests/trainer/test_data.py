@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,8 +11,9 @@ from trainer.cli import load_recipe
 from trainer.data import prepare, turns
 from trainer.data.batches import plan_batches
 from trainer.data.chats import ChatFile
+from trainer.data.shards import Sample
 from trainer.features import FeatureSource
-from trainer.recipe import DataConfig
+from trainer.recipe import DataConfig, TrainConfig
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
 DROPS_OLD_THINKING = tiny.CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
@@ -38,10 +38,10 @@ def user(text):
         ({"prompt": "Hi"}, CHAT[:1]),
     ],
 )
-def test_every_shape_gives_the_same_chat(row, chat, tmp_path):
+def test_every_shape_gives_the_same_chat(row, chat, llama, tmp_path):
     path = write(tmp_path / "chats[1].jsonl", [row])
     for name in (path, str(tmp_path), str(tmp_path / "*.jsonl")):
-        assert list(ChatFile(DataConfig(name), seed=0)) == [chat]
+        assert list(ChatFile(DataConfig(name), llama.source, seed=0)) == [chat]
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,18 @@ def test_every_shape_gives_the_same_chat(row, chat, tmp_path):
         ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "not text"),
     ],
 )
-def test_bad_data_is_named(rows, message, tmp_path):
+def test_bad_data_is_named(rows, message, llama, tmp_path):
     if rows is not None:
         write(tmp_path / "a.jsonl", rows)
     with pytest.raises(InputError, match=message):
-        ChatFile(DataConfig(str(tmp_path / "a.jsonl")), seed=0)
+        ChatFile(DataConfig(str(tmp_path / "a.jsonl")), llama.source, seed=0)
+
+
+def test_a_chat_that_the_template_refuses_is_named(tmp_path):
+    picky = "{% if messages[0].role != 'user' %}{{ raise_exception('Users first') }}{% endif %}" + tiny.CHATML
+    source = ModelSource(tiny.save_model(tmp_path, template=picky))
+    with pytest.raises(InputError, match=r"row 2: The chat template .* Users first"):
+        ChatFile(DataConfig(write(tmp_path / "a.jsonl", [{"messages": CHAT}, {"messages": CHAT[::-1]}])), source, 0)
 
 
 @pytest.mark.parametrize(("template", "samples"), [(tiny.CHATML, 1), (DROPS_OLD_THINKING, 2)])
@@ -114,10 +121,11 @@ def test_cutting_every_reply_away_is_an_error(make_samples):
         make_samples(chats, "--data.path", "given", "--data.replies", "data")
 
 
-@given(st.lists(st.integers(1, 50), min_size=1, max_size=200), st.integers(50, 120))
-def test_batches_hold_each_sample_once_an_epoch_and_the_longest_first(lengths, batch_tokens):
-    plan = plan_batches(lengths, batch_tokens, epochs=2, seed=0)
-    order = torch.tensor([index for batch in plan for index in batch]).view(2, -1)
-    assert order.sort().values.tolist() == [list(range(len(lengths)))] * 2
-    assert all(len(batch) * max(lengths[i] for i in batch) <= batch_tokens for batch in plan)
-    assert lengths[plan[0][0]] == max(lengths)
+@given(st.lists(st.tuples(st.integers(1, 25), st.integers(1, 25)), min_size=1, max_size=200), st.integers(50, 120))
+def test_batches_hold_each_sample_once_an_epoch_and_the_largest_comes_first(sizes, batch_tokens):
+    samples = [Sample.of([0] * (prompt + reply), [False] * prompt + [True] * reply) for prompt, reply in sizes]
+    plan = plan_batches(samples, TrainConfig(epochs=2, batch_tokens=batch_tokens, depth=5), seed=0)
+    assert sorted(index for batch in plan for index in batch) == sorted([*range(len(sizes))] * 2)
+    assert all(len(batch) * max(sum(sizes[i]) for i in batch) <= batch_tokens for batch in plan)
+    rows = [len(b) * (max(sum(sizes[i]) for i in b) + 4 * max(sizes[i][1] for i in b)) for b in plan]
+    assert rows[0] == max(rows)

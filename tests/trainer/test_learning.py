@@ -46,7 +46,9 @@ def train(module, batches, steps=None, checkpoint=None, **options):
     return trainer
 
 
-def test_an_overfitted_head_decodes_its_answers_at_full_depth(llama_folder, tmp_path):
+def test_an_overfitted_head_decodes_its_answers_at_full_depth(tmp_path):
+    # The head learns the target's odds. A random model's are nearly flat, so sharpen them to a trained one's.
+    llama_folder = tiny.save_model(tmp_path / "model", sharpness=4)
     target = tiny.load(llama_folder, "float32")
     module = module_for(target, tiny.VOCAB_SIZE, lr=1e-2)
     train(module, [own_replies(target)] * 250)

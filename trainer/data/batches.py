@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.data.shards import Sample
+from trainer.recipe import TrainConfig
 
 # Samples are sorted by length within pools of about this many batches: little padding, and still a shuffle.
 POOL_BATCHES = 24
@@ -40,11 +41,12 @@ def collate(indices: list[int], samples: Sequence[Sample]) -> TrainBatch:
     )
 
 
-def plan_batches(lengths: Sequence[int], batch_tokens: int, epochs: int, seed: int) -> list[list[int]]:
+def plan_batches(samples: Sequence[Sample], config: TrainConfig, seed: int) -> list[list[int]]:
     """Every sample once an epoch, in batches that hold at most `batch_tokens` with their padding."""
-    generator, plan = random.Random(seed), []
+    lengths, labels = [len(s.tokens) for s in samples], [int(s.supervised.sum()) for s in samples]
+    generator, batch_tokens, plan = random.Random(seed), config.batch_tokens, []
     pool_size = max(1, POOL_BATCHES * batch_tokens * len(lengths) // sum(lengths))
-    for _ in range(epochs):
+    for _ in range(config.epochs):
         order = generator.sample(range(len(lengths)), len(lengths))
         batches: list[list[int]] = []
         for start in range(0, len(order), pool_size):
@@ -54,7 +56,10 @@ def plan_batches(lengths: Sequence[int], batch_tokens: int, epochs: int, seed: i
                 batches.append(pool[:size])
                 del pool[:size]
         plan += generator.sample(batches, len(batches))
+
+    def head_rows(batch: list[int]) -> int:
+        return len(batch) * (lengths[batch[0]] + (config.depth - 1) * max(labels[i] for i in batch))
+
     # The batch that needs most memory goes first, so that a run that cannot fit says so at once.
-    worst = max(range(len(batches)), key=lambda i: (lengths[plan[i][0]], len(plan[i])))
-    plan[0], plan[worst] = plan[worst], plan[0]
-    return plan
+    worst = plan.index(max(plan, key=head_rows))
+    return [plan.pop(worst), *plan]

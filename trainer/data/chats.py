@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from decode.source import Message
+from decode.source import Message, ModelSource
 from heads.errors import InputError, first_line, require
 from trainer.recipe import DataConfig
 
@@ -25,14 +25,20 @@ SHAPES = 'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, Sha
 class ChatFile(Sequence[Chat]):
     """The chosen rows, in a seeded order. They stay on disk, and are all checked before any long work."""
 
-    def __init__(self, config: DataConfig, seed: int) -> None:
+    def __init__(self, config: DataConfig, source: ModelSource, seed: int) -> None:
         assert config.path is not None
         self.name, self.rows = config.path, _load(config.path, config.subset, config.split)
         rows = range(len(self.rows))
         self.order = random.Random(seed).sample(rows, len(rows[: config.chats]))
-        answered = [any(message["role"] == "assistant" for message in chat) for chat in self]
+        answered = False
+        for row, chat in zip(self.order, self, strict=True):
+            answered |= any(message["role"] == "assistant" for message in chat)
+            try:
+                source.chat_text(chat, add_generation_prompt=False)
+            except InputError as error:
+                raise InputError(f"{self.name}, row {row + 1}: {error}") from None
         require(
-            config.replies == "target" or any(answered),
+            config.replies == "target" or answered,
             f"data.replies is 'data', but {self.name} has no assistant turns. Set it to 'target'.",
         )
 

@@ -1,0 +1,37 @@
+"""A head's first weights: the target's rows for the most frequent tokens, or an earlier head's."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+import torch
+from torch import Tensor
+
+from decode.drafters.configs import check_same_target
+from heads import Head, TargetSpec, build_head
+from heads.errors import require
+from heads.saved import SavedHead
+from trainer.data.shards import Sample
+from trainer.recipe import Recipe
+
+
+def first_head(recipe: Recipe, target: TargetSpec) -> Head:
+    """Without a warm start, its vocabulary is still to be chosen."""
+    torch.manual_seed(recipe.seed)
+    head = build_head(recipe.head, target)
+    if name := recipe.train.warm_start:
+        earlier = SavedHead.load(name).head
+        check_same_target(earlier.target, target, name)
+        wanted, found = asdict(replace(recipe.head, taps=list(head.taps))), asdict(earlier.config)
+        changes = [f"head.{key} to {value}" for key, value in found.items() if wanted[key] != value]
+        require(not changes, f"The head {name} has another shape. To start from it, set {' and '.join(changes)}.")
+        head = build_head(recipe.head, replace(earlier.target, name=target.name))
+        head.load_state_dict(earlier.state_dict())
+    return head
+
+
+def count_labels(samples: Sequence[Sample], vocab_size: int) -> Tensor:
+    counts = torch.zeros(vocab_size, dtype=torch.int64)
+    for sample in samples:
+        labels = sample.tokens[sample.supervised].long()
+        counts.index_add_(0, labels, torch.ones_like(labels))
+    return counts
