@@ -12,8 +12,6 @@ from torch import Tensor
 from decode.request import Request
 from spec_kernels import gumbel_argmax, gumbel_noise
 
-# A head is asked which token will win, not how likely each is to be sampled, and that is sharper.
-DRAFT_SHARPNESS = 1.5
 # Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
 SORTED_AT_ONCE = 2**23
 
@@ -48,9 +46,11 @@ class Sampler:
         """From a head's logits [B, N, Vd]: the log chance that each token is chosen at `positions` [B]."""
         logits = logits.float()
         if not self.greedy:
-            noise = gumbel_noise(self.seeds, positions, token_ids) * self.temperatures[:, None]
-            logits = logits + noise[:, None]
-        return (logits * DRAFT_SHARPNESS).log_softmax(dim=2)
+            temperatures = self.temperatures[:, None, None]
+            noise = gumbel_noise(self.seeds, positions, token_ids)[:, None]
+            # With the noise known, the winner is surer than a softmax says. At temperature 0 this is 1.
+            logits = (logits + noise * temperatures) * (1 + temperatures.clamp(max=1))
+        return logits.log_softmax(dim=2)
 
     def _floor(self, logits: Tensor, rows: slice) -> Tensor:
         """[rows, N, 1]: the lowest logit that top-k, and then top-p, lets through."""

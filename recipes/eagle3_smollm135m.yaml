@@ -4,16 +4,22 @@ target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 head:
+  # A short run learns more from late layers than from the default 2, 15, 27. 30 is the final state.
   taps: [15, 27, 30]
+  # So little data teaches only the frequent tokens. Raise it with data.chats.
   draft_vocab_size: 4096
 
+# The tree that is validated, saved with the head and served by default. A CPU pays for every token
+# that it verifies, so a small tree is fastest there. On a GPU, try depth 5, top_k 8 and 47 tokens.
 tree:
-  depth: 4
-  top_k: 3
-  tokens: 11
+  depth: 3
+  top_k: 4
+  tokens: 7
 
 data:
-  chats: 1000
+  # With no `path`, the target writes this many prompts and answers them. More chats are the
+  # surest way to a better head, and take half of the run's time.
+  chats: 800
   max_length: 512
   max_prompt_tokens: 96
   max_reply_tokens: 160
@@ -22,7 +28,9 @@ train:
   epochs: 3
   batch_tokens: 2048
   depth: 2
-  lr: 3e-3
+  # Both suit a run of only a few hundred steps.
+  lr: 6e-3
+  momentum: 0.7
   feature_cache_gib: 2
   checkpoint_steps: 50
 

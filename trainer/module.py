@@ -83,11 +83,12 @@ class HeadModule(L.LightningModule):
         others = [weight for weight in self.head.parameters() if weight is not output]
         groups: list[dict[str, Any]] = [
             {"params": [w for w in others if w.ndim == 2], "orthogonal": self.config.optimizer == "muon"},
-            {"params": [w for w in others if w.ndim != 2]},
+            # Norms have weights near 1, tens of times those of a matrix, and further to go.
+            {"params": [w for w in others if w.ndim != 2], "lr": self.config.lr * 4},
             # It starts from the target's rows, which a full-sized step on a rare token would spoil.
             {"params": [output], "lr": self.config.lr / 4},
         ]
-        optimizer, steps = Muon(groups, self.config.lr), self.trainer.max_steps
+        optimizer, steps = Muon(groups, self.config.lr, self.config.momentum), self.trainer.max_steps
 
         def share_of_peak(step: int) -> float:
             return min((step + 1) / (WARMUP_SHARE * steps), 1, (steps - step) / (DECAY_SHARE * steps))

@@ -27,8 +27,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Groups with `orthogonal` set get Muon, scaled to the size of AdamW's steps so that both take one rate."""
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float] = (0.9, 0.95)) -> None:
-        super().__init__(groups, {"lr": lr, "betas": betas, "orthogonal": False})
+    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float = 0.9) -> None:
+        super().__init__(groups, {"lr": lr, "betas": (momentum, 0.95), "orthogonal": False})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -79,6 +79,7 @@ class TrainConfig:
         depth: How many draft steps are unrolled (EAGLE-3's training-time test). Time grows with it.
         optimizer: muon orthogonalises the steps of the hidden matrices, and leaves the rest to AdamW.
         lr: The peak learning rate. It warms up, holds, and then falls to 0.
+        momentum: Lower it for a run of only a few hundred steps.
         warm_start: A head to go on training. It keeps its draft vocabulary.
         feature_cache_gib: RAM for keeping the target's features, which saves its pass in every epoch.
         checkpoint_steps: Steps between checkpoints.
@@ -90,6 +91,7 @@ class TrainConfig:
     depth: int = 7
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: float = 1e-3
+    momentum: float = 0.9
     warm_start: str | None = None
     feature_cache_gib: float = 0.0
     checkpoint_steps: int = 500
@@ -98,6 +100,7 @@ class TrainConfig:
         counts = ("epochs", "batch_tokens", "accumulate", "depth", "checkpoint_steps")
         require_positive(self, "lr", *counts, prefix="train.")
         require_not_negative(self, "feature_cache_gib", prefix="train.")
+        require(0 <= self.momentum < 1, f"train.momentum is {self.momentum}. Set it from 0 to below 1.")
 
 
 @dataclass

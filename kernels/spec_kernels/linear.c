@@ -19,18 +19,21 @@ INLINE void tile(
     int rows, int narrow, const float *x, const words *panel, float *out,
     long inputs, long outputs, long columns, const char *ahead, long ahead_step) {
     floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
-    for (long k = 0; k < inputs; k++, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (!narrow && LANES == 16) __builtin_prefetch(ahead + 64, 0, 2);
-        floats a = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
-        floats b = narrow ? (floats)(panel[k] & 0xFFFF0000u) : (floats)panel[2 * k + 1];
-        UNROLLED for (int r = 0; r < rows; r++) {
-            low[r] += a * x[r * inputs + k];
-            high[r] += b * x[r * inputs + k];
+    // Two inputs a turn, which is a cache line of a narrow AVX2 panel. So `inputs` must be even.
+    for (long pair = 0; pair < inputs; pair += 2, ahead += 2 * ahead_step) {
+        UNROLLED for (int byte = 0; byte < LANES * (narrow ? 8 : 16); byte += 64)
+            __builtin_prefetch(ahead + byte, 0, 2);
+        UNROLLED for (long k = pair; k < pair + 2; k++) {
+            floats a = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
+            floats b = narrow ? (floats)(panel[k] & 0xFFFF0000u) : (floats)panel[2 * k + 1];
+            UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
+                if (r < rows) low[r] += a * x[r * inputs + k], high[r] += b * x[r * inputs + k];
+            }
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) {
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
         floats sums[2] = {low[r], high[r]};
+        if (r >= rows) continue;
         if (columns == 2 * LANES) memcpy(out + r * outputs, sums, sizeof sums);
         else memcpy(out + r * outputs, sums, columns * sizeof(float));
     }

@@ -16,7 +16,7 @@ Product = Callable[[Tensor], Tensor]
 def pack_linear(weight: Tensor, bias: Tensor | None) -> Product:
     """The fastest stand-in on this device for `F.linear(x, weight, bias)`, without gradients."""
     if weight.device.type == "cpu":
-        if weight.dtype == torch.float32 and native.library():
+        if weight.dtype == torch.float32 and weight.shape[1] % 2 == 0 and native.library():
             return panel_product(weight, bias)
         if _onednn_supports(weight.dtype):
             return onednn_product(weight, bias, plain_single_row=_plain_wins_single_row(weight.dtype))
@@ -26,7 +26,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None) -> Product:
 def panel_product(weight: Tensor, bias: Tensor | None) -> Product:
     """The kernel of linear.c."""
     kernels, lanes = native.library(), native.LANES
-    assert kernels is not None
+    assert kernels is not None and weight.shape[1] % 2 == 0
     outputs, inputs = weight.shape
     # Most checkpoints are bf16 values. Storing them so halves the bytes read, and changes no bit.
     rounded = weight.bfloat16()

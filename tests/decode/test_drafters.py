@@ -9,7 +9,7 @@ from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
-from decode.sampler import DRAFT_SHARPNESS, Sampler
+from decode.sampler import Sampler
 from decode.tree import TreeShape
 from tests import tiny
 from tests.decode.test_tree import chances
@@ -53,7 +53,7 @@ def test_a_tree_holds_the_likeliest_paths_with_the_scores_that_training_gives_th
         tokens = torch.tensor([[*text, *path]])
         anchor = torch.tensor([[len(text) - 2]])
         states = unroll(head, llama.read(tokens[:, :-1], head.taps), llama.embed(tokens), anchor, len(path) + 1)
-        top = (head.logits(states[-1])[0, 0] * DRAFT_SHARPNESS).softmax(0).topk(shape.top_k)
+        top = head.logits(states[-1])[0, 0].softmax(0).topk(shape.top_k)
         return zip(head.token_ids[top.indices].tolist(), top.values.tolist(), strict=True)
 
     for row, request in enumerate(requests):
