@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -86,7 +87,9 @@ def _train(
     plan = plan_batches(samples, config, recipe.seed)
     steps = -(-len(plan) // config.accumulate)
     data_hash = hashlib.sha256(b"".join(sample.key for sample in samples)).hexdigest()
+    # Lightning's banners, and its use of a class that torch has deprecated, are nothing that a user can act on.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", ".*LeafSpec")
     trainer = L.Trainer(
         accelerator=target.device.type,
         devices=1,

@@ -19,10 +19,10 @@ INLINE void tile(
     int rows, int narrow, const float *x, const words *panel, float *out,
     long inputs, long outputs, long columns, const char *ahead, long ahead_step) {
     floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
+    int lines = narrow ? LANES / 8 : LANES / 4;
     // Two inputs a turn, which is a cache line of a narrow AVX2 panel. So `inputs` must be even.
     for (long pair = 0; pair < inputs; pair += 2, ahead += 2 * ahead_step) {
-        UNROLLED for (int byte = 0; byte < LANES * (narrow ? 8 : 16); byte += 64)
-            __builtin_prefetch(ahead + byte, 0, 2);
+        UNROLLED for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
         UNROLLED for (long k = pair; k < pair + 2; k++) {
             floats a = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
             floats b = narrow ? (floats)(panel[k] & 0xFFFF0000u) : (floats)panel[2 * k + 1];

@@ -63,7 +63,7 @@ def test_the_last_line_is_a_command_that_works(finished, monkeypatch, capsys):
 def test_without_a_login_one_line_says_so_and_nothing_warns(finished):
     errors = finished[1].stderr
     assert errors.lower().count("w&b") == 1 and "offline" in errors
-    assert "warn" not in errors.lower()
+    assert "warn" not in errors.lower() and ".py:" not in errors
 
 
 def test_a_login_is_found_in_netrc(tmp_path, monkeypatch):
