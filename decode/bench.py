@@ -111,7 +111,7 @@ def table(report: dict[str, Any]) -> Table:
     title = "{model}, {dtype} on {device}, {questions} questions, temperature {temperature:g}".format(**report)
     rows = Table(title=title)
     rows.add_column("Decoding", overflow="fold")
-    for heading in ("Acceptance length", "Tokens/s", "Speed-up", "Same text"):
+    for heading in ("Acceptance\nlength", "Tokens/s", "Speed-up", "Same text"):
         rows.add_column(heading, justify="right")
     for row in [*report["peers"], report["plain"], *report["drafters"]]:
         figures = "{acceptance_length:.2f} {tokens_per_second:.1f} {speedup:.2f}x {identical:.0%}".format(**row)
