@@ -1,6 +1,7 @@
 """`python -m trainer`: a recipe file, then the overrides on the command line."""
 
 import argparse
+import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from difflib import get_close_matches
@@ -59,7 +60,7 @@ def main(argv: list[str]) -> None:
         "fit",
         help="train a head from a recipe",
         usage="python -m trainer fit --recipe NAME_OR_PATH [--output DIR] [--resume] [--any.recipe.key VALUE]",
-        epilog=_recipe_parser().format_help().partition("\n\n")[2].replace("%", "%%"),
+        epilog=_key_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -79,6 +80,12 @@ def _recipe_parser() -> ArgumentParser:
     parser = ArgumentParser(usage="", add_help=False, exit_on_error=False, allow_abbrev=False)
     parser.add_class_arguments(Recipe)
     return parser
+
+
+def _key_help() -> str:
+    """Without the usage line, and the flags that would load a whole section from a file, which we do not take."""
+    text = _recipe_parser().format_help().partition("\n\n")[2]
+    return re.sub(r"(?m)^  --\w+ CONFIG\s.*\n", "", text).replace("%", "%%")
 
 
 def _keys(config: Any, prefix: str = "") -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 `x.py` holds an operation in plain torch, the *twin*: it is the specification, and runs anywhere.
 `x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature.
-The two operations that take most of a CPU's time, attention and the matrix product, also have a
+The operations that take most of a CPU's time (matrix products, attention and sampling) also have a
 kernel in C for fp32.
 
 Shape letters, here and in the rest of the project:

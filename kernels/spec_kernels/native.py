@@ -23,7 +23,7 @@ def library() -> ctypes.CDLL | None:
         built = os.path.join(folder, "kernels.so")
         command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, f"-DLANES={LANES}", "-o", built]
         try:
-            subprocess.run([*command, *sources], check=True, capture_output=True)
+            subprocess.run([*command, *sources, "-lm"], check=True, capture_output=True)
             kernels = ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
             logging.getLogger(__name__).warning(
@@ -32,5 +32,6 @@ def library() -> ctypes.CDLL | None:
             return None
     kernels.linear.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 5
     kernels.attend.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_long] * 13 + [ctypes.c_float]
-    kernels.linear.restype = kernels.attend.restype = None
+    kernels.choose.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 3
+    kernels.linear.restype = kernels.attend.restype = kernels.choose.restype = None
     return kernels

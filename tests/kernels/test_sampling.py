@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from spec_kernels import gumbel_argmax, gumbel_noise
+from spec_kernels import gumbel_argmax, gumbel_noise, sampling_c
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["seeds", "positions", "tokens"])
@@ -29,14 +29,24 @@ def test_choices_follow_the_softmax():
     assert stats.chisquare(counts[allowed], (logits.double() / 0.7).softmax(0)[allowed] * rows).pvalue > 1e-3
 
 
+def rows_of(count, vocab_size, dtype):
+    torch.manual_seed(0)
+    logits = torch.randn(count, vocab_size).to(dtype)
+    logits[::2, 1:3000] = -torch.inf
+    logits[3, [2, -1]] = 9  # a greedy tie
+    temperatures = torch.tensor([0.0, 0.5, 2.0]).repeat(count // 3)
+    return logits, temperatures, torch.randint(2**62, (count,)), torch.arange(count) * 999
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("vocab_size", [5, 4500])
 def test_kernel_equals_twin(vocab_size, dtype, kernel_device):
-    torch.manual_seed(0)
-    logits = torch.randn(24, vocab_size).to(dtype)
-    logits[::2, 1:3000] = -torch.inf
-    logits[3, [2, -1]] = 9  # a greedy tie
-    temperatures = torch.tensor([0.0, 0.5, 2.0]).repeat(8)
-    args = [x.to(kernel_device) for x in (logits, temperatures, torch.randint(2**62, (24,)), torch.arange(24) * 999)]
+    args = [x.to(kernel_device) for x in rows_of(24, vocab_size, dtype)]
     assert torch.equal(gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
     assert gumbel_argmax(*args)[3] == 2
+
+
+@pytest.mark.parametrize("vocab_size", [5, 4500])
+def test_c_kernel_equals_twin(vocab_size, c_kernels):
+    args = rows_of(900, vocab_size, torch.float32)
+    assert torch.equal(sampling_c.gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))

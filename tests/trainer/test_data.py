@@ -62,6 +62,11 @@ def test_bad_data_is_named(rows, message, llama, tmp_path):
         ChatFile(DataConfig(str(tmp_path / "a.jsonl")), llama.source, seed=0)
 
 
+def test_a_missing_file_is_not_looked_for_on_the_hub(llama):
+    with pytest.raises(InputError, match=r"no file at chats\.csv"):
+        ChatFile(DataConfig("chats.csv"), llama.source, seed=0)
+
+
 def test_a_chat_that_the_template_refuses_is_named(tmp_path):
     picky = "{% if messages[0].role != 'user' %}{{ raise_exception('Users first') }}{% endif %}" + tiny.CHATML
     source = ModelSource(tiny.save_model(tmp_path, template=picky))

@@ -2,10 +2,12 @@
 
 import glob
 import random
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from decode.console import log
 from decode.source import Message, ModelSource
 from heads.errors import InputError, first_line, require
 from trainer.recipe import DataConfig
@@ -30,6 +32,8 @@ class ChatFile(Sequence[Chat]):
         self.name, self.rows = config.path, _load(config.path, config.subset, config.split)
         rows = range(len(self.rows))
         self.order = random.Random(seed).sample(rows, len(rows[: config.chats]))
+        if len(self) < len(rows):
+            log.print(f"Drawing {len(self):,} of the {len(rows):,} chats in {self.name}; data.chats sets how many.")
         answered = False
         for row, chat in zip(self.order, self, strict=True):
             answered |= any(message["role"] == "assistant" for message in chat)
@@ -88,7 +92,8 @@ def _load(path: str, subset: str | None, split: str) -> Any:
     found = sorted(local.iterdir()) if local.is_dir() else [local] if local.exists() else _matches(local)
     files = [file for file in found if _builder(file)]
     builders = {_builder(file) for file in files}
-    if found or local.exists() or _builder(local) or path.startswith((".", "/", "~")):
+    # A Hub name is owner/name. Anything else was meant as a path.
+    if found or local.exists() or _builder(local) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         require(found or local.exists(), f"There is no file at {path}. Check data.path.")
         require(
             len(builders) == 1,
