@@ -1,7 +1,7 @@
 """Headstart's speculative runtime. These names are its public API."""
 
 from decode.cache import KvCacheConfig
-from decode.drafters.configs import Eagle3DecodingConfig, NGramDecodingConfig
+from decode.drafters.configs import Eagle3DecodingConfig, HeadDecodingConfig, MTPDecodingConfig, NGramDecodingConfig
 from decode.llm import LLM, CompletionOutput, RequestOutput
 from decode.request import SamplingParams
 from heads.errors import InputError
@@ -10,8 +10,10 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "Eagle3DecodingConfig",
+    "HeadDecodingConfig",
     "InputError",
     "KvCacheConfig",
+    "MTPDecodingConfig",
     "NGramDecodingConfig",
     "RequestOutput",
     "SamplingParams",

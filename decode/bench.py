@@ -21,7 +21,6 @@ from decode.drafters.base import Drafter
 from decode.engine import Engine
 from decode.questions import Question
 from decode.request import Acceptance, SamplingParams
-from decode.selfcheck import load_target
 from decode.source import ModelSource, check_prompt
 from decode.target import Target
 
@@ -51,14 +50,14 @@ class Contender:
 
 
 def bench(
-    source: ModelSource,
+    target: Target,
     drafters: dict[str, Drafter],
     questions: Sequence[Question],
     params: SamplingParams,
+    room: int,  # the most tokens in a chat
     with_transformers: bool = False,
 ) -> dict[str, Any]:
-    room = _room(source, questions, params)
-    target = load_target(source)
+    source = target.source
 
     def ours(name: str, drafter: Drafter) -> Contender:
         return Contender(name, partial(_generate, Engine(target, drafter, max_batch_size=1, max_seq_len=room)))
@@ -134,7 +133,7 @@ def _summary(contender: Contender, plain: Contender, questions: Sequence[Questio
     }
 
 
-def _room(source: ModelSource, questions: Sequence[Question], params: SamplingParams) -> int:
+def context_needed(source: ModelSource, questions: Sequence[Question], params: SamplingParams) -> int:
     """Enough context for every chat. One that cannot fit is refused now, not minutes into the run."""
     room = 0
     for question in questions:

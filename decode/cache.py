@@ -36,7 +36,7 @@ class KvCacheConfig:
             free = torch.cuda.mem_get_info(device)[0]
         else:
             free = psutil.virtual_memory().available
-        tokens = int(free * self.free_gpu_memory_fraction) // token_bytes
+        tokens = int(free * self.free_gpu_memory_fraction) // max(token_bytes, 1)
         return min(most_pages, min(tokens, self.max_tokens or tokens) // self.tokens_per_block)
 
 
@@ -70,10 +70,14 @@ class CachedAttention:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
+        self.store(keys, values)
+        return tree_attention(queries, *self.pages, self.layout, scale, window, softcap)
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
         key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        self.pages = key_pages, value_pages
         key_slots.index_copy_(0, self.layout.slots, keys.transpose(1, 2).flatten(0, 1))
         value_slots.index_copy_(0, self.layout.slots, values.transpose(1, 2).flatten(0, 1))
-        return tree_attention(queries, key_pages, value_pages, self.layout, scale, window, softcap)
 
 
 class PagedCache:

@@ -17,7 +17,7 @@ from decode.source import DTYPES, ModelSource, check_prompt
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
 
-DRAFTER_HELP = "a head's folder or Hub name, ngram, or several joined by +"
+DRAFTER_HELP = "a head's folder or Hub name, ngram, mtp (the target's own module), or several joined by +"
 
 
 def build_parser() -> ArgumentParser:
@@ -93,7 +93,8 @@ def run_bench(args: Namespace) -> None:
         check_writable(args.json)
     source = ModelSource(args.model, args.dtype)
     drafters = {name: _drafter(name, args, source) for name in args.drafter}
-    report = bench.bench(source, drafters, questions, params, args.transformers)
+    room = bench.context_needed(source, questions, params)
+    report = bench.bench(load_target(source), drafters, questions, params, room, args.transformers)
     for row in [*report["peers"], *report["drafters"]]:
         for difference in row["differences"]:
             where = "question {question}, turn {turn}, token {token}: logit gap {logit_gap}".format(**difference)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from decode.batch import Batch, padded
 from decode.cache import CachedAttention, KvCacheConfig, PagedCache
@@ -11,8 +12,9 @@ from decode.request import Request, SamplingParams
 from decode.scheduler import Scheduler
 from decode.source import check_prompt
 from decode.target import Target
+from heads.base import Features, KVShape
 from heads.errors import require
-from spec_kernels import longest_path, pack_paths
+from spec_kernels import Layout, longest_path, pack_paths
 
 
 class Engine:
@@ -23,13 +25,14 @@ class Engine:
         cache_config: KvCacheConfig | None = None,
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
+        kv_shape: KVShape | None = None,  # of the target's share of the cache, for a replay that needs none
     ) -> None:
         self.target, self.drafter = target, drafter or Drafter()
         config, weight = cache_config or KvCacheConfig(), target.lm_head.weight
         room = min(max_seq_len or target.max_positions, target.max_positions)
 
         self.drafter.prepare(target, max_batch_size)
-        shapes, page_size = [target.kv_shape, *self.drafter.kv_shapes], config.tokens_per_block
+        shapes, page_size = [kv_shape or target.kv_shape, *self.drafter.kv_shapes], config.tokens_per_block
         token_bytes = sum(shape.elements_per_token for shape in shapes) * weight.element_size()
         most_pages = max_batch_size * -(-(room + self.drafter.scratch) // page_size)
         self.cache = PagedCache(shapes, config.pages(token_bytes, most_pages, target.device), page_size, weight)
@@ -92,21 +95,27 @@ class Engine:
         target, tree = self.target, self.drafter.propose(batch)
 
         layout = batch.layout(tree.depths, tree.ancestors)
-        attend = CachedAttention(self.store, layout)
-        features = target.forward(tree.tokens, layout.positions, attend, self.drafter.taps)
-        choices = batch.sampler.choose(target.logits(features[target.num_layers]), layout.positions + 1)
+        features = self._features(batch, tree.tokens, layout)
+        choices = self._choices(batch, features[target.num_layers], layout.positions + 1)
 
         drafts = tree.tokens.masked_fill(~tree.valid, -1)
         paths, lengths = longest_path(
             drafts, tree.parents, tree.depths, choices, batch.stop_ids, batch.budgets, tree.max_depth
         )
-        if tree.size > 1:  # a lone root is already in its place
+        if tree.size > 1 and self.store.layers:  # a lone root is already in its place
             self.store.move(batch.page_table, batch.context, *pack_paths(paths, lengths))
 
         on_path = {tap: states.take_along_dim(paths[:, :, None], dim=1) for tap, states in features.items()}
         committed = Committed(on_path, choices.gather(1, paths), lengths)
         self.drafter.observe(batch, committed)
         return committed
+
+    def _features(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
+        return self.target.forward(tokens, layout.positions, CachedAttention(self.store, layout), self.drafter.taps)
+
+    def _choices(self, batch: Batch, final_states: Tensor, positions: Tensor) -> Tensor:
+        """The tokens that the target puts at `positions`."""
+        return batch.sampler.choose(self.target.logits(final_states), positions)
 
     def _decode(self, requests: list[Request]) -> list[Request]:
         committed = self.step(self.stage(requests))
@@ -126,10 +135,9 @@ class Engine:
         window = padded([r.tokens[r.cached : r.cached + width + 1] for r in requests], width + 1, -1, target.device)
         lengths, layout = window.new_tensor(counts), batch.causal_layout(width)
 
-        attend = CachedAttention(self.store, layout)
-        features = target.forward(window[:, :-1].clamp(min=0), layout.positions, attend, self.drafter.taps)
+        features = self._features(batch, window[:, :-1].clamp(min=0), layout)
         last = features[target.num_layers].take_along_dim(lengths[:, None, None] - 1, dim=1)
-        choices = batch.sampler.choose(target.logits(last), (batch.context + lengths)[:, None])
+        choices = self._choices(batch, last, (batch.context + lengths)[:, None])
         next_tokens = torch.where(window[:, 1:] < 0, choices, window[:, 1:])
         self.drafter.observe(batch, Committed(features, next_tokens, lengths))
 

@@ -50,8 +50,8 @@ class Acceptance:
     steps: Counter[int] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, requests: Iterable["Request"]) -> "Acceptance":
-        return cls(sum((request.acceptance.steps for request in requests), Counter()))
+    def of(cls, emitted: Iterable[int]) -> "Acceptance":
+        return cls(Counter(emitted))
 
     @property
     def length(self) -> float:

@@ -78,6 +78,7 @@ class ModelSource:
         rope = setting("rope_parameters", {})
         if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+        has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
         vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return TargetSpec(
             name=self.name,
@@ -92,6 +93,7 @@ class ModelSource:
             norm_eps=setting("rms_norm_eps", 1e-6),
             max_positions=self.max_positions,
             rope=dict(rope),
+            native_mtp=json.loads(self.config.to_json_string(use_diff=False)) if has_mtp else None,
         )
 
     def chat_text(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:

@@ -9,13 +9,15 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from decode.cache import CachedAttention, KvCacheConfig, PagedCache
 from decode.source import ModelSource
-from heads.base import KVShape
+from heads.base import KVShape, Projection
 from spec_kernels import Layout
+from spec_kernels.linear import pack_linear
 
 ATTENTION = "headstart"
 
@@ -138,9 +140,19 @@ class Target:
         return self.forward(tokens, positions, lambda *args: CachedAttention(cache.stores[0], layout)(*args), taps)
 
     def logits(self, final_states: Tensor) -> Tensor:
-        return self.rescale(self.lm_head(final_states))
+        return self._rescale(self.lm_head(final_states))
 
-    def rescale(self, logits: Tensor) -> Tensor:
+    def output_for(self, token_ids: Tensor, packed: bool) -> Projection:
+        """`logits` for some ascending tokens. Packed weights are faster for a few rows, but pass no gradient."""
+        weight, bias = self.lm_head.weight, self.lm_head.bias
+        if len(token_ids) < len(weight):
+            weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
+        elif packed:
+            return self.logits
+        product = pack_linear(weight, bias) if packed else partial(F.linear, weight=weight, bias=bias)
+        return lambda states: self._rescale(product(states.to(weight.dtype)))
+
+    def _rescale(self, logits: Tensor) -> Tensor:
         """What some families do after their output matrix."""
         scale, cap = self._logit_scale_and_cap
         if scale != 1:

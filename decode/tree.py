@@ -19,7 +19,8 @@ class TreeShape:
 
     Args:
         depth: The most draft tokens that one step can accept.
-        top_k: How many nodes are expanded at each depth, and into how many children. 1 gives a chain.
+        top_k: The most children of a node. 1 gives a chain. A head that must run again for each node that it
+            expands also expands only this many at each depth.
         tokens: How many draft tokens the target verifies in a step.
     """
 

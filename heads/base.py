@@ -5,14 +5,17 @@ and L is the last layer's output after the final norm.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from heads.errors import require_positive
+
 Features = Mapping[int, Tensor]  # each [B, T, D]
+Projection = Callable[[Tensor], Tensor]
 
 
 class Attend(Protocol):
@@ -25,6 +28,9 @@ class Attend(Protocol):
         values: Tensor,  # [B, Hkv, T, Ev]
         scale: float,
     ) -> Tensor: ...  # [B, T, H, Ev]
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        """In place of a call, for tokens that others attend to and that ask nothing themselves."""
 
 
 @dataclass(frozen=True)
@@ -55,47 +61,134 @@ class TargetSpec:
     norm_eps: float
     max_positions: int
     rope: dict[str, Any]
+    native_mtp: dict[str, Any] | None = None  # its whole config, if it was released with an MTP module
+
+
+@dataclass
+class HeadConfig:
+    """What every head has.
+
+    Args:
+        kind: The type of head.
+        draft_vocab_size: How many of the most frequent reply tokens the head can draft. null is all.
+    """
+
+    kind: str
+    draft_vocab_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "draft_vocab_size", prefix="head.")
+
+    @property
+    def max_depth(self) -> int | None:
+        """How many tokens the head drafts, if it has weights or slots for each."""
+        return None
 
 
 class Head(nn.Module, ABC):
-    """Row t pairs the target's features at t with token t + 1, and its state scores token t + 2.
+    """Row t pairs the target's features at t with token t + 1. From there, depth j scores token t + 1 + j.
 
-    Training unrolls these methods along the true tokens, and decoding grows a tree with them.
+    A head extends `SequentialHead` or `ParallelHead`. Training unrolls their methods along the true tokens,
+    and decoding grows a tree with them. Both end in a *readout*, the vector from which logits are made,
+    so that the loss can make those a chunk at a time.
     """
 
-    taps: tuple[int, ...]  # the features that `read` needs
-    kv_shape: KVShape  # what `attend` will be given
     d2t: Tensor  # [Vd]: draft token i is the target's token i + d2t[i]
 
-    def __init__(self, config: Any, target: TargetSpec, draft_vocab_size: int) -> None:
+    def __init__(self, config: HeadConfig, target: TargetSpec) -> None:
+        """`config` is saved as it is given, so fill in the defaults that depend on the target."""
         super().__init__()
         self.config, self.target = config, target
-        self.lm_head = nn.Linear(target.hidden_size, draft_vocab_size, bias=False)
-        self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.int64))
+        self.taps: Sequence[int] = (target.num_layers,)  # the features that `read` needs
+        self.kv_shape = KVShape(0, 0, 0, 0)  # what `attend` will be given
+        self.state_width = target.hidden_size  # W, of the states that `read` gives
+        # From a readout, the log odds that its first guess is accepted. Without it, the logits say that.
+        self.confidence: nn.Linear | None = None
+        size = min(config.draft_vocab_size or target.vocab_size, target.vocab_size)
+        self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
 
     @abstractmethod
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """States [B, T, D] from the features at `positions` [B, T] and the tokens after them."""
+        """States [B, T, W] from the features at `positions` [B, T] and the tokens after them."""
 
-    @abstractmethod
-    def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Advances each state by the token that was drafted from it."""
+    def own_outputs(self) -> Sequence[Any]:
+        """Its output layers: one, or one for each depth, or none if it scores with the target's."""
+        return ()
 
-    @abstractmethod
-    def readout(self, states: Tensor) -> Tensor:
-        """What `lm_head` reads. The loss starts here, so that it can make logits a chunk at a time."""
+    def logits(self, readouts: Tensor, depth: int, target_output: Projection) -> Tensor:  # [..., Vd]
+        """`target_output` is the target's frozen output layer, cut to the draft vocabulary."""
+        outputs = self.own_outputs() or [target_output]
+        return outputs[min(depth, len(outputs)) - 1](readouts)
 
-    def logits(self, states: Tensor) -> Tensor:  # [..., Vd]
-        return self.lm_head(self.readout(states))
+    def logit_parameters(self) -> list[nn.Parameter]:
+        """The weights that `logits` uses."""
+        return [output.weight for output in self.own_outputs()]
 
     @property
     def token_ids(self) -> Tensor:
         """[Vd]: the target's id of each draft token, ascending."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
+    def load_released(self) -> None:
+        """Takes the weights, if any, that were released with the target."""
+
     @torch.no_grad()
-    def start_from(self, token_counts: Tensor, output_matrix: Tensor) -> None:
+    def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor) -> None:
         """Keeps the most frequent tokens of `token_counts` [V], with the target's rows [V, D] for them."""
         ids = token_counts.argsort(descending=True, stable=True)[: len(self.d2t)].sort().values
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
-        self.lm_head.weight.copy_(output_matrix[ids.to(output_matrix.device)])
+        for output in self.own_outputs():
+            output.weight.copy_(output_matrix[ids.to(output_matrix.device)])
+
+
+class SequentialHead(Head):
+    """Drafts a depth at a time, and sees the tokens that it has drafted."""
+
+    @abstractmethod
+    def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Advances each state by the token that was drafted from it."""
+
+    def readout(self, states: Tensor, depth: int) -> Tensor:
+        return states
+
+
+class Markov(nn.Module):
+    """A low-rank table of logits by the token before, which ties together drafts that were made at once."""
+
+    def __init__(self, vocab_size: int, rank: int, draft_vocab_size: int) -> None:
+        super().__init__()
+        self.table = nn.Embedding(vocab_size, rank)
+        self.output = nn.Linear(rank, draft_vocab_size, bias=False)
+        nn.init.zeros_(self.output.weight)
+
+
+class ParallelHead(Head):
+    """Drafts every depth in one pass."""
+
+    def __init__(self, config: HeadConfig, target: TargetSpec) -> None:
+        super().__init__(config, target)
+        self.slots = 0  # how many tokens `block` attends with for each state; they all see each other
+        self.markov: Markov | None = None
+
+    @abstractmethod
+    def block(self, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """A vector for each depth, [B, A, K, D], from the states of the rows at `positions` [B, A]."""
+
+    def readout(self, vectors: Tensor, previous: Tensor) -> Tensor:
+        """From one depth's vectors [..., D], and the ids of the tokens before those that they score."""
+        return vectors if self.markov is None else torch.cat([vectors, self.markov.table(previous)], dim=-1)
+
+    def logits(self, readouts: Tensor, depth: int, target_output: Projection) -> Tensor:
+        width = self.target.hidden_size
+        logits = super().logits(readouts[..., :width], depth, target_output)
+        return logits if self.markov is None else logits + self.markov.output(readouts[..., width:])
+
+    def block_logits(self, block: Tensor, target_output: Projection) -> Sequence[Tensor]:
+        """Each depth's logits before the Markov term. A matrix that the depths share is read once."""
+        outputs = self.own_outputs() or [target_output]
+        if len(outputs) == 1:
+            return outputs[0](block).unbind(2)
+        return [output(vectors) for output, vectors in zip(outputs, block.unbind(2), strict=False)]
+
+    def logit_parameters(self) -> list[nn.Parameter]:
+        return super().logit_parameters() + ([] if self.markov is None else list(self.markov.output.parameters()))

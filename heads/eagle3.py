@@ -1,55 +1,46 @@
-"""EAGLE-3 (Li et al., 2025): one decoder layer over three of the target's features."""
+"""EAGLE-3 (Li et al., 2025): one decoder layer over three of the target's features. EAGLE-3.1 is two switches."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, Head, KVShape, TargetSpec
+from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
 from heads.errors import require, require_positive
-from heads.layers import MLP, Attention, Norm
+from heads.layers import MLP, Attention, Norm, check_taps, kv_shape
 
 
 @dataclass
-class Eagle3Config:
+class Eagle3Config(HeadConfig):
     """An EAGLE-3 head.
 
     Args:
-        kind: The type of head.
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
             The default for L layers is 2, L // 2 and L - 3.
-        draft_vocab_size: How many of the most frequent reply tokens the head can draft.
         intermediate_size: Width of the head's MLP. The default is the target's.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
+        norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
     """
 
-    kind: Literal["eagle3"] = "eagle3"
+    kind: str = "eagle3"
+    draft_vocab_size: int | None = 32000
     taps: list[int] | None = None
-    draft_vocab_size: int = 32000
     intermediate_size: int | None = None
     fc_norm: bool = True
+    norm_output: bool = False
 
     def __post_init__(self) -> None:
-        require_positive(self, "draft_vocab_size", "intermediate_size", prefix="head.")
+        super().__post_init__()
+        require_positive(self, "intermediate_size", prefix="head.")
 
 
-def choose_taps(taps: list[int] | None, layers: int) -> tuple[int, ...]:
-    if taps is None:
-        require(
-            layers >= 7,
-            f"The default head.taps collide on a target of {layers} layers. "
-            f"Set head.taps to three ascending indices from 0 to {layers}.",
-        )
-        return (2, layers // 2, layers - 3)
-    for tap in taps:
-        require(
-            0 <= tap <= layers,
-            f"head.taps includes {tap}, but the target has {layers} layers. "
-            f"Choose indices from 0 to {layers}, or remove the key to use the default.",
-        )
-    require(taps and taps == sorted(set(taps)), f"head.taps is {taps}. List each layer once, ascending.")
-    return tuple(taps)
+def choose_taps(taps: list[int] | None, layers: int) -> list[int]:
+    require(
+        taps is not None or layers >= 7,
+        f"The default head.taps collide on a target of {layers} layers. "
+        f"Set head.taps to three ascending indices from 0 to {layers}.",
+    )
+    return [2, layers // 2, layers - 3] if taps is None else check_taps(taps, layers)
 
 
 class Eagle3Layer(nn.Module):
@@ -78,13 +69,14 @@ class Eagle3Layer(nn.Module):
         return states + self.mlp(self.post_attention_layernorm(states))
 
 
-class Eagle3(Head):
+class Eagle3(SequentialHead):
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
-        super().__init__(config, target, min(config.draft_vocab_size, target.vocab_size))
-        self.taps = choose_taps(config.taps, target.num_layers)
-        self.kv_shape = KVShape(1, target.num_kv_heads, target.head_dim, target.head_dim)
-        self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in self.taps)
-        self.fc = nn.Linear(len(self.taps) * target.hidden_size, target.hidden_size, bias=False)
+        taps = choose_taps(config.taps, target.num_layers)
+        super().__init__(replace(config, taps=taps), target)
+        self.taps, self.kv_shape, self.norm_output = taps, kv_shape(target), config.norm_output
+        self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
+        self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in taps)
+        self.fc = nn.Linear(len(taps) * target.hidden_size, target.hidden_size, bias=False)
         self.midlayer = Eagle3Layer(target, config.intermediate_size or target.intermediate_size)
         self.norm = Norm(target)
 
@@ -93,7 +85,11 @@ class Eagle3(Head):
         return self.step(self.fc(torch.cat(taps, dim=2)), embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.midlayer(states, embeddings, positions, attend)
+        states = self.midlayer(states, embeddings, positions, attend)
+        return self.norm(states) if self.norm_output else states
 
-    def readout(self, states: Tensor) -> Tensor:
-        return self.norm(states)
+    def readout(self, states: Tensor, depth: int) -> Tensor:
+        return states if self.norm_output else self.norm(states)
+
+    def own_outputs(self) -> list[nn.Linear]:
+        return [self.lm_head]

@@ -1,4 +1,4 @@
-"""The parts of a Llama-style decoder layer, under the tensor names that serving engines expect."""
+"""The parts that heads share, under the tensor names that serving engines expect."""
 
 import torch
 import torch.nn.functional as F
@@ -6,15 +6,32 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from heads.base import Attend, TargetSpec
+from heads.base import Attend, KVShape, TargetSpec
+from heads.errors import require
+
+
+def check_taps(taps: list[int], layers: int) -> list[int]:
+    for tap in taps:
+        require(
+            0 <= tap <= layers,
+            f"head.taps includes {tap}, but the target has {layers} layers. "
+            f"Choose indices from 0 to {layers}, or set the key to null for the default.",
+        )
+    require(taps and taps == sorted(set(taps)), f"head.taps is {taps}. List each layer once, ascending.")
+    return taps
+
+
+def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
+    """Of that many `Attention` layers."""
+    return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)
 
 
 class Norm(nn.Module):
     """RMSNorm that takes any float input, since features and master weights differ in precision."""
 
-    def __init__(self, target: TargetSpec) -> None:
+    def __init__(self, target: TargetSpec, width: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(target.hidden_size))
+        self.weight = nn.Parameter(torch.ones(width or target.hidden_size))
         self.eps = target.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
@@ -22,13 +39,14 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, target: TargetSpec, input_size: int) -> None:
+    def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False) -> None:
         super().__init__()
         self.head_dim = target.head_dim
         self.q_proj = nn.Linear(input_size, target.num_heads * self.head_dim, bias=False)
         self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, bias=False)
         self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, bias=False)
         self.o_proj = nn.Linear(target.num_heads * self.head_dim, target.hidden_size, bias=False)
+        self.q_norm, self.k_norm = (Norm(target, self.head_dim) if qk_norm else nn.Identity() for _ in range(2))
         self.rope = LlamaRotaryEmbedding(
             LlamaConfig(
                 head_dim=self.head_dim, max_position_embeddings=target.max_positions, rope_parameters=dict(target.rope)
@@ -36,12 +54,18 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        queries, keys, values = (
-            projection(x).unflatten(2, (-1, self.head_dim)).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        queries, keys = self.q_norm(self._heads(self.q_proj(x))), self.k_norm(self._heads(self.k_proj(x)))
         queries, keys = apply_rotary_pos_emb(queries, keys, *self.rope(queries, positions))
-        return self.o_proj(attend(queries, keys, values, self.head_dim**-0.5).flatten(2))
+        return self.o_proj(attend(queries, keys, self._heads(self.v_proj(x)), self.head_dim**-0.5).flatten(2))
+
+    def store(self, x: Tensor, positions: Tensor, attend: Attend) -> None:
+        """Offers `x` to later queries."""
+        keys = self.k_norm(self._heads(self.k_proj(x)))
+        _, keys = apply_rotary_pos_emb(keys[:, :0], keys, *self.rope(keys, positions))
+        attend.store(keys, self._heads(self.v_proj(x)))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
 
 
 class MLP(nn.Module):
@@ -53,3 +77,38 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class DecoderLayer(nn.Module):
+    """Llama's layer at the target's sizes, or with `qk_norm` Qwen3's."""
+
+    def __init__(self, target: TargetSpec, input_norm: bool = True, qk_norm: bool = False) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(target) if input_norm else nn.Identity()
+        self.self_attn = Attention(target, target.hidden_size, qk_norm)
+        self.post_attention_layernorm = Norm(target)
+        self.mlp = MLP(target.hidden_size, target.intermediate_size)
+
+    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), positions, attend)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class ResidualBlock(nn.Module):
+    """Medusa's block. It starts out passing on the first `width` channels of its input."""
+
+    def __init__(self, input_size: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(input_size, width)
+        self.res_connection = nn.Identity() if input_size == width else nn.Linear(input_size, width)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+        if isinstance(self.res_connection, nn.Linear):
+            nn.init.eye_(self.res_connection.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.res_connection(x) + F.silu(self.linear(x))
+
+
+def residual_blocks(input_size: int, width: int, count: int) -> nn.Sequential:
+    return nn.Sequential(*(ResidualBlock(width if n else input_size, width) for n in range(count)))

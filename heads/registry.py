@@ -1,12 +1,18 @@
 """Every kind of head, by the name that recipes and saved heads use."""
 
-from typing import TypeAlias
+from collections.abc import Callable
 
-from heads.base import Head, TargetSpec
-from heads.eagle3 import Eagle3, Eagle3Config
+from heads import dflash, eagle, eagle3, hydra, medusa, mtp
+from heads.base import Head, HeadConfig, TargetSpec
 
-HEADS = {"eagle3": (Eagle3Config, Eagle3)}
-HeadConfig: TypeAlias = Eagle3Config
+HEADS: dict[str, tuple[type[HeadConfig], Callable[..., Head]]] = {
+    "medusa": (medusa.MedusaConfig, medusa.Medusa),
+    "hydra": (hydra.HydraConfig, hydra.Hydra),
+    "eagle": (eagle.EagleConfig, eagle.Eagle),
+    "eagle3": (eagle3.Eagle3Config, eagle3.Eagle3),
+    "mtp": (mtp.MTPConfig, mtp.MTP),
+    "dflash": (dflash.DFlashConfig, dflash.DFlash),
+}
 
 
 def build_head(config: HeadConfig, target: TargetSpec) -> Head:

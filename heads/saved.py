@@ -1,7 +1,7 @@
 """A head's folder: `config.json` and `model.safetensors`."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from heads.base import Head, TargetSpec
 from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
+from heads.tensors import tensor_faults
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -21,19 +22,21 @@ CONFIG, WEIGHTS = "config.json", "model.safetensors"
 @dataclass
 class SavedHead:
     head: Head
-    target_weights_hash: str
-    tree: dict[str, int]  # the shape that it was validated with, and is served with by default
+    target_weights_hash: str | None  # None for a module that came with its target
+    # The tree that it was validated with, and is served with by default.
+    tree: dict[str, int]
+    static_paths: list[list[int]] | None = None
 
     def save(self, folder: Path) -> None:
         with replacing(folder / WEIGHTS) as draft:
             save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft)
         config = {
             "format_version": FORMAT_VERSION,
-            # Explicit taps, so that the head never depends on a default.
-            "head": asdict(replace(self.head.config, taps=list(self.head.taps))),
+            "head": asdict(self.head.config),
             "target": asdict(self.head.target),
             "target_weights_hash": self.target_weights_hash,
             "tree": self.tree,
+            "static_paths": self.static_paths,
         }
         write_json(folder / CONFIG, config)
 
@@ -48,10 +51,10 @@ class SavedHead:
                 f"The head in {name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade Headstart.",
             )
-            head_config = HEADS[config["head"]["kind"]][0](**config["head"])
-            saved = cls(
-                build_head(head_config, TargetSpec(**config["target"])), config["target_weights_hash"], config["tree"]
-            )
+            kind = config["head"]["kind"]
+            require(kind in HEADS, f"The head in {name} is of the kind {kind!r}, unknown here. Upgrade Headstart.")
+            head = build_head(HEADS[kind][0](**config["head"]), TargetSpec(**config["target"]))
+            saved = cls(head, config["target_weights_hash"], config["tree"], config.get("static_paths"))
             tensors = load_file(_find(name, WEIGHTS))
         except InputError:
             raise
@@ -81,14 +84,7 @@ def _find(name: str | Path, file: str) -> Path:
 
 
 def _check_tensors(head: Head, tensors: dict[str, torch.Tensor], name: str | Path) -> None:
-    """A head that lacks a tensor would still give the right text, only slowly, so nothing is let pass."""
-    needed = head.state_dict()
-    faults = [f"{key} is missing" for key in needed if key not in tensors]
-    for key, tensor in tensors.items():
-        if key not in needed:
-            faults.append(f"{key} is unknown")
-        elif tensor.shape != needed[key].shape:
-            faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
+    faults = tensor_faults(tensors, head.state_dict())
     if not faults:
         ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
         if ids[0] < 0 or ids[-1] >= head.target.vocab_size or (ids.diff() <= 0).any():

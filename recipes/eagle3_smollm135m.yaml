@@ -1,40 +1,6 @@
-# The quick start: an EAGLE-3 head for a small chat model, from no data at all, on two CPU cores.
-# `python -m trainer fit --help` explains every key.
-target:
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
-
+base: base/smollm135m.yaml
 head:
-  # A short run learns more from late layers than from the default 2, 15, 27. 30 is the final state.
+  kind: eagle3
   taps: [15, 27, 30]
-  # So little data teaches only the frequent tokens. Raise it with data.chats.
-  draft_vocab_size: 4096
-
-# The tree that is validated, saved with the head and served by default. A CPU pays for every token
-# that it verifies, so a small tree is fastest there. On a GPU, try depth 5, top_k 8 and 47 tokens.
-tree:
-  depth: 3
-  top_k: 4
-  tokens: 7
-
-data:
-  # With no `path`, the target writes this many prompts and answers them. More chats are the
-  # surest way to a better head, and take half of the run's time.
-  chats: 800
-  max_length: 512
-  max_prompt_tokens: 96
-  max_reply_tokens: 160
-
 train:
-  epochs: 3
-  batch_tokens: 2048
   depth: 2
-  # Both suit a run of only a few hundred steps.
-  lr: 6e-3
-  momentum: 0.7
-  feature_cache_gib: 2
-  checkpoint_steps: 50
-
-validation:
-  prompts: 16
-  max_tokens: 96
-  times: 3

@@ -8,10 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from decode.drafters.base import Drafter
 from decode.engine import Engine
+from decode.request import Acceptance
 from decode.selfcheck import load_target
 from decode.source import ModelSource
 from decode.tree import Tree, TreeShape
-from heads import Eagle3Config, build_head
+from heads import HEADS, build_head
 from heads.saved import SavedHead
 
 CHATML = (
@@ -33,6 +34,11 @@ SIZES = {
     "bos_token_id": 0,
     "eos_token_id": EOS,
     "pad_token_id": 0,
+}
+DEEPSEEK = {
+    **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    **{"num_experts_per_tok": 2, "moe_intermediate_size": 16, "q_lora_rank": 16, "kv_lora_rank": 16},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "num_key_value_heads": 4, "head_dim": None},
 }
 PROMPTS = [[5, 9, 77], [200], list(range(10, 51)), [8, 3] * 9, list(range(99, 80, -1))]
 
@@ -62,12 +68,19 @@ def load(folder, dtype="float64"):
     return load_target(ModelSource(folder, dtype))
 
 
-def head(target, draft_vocab_size=200, **options):
+def head_config(kind="eagle3", **options):
+    defaults = {"draft_vocab_size": 200} | ({"taps": TAPS} if kind == "eagle3" else {})
+    return HEADS[kind][0](**defaults | options)
+
+
+def head(target, scramble=True, **options):
+    """With `scramble`, no weight is left at the 0 or 1 that would hide a part from a test."""
     torch.manual_seed(1)
-    config = Eagle3Config(**{"taps": TAPS, "draft_vocab_size": draft_vocab_size} | options)
-    made = build_head(config, target.source.spec)
-    made.start_from(torch.rand(len(target.lm_head.weight)), target.lm_head.weight)
-    _vary_norms(made)
+    made = build_head(head_config(**options), target.source.spec)
+    made.load_released()
+    made.start_from(torch.rand(len(target.lm_head.weight)), target.embed, target.lm_head.weight)
+    for weight in made.parameters() if scramble else ():
+        weight.data += (0.2 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)
     return made
 
 
@@ -90,6 +103,10 @@ def decode(target, drafter, prompts, params, **options):
     requests = list(map(engine.request, prompts, each))
     list(engine.run(requests))
     return requests
+
+
+def acceptance(requests):
+    return Acceptance.of(emitted for request in requests for emitted in request.acceptance.steps.elements())
 
 
 class Oracle(Drafter):

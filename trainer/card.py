@@ -21,6 +21,7 @@ def model_card(recipe: Recipe, acceptance: Acceptance, step: int) -> str:
     if not Path(recipe.target.model).exists():  # the Hub refuses a base model that is not its own
         metadata["base_model"] = recipe.target.model
     tree, validation = recipe.tree, recipe.validation
+    growth = "static" if tree.static else "dynamic"
     by_depth = ", ".join(f"{share:.0%}" for share in acceptance.by_depth(tree.depth))
     # Users' names and paths stand only in indented blocks, where Markdown reads nothing into them.
     return f"""---
@@ -38,9 +39,9 @@ It is no language model by itself. With Headstart installed, from this folder:
 Acceptance length is **{acceptance.length:.3f}** tokens a step, the bonus token included, after {step} \
 training steps. Depth by depth, drafts were accepted in {by_depth} of the steps that got that far.
 
-It was measured by decoding {validation.prompts} held-out prompts for up to {validation.max_tokens} tokens at \
-temperature {validation.temperature:g}, with a tree of {tree.tokens} draft tokens, depth {tree.depth} and \
-top-k {tree.top_k}. Prompts unlike the training data will accept less.
+It was measured on the replies to {validation.prompts} held-out prompts, of up to {validation.max_tokens} tokens at \
+temperature {validation.temperature:g}, with a {growth} tree of {tree.tokens} draft tokens, depth \
+{tree.depth} and top-k {tree.top_k}. Prompts unlike the training data will accept less.
 
 ## Recipe
 

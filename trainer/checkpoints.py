@@ -10,7 +10,7 @@ import torch
 from heads.errors import InputError, require
 from heads.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def read_checkpoint(path: Path) -> dict[str, Any] | None:
@@ -23,6 +23,7 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
     except (OSError, RuntimeError, KeyError, pickle.UnpicklingError) as error:
         raise InputError(f"{path} is damaged. Delete it to train again from the start.") from error
     require(version <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade Headstart.")
+    require(version == FORMAT_VERSION, f"{path} is older than the first release. Delete it, and the head beside it.")
     return checkpoint
 
 

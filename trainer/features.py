@@ -1,14 +1,14 @@
 """The target's features for training: computed on the fly, or kept in memory within a budget."""
 
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from decode.batch import Batch
-from decode.drafters.base import Committed, Drafter
+from decode.drafters.base import Committed
+from decode.drafters.recorder import Recorder
 from decode.request import Request
 from decode.target import Target
 from heads.base import Features
@@ -34,10 +34,6 @@ class FeatureSource:
             self.kept[key] = features.to("cpu", copy=True)
         self.bytes_left -= features.nbytes  # below 0 once a sample did not fit, which ends the recording
 
-    def stack(self, features: Features) -> Tensor:
-        """[B, T, taps, D]."""
-        return torch.stack([features[tap].to(self.dtype) for tap in self.taps], dim=2)
-
     def __call__(self, batch: TrainBatch, dtype: torch.dtype) -> Features:
         """Each [B, T - 1, D]."""
         device = batch.tokens.device
@@ -46,7 +42,8 @@ class FeatureSource:
             # The target computes as it will in decoding, whatever precision the head trains in.
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 tokens = torch.stack([batch.tokens[i, :-1] for i in missing])
-                computed = self.stack(self.target.read(tokens, self.taps))
+                read = self.target.read(tokens, self.taps)
+                computed = torch.stack([read[tap].to(self.dtype) for tap in self.taps], dim=2)
             for i, features in zip(missing, computed, strict=True):
                 rows[i] = features[: batch.lengths[i] - 1]
                 self.offer(batch.keys[i], rows[i])
@@ -54,20 +51,17 @@ class FeatureSource:
         return {tap: stacked[:, :, i].to(dtype) for i, tap in enumerate(self.taps)}
 
 
-class FeatureRecorder(Drafter):
-    """Drafts nothing. It keeps the features that writing a reply computes anyway, and saves a second pass."""
+class FeatureRecorder(Recorder):
+    """Fills the cache while replies are written, which saves a second pass."""
 
     def __init__(self, source: FeatureSource) -> None:
-        self.source, self.taps = source, source.taps
-        self.pieces: WeakKeyDictionary[Request, list[Tensor]] = WeakKeyDictionary()
+        super().__init__(source.taps, source.dtype)
+        self.source = source
 
     def observe(self, batch: Batch, committed: Committed) -> None:
         if self.source.bytes_left > 0:
-            stacked, lengths = self.source.stack(committed.features).cpu(), committed.lengths.tolist()
-            for request, features, length in zip(batch.requests, stacked, lengths, strict=True):
-                self.pieces.setdefault(request, []).append(features[:length])
+            super().observe(batch, committed)
 
     def keep(self, request: Request, sample: Sample) -> None:
-        pieces = self.pieces.pop(request, [])
         if self.source.bytes_left > 0:
-            self.source.offer(sample.key, torch.cat(pieces))
+            self.source.offer(sample.key, self.take(request))

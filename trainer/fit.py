@@ -1,6 +1,7 @@
-"""One run, from a recipe to a saved head."""
+"""One run, from a recipe to saved heads."""
 
 import hashlib
+import json
 import logging
 import os
 import warnings
@@ -13,9 +14,12 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from decode.console import log, out
 from decode.questions import write_questions
+from decode.replay import Replay
 from decode.selfcheck import load_target
 from decode.source import ModelSource
 from heads.errors import require
+from heads.files import write_json
+from trainer import results
 from trainer.card import generate_command
 from trainer.checkpoints import Checkpoints, read_checkpoint
 from trainer.data import turns
@@ -26,53 +30,74 @@ from trainer.data.shards import Sample
 from trainer.features import FeatureSource
 from trainer.meter import Meter
 from trainer.module import HeadModule
-from trainer.recipe import Recipe
+from trainer.recipe import Lineup, Recipe, about_head
 from trainer.run_folder import RunFolder
 from trainer.start import count_labels, first_head
-from trainer.tracking import wandb_run
+from trainer.tracking import log_results, wandb_run
 from trainer.validation import Validation
 
 
-def fit(recipe: Recipe, output: Path, resume: bool = False) -> None:
+def fit(lineup: Lineup, output: Path, resume: bool = False) -> None:
     require(os.environ.get("WORLD_SIZE", "1") == "1", "fit trains on one device. Start it without a launcher.")
     run = RunFolder(output)
-    run.check(recipe, resume)
+    run.check(lineup, resume)
     checkpoint = read_checkpoint(run.checkpoint)
-    if checkpoint and checkpoint["finished"]:
-        require(run.head.exists(), f"The run has finished, and {run.head} is gone. Delete {run.checkpoint} to retrain.")
-        best = checkpoint["callbacks"][Validation.__name__]["best"]
-    else:
-        best = _run(recipe, run)
-    out.print(f"Acceptance length {best:.3f} on {recipe.validation.prompts} held-out prompts. Use the head with:")
-    out.print(f"  {generate_command(recipe, run.head)}")
+    finished = checkpoint is not None and checkpoint["finished"]
+    for folder in map(run.head, lineup.recipes if finished else ()):
+        require(folder.exists(), f"The run has finished, and {folder} is gone. Delete {run.checkpoint} to retrain.")
+    if not (finished and run.results.exists()):
+        run.results.unlink(missing_ok=True)
+        _run(lineup, run)
+
+    rows = json.loads(run.results.read_bytes())["heads"]
+    fastest, validation = rows[0], lineup.shared.validation
+    if len(rows) > 1:
+        out.print(results.table(rows))
+        out.print(f"The plot is in {run.plot}. The fastest here is {fastest['name']}.")
+    out.print(
+        f"Acceptance length {fastest['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
+        f"{fastest['speedup']:.2f} times plain decoding's speed. Use the head with:"
+    )
+    out.print(f"  {generate_command(lineup.shared, run.head(fastest['name']))}")
 
 
-def _run(recipe: Recipe, run: RunFolder) -> float:
+def _run(lineup: Lineup, run: RunFolder) -> None:
     # Whatever can be refused is refused here, before the weights load.
+    recipe = lineup.shared
     source = ModelSource(recipe.target.model, recipe.target.dtype)
-    head = first_head(recipe, source.spec)
+    heads = {}
+    for name, own in lineup.recipes.items():
+        with about_head(name):
+            heads[name] = first_head(own, source.spec)
     if recipe.data.path is None:
         turns.user_turn_start(source)
     given = None if recipe.data.path is None else ChatFile(recipe.data, source, recipe.seed)
 
-    with wandb_run(recipe, run.path) as logger:
+    with wandb_run(lineup, run.path) as logger:
         target = load_target(source)
-        run.save_recipe(recipe)
-        features = FeatureSource(target, head.taps, recipe.train.feature_cache_gib)
+        run.save_recipe(lineup)
+        taps = [tap for head in heads.values() for tap in head.taps]
+        features = FeatureSource(target, taps, recipe.train.feature_cache_gib)
         preparation = Preparation(recipe, target, run.data)
         chats = preparation.invent_chats() if given is None else given
-        held_out = preparation.hold_out(chats)
+        held_out = preparation.hold_out(chats, None if given is None else given.category)
         write_questions(run.questions, held_out)
         samples = preparation.samples(chats, held_out, features)
 
         counts = count_labels(samples, source.spec.vocab_size)
         log.print(f"Training on {counts.sum():,} reply tokens in {len(samples):,} samples")
-        if not recipe.train.warm_start:
-            head.start_from(counts, target.lm_head.weight)
-        validation = Validation(recipe, target, held_out, run.head)
-        _train(HeadModule(head, target, features, recipe.train), samples, recipe, run, logger, validation)
-        logger.experiment.summary["best_acceptance_length"] = validation.best
-    return validation.best
+        for name, head in heads.items():
+            if not lineup.recipes[name].train.warm_start:
+                head.start_from(counts, target.embed, target.lm_head.weight)
+        prompts = [source.chat_ids(question.messages()) for question in held_out]
+        validation = Validation(lineup, Replay(target, prompts, recipe.validation.params, taps), held_out, run)
+        _train(HeadModule(heads, lineup.recipes, target, features), samples, recipe, run, logger, validation)
+
+        rows = results.measure(lineup, target, held_out, run, validation.curves)
+        if len(rows) > 1:
+            results.plot(rows, run.plot)
+        log_results(logger, rows, run.plot if len(rows) > 1 else None)
+        write_json(run.results, {"heads": rows})
 
 
 def _train(
@@ -85,6 +110,7 @@ def _train(
 ) -> None:
     config, target = recipe.train, module.target
     plan = plan_batches(samples, config, recipe.seed)
+    strides = {objective.stride for objective in module.objectives.values()}
     steps = -(-len(plan) // config.accumulate)
     data_hash = hashlib.sha256(b"".join(sample.key for sample in samples)).hexdigest()
     # Lightning's banners, and its use of a class that torch has deprecated, are nothing that a user can act on.
@@ -108,6 +134,6 @@ def _train(
     def batches() -> Iterator[TrainBatch]:
         """All epochs are one to Lightning, so a resumed run finds its place from the step alone."""
         for number in range(trainer.global_step * config.accumulate, steps * config.accumulate):
-            yield collate(plan[number % len(plan)], samples)
+            yield collate(plan[number % len(plan)], samples, strides, number)
 
     trainer.fit(module, batches(), ckpt_path=run.checkpoint if run.checkpoint.exists() else None)

@@ -1,55 +1,83 @@
-"""Cross-entropy against the target's distribution, made a chunk of rows at a time.
+"""The losses between a head's distribution q and the target's p, each with its gradient in the logits."""
 
-Whole logits for 8,192 tokens, 32,000 draft tokens and 7 depths take 7 GB in fp32, and autograd
-would keep them. Here a chunk's gradient is taken as soon as its logits exist, and they are dropped.
-"""
-
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-CHUNK_ELEMENTS = 2**21
+from heads.errors import require, require_not_negative
+
+HYBRID_ETA = 3.0  # how early LK-hybrid turns from KL to total variation
 
 
-class _SoftCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, readouts: Tensor, matrix: Tensor, weights: Tensor, teacher: Callable[[slice], Tensor], chunk_rows: int
-    ) -> Tensor:
-        precise = torch.promote_types(matrix.dtype, torch.float32)
-        loss = weights.new_zeros((), dtype=precise)
-        readout_grads = torch.empty_like(readouts)
-        matrix_grad = torch.zeros_like(matrix, dtype=precise) if ctx.needs_input_grad[1] else None
-        for start in range(0, readouts.shape[1], chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            target_probs = teacher(rows).softmax(dim=1, dtype=precise)
-            for states, weight, grad in zip(readouts[:, rows], weights[:, rows], readout_grads[:, rows], strict=True):
-                log_probs = (states @ matrix.T).log_softmax(dim=1, dtype=precise)
-                loss -= ((target_probs * log_probs).sum(dim=1) * weight).sum()
-                logit_grads = log_probs.exp_().sub_(target_probs)
-                # Rows are weighted on the narrow side of each product, which saves a pass over the logits.
-                grad.copy_(logit_grads @ matrix * weight[:, None])
-                if matrix_grad is not None:
-                    matrix_grad += logit_grads.T @ (states * weight[:, None])
-        ctx.save_for_backward(readout_grads, matrix_grad)
-        return loss
+@dataclass
+class LossConfig:
+    """What is minimised: a sum of these, each with its weight.
 
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple:
-        readout_grads, matrix_grad = ctx.saved_tensors
-        return readout_grads * scale, None if matrix_grad is None else matrix_grad * scale, None, None, None
+    Args:
+        kl: Forward KL from the target's distribution, which has the gradient of soft cross-entropy.
+        ce: Cross-entropy on the token that the reply has.
+        tv: Total variation, which is the chance of a rejection. Alone, it hardly learns from a cold start.
+        lk_alpha: Minus the log of the chance of acceptance.
+        lk_hybrid: KL while acceptance is low, and total variation as it rises.
+        features: Smooth L1 between what the head gives its output matrix and the target's final state.
+        depth_decay: The weight of each depth against the one before.
+    """
+
+    kl: float = 1.0
+    ce: float = 0.0
+    tv: float = 0.0
+    lk_alpha: float = 0.0
+    lk_hybrid: float = 0.0
+    features: float = 0.0
+    depth_decay: float = 0.8
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, *vars(self), prefix="loss.")
+        require(
+            self.kl or self.ce or self.features or self.needs_overlap,
+            "Every weight under loss is 0, so nothing would be learnt. Set loss.kl to 1.",
+        )
+
+    @property
+    def needs_overlap(self) -> bool:
+        return bool(self.tv or self.lk_alpha or self.lk_hybrid)
 
 
-def soft_cross_entropy(
-    readouts: Tensor,  # [K, R, D]: for each depth, the head's state that scores label r
-    matrix: Tensor,  # [Vd, D]
-    weights: Tensor,  # [K, R]
-    teacher: Callable[[slice], Tensor],  # the target's logits [rows, Vd] for some labels; all depths share them
-    chunk_rows: int | None = None,
-) -> Tensor:
-    """The weighted sum of the cross-entropies."""
-    # A GPU needs tall chunks to stay busy; a CPU wants them to stay in its cache.
-    elements = CHUNK_ELEMENTS * (1 if matrix.is_cpu else 16)
-    return _SoftCrossEntropy.apply(readouts, matrix, weights, teacher, chunk_rows or elements // len(matrix))
+@dataclass
+class Lesson:
+    """What the target did at N labels, over the draft vocabulary."""
+
+    labels: Tensor  # [N]: draft ids
+    probs: Tensor  # [N, Vd], summing to 1
+    entropy: Tensor  # [N]
+    # [N, Vd]: the probabilities as they are among all tokens, for what is outside is always rejected.
+    true_probs: Tensor | None
+
+    def __getitem__(self, rows: slice) -> "Lesson":
+        true_probs = None if self.true_probs is None else self.true_probs[rows]
+        return Lesson(self.labels[rows], self.probs[rows], self.entropy[rows], true_probs)
+
+
+def logit_loss(config: LossConfig, logits: Tensor, lesson: Lesson, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted sum over rows, its gradient [N, Vd], and if the lesson allows, each row's chance of acceptance."""
+    log_q = logits.log_softmax(dim=1, dtype=lesson.probs.dtype)
+    labels = lesson.labels[:, None]
+    kl = -(lesson.probs * log_q).sum(dim=1) - lesson.entropy
+    values = config.kl * kl - config.ce * log_q.gather(1, labels)[:, 0]
+    q = log_q.exp_()
+
+    # Every gradient is a mix of q - p, q - onehot and that of total variation, with factors by row.
+    soft, hard, overlap = config.kl * weights, config.ce * weights, torch.zeros_like(weights)
+    q_factor = (soft + hard)[:, None]
+    if lesson.true_probs is not None:
+        short = q < lesson.true_probs
+        overlap = torch.minimum(q, lesson.true_probs).sum(dim=1).clamp(min=1e-20)
+        kl_share = torch.exp(-HYBRID_ETA * overlap)
+        tv_weight = config.tv + config.lk_hybrid * (1 - kl_share)
+        values += tv_weight * (1 - overlap) + config.lk_hybrid * kl_share * kl - config.lk_alpha * overlap.log()
+        soft = soft + config.lk_hybrid * kl_share * weights
+        variation = ((tv_weight + config.lk_alpha / overlap) * weights)[:, None]
+        q_factor = (soft + hard)[:, None] + variation * ((q * short).sum(dim=1, keepdim=True) - short.to(q.dtype))
+    grads = q.mul_(q_factor).addcmul_(lesson.probs, -soft[:, None]).scatter_add_(1, labels, -hard[:, None])
+    return (values * weights).sum(), grads, overlap

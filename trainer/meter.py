@@ -24,7 +24,7 @@ class Meter(L.Callback):
     def on_train_batch_end(
         self, trainer: L.Trainer, module: L.LightningModule, outputs: Any, batch: TrainBatch, *_: Any
     ) -> None:
-        loss = trainer.callback_metrics["train/loss"].item()  # which also waits for the device
+        loss = outputs["loss"].item() * trainer.accumulate_grad_batches  # which also waits for the device
         self.tokens += sum(batch.lengths)
         self.seconds += time.perf_counter() - self.start
         if trainer.global_step > self.step:

@@ -1,12 +1,19 @@
 """Everything that decides a run. The docstrings are the text of `fit --help`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from decode.request import SamplingParams
 from decode.tree import TreeShape
-from heads import Eagle3Config, HeadConfig
-from heads.errors import require, require_not_negative, require_positive
+from heads import HeadConfig
+from heads.errors import InputError, require, require_not_negative, require_positive
+from trainer.loss import LossConfig
+
+SOLE_HEAD = ""  # the name of the head in a recipe without `heads`
+UNROLLED_DEPTH = 7  # EAGLE-3's
+OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm_start")
 
 
 @dataclass
@@ -76,7 +83,9 @@ class TrainConfig:
         epochs: Passes over the data.
         batch_tokens: The most tokens in a batch, padding included. Memory grows with it.
         accumulate: Batches in one optimizer step.
-        depth: How many draft steps are unrolled (EAGLE-3's training-time test). Time grows with it.
+        depth: How many draft steps are unrolled, for a head that reuses its weights at each (default: 7). Time
+            grows with it. Other heads train every depth that they have.
+        anchor_stride: Begin a draft at every so many reply tokens. It saves time where a draft is dear, as DFlash's is.
         optimizer: muon orthogonalises the steps of the hidden matrices, and leaves the rest to AdamW.
         lr: The peak learning rate. It warms up, holds, and then falls to 0.
         momentum: Lower it for a run of only a few hundred steps.
@@ -88,7 +97,8 @@ class TrainConfig:
     epochs: int = 1
     batch_tokens: int = 8192
     accumulate: int = 1
-    depth: int = 7
+    depth: int | None = None
+    anchor_stride: int = 1
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: float = 1e-3
     momentum: float = 0.9
@@ -97,31 +107,53 @@ class TrainConfig:
     checkpoint_steps: int = 500
 
     def __post_init__(self) -> None:
-        counts = ("epochs", "batch_tokens", "accumulate", "depth", "checkpoint_steps")
+        counts = ("epochs", "batch_tokens", "accumulate", "depth", "anchor_stride", "checkpoint_steps")
         require_positive(self, "lr", *counts, prefix="train.")
         require_not_negative(self, "feature_cache_gib", prefix="train.")
         require(0 <= self.momentum < 1, f"train.momentum is {self.momentum}. Set it from 0 to below 1.")
 
 
+@dataclass(frozen=True)
+class TreeConfig(TreeShape):
+    """The tree that is validated, saved with the head and served by default.
+
+    Args:
+        static: Draft the same ranks in every step, as Medusa's paper does: those accepted most often on the
+            held-out prompts. Otherwise each step takes the likeliest nodes.
+    """
+
+    static: bool = False
+
+    @property
+    def shape(self) -> TreeShape:
+        return TreeShape(self.depth, self.top_k, self.tokens)
+
+
 @dataclass
 class ValidationConfig:
-    """How it is measured: by decoding held-out prompts with the runtime, with the recipe's tree.
+    """How it is measured: the target answers held-out prompts once, and the runtime replays that with each head.
 
     Args:
         prompts: How many prompts are held out of training.
         max_tokens: The most tokens in a reply.
         temperature: 0 is greedy.
         times: How often in the run, evenly spaced, with the last at its end.
+        timed_prompts: How many of the prompts are decoded live at the end, to measure speed.
     """
 
     prompts: int = 64
     max_tokens: int = 256
     temperature: float = 0.0
     times: int = 10
+    timed_prompts: int = 4
 
     def __post_init__(self) -> None:
-        require_positive(self, "prompts", "max_tokens", "times", prefix="validation.")
+        require_positive(self, "prompts", "max_tokens", "times", "timed_prompts", prefix="validation.")
         require_not_negative(self, "temperature", prefix="validation.")
+
+    @property
+    def params(self) -> SamplingParams:
+        return SamplingParams(self.max_tokens, self.temperature, seed=0)
 
 
 @dataclass
@@ -147,8 +179,9 @@ class Recipe:
 
     target: TargetConfig
     data: DataConfig
-    head: HeadConfig = field(default_factory=Eagle3Config)
-    tree: TreeShape = field(default_factory=TreeShape)
+    head: HeadConfig
+    tree: TreeConfig = field(default_factory=TreeConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
@@ -167,9 +200,70 @@ class Recipe:
             "nothing to train on. Lower the one, or raise the other.",
         )
         require(
-            self.tree.top_k <= self.head.draft_vocab_size,
+            self.tree.top_k <= (self.head.draft_vocab_size or self.tree.top_k),
             f"tree.top_k {self.tree.top_k} is more than head.draft_vocab_size. Lower it.",
         )
+        if most := self.head.max_depth:
+            drafts = f"This {self.head.kind} head drafts {most} tokens"
+            require(self.tree.depth <= most, f"{drafts}, and tree.depth is {self.tree.depth}. Lower tree.depth.")
+            require(
+                self.train.depth in (None, most),
+                f"{drafts} and trains them all, but train.depth is {self.train.depth}. Set train.depth to null.",
+            )
+
+    @property
+    def depth(self) -> int:
+        """How many depths are trained."""
+        return self.head.max_depth or self.train.depth or UNROLLED_DEPTH
+
+
+@dataclass
+class Lineup:
+    """The heads of a run, by name. Each has a whole recipe, and those differ only where `is_head_key`."""
+
+    recipes: dict[str, Recipe]
+
+    @property
+    def shared(self) -> Recipe:
+        return next(iter(self.recipes.values()))
+
+    def as_dict(self) -> dict[str, Any]:
+        """As a recipe file would have it."""
+        if SOLE_HEAD in self.recipes:
+            return asdict(self.shared)
+        heads = {name: _pick(recipe, own=True) for name, recipe in self.recipes.items()}
+        return _pick(self.shared, own=False) | {"heads": heads}
+
+
+def is_head_key(key: str) -> bool:
+    """Whether the heads of one run may differ in it."""
+    section, _, name = key.partition(".")
+    return section in ("head", "tree", "loss") or (section == "train" and name in OWN_TRAIN_KEYS)
+
+
+@contextmanager
+def about_head(name: str) -> Iterator[None]:
+    """Says in an error which of several heads it concerns."""
+    try:
+        yield
+    except InputError as error:
+        if name == SOLE_HEAD:
+            raise
+        raise InputError(f"For the head {name}: {error}") from error
+
+
+def chart(head: str, key: str) -> str:
+    """The name of one of a head's curves."""
+    return key if head == SOLE_HEAD else f"{head}/{key}"
+
+
+def _pick(recipe: Recipe, own: bool) -> dict[str, Any]:
+    picked: dict[str, Any] = {}
+    for key, value in flatten(asdict(recipe)):
+        if is_head_key(key) == own:
+            section, _, name = key.rpartition(".")
+            (picked.setdefault(section, {}) if section else picked)[name] = value
+    return picked
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

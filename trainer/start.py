@@ -1,5 +1,6 @@
 """A head's first weights: the target's rows for the most frequent tokens, or an earlier head's."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -21,11 +22,14 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     if name := recipe.train.warm_start:
         earlier = SavedHead.load(name).head
         check_same_target(earlier.target, target, name)
-        wanted, found = asdict(replace(recipe.head, taps=list(head.taps))), asdict(earlier.config)
-        changes = [f"head.{key} to {value}" for key, value in found.items() if wanted[key] != value]
+        wanted, found = asdict(head.config), asdict(earlier.config)
+        keys = [key for key in found if key not in wanted or wanted[key] != found[key]]
+        changes = [f"head.{key} to {json.dumps(found[key])}" for key in keys]
         require(not changes, f"The head {name} has another shape. To start from it, set {' and '.join(changes)}.")
         head = build_head(recipe.head, replace(earlier.target, name=target.name))
         head.load_state_dict(earlier.state_dict())
+    else:
+        head.load_released()
     return head
 
 

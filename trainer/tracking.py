@@ -2,9 +2,8 @@
 
 import netrc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -13,7 +12,8 @@ from lightning.pytorch.loggers import WandbLogger
 
 from decode.console import log
 from heads.errors import InputError, first_line
-from trainer.recipe import Recipe
+from trainer import results
+from trainer.recipe import Lineup, chart
 
 
 def logged_in() -> bool:
@@ -27,7 +27,7 @@ def logged_in() -> bool:
 
 
 @contextmanager
-def wandb_run(recipe: Recipe, folder: Path) -> Iterator[WandbLogger]:
+def wandb_run(lineup: Lineup, folder: Path) -> Iterator[WandbLogger]:
     import wandb
 
     mode: Any = os.environ.get("WANDB_MODE") or "online"
@@ -36,11 +36,11 @@ def wandb_run(recipe: Recipe, folder: Path) -> Iterator[WandbLogger]:
         log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
     try:
         run = wandb.init(
-            project=recipe.wandb.project,
-            name=recipe.wandb.name or folder.resolve().name,
+            project=lineup.shared.wandb.project,
+            name=lineup.shared.wandb.name or folder.resolve().name,
             dir=folder,
             mode=mode,
-            config=asdict(recipe),
+            config=lineup.as_dict(),
             # Capturing the console would take the terminal from the progress bars.
             settings=wandb.Settings(silent=True, console="off"),
         )
@@ -50,3 +50,13 @@ def wandb_run(recipe: Recipe, folder: Path) -> Iterator[WandbLogger]:
         if mode == "online":
             log.print(f"W&B: {run.url}")
         yield WandbLogger(experiment=run)
+
+
+def log_results(logger: WandbLogger, rows: Sequence[results.Row], plot: Path | None) -> None:
+    for row in rows:
+        logger.experiment.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
+        logger.experiment.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
+    if plot:
+        columns = ["name", *results.COLUMNS]
+        logger.log_table("comparison/table", columns, [[row[key] for key in columns] for row in rows])
+        logger.log_image("comparison/plot", [str(plot)])

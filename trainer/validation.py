@@ -1,27 +1,27 @@
-"""Decodes held-out prompts with the runtime, and keeps the head that does best."""
+"""Replays held-out replies through the runtime, and keeps the weights with which each head does best."""
 
 import copy
-import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import lightning as L
 import torch
 
-from decode.cache import KvCacheConfig
 from decode.console import log
 from decode.drafters.head import HeadDrafter
-from decode.engine import Engine
 from decode.questions import Question
-from decode.request import Acceptance, SamplingParams
-from decode.target import Target
+from decode.replay import Replay
+from decode.request import Acceptance
 from heads import Head
 from heads.files import write_text
 from heads.saved import SavedHead
 from trainer.card import model_card
-from trainer.recipe import Recipe
+from trainer.recipe import Lineup, chart
+from trainer.run_folder import RunFolder
+
+SHORTEST_CONTEXT = 128
 
 
 def serving_copy(head: Head) -> Head:
@@ -33,51 +33,55 @@ def serving_copy(head: Head) -> Head:
 
 
 class Validation(L.Callback):
-    def __init__(self, recipe: Recipe, target: Target, questions: Sequence[Question], folder: Path) -> None:
-        self.recipe, self.target, self.folder = recipe, target, folder
-        self.prompts = [target.source.chat_ids(question.messages()) for question in questions]
-        self.best, self.last_step = 0.0, 0
+    def __init__(self, lineup: Lineup, replay: Replay, questions: Sequence[Question], run: RunFolder) -> None:
+        self.lineup, self.replay, self.questions, self.run = lineup, replay, questions, run
+        self.reply_tokens = torch.tensor([token for request in replay.recorded for token in request.reply])
+        self.last_step = 0
+        # For each head and validation: the minutes that it had trained, and its acceptance length.
+        self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in lineup.recipes}
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
         # Evenly spaced, with the last at the last step. A step that accumulates ends several batches.
-        times, step, last = self.recipe.validation.times, trainer.global_step, self.last_step
+        times, step, last = self.lineup.shared.validation.times, trainer.global_step, self.last_step
         if step * times // trainer.max_steps == last * times // trainer.max_steps:
             return
         self.last_step = step
-        acceptance, metrics = self.decode(serving_copy(module.head))
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step)
-        coverage = metrics["val/vocabulary_coverage"]
-        log.print(f"Step {step}: acceptance length {acceptance.length:.3f}, vocabulary coverage {coverage:.1%}")
-        if acceptance.length > self.best:
-            self.best = acceptance.length
-            saved = SavedHead(serving_copy(module.head), self.target.weights_hash, asdict(self.recipe.tree))
-            saved.save(self.folder)
-            write_text(self.folder / "README.md", model_card(self.recipe, acceptance, step))
+        for name, head in module.named.items():
+            metrics = self.validate(name, head, step, module.stopwatch.seconds[name] / 60)
+            for logger in trainer.loggers:
+                logger.log_metrics({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
+            log.print(
+                f"Step {step}{name and f', {name}'}: acceptance length {metrics['acceptance_length']:.3f}, "
+                f"vocabulary coverage {metrics['vocabulary_coverage']:.1%}"
+            )
 
-    def decode(self, head: Head) -> tuple[Acceptance, dict[str, float]]:
-        config = self.recipe.validation
-        engine = Engine(
-            self.target,
-            HeadDrafter(head, self.recipe.tree),
-            KvCacheConfig(free_gpu_memory_fraction=0.5),
-            max_batch_size=min(len(self.prompts), 16),
-            max_seq_len=max(map(len, self.prompts)) + config.max_tokens,
-        )
-        params, start = SamplingParams(config.max_tokens, config.temperature, seed=0), time.perf_counter()
-        requests = list(engine.complete(engine.request(prompt, params) for prompt in self.prompts))
-        seconds, acceptance = time.perf_counter() - start, Acceptance.of(requests)
-        tokens = torch.tensor([token for request in requests for token in request.reply])
-        by_depth = acceptance.by_depth(self.recipe.tree.depth)
-        return acceptance, {
-            "val/acceptance_length": acceptance.length,
-            **{f"val/acceptance_at_depth_{depth}": share for depth, share in enumerate(by_depth, start=1)},
-            "val/vocabulary_coverage": torch.isin(tokens, head.token_ids.cpu()).float().mean().item(),
-            "val/tokens_per_second": len(tokens) / seconds,  # of the whole batch
+    def validate(self, name: str, head: Head, step: int, minutes: float) -> dict[str, float]:
+        recipe = self.lineup.recipes[name]
+        shape = recipe.tree.shape
+        paths = self.replay.static_tree(serving_copy(head), shape) if recipe.tree.static else None
+        steps = self.replay.steps(HeadDrafter(serving_copy(head), paths or shape))
+        acceptance = Acceptance.of(taken.emitted for taken in steps)
+
+        if all(acceptance.length > earlier for _, earlier in self.curves[name]):
+            folder = self.run.head(name)
+            SavedHead(serving_copy(head), self.replay.target.weights_hash, asdict(shape), paths).save(folder)
+            write_text(folder / "README.md", model_card(recipe, acceptance, step))
+        self.curves[name].append((minutes, acceptance.length))
+
+        groups = defaultdict(list)
+        for taken in steps:
+            bound = max(SHORTEST_CONTEXT, 1 << (taken.context - 1).bit_length())
+            groups[f"acceptance_to_context_{bound}"].append(taken.emitted)
+            groups[f"acceptance_in_{self.questions[taken.prompt].category}"].append(taken.emitted)
+        return {
+            "acceptance_length": acceptance.length,
+            **{f"acceptance_at_depth_{n}": share for n, share in enumerate(acceptance.by_depth(shape.depth), start=1)},
+            **{key: Acceptance.of(emitted).length for key, emitted in groups.items()},
+            "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids.cpu()).float().mean().item(),
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "last_step": self.last_step}
+        return {"curves": self.curves, "last_step": self.last_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best, self.last_step = state_dict["best"], state_dict["last_step"]
+        self.curves, self.last_step = state_dict["curves"], state_dict["last_step"]

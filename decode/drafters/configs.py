@@ -1,9 +1,9 @@
 """How users name a drafter. A config is built, and refused, before the target's weights load."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from decode.drafters.base import Drafter
 from decode.drafters.head import HeadDrafter
@@ -12,6 +12,7 @@ from decode.drafters.ngram import NGramDrafter
 from decode.tree import TreeShape
 from heads import TargetSpec
 from heads.errors import require, require_positive
+from heads.mtp import MTP, MTPConfig
 from heads.saved import SavedHead
 
 
@@ -20,8 +21,8 @@ class DecodingConfig(Protocol):
 
 
 @dataclass(kw_only=True)
-class Eagle3DecodingConfig:
-    """With no shape given, the tree that the head was validated with. `max_draft_len` alone is a chain."""
+class HeadDecodingConfig:
+    """Any head. With no shape given, the tree that it was validated with. `max_draft_len` alone is a chain."""
 
     speculative_model: str | Path
     max_draft_len: int | None = None
@@ -33,9 +34,15 @@ class Eagle3DecodingConfig:
         require_positive(self, "max_draft_len", "dynamic_tree_max_topK", "max_total_draft_tokens")
 
     def build(self, target: TargetSpec) -> Drafter:
+        saved = self._load(target)
+        wishes = (self.max_draft_len, self.use_dynamic_tree, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
+        static = None if any(wishes) else saved.static_paths
+        return HeadDrafter(saved.head, static or self._shape(TreeShape(**saved.tree)), saved.target_weights_hash)
+
+    def _load(self, target: TargetSpec) -> SavedHead:
         saved = SavedHead.load(self.speculative_model)
         check_same_target(saved.head.target, target, str(self.speculative_model))
-        return HeadDrafter(saved.head, self._shape(TreeShape(**saved.tree)), saved.target_weights_hash)
+        return saved
 
     def _shape(self, saved: TreeShape) -> TreeShape:
         top_k, tokens = self.dynamic_tree_max_topK, self.max_total_draft_tokens
@@ -51,6 +58,25 @@ class Eagle3DecodingConfig:
             "dynamic_tree_max_topK and max_total_draft_tokens shape a tree. Set use_dynamic_tree, or drop them.",
         )
         return TreeShape(depth, 1, depth)
+
+
+class Eagle3DecodingConfig(HeadDecodingConfig):
+    """TensorRT-LLM's name for it."""
+
+
+@dataclass(kw_only=True)
+class MTPDecodingConfig(HeadDecodingConfig):
+    """With no `speculative_model`, the module in the target's own checkpoint, as it is."""
+
+    speculative_model: str | Path = ""
+
+    def _load(self, target: TargetSpec) -> SavedHead:
+        if self.speculative_model:
+            return super()._load(target)
+        head = MTP(MTPConfig(native=True), target)
+        head.load_released()
+        # It was trained for one step, and is seldom right beyond three.
+        return SavedHead(head, None, asdict(TreeShape(depth=3, top_k=1, tokens=3)))
 
 
 @dataclass(kw_only=True)
@@ -94,11 +120,11 @@ def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int |
     require(all(parts), f"--drafter {name!r} has an empty name. Write a head's folder, ngram, or HEAD+ngram.")
     require(top_k is None or set(parts) != {"ngram"}, "--draft-top-k shapes a head's tree. Drop it, or add a head.")
     ngram_depth = NGramDecodingConfig.max_draft_len if depth is None else depth
-    return [
-        NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
-        if part == "ngram"
-        else Eagle3DecodingConfig(
-            speculative_model=part, max_draft_len=depth, dynamic_tree_max_topK=top_k, max_total_draft_tokens=tokens
-        )
-        for part in parts
-    ]
+    shape: dict[str, Any] = {"max_draft_len": depth, "dynamic_tree_max_topK": top_k, "max_total_draft_tokens": tokens}
+
+    def config(part: str) -> DecodingConfig:
+        if part == "ngram":
+            return NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
+        return MTPDecodingConfig(**shape) if part == "mtp" else HeadDecodingConfig(speculative_model=part, **shape)
+
+    return list(map(config, parts))

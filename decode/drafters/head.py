@@ -1,32 +1,47 @@
-"""Drives a head in decoding: grows EAGLE-2's dynamic tree, of which a chain is the narrowest."""
+"""Drives a head in decoding: grows a tree, of which a chain is the narrowest."""
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
 from decode.drafters.base import Committed, Drafter
+from decode.drafters.frontier import Frontier, ParallelFrontier, SequentialFrontier
+from decode.drafters.growth import DynamicGrowth, Growth, RankPath, StaticGrowth
 from decode.swaps import speed_up
 from decode.target import Target
 from decode.tree import Tree, TreeShape
-from heads import Head
+from heads import Head, ParallelHead
 from heads.errors import require
 
 
 class HeadDrafter(Drafter):
-    def __init__(self, head: Head, shape: TreeShape, trained_on: str | None = None) -> None:
+    def __init__(self, head: Head, tree: TreeShape | Sequence[RankPath], trained_on: str | None = None) -> None:
         """Takes `head` over, and changes its modules. `trained_on` is the hash of its target's weights."""
+        if isinstance(tree, TreeShape):
+            # Where guesses do not depend on the path, expanding a node costs nothing.
+            free = isinstance(head, ParallelHead) and head.markov is None
+            self.growth: Growth = DynamicGrowth(tree, tree.tokens if free else tree.top_k)
+        else:
+            self.growth = StaticGrowth(tree)
+        self.head, self.shape, self.trained_on = head, self.growth.shape, trained_on
         require(
-            shape.top_k <= len(head.d2t),
-            f"The tree's top_k is {shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
+            self.shape.top_k <= len(head.d2t),
+            f"The tree's top_k is {self.shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
         )
-        self.head, self.shape, self.trained_on = head, shape, trained_on
+        require(
+            self.shape.depth <= (head.config.max_depth or self.shape.depth),
+            f"A draft of depth {self.shape.depth} is longer than the {head.config.max_depth} that this "
+            f"{head.config.kind} head was built for. Lower max_draft_len (--draft-depth).",
+        )
         self.taps, self.kv_shapes = head.taps, [head.kv_shape]
-        self.size = shape.tokens + 1
-        self.scratch = max(self.size, shape.top_k * (shape.depth - 1))
+        self.size = self.shape.tokens + 1
+        self.scratch = max(self.size, head.slots if isinstance(head, ParallelHead) else sum(self.growth.widths))
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         if self.trained_on not in (None, target.weights_hash):
@@ -39,9 +54,11 @@ class HeadDrafter(Drafter):
         for weight in self.head.parameters():
             weight.data = weight.data.to(target.dtype)
         speed_up(self.head)
+        self.growth.to(target.device)
         self.embed, self.token_ids = target.embed, self.head.token_ids
-        # For each request, the state that scores the root's children.
-        self.states = target.lm_head.weight.new_zeros(max_batch_size, self.head.target.hidden_size)
+        self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, packed=True)
+        # For each request, the state from which its next draft begins.
+        self.states = target.lm_head.weight.new_zeros(max_batch_size, self.head.state_width)
 
     def attach(self, stores: Sequence[KVStore]) -> None:
         (self.store,) = stores
@@ -53,30 +70,34 @@ class HeadDrafter(Drafter):
         states = self.head.read(committed.features, embeddings, layout.positions, attend)
         self.states[batch.rows] = states.take_along_dim(committed.lengths[:, None, None] - 1, dim=1)[:, 0]
 
+    def frontier(self, batch: Batch) -> Frontier:
+        family: Any = ParallelFrontier if isinstance(self.head, ParallelHead) else SequentialFrontier
+        return family(self.head, self.states[batch.rows, None], batch, self.store, self.embed, self.output)
+
     def propose(self, batch: Batch) -> Tree:
-        root, k = Tree.root(batch.roots), self.shape.top_k
+        root, k, frontier = Tree.root(batch.roots), self.shape.top_k, self.frontier(batch)
         levels = [(root.tokens, root.parents, root.depths, root.scores)]
-        # The frontier: its nodes' indices among all made so far, and what each sees of the earlier frontiers.
-        nodes, scores, states = root.parents, root.scores, self.states[batch.rows, None]
-        ancestors = nodes.new_zeros((len(nodes), 1, 0), dtype=torch.bool)
-        itself = torch.eye(k, dtype=torch.bool, device=nodes.device).expand(len(nodes), -1, -1)
-        made = 1
-        for depth in range(1, self.shape.depth + 1):
-            chances = batch.sampler.chances(self.head.logits(states), batch.context + depth, self.token_ids)
-            # A broken head must only be slow, and NaN would outrank every parent.
-            chances, drafts = chances.nan_to_num(nan=-1e9).topk(k, dim=2)
-            tokens, child_scores = (self.token_ids[drafts.flatten(1)], (scores[:, :, None] + chances).flatten(1))
-            levels.append((tokens, nodes.repeat_interleave(k, dim=1), torch.full_like(tokens, depth), child_scores))
-            if depth < self.shape.depth:
-                scores, best = child_scores.topk(k, dim=1)
-                nodes, made, parents = made + best, made + tokens.shape[1], (best // k)[:, :, None]
-                ancestors = torch.cat([ancestors.take_along_dim(parents, dim=1), itself], dim=2)
-                states = states.take_along_dim(parents, dim=1)
-                states = self._advance(batch, states, tokens.gather(1, best), depth, ancestors)
+        first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
+        for depth, width in enumerate([*self.growth.widths, 0], start=1):
+            chances, drafts = self._guesses(frontier, batch, depth)
+            scores = scores[:, :, None] + chances
+            kept = self.growth.keep(scores.flatten(1), depth)
+            tokens = self.token_ids[drafts.expand_as(scores).flatten(1).gather(1, kept)]
+            parents, scores = kept // k, scores.flatten(1).gather(1, kept)
+            made = sum(level[0].shape[1] for level in levels)
+            levels.append((tokens, first + parents, torch.full_like(tokens, depth), scores))
+            if width:
+                frontier.advance(parents[:, :width], tokens[:, :width], depth)
+                first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         return Tree(tokens, parents, depths, scores, self.shape.depth).best(self.size)
 
-    def _advance(self, batch: Batch, states: Tensor, tokens: Tensor, depth: int, ancestors: Tensor) -> Tensor:
-        # A head's row lies one position before the token that it reads.
-        layout = batch.layout(torch.full_like(tokens, depth - 1), ancestors)
-        return self.head.step(states, self.embed(tokens), layout.positions, CachedAttention(self.store, layout))
+    def _guesses(self, frontier: Frontier, batch: Batch, depth: int) -> tuple[Tensor, Tensor]:
+        """The log chances and draft ids [B, F, top_k] of the best children."""
+        readouts, logits = frontier.score(depth)
+        chances = batch.sampler.chances(logits, batch.context + depth, self.token_ids)
+        chances, drafts = chances.topk(self.shape.top_k, dim=2)
+        if self.head.confidence is not None:
+            chances = chances - chances[:, :, :1] + F.logsigmoid(self.head.confidence(readouts).float())
+        # A broken head must only be slow, and NaN would outrank every parent.
+        return chances.nan_to_num(nan=-1e9), drafts

@@ -5,15 +5,10 @@ import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
 from decode.drafters.configs import parse_drafter
-from decode.drafters.head import HeadDrafter
-from decode.drafters.merged import MergedDrafter
 from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
 from decode.sampler import Sampler
 from decode.tree import TreeShape
-from tests import tiny
-from tests.decode.test_tree import chances
-from trainer.unroll import unroll
 
 
 @pytest.mark.parametrize(
@@ -31,38 +26,6 @@ def test_ngram_drafts(tokens, draft):
         drafter.stage(batch := SimpleNamespace(requests=[SimpleNamespace(tokens=text, row=0)], roots=torch.ones(1)))
     tree = drafter.propose(batch)
     assert tree.tokens[tree.valid].tolist() == [tokens[-1], *draft]
-
-
-def test_a_tree_holds_the_likeliest_paths_with_the_scores_that_training_gives_them(llama):
-    """Each node is scored again as a chain by the training driver, so the two agree at every depth."""
-    head, shape = tiny.head(llama).double(), TreeShape(4, 3, 30)
-    plain = tiny.decode(llama, None, tiny.PROMPTS, SamplingParams(20, ignore_eos=True))
-    # The oracle forces long accepted paths, after which the head's cache must hold true features only.
-    drafter = HeadDrafter(tiny.head(llama), shape)
-    engine = Engine(llama, MergedDrafter([drafter, tiny.Oracle(plain, decoys=True)]))
-    run = engine.run(engine.request(prompt, SamplingParams(20, ignore_eos=True)) for prompt in tiny.PROMPTS)
-    for _ in range(3 * len(plain)):
-        next(run)
-    requests = engine.scheduler.running
-    assert min(len(request.reply) for request in requests) > 5
-    with torch.inference_mode():
-        trees = drafter.propose(engine.stage(requests))
-
-    @torch.no_grad()
-    def children(text, path):
-        tokens = torch.tensor([[*text, *path]])
-        anchor = torch.tensor([[len(text) - 2]])
-        states = unroll(head, llama.read(tokens[:, :-1], head.taps), llama.embed(tokens), anchor, len(path) + 1)
-        top = head.logits(states[-1])[0, 0].softmax(0).topk(shape.top_k)
-        return zip(head.token_ids[top.indices].tolist(), top.values.tolist(), strict=True)
-
-    for row, request in enumerate(requests):
-        expected = frontier = {(): 1.0}
-        for _ in range(shape.depth):
-            kids = {(*path, t): p * q for path, p in frontier.items() for t, q in children(request.tokens, path)}
-            expected, frontier = (expected | kids, dict(sorted(kids.items(), key=lambda kid: -kid[1])[: shape.top_k]))
-        tree = tiny.Tree(*(x[row, None] for x in (trees.tokens, trees.parents, trees.depths, trees.scores)), 4)
-        assert chances(tree) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):

@@ -25,11 +25,7 @@ SUPPORTED = {
     "gpt_neox": NO_GQA,
     "gpt_bigcode": NO_GQA,
     "opt": {"ffn_dim": 96, **NO_GQA},
-    "deepseek_v3": {
-        **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, **EXPERTS},
-        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16},
-        **{"v_head_dim": 12, "num_key_value_heads": 4, "head_dim": None},
-    },
+    "deepseek_v3": tiny.DEEPSEEK,
 }
 REFUSED = {
     "bloom": NO_GQA,

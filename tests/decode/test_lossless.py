@@ -11,7 +11,6 @@ from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
-from decode.request import Acceptance
 from decode.tree import TreeShape
 from tests import tiny
 
@@ -54,7 +53,7 @@ def test_greedy_text_equals_generate(name, batch, known):
     found = tiny.decode(target, drafter, tiny.PROMPTS, GREEDY, max_batch_size=batch, cache_config=SMALL_PAGES)
     assert [request.tokens for request in found] == expected
     if lengths := {"plain": 1, "oracle chain": 5, "oracle tree": 10}.get(name):
-        assert Acceptance.of(found).length == lengths
+        assert tiny.acceptance(found).length == lengths
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
@@ -98,7 +97,7 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
     done = tiny.decode(target, LikeliestPair(), [prompt] * count, params, max_batch_size=500, max_seq_len=8)
     seen = Counter(tuple(request.reply) for request in done)
     assert set(seen) <= set(exact)
-    assert Acceptance.of(done).steps[2] > count / 10
+    assert tiny.acceptance(done).steps[2] > count / 10
     assert stats.chisquare([seen[key] for key in exact], [p * count for p in exact.values()]).pvalue > 1e-3
 
 
@@ -149,5 +148,5 @@ def test_the_whole_engine_decodes_on_the_triton_kernels(temperature, tmp_path, r
     on_kernels = tiny.decode(target, MergedDrafter([head, tiny.Oracle(on_twins, decoys=True)]), prompts, params)
 
     assert [r.tokens for r in on_kernels] == [r.tokens for r in on_twins]
-    assert Acceptance.of(on_kernels).length > 2
+    assert tiny.acceptance(on_kernels).length > 2
     assert launched >= {"attend_split", "find_path", "pack", "move", *["best_of_block"] * temperature}

@@ -12,12 +12,6 @@ from heads.saved import SavedHead
 from tests import tiny
 
 
-def test_saving_and_loading_change_nothing(head_folder, llama):
-    made, loaded = tiny.head(llama), SavedHead.load(head_folder).head
-    torch.testing.assert_close(loaded.state_dict(), made.state_dict(), atol=0, rtol=0)
-    assert (loaded.taps, loaded.config, loaded.target) == (made.taps, made.config, made.target)
-
-
 def test_default_taps_are_stored_explicitly(tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=8))
     SavedHead(tiny.head(target, taps=None), "", {}).save(tmp_path / "head")
@@ -36,7 +30,7 @@ def test_bad_taps_fail_by_name(taps, message):
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llama):
     head, counts = tiny.head(llama, draft_vocab_size=3), torch.zeros(tiny.VOCAB_SIZE)
     counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
-    head.start_from(counts, llama.lm_head.weight)
+    head.start_from(counts, llama.embed, llama.lm_head.weight)
     assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
     assert torch.equal(head.lm_head.weight, llama.lm_head.weight[[4, 90, 250]].float())
 

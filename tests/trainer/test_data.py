@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from decode import InputError
 from decode.source import ModelSource
 from tests import tiny
-from trainer.cli import load_recipe
 from trainer.data import prepare, turns
 from trainer.data.batches import plan_batches
 from trainer.data.chats import ChatFile
 from trainer.data.shards import Sample
 from trainer.features import FeatureSource
 from trainer.recipe import DataConfig, TrainConfig
+from trainer.recipe_files import load_lineup
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
 DROPS_OLD_THINKING = tiny.CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
@@ -90,7 +90,7 @@ def make_samples(recipe_file, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
 
     def make(chats, *overrides):
-        preparation = prepare.Preparation(load_recipe(recipe_file, list(overrides)), llama, tmp_path)
+        preparation = prepare.Preparation(load_lineup(recipe_file, overrides).shared, llama, tmp_path)
         held_out = preparation.hold_out(chats)
         samples = preparation.samples(chats, held_out, FeatureSource(llama, [], 0))
         return held_out, [(sample.tokens.tolist(), sample.supervised.tolist()) for sample in samples]

@@ -46,6 +46,8 @@ def test_the_chart_shows_the_acceptance_that_bench_measures(finished, llama_fold
     assert {
         "val/acceptance_at_depth_3",
         "val/vocabulary_coverage",
+        "val/acceptance_to_context_128",
+        "val/acceptance_in_held-out",
         "val/tokens_per_second",
         "train/tokens_per_second",
     } <= set(logged)
@@ -100,7 +102,7 @@ def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(recipe_fil
     def fit(name):
         options = ["--output", str(tmp_path / name), "--train.accumulate", "2", "--resume"]
         cli.main(["fit", "--recipe", recipe_file, *data, *options])
-        return torch.load(tmp_path / name / "last.ckpt")["state_dict"], capsys.readouterr().out.splitlines()[-2]
+        return torch.load(tmp_path / name / "last.ckpt")["state_dict"], capsys.readouterr().out.split(", and")[0]
 
     expected, step = fit("unbroken"), HeadModule.training_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -116,7 +118,7 @@ def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(recipe_fil
         weights, last_words = fit("broken")
         torch.testing.assert_close(weights, expected[0], atol=0, rtol=0)
         assert last_words == expected[1]
-    assert all(name.startswith("head.") for name in weights)
+    assert all(name.startswith("heads.0.") for name in weights)
 
 
 def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
@@ -125,7 +127,7 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
     first, step = {}, HeadModule.training_step
 
     def spy(self, *args):
-        first.update(first or {name: value.clone() for name, value in self.head.state_dict().items()})
+        first.update(first or {name: value.clone() for name, value in self.heads[0].state_dict().items()})
         return step(self, *args)
 
     monkeypatch.setattr(HeadModule, "training_step", spy)

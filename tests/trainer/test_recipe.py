@@ -1,13 +1,64 @@
+from dataclasses import replace
+
 import pytest
+import yaml
 
 from decode import InputError
-from trainer.cli import SHIPPED, load_recipe, main
+from heads import HEADS
+from heads.mtp import MTPConfig
+from trainer.cli import main
+from trainer.recipe_files import load_lineup
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.name)
-def test_a_shipped_recipe_loads_by_bare_name_from_any_folder(path, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert load_recipe(path.name, []) == load_recipe(path.stem, []) == load_recipe(str(path), [])
+def load_recipe(name, overrides):
+    return load_lineup(name, overrides).shared
+
+
+def write(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.yaml").write_text(text)
+    return str(folder / f"{name}.yaml")
+
+
+def test_a_recipe_builds_on_one_beside_it_or_on_a_shipped_one_of_its_own_name(tmp_path):
+    shipped = load_recipe("eagle3_smollm135m", [])
+    path = write(
+        tmp_path,
+        eagle3_smollm135m="{base: eagle3_smollm135m.yaml, train: {epochs: 9, lr: 0.5}}",
+        mine="{base: eagle3_smollm135m.yaml, train: {lr: 0.25}}",
+    )
+    assert load_recipe(path, []) == replace(shipped, train=replace(shipped.train, epochs=9, lr=0.25))
+
+
+def test_another_kind_keeps_only_the_keys_that_it_has(recipe_file):
+    assert load_recipe(recipe_file, ["--head.kind", "mtp"]).head == MTPConfig(draft_vocab_size=200)
+
+
+def test_a_later_layer_wins_and_within_one_the_head_s_own_key(tmp_path):
+    path = write(
+        tmp_path,
+        several="""
+            base: base/smollm135m.yaml
+            train: {momentum: 0.1}
+            heads:
+              a: {base: medusa_smollm135m.yaml, train: {lr: 0.5}}
+              b: {base: mtp_smollm135m.yaml, train: {momentum: 0.2}, tree: {tokens: 9}}
+              c: {head: {kind: eagle}}
+        """,
+    )
+    lineup = load_lineup(path, ["--tree.tokens", "20", "--heads.a.tree.tokens", "30", "--heads.c", "null"])
+    found = {name: (r.head.kind, r.train.momentum, r.tree.tokens) for name, r in lineup.recipes.items()}
+    assert found == {"a": ("medusa", 0.1, 30), "b": ("mtp", 0.2, 20)}
+    assert lineup.recipes["a"].train.lr == 0.5
+    assert load_lineup(write(tmp_path, saved=yaml.safe_dump(lineup.as_dict()))) == lineup
+
+
+def test_the_comparison_has_every_kind_as_its_own_recipe_has_it():
+    recipes = load_lineup("compare_smollm135m").recipes
+    assert {recipe.head.kind for recipe in recipes.values()} == set(HEADS)
+    for name, recipe in recipes.items():
+        alone = load_recipe(f"{name}_smollm135m", [])
+        assert (recipe.head, recipe.loss, recipe.depth) == (alone.head, alone.loss, alone.depth)
 
 
 def test_overrides_are_typed_and_leave_the_other_keys(recipe_file):
@@ -31,6 +82,22 @@ def test_overrides_are_typed_and_leave_the_other_keys(recipe_file):
         ("--data.max_length 999", "would not fit train.batch_tokens"),
         ("--validation.prompts 24", "nothing to train on"),
         ("stray", "stray"),
+        ("--train.lr", "without a value"),
+        ("--train.lr --seed 1", "without a value"),
+        ("--head.blocks 2", "a key of medusa and hydra heads, not of eagle3"),
+        ("--head.kind medusa", "drafts 4 tokens and trains them all, but train.depth is 3"),
+        ("--head.kind hydra --head.depth 2", "drafts 2 tokens, and tree.depth is 3"),
+        ("--head.kind dflash --head.block_size 1", "2 or more"),
+        ("--loss.kl 0", "nothing would be learnt"),
+        ("--loss.tv -1", "loss.tv is -1"),
+        ("--heads.a.train.lr 1", "no head named a"),
+        ("--heads.a/b.head.kind mtp", "does not name a head"),
+        ("--heads.a.head.kind mtp --heads.A.head.kind mtp", "only in case"),
+        (
+            "--heads.a.head.kind mtp --heads.a.train.epochs 3",
+            "For the head a: heads.a.train.epochs.* no key of a single",
+        ),
+        ("--heads.a.base compare_smollm135m", "a recipe of several heads"),
     ],
 )
 def test_a_bad_override_is_named(overrides, message, recipe_file):
@@ -43,6 +110,10 @@ def test_a_bad_override_is_named(overrides, message, recipe_file):
     [
         (None, "no recipe .*eagle3_smollm135m.yaml"),
         ("", "holds no keys"),
+        ("base: r.yaml", "its own base"),
+        ("base: [a, b]", "name or path of one recipe"),
+        ("heads: [medusa]", "does not name a head"),
+        ("heads: {a: medusa}", "heads.a.base"),
         ("a: [", "not valid YAML"),
         ("trian: {epochs: 1}", r"trian.epochs, in .*r.yaml, is not a recipe key"),
         ("data: {chats: 99}", "target.model is not set"),
@@ -60,3 +131,4 @@ def test_help_explains_the_keys(capsys):
         main(["fit", "--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert "--train.epochs" in text and "Passes over the data." in text and "CONFIG" not in text
+    assert "--head.markov_rank" in text and "--loss.lk_hybrid" in text and "--seed" in text

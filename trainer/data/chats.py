@@ -21,6 +21,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("tool", "observation"), "tool"),
 }
+CATEGORY_COLUMNS = ("category", "source")
 SHAPES = 'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, ShareGPT\'s, or {"prompt": "Hi"}.'
 
 
@@ -55,6 +56,12 @@ class ChatFile(Sequence[Chat]):
             return to_chat(self.rows[row])
         except InputError as error:
             raise InputError(f"{self.name}, row {row + 1}: {error}. {SHAPES}") from None
+
+    def category(self, index: int) -> str | None:
+        """Fit to be part of a chart's name."""
+        row = self.rows[self.order[index]]
+        name = next((row[column] for column in CATEGORY_COLUMNS if row.get(column) is not None), "")
+        return re.sub(r"[^\w-]+", "_", str(name))[:64] or None
 
 
 def to_chat(row: Mapping[str, Any]) -> Chat:

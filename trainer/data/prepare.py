@@ -1,7 +1,8 @@
 """Makes a run's training samples and held-out questions."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from decode.cache import KvCacheConfig
@@ -43,11 +44,12 @@ class Preparation:
         self.left_out["empty or repeated prompts dropped"] += count - len(chats)
         return chats
 
-    def hold_out(self, chats: Sequence[Chat]) -> list[Question]:
-        questions: dict[Question, None] = {}
-        for question in filter(None, map(turns.opening, chats)):
-            if len(self.target.source.chat_ids(question.messages())) < self.max_length:
-                questions[question] = None
+    def hold_out(self, chats: Sequence[Chat], category: Callable[[int], str | None] | None = None) -> list[Question]:
+        """`category` gives that of a chat by its index, where the data has one."""
+        questions: dict[Question, str] = {}
+        for index, question in enumerate(map(turns.opening, chats)):
+            if question and len(self.target.source.chat_ids(question.messages())) < self.max_length:
+                questions.setdefault(question, (category and category(index)) or question.category)
             if len(questions) == self.recipe.validation.prompts:
                 break
         require(
@@ -55,7 +57,7 @@ class Preparation:
             f"validation.prompts is {self.recipe.validation.prompts}, but the data has only {len(questions)} "
             f"different prompts under {self.max_length} tokens. Lower it, add data, or raise data.max_length.",
         )
-        return list(questions)
+        return [replace(question, category=name) for question, name in questions.items()]
 
     def samples(self, chats: Sequence[Chat], held_out: list[Question], features: FeatureSource) -> list[Sample]:
         if self.data.replies == "target":

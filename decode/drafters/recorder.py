@@ -1,0 +1,28 @@
+"""Keeps the features that decoding computes anyway."""
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from decode.batch import Batch
+from decode.drafters.base import Committed, Drafter
+from decode.request import Request
+
+
+class Recorder(Drafter):
+    """Drafts nothing."""
+
+    def __init__(self, taps: Sequence[int], dtype: torch.dtype) -> None:
+        self.taps, self.dtype = taps, dtype
+        self.pieces: WeakKeyDictionary[Request, list[Tensor]] = WeakKeyDictionary()
+
+    def observe(self, batch: Batch, committed: Committed) -> None:
+        stacked = torch.stack([committed.features[tap].to(self.dtype) for tap in self.taps], dim=2).cpu()
+        for request, features, length in zip(batch.requests, stacked, committed.lengths.tolist(), strict=True):
+            self.pieces.setdefault(request, []).append(features[:length])
+
+    def take(self, request: Request) -> Tensor:
+        """[T - 1, taps, D] on the host, for a finished request. The target never reads its last token."""
+        return torch.cat(self.pieces.pop(request))

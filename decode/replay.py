@@ -1,0 +1,117 @@
+"""Measures drafters with no pass of the target.
+
+What the target writes does not depend on the draft. So once its replies and their features are
+recorded, the engine can look both up by position, and takes the very steps that it would take live.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from decode.batch import Batch
+from decode.cache import KvCacheConfig
+from decode.drafters.base import Committed, Drafter
+from decode.drafters.head import HeadDrafter
+from decode.drafters.recorder import Recorder
+from decode.engine import Engine
+from decode.request import Request, SamplingParams
+from decode.target import Target
+from decode.tree import Tree, TreeShape
+from heads import Head
+from heads.base import Features, KVShape
+from spec_kernels import Layout
+
+BATCH_SIZE = 64
+CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5)  # a head may be in training beside it
+
+
+@dataclass(frozen=True)
+class Step:
+    prompt: int  # its index among the prompts
+    context: int  # the tokens before it
+    emitted: int
+
+
+class Replay:
+    def __init__(
+        self, target: Target, prompts: Sequence[list[int]], params: SamplingParams, taps: Sequence[int]
+    ) -> None:
+        """Has the target answer `prompts`, once. `taps` are all that later drafters will read."""
+        self.target, self.taps = target, sorted({*taps, target.num_layers})
+        self.limits = (CACHE, min(len(prompts), BATCH_SIZE), max(map(len, prompts)) + params.max_tokens)
+        recorder = Recorder(self.taps, target.dtype)
+        engine = Engine(target, recorder, *self.limits)
+        self.recorded = [engine.request(prompt, params) for prompt in prompts]
+        self.features = {request: recorder.take(request) for request in engine.complete(self.recorded)}
+
+    def steps(self, drafter: Drafter) -> list[Step]:
+        """Every verify step that live decoding with `drafter` would take."""
+        engine, steps = _ReplayEngine(self, drafter), []
+        numbers = {request: number for number, request in enumerate(engine.originals)}
+        lengths: dict[Request, int] = {}
+        for request in engine.run(engine.originals):
+            if request in lengths:  # its first token comes from the prompt's pass
+                steps.append(Step(numbers[request], lengths[request], len(request.tokens) - lengths[request]))
+            lengths[request] = len(request.tokens)
+        return steps
+
+    def static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
+        """The `shape.tokens` paths of ranks that are accepted most often, as Medusa chooses its tree."""
+        counter = _RankCounter(head, replace(shape, tokens=max(shape.tokens, min(4 * shape.tokens, 128))))
+        self.steps(counter)
+        # A path is counted with all its beginnings, and those win ties, so the choice is a tree.
+        paths = sorted(counter.paths, key=lambda path: (-counter.paths[path], len(path), path))
+        return [list(path) for path in paths[: shape.tokens]] or [[0]]
+
+
+class _ReplayEngine(Engine):
+    """Nodes off the recorded text get its features and choices too. They are never accepted, so it is no matter."""
+
+    def __init__(self, replay: Replay, drafter: Drafter) -> None:
+        super().__init__(replay.target, drafter, *replay.limits, kv_shape=KVShape(0, 0, 0, 0))
+        self.replay = replay
+        self.originals = {
+            self.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed)): old
+            for old in replay.recorded
+        }
+
+    def _features(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
+        recorded = [self.replay.features[self.originals[request]] for request in batch.requests]
+        stacked = _look_up(recorded, layout.positions)
+        return dict(zip(self.replay.taps, stacked.unbind(2), strict=True))
+
+    def _choices(self, batch: Batch, final_states: Tensor, positions: Tensor) -> Tensor:
+        return _look_up([torch.tensor(self.originals[request].tokens) for request in batch.requests], positions)
+
+
+def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:
+    rows = zip(recorded, positions.cpu(), strict=True)
+    return torch.stack([values[wanted.clamp(max=len(values) - 1)] for values, wanted in rows]).to(positions.device)
+
+
+class _RankCounter(HeadDrafter):
+    def __init__(self, head: Head, shape: TreeShape) -> None:
+        super().__init__(head, shape)
+        self.paths: Counter[tuple[int, ...]] = Counter()
+        self.tree: Tree | None = None
+
+    def propose(self, batch: Batch) -> Tree:
+        self.tree = super().propose(batch)
+        return self.tree
+
+    def observe(self, batch: Batch, committed: Committed) -> None:
+        super().observe(batch, committed)
+        tree, self.tree = self.tree, None
+        if tree is None:  # a prompt
+            return
+        fields = (tree.tokens, tree.parents, committed.next_tokens, committed.lengths)
+        for tokens, parents, emitted, length in zip(*(field.tolist() for field in fields), strict=True):
+            node, ranks = 0, []
+            for token in emitted[: length - 1]:
+                children = [child for child in range(1, tree.size) if parents[child] == node]  # best first
+                ranks.append([tokens[child] for child in children].index(token))
+                node = children[ranks[-1]]
+                self.paths[tuple(ranks)] += 1

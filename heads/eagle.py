@@ -1,0 +1,34 @@
+"""EAGLE (Li et al., 2024): one decoder layer that guesses the target's next final state.
+
+With a dynamic tree this is EAGLE-2.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
+from heads.layers import DecoderLayer, kv_shape
+
+
+@dataclass
+class EagleConfig(HeadConfig):
+    """An EAGLE-1 head."""
+
+    kind: str = "eagle"
+
+
+class Eagle(SequentialHead):
+    def __init__(self, config: EagleConfig, target: TargetSpec) -> None:
+        super().__init__(config, target)
+        self.kv_shape = kv_shape(target)
+        # The paper's has a bias, which vLLM would drop without a word.
+        self.fc = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=False)
+        self.layer = DecoderLayer(target, input_norm=False)
+
+    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.step(features[self.target.num_layers], embeddings, positions, attend)
+
+    def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.layer(self.fc(torch.cat([embeddings, states], dim=2)), positions, attend)

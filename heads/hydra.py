@@ -1,0 +1,62 @@
+"""Hydra (Ankner et al., 2024): Medusa's networks, each also reading the tokens drafted before its own."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
+from heads.errors import require_positive
+from heads.layers import DecoderLayer, Norm, kv_shape, residual_blocks
+
+
+@dataclass
+class HydraConfig(HeadConfig):
+    """A Hydra head. Hydra++ has four blocks and prefix attention, and learns by loss.kl.
+
+    Args:
+        depth: How many tokens it drafts, each with a network of its own.
+        blocks: Residual blocks in each network.
+        prefix_attention: First pass the target's states through one decoder layer.
+    """
+
+    kind: str = "hydra"
+    depth: int = 4
+    blocks: int = 1
+    prefix_attention: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "depth", "blocks", prefix="head.")
+
+    @property
+    def max_depth(self) -> int:
+        return self.depth
+
+
+class Hydra(SequentialHead):
+    """A state is the target's final state, and after it the embedding of every token since."""
+
+    def __init__(self, config: HydraConfig, target: TargetSpec) -> None:
+        super().__init__(config, target)
+        width, depths = target.hidden_size, range(1, config.depth + 1)
+        self.state_width, self.kv_shape = 2 * width, kv_shape(target, int(config.prefix_attention))
+        self.prefix = DecoderLayer(target) if config.prefix_attention else None
+        self.prefix_norm = Norm(target) if config.prefix_attention else nn.Identity()
+        self.blocks = nn.ModuleList(residual_blocks((depth + 1) * width, width, config.blocks) for depth in depths)
+        self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), bias=False) for _ in depths)
+
+    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        states = features[self.target.num_layers]
+        if self.prefix is not None:
+            states = self.prefix_norm(self.prefix(states, positions, attend))
+        return self.step(states, embeddings, positions, attend)
+
+    def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return torch.cat([states, embeddings], dim=2)
+
+    def readout(self, states: Tensor, depth: int) -> Tensor:
+        return self.blocks[depth - 1](states)
+
+    def own_outputs(self) -> list[nn.Module]:
+        return list(self.lm_heads)

@@ -1,0 +1,28 @@
+# What the GPU recipes share. None of them has yet run on a GPU.
+# `python -m trainer fit --help` explains every key.
+target:
+  dtype: bfloat16
+
+data:
+  # Only the prompts and history are used: the target writes the replies that are learnt.
+  # Your own traffic is the best data, as in `--data.path logs.jsonl --data.split train`.
+  path: HuggingFaceH4/ultrachat_200k
+  split: train_sft
+  # Time grows in step with this, and acceptance with its logarithm. null takes all.
+  chats: 50000
+  # Match the temperature that you serve at.
+  temperature: 0.7
+  max_length: 4096
+  max_reply_tokens: 1024
+  batch_size: 256
+
+train:
+  epochs: 2
+  # For one 80 GB GPU. Lower this, and raise `accumulate`, on a smaller one.
+  batch_tokens: 8192
+  accumulate: 4
+
+validation:
+  prompts: 128
+  max_tokens: 256
+  times: 20

@@ -1,0 +1,22 @@
+# Every kind of head on one small model, from one pass of it. The run ends with a table and a plot.
+# `--heads.NAME null` leaves one out, and `--target.model` names your own.
+base: base/smollm135m.yaml
+
+# Each takes its head, tree, loss and optimizer from its own recipe. The data and the batches are shared.
+heads:
+  medusa: {base: medusa_smollm135m.yaml}
+  hydra: {base: hydra_smollm135m.yaml}
+  eagle: {base: eagle_smollm135m.yaml}
+  eagle3: {base: eagle3_smollm135m.yaml}
+  mtp: {base: mtp_smollm135m.yaml}
+  dflash: {base: dflash_smollm135m.yaml}
+  dspark: {base: dspark_smollm135m.yaml}
+
+data:
+  chats: 2048
+
+train:
+  epochs: 1
+
+validation:
+  prompts: 48

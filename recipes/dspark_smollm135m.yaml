@@ -1,0 +1,5 @@
+base: dflash_smollm135m.yaml
+head:
+  block_size: 3
+  anchor_predicts: true
+  markov_rank: 128

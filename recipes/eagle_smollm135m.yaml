@@ -1,0 +1,5 @@
+base: base/smollm135m.yaml
+head:
+  kind: eagle
+train:
+  depth: 2

@@ -1,0 +1,4 @@
+base: base/smollm135m.yaml
+head:
+  kind: medusa
+  depth: 3

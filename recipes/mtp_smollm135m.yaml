@@ -1,0 +1,5 @@
+base: base/smollm135m.yaml
+head:
+  kind: mtp
+train:
+  depth: 2

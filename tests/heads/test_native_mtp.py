@@ -1,0 +1,97 @@
+"""A target's own MTP module, from a checkpoint in DeepSeek-V3's layout."""
+
+import pytest
+import torch
+from transformers import modeling_layers
+
+from decode import LLM, InputError, MTPDecodingConfig, SamplingParams
+from decode import cli as decode_cli
+from decode.source import ModelSource
+from heads.saved import SavedHead
+from tests import deepseek, tiny
+from tests.trainer.wandb_file import charts
+from trainer import cli
+from trainer.unroll import unroll
+
+EXPERT = f"{deepseek.PREFIX}mlp.experts.2.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return deepseek.save(tmp_path_factory.mktemp("deepseek"))
+
+
+def released(folder):
+    return MTPDecodingConfig().build(ModelSource(folder).spec).head
+
+
+@pytest.mark.skipif(not hasattr(modeling_layers, "MtpModel"), reason="this transformers has no MTP of its own")
+@torch.no_grad()
+def test_it_gives_the_states_that_transformers_gives(folder):
+    target, tokens = tiny.load(folder, "float32"), torch.tensor([tiny.PROMPTS[2]])
+    features, rows = target.read(tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
+    (found,) = unroll(released(folder), features, tokens, target.embed(tokens), rows, 1)
+
+    model = target.source.load_model()
+    model._keys_to_ignore_on_load_unexpected = [deepseek.PREFIX]  # transformers expects the 61 layers of the real one
+    stock = modeling_layers.MtpModel.from_pretrained(model)
+    expected = stock.forward_layer(0, features[deepseek.LAYERS], rows + 1, None, input_ids=tokens[:, 1:])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_it_drafts_as_it_is(folder, capsys):
+    params = SamplingParams(12, ignore_eos=True)
+    plain, drafted = (LLM(folder, speculative_config=config) for config in (None, MTPDecodingConfig(max_draft_len=2)))
+    assert drafted.generate([5, 6], params).outputs == plain.generate([5, 6], params).outputs
+    assert drafted._engine.drafter.size == 3
+    decode_cli.main(["generate", "--model", str(folder), "--drafter", "mtp+ngram", "--max-tokens", "5", "Hi"])
+    assert "acceptance length" in capsys.readouterr().err
+
+
+def test_fp8_weights_are_scaled_block_by_block(tmp_path):
+    tensors, scales = deepseek.module_tensors(), torch.tensor([[0.5], [4.0]])
+    name = f"{deepseek.PREFIX}self_attn.q_b_proj.weight"  # 96 rows: the second block is cut short
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+    config = deepseek.save(tmp_path, tensors) / "config.json"
+    quantised = '{"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 128]},'
+    config.write_text(config.read_text().replace("{", quantised, 1))
+    found, stored = released(tmp_path).layer.stock.self_attn.q_b_proj.weight, tensors[name].float()
+    assert torch.equal(found.float(), torch.cat([stored[:64] * 0.5, stored[64:] * 4]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors: tensors.clear(), "no tensors under model.layers.2,"),
+        (lambda tensors: tensors.pop(EXPERT), f"{EXPERT} is missing"),
+        (lambda tensors: tensors.update({EXPERT: torch.ones(3)}), r"up_proj.weight is \[3\], not \[16, 64\]"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}), f"{EXPERT} is missing"),
+        (lambda tensors: tensors.update({f"{deepseek.PREFIX}extra": torch.ones(3)}), "extra is unknown"),
+    ],
+)
+def test_a_damaged_module_is_named(damage, message, tmp_path):
+    damage(tensors := deepseek.module_tensors())
+    with pytest.raises(InputError, match=message):
+        released(deepseek.save(tmp_path, tensors))
+
+
+def test_a_target_without_one_is_told_how_to_train_one(llama_folder):
+    with pytest.raises(InputError, match=r"no MTP module of its own.*head\.native false"):
+        released(llama_folder)
+
+
+def test_the_shipped_recipe_fine_tunes_it(folder, tmp_path):
+    small = {
+        **{"target.model": folder, "target.dtype": "float32", "data.path": "null", "data.split": "train"},
+        **{"data.chats": 24, "data.max_length": 96, "data.max_prompt_tokens": 8, "data.max_reply_tokens": 16},
+        **{"train.batch_tokens": 256, "train.accumulate": 1, "train.epochs": 4, "train.lr": 1e-3},
+        **{"validation.prompts": 2, "validation.max_tokens": 8, "validation.times": 1, "output": tmp_path},
+    }
+    cli.main(["fit", "--recipe", "mtp_deepseek.yaml", *(f"--{key}={value}" for key, value in small.items())])
+    losses = charts(tmp_path)["train/loss"]
+    assert losses[-1] < losses[0]
+    before, after = (
+        head.layer.stock.mlp.experts.down_proj for head in (released(folder), SavedHead.load(tmp_path).head)
+    )
+    assert 0.002 < (after - before).std() < 0.2 * before.std()
+    assert LLM(folder, speculative_config=MTPDecodingConfig(speculative_model=tmp_path)).generate([5]).finished

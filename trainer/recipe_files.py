@@ -1,0 +1,182 @@
+"""From recipe files and the command line to a run's recipes.
+
+Keys come in layers: a file's `base`, the file, the command line. A later layer wins. Within one, a key
+under `heads.NAME` wins over the same key for all heads, and that over the head's own `base`.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser
+
+from heads import HEADS
+from heads.errors import InputError, require
+from trainer.recipe import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, Recipe, about_head, flatten, is_head_key
+
+# Found by path: in an editable install, a user's own recipes/ folder would answer an import.
+SHIPPED = Path(__file__).parent.with_name("recipes")
+DEFAULT_KIND = "eagle3"
+SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any]  # under keys as the command line spells them
+    place: str
+    files: tuple[Path, ...] = ()  # its own, after those that led to it
+
+
+def load_lineup(name: str, overrides: Sequence[str] = ()) -> Lineup:
+    layers = [*_file_layers(name), Layer(dict(_flags(overrides)), "the command line")]
+    names: dict[str, bool] = {}
+    for layer in layers:
+        for key, value in layer.values.items():
+            if key == "heads" or key.startswith("heads."):
+                _, head, rest = [*key.split(".", 2), "", ""][:3]
+                require(
+                    re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", head, re.ASCII),
+                    f"{key}, in {layer.place}, does not name a head. Write heads as a mapping from names of "
+                    "letters, digits, - and _, as compare_smollm135m.yaml does.",
+                )
+                require(
+                    rest or value in (None, "null"),
+                    f"{key}, in {layer.place}, is {value!r}. Give it keys, such as {key}.base, or null to drop it.",
+                )
+                # A flag is one key at a time, so a mistyped name would quietly add a head.
+                require(
+                    layer.files or head in names or {f"heads.{head}.base", f"heads.{head}.head.kind"} & {*layer.values},
+                    f"The recipe has no head named {head}. Choose among ({', '.join(names)}), "
+                    f"or add one with --heads.{head}.base RECIPE.",
+                )
+                names[head] = bool(rest)
+    kept = [name for name, wanted in names.items() if wanted]
+    require(kept or not names, "Every head under heads is dropped. Keep one.")
+    require(
+        len({name.lower() for name in kept}) == len(kept),
+        "Two names under heads differ only in case, and some disks would give them one folder. Rename one.",
+    )
+    return Lineup({name: _recipe(name, layers) for name in kept or [SOLE_HEAD]})
+
+
+def key_help() -> str:
+    """Every key. Without the flags that would load a whole section from a file, which we do not take."""
+    parsers = [_parser({key: kind for key, kind in SECTIONS.items() if key != "head"}, seed=True)]
+    parsers += [_parser({"head": config}) for config, _ in HEADS.values()]
+    text = "\n".join(parser.format_help().partition("\n\n")[2] for parser in parsers)
+    return re.sub(r"(?m)^  --\w+ CONFIG\s.*\n", "", text)
+
+
+def _find(name: str, folder: Path, unless: Sequence[Path]) -> Path:
+    """A file of the user's comes before a shipped recipe of that name, but may build on it."""
+    places = [folder / Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml"]
+    found = [path for path in places if path.is_file()]
+    shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.yaml")))
+    require(found, f"There is no recipe {name}. Give the path of a YAML file, or one of: {shipped}.")
+    fresh = [path for path in found if path.resolve() not in map(Path.resolve, unless)]
+    require(fresh, f"{found[0]} is its own base, directly or through other recipes. Remove one of those keys.")
+    return fresh[0]
+
+
+def _file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
+    require(isinstance(name, str), f"A recipe's base is {name!r}. Give the name or path of one recipe.")
+    path = _find(name, after[-1].parent if after else Path(), after)
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend it there.") from error
+    require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
+    bases = _file_layers(values.pop("base"), (*after, path)) if "base" in values else []
+    return [*bases, Layer(dict(flatten(values)), str(path), (*after, path))]
+
+
+def _flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
+    words = iter(overrides)
+    for word in words:
+        require(word.startswith("--"), f"{word} belongs to no key. Write each as --KEY VALUE.")
+        key, equals, given = word[2:].partition("=")
+        value = given if equals else next(words, None)
+        if value is None or (not equals and value.startswith("--")):
+            raise InputError(f"{word} is no flag of fit, or is a recipe key without a value. See `fit --help`.")
+        yield key, value
+
+
+def _settings(name: str, layers: Sequence[Layer]) -> dict[str, tuple[Any, str]]:
+    """The value that wins for each of a head's keys, and where it stands."""
+    settings: dict[str, tuple[Any, str]] = {}
+
+    def apply(values: dict[str, tuple[Any, str]]) -> None:
+        if "head.kind" in values:  # another kind keeps only what it understands
+            known = list(_keys(_sections(values["head.kind"][0])))
+            for key in [key for key in settings if key.startswith("head.") and key not in known]:
+                del settings[key]
+        settings.update(values)
+
+    for layer in layers:
+        prefix = f"heads.{name}."
+        own = {key.removeprefix(prefix): value for key, value in layer.values.items() if key.startswith(prefix)}
+        if "base" in own:
+            bases = _file_layers(own.pop("base"), layer.files)
+            require(
+                not any(key.startswith("heads.") for base in bases for key in base.values),
+                f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
+            )
+            apply({key: value for key, value in _settings(SOLE_HEAD, bases).items() if is_head_key(key)})
+        for key in own:
+            require(
+                is_head_key(key),
+                f"{prefix}{key}, in {layer.place}, is no key of a single head. Those are base, and under head, "
+                f"tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
+            )
+        for_all = {key: value for key, value in layer.values.items() if not key.startswith("heads.")}
+        apply({key: (value, layer.place) for key, value in (for_all | own).items()})
+    return settings
+
+
+def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
+    with about_head(name):
+        settings = _settings(name, layers)
+        kind = settings.get("head.kind", [DEFAULT_KIND])[0]
+        sections = _sections(kind)
+        for key, (_, place) in settings.items():
+            _check_key(key, place, list(_keys(sections)), kind)
+        try:
+            values = {key: value for key, (value, _) in settings.items()}
+            given = _parser(sections, seed=True).parse_object(values).as_dict()
+        except ArgumentError as error:
+            cause = " ".join(str(error).split("Errors:")[0].split())
+            raise InputError(f"{cause} (`python -m trainer fit --help` gives each key's type.)") from error
+        return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
+
+
+def _sections(kind: Any) -> dict[str, Any]:
+    require(isinstance(kind, str) and kind in HEADS, f"head.kind is {kind!r}. Choose one of {', '.join(HEADS)}.")
+    return SECTIONS | {"head": HEADS[kind][0]}
+
+
+def _parser(sections: dict[str, Any], seed: bool = False) -> ArgumentParser:
+    parser = ArgumentParser(usage="", add_help=False, exit_on_error=False)
+    if seed:
+        parser.add_class_arguments(Recipe, skip=set(SECTIONS))
+    for key, section in sections.items():
+        parser.add_class_arguments(section, key)
+    return parser
+
+
+def _keys(sections: dict[str, Any]) -> Iterator[str]:
+    yield from (field.name for field in fields(Recipe) if field.name not in sections)
+    yield from (f"{key}.{field.name}" for key, section in sections.items() for field in fields(section))
+
+
+def _check_key(key: str, place: str, known: list[str], kind: str) -> None:
+    if key in known:
+        return
+    others = [other for other in HEADS if key in _keys(_sections(other))]
+    require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")
+    close = [k for k in known if k.endswith(f".{key.rpartition('.')[2]}")] or get_close_matches(key, known, 1)
+    advice = f"Did you mean {' or '.join(close)}?" if close else "`python -m trainer fit --help` lists them."
+    raise InputError(f"{key}, in {place}, is not a recipe key. {advice}")
