@@ -80,8 +80,11 @@ class _ReplayEngine(Engine):
 
     def _features(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
         recorded = [self.replay.features[self.originals[request]] for request in batch.requests]
-        stacked = _look_up(recorded, layout.positions)
-        return dict(zip(self.replay.taps, stacked.unbind(2), strict=True))
+        # The nodes of one depth share a position, so each is fetched from the host once.
+        offsets = layout.positions - batch.context[:, None]
+        window = _look_up(recorded, batch.context[:, None] + torch.arange(int(offsets.max()) + 1).to(offsets))
+        taps = {*self.drafter.taps, self.target.num_layers}
+        return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}
 
     def _choices(self, batch: Batch, final_states: Tensor, positions: Tensor) -> Tensor:
         return _look_up([torch.tensor(self.originals[request].tokens) for request in batch.requests], positions)

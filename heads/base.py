@@ -16,6 +16,7 @@ from heads.errors import require_positive
 
 Features = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]
+TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
 
 
 class Attend(Protocol):
@@ -135,10 +136,15 @@ class Head(nn.Module, ABC):
     @torch.no_grad()
     def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor) -> None:
         """Keeps the most frequent tokens of `token_counts` [V], with the target's rows [V, D] for them."""
-        ids = token_counts.argsort(descending=True, stable=True)[: len(self.d2t)].sort().values
+        by_count = token_counts.argsort(descending=True, stable=True)
+        ids = by_count[: len(self.d2t)].sort().values
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         for output in self.own_outputs():
             output.weight.copy_(output_matrix[ids.to(output_matrix.device)])
+        self.adapt_to(lambda ids: embed(ids.to(output_matrix.device)).float().cpu(), by_count[:TYPICAL_TOKENS])
+
+    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+        """Sets the first weights that depend on the target's embeddings."""
 
 
 class SequentialHead(Head):

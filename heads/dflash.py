@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, Markov, ParallelHead, TargetSpec
+from heads.base import Attend, Features, HeadConfig, Markov, ParallelHead, Projection, TargetSpec
 from heads.errors import require, require_not_negative, require_positive
 from heads.layers import DecoderLayer, Norm, check_taps, kv_shape
 
@@ -74,10 +74,8 @@ class DFlash(ParallelHead):
         if config.confidence:
             self.confidence = nn.Linear(width + config.markov_rank, 1)
 
-    @torch.no_grad()
-    def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor) -> None:
-        super().start_from(token_counts, embed, output_matrix)
-        self.mask_embedding.copy_(embed(torch.tensor(self.mask_id, device=output_matrix.device)))
+    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+        self.mask_embedding.copy_(embed(torch.tensor(self.mask_id)))
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         context = self.hidden_norm(self.fc(torch.cat([features[tap] for tap in self.taps], dim=2)))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
-from heads.layers import DecoderLayer, kv_shape
+from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
+from heads.layers import DecoderLayer, EmbeddingScale, kv_shape
 
 
 @dataclass
@@ -23,12 +23,16 @@ class Eagle(SequentialHead):
     def __init__(self, config: EagleConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
         self.kv_shape = kv_shape(target)
+        self.embedding_scale = EmbeddingScale()
         # The paper's has a bias, which vLLM would drop without a word.
         self.fc = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=False)
         self.layer = DecoderLayer(target, input_norm=False)
+
+    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+        self.embedding_scale.adapt_to(embed(typical_ids))
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.step(features[self.target.num_layers], embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.layer(self.fc(torch.cat([embeddings, states], dim=2)), positions, attend)
+        return self.layer(self.fc(torch.cat([self.embedding_scale(embeddings), states], dim=2)), positions, attend)

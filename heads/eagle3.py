@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
+from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
+from heads.copying import start_copying
 from heads.errors import require, require_positive
 from heads.layers import MLP, Attention, Norm, check_taps, kv_shape
 
@@ -16,7 +17,8 @@ class Eagle3Config(HeadConfig):
 
     Args:
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
-            The default for L layers is 2, L // 2 and L - 3.
+            The default for L layers is 2, L // 2 and L - 3. With tap 0 and fc_norm, the head starts
+            out able to copy from its context, which a short run would not learn.
         intermediate_size: Width of the head's MLP. The default is the target's.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
@@ -79,6 +81,10 @@ class Eagle3(SequentialHead):
         self.fc = nn.Linear(len(taps) * target.hidden_size, target.hidden_size, bias=False)
         self.midlayer = Eagle3Layer(target, config.intermediate_size or target.intermediate_size)
         self.norm = Norm(target)
+
+    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+        if self.taps[0] == 0 and isinstance(self.fc_norm[0], Norm):
+            start_copying(self.fc, self.midlayer.self_attn, embed(typical_ids))
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         taps = [norm(features[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)]

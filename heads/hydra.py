@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
+from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
 from heads.errors import require_positive
-from heads.layers import DecoderLayer, Norm, kv_shape, residual_blocks
+from heads.layers import DecoderLayer, EmbeddingScale, Norm, kv_shape, residual_blocks
 
 
 @dataclass
@@ -43,8 +43,12 @@ class Hydra(SequentialHead):
         self.state_width, self.kv_shape = 2 * width, kv_shape(target, int(config.prefix_attention))
         self.prefix = DecoderLayer(target) if config.prefix_attention else None
         self.prefix_norm = Norm(target) if config.prefix_attention else nn.Identity()
+        self.embedding_scale = EmbeddingScale()
         self.blocks = nn.ModuleList(residual_blocks((depth + 1) * width, width, config.blocks) for depth in depths)
         self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), bias=False) for _ in depths)
+
+    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+        self.embedding_scale.adapt_to(embed(typical_ids))
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = features[self.target.num_layers]
@@ -53,7 +57,7 @@ class Hydra(SequentialHead):
         return self.step(states, embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return torch.cat([states, embeddings], dim=2)
+        return torch.cat([states, self.embedding_scale(embeddings)], dim=2)
 
     def readout(self, states: Tensor, depth: int) -> Tensor:
         return self.blocks[depth - 1](states)

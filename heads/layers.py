@@ -38,6 +38,27 @@ class Norm(nn.Module):
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
+class EmbeddingScale(nn.Module):
+    """Brings embeddings to the size of the state that they are joined with, for a head that norms neither.
+
+    They are tens of times smaller, and a short run never grows the weights that would make up for it.
+    The factor is fixed, so it can be folded into the matrix that follows.
+    """
+
+    factor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("factor", torch.ones(()))
+
+    def adapt_to(self, embeddings: Tensor) -> None:
+        # A power of two is exact in every precision.
+        self.factor.copy_(embeddings.square().mean().rsqrt().log2().ceil().exp2())
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return embeddings * self.factor
+
+
 class Attention(nn.Module):
     def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False) -> None:
         super().__init__()

@@ -72,6 +72,9 @@ def _find(name: str | Path, file: str) -> Path:
     folder = Path(name).expanduser()
     if (folder / "head").is_dir() and not (folder / CONFIG).exists():
         folder /= "head"
+    if (folder / "heads").is_dir() and not (folder / CONFIG).exists():
+        heads = ", ".join(map(str, sorted((folder / "heads").iterdir())))
+        raise InputError(f"{name} is a run of several heads. Name one of them: {heads}.")
     if folder.exists():
         return folder / file
     try:

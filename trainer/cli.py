@@ -6,8 +6,9 @@ from pathlib import Path
 from trainer.recipe_files import key_help, load_lineup
 
 LINEUP_HELP = """\
-A recipe file may build on another, named by its key `base`. To train several heads in one run, give each
-its own keys under `heads.NAME`, as in --heads.small.base medusa_smollm135m.yaml --heads.small.train.lr 1e-3.
+A recipe file may build on another, named by its key `base`, and may list several heads under `heads`, as
+compare_smollm135m.yaml does. Then --heads.NAME.train.lr sets a key for one, --heads.NAME null drops one,
+and --heads.NAME.base RECIPE adds one.
 """
 
 

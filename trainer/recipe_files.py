@@ -6,10 +6,11 @@ under `heads.NAME` wins over the same key for all heads, and that over the head'
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_type_hints
+from types import NoneType
+from typing import Any, get_args, get_type_hints
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
@@ -22,6 +23,7 @@ from trainer.recipe import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, Recipe, about_head
 SHIPPED = Path(__file__).parent.with_name("recipes")
 DEFAULT_KIND = "eagle3"
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
+Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it stands
 
 
 @dataclass
@@ -33,34 +35,7 @@ class Layer:
 
 def load_lineup(name: str, overrides: Sequence[str] = ()) -> Lineup:
     layers = [*_file_layers(name), Layer(dict(_flags(overrides)), "the command line")]
-    names: dict[str, bool] = {}
-    for layer in layers:
-        for key, value in layer.values.items():
-            if key == "heads" or key.startswith("heads."):
-                _, head, rest = [*key.split(".", 2), "", ""][:3]
-                require(
-                    re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", head, re.ASCII),
-                    f"{key}, in {layer.place}, does not name a head. Write heads as a mapping from names of "
-                    "letters, digits, - and _, as compare_smollm135m.yaml does.",
-                )
-                require(
-                    rest or value in (None, "null"),
-                    f"{key}, in {layer.place}, is {value!r}. Give it keys, such as {key}.base, or null to drop it.",
-                )
-                # A flag is one key at a time, so a mistyped name would quietly add a head.
-                require(
-                    layer.files or head in names or {f"heads.{head}.base", f"heads.{head}.head.kind"} & {*layer.values},
-                    f"The recipe has no head named {head}. Choose among ({', '.join(names)}), "
-                    f"or add one with --heads.{head}.base RECIPE.",
-                )
-                names[head] = bool(rest)
-    kept = [name for name, wanted in names.items() if wanted]
-    require(kept or not names, "Every head under heads is dropped. Keep one.")
-    require(
-        len({name.lower() for name in kept}) == len(kept),
-        "Two names under heads differ only in case, and some disks would give them one folder. Rename one.",
-    )
-    return Lineup({name: _recipe(name, layers) for name in kept or [SOLE_HEAD]})
+    return Lineup({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
 
 
 def key_help() -> str:
@@ -105,56 +80,101 @@ def _flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield key, value
 
 
-def _settings(name: str, layers: Sequence[Layer]) -> dict[str, tuple[Any, str]]:
-    """The value that wins for each of a head's keys, and where it stands."""
-    settings: dict[str, tuple[Any, str]] = {}
-
-    def apply(values: dict[str, tuple[Any, str]]) -> None:
-        if "head.kind" in values:  # another kind keeps only what it understands
-            known = list(_keys(_sections(values["head.kind"][0])))
-            for key in [key for key in settings if key.startswith("head.") and key not in known]:
-                del settings[key]
-        settings.update(values)
-
+def _names(layers: Sequence[Layer]) -> list[str]:
+    """Of the heads under `heads`, in order."""
+    wanted: dict[str, bool] = {}
     for layer in layers:
-        prefix = f"heads.{name}."
+        for key, value in layer.values.items():
+            if key.partition(".")[0] != "heads":
+                continue
+            _, head, rest = [*key.split(".", 2), "", ""][:3]
+            place, drop = f"{key}, in {layer.place},", not rest and value in (None, "null")
+            require(
+                re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", head, re.ASCII),
+                f"{place} does not name a head. Write heads as a mapping from names of letters, digits, - and _, "
+                "as compare_smollm135m.yaml does.",
+            )
+            require(
+                rest or drop or value == {},
+                f"{place} is {value!r}. Give it keys, such as {key}.base, or null to drop it.",
+            )
+            require(layer.files or wanted, f"{place} needs a recipe with `heads`, such as compare_smollm135m.yaml.")
+            # A mistyped name must neither drop nothing, nor, as a flag, add a head.
+            added = not drop and (layer.files or {f"heads.{head}.base", f"heads.{head}.head.kind"} & {*layer.values})
+            require(
+                added or head in wanted,
+                f"{place} names none of the heads so far ({', '.join(wanted)}). To add one, set heads.{head}.base.",
+            )
+            wanted[head] = not drop
+    names = [name for name in wanted if wanted[name]]
+    require(names or not wanted, "Every head under heads is dropped. Keep one.")
+    require(
+        len({name.lower() for name in names}) == len(names),
+        "Two names under heads differ only in case, and some disks would give them one folder. Rename one.",
+    )
+    return names
+
+
+def _settings(name: str, layers: Sequence[Layer]) -> Settings:
+    settings: Settings = {}
+    for_all: Settings = {}
+    prefix = f"heads.{name}."
+    for layer in layers:
         own = {key.removeprefix(prefix): value for key, value in layer.values.items() if key.startswith(prefix)}
+        if f"heads.{name}" in layer.values or "base" in own:  # the head starts afresh
+            settings = dict(for_all)
         if "base" in own:
             bases = _file_layers(own.pop("base"), layer.files)
             require(
-                not any(key.startswith("heads.") for base in bases for key in base.values),
+                not _names(bases),
                 f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
             )
-            apply({key: value for key, value in _settings(SOLE_HEAD, bases).items() if is_head_key(key)})
+            inherited = _settings(SOLE_HEAD, bases)
+            _check_keys(inherited)
+            _override(settings, {key: value for key, value in inherited.items() if is_head_key(key)})
         for key in own:
             require(
                 is_head_key(key),
                 f"{prefix}{key}, in {layer.place}, is no key of a single head. Those are base, and under head, "
                 f"tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
             )
-        for_all = {key: value for key, value in layer.values.items() if not key.startswith("heads.")}
-        apply({key: (value, layer.place) for key, value in (for_all | own).items()})
+        # An empty mapping sets nothing.
+        common = {k: (v, layer.place) for k, v in layer.values.items() if not k.startswith("heads.") and v != {}}
+        _override(for_all, common)
+        _override(settings, common | {k: (v, layer.place) for k, v in own.items() if v != {}})
     return settings
+
+
+def _override(settings: Settings, changes: Settings) -> None:
+    if "head.kind" in changes:  # another kind keeps only what it understands
+        known = _types(_kind(changes))
+        for key in [key for key in settings if key.startswith("head.") and key not in known]:
+            del settings[key]
+    settings.update(changes)
 
 
 def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
     with about_head(name):
         settings = _settings(name, layers)
-        kind = settings.get("head.kind", [DEFAULT_KIND])[0]
-        sections = _sections(kind)
-        for key, (_, place) in settings.items():
-            _check_key(key, place, list(_keys(sections)), kind)
+        _check_keys(settings)
+        sections, values = _sections(_kind(settings)), {key: value for key, (value, _) in settings.items()}
         try:
-            values = {key: value for key, (value, _) in settings.items()}
             given = _parser(sections, seed=True).parse_object(values).as_dict()
         except ArgumentError as error:
             cause = " ".join(str(error).split("Errors:")[0].split())
             raise InputError(f"{cause} (`python -m trainer fit --help` gives each key's type.)") from error
+        if "tree.depth" not in values and (most := sections["head"](**given["head"]).max_depth):
+            given["tree"]["depth"] = min(given["tree"]["depth"], most)
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
 
 
-def _sections(kind: Any) -> dict[str, Any]:
+def _kind(settings: Settings) -> str:
+    kind = settings["head.kind"][0] if "head.kind" in settings else DEFAULT_KIND
     require(isinstance(kind, str) and kind in HEADS, f"head.kind is {kind!r}. Choose one of {', '.join(HEADS)}.")
+    return kind
+
+
+def _sections(kind: str) -> dict[str, Any]:
     return SECTIONS | {"head": HEADS[kind][0]}
 
 
@@ -167,16 +187,23 @@ def _parser(sections: dict[str, Any], seed: bool = False) -> ArgumentParser:
     return parser
 
 
-def _keys(sections: dict[str, Any]) -> Iterator[str]:
-    yield from (field.name for field in fields(Recipe) if field.name not in sections)
-    yield from (f"{key}.{field.name}" for key, section in sections.items() for field in fields(section))
+def _types(kind: str) -> dict[str, Any]:
+    """Of every key that a recipe with that kind of head has."""
+    types = {key: get_type_hints(section) for key, section in _sections(kind).items()}
+    return dict(flatten(get_type_hints(Recipe) | types))
 
 
-def _check_key(key: str, place: str, known: list[str], kind: str) -> None:
-    if key in known:
-        return
-    others = [other for other in HEADS if key in _keys(_sections(other))]
-    require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")
-    close = [k for k in known if k.endswith(f".{key.rpartition('.')[2]}")] or get_close_matches(key, known, 1)
-    advice = f"Did you mean {' or '.join(close)}?" if close else "`python -m trainer fit --help` lists them."
-    raise InputError(f"{key}, in {place}, is not a recipe key. {advice}")
+def _check_keys(settings: Settings) -> None:
+    kind = _kind(settings)
+    known = _types(kind)
+    for key, (value, place) in settings.items():
+        if key in known:
+            # jsonargparse lets None through for any type.
+            allowed = value is not None or NoneType in get_args(known[key])
+            require(allowed, f"{key}, in {place}, is empty. Give it a value, or remove it for the default.")
+            continue
+        others = [other for other in HEADS if key in _types(other)]
+        require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")
+        close = [k for k in known if k.endswith(f".{key.rpartition('.')[2]}")] or get_close_matches(key, known, 1)
+        advice = f"Did you mean {' or '.join(close)}?" if close else "`python -m trainer fit --help` lists them."
+        raise InputError(f"{key}, in {place}, is not a recipe key. {advice}")

@@ -17,7 +17,7 @@ from trainer.run_folder import RunFolder
 Row = dict[str, Any]
 # The key of each figure, with its heading and format.
 COLUMNS = {
-    "training_minutes": ("Training\nminutes", "{:.1f}"),
+    "training_minutes": ("Its own\ntraining, min", "{:.1f}"),
     "acceptance_length": ("Acceptance\nlength", "{:.3f}"),
     "tokens_per_second": ("Tokens/s", "{:.1f}"),
     "speedup": ("Speed-up", "{:.2f}x"),

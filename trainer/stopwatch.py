@@ -15,6 +15,8 @@ class Stopwatch:
 
     def switch(self, owner: str | None) -> None:
         """From now on the time is `owner`'s, or nobody's."""
+        if owner == self.owner:
+            return
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         now = time.perf_counter()

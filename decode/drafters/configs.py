@@ -125,6 +125,8 @@ def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int |
     def config(part: str) -> DecodingConfig:
         if part == "ngram":
             return NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
-        return MTPDecodingConfig(**shape) if part == "mtp" else HeadDecodingConfig(speculative_model=part, **shape)
+        if part == "mtp" and not Path(part).exists():
+            return MTPDecodingConfig(**shape)
+        return HeadDecodingConfig(speculative_model=part, **shape)
 
     return list(map(config, parts))

@@ -44,13 +44,26 @@ def test_a_later_layer_wins_and_within_one_the_head_s_own_key(tmp_path):
               a: {base: medusa_smollm135m.yaml, train: {lr: 0.5}}
               b: {base: mtp_smollm135m.yaml, train: {momentum: 0.2}, tree: {tokens: 9}}
               c: {head: {kind: eagle}}
+              d: {}
         """,
     )
     lineup = load_lineup(path, ["--tree.tokens", "20", "--heads.a.tree.tokens", "30", "--heads.c", "null"])
     found = {name: (r.head.kind, r.train.momentum, r.tree.tokens) for name, r in lineup.recipes.items()}
-    assert found == {"a": ("medusa", 0.1, 30), "b": ("mtp", 0.2, 20)}
+    assert found == {"a": ("medusa", 0.1, 30), "b": ("mtp", 0.2, 20), "d": ("eagle3", 0.1, 20)}
     assert lineup.recipes["a"].train.lr == 0.5
     assert load_lineup(write(tmp_path, saved=yaml.safe_dump(lineup.as_dict()))) == lineup
+
+
+def test_a_new_base_replaces_the_old_one():
+    recipes = load_lineup("compare_smollm135m", ["--heads.dspark.base", "dflash_smollm135m"]).recipes
+    assert recipes["dspark"] == recipes["dflash"]
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_the_defaults_of_a_kind_fit_together(kind, tmp_path):
+    path = write(tmp_path, least=f"{{target: {{model: m}}, data: {{chats: 99}}, head: {{kind: {kind}}}}}")
+    recipe = load_recipe(path, [])
+    assert recipe.tree.depth == min(6, recipe.depth)
 
 
 def test_the_comparison_has_every_kind_as_its_own_recipe_has_it():
@@ -90,19 +103,31 @@ def test_overrides_are_typed_and_leave_the_other_keys(recipe_file):
         ("--head.kind dflash --head.block_size 1", "2 or more"),
         ("--loss.kl 0", "nothing would be learnt"),
         ("--loss.tv -1", "loss.tv is -1"),
-        ("--heads.a.train.lr 1", "no head named a"),
-        ("--heads.a/b.head.kind mtp", "does not name a head"),
-        ("--heads.a.head.kind mtp --heads.A.head.kind mtp", "only in case"),
-        (
-            "--heads.a.head.kind mtp --heads.a.train.epochs 3",
-            "For the head a: heads.a.train.epochs.* no key of a single",
-        ),
-        ("--heads.a.base compare_smollm135m", "a recipe of several heads"),
+        ("--heads.a.base mtp_smollm135m", "needs a recipe with `heads`"),
     ],
 )
 def test_a_bad_override_is_named(overrides, message, recipe_file):
     with pytest.raises(InputError, match=message):
         load_recipe(recipe_file, overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("--heads.medussa.train.lr 1", r"none of the heads so far \(medusa, hydra"),
+        ("--heads.medussa null", "none of the heads so far"),
+        ("--heads.a/b.head.kind mtp", "does not name a head"),
+        ("--heads.MTP.head.kind mtp", "only in case"),
+        ("--heads.mtp.train.epochs 3", "For the head mtp: heads.mtp.train.epochs.* no key of a single"),
+        ("--heads.a.base compare_smollm135m", "a recipe of several heads"),
+        ("--heads.a.base typo.yaml", "train.lrr, in typo.yaml, is not a recipe key"),
+    ],
+)
+def test_a_bad_override_of_several_heads_is_named(overrides, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, typo="train: {lrr: 1}")
+    with pytest.raises(InputError, match=message):
+        load_lineup("compare_smollm135m", overrides.split())
 
 
 @pytest.mark.parametrize(
@@ -114,6 +139,7 @@ def test_a_bad_override_is_named(overrides, message, recipe_file):
         ("base: [a, b]", "name or path of one recipe"),
         ("heads: [medusa]", "does not name a head"),
         ("heads: {a: medusa}", "heads.a.base"),
+        ("loss: {kl: null, ce: 1}", "loss.kl, in .* is empty"),
         ("a: [", "not valid YAML"),
         ("trian: {epochs: 1}", r"trian.epochs, in .*r.yaml, is not a recipe key"),
         ("data: {chats: 99}", "target.model is not set"),

@@ -8,6 +8,7 @@ import yaml
 
 from decode import HeadDecodingConfig, InputError
 from decode import cli as decode_cli
+from decode.drafters.configs import parse_drafter
 from decode.drafters.growth import DynamicGrowth, StaticGrowth
 from decode.target import Target
 from heads.saved import SavedHead
@@ -112,6 +113,17 @@ def test_a_static_tree_is_served_unless_another_is_asked_for(finished, llama):
 def test_an_earlier_run_is_not_overwritten(flags, message, finished, recipe):
     with pytest.raises(InputError, match=message):
         fit(recipe, finished[0], *flags)
+
+
+def test_the_run_s_folder_is_no_head_and_says_which_are(finished):
+    with pytest.raises(InputError, match=r"several heads.*heads/block, .*heads/eagle3"):
+        SavedHead.load(finished[0])
+
+
+def test_a_head_in_a_folder_named_mtp_is_not_taken_for_the_target_s_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mtp").mkdir()
+    assert parse_drafter("mtp", None, None, None) == [HeadDecodingConfig(speculative_model="mtp")]
 
 
 def test_a_warm_start_from_another_kind_says_what_to_set(finished, recipe, tmp_path):
