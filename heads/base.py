@@ -17,6 +17,8 @@ from heads.errors import require_positive
 Features = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]
 TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
+# An untrained head that is as sure as its target spends its first steps on learning to doubt.
+FIRST_SHARPNESS = 0.5
 
 
 class Attend(Protocol):
@@ -140,7 +142,7 @@ class Head(nn.Module, ABC):
         ids = by_count[: len(self.d2t)].sort().values
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         for output in self.own_outputs():
-            output.weight.copy_(output_matrix[ids.to(output_matrix.device)])
+            output.weight.copy_(FIRST_SHARPNESS * output_matrix[ids.to(output_matrix.device)])
         self.adapt_to(lambda ids: embed(ids.to(output_matrix.device)).float().cpu(), by_count[:TYPICAL_TOKENS])
 
     def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from heads.layers import Attention
 
-KEY_GAIN, QUERY_GAINS, OUTPUT_GAIN = 2.0, (1.5, 0.75, 3.0), 0.1
+KEY_GAIN, QUERY_GAINS, OUTPUT_GAIN = 2.0, (1.5, 0.75, 3.0), 0.5
 
 
 def token_code(embeddings: Tensor, size: int) -> Tensor:

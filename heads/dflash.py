@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, Markov, ParallelHead, Projection, TargetSpec
+from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, Projection, TargetSpec
 from heads.errors import require, require_not_negative, require_positive
 from heads.layers import DecoderLayer, Norm, check_taps, kv_shape
 
@@ -68,6 +68,7 @@ class DFlash(ParallelHead):
         self.register_buffer("mask_embedding", torch.zeros(width))
         self.fc = nn.Linear(len(taps) * width, width, bias=False)
         self.hidden_norm, self.norm = Norm(target), Norm(target)
+        nn.init.constant_(self.norm.weight, FIRST_SHARPNESS)
         self.layers: Any = nn.ModuleList(DecoderLayer(target, qk_norm=True) for _ in range(config.layers))
         if config.markov_rank:
             self.markov = Markov(target.vocab_size, config.markov_rank, len(self.d2t))

@@ -6,10 +6,10 @@ With a dynamic tree this is EAGLE-2.
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
-from heads.layers import DecoderLayer, EmbeddingScale, kv_shape
+from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
+from heads.layers import DecoderLayer, EmbeddingScale, joining, kv_shape
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Eagle(SequentialHead):
         self.kv_shape = kv_shape(target)
         self.embedding_scale = EmbeddingScale()
         # The paper's has a bias, which vLLM would drop without a word.
-        self.fc = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=False)
+        self.fc = joining(2, target, FIRST_SHARPNESS)
         self.layer = DecoderLayer(target, input_norm=False)
 
     def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
 from heads.copying import start_copying
 from heads.errors import require, require_positive
-from heads.layers import MLP, Attention, Norm, check_taps, kv_shape
+from heads.layers import MLP, Attention, Norm, check_taps, joining, kv_shape
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Eagle3(SequentialHead):
         self.taps, self.kv_shape, self.norm_output = taps, kv_shape(target), config.norm_output
         self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
         self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in taps)
-        self.fc = nn.Linear(len(taps) * target.hidden_size, target.hidden_size, bias=False)
+        self.fc = joining(len(taps), target)
         self.midlayer = Eagle3Layer(target, config.intermediate_size or target.intermediate_size)
         self.norm = Norm(target)
 

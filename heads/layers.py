@@ -26,6 +26,14 @@ def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
     return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)
 
 
+def joining(count: int, target: TargetSpec, gain: float = 1) -> nn.Linear:
+    """Joins that many vectors. It starts out passing on the last, which is what the output matrix can already read."""
+    width = target.hidden_size
+    linear = nn.Linear(count * width, width, bias=False)
+    linear.weight.data.mul_(0.1)[:, -width:].diagonal().add_(gain)
+    return linear
+
+
 class Norm(nn.Module):
     """RMSNorm that takes any float input, since features and master weights differ in precision."""
 
@@ -53,7 +61,7 @@ class EmbeddingScale(nn.Module):
 
     def adapt_to(self, embeddings: Tensor) -> None:
         # A power of two is exact in every precision.
-        self.factor.copy_(embeddings.square().mean().rsqrt().log2().ceil().exp2())
+        self.factor.copy_(embeddings.square().mean().rsqrt().log2().round().exp2())
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return embeddings * self.factor

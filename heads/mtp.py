@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from heads import deepseek
 from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
-from heads.layers import DecoderLayer, Norm, kv_shape
+from heads.layers import DecoderLayer, Norm, joining, kv_shape
 
 
 @dataclass
@@ -26,7 +26,7 @@ class MTP(SequentialHead):
     def __init__(self, config: MTPConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
         self.enorm, self.hnorm, self.norm = Norm(target), Norm(target), Norm(target)
-        self.eh_proj = nn.Linear(2 * target.hidden_size, target.hidden_size, bias=False)
+        self.eh_proj = joining(2, target)
         self.layer = deepseek.Layer(target) if config.native else DecoderLayer(target)
         self.kv_shape = self.layer.kv_shape if isinstance(self.layer, deepseek.Layer) else kv_shape(target)
 

@@ -1,5 +1,6 @@
 # DFlash for Qwen3-8B with the authors' settings, on one 80 GB GPU.
-# For DSpark, add the `head` and `loss` keys of dspark_smollm135m.yaml, with block_size 7 and markov_rank 256.
+# For DSpark, set these under head: block_size 7, anchor_predicts true, markov_rank 256 and confidence true.
+# Its loss is ce 0.1 and tv 1.8.
 base: base/gpu.yaml
 
 target:

@@ -1,5 +1,9 @@
+# EAGLE-1, which with this dynamic tree is EAGLE-2.
+# The paper adds `loss.features`, which accepts less in so short a run.
 base: base/smollm135m.yaml
+
 head:
   kind: eagle
+
 train:
   depth: 2

@@ -30,6 +30,7 @@ from trainer.data.shards import Sample
 from trainer.features import FeatureSource
 from trainer.meter import Meter
 from trainer.module import HeadModule
+from trainer.precision import mixes_precision
 from trainer.recipe import Lineup, Recipe, about_head
 from trainer.run_folder import RunFolder
 from trainer.start import count_labels, first_head
@@ -120,7 +121,7 @@ def _train(
         accelerator=target.device.type,
         devices=1,
         plugins=[LightningEnvironment()],  # or Lightning takes a SLURM or MPI job for a request to distribute
-        precision="bf16-mixed" if target.dtype.itemsize == 2 else "32-true",
+        precision="bf16-mixed" if mixes_precision(target) else "32-true",
         max_steps=steps,
         accumulate_grad_batches=config.accumulate,
         logger=logger,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from heads import Head
+from trainer.precision import has_fast_bf16
 from trainer.recipe import TrainConfig
 
 # Jordan et al.'s quintic, which drives every singular value close to 1 in five rounds.
@@ -19,7 +20,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     x = matrix.mT if tall else matrix
     x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-12)
     a, b, c = NEWTON_SCHULZ
-    if x.is_cuda:
+    if x.dtype != torch.float64 and has_fast_bf16(x.device):
         x = x.bfloat16()
     add_product = torch.addmm if x.ndim == 2 else torch.baddbmm  # experts come as a stack
     for _ in range(ROUNDS):

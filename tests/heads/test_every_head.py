@@ -28,7 +28,7 @@ CASES = {
     "hydra++": {"kind": "hydra", "blocks": 4, "prefix_attention": True},
     "eagle": {"kind": "eagle"},
     "eagle3": {"kind": "eagle3", "fc_norm": False},
-    "eagle3.1": {"kind": "eagle3", "fc_norm": True, "norm_output": True},
+    "eagle3.1": {"kind": "eagle3", "taps": [0, 3, 6], "fc_norm": True, "norm_output": True},
     "mtp": {"kind": "mtp"},
     "native mtp": {"kind": "mtp", "native": True},
     "dflash": {"kind": "dflash", "layers": 2, "block_size": 5},

@@ -1,0 +1,55 @@
+"""What a head can do before it has learnt anything."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from heads.base import FIRST_SHARPNESS
+from tests import tiny
+from trainer.unroll import unroll
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    # A code that tells tokens apart needs attention heads of a real size. What is copied is read by the embeddings.
+    sizes = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    rope = {"rope_type": "default", "rope_theta": 100000.0}
+    folder = tmp_path_factory.mktemp("llama")
+    return tiny.load(tiny.save_model(folder, tie_word_embeddings=True, rope_parameters=rope, **sizes))
+
+
+@torch.no_grad()
+def first_drafts(target, tokens, **options):
+    """The logits for each token from the third on, and the target's for the token before it."""
+    head = tiny.head(target, scramble=False, draft_vocab_size=None, **options).double()
+    features = target.read(tokens[None, :-1], sorted({*head.taps, target.num_layers}))
+    anchors = torch.arange(len(tokens) - 2)[None]
+    readouts = unroll(head, features, tokens[None], target.embed(tokens[None]), anchors, 1)[0][0]
+    return head.logits(readouts, 1, target.logits), target.logits(features[target.num_layers][0, :-1])
+
+
+@pytest.mark.parametrize(("taps", "copies"), [([0, 3, 6], True), ([1, 3, 6], False)])
+def test_with_tap_0_eagle3_favours_the_token_that_followed_last_time(taps, copies, target):
+    phrase = torch.randperm(tiny.VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:60]
+    logits, _ = first_drafts(target, phrase.repeat(2), taps=taps)
+    again = logits[len(phrase) :]
+    beaten = (again < again.gather(1, phrase[2:, None])).double().mean()  # 0.5 by chance
+    assert beaten > 0.7 if copies else beaten < 0.6
+
+
+@pytest.mark.parametrize("options", [{"kind": "eagle"}, {"kind": "mtp"}, {"kind": "eagle3", "taps": [1, 3, 6]}])
+def test_a_layer_starts_out_passing_on_the_final_state(options, target):
+    logits, targets = first_drafts(target, torch.arange(10, 40), **options)
+    assert F.cosine_similarity(logits, targets).mean() > 0.8
+
+
+@pytest.mark.parametrize("options", [{"kind": "hydra"}, {"kind": "medusa", "own_lm_head": True}])
+def test_an_own_output_matrix_starts_less_sure_than_the_targets(options, target):
+    logits, targets = first_drafts(target, torch.arange(10, 40), **options)
+    torch.testing.assert_close(logits, FIRST_SHARPNESS * targets)
+
+
+@pytest.mark.parametrize("kind", ["hydra", "eagle"])
+def test_raw_embeddings_are_brought_to_about_unit_size(kind, target):
+    scaled = tiny.head(target, kind=kind).embedding_scale(target.embed(torch.arange(tiny.VOCAB_SIZE)))
+    assert 2**-0.5 < scaled.square().mean().sqrt() < 2**0.5
