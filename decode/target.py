@@ -142,13 +142,21 @@ class Target:
     def logits(self, final_states: Tensor) -> Tensor:
         return self._rescale(self.lm_head(final_states))
 
-    def output_for(self, token_ids: Tensor, packed: bool) -> Projection:
+    @property
+    def output_matrix(self) -> Tensor:
+        """[V, D], with the scale that some families apply after it."""
+        scale, _ = self._logit_scale_and_cap
+        return self.lm_head.weight if scale == 1 else self.lm_head.weight * scale
+
+    def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
         """`logits` for some ascending tokens. Packed weights are faster for a few rows, but pass no gradient."""
-        weight, bias = self.lm_head.weight, self.lm_head.bias
+        weight: Tensor = self.lm_head.weight
+        bias: Tensor | None = self.lm_head.bias
         if len(token_ids) < len(weight):
             weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
         elif packed:
             return self.logits
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         product = pack_linear(weight, bias) if packed else partial(F.linear, weight=weight, bias=bias)
         return lambda states: self._rescale(product(states.to(weight.dtype)))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, Projection, TargetSpec
 from heads.errors import require, require_not_negative, require_positive
-from heads.layers import DecoderLayer, Norm, check_taps, kv_shape
+from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
 
 
 @dataclass
@@ -17,7 +17,8 @@ class DFlashConfig(HeadConfig):
 
     Args:
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
-            The default is one for each of its layers, spread from 2 to L - 2.
+            The default is one for each of its layers, spread from 2 to L - 2. With fewer than three
+            layers, it is L // 2, L - 3 and L.
         layers: Decoder layers.
         block_size: Slots in a block: the last token, and masks.
         mask_token_id: The token whose embedding fills a mask. The default is the last of the vocabulary.
@@ -48,7 +49,7 @@ class DFlashConfig(HeadConfig):
 
 def spread_taps(count: int, layers: int) -> list[int]:
     """The authors' choice. They number a layer's output, which is one less than our tap."""
-    outputs = [layers // 2] if count == 1 else [round(1 + n * (layers - 4) / (count - 1)) for n in range(count)]
+    outputs = [round(1 + n * (layers - 4) / (count - 1)) for n in range(count)]
     return sorted({min(max(output + 1, 0), layers) for output in outputs})
 
 
@@ -59,7 +60,8 @@ class DFlash(ParallelHead):
 
     def __init__(self, config: DFlashConfig, target: TargetSpec) -> None:
         width, last_token = target.hidden_size, target.vocab_size - 1
-        taps = spread_taps(config.layers, target.num_layers) if config.taps is None else config.taps
+        if (taps := config.taps) is None:
+            taps = spread_taps(config.layers, target.num_layers) if config.layers > 2 else deep_taps(target.num_layers)
         mask_id = last_token if config.mask_token_id is None else config.mask_token_id
         require(mask_id <= last_token, f"head.mask_token_id is {mask_id}. Choose a token from 0 to {last_token}.")
         super().__init__(replace(config, taps=taps, mask_token_id=mask_id), target)

@@ -1,4 +1,4 @@
-"""EAGLE-3 (Li et al., 2025): one decoder layer over three of the target's features. EAGLE-3.1 is two switches."""
+"""EAGLE-3 (Li et al., 2025): one decoder layer over several of the target's features. EAGLE-3.1 is two switches."""
 
 from dataclasses import dataclass, replace
 
@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
 from heads.copying import start_copying
-from heads.errors import require, require_positive
-from heads.layers import MLP, Attention, Norm, check_taps, joining, kv_shape
+from heads.errors import require_positive
+from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
 
 
 @dataclass
@@ -17,8 +17,8 @@ class Eagle3Config(HeadConfig):
 
     Args:
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
-            The default for L layers is 2, L // 2 and L - 3. With tap 0 and fc_norm, the head starts
-            out able to copy from its context, which a short run would not learn.
+            The default for L layers is 0, L // 2, L - 3 and L, and the paper's is 2, L // 2 and L - 3.
+            With tap 0 and fc_norm, the head starts out able to copy from its context.
         intermediate_size: Width of the head's MLP. The default is the target's.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
@@ -34,15 +34,6 @@ class Eagle3Config(HeadConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "intermediate_size", prefix="head.")
-
-
-def choose_taps(taps: list[int] | None, layers: int) -> list[int]:
-    require(
-        taps is not None or layers >= 7,
-        f"The default head.taps collide on a target of {layers} layers. "
-        f"Set head.taps to three ascending indices from 0 to {layers}.",
-    )
-    return [2, layers // 2, layers - 3] if taps is None else check_taps(taps, layers)
 
 
 class Eagle3Layer(nn.Module):
@@ -73,7 +64,8 @@ class Eagle3Layer(nn.Module):
 
 class Eagle3(SequentialHead):
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
-        taps = choose_taps(config.taps, target.num_layers)
+        layers = target.num_layers
+        taps = sorted({0, *deep_taps(layers)}) if config.taps is None else check_taps(config.taps, layers)
         super().__init__(replace(config, taps=taps), target)
         self.taps, self.kv_shape, self.norm_output = taps, kv_shape(target), config.norm_output
         self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
@@ -83,7 +75,9 @@ class Eagle3(SequentialHead):
         self.norm = Norm(target)
 
     def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
-        if self.taps[0] == 0 and isinstance(self.fc_norm[0], Norm):
+        # Copying takes one KV head, and another must go on attending to the row's own token.
+        fits = self.target.num_kv_heads > 1 and self.target.head_dim <= self.target.hidden_size
+        if fits and self.taps[0] == 0 and isinstance(self.fc_norm[0], Norm):
             start_copying(self.fc, self.midlayer.self_attn, embed(typical_ids))
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:

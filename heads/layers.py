@@ -21,6 +21,11 @@ def check_taps(taps: list[int], layers: int) -> list[int]:
     return taps
 
 
+def deep_taps(layers: int) -> list[int]:
+    """EAGLE-3's two deeper taps, and the final state."""
+    return sorted({layers // 2, max(layers - 3, 0), layers})
+
+
 def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
     """Of that many `Attention` layers."""
     return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)

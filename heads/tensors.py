@@ -22,7 +22,8 @@ def tensor_faults(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> 
 
 def read_under(model: str, prefix: str) -> dict[str, Tensor]:
     """The tensors of a model's checkpoint whose names begin with `prefix`. Only their shards are fetched."""
-    tensors, files = {}, {SAFE_WEIGHTS_NAME}
+    tensors: dict[str, Tensor] = {}
+    files = {SAFE_WEIGHTS_NAME}
     try:
         if index := cached_file(model, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
             with open(index, encoding="utf-8") as text:

@@ -1,6 +1,6 @@
 # DFlash for Qwen3-8B with the authors' settings, on one 80 GB GPU.
 # For DSpark, set these under head: block_size 7, anchor_predicts true, markov_rank 256 and confidence true.
-# Its loss is ce 0.1 and tv 1.8.
+# Then set tree.depth to 7, loss.ce to 0.1 and loss.tv to 1.8.
 base: base/gpu.yaml
 
 target:

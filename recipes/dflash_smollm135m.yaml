@@ -3,7 +3,6 @@ base: base/smollm135m.yaml
 
 head:
   kind: dflash
-  taps: [15, 27, 30]
   layers: 1
   # The last token, and a mask for each of the tree's three depths.
   block_size: 4

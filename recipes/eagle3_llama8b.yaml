@@ -17,4 +17,5 @@ tree:
 
 train:
   depth: 7
+  # For Muon, which learns far faster in our runs. The authors use AdamW, at 5e-5 to 6e-4.
   lr: 5e-4

@@ -3,11 +3,8 @@ base: base/smollm135m.yaml
 
 head:
   kind: eagle3
-  # Tap 0 lets the head copy from its context from the first step, and 30 is the final state.
-  # For another target, keep 0 and its number of layers, with two between them.
-  taps: [0, 15, 27, 30]
   norm_output: true
 
 train:
-  # A head that is unrolled once drafts the third token nearly as well, and trains a quarter faster.
+  # With two depths trained, the third is drafted nearly as well, in three quarters of the time.
   depth: 2

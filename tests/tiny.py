@@ -78,7 +78,7 @@ def head(target, scramble=True, **options):
     torch.manual_seed(1)
     made = build_head(head_config(**options), target.source.spec)
     made.load_released()
-    made.start_from(torch.rand(len(target.lm_head.weight)), target.embed, target.lm_head.weight)
+    made.start_from(torch.rand(len(target.lm_head.weight)), target.embed, target.output_matrix)
     for weight in made.parameters() if scramble else ():
         weight.data += (0.2 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)
     return made

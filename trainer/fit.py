@@ -89,7 +89,7 @@ def _run(lineup: Lineup, run: RunFolder) -> None:
         log.print(f"Training on {counts.sum():,} reply tokens in {len(samples):,} samples")
         for name, head in heads.items():
             if not lineup.recipes[name].train.warm_start:
-                head.start_from(counts, target.embed, target.lm_head.weight)
+                head.start_from(counts, target.embed, target.output_matrix)
         prompts = [source.chat_ids(question.messages()) for question in held_out]
         validation = Validation(lineup, Replay(target, prompts, recipe.validation.params, taps), held_out, run)
         _train(HeadModule(heads, lineup.recipes, target, features), samples, recipe, run, logger, validation)
@@ -121,7 +121,7 @@ def _train(
         accelerator=target.device.type,
         devices=1,
         plugins=[LightningEnvironment()],  # or Lightning takes a SLURM or MPI job for a request to distribute
-        precision="bf16-mixed" if mixes_precision(target) else "32-true",
+        precision="bf16-mixed" if mixes_precision(recipe.target.dtype, target.device) else "32-true",
         max_steps=steps,
         accumulate_grad_batches=config.accumulate,
         logger=logger,

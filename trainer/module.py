@@ -50,8 +50,8 @@ class HeadModule(L.LightningModule):
     def training_step(self, batch: TrainBatch, *_: Any) -> Tensor:
         losses = self.losses(batch)
         for name, loss in losses.items():
-            values = {"train/loss": loss.detach(), "train/skipped_steps": float(self.skipped_steps[name])}
-            self.log_dict({chart(name, key): value for key, value in values.items()}, batch_size=1)
+            self.log(chart(name, "train/loss"), loss.detach(), batch_size=1)
+            self.log(chart(name, "train/skipped_steps"), float(self.skipped_steps[name]), batch_size=1)
         return torch.stack(list(losses.values())).sum()
 
     def losses(self, batch: TrainBatch) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ would keep them. Here a chunk's gradient is taken as soon as its logits exist, a
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ def chunk_rows(width: int, device: torch.device) -> int:
     return max(1, CHUNK_ELEMENTS * (1 if device.type == "cpu" else 16) // width)
 
 
+def _no_autocast(beside: Tensor) -> torch.autocast:
+    """The target's logits keep its own precision: bfloat16 would move their odds by several percent."""
+    return torch.autocast("cuda" if beside.is_cuda else "cpu", enabled=False)
+
+
 class Teacher:
     """The target's pass over a batch. All heads share it."""
 
@@ -41,7 +46,7 @@ class Teacher:
     def log_totals(self) -> Tensor:
         """[R]: the softmax's denominator over the whole vocabulary. It costs the target's whole output layer."""
         size = chunk_rows(len(self.target.lm_head.weight), self.states.device)
-        with torch.autocast(self.states.device.type, enabled=False):
+        with _no_autocast(self.states):
             logits = (self.target.logits(states.to(self.target.dtype)) for states in self.states.split(size))
             return torch.cat([chunk.to(self.states.dtype).logsumexp(dim=1) for chunk in logits])
 
@@ -50,7 +55,8 @@ class Objective:
     def __init__(self, head: Head, target: Target, config: LossConfig, depth: int, stride: int = 1) -> None:
         self.head, self.config, self.depth, self.stride = head, config, depth, stride
         self.token_ids = ids = head.token_ids.to(target.device)
-        self.output = target.output_for(ids, packed=False)
+        # By dtype, because autocast would convert a frozen matrix again for every chunk.
+        self.output_in = cache(partial(target.output_for, ids, False))
         self.whole_vocabulary = len(ids) == len(target.lm_head.weight)
 
     def __call__(self, teacher: Teacher) -> Tensor:
@@ -90,6 +96,8 @@ class Objective:
         readout_grads = [torch.empty_like(readout) for readout in readouts]
         parameter_grads = [torch.zeros_like(parameter) for parameter in parameters]
         loss, overlaps = weights.new_zeros(()), torch.zeros_like(weights)
+        mixed = torch.is_autocast_enabled("cuda" if weights.is_cuda else "cpu")
+        output = self.output_in(torch.bfloat16 if mixed else teacher.target.dtype)
         stride, count = chains.stride, weights.shape[1]
         size = max(1, (chunk_rows(len(self.token_ids), weights.device) - self.depth) // stride + 1)
         for start in range(0, count, size):
@@ -101,7 +109,7 @@ class Objective:
             for step, readout in enumerate(readouts):
                 with torch.enable_grad():
                     inputs = readout[rows].detach().requires_grad_()
-                    logits = self.head.logits(inputs, step + 1, self.output)
+                    logits = self.head.logits(inputs, step + 1, output)
                 value, logit_grads, overlaps[step, rows] = logit_loss(
                     self.config, logits.detach(), lesson[step : step + span : stride], weights[step, rows]
                 )
@@ -115,7 +123,8 @@ class Objective:
         return loss, overlaps, [*readout_grads, *parameter_grads]
 
     def _lesson(self, teacher: Teacher, draft_ids: Tensor, labels: Tensor) -> Lesson:
-        logits = self.output(teacher.states[labels]).to(teacher.states.dtype)
+        with _no_autocast(labels):
+            logits = self.output_in(teacher.target.dtype)(teacher.states[labels]).to(teacher.states.dtype)
         log_probs = logits.log_softmax(dim=1)
         probs, true_probs = log_probs.exp(), None
         if self.config.needs_overlap or self.head.confidence is not None:

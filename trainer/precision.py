@@ -2,8 +2,6 @@
 
 import torch
 
-from decode.target import Target
-
 
 def has_fast_bf16(device: torch.device) -> bool:
     """A CPU with the instructions multiplies about three times as fast in it, and any other many times slower."""
@@ -13,7 +11,6 @@ def has_fast_bf16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def mixes_precision(target: Target) -> bool:
-    """On a CPU, float32 is only the dtype in which a target decodes best. On a GPU, it was asked for."""
-    on_cpu_by_default = target.device.type == "cpu" and target.dtype == torch.float32
-    return target.dtype.itemsize == 2 or (on_cpu_by_default and has_fast_bf16(target.device))
+def mixes_precision(dtype: str, device: torch.device) -> bool:
+    """For a recipe's `target.dtype`. On a CPU, auto keeps the target itself in float32, where it decodes best."""
+    return has_fast_bf16(device) if dtype == "auto" else dtype in ("bfloat16", "float16")

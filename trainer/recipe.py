@@ -22,8 +22,8 @@ class TargetConfig:
 
     Args:
         model: A Hub name or a folder.
-        dtype: auto is float32 on a CPU and half precision on a GPU. With half precision, or on a CPU that
-            has bfloat16 instructions, the head computes in bfloat16. Its weights, moments and loss stay in float32.
+        dtype: auto is float32 on a CPU and half precision on a GPU. With half precision, or with auto on a CPU
+            that has instructions for it, the head computes in bfloat16. Its weights, moments and loss stay in float32.
     """
 
     model: str = ""

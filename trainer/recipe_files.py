@@ -118,7 +118,7 @@ def _names(layers: Sequence[Layer]) -> list[str]:
 def _settings(name: str, layers: Sequence[Layer]) -> Settings:
     settings: Settings = {}
     for_all: Settings = {}
-    prefix = f"heads.{name}."
+    prefix, run_files = f"heads.{name}.", {layer.files[-1].resolve() for layer in layers if layer.files}
     for layer in layers:
         own = {key.removeprefix(prefix): value for key, value in layer.values.items() if key.startswith(prefix)}
         if f"heads.{name}" in layer.values or "base" in own:  # the head starts afresh
@@ -129,7 +129,8 @@ def _settings(name: str, layers: Sequence[Layer]) -> Settings:
                 not _names(bases),
                 f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
             )
-            inherited = _settings(SOLE_HEAD, bases)
+            # A file that the whole run builds on has had its say, and must not undo what came after it.
+            inherited = _settings(SOLE_HEAD, [base for base in bases if base.files[-1].resolve() not in run_files])
             _check_keys(inherited)
             _override(settings, {key: value for key, value in inherited.items() if is_head_key(key)})
         for key in own:

@@ -52,7 +52,9 @@ class HeadDecodingConfig:
             dynamic = bool(top_k or tokens or not self.max_draft_len)
         if dynamic:
             tokens = tokens or max(saved.tokens, depth)
-            return TreeShape(depth, top_k or min(saved.top_k, tokens), tokens)
+            # A chain has no room for more tokens than its depth.
+            widest = TreeShape.top_k if saved.top_k == 1 and tokens > depth else saved.top_k
+            return TreeShape(depth, top_k or min(widest, tokens), tokens)
         require(
             top_k in (None, 1) and tokens in (None, depth),
             "dynamic_tree_max_topK and max_total_draft_tokens shape a tree. Set use_dynamic_tree, or drop them.",
@@ -125,7 +127,7 @@ def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int |
     def config(part: str) -> DecodingConfig:
         if part == "ngram":
             return NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
-        if part == "mtp" and not Path(part).exists():
+        if part == "mtp" and not any(Path(part).glob("**/config.json")):
             return MTPDecodingConfig(**shape)
         return HeadDecodingConfig(speculative_model=part, **shape)
 

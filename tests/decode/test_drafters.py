@@ -9,6 +9,8 @@ from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
 from decode.sampler import Sampler
 from decode.tree import TreeShape
+from heads.saved import SavedHead
+from tests import tiny
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,12 @@ def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
 def test_config_gives_the_shape(options, shape, head_folder, llama):
     drafter = Eagle3DecodingConfig(speculative_model=head_folder, **options).build(llama.source.spec)
     assert drafter.shape == TreeShape(*shape)
+
+
+def test_more_tokens_widen_a_saved_chain(llama, tmp_path):
+    SavedHead(tiny.head(llama), llama.weights_hash, {"depth": 3, "top_k": 1, "tokens": 3}).save(tmp_path)
+    drafter = Eagle3DecodingConfig(speculative_model=tmp_path, max_total_draft_tokens=10).build(llama.source.spec)
+    assert drafter.shape == TreeShape(3, 8, 10)
 
 
 @pytest.mark.parametrize(("depth", "tokens", "expected"), [(None, 100, 10), (None, 5, 5), (20, 100, 20)])

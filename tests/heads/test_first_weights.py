@@ -12,7 +12,7 @@ from trainer.unroll import unroll
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     # A code that tells tokens apart needs attention heads of a real size. What is copied is read by the embeddings.
-    sizes = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
     rope = {"rope_type": "default", "rope_theta": 100000.0}
     folder = tmp_path_factory.mktemp("llama")
     return tiny.load(tiny.save_model(folder, tie_word_embeddings=True, rope_parameters=rope, **sizes))
@@ -53,3 +53,9 @@ def test_an_own_output_matrix_starts_less_sure_than_the_targets(options, target)
 def test_raw_embeddings_are_brought_to_about_unit_size(kind, target):
     scaled = tiny.head(target, kind=kind).embedding_scale(target.embed(torch.arange(tiny.VOCAB_SIZE)))
     assert 2**-0.5 < scaled.square().mean().sqrt() < 2**0.5
+
+
+def test_an_own_output_matrix_takes_the_scale_of_the_targets_logits(tmp_path):
+    granite = tiny.load(tiny.save_model(tmp_path, "granite", logits_scaling=8.0))
+    logits, targets = first_drafts(granite, torch.arange(10, 40), kind="hydra")
+    torch.testing.assert_close(logits, FIRST_SHARPNESS * targets)

@@ -5,9 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from heads.eagle3 import choose_taps
+from heads.base import FIRST_SHARPNESS
 from heads.errors import InputError
 from heads.files import replacing
+from heads.layers import check_taps
 from heads.saved import SavedHead
 from tests import tiny
 
@@ -15,16 +16,16 @@ from tests import tiny
 def test_default_taps_are_stored_explicitly(tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=8))
     SavedHead(tiny.head(target, taps=None), "", {}).save(tmp_path / "head")
-    assert json.loads((tmp_path / "head/config.json").read_text())["head"]["taps"] == [2, 4, 5]
+    assert json.loads((tmp_path / "head/config.json").read_text())["head"]["taps"] == [0, 4, 5, 8]
 
 
 @pytest.mark.parametrize(
     ("taps", "message"),
-    [(None, "collide"), ([1, 1, 2], "once"), ([3, 2], "ascending"), ([], "once"), ([1, 7], "includes 7"), ([-1], "-1")],
+    [([1, 1, 2], "once"), ([3, 2], "ascending"), ([], "once"), ([1, 7], "includes 7"), ([-1], "-1")],
 )
 def test_bad_taps_fail_by_name(taps, message):
     with pytest.raises(InputError, match=rf"head\.taps.*{message}"):
-        choose_taps(taps, 6)
+        check_taps(taps, 6)
 
 
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llama):
@@ -32,7 +33,7 @@ def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llam
     counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
     head.start_from(counts, llama.embed, llama.lm_head.weight)
     assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
-    assert torch.equal(head.lm_head.weight, llama.lm_head.weight[[4, 90, 250]].float())
+    assert torch.equal(head.lm_head.weight, FIRST_SHARPNESS * llama.lm_head.weight[[4, 90, 250]].float())
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,13 @@ def test_a_later_layer_wins_and_within_one_the_head_s_own_key(tmp_path):
     assert load_lineup(write(tmp_path, saved=yaml.safe_dump(lineup.as_dict()))) == lineup
 
 
+def test_a_head_added_later_keeps_what_the_run_changed_in_their_common_base(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("{base: compare_smollm135m.yaml, tree: {tokens: 20}}")
+    lineup = load_lineup(str(path), ["--heads.new.base", "hydra_smollm135m"])
+    assert lineup.recipes["new"] == lineup.recipes["hydra"]
+    assert lineup.recipes["new"].tree.tokens == 20
+
+
 def test_a_new_base_replaces_the_old_one():
     recipes = load_lineup("compare_smollm135m", ["--heads.dspark.base", "dflash_smollm135m"]).recipes
     assert recipes["dspark"] == recipes["dflash"]

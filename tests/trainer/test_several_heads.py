@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from decode import HeadDecodingConfig, InputError
+from decode import HeadDecodingConfig, InputError, MTPDecodingConfig
 from decode import cli as decode_cli
 from decode.drafters.configs import parse_drafter
 from decode.drafters.growth import DynamicGrowth, StaticGrowth
@@ -123,6 +123,8 @@ def test_the_run_s_folder_is_no_head_and_says_which_are(finished):
 def test_a_head_in_a_folder_named_mtp_is_not_taken_for_the_target_s_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mtp").mkdir()
+    assert parse_drafter("mtp", None, None, None) == [MTPDecodingConfig()]
+    (tmp_path / "mtp/config.json").touch()
     assert parse_drafter("mtp", None, None, None) == [HeadDecodingConfig(speculative_model="mtp")]
 
 

@@ -52,6 +52,8 @@ def worst_step(name, folder, device, dtype):
     batch = collate([0] * (recipe.train.batch_tokens // length), samples, [recipe.train.anchor_stride])
     with FakeTensorMode(allow_non_fake_inputs=True) as fake, pytest.MonkeyPatch.context() as patch:
         patch.setattr(objective, "chunk_rows", lambda width, _, rows=objective.chunk_rows: rows(width, CUDA))
+        # Fake weights cannot be converted, and these are in float32 already.
+        patch.setattr(torch.nn.ModuleList, "to", lambda heads, _: heads)
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(source.config, dtype=dtype).requires_grad_(False)
             head = build_head(recipe.head, source.spec)
@@ -74,10 +76,10 @@ def worst_step(name, folder, device, dtype):
 class WholeStepTracker(MemTracker):
     """Without the figures by module, which assume that a module runs once in a step."""
 
-    def _pre_fw_hook(self, *args):
-        pass
-
-    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+    def __enter__(self):
+        super().__enter__()
+        self._mod_tracker.__exit__()
+        return self
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "smollm" in name and "compare" not in name])

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from trainer.precision import mixes_precision
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "instructions", "mixed"),
+    [
+        ("cpu", "auto", "avx512_bf16", True),
+        ("cpu", "auto", "amx_bf16", True),
+        ("cpu", "auto", "avx2", False),
+        ("cpu", "float32", "avx512_bf16", False),
+        ("cpu", "bfloat16", "avx2", True),
+        ("cuda", "float32", "avx512_bf16", False),
+        ("cuda", "auto", "avx2", True),
+    ],
+)
+def test_a_head_trains_in_bf16_beside_a_half_target_or_on_a_cpu_built_for_it(
+    device, dtype, instructions, mixed, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False, instructions: True})
+    assert mixes_precision(dtype, torch.device(device)) is mixed
