@@ -13,10 +13,10 @@ heads:
   dspark: {base: dspark_smollm135m.yaml}
 
 data:
-  chats: 2048
+  chats: 1536
 
 train:
-  epochs: 1
+  epochs: 2
 
 validation:
   prompts: 48
