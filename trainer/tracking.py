@@ -38,7 +38,7 @@ def wandb_run(lineup: Lineup, folder: Path) -> Iterator[WandbLogger]:
         run = wandb.init(
             project=lineup.shared.wandb.project,
             name=lineup.shared.wandb.name or folder.resolve().name,
-            dir=folder,
+            dir=folder.resolve(),  # W&B's service may have been started in another folder
             mode=mode,
             config=lineup.as_dict(),
             # Capturing the console would take the terminal from the progress bars.
