@@ -1,8 +1,8 @@
 """First weights with which an EAGLE-3 layer copies from its context.
 
 Replies repeat names and phrases. To draft those, attention must find an earlier place of the newest token, and
-pass on the token that followed it: an induction head (Olsson et al., 2022). Training stumbles on one only after
-millions of tokens. But a row that reads tap 0 holds both tokens, so the circuit can be written down.
+pass on the token that followed it: an induction head (Olsson et al., 2022). A short run is unlikely to
+find one. But a row that reads tap 0 holds both tokens, so the circuit can be written down.
 """
 
 import torch

@@ -1,5 +1,5 @@
 # EAGLE-1, which with this dynamic tree is EAGLE-2.
-# The paper adds `loss.features`, which accepts less in so short a run.
+# The paper adds `loss.features`, which has not helped in our short runs.
 base: base/smollm135m.yaml
 
 head:

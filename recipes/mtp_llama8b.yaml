@@ -18,5 +18,5 @@ loss:
 train:
   epochs: 3
   depth: 3
-  # FastMTP's 5e-5 is for a module that is already trained. This is EAGLE-3's rate here.
+  # FastMTP's 5e-5 is for a module that is already trained. This is our EAGLE-3 rate, for Muon.
   lr: 5e-4
