@@ -101,8 +101,8 @@ def first_difference(target: Target, prompt: list[int], expected: list[int], fou
     index = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
     if index is None:
         return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
-    features = target.read(torch.tensor([prompt + expected[:index]], device=target.device))
-    logits = target.logits(features[target.num_layers][:, -1])[0]
+    text, last = torch.tensor(prompt + expected[:index], device=target.device), target.num_layers
+    logits = target.logits(target.read(text, [len(text)], [last])[last][-1])
     return {"token": index + 1, "logit_gap": (logits[expected[index]] - logits[found[index]]).item()}
 
 

@@ -1,10 +1,9 @@
 """An unmodified transformers model whose attention is handed in with each forward pass."""
 
 import hashlib
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,11 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from decode.cache import CachedAttention, KvCacheConfig, PagedCache
 from decode.source import ModelSource
 from heads.base import KVShape, Projection
-from spec_kernels import Layout
 from spec_kernels.linear import pack_linear
+from spec_kernels.packed_attention import Spans, packed_attention
 
 ATTENTION = "headstart"
 
@@ -53,6 +51,10 @@ class _Probe:
         self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
         self.windows.add(window)
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
+class _FarEnough(Exception):
+    """Ends a pass at its deepest tap."""
 
 
 class Unsupported(Exception):
@@ -107,16 +109,20 @@ class Target:
         positions: Tensor,  # [B, T]
         attend: Callable[..., Tensor],  # a head's `Attend`, which also takes a window and a soft cap
         taps: Iterable[int] = (),
+        to_the_end: bool = True,
     ) -> dict[int, Tensor]:  # each [B, T, D]
-        """The features at `taps`, and always the final state, under the key `num_layers`."""
+        """The features at `taps`, and the final state under the key `num_layers` if the pass gets there."""
         features: dict[int, Tensor] = {}
+        wanted = {*taps, self.num_layers} if to_the_end else set(taps)
 
         def keep_input(tap: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
             features[tap] = args[0] if args else kwargs["hidden_states"]
+            if tap == max(wanted):
+                raise _FarEnough
 
-        with ExitStack() as stack:
+        with ExitStack() as stack, suppress(_FarEnough):
             stack.callback(_attend.reset, _attend.set(attend))
-            for tap in set(taps) - {self.num_layers}:
+            for tap in wanted - {self.num_layers}:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
             # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
@@ -128,16 +134,15 @@ class Target:
             ).last_hidden_state
         return features
 
-    def read(self, tokens: Tensor, taps: Iterable[int] = ()) -> dict[int, Tensor]:
-        """The features of whole texts [B, T], from the same pass that the engine makes over a prompt."""
-        (batch, length), page_size = tokens.shape, KvCacheConfig.tokens_per_block
-        pages = batch * -(-length // page_size)
-        # Nothing is decoded afterwards, so all layers take turns in the same pages.
-        cache = PagedCache([replace(self.kv_shape, layers=1)], pages, page_size, self.lm_head.weight)
-        page_table = tokens.new_tensor(cache.take(pages)).view(batch, -1)
-        positions = torch.arange(length, device=tokens.device).expand(batch, -1)
-        layout = Layout(page_table, page_size, tokens.new_zeros(batch), positions)
-        return self.forward(tokens, positions, lambda *args: CachedAttention(cache.stores[0], layout)(*args), taps)
+    def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
+        """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
+        spans = Spans.causal(lengths, tokens.device)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
+            return packed_attention(q[0], k[0], v[0], spans, scale, None, window, softcap)[None]
+
+        features = self.forward(tokens[None], spans.positions[None], attend, taps, to_the_end=False)
+        return {tap: states[0] for tap, states in features.items()}
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self._rescale(self.lm_head(final_states))

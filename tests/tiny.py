@@ -68,6 +68,12 @@ def load(folder, dtype="float64"):
     return load_target(ModelSource(folder, dtype))
 
 
+def read(target, tokens, taps=()):
+    """The features of one text [1, T], with its final states."""
+    features = target.read(tokens[0], [tokens.shape[1]], {*taps, target.num_layers})
+    return {tap: states[None] for tap, states in features.items()}
+
+
 def head_config(kind="eagle3", **options):
     defaults = {"draft_vocab_size": 200} | ({"taps": TAPS} if kind == "eagle3" else {})
     return HEADS[kind][0](**defaults | options)

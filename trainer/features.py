@@ -41,9 +41,10 @@ class FeatureSource:
         if missing := [i for i in range(len(batch.keys)) if i not in rows]:
             # The target computes as it will in decoding, whatever precision the head trains in.
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                tokens = torch.stack([batch.tokens[i, :-1] for i in missing])
-                read = self.target.read(tokens, self.taps)
-                computed = torch.stack([read[tap].to(self.dtype) for tap in self.taps], dim=2)
+                texts = [batch.tokens[i, : batch.lengths[i] - 1] for i in missing]
+                lengths = list(map(len, texts))
+                read = self.target.read(torch.cat(texts), lengths, self.taps)
+                computed = torch.stack([read[tap].to(self.dtype) for tap in self.taps], dim=1).split(lengths)
             for i, features in zip(missing, computed, strict=True):
                 rows[i] = features[: batch.lengths[i] - 1]
                 self.offer(batch.keys[i], rows[i])

@@ -1,5 +1,7 @@
 """A model either decodes exactly as it does in transformers, or is refused by name."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
@@ -44,6 +46,10 @@ def test_family_decodes_as_generate_does(family, tmp_path):
     drafted = tiny.decode(target, MergedDrafter([head, tiny.Oracle(plain, decoys=True)]), prompts, params)
     assert [r.tokens for r in plain] == [r.tokens for r in drafted] == stock_generate(target, prompts, 14)
 
+    texts, stock = [torch.tensor(r.tokens) for r in plain], target.source.load_model(attn_implementation="eager")
+    packed = target.logits(target.read(torch.cat(texts), list(map(len, texts)), [2])[2])
+    torch.testing.assert_close(packed, torch.cat([stock(text[None]).logits[0] for text in texts]), atol=1e-4, rtol=0)
+
 
 @pytest.mark.parametrize("family", REFUSED)
 def test_family_is_refused_by_name(family, tmp_path):
@@ -72,6 +78,17 @@ def test_taps_are_the_hidden_states_of_transformers(llama):
     for index, module in enumerate([model.model.embed_tokens, *model.model.layers[:-1], model.model.norm]):
         module.register_forward_hook(lambda module, args, out, index=index: outputs.update({index: out}))
     hidden_states = model(tokens, output_hidden_states=True).hidden_states
-    features = llama.read(tokens, range(7))
+    features = tiny.read(llama, tokens, range(7))
     torch.testing.assert_close(features, outputs)
     torch.testing.assert_close(features, dict(enumerate(hidden_states)))
+
+
+def test_reading_runs_no_layer_past_the_deepest_tap(llama):
+    tokens, ran = torch.tensor(tiny.PROMPTS[2]), []
+    expected = tiny.read(llama, tokens[None], [1, 3])
+    with ExitStack() as hooks:
+        for index, layer in enumerate(llama.model.model.layers):
+            hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: ran.append(index)))
+        features = llama.read(tokens, [len(tokens)], [1, 3])
+    assert ran == [0, 1, 2]
+    torch.testing.assert_close(features, {tap: expected[tap][0] for tap in (1, 3)})

@@ -82,7 +82,7 @@ def overfitted(case, target, tmp_path_factory):
 def trained_logits(head, target, text, path):
     """What the training driver gives the children of `path`, drafted after `text`; and the readout behind it."""
     tokens = torch.tensor([[*text, *path]])
-    features, anchor = target.read(tokens[:, :-1], head.taps), torch.tensor([[len(text) - 2]])
+    features, anchor = tiny.read(target, tokens[:, :-1], head.taps), torch.tensor([[len(text) - 2]])
     readout = unroll(head, features, tokens, target.embed(tokens), anchor, len(path) + 1)[-1][0, 0]
     return head.logits(readout, len(path) + 1, target.output_for(head.token_ids, packed=False)), readout
 
@@ -162,7 +162,7 @@ def test_no_label_leaks(target, new_head):
 
     def readouts(token):
         tokens = torch.arange(20, 38).index_fill(0, torch.tensor(changed), token)[None]
-        features = target.read(tokens[:, :-1], head.taps)
+        features = tiny.read(target, tokens[:, :-1], head.taps)
         return torch.cat(unroll(head, features, tokens, target.embed(tokens), anchors[None], DEPTH))
 
     # Experts that share a product with other rows round differently.

@@ -22,7 +22,7 @@ def target(tmp_path_factory):
 def first_drafts(target, tokens, **options):
     """The logits for each token from the third on, and the target's for the token before it."""
     head = tiny.head(target, scramble=False, draft_vocab_size=None, **options).double()
-    features = target.read(tokens[None, :-1], sorted({*head.taps, target.num_layers}))
+    features = tiny.read(target, tokens[None, :-1], sorted({*head.taps, target.num_layers}))
     anchors = torch.arange(len(tokens) - 2)[None]
     readouts = unroll(head, features, tokens[None], target.embed(tokens[None]), anchors, 1)[0][0]
     return head.logits(readouts, 1, target.logits), target.logits(features[target.num_layers][0, :-1])

@@ -29,7 +29,7 @@ def released(folder):
 @torch.no_grad()
 def test_it_gives_the_states_that_transformers_gives(folder):
     target, tokens = tiny.load(folder, "float32"), torch.tensor([tiny.PROMPTS[2]])
-    features, rows = target.read(tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
+    features, rows = tiny.read(target, tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
     (found,) = unroll(released(folder), features, tokens, target.embed(tokens), rows, 1)
 
     model = target.source.load_model()

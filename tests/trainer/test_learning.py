@@ -53,7 +53,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     on_logits, on_readouts = [], []
     for (tokens, supervised), start in starts[1 % stride :: stride]:
         tokens = tokens[None].long()
-        features = llama.read(tokens[:, :-1], head.taps)
+        features = tiny.read(llama, tokens[:, :-1], head.taps)
         readouts = unroll(head, features, tokens, llama.embed(tokens), torch.tensor([[start - 2]]), 3)
         for step, readout in enumerate(torch.cat(readouts)[:, 0]):
             if (at := start + step) == len(supervised) or not supervised[at]:
