@@ -41,9 +41,16 @@ def check_prompt(prompt: Sequence[int], room: int, vocab_size: int) -> None:
 
 
 class ModelSource:
-    def __init__(self, name: str | Path, dtype: str = "auto") -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        dtype: str = "auto",
+        adapter: str | None = None,
+        devices: Sequence[torch.device] | None = None,
+    ) -> None:
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
-        self.name, self.device = str(name), default_device()
+        self.name, self.adapter, self.devices = str(name), adapter, list(devices or [default_device()])
+        self.device = self.devices[0]
         with self._explained():
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
