@@ -85,7 +85,8 @@ def bench(
     summary = partial(_summary, plain=plain, questions=questions)
     return {
         "model": source.name,
-        "device": str(target.device),
+        "adapter": source.adapter,
+        "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
         "dtype": str(target.dtype).removeprefix("torch."),
         "questions": len(questions),
         "max_tokens": params.max_tokens,
@@ -155,7 +156,7 @@ def _transformers(source: ModelSource, target: Target) -> Generate:
     model = source.load_model()
 
     def generate(prompt: list[int], params: SamplingParams) -> tuple[list[int], Acceptance]:
-        ids = torch.tensor([prompt], device=model.device)
+        ids = torch.tensor([prompt], device=target.device)
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

@@ -1,7 +1,9 @@
 """The paged KV cache. One table of pages serves the target's layers and the heads'."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import psutil
 import torch
@@ -13,6 +15,9 @@ from spec_kernels import Layout, move_kv, tree_attention
 
 # No request owns this page. It pads page tables, and takes what padding rows write.
 SPARE_PAGE = 0
+
+# A model's keys and values, and the device of each of its layers.
+PlacedShape = tuple[KVShape, Sequence[torch.device]]
 
 
 @dataclass
@@ -30,29 +35,50 @@ class KvCacheConfig:
             f"free_gpu_memory_fraction is {self.free_gpu_memory_fraction}. Set it below 1: a step needs room.",
         )
 
-    def pages(self, token_bytes: int, most_pages: int, device: torch.device) -> int:
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-            free = torch.cuda.mem_get_info(device)[0]
-        else:
-            free = psutil.virtual_memory().available
-        tokens = int(free * self.free_gpu_memory_fraction) // max(token_bytes, 1)
-        return min(most_pages, min(tokens, self.max_tokens or tokens) // self.tokens_per_block)
+    def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, most_pages: int) -> int:
+        """A page has a part on every device, so the tightest one decides."""
+        token_bytes: Counter[torch.device] = Counter()
+        for shape, devices in shapes:
+            for device in devices:
+                token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
+        limits = [int(free_bytes(d) * self.free_gpu_memory_fraction) // size for d, size in token_bytes.items()]
+        limits += [self.max_tokens] if self.max_tokens else []
+        return min([most_pages, *(tokens // self.tokens_per_block for tokens in limits)])
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 class KVStore:
-    """The keys and values of one model, each [L, pages, page_size, Hkv, E]."""
+    """The keys and values of one model: for each run of layers on one device, two of [L, pages, page_size, Hkv, E]."""
 
-    def __init__(self, shape: KVShape, pages: int, page_size: int, like: Tensor) -> None:
-        size = (shape.layers, pages, page_size, shape.heads)
-        self.keys = like.new_empty(*size, shape.key_width)
-        self.values = like.new_empty(*size, shape.value_width)
+    def __init__(self, placed: PlacedShape, pages: int, page_size: int, dtype: torch.dtype) -> None:
+        shape, devices = placed
+        self.runs: list[tuple[Tensor, Tensor]] = []
+        for device, layers in groupby(devices):
+            size = (len(list(layers)), pages, page_size, shape.heads)
+            keys = torch.empty(*size, shape.key_width, dtype=dtype, device=device)
+            self.runs.append((keys, keys.new_empty(*size, shape.value_width)))
         # Views made once: a step would otherwise spend a hundred small operations on them.
-        self.layers = [(k, v, k.flatten(0, 1), v.flatten(0, 1)) for k, v in zip(self.keys, self.values, strict=True)]
+        self.layers = [
+            (k.device, k, v, k.flatten(0, 1), v.flatten(0, 1)) for run in self.runs for k, v in zip(*run, strict=True)
+        ]
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
-        for cache in (self.keys, self.values):
-            move_kv(cache, page_table, context, starts, offsets)
+        for keys, values in self.runs:
+            where = [indices.to(keys.device) for indices in (page_table, context, starts, offsets)]
+            move_kv(keys, *where)
+            move_kv(values, *where)
+
+    def clear(self, pages: list[int]) -> None:
+        for keys, values in self.runs:
+            index = torch.tensor(pages, device=keys.device)
+            keys.index_fill_(1, index, 0)
+            values.index_fill_(1, index, 0)
 
 
 class CachedAttention:
@@ -60,6 +86,7 @@ class CachedAttention:
 
     def __init__(self, store: KVStore, layout: Layout) -> None:
         self.layers, self.layout = iter(store.layers), layout
+        self.device = layout.context.device
 
     def __call__(
         self,
@@ -74,17 +101,19 @@ class CachedAttention:
         return tree_attention(queries, *self.pages, self.layout, scale, window, softcap)
 
     def store(self, keys: Tensor, values: Tensor) -> None:
-        key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        device, key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        if device != self.device:  # layers lie in order, so this is once for each device
+            self.device, self.layout = device, self.layout.to(device)
         self.pages = key_pages, value_pages
         key_slots.index_copy_(0, self.layout.slots, keys.transpose(1, 2).flatten(0, 1))
         value_slots.index_copy_(0, self.layout.slots, values.transpose(1, 2).flatten(0, 1))
 
 
 class PagedCache:
-    def __init__(self, shapes: Sequence[KVShape], pages: int, page_size: int, like: Tensor) -> None:
-        """One store for each shape, with the dtype and device of `like`."""
+    def __init__(self, shapes: Sequence[PlacedShape], pages: int, page_size: int, dtype: torch.dtype) -> None:
+        """One store for each shape."""
         self.capacity, self.page_size = pages, page_size
-        self.stores = [KVStore(shape, pages + 1, page_size, like) for shape in shapes]
+        self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
         self.free_pages = list(range(pages, SPARE_PAGE, -1))
         self._clear([SPARE_PAGE])
 
@@ -101,7 +130,5 @@ class PagedCache:
 
     def _clear(self, pages: list[int]) -> None:
         # The twin reads whole pages and gives unused entries a weight of 0, which a stray NaN would survive.
-        index = torch.tensor(pages, device=self.stores[0].keys.device)
         for store in self.stores:
-            store.keys.index_fill_(1, index, 0)
-            store.values.index_fill_(1, index, 0)
+            store.clear(pages)

@@ -13,7 +13,7 @@ from decode.engine import Engine
 from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.request import SamplingParams
 from decode.selfcheck import load_target
-from decode.source import DTYPES, ModelSource, check_prompt
+from decode.source import DTYPES, ModelSource, check_prompt, first_gpus
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
 
@@ -24,6 +24,8 @@ def build_parser() -> ArgumentParser:
     shared = ArgumentParser(add_help=False)
     add = shared.add_argument
     add("--model", required=True, help="the target: a Hub name or a folder")
+    add("--adapter", help="a LoRA adapter for the target: a Hub name or a folder")
+    add("--gpus", type=int, default=1, help="spread the target's layers over this many GPUs (default: %(default)s)")
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
     add("--max-tokens", type=int, default=256, help="the most tokens in a reply (default: %(default)s)")
     add("--temperature", type=float, help="sample at this temperature (default: greedy)")
@@ -58,7 +60,7 @@ def build_parser() -> ArgumentParser:
 
 
 def run_generate(args: Namespace) -> None:
-    params, source = _params(args), ModelSource(args.model, args.dtype)
+    params, source = _params(args), _source(args)
     if args.raw:
         prompt = source.tokenizer.encode(args.prompt)
     else:
@@ -91,7 +93,7 @@ def run_bench(args: Namespace) -> None:
     )
     if args.json:
         check_writable(args.json)
-    source = ModelSource(args.model, args.dtype)
+    source = _source(args)
     drafters = {name: _drafter(name, args, source) for name in args.drafter}
     room = bench.context_needed(source, questions, params)
     report = bench.bench(load_target(source), drafters, questions, params, room, args.transformers)
@@ -102,6 +104,10 @@ def run_bench(args: Namespace) -> None:
     out.print(bench.table(report))
     if args.json:
         write_json(args.json, report)
+
+
+def _source(args: Namespace) -> ModelSource:
+    return ModelSource(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"))
 
 
 def _params(args: Namespace) -> SamplingParams:

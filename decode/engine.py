@@ -28,14 +28,15 @@ class Engine:
         kv_shape: KVShape | None = None,  # of the target's share of the cache, for a replay that needs none
     ) -> None:
         self.target, self.drafter = target, drafter or Drafter()
-        config, weight = cache_config or KvCacheConfig(), target.lm_head.weight
+        config, own = cache_config or KvCacheConfig(), kv_shape or target.kv_shape
         room = min(max_seq_len or target.max_positions, target.max_positions)
 
         self.drafter.prepare(target, max_batch_size)
-        shapes, page_size = [kv_shape or target.kv_shape, *self.drafter.kv_shapes], config.tokens_per_block
-        token_bytes = sum(shape.elements_per_token for shape in shapes) * weight.element_size()
+        shapes = [(own, target.kv_devices[: own.layers])]
+        shapes += [(shape, [target.device] * shape.layers) for shape in self.drafter.kv_shapes]
+        page_size = config.tokens_per_block
         most_pages = max_batch_size * -(-(room + self.drafter.scratch) // page_size)
-        self.cache = PagedCache(shapes, config.pages(token_bytes, most_pages, target.device), page_size, weight)
+        self.cache = PagedCache(shapes, config.pages(shapes, target.dtype, most_pages), page_size, target.dtype)
         self.store, *drafter_stores = self.cache.stores
         self.drafter.attach(drafter_stores)
 

@@ -15,7 +15,7 @@ from decode.drafters.configs import DecodingConfig, build_drafter
 from decode.engine import Engine
 from decode.request import Request, SamplingParams
 from decode.selfcheck import load_target
-from decode.source import ModelSource
+from decode.source import ModelSource, first_gpus
 from heads.errors import require
 
 Prompt = str | list[int]
@@ -51,10 +51,13 @@ class LLM:
         dtype: str = "auto",
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
+        pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread
+        adapter: str | Path | None = None,  # a LoRA adapter's folder or Hub name
     ) -> None:
         """Several speculative configs draft together, into one tree."""
         require(max_batch_size > 0, f"max_batch_size is {max_batch_size}. Set it above 0.")
-        source = ModelSource(model, dtype)
+        devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
+        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",

@@ -3,6 +3,8 @@
 Some families ignore a custom attention function, or mix tokens outside it, without any error.
 """
 
+import logging
+
 import torch
 from torch import Tensor
 
@@ -21,26 +23,33 @@ CONTEXT, BRANCH, PAGE_SIZE = 6, 3, 16
 
 @torch.no_grad()
 def load_target(source: ModelSource) -> Target:
-    _check_kernels(source.device)
+    for device in source.devices:
+        _check_kernels(device)
     # Eager attention is the reference: SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
-    ids = torch.tensor(source.tokenizer.encode(TEXT)[: CONTEXT + 1 + 2 * BRANCH], device=model.device)
+    ids = torch.tensor(source.tokenizer.encode(TEXT)[: CONTEXT + 1 + 2 * BRANCH], device=source.device)
     trunk, *branches = ids.split([CONTEXT + 1, BRANCH, BRANCH])
     try:
         if getattr(model, "_is_stateful", False):
             raise Unsupported("it has a recurrent state, which cannot be rewound")
         paths = torch.stack([torch.cat([trunk, branch]) for branch in branches])
-        expected = model(input_ids=paths, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
-        target = Target(source, model)
-        speed_up(model)
-        _compare(_branch_logits(target, ids), expected)
-    except torch.OutOfMemoryError:
+        with source.must_fit():
+            expected = model(input_ids=paths, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
+            target = Target(source, model)
+            speed_up(model)
+            _compare(_branch_logits(target, ids), expected, quantised=bool(source.quantization))
+    except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code
+        advice = "a model whose layers all use transformers' attention interface, such as Llama or Qwen3"
         raise InputError(
             f"{source.name} ({type(model).__name__}) cannot be decoded here: {first_line(error).rstrip('.')}. "
-            "Choose a model whose layers all use transformers' attention interface, such as Llama or Qwen3."
+            f"Choose {f'another quantisation, or {advice}' if source.quantization else advice}."
         ) from error
+    if target.dtype != source.dtype:
+        logging.getLogger(__name__).warning(
+            f"{source.name} runs in {target.dtype}, not in {source.dtype}: its quantisation decides that."
+        )
     return target
 
 
@@ -58,7 +67,7 @@ def _check_kernels(device: torch.device) -> None:
 
 def _branch_logits(target: Target, ids: Tensor) -> Tensor:
     """Caches the context, then scores two branches under one root in a single pass."""
-    cache = PagedCache([target.kv_shape], 1, PAGE_SIZE, target.lm_head.weight)
+    cache = PagedCache([(target.kv_shape, target.kv_devices)], 1, PAGE_SIZE, target.dtype)
     page_table = ids.new_tensor([cache.take(1)])
 
     def run(tokens: Tensor, context: int, depths: Tensor, ancestors: Tensor | None) -> Tensor:
@@ -72,9 +81,10 @@ def _branch_logits(target: Target, ids: Tensor) -> Tensor:
     return target.logits(run(tree.tokens, CONTEXT, depths, tree.ancestors))[0, 1:]
 
 
-def _compare(found: Tensor, expected: Tensor) -> None:
+def _compare(found: Tensor, expected: Tensor, quantised: bool) -> None:
     # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
-    tolerance = 0.15 if found.element_size() == 2 else 1e-3
+    # So does a backend that rounds activations, in any dtype.
+    tolerance = 0.15 if quantised or found.element_size() == 2 else 1e-3
     error = ((found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)).mean().item()
     if not error <= tolerance:
         raise Unsupported(f"its logits in a tree differ from its own by {error:.1%} of their spread")

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,12 @@ from huggingface_hub.errors import GatedRepoError
 from jinja2 import TemplateError
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.quantizers import AutoHfQuantizer
 
+from decode.adapter import CONFIG as ADAPTER_CONFIG
+from decode.adapter import Adapter
+from decode.checkpoint import find_file, hash_json, hash_weights, weight_files
+from decode.spread import device_map
 from heads import TargetSpec
 from heads.errors import InputError, first_line, require
 
@@ -28,6 +34,18 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def first_gpus(count: int, option: str) -> list[torch.device]:
+    """The devices for a target that `option` spreads over `count` GPUs. One may also be the CPU."""
+    require(count > 0, f"{option} is {count}. Set it above 0.")
+    found = torch.cuda.device_count()
+    require(
+        count <= max(found, 1),
+        f"{option} is {count}, and this machine shows {found} GPU{'s' * (found != 1)}. "
+        f"Set it to {max(found, 1)}, or check CUDA_VISIBLE_DEVICES.",
+    )
+    return [default_device()] if count == 1 else [torch.device("cuda", index) for index in range(count)]
+
+
 def check_prompt(prompt: Sequence[int], room: int, vocab_size: int) -> None:
     require(prompt, "The prompt is empty. Give at least one token.")
     require(
@@ -40,6 +58,24 @@ def check_prompt(prompt: Sequence[int], room: int, vocab_size: int) -> None:
     )
 
 
+def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | None]:
+    if not find_file(name, ADAPTER_CONFIG):
+        return name, None if adapter is None else Adapter(str(adapter))
+    require(adapter is None, f"{name} is an adapter, and so is {adapter}. Name the base model and one of them.")
+    lora = Adapter(name)
+    base = name if (Path(name) / "config.json").exists() else lora.base
+    if not base or not find_file(base, "config.json"):
+        raise InputError(
+            f"{name} is an adapter, and there is no model at the base that it names ({base or 'none'}). "
+            "Name the base as the model and this as the adapter; for a gated base, run `hf auth login`."
+        )
+    require(
+        base == name or not find_file(base, ADAPTER_CONFIG),
+        f"{name} is an adapter of {base}, which is an adapter too. Merge that one first, and name it as the model.",
+    )
+    return base, lora
+
+
 class ModelSource:
     def __init__(
         self,
@@ -48,26 +84,62 @@ class ModelSource:
         adapter: str | None = None,
         devices: Sequence[torch.device] | None = None,
     ) -> None:
+        """`name` may itself be an adapter. The first of `devices` is home: it holds all but the others' layers."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
-        self.name, self.adapter, self.devices = str(name), adapter, list(devices or [default_device()])
+        self.devices = [default_device()] if devices is None else list(devices)
+        require(self.devices, "devices is empty. Give at least one, or None for the default.")
         self.device = self.devices[0]
+        self.name, self._lora = _base_and_adapter(str(name), adapter)
+        self.adapter = self._lora.name if self._lora else None
+        # A fine-tune may have come with its own chat template or end of turn.
+        words = self.adapter if self.adapter and find_file(self.adapter, "tokenizer.json") else self.name
         with self._explained():
-            config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            self._whole_config = config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(words, trust_remote_code=False)
         require(
             type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
-            f"{name} is a {config.model_type} model, not a causal language model. Choose a decoder-only one.",
+            f"{self.name} is a {config.model_type} model, not a causal language model. Choose a decoder-only one.",
         )
         self.config: Any = config.get_text_config()
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
+        self.quantization = self._read_quantization()
+        self._device_map: torch.device | dict[str, torch.device] = self.device
+        if len(self.devices) > 1:
+            self._device_map = device_map(self._skeleton(), self.config.num_hidden_layers, self.devices)
+        if self._lora:
+            self._lora.check(self._skeleton(), self.name)
 
     def load_model(self, **options: Any) -> Any:
-        """The stock transformers model."""
-        with self._explained():
-            model: Any = AutoModelForCausalLM.from_pretrained(
-                self.name, dtype=self.dtype, device_map=self.device, trust_remote_code=False, **options
-            )
+        """The stock transformers model, with the adapter."""
+        with self.must_fit():
+            with self._explained(), self._backend_explained():
+                model: Any = AutoModelForCausalLM.from_pretrained(
+                    self.name, dtype=self.dtype, device_map=self._device_map, trust_remote_code=False, **options
+                )
+            # transformers has already attached an adapter that lies in the model's own folder.
+            if self._lora and self.adapter != self.name:
+                # Merged into quantised weights, the adapter would be rounded with them.
+                model = self._lora.apply(model, self.name, merge=not self.quantization)
         return model.eval().requires_grad_(False)
+
+    @contextmanager
+    def must_fit(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"{self.name} does not fit in the free memory of {', '.join(map(str, self.devices))}. "
+                "Spread it over more GPUs with --gpus, pipeline_parallel_size or the recipe key target.gpus, "
+                "or name a quantised checkpoint."
+            ) from error
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """Changes with a fine-tune, an adapter or quantisation, but not with `dtype` or `devices`."""
+        parts = [hash_weights(weight_files(self.name), sample=True), self.quantization]
+        if self._lora:
+            parts += [hash_weights([self._lora.weights], sample=False), self._lora.settings]
+        return hash_json(parts)
 
     @cached_property
     def max_positions(self) -> int:
@@ -121,6 +193,24 @@ class ModelSource:
         untemplated = self.tokenizer.chat_template is None
         return self.tokenizer.encode(self.chat_text(messages), add_special_tokens=untemplated)
 
+    def _skeleton(self) -> Any:
+        """The model's modules and shapes, without weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(deepcopy(self._whole_config), trust_remote_code=False)
+
+    def _read_quantization(self) -> dict[str, Any] | None:
+        configs = (self._whole_config, self.config)
+        found = next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
+        with self._explained():
+            known = found is None or AutoHfQuantizer.supports_quant_method(found)
+        # transformers would go on, and read the integers as weights or leave the layers random.
+        require(
+            known,
+            f"{self.name} is quantised with {(found or {}).get('quant_method')}, which transformers cannot load. "
+            "Upgrade transformers, or choose another checkpoint.",
+        )
+        return found
+
     def _auto_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":
             return torch.float32
@@ -128,9 +218,24 @@ class ModelSource:
         return torch.bfloat16 if has_bf16 and self.config.dtype != torch.float16 else torch.float16
 
     @contextmanager
+    def _backend_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ImportError, RuntimeError) as error:
+            if not self.quantization or isinstance(error, torch.OutOfMemoryError):
+                raise
+            advice = "Install that package" if isinstance(error, ImportError) else "Choose another checkpoint or device"
+            raise InputError(
+                f"{self.name} is quantised with {self.quantization.get('quant_method', 'bitsandbytes')}, "
+                f"which cannot run here: {first_line(error).rstrip('.')}. {advice}."
+            ) from error
+
+    @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except InputError:
+            raise
         except (OSError, ValueError, SafetensorError) as error:
             if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
                 advice = f"is gated. Ask for access at https://huggingface.co/{self.name}, then run"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.pytorch_utils import Conv1D
 
 from spec_kernels.linear import pack_linear
@@ -37,22 +38,37 @@ class SharedProduct:
 def speed_up(model: nn.Module) -> None:
     """Call it last: the packed copies do not follow later changes of weights, dtype or device."""
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    module: Any
     for module in model.modules():
         for names in MERGED:
             siblings: list[Any] = [getattr(module, name, None) for name in names]
             if _can_merge(siblings):
                 shared = SharedProduct(siblings)
                 forwards.update({linear: partial(shared.part, i) for i, linear in enumerate(siblings)})
-        if type(module) is nn.Linear and module not in forwards:
+        if is_plain(module) and module not in forwards:
             forwards[module] = pack_linear(module.weight, module.bias)
-        elif type(module) is Conv1D:
+        elif is_plain(module, Conv1D):
             forwards[module] = pack_linear(module.weight.T, module.bias)
     for module, forward in forwards.items():
-        module.forward = forward
+        setattr(module, _forward_name(module), forward)
+        module.sped_up = True
+
+
+def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
+    """Whether a module just multiplies by its `weight`. Quantisers change its class, its weight or its `forward`."""
+    weight = getattr(module, "weight", None)
+    if type(module) is not kind or weight is None or is_traceable_wrapper_subclass(weight):
+        return False
+    stock = getattr(getattr(module, _forward_name(module)), "__func__", None) is kind.forward
+    return weight.is_floating_point() and weight.element_size() > 1 and (stock or hasattr(module, "sped_up"))
+
+
+def _forward_name(module: nn.Module) -> str:
+    """A hook of accelerate's takes the place of `forward`, and has to stay: it fetches inputs from other devices."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
 
 
 def _can_merge(siblings: list[Any]) -> bool:
     return (
-        all(type(sibling) is nn.Linear for sibling in siblings)
-        and len({(sibling.in_features, sibling.bias is None) for sibling in siblings}) == 1
+        all(map(is_plain, siblings)) and len({(sibling.in_features, sibling.bias is None) for sibling in siblings}) == 1
     )

@@ -1,6 +1,5 @@
 """An unmodified transformers model whose attention is handed in with each forward pass."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from decode.source import ModelSource
+from decode.spread import drop_inner_hooks, find_decoder
+from decode.swaps import is_plain
 from heads.base import KVShape, Projection
 from spec_kernels.linear import pack_linear
 from spec_kernels.packed_attention import Spans, packed_attention
@@ -44,11 +45,13 @@ class _Probe:
 
     def __init__(self) -> None:
         self.shapes: list[tuple[int, int, int]] = []
+        self.devices: list[torch.device] = []
         self.windows: set[int | None] = set()
         self.mask_windows: set[int] = set()
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
         self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
+        self.devices.append(k.device)
         self.windows.add(window)
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
@@ -61,15 +64,6 @@ class Unsupported(Exception):
     """Why a model cannot be decoded as a tree."""
 
 
-def _find_decoder(model: Any, num_layers: int) -> tuple[nn.Module, nn.ModuleList]:
-    """The stack of layers, and the module around it, which maps tokens to final states."""
-    for module in model.get_decoder().modules():
-        for child in module.children():
-            if isinstance(child, nn.ModuleList) and len(child) == num_layers:
-                return module, child
-    raise Unsupported(f"it has no stack of {num_layers} layers")
-
-
 class Target:
     """Built by `decode.selfcheck.load_target`, which proves it against the model's own forward pass."""
 
@@ -77,30 +71,33 @@ class Target:
         self.source, self.model = source, model
         self.num_layers: int = source.config.num_hidden_layers
         self.embed: nn.Module = model.get_input_embeddings()
-        self.lm_head: nn.Linear = model.get_output_embeddings()
+        self.lm_head: nn.Linear = model.get_output_embeddings()  # or a quantised stand-in: see `output_matrix`
+        self.vocab_size: int = source.config.vocab_size
+        self.device = next(self.embed.parameters()).device  # home: tokens come from it, and features return to it
         stops = [model.generation_config.eos_token_id, source.tokenizer.eos_token_id]
         self.eos_ids = {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
-        self._body, self._layers = _find_decoder(model, self.num_layers)
+        if not (decoder := find_decoder(model, self.num_layers)):
+            raise Unsupported(f"it has no stack of {self.num_layers} layers")
+        self._body, self._layers = decoder
+        if len(source.devices) > 1:
+            drop_inner_hooks(self._layers)
 
         model.set_attn_implementation(ATTENTION)
         self.max_positions = source.max_positions
         probe, zero = _Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
-        self.forward(zero, zero, probe)
+        self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
         if len(probe.shapes) < self.num_layers:
             raise Unsupported(f"only {len(probe.shapes)} of its {self.num_layers} layers use our attention")
         if len(set(probe.shapes)) > 1:
             raise Unsupported("its layers have keys of different shapes")
         self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
+        self.kv_devices = probe.devices  # of each layer
         # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
         self.max_positions = min([self.max_positions, *(probe.mask_windows - probe.windows)])
 
     @property
-    def device(self) -> torch.device:
-        return self.lm_head.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.lm_head.weight.dtype
+    def weights_hash(self) -> str:
+        return self.source.weights_hash
 
     @torch.no_grad()
     def forward(
@@ -132,16 +129,17 @@ class Target:
             features[self.num_layers] = self._body(
                 input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=False
             ).last_hidden_state
-        return features
+        # Only now, since a copy makes each of its two devices wait for the other.
+        return {tap: states.to(self.device) for tap, states in features.items()}
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
         """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
-        spans = Spans.causal(lengths, tokens.device)
+        spans = {device: Spans.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-            return packed_attention(q[0], k[0], v[0], spans, scale, None, window, softcap)[None]
+            return packed_attention(q[0], k[0], v[0], spans[q.device], scale, None, window, softcap)[None]
 
-        features = self.forward(tokens[None], spans.positions[None], attend, taps, to_the_end=False)
+        features = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
         return {tap: states[0] for tap, states in features.items()}
 
     def logits(self, final_states: Tensor) -> Tensor:
@@ -151,16 +149,16 @@ class Target:
     def output_matrix(self) -> Tensor:
         """[V, D], with the scale that some families apply after it."""
         scale, _ = self._logit_scale_and_cap
-        return self.lm_head.weight if scale == 1 else self.lm_head.weight * scale
+        weight, _ = self._output_weights
+        return weight if scale == 1 else weight * scale
 
     def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
         """`logits` for some ascending tokens. Packed weights are faster for a few rows, but pass no gradient."""
-        weight: Tensor = self.lm_head.weight
-        bias: Tensor | None = self.lm_head.bias
-        if len(token_ids) < len(weight):
-            weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
-        elif packed:
+        if packed and len(token_ids) == self.vocab_size:
             return self.logits
+        weight, bias = self._output_weights
+        if len(token_ids) != self.vocab_size:
+            weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         product = pack_linear(weight, bias) if packed else partial(F.linear, weight=weight, bias=bias)
         return lambda states: self._rescale(product(states.to(weight.dtype)))
@@ -179,7 +177,13 @@ class Target:
         return scale, settings.get("final_logit_softcapping")
 
     @cached_property
-    def weights_hash(self) -> str:
-        """Of a sample of the weights' signs, which a change of dtype keeps and a fine-tune does not."""
-        signs = torch.cat([weight.flatten()[:4096].signbit() for weight in self.model.parameters()])
-        return hashlib.sha256(signs.cpu().numpy().tobytes()).hexdigest()[:16]
+    def _output_weights(self) -> tuple[Tensor, Tensor | None]:
+        """Of a quantised or adapted layer, they are read off what it does to unit vectors, whatever its format."""
+        if is_plain(self.lm_head):
+            return self.lm_head.weight, self.lm_head.bias
+        # The first caller may be validating or training, and the result must serve both.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            units = torch.eye(self.lm_head.in_features, dtype=self.dtype, device=self.device)
+            bias = None if self.lm_head.bias is None else self.lm_head.bias.to(self.dtype)
+            columns = self.lm_head(units)
+            return (columns if bias is None else columns - bias).T.contiguous(), bias

@@ -100,7 +100,7 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
         for field in ("hidden_size", "num_layers")
         if getattr(trained, field) != getattr(target, field)
     ]
-    if trained.tokenizer_hash != target.tokenizer_hash or trained.vocab_size > target.vocab_size:
+    if trained.tokenizer_hash != target.tokenizer_hash:  # not the sizes, which padding changes
         differences.append("another vocabulary")
     require(
         not differences,

@@ -57,7 +57,9 @@ class ParallelFrontier:
         vectors, logits, markov = self.block[:, :, depth - 1], self.logits[depth - 1], self.head.markov
         if markov is None:
             return vectors, logits
-        readouts = self.head.readout(vectors.expand(*self.tokens.shape, -1), self.tokens)
+        # This target may pad the vocabulary further than the head's own did.
+        previous = self.tokens.clamp(max=markov.table.num_embeddings - 1)
+        readouts = self.head.readout(vectors.expand(*previous.shape, -1), previous)
         return readouts, logits + markov.output(readouts[:, :, vectors.shape[2] :])
 
     def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:

@@ -44,9 +44,10 @@ class HeadDrafter(Drafter):
         self.scratch = max(self.size, head.slots if isinstance(head, ParallelHead) else sum(self.growth.widths))
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        if self.trained_on not in (None, target.weights_hash):
+        if self.trained_on is not None and self.trained_on != target.weights_hash:
             logging.getLogger(__name__).warning(
-                f"This head was trained on {self.head.target.name}, with other weights than these. "
+                f"This head was trained on {self.head.target.name}, with other weights than these "
+                "(another fine-tune, adapter or quantisation). "
                 "The text will be right, but fewer drafts may be accepted; `fit` a head for this model."
             )
         self.head.to(target.device).eval().requires_grad_(False)
@@ -55,10 +56,11 @@ class HeadDrafter(Drafter):
             weight.data = weight.data.to(target.dtype)
         speed_up(self.head)
         self.growth.to(target.device)
-        self.embed, self.token_ids = target.embed, self.head.token_ids
+        # The head's own target may have padded the vocabulary further than this one.
+        self.embed, self.token_ids = target.embed, self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, packed=True)
         # For each request, the state from which its next draft begins.
-        self.states = target.lm_head.weight.new_zeros(max_batch_size, self.head.state_width)
+        self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
 
     def attach(self, stores: Sequence[KVStore]) -> None:
         (self.store,) = stores

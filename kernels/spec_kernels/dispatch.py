@@ -28,6 +28,10 @@ def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
         first: Any = args[0]
         # The kernels sum in fp32, which would defeat the purpose of a float64 run.
         if first.device.type in TRITON_DEVICES and first.dtype != torch.float64 and (run := kernel("triton")):
+            # Triton launches on the current device, wherever the tensors lie.
+            if first.is_cuda and first.device.index != torch.cuda.current_device():
+                with torch.cuda.device(first.device):
+                    return run(*args, **kwargs)
             return run(*args, **kwargs)
         if first.is_cpu and (run := kernel("c")) and (result := run(*args, **kwargs)) is not None:
             return result

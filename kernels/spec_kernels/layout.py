@@ -41,6 +41,12 @@ class Layout:
         offsets = torch.arange(end - self.positions.shape[1], end, device=self.context.device)
         return find_slots(self.page_table, self.page_size, self.context[:, None] + offsets).flatten()
 
+    def to(self, device: torch.device) -> "Layout":
+        """A copy, which builds its own masks there."""
+        ancestors = None if self.ancestors is None else self.ancestors.to(device)
+        page_table, context, positions = (x.to(device) for x in (self.page_table, self.context, self.positions))
+        return Layout(page_table, self.page_size, context, positions, ancestors)
+
     def bitmask(self, window: int | None) -> Tensor:
         """[B, N, ceil(M / 32)] int32: bit m says that a token sees speculative entry m."""
 

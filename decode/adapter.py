@@ -1,0 +1,89 @@
+"""A LoRA adapter in PEFT's format, on disk or on the Hub."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from decode.checkpoint import find_file
+from heads.errors import InputError, require
+
+CONFIG = "adapter_config.json"
+
+
+class Adapter:
+    def __init__(self, name: str) -> None:
+        path = find_file(name, CONFIG)
+        if path is None:
+            raise InputError(
+                f"There is no adapter at {name}: no folder or Hub repository of that name gives {CONFIG}. "
+                "Check the name and the network; for a private one, run `hf auth login`."
+            )
+        self.name, self.settings = name, _read_settings(path)
+        self.base: str | None = self.settings.pop("base_model_name_or_path", None)
+        kind = "activated LoRA" if self.settings.get("alora_invocation_tokens") else self.settings.get("peft_type")
+        require(
+            kind == "LORA",
+            f"The adapter {name} is of type {kind}, not plain LoRA. "
+            "If PEFT can merge it, save the merged model and name that.",
+        )
+        weights = find_file(name, "adapter_model.safetensors") or find_file(name, "adapter_model.bin")
+        if weights is None:
+            raise InputError(f"The adapter {name} has no adapter_model.safetensors. Save or fetch it again, whole.")
+        self.weights = weights
+
+    def check(self, skeleton: Any, base: str) -> None:
+        """Refuses an adapter that does not fit a model on the meta device, which it changes."""
+        with warnings.catch_warnings(action="ignore"):  # each copy to the meta device draws one
+            # PiSSA and its like start from a decomposition of the base's weights, and there are none.
+            self._attach(skeleton, base, init_lora_weights=True)
+
+    def apply(self, model: Any, base: str, merge: bool) -> Any:
+        wrapped = self._attach(model, base)
+        if not merge:
+            return wrapped.get_base_model()
+        _untie_if_adapted(model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*tie")
+            return wrapped.merge_and_unload()
+
+    def _attach(self, model: Any, base: str, **changes: Any) -> Any:
+        from peft import LoraConfig, PeftModel
+
+        try:
+            config = LoraConfig.from_pretrained(self.name)
+            vars(config).update(changes)
+            # By default PEFT only warns of weights that are missing or left over.
+            return PeftModel.from_pretrained(
+                model, self.name, config=config, torch_device="cpu", strict_adapter_check="error"
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, TypeError, SafetensorError) as error:
+            fault = " ".join(" ".join(str(error).splitlines()[:2]).split())[:400].rstrip(".")
+            raise InputError(
+                f"The adapter {self.name} cannot be put on {base}: {fault}. "
+                f"Check that its files are whole, and name the model that it was trained on ({self.base or 'unknown'})."
+            ) from error
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object. Save or fetch the adapter again.") from error
+
+
+def _untie_if_adapted(model: Any) -> None:
+    """What is merged into one of a tied embedding and output layer must not reach the other."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    # PEFT's wrappers hold the original as a child.
+    if any(list(end.children()) for end in ends):
+        embedding = {id(weight) for weight in ends[0].parameters()}
+        for module in ends[1].modules():
+            if type(module) is nn.Linear and id(module.weight) in embedding:
+                module.weight = nn.Parameter(module.weight.clone(), requires_grad=False)
