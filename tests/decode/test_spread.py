@@ -106,6 +106,11 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
     assert {x.device for x in (committed.next_tokens, *committed.features.values())} == {FAKES[0]}
 
 
+def test_a_swapped_linear_still_fetches_its_input(on_fake_gpus):
+    """As OPT's last projection has to, which follows the last layer."""
+    assert on_fake_gpus.logits(torch.zeros(1, 64, device=FAKES[2])).device == FAKES[0]
+
+
 def test_the_tightest_device_sizes_the_cache(monkeypatch):
     free = dict.fromkeys(GPUS, 64_000)
     monkeypatch.setattr("decode.cache.free_bytes", free.get)
