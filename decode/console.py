@@ -42,18 +42,24 @@ def progress(title: str, total: int) -> Iterator[Advance]:
         yield advance
 
 
+def explain(error: BaseException) -> str | None:
+    """What a user can do about it. None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, InputError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error}. Check the path, its permissions and the free space, then run this again."
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU ran out of memory. Free it of other jobs. For `fit`, --dry-run says what to change."
+    return None
+
+
 def run_command(main: Callable[[list[str]], None]) -> None:
     transformers.utils.logging.disable_progress_bar()
     try:
         main(sys.argv[1:])
-    except InputError as error:
-        sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: {error}. Check the path, its permissions and the free space, then run this again.")
-    except torch.OutOfMemoryError:
-        sys.exit(
-            "error: the GPU ran out of memory. Free it of other jobs; in a recipe, lower train.batch_tokens, "
-            "data.max_length or data.batch_size."
-        )
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if explain(error) is None:
+            raise
+        sys.exit(f"error: {explain(error)}")

@@ -58,13 +58,18 @@ class Replay:
             lengths[request] = len(request.tokens)
         return steps
 
-    def static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
-        """The `shape.tokens` paths of ranks that are accepted most often, as Medusa chooses its tree."""
+    def accepted_paths(self, head: Head, shape: TreeShape) -> Counter[tuple[int, ...]]:
+        """How often each path of ranks is accepted, in a tree some times wider than `shape`."""
         counter = _RankCounter(head, replace(shape, tokens=max(shape.tokens, min(4 * shape.tokens, 128))))
         self.steps(counter)
-        # A path is counted with all its beginnings, and those win ties, so the choice is a tree.
-        paths = sorted(counter.paths, key=lambda path: (-counter.paths[path], len(path), path))
-        return [list(path) for path in paths[: shape.tokens]] or [[0]]
+        return counter.paths
+
+
+def static_tree(accepted: Counter[tuple[int, ...]], size: int) -> list[list[int]]:
+    """The paths that are accepted most often, as Medusa chooses its tree."""
+    # A path is counted with all its beginnings, and those win ties, so the choice is a tree.
+    paths = sorted(accepted, key=lambda path: (-accepted[path], len(path), path))
+    return [list(path) for path in paths[:size]] or [[0]]
 
 
 class _ReplayEngine(Engine):

@@ -2,26 +2,40 @@
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from heads.errors import InputError, require
+from safetensors import SafetensorError
+
+from heads.errors import InputError, first_line, require
+
+DRAFT_SUFFIX = ".partial"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` once it is whole. The old one moves to `keep_as`."""
+    # Not named by the process id, which nodes that share a folder may have in common.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        if keep_as and path.exists():
+            path.replace(keep_as)
         draft.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
+            "What was there is unchanged. Free some space or mend the folder, then run this again."
+        ) from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def check_writable(path: Path) -> None:

@@ -1,4 +1,4 @@
-# An EAGLE-3 head for Llama-3.1-8B-Instruct, on one 80 GB GPU.
+# An EAGLE-3 head for Llama-3.1-8B-Instruct, on one or more GPUs of 40 GB or larger.
 base: base/llama8b.yaml
 
 head:

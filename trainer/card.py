@@ -12,8 +12,11 @@ from trainer.recipe import Recipe
 
 
 def generate_command(recipe: Recipe, head: str | Path) -> str:
-    model = shlex.quote(recipe.target.model)
-    return f'python -m decode generate --model {model} --drafter {shlex.quote(str(head))} "What is a comet?"'
+    target = recipe.target
+    flags = ["--model", target.model, "--drafter", str(head)]
+    flags += ["--adapter", target.adapter] if target.adapter else []
+    flags += ["--gpus", str(target.gpus)] if target.gpus > 1 else []
+    return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
 
 
 def model_card(recipe: Recipe, acceptance: Acceptance, step: int) -> str:

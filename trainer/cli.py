@@ -1,8 +1,10 @@
 """`python -m trainer`: a recipe file, then the overrides on the command line."""
 
 import argparse
+import math
 from pathlib import Path
 
+from heads.errors import require
 from trainer.recipe_files import key_help, load_lineup
 
 LINEUP_HELP = """\
@@ -18,7 +20,7 @@ def main(argv: list[str]) -> None:
     fit_parser = commands.add_parser(
         "fit",
         help="train a head, or several, from a recipe",
-        usage="python -m trainer fit --recipe NAME_OR_PATH [--output DIR] [--resume] [--any.recipe.key VALUE]",
+        usage="python -m trainer fit --recipe NAME_OR_PATH [--output DIR] [--resume] [--dry-run] [--KEY VALUE]",
         epilog=f"{LINEUP_HELP}\n{key_help()}".replace("%", "%%"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -27,9 +29,19 @@ def main(argv: list[str]) -> None:
     add("--recipe", required=True, help="a YAML file, or the name of a shipped recipe")
     add("--output", type=Path, help="the run's folder (default: runs/ and the recipe's name)")
     add("--resume", action="store_true", help="go on from the folder's checkpoint, if it has one")
+    add("--dry-run", action="store_true", help="load no weights and write nothing: say what the run would need")
+    add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
     args, overrides = parser.parse_known_args(argv)
-    lineup = load_lineup(args.recipe, overrides)
+    require(args.dry_run or args.gpu_gib is None, "--gpu-gib applies to a plan. Add --dry-run, or remove it.")
+    require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
+    lineup, output = load_lineup(args.recipe, overrides), args.output or Path("runs", Path(args.recipe).stem)
 
-    from trainer.fit import fit  # Lightning takes seconds to import, and a typo should not wait for it
+    # Lightning takes seconds to import, and a typo should not wait for it.
+    if args.dry_run:
+        from trainer.dry_run import dry_run
 
-    fit(lineup, args.output or Path("runs", Path(args.recipe).stem), args.resume)
+        dry_run(lineup, output, args.gpu_gib)
+    else:
+        from trainer.fit import fit
+
+        fit(lineup, output, args.resume)

@@ -1,68 +1,49 @@
-"""The target's features for training: computed on the fly, or kept in memory within a budget."""
+"""The target's features for training: computed on the fly, or read from the cache."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from decode.batch import Batch
-from decode.drafters.base import Committed
-from decode.drafters.recorder import Recorder
-from decode.request import Request
 from decode.target import Target
 from heads.base import Features
 from trainer.data.batches import TrainBatch
-from trainer.data.shards import Sample
+from trainer.feature_cache import FeatureCache
+from trainer.ranks import Ranks
 
 
 class FeatureSource:
     """Holds a sample's features as one tensor [T - 1, taps, D]; its last token is only ever a label."""
 
-    def __init__(self, target: Target, taps: Sequence[int], budget_gib: float) -> None:
-        self.target = target
-        self.taps = sorted({*taps, target.num_layers})  # the teacher reads the final state
+    def __init__(self, target: Target, taps: Iterable[int]) -> None:
+        self.target, self.taps = target, sorted(set(taps))
         # Features pass through half precision whether they are kept or not, so both ways train alike.
         self.dtype = torch.bfloat16 if target.dtype == torch.float32 else target.dtype
-        self.bytes_left = int(budget_gib * 2**30)
-        self.kept: dict[bytes, Tensor] = {}
+        self.token_bytes = len(self.taps) * target.source.spec.hidden_size * self.dtype.itemsize
+        self.cache: FeatureCache | None = None
+        self.computed: list[int] = []  # the rows of each text that the last batch needed the target for
 
-    def offer(self, key: bytes, features: Tensor) -> None:
-        if key in self.kept:
-            return
-        if features.nbytes <= self.bytes_left:
-            self.kept[key] = features.to("cpu", copy=True)
-        self.bytes_left -= features.nbytes  # below 0 once a sample did not fit, which ends the recording
+    def keep_in(self, folder: Path, data_hash: str, most_tokens: int, budget_gib: float, ranks: Ranks) -> None:
+        """`data_hash` is of token ids, so it covers the template."""
+        decided_by = [self.target.weights_hash, str(self.target.dtype), self.taps, data_hash]
+        self.cache = FeatureCache(folder, decided_by, most_tokens * self.token_bytes, budget_gib, ranks)
 
-    def __call__(self, batch: TrainBatch, dtype: torch.dtype) -> Features:
-        """Each [B, T - 1, D]."""
-        device = batch.tokens.device
-        rows = {i: self.kept[key].to(device) for i, key in enumerate(batch.keys) if key in self.kept}
-        if missing := [i for i in range(len(batch.keys)) if i not in rows]:
-            # The target computes as it will in decoding, whatever precision the head trains in.
-            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-                texts = [batch.tokens[i, : batch.lengths[i] - 1] for i in missing]
-                lengths = list(map(len, texts))
-                read = self.target.read(torch.cat(texts), lengths, self.taps)
-                computed = torch.stack([read[tap].to(self.dtype) for tap in self.taps], dim=1).split(lengths)
-            for i, features in zip(missing, computed, strict=True):
-                rows[i] = features[: batch.lengths[i] - 1]
-                self.offer(batch.keys[i], rows[i])
-        stacked = pad_sequence([rows[i] for i in range(len(batch.keys))], batch_first=True)
-        return {tap: stacked[:, :, i].to(dtype) for i, tap in enumerate(self.taps)}
+    def cached(self, batch: TrainBatch) -> list[Tensor | None]:
+        found = [self.cache.get(key) if self.cache else None for key in batch.keys]
+        return [None if features is None else features.to(batch.tokens.device) for features in found]
 
-
-class FeatureRecorder(Recorder):
-    """Fills the cache while replies are written, which saves a second pass."""
-
-    def __init__(self, source: FeatureSource) -> None:
-        super().__init__(source.taps, source.dtype)
-        self.source = source
-
-    def observe(self, batch: Batch, committed: Committed) -> None:
-        if self.source.bytes_left > 0:
-            super().observe(batch, committed)
-
-    def keep(self, request: Request, sample: Sample) -> None:
-        if self.source.bytes_left > 0:
-            self.source.offer(sample.key, self.take(request))
+    def complete(self, batch: TrainBatch, cached: list[Tensor | None], dtype: torch.dtype) -> Features:
+        """Each [R, D]."""
+        by_text = {i: features for i, features in enumerate(cached) if features is not None}
+        missing = {i: text for i, text in enumerate(batch.tokens.split(batch.texts.rows)) if i not in by_text}
+        self.computed = list(map(len, missing.values()))
+        if missing:
+            read = self.target.read(torch.cat(list(missing.values())), self.computed, self.taps)
+            stacked = torch.stack([read.pop(tap).to(self.dtype) for tap in self.taps], dim=1)
+            for i, features in zip(missing, stacked.split(self.computed), strict=True):
+                by_text[i] = features
+                if self.cache:
+                    self.cache.put(batch.keys[i], features)
+        texts = [by_text[i] for i in range(len(cached))]
+        return {tap: torch.cat([text[:, i] for text in texts]).to(dtype) for i, tap in enumerate(self.taps)}

@@ -1,55 +1,135 @@
-"""One run, from a recipe to saved heads."""
+"""One run, from a recipe to saved heads. Every rank runs all of this."""
 
-import hashlib
 import json
-import logging
-import os
-import warnings
-from collections.abc import Iterator, Sequence
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import lightning as L
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from decode.console import log, out
-from decode.questions import write_questions
-from decode.replay import Replay
+from decode.questions import Question, write_questions
 from decode.selfcheck import load_target
 from decode.source import ModelSource
+from heads import Head
 from heads.errors import require
 from heads.files import write_json
 from trainer import results
 from trainer.card import generate_command
-from trainer.checkpoints import Checkpoints, read_checkpoint
+from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
+from trainer.cluster import Cluster
 from trainer.data import turns
-from trainer.data.batches import TrainBatch, collate, plan_batches
 from trainer.data.chats import ChatFile
+from trainer.data.plan import plan_steps, rank_batches
 from trainer.data.prepare import Preparation
-from trainer.data.shards import Sample
+from trainer.data.server import ReplyServer
+from trainer.data.shards import Samples
 from trainer.features import FeatureSource
 from trainer.meter import Meter
 from trainer.module import HeadModule
-from trainer.precision import mixes_precision
-from trainer.recipe import Lineup, Recipe, about_head
+from trainer.objective import taps_needed
+from trainer.ranks import Ranks
+from trainer.recipe import Lineup
 from trainer.run_folder import RunFolder
-from trainer.start import count_labels, first_head
-from trainer.tracking import log_results, wandb_run
+from trainer.start import first_heads
+from trainer.stopwatch import BATCHES
+from trainer.tracking import Charts, wandb_run
 from trainer.validation import Validation
 
 
 def fit(lineup: Lineup, output: Path, resume: bool = False) -> None:
-    require(os.environ.get("WORLD_SIZE", "1") == "1", "fit trains on one device. Start it without a launcher.")
-    run = RunFolder(output)
-    run.check(lineup, resume)
-    checkpoint = read_checkpoint(run.checkpoint)
-    finished = checkpoint is not None and checkpoint["finished"]
-    for folder in map(run.head, lineup.recipes if finished else ()):
-        require(folder.exists(), f"The run has finished, and {folder} is gone. Delete {run.checkpoint} to retrain.")
-    if not (finished and run.results.exists()):
-        run.results.unlink(missing_ok=True)
-        _run(lineup, run)
+    run, cluster = RunFolder(output), Cluster(lineup.shared)
+    leads = cluster.rank == 0
+    log.quiet = not leads
+    with ExitStack() as leader_only:
+        if leads:
+            leader_only.enter_context(run.claimed())
+        run.check(lineup, resume)
+        checkpoint = newest_checkpoint(run)
+        finished = checkpoint is not None and read_checkpoint(checkpoint)["finished"]
+        for folder in map(run.head, lineup.recipes if finished else ()):
+            require(folder.exists(), f"The run has finished, and {folder} is gone. Delete its checkpoints to retrain.")
+        if not (finished and run.results.exists()):
+            Fit(lineup, run, cluster, resume, checkpoint).to_the_end(leader_only)
+    if leads:
+        _summarise(lineup, run)
 
+
+class Fit:
+    def __init__(self, lineup: Lineup, run: RunFolder, cluster: Cluster, resume: bool, checkpoint: Path | None) -> None:
+        """Whatever can be refused is refused here, or in `_inputs`, before the weights load."""
+        self.lineup, self.recipe, self.run, self.cluster = lineup, lineup.shared, run, cluster
+        self.resume, self.checkpoint, self.charts = resume, checkpoint, Charts()
+        target, data = self.recipe.target, self.recipe.data
+        self.source = ModelSource(target.model, target.dtype, target.adapter, cluster.devices)
+        self.heads: dict[str, Head] = first_heads(lineup, self.source.spec)
+        if data.path is None:
+            turns.user_turn_start(self.source)
+
+    def to_the_end(self, leader_only: ExitStack) -> None:
+        with self.cluster.running() as (trainer, ranks):
+            self.run.check_shared(ranks)
+            given, server = self._inputs()
+            if ranks.leads:
+                self.charts = leader_only.enter_context(wandb_run(self.lineup, self.run.path, self.resume))
+            taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.lineup.recipes[name])]
+            features = FeatureSource(load_target(self.source), taps)
+            samples, held_out = self._prepare(Preparation(self.recipe, features, self.run, ranks, server), given)
+            module, checkpoints = self._train(trainer, ranks, features, samples, held_out)
+
+        if not ranks.leads:  # with status 0 also when stopped, or the launcher would kill the leader mid-sentence
+            return
+        if module.step < module.steps:
+            log.print(f"Saved after step {module.step} of {module.steps}. Add --resume to go on.")
+            sys.exit(128 + checkpoints.stop.signal)
+        rows = results.measure(self.lineup, features.target, held_out, self.run, checkpoints.validation.curves)
+        if len(rows) > 1:
+            results.plot(rows, self.run.plot)
+        self.charts.log_results(rows, self.run.plot if len(rows) > 1 else None)
+        write_json(self.run.results, {"heads": rows})
+
+    def _inputs(self) -> tuple[ChatFile | None, ReplyServer | None]:
+        data = self.recipe.data
+        server = ReplyServer(data.server, data.server_model, self.source, data.batch_size) if data.server else None
+        return None if data.path is None else ChatFile(data, self.source, self.recipe.seed), server
+
+    def _prepare(self, preparation: Preparation, given: ChatFile | None) -> tuple[Samples, list[Question]]:
+        leads = preparation.ranks.leads
+        if leads:
+            self.run.results.unlink(missing_ok=True)
+            self.run.save_recipe(self.lineup)
+        chats = preparation.invent_chats() if given is None else given
+        held_out = preparation.hold_out(chats, None if given is None else given.category)
+        if leads:
+            write_questions(self.run.questions, held_out)
+        return preparation.samples(chats, held_out), held_out
+
+    def _train(
+        self, trainer: L.Trainer, ranks: Ranks, features: FeatureSource, samples: Samples, held_out: list[Question]
+    ) -> tuple[HeadModule, Checkpoints]:
+        config, recipes, target = self.recipe.train, self.lineup.recipes, features.target
+        steps = plan_steps(samples.lengths, samples.labels, config, self.recipe.seed)
+        log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
+        if ranks.count > (usual := sum(map(len, steps[0]))):
+            log.print(f"A step has about {usual} samples for {ranks.count} ranks. Raise train.accumulate to use them.")
+        for name, head in self.heads.items():
+            if not recipes[name].train.warm_start:
+                head.start_from(samples.label_counts, target.embed, target.output_matrix)
+
+        module = HeadModule(self.heads, recipes, features, ranks, len(steps))
+        validation = Validation(module, held_out, self.run, self.charts)
+        checkpoints = Checkpoints(self.run, config.checkpoint_steps, samples.hash, validation)
+        if self.checkpoint:
+            checkpoints.restore(module, self.checkpoint)
+        if module.step < module.steps:
+            trainer.callbacks += [Meter(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
+            strides = {recipe.train.anchor_stride for recipe in recipes.values()}
+            batches = rank_batches(steps, module.step, samples, strides, ranks, trainer.accumulate_grad_batches)
+            trainer.fit(module, module.stopwatch.timed(BATCHES, batches))
+        return module, checkpoints
+
+
+def _summarise(lineup: Lineup, run: RunFolder) -> None:
     rows = json.loads(run.results.read_bytes())["heads"]
     fastest, validation = rows[0], lineup.shared.validation
     if len(rows) > 1:
@@ -60,81 +140,3 @@ def fit(lineup: Lineup, output: Path, resume: bool = False) -> None:
         f"{fastest['speedup']:.2f} times plain decoding's speed. Use the head with:"
     )
     out.print(f"  {generate_command(lineup.shared, run.head(fastest['name']))}")
-
-
-def _run(lineup: Lineup, run: RunFolder) -> None:
-    # Whatever can be refused is refused here, before the weights load.
-    recipe = lineup.shared
-    source = ModelSource(recipe.target.model, recipe.target.dtype)
-    heads = {}
-    for name, own in lineup.recipes.items():
-        with about_head(name):
-            heads[name] = first_head(own, source.spec)
-    if recipe.data.path is None:
-        turns.user_turn_start(source)
-    given = None if recipe.data.path is None else ChatFile(recipe.data, source, recipe.seed)
-
-    with wandb_run(lineup, run.path) as logger:
-        target = load_target(source)
-        run.save_recipe(lineup)
-        taps = [tap for head in heads.values() for tap in head.taps]
-        features = FeatureSource(target, taps, recipe.train.feature_cache_gib)
-        preparation = Preparation(recipe, target, run.data)
-        chats = preparation.invent_chats() if given is None else given
-        held_out = preparation.hold_out(chats, None if given is None else given.category)
-        write_questions(run.questions, held_out)
-        samples = preparation.samples(chats, held_out, features)
-
-        counts = count_labels(samples, source.spec.vocab_size)
-        log.print(f"Training on {counts.sum():,} reply tokens in {len(samples):,} samples")
-        for name, head in heads.items():
-            if not lineup.recipes[name].train.warm_start:
-                head.start_from(counts, target.embed, target.output_matrix)
-        prompts = [source.chat_ids(question.messages()) for question in held_out]
-        validation = Validation(lineup, Replay(target, prompts, recipe.validation.params, taps), held_out, run)
-        _train(HeadModule(heads, lineup.recipes, target, features), samples, recipe, run, logger, validation)
-
-        rows = results.measure(lineup, target, held_out, run, validation.curves)
-        if len(rows) > 1:
-            results.plot(rows, run.plot)
-        log_results(logger, rows, run.plot if len(rows) > 1 else None)
-        write_json(run.results, {"heads": rows})
-
-
-def _train(
-    module: HeadModule,
-    samples: Sequence[Sample],
-    recipe: Recipe,
-    run: RunFolder,
-    logger: Logger,
-    validation: Validation,
-) -> None:
-    config, target = recipe.train, module.target
-    plan = plan_batches(samples, config, recipe.seed)
-    strides = {objective.stride for objective in module.objectives.values()}
-    steps = -(-len(plan) // config.accumulate)
-    data_hash = hashlib.sha256(b"".join(sample.key for sample in samples)).hexdigest()
-    # Lightning's banners, and its use of a class that torch has deprecated, are nothing that a user can act on.
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", ".*LeafSpec")
-    trainer = L.Trainer(
-        accelerator=target.device.type,
-        devices=1,
-        plugins=[LightningEnvironment()],  # or Lightning takes a SLURM or MPI job for a request to distribute
-        precision="bf16-mixed" if mixes_precision(recipe.target.dtype, target.device) else "32-true",
-        max_steps=steps,
-        accumulate_grad_batches=config.accumulate,
-        logger=logger,
-        log_every_n_steps=max(1, min(10, steps // 20)),
-        callbacks=[Meter(), validation, Checkpoints(run.checkpoint, config.checkpoint_steps, data_hash)],
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-
-    def batches() -> Iterator[TrainBatch]:
-        """All epochs are one to Lightning, so a resumed run finds its place from the step alone."""
-        for number in range(trainer.global_step * config.accumulate, steps * config.accumulate):
-            yield collate(plan[number % len(plan)], samples, strides, number)
-
-    trainer.fit(module, batches(), ckpt_path=run.checkpoint if run.checkpoint.exists() else None)

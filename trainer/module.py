@@ -1,12 +1,13 @@
 """The Lightning module: heads that learn a frozen target's distribution, from one pass of it.
 
 They share nothing else. Each is clipped, skipped and stepped by itself, and ends with the weights
-that it would have in a run of its own.
+that it would have in a run of its own, on any number of ranks.
 """
 
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,83 +22,118 @@ from trainer.data.batches import TrainBatch
 from trainer.features import FeatureSource
 from trainer.objective import Objective, Teacher
 from trainer.optimizer import Muon, parameter_groups
-from trainer.recipe import Recipe, chart
-from trainer.stopwatch import Stopwatch
+from trainer.precision import has_fast_bf16
+from trainer.ranks import Ranks
+from trainer.recipe import Recipe
+from trainer.stopwatch import CACHE, TARGET, Stopwatch
+from trainer.zero import Zero
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7
-MAX_GRADIENT_NORM = 1.0
 MAX_BAD_STREAK = 10
 
 
 class HeadModule(L.LightningModule):
     def __init__(
-        self, heads: Mapping[str, Head], recipes: Mapping[str, Recipe], target: Target, features: FeatureSource
+        self,
+        heads: Mapping[str, Head],
+        recipes: Mapping[str, Recipe],
+        features: FeatureSource,
+        ranks: Ranks,
+        steps: int,
     ) -> None:
         super().__init__()
+        # A `Target` is no nn.Module, so it stays out of the parameters, and ZeRO never sees it.
+        self.target: Target = features.target
+        self.heads, self.recipes, self.features, self.ranks = dict(heads), recipes, features, ranks
+        self.objectives = nn.ModuleList(Objective(heads[name], self.target, recipes[name]) for name in heads)
         # Master weights are never in half precision, where a norm's small updates would round away.
-        self.precise = torch.promote_types(target.dtype, torch.float32)
-        self.heads = nn.ModuleList(heads.values()).to(self.precise)
-        # A `Target` is no nn.Module, so it stays out of the parameters and the checkpoints.
-        self.named, self.recipes, self.target, self.features = dict(heads), recipes, target, features
-        self.objectives = {
-            name: Objective(heads[name], target, recipe.loss, recipe.depth, recipe.train.anchor_stride)
-            for name, recipe in recipes.items()
-        }
-        self.stopwatch = Stopwatch(target.device)
+        self.precise = torch.promote_types(self.target.dtype, torch.float32)
+        if any(weight.dtype != self.precise for weight in self.parameters()):  # fake weights cannot be converted
+            self.objectives.to(self.precise)
+        fast = self.objectives[0].mixed and has_fast_bf16(self.target.device)
+        self.fast_dtype = torch.bfloat16 if fast else self.precise
+        self.stopwatch = Stopwatch(self.target.device)
+        groups = [group for name in heads for group in parameter_groups(name, heads[name], recipes[name].train)]
+        self.optimizer = Muon(groups, ranks, self.fast_dtype, self.stopwatch.switch)
+        self.step, self.steps = 0, steps  # done, and in all
+        self.ends_step = False  # whether the batch in hand does
         self.skipped_steps: Counter[str] = Counter()
         self.bad_streaks: Counter[str] = Counter()
 
-    def training_step(self, batch: TrainBatch, *_: Any) -> Tensor:
-        losses = self.losses(batch)
-        for name, loss in losses.items():
-            self.log(chart(name, "train/loss"), loss.detach(), batch_size=1)
-            self.log(chart(name, "train/skipped_steps"), float(self.skipped_steps[name]), batch_size=1)
-        return torch.stack(list(losses.values())).sum()
+    def configure_optimizers(self) -> Muon:
+        return self.optimizer
 
-    def losses(self, batch: TrainBatch) -> dict[str, Tensor]:
-        teacher, losses = Teacher(self.target, batch, self.features(batch, self.precise)), {}
-        for name, objective in self.objectives.items():
+    def training_step(self, batch: TrainBatch, index: int) -> dict[str, Tensor]:
+        batches = self.trainer.accumulate_grad_batches
+        self.ends_step = (index + 1) % batches == 0
+        losses = self.losses(batch)
+        # These are parts of a mean already, so undo Lightning's mean over batches and DeepSpeed's over ranks.
+        return {"loss": losses.sum() * (batches * self.ranks.count), "by_head": losses.detach()}
+
+    def losses(self, batch: TrainBatch) -> Tensor:
+        self.stopwatch.switch(CACHE)
+        cached = self.features.cached(batch)
+        self.stopwatch.switch(TARGET)
+        teacher, losses = Teacher(self.target, batch, self.features.complete(batch, cached, self.precise)), []
+        del cached
+        for name, objective in zip(self.heads, self.objectives, strict=True):
             self.stopwatch.switch(name)
-            losses[name] = objective(teacher)
+            losses.append(objective(teacher, teacher.embeddings.new_zeros((), requires_grad=True)))
             # Autograd goes back through the heads one after the other, each from its loss.
-            losses[name].register_hook(partial(lambda name, _: self.stopwatch.switch(name), name))
+            losses[-1].register_hook(partial(lambda name, _: self.stopwatch.switch(name), name))
         self.stopwatch.switch(None)
-        return losses
+        return torch.stack(losses)
 
     def on_after_backward(self) -> None:
         self.stopwatch.switch(None)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for name, head in self.named.items():
-            norm = torch.nn.utils.clip_grad_norm_(head.parameters(), MAX_GRADIENT_NORM).item()
+        if not self.ends_step:  # under DeepSpeed it is called for every batch
+            return
+        step, steps, norms = self.step, self.steps, self._gradient_norms()
+        for name, norm in norms.items():
             self.bad_streaks[name] = 0 if math.isfinite(norm) else self.bad_streaks[name] + 1
-            if self.bad_streaks[name] or norm == 0:
-                # Without gradients the optimizer touches nothing, whereas zeros would let momentum move the weights.
-                head.zero_grad(set_to_none=True)
-                self.skipped_steps[name] += 1
             require(
                 self.bad_streaks[name] < MAX_BAD_STREAK,
                 f"The gradient of {name or 'the head'} was not finite in {MAX_BAD_STREAK} steps in a row. Lower "
                 "train.lr, and if the target runs in float16, set target.dtype to bfloat16 or float32.",
             )
+        # A gradient of 0 is skipped too, or momentum would move the weights.
+        usable = {name: norm for name, norm in norms.items() if 0 < norm < math.inf}
+        if self.zero and any(self.bad_streaks.values()):  # DeepSpeed skips all heads or none
+            usable = {}
+        self.skipped_steps.update(name for name in norms if name not in usable)
+        self.optimizer.gradient_scales = {
+            name: min(1.0, self.recipes[name].train.max_gradient_norm / norm) for name, norm in usable.items()
+        }
+        self.optimizer.share_of_peak = min((step + 1) / WARMUP_SHARE, steps, (steps - step) / DECAY_SHARE) / steps
+        self.step += 1
 
-    def configure_optimizers(self) -> Any:
-        groups = [
-            group | {"head": name}
-            for name, head in self.named.items()
-            for group in parameter_groups(head, self.recipes[name].train)
-        ]
-        optimizer, steps = Muon(groups, self.stopwatch.switch), self.trainer.max_steps
+    def _gradient_norms(self) -> dict[str, float]:
+        """The same on every rank, so that all skip together."""
+        norms = []
+        for head in self.heads.values():
+            pieces = (self.zero.gradient_piece(weight) if self.zero else weight.grad for weight in head.parameters())
+            parts = [torch.linalg.vector_norm(piece).to(self.device) for piece in pieces if piece is not None]
+            norms.append(torch.stack(parts).norm())
+        return dict(zip(self.heads, self.ranks.stack(torch.stack(norms)).norm(dim=0).tolist(), strict=True))
 
-        def share_of_peak(step: int) -> float:
-            return min((step + 1) / (WARMUP_SHARE * steps), 1, (steps - step) / (DECAY_SHARE * steps))
+    @property
+    def zero(self) -> Zero | None:
+        return strategy if isinstance(strategy := self.trainer.strategy, Zero) else None
 
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+    def whole_weights(self, name: str) -> dict[str, Tensor]:
+        """A copy of a head's state on the host. All ranks call it."""
+        with self.zero.whole_weights(self.heads[name]) if self.zero else nullcontext():
+            return {key: value.to("cpu", copy=True) for key, value in self.heads[name].state_dict().items()}
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(skipped_steps=dict(self.skipped_steps), seconds=dict(self.stopwatch.seconds))
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.skipped_steps = Counter(checkpoint["skipped_steps"])
-        self.stopwatch.seconds.update(checkpoint["seconds"])
+class EveryStep(L.Callback):
+    """Lightning's hooks follow batches, of which a step may have several."""
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
+        if module.ends_step:
+            self.after_step(module)
+
+    def after_step(self, module: HeadModule) -> None:
+        raise NotImplementedError

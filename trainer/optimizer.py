@@ -1,27 +1,34 @@
-"""Muon for a head's hidden matrices and AdamW for the rest, as the one optimizer that Lightning steps."""
+"""Muon for a head's hidden matrices and AdamW for the rest, as the one optimizer that Lightning steps.
 
-from collections.abc import Callable
+ZeRO hands an optimizer a flat piece of each group's weights. Here every weight is a group of its own, so the
+pieces of a matrix can be joined for the one thing that is not elementwise. DeepSpeed's own Muon takes another
+step than ours, and a head would then depend on the number of devices.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from heads import Head
-from trainer.precision import has_fast_bf16
+from trainer.ranks import Ranks
 from trainer.recipe import TrainConfig
 
 # Jordan et al.'s quintic, which drives every singular value close to 1 in five rounds.
 NEWTON_SCHULZ, ROUNDS = (3.4445, -4.7750, 2.0315), 5
+BETA2 = 0.95
+
+Moments = dict[str, Any]  # of one weight: the count of its steps, and tensors like it
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """Not torch.optim.Muon's, which always works in bf16, and is many times slower on a CPU without it."""
     tall = matrix.shape[-2] > matrix.shape[-1]
     x = matrix.mT if tall else matrix
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-12)
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-12)).to(dtype)
     a, b, c = NEWTON_SCHULZ
-    if x.dtype != torch.float64 and has_fast_bf16(x.device):
-        x = x.bfloat16()
     add_product = torch.addmm if x.ndim == 2 else torch.baddbmm  # experts come as a stack
     for _ in range(ROUNDS):
         gram = x @ x.mT
@@ -29,50 +36,82 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     return x.mT if tall else x
 
 
-def parameter_groups(head: Head, config: TrainConfig) -> list[dict[str, Any]]:
+def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[str, Any]]:
     outputs = {output.weight for output in head.own_outputs()}
     by_token = {*head.logit_parameters(), *(m.weight for m in head.modules() if isinstance(m, nn.Embedding))}
 
-    def settings(weight: nn.Parameter) -> dict[str, Any]:
-        if weight in outputs:  # it starts from the target's rows, which a full-sized step on a rare token would spoil
-            return {"lr": config.lr / 4}
-        if weight.ndim == 1:  # norms have weights near 1, tens of times those of a matrix, and further to go
-            return {"lr": config.lr * 4}
-        hidden = weight not in by_token and min(weight.shape) > 1
-        return {"lr": config.lr, "orthogonal": hidden and config.optimizer == "muon"}
+    def group(key: str, weight: nn.Parameter) -> dict[str, Any]:
+        hidden = weight.ndim > 1 and weight not in by_token and min(weight.shape) > 1
+        # An output matrix starts from the target's rows, which a full-sized step on a rare token would spoil.
+        # Norms have weights near 1, tens of times those of a matrix, and further to go.
+        pace = 1 / 4 if weight in outputs else 4 if weight.ndim == 1 else 1
+        rule = "adamw" if config.optimizer == "muon" and not hidden else config.optimizer
+        about = {"head": name, "key": f"{name}/{key}", "shape": weight.shape}
+        return {"params": [weight], "lr": config.lr * pace, "momentum": config.momentum, "rule": rule, **about}
 
-    return [{"params": [weight], "betas": (config.momentum, 0.95), **settings(weight)} for weight in head.parameters()]
+    return [group(key, weight) for key, weight in head.named_parameters()]
 
 
 class Muon(torch.optim.Optimizer):
-    """Groups with `orthogonal` set get Muon, scaled to the size of AdamW's steps so that both take one rate."""
+    """Muon's steps are scaled to the size of AdamW's, so that both take one rate."""
 
-    def __init__(self, groups: list[dict[str, Any]], on_head: Callable[[Any], None] = lambda _: None) -> None:
-        """`on_head` hears the `head` of each group as its turn comes, and None at the end."""
-        super().__init__(groups, {"orthogonal": False, "head": None})
-        self.on_head = on_head
+    def __init__(
+        self, groups: list[dict[str, Any]], ranks: Ranks, dtype: torch.dtype, on_head: Callable[[Any], None]
+    ) -> None:
+        """It orthogonalises in `dtype`. `on_head` hears the head of each group in its turn, and None at the end."""
+        super().__init__(groups, {})
+        self.ranks, self.dtype, self.on_head = ranks, dtype, on_head
+        self.shapes = {group["key"]: group["shape"] for group in groups}
+        self.share_of_peak = 1.0
+        self.gradient_scales: Mapping[str, float] = {}  # by head; one that is missing sits the step out
+        # By key rather than in `state`, which under ZeRO is keyed by pieces that have no name.
+        self.moments: dict[str, Moments] = {}
+        self.restored: dict[str, Moments] = {}  # whole, until a step shows what piece this rank holds
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            self.on_head(group["head"])
-            beta1, beta2 = group["betas"]
-            for weight in group["params"]:
-                if (grad := weight.grad) is None:
-                    continue
-                state = self.state[weight]
-                if not state:
-                    state.update(steps=0, mean=torch.zeros_like(weight))
-                state["steps"] += 1
-                mean = state["mean"].lerp_(grad, 1 - beta1)
-                if group["orthogonal"]:
-                    update = orthogonalise(grad.lerp(mean, beta1))
-                    weight.add_(update, alpha=-group["lr"] * 0.2 * max(weight.shape[-2:]) ** 0.5)
-                else:
-                    square = state.setdefault("square", torch.zeros_like(weight)).lerp_(grad.square(), 1 - beta2)
-                    spread = (square / (1 - beta2 ** state["steps"])).sqrt_().add_(1e-8)
-                    weight.addcdiv_(mean, spread, value=-group["lr"] / (1 - beta1 ** state["steps"]))
+            for weight in group["params"] if group["head"] in self.gradient_scales else ():
+                self.on_head(group["head"])
+                self._update(weight, weight.grad.mul_(self.gradient_scales[group["head"]]), group)
         self.on_head(None)
         return loss
+
+    def _update(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        lr, beta1, shape = group["lr"] * self.share_of_peak, group["momentum"], group["shape"]
+        moments = self._moments_of(group["key"], weight)
+        moments["steps"] += 1
+        mean = moments["mean"].lerp_(grad, 1 - beta1)
+        if group["rule"] == "muon":
+            update = orthogonalise(self.ranks.join(grad.lerp_(mean, beta1), shape), self.dtype)
+            weight.add_(self.ranks.cut(update, weight), alpha=-lr * 0.2 * max(shape[-2:]) ** 0.5)
+        elif group["rule"] == "adamw":
+            if "square" not in moments:
+                moments["square"] = torch.zeros_like(weight)
+            square = moments["square"].lerp_(grad.square_(), 1 - BETA2)
+            spread = torch.div(square, 1 - BETA2 ** moments["steps"], out=grad).sqrt_().add_(1e-8)
+            weight.addcdiv_(mean, spread, value=-lr / (1 - beta1 ** moments["steps"]))
+        else:
+            weight.add_(mean, alpha=-lr)
+
+    def _moments_of(self, key: str, weight: Tensor) -> Moments:
+        if key in self.restored:
+            self.moments[key] = _on_tensors(self.restored.pop(key), lambda x: self.ranks.cut(x, weight).clone())
+        elif key not in self.moments:
+            self.moments[key] = {"steps": 0, "mean": torch.zeros_like(weight)}
+        return self.moments[key]
+
+    def whole_moments(self) -> dict[str, Moments]:
+        """All ranks call it, and the leader gets them on the host."""
+
+        def whole(key: str, piece: Tensor) -> Tensor | None:
+            joined = self.ranks.join(piece, self.shapes[key])
+            return joined.cpu() if self.ranks.leads else None
+
+        return self.restored | {key: _on_tensors(moments, partial(whole, key)) for key, moments in self.moments.items()}
+
+
+def _on_tensors(moments: Moments, change: Callable[[Tensor], Any]) -> Moments:
+    return {name: change(value) if isinstance(value, Tensor) else value for name, value in moments.items()}

@@ -14,3 +14,8 @@ def has_fast_bf16(device: torch.device) -> bool:
 def mixes_precision(dtype: str, device: torch.device) -> bool:
     """For a recipe's `target.dtype`. On a CPU, auto keeps the target itself in float32, where it decodes best."""
     return has_fast_bf16(device) if dtype == "auto" else dtype in ("bfloat16", "float16")
+
+
+def autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    """Turn it off for the target, which computes as it will in decoding: bfloat16 moves its odds by several percent."""
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)

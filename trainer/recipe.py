@@ -24,12 +24,17 @@ class TargetConfig:
         model: A Hub name or a folder.
         dtype: auto is float32 on a CPU and half precision on a GPU. With half precision, or with auto on a CPU
             that has instructions for it, the head computes in bfloat16. Its weights, moments and loss stay in float32.
+        adapter: A LoRA adapter that the model is served with, as a Hub name or a folder.
+        gpus: How many GPUs each rank spreads its copy of the model over, for one that a single GPU cannot hold.
     """
 
     model: str = ""
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
+    adapter: str | None = None
+    gpus: int = 1
 
     def __post_init__(self) -> None:
+        require_positive(self, "gpus", prefix="target.")
         require(self.model, "target.model is not set. Give a Hub name or a folder.")
 
 
@@ -48,7 +53,9 @@ class DataConfig:
         max_length: The most tokens in a sample, prompt included.
         max_prompt_tokens: The most tokens in a prompt that the target writes.
         max_reply_tokens: The most tokens in a reply that the target writes.
-        batch_size: How many texts the target writes at once.
+        batch_size: How many texts the target writes at once, on each rank.
+        server: The URL of an OpenAI-compatible server that runs the target, to write in its place.
+        server_model: The target's name on that server, if it has several models.
     """
 
     path: str | None = None
@@ -61,11 +68,18 @@ class DataConfig:
     max_prompt_tokens: int = 256
     max_reply_tokens: int = 1024
     batch_size: int = 144
+    server: str | None = None
+    server_model: str | None = None
 
     def __post_init__(self) -> None:
         lengths = ("max_length", "max_prompt_tokens", "max_reply_tokens")
         require_positive(self, "chats", "batch_size", *lengths, prefix="data.")
         require_not_negative(self, "temperature", prefix="data.")
+        require(self.server or not self.server_model, "data.server_model needs a server. Set data.server too.")
+        require(
+            not self.server or self.replies == "target",
+            "With data.replies 'data', data.server has nothing to write. Remove one of the two.",
+        )
         if self.path is None:
             require(self.chats, "There is no data. Set data.path, or data.chats for the target to write that many.")
             require(
@@ -81,16 +95,20 @@ class TrainConfig:
 
     Args:
         epochs: Passes over the data.
-        batch_tokens: The most tokens in a batch, padding included. Memory grows with it.
-        accumulate: Batches in one optimizer step.
+        batch_tokens: The most tokens in a batch. Memory grows with it.
+        accumulate: Batches in one optimizer step, on all ranks together. More ranks than that share the batches.
         depth: How many draft steps are unrolled, for a head that reuses its weights at each (default: 7). Time
             grows with it. Other heads train every depth that they have.
         anchor_stride: Begin a draft at every so many reply tokens. It saves time where a draft is dear, as DFlash's is.
-        optimizer: muon orthogonalises the steps of the hidden matrices, and leaves the rest to AdamW.
+        optimizer: muon orthogonalises the steps of the hidden matrices, and leaves the rest to AdamW. sgd is for
+            checks, since it shows a wrongly scaled gradient.
         lr: The peak learning rate. It warms up, holds, and then falls to 0.
         momentum: Lower it for a run of only a few hundred steps.
+        max_gradient_norm: Each head's gradient is clipped to this.
         warm_start: A head to go on training. It keeps its draft vocabulary.
-        feature_cache_gib: RAM for keeping the target's features, which saves its pass in every epoch.
+        feature_cache_gib: Disk space for keeping the target's features, which saves its pass in every epoch.
+        checkpoint_activations: Run the head's passes again in the backward pass, which trades time for memory.
+        compile: Compile the head's passes with torch.compile.
         checkpoint_steps: Steps between checkpoints.
     """
 
@@ -99,18 +117,43 @@ class TrainConfig:
     accumulate: int = 1
     depth: int | None = None
     anchor_stride: int = 1
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "adamw", "sgd"] = "muon"
     lr: float = 1e-3
     momentum: float = 0.9
+    max_gradient_norm: float = 1.0
     warm_start: str | None = None
     feature_cache_gib: float = 0.0
+    checkpoint_activations: bool = False
+    compile: bool = False
     checkpoint_steps: int = 500
 
     def __post_init__(self) -> None:
         counts = ("epochs", "batch_tokens", "accumulate", "depth", "anchor_stride", "checkpoint_steps")
-        require_positive(self, "lr", *counts, prefix="train.")
+        require_positive(self, "lr", "max_gradient_norm", *counts, prefix="train.")
         require_not_negative(self, "feature_cache_gib", prefix="train.")
         require(0 <= self.momentum < 1, f"train.momentum is {self.momentum}. Set it from 0 to below 1.")
+
+
+@dataclass
+class ParallelConfig:
+    """How the work is shared. None of this changes what is learnt.
+
+    Args:
+        ranks: Processes on each node. The default is what torchrun or SLURM has started, else as many as the GPUs
+            allow, or one on a CPU.
+        zero_stage: What DeepSpeed shards: 1 the optimizer's state, 2 also the gradients, 3 also the weights.
+            The default is 2 for several ranks, and no DeepSpeed for one.
+        offload_optimizer: Keep the optimizer's state in the host's memory.
+        deepspeed_config: A JSON file with further settings for DeepSpeed.
+    """
+
+    ranks: int | None = None
+    zero_stage: Literal[1, 2, 3] | None = None
+    offload_optimizer: bool = False
+    deepspeed_config: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "ranks", prefix="parallel.")
 
 
 @dataclass(frozen=True)
@@ -184,6 +227,7 @@ class Recipe:
     loss: LossConfig = field(default_factory=LossConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: int = 0
 

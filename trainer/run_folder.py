@@ -1,12 +1,25 @@
 """What a run keeps on disk."""
 
+import errno
+import fcntl
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
 
+from decode.console import log
 from heads.errors import require
-from heads.files import check_writable, write_text
+from heads.files import DRAFT_SUFFIX, check_writable, write_text
+from trainer.ranks import Ranks
 from trainer.recipe import SOLE_HEAD, Lineup, flatten
+
+# Keys that say where and how fast a run goes, and not what it learns.
+FREE_TO_CHANGE = (
+    *("wandb.", "parallel.", "target.gpus", "data.batch_size", "data.server"),
+    *("train.checkpoint_", "train.compile", "train.feature_cache_gib"),
+)
 
 
 class RunFolder:
@@ -14,36 +27,82 @@ class RunFolder:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.data = path / "data"
+        self.features = path / "features"
         self.questions = path / "validation.jsonl"
         self.checkpoint = path / "last.ckpt"
+        self.previous_checkpoint = path / "previous.ckpt"
         self.results = path / "results.json"
         self.plot = path / "comparison.png"
+        self.lock = path / ".lock"
 
     def head(self, name: str) -> Path:
         return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
 
-    def check(self, lineup: Lineup, resume: bool) -> None:
-        """Trained weights are never overwritten by another run. Data alone is reused where it still fits."""
-        check_writable(self.recipe)
-        trained = [path for path in (self.checkpoint, self.path / "head", self.path / "heads") if path.exists()]
-        if not trained:
-            return
-        require(resume, f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.")
-        require(self.recipe.exists(), f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
-        earlier, now = yaml.safe_load(self.recipe.read_bytes()), lineup.as_dict()
-        # The heads' order too, since a checkpoint holds them by it.
-        before, after = (dict(flatten(keys), heads=list(keys.get("heads", ()))) for keys in (earlier, now))
-        changes = [
-            f"{key} was {before[key]} and is now {value}"
-            for key, value in after.items()
-            if before.get(key, value) != value and not key.startswith("wandb.")
-        ]
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For the leader. The system frees the lock however the process ends."""
+        check_writable(self.lock)
+        with self.lock.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network file systems have no locks at all
+                require(
+                    error.errno not in (errno.EAGAIN, errno.EACCES),
+                    f"Another fit is running in {self.path}. Wait for it, or choose another --output.",
+                )
+            for part in (self.data, self.features, self.head(SOLE_HEAD), self.path / "heads"):
+                for draft in part.rglob(f".*{DRAFT_SUFFIX}"):  # a killed run leaves them
+                    draft.unlink()
+            for draft in self.path.glob(f".*{DRAFT_SUFFIX}"):
+                draft.unlink()
+            yield
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Ranks read each other's data and the leader's checkpoint."""
+        mark = secrets.token_hex(8)
+        if ranks.leads:
+            self.lock.write_text(mark)
+        mark = ranks.gather(mark)[0]
         require(
-            not changes,
-            f"The run in {self.path} had another recipe: {'; '.join(changes)}. "
+            self.lock.exists() and self.lock.read_text() == mark,
+            f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share.",
+        )
+
+    def check(self, lineup: Lineup, resume: bool) -> None:
+        """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""
+        weights = (self.checkpoint, self.previous_checkpoint, self.path / "head", self.path / "heads")
+        trained = [path for path in weights if path.exists()]
+        require(
+            resume or not (trained or any(self.data.glob("*"))),
+            f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.",
+        )
+        earlier = self._earlier_recipe() if resume else None
+        require(earlier or not trained, f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
+        if not earlier:
+            return
+        # The heads' order too, since it is that of the run's tables.
+        before, after = (dict(flatten(keys), heads=list(keys.get("heads", ()))) for keys in (earlier, lineup.as_dict()))
+        changes = {
+            key: f"{key} was {before[key]} and is now {value}"
+            for key, value in after.items()
+            if before.get(key, value) != value
+        }
+        refused = [change for key, change in changes.items() if not key.startswith(FREE_TO_CHANGE)]
+        require(
+            not (trained and refused),
+            f"The run in {self.path} had another recipe: {'; '.join(refused)}. "
             f"Resume with --recipe {self.recipe}, or choose another --output. To train anew on the data that is "
             f"already written, first delete {' and '.join(map(str, trained))}.",
         )
+        if changes:
+            log.print(f"Resuming with changes: {'; '.join(changes.values())}.")
+
+    def _earlier_recipe(self) -> dict | None:
+        try:
+            keys = yaml.safe_load(self.recipe.read_bytes())
+        except (FileNotFoundError, yaml.YAMLError):
+            return None
+        return keys if isinstance(keys, dict) else None
 
     def save_recipe(self, lineup: Lineup) -> None:
         write_text(self.recipe, yaml.safe_dump(lineup.as_dict(), sort_keys=False))

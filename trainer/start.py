@@ -1,18 +1,23 @@
 """A head's first weights: the target's rows for the most frequent tokens, or an earlier head's."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import torch
-from torch import Tensor
 
 from decode.drafters.configs import check_same_target
 from heads import Head, TargetSpec, build_head
 from heads.errors import require
 from heads.saved import SavedHead
-from trainer.data.shards import Sample
-from trainer.recipe import Recipe
+from trainer.recipe import Lineup, Recipe, about_head
+
+
+def first_heads(lineup: Lineup, target: TargetSpec) -> dict[str, Head]:
+    heads = {}
+    for name, recipe in lineup.recipes.items():
+        with about_head(name):
+            heads[name] = first_head(recipe, target)
+    return heads
 
 
 def first_head(recipe: Recipe, target: TargetSpec) -> Head:
@@ -31,11 +36,3 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     else:
         head.load_released()
     return head
-
-
-def count_labels(samples: Sequence[Sample], vocab_size: int) -> Tensor:
-    counts = torch.zeros(vocab_size, dtype=torch.int64)
-    for sample in samples:
-        labels = sample.tokens[sample.supervised].long()
-        counts.index_add_(0, labels, torch.ones_like(labels))
-    return counts

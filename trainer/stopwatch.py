@@ -1,9 +1,14 @@
-"""Shares a run's time out among its heads."""
+"""Shares a run's time out among its heads, the target and the data."""
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
+
+BATCHES, CACHE, TARGET = "(batches)", "(cache)", "(target)"  # no head can have these names
+Item = TypeVar("Item")
 
 
 class Stopwatch:
@@ -23,3 +28,12 @@ class Stopwatch:
         if self.owner is not None:
             self.seconds[self.owner] += now - self.since
         self.owner, self.since = owner, now
+
+    def timed(self, owner: str, items: Iterator[Item]) -> Iterator[Item]:
+        """The time to make each item is `owner`'s."""
+        self.switch(owner)
+        for item in items:
+            self.switch(None)
+            yield item
+            self.switch(owner)
+        self.switch(None)

@@ -2,18 +2,43 @@
 
 import netrc
 import os
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
-from lightning.pytorch.loggers import WandbLogger
-
 from decode.console import log
 from heads.errors import InputError, first_line
+from heads.files import write_text
 from trainer import results
 from trainer.recipe import Lineup, chart
+
+STEP = "trainer/global_step"
+
+
+class Charts:
+    """Without a run, as on every rank but the leader, it drops what it is given."""
+
+    def __init__(self, run: Any = None) -> None:
+        self.run = run
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        # Not W&B's own step, which refuses the ones that a resumed run takes again.
+        if self.run:
+            self.run.log({**values, STEP: step})
+
+    def log_results(self, rows: Sequence[results.Row], plot: Path | None) -> None:
+        import wandb
+
+        for row in rows:
+            self.run.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
+            self.run.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
+        if plot:
+            columns: list[Any] = ["name", *results.COLUMNS]
+            table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])
+            self.run.log({"comparison/table": table, "comparison/plot": wandb.Image(str(plot))})
 
 
 def logged_in() -> bool:
@@ -27,15 +52,22 @@ def logged_in() -> bool:
 
 
 @contextmanager
-def wandb_run(lineup: Lineup, folder: Path) -> Iterator[WandbLogger]:
+def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:
     import wandb
 
     mode: Any = os.environ.get("WANDB_MODE") or "online"
     if mode == "online" and not logged_in():
         mode = "offline"
         log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
+    # Not in the checkpoint, since a run may die before it has one.
+    id_file = folder / "wandb" / "id"
+    if not (resume and id_file.exists()):
+        write_text(id_file, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
     try:
         run = wandb.init(
+            id=id_file.read_text().strip(),
+            resume="allow" if mode == "online" else None,
+            allow_val_change=True,
             project=lineup.shared.wandb.project,
             name=lineup.shared.wandb.name or folder.resolve().name,
             dir=folder.resolve(),  # W&B's service may have been started in another folder
@@ -46,17 +78,12 @@ def wandb_run(lineup: Lineup, folder: Path) -> Iterator[WandbLogger]:
         )
     except wandb.Error as error:
         raise InputError(f"W&B did not start: {first_line(error)} Mend that, or set WANDB_MODE=offline.") from error
-    with run:
-        if mode == "online":
-            log.print(f"W&B: {run.url}")
-        yield WandbLogger(experiment=run)
-
-
-def log_results(logger: WandbLogger, rows: Sequence[results.Row], plot: Path | None) -> None:
-    for row in rows:
-        logger.experiment.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
-        logger.experiment.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
-    if plot:
-        columns = ["name", *results.COLUMNS]
-        logger.log_table("comparison/table", columns, [[row[key] for key in columns] for row in rows])
-        logger.log_image("comparison/plot", [str(plot)])
+    if mode == "online":
+        log.print(f"W&B: {run.url}")
+    run.define_metric("*", step_metric=STEP, step_sync=True)
+    status = 1
+    try:  # not `with run`, which prints a traceback for any error
+        yield Charts(run)
+        status = 0
+    finally:
+        run.finish(status)

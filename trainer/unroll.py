@@ -3,74 +3,85 @@
 For a sequential head this is EAGLE-3's training-time test.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
 from heads.base import Features
+from spec_kernels.packed_attention import Spans, packed_attention
+
+Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
 
 
 class ChainAttention:
-    """The attention that a chain gets in decoding.
+    """The attention that a chain gets in decoding, for one pass.
 
     The first pass is causal over the true features. In each later pass, the chain that began at
     row t sees the first pass's rows up to t, and its own entries from this pass and every one since.
     """
 
-    def __init__(self, anchors: Tensor, layers: int) -> None:
-        self.anchors, self.layers = anchors, layers
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
+    def __init__(self, spans: Spans, earlier: Sequence[Stored]) -> None:
+        self.spans, self.earlier = spans, earlier
+        self.stored: Stored = []
 
+    # Its shapes change with every batch, and its kernel is as fused as it can be.
+    @torch.compiler.disable
     def store(self, keys: Tensor, values: Tensor) -> None:
-        self.keys.append(keys)
-        self.values.append(values)
+        self.stored.append((keys[0].to(values.dtype), values[0]))
 
+    @torch.compiler.disable
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         self.store(keys, values)
-        passes, layer = divmod(len(self.keys) - 1, self.layers)
-        # SDPA's fused CUDA kernels take grouped heads only without a mask.
-        group = queries.shape[1] // keys.shape[1]
-        keys, values = (
-            torch.cat(kept[layer :: self.layers], dim=2).repeat_interleave(group, dim=1)
-            for kept in (self.keys, self.values)
-        )
-        mask = self._mask(self.keys[layer].shape[2], queries.shape[2], passes) if passes else None
-        out = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=not passes, scale=scale)
-        return out.transpose(1, 2)
-
-    def _mask(self, rows: int, new: int, passes: int) -> Tensor:
-        (batch, chains), device = self.anchors.shape, self.anchors.device
-        owners = torch.arange(new, device=device) // (new // chains)  # a block has several tokens a chain
-        context = torch.arange(rows, device=device) <= self.anchors[:, owners, None]
-        own = (owners[:, None] == owners).repeat(batch, 1, passes)
-        return torch.cat([context, own], dim=2)[:, None]
+        context, *later = (stored[len(self.stored) - 1] for stored in (*self.earlier, self.stored))
+        own: Any = None
+        if later:  # a block has several tokens a chain
+            by_chain = (len(self.spans.anchors), -1)
+            own = tuple(torch.cat([x.unflatten(1, by_chain) for x in xs], dim=2) for xs in zip(*later, strict=True))
+        return packed_attention(queries[0].to(values.dtype), *context, self.spans, scale, own)[None]
 
 
 def unroll(
     head: Head,
-    features: Features,  # each [B, T - 1, D]
-    tokens: Tensor,  # [B, T]
-    embeddings: Tensor,  # [B, T, D]
-    anchors: Tensor,  # [B, A]: the rows at which chains begin
+    features: Features,  # each [R, D]
+    next_tokens: Tensor,  # [R]: the token after each row
+    embeddings: Tensor,  # [R, D]: of those
+    texts: Spans,
+    chains: Spans,
     depth: int,
-) -> list[Tensor]:  # `depth` readouts [B, A, ...]
+    recompute: bool = False,  # keep only what passes hand on, and run each again in the backward pass
+    compiled: bool = False,
+) -> list[Tensor]:  # `depth` readouts [N, ...]
     """At depth j, from 1, the chain from row t may know tokens up to t + j, and scores token t + j + 1."""
-    batch, length = tokens.shape
-    attend = ChainAttention(anchors, head.kv_shape.layers)
-    positions = torch.arange(length - 1, device=anchors.device).expand(batch, -1)
-    states = head.read(features, embeddings[:, 1:], positions, attend).take_along_dim(anchors[:, :, None], dim=1)
-    # Chains that run off the end read the last token again. They have no label.
-    newest = [(anchors + j).clamp(max=length - 1) for j in range(1, depth + 1)]
+    passes: list[Stored] = []
+
+    def run(method: Callable[..., Tensor], spans: Spans, *inputs: Any) -> Tensor:
+        earlier, method = tuple(passes), torch.compile(method, dynamic=True) if compiled else method
+
+        def one_pass() -> tuple[Tensor, Stored]:
+            attend = ChainAttention(spans, earlier)
+            return method(*inputs, attend), attend.stored
+
+        states, stored = checkpoint(one_pass, use_reentrant=False) if recompute else one_pass()
+        passes.append(stored)
+        return states
+
+    rows = {tap: features[tap][None] for tap in head.taps}
+    states = run(head.read, texts, rows, embeddings[None], texts.positions[None])[:, chains.anchors]
+    positions = chains.positions[None]
+    # Chains that run off the end of their text read on in the next. They have no label there.
+    newest = [(chains.anchors + step).clamp(max=len(next_tokens) - 1) for step in range(depth)]
 
     if isinstance(head, ParallelHead):
-        block = head.block(states, anchors, attend).unbind(2)
-        return [head.readout(vectors, tokens.gather(1, at)) for vectors, at in zip(block, newest, strict=False)]
+        block = run(head.block, chains, states, positions)[0].unbind(1)
+        return [head.readout(vectors, next_tokens[at]) for vectors, at in zip(block, newest, strict=False)]
 
     assert isinstance(head, SequentialHead)
-    readouts = [head.readout(states, 1)]
-    for j, at in enumerate(newest[1:], start=2):
-        states = head.step(states, embeddings.take_along_dim(at[:, :, None], dim=1), anchors + j - 1, attend)
-        readouts.append(head.readout(states, j))
+    readouts = [head.readout(states, 1)[0]]
+    for step, at in enumerate(newest[1:], start=1):
+        states = run(head.step, chains, states, embeddings[None, at], positions + step)
+        readouts.append(head.readout(states, step + 1)[0])
     return readouts

@@ -1,25 +1,27 @@
 """Replays held-out replies through the runtime, and keeps the weights with which each head does best."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import lightning as L
 import torch
 
 from decode.console import log
 from decode.drafters.head import HeadDrafter
 from decode.questions import Question
-from decode.replay import Replay
+from decode.replay import Replay, static_tree
 from decode.request import Acceptance
+from decode.tree import TreeShape
 from heads import Head
 from heads.files import write_text
 from heads.saved import SavedHead
 from trainer.card import model_card
-from trainer.recipe import Lineup, chart
+from trainer.module import EveryStep, HeadModule
+from trainer.recipe import chart
 from trainer.run_folder import RunFolder
+from trainer.tracking import Charts
 
 SHORTEST_CONTEXT = 128
 
@@ -32,56 +34,66 @@ def serving_copy(head: Head) -> Head:
     return served
 
 
-class Validation(L.Callback):
-    def __init__(self, lineup: Lineup, replay: Replay, questions: Sequence[Question], run: RunFolder) -> None:
-        self.lineup, self.replay, self.questions, self.run = lineup, replay, questions, run
-        self.reply_tokens = torch.tensor([token for request in replay.recorded for token in request.reply])
-        self.last_step = 0
-        # For each head and validation: the minutes that it had trained, and its acceptance length.
-        self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in lineup.recipes}
+class Validation(EveryStep):
+    """Each rank replays its share of the prompts with a plain copy of the head, which needs no collective."""
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
-        # Evenly spaced, with the last at the last step. A step that accumulates ends several batches.
-        times, step, last = self.lineup.shared.validation.times, trainer.global_step, self.last_step
-        if step * times // trainer.max_steps == last * times // trainer.max_steps:
+    def __init__(self, module: HeadModule, questions: Sequence[Question], run: RunFolder, charts: Charts) -> None:
+        """Make it before the heads are sharded."""
+        self.recipes, self.target, self.ranks = module.recipes, module.target, module.ranks
+        self.config, self.run, self.charts = next(iter(self.recipes.values())).validation, run, charts
+        self.plain = {name: serving_copy(head) for name, head in module.heads.items()}
+        self.questions = self.ranks.share(questions)
+        prompts = [self.target.source.chat_ids(question.messages()) for question in self.questions]
+        taps = [tap for head in self.plain.values() for tap in head.taps]
+        self.replay = Replay(self.target, prompts, self.config.params, taps) if prompts else None
+        replies = [request.reply for request in self.replay.recorded] if self.replay else []
+        self.reply_tokens = torch.tensor(self._from_all([token for reply in replies for token in reply]))
+        # For each head and validation: the minutes that it had trained, and its acceptance length.
+        self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in self.plain}
+
+    def after_step(self, module: HeadModule) -> None:
+        # Evenly spaced, with the last at the last step.
+        times, step = self.config.times, module.step
+        if step * times // module.steps == (step - 1) * times // module.steps:
             return
-        self.last_step = step
-        for name, head in module.named.items():
+        for name, head in self.plain.items():
+            head.load_state_dict(module.whole_weights(name))
             metrics = self.validate(name, head, step, module.stopwatch.seconds[name] / 60)
-            for logger in trainer.loggers:
-                logger.log_metrics({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
+            self.charts.log({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
             log.print(
                 f"Step {step}{name and f', {name}'}: acceptance length {metrics['acceptance_length']:.3f}, "
                 f"vocabulary coverage {metrics['vocabulary_coverage']:.1%}"
             )
 
     def validate(self, name: str, head: Head, step: int, minutes: float) -> dict[str, float]:
-        recipe = self.lineup.recipes[name]
+        recipe = self.recipes[name]
         shape = recipe.tree.shape
-        paths = self.replay.static_tree(serving_copy(head), shape) if recipe.tree.static else None
-        steps = self.replay.steps(HeadDrafter(serving_copy(head), paths or shape))
-        acceptance = Acceptance.of(taken.emitted for taken in steps)
+        paths = self._static_tree(head, shape) if recipe.tree.static else None
+        own = self.replay.steps(HeadDrafter(copy.deepcopy(head), paths or shape)) if self.replay else []
+        steps = self._from_all([(self.questions[taken.prompt].category, taken.context, taken.emitted) for taken in own])
+        acceptance = Acceptance.of(emitted for *_, emitted in steps)
 
-        if all(acceptance.length > earlier for _, earlier in self.curves[name]):
+        if self.ranks.leads and all(acceptance.length > earlier for _, earlier in self.curves[name]):
             folder = self.run.head(name)
-            SavedHead(serving_copy(head), self.replay.target.weights_hash, asdict(shape), paths).save(folder)
+            SavedHead(head, self.target.weights_hash, asdict(shape), paths).save(folder)
             write_text(folder / "README.md", model_card(recipe, acceptance, step))
         self.curves[name].append((minutes, acceptance.length))
 
         groups = defaultdict(list)
-        for taken in steps:
-            bound = max(SHORTEST_CONTEXT, 1 << (taken.context - 1).bit_length())
-            groups[f"acceptance_to_context_{bound}"].append(taken.emitted)
-            groups[f"acceptance_in_{self.questions[taken.prompt].category}"].append(taken.emitted)
+        for category, context, emitted in steps:
+            bound = max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())
+            groups[f"acceptance_to_context_{bound}"].append(emitted)
+            groups[f"acceptance_in_{category}"].append(emitted)
         return {
             "acceptance_length": acceptance.length,
             **{f"acceptance_at_depth_{n}": share for n, share in enumerate(acceptance.by_depth(shape.depth), start=1)},
             **{key: Acceptance.of(emitted).length for key, emitted in groups.items()},
-            "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids.cpu()).float().mean().item(),
+            "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"curves": self.curves, "last_step": self.last_step}
+    def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
+        own = self.replay.accepted_paths(copy.deepcopy(head), shape) if self.replay else Counter()
+        return static_tree(Counter(map(tuple, self._from_all(list(own.elements())))), shape.tokens)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.curves, self.last_step = state_dict["curves"], state_dict["last_step"]
+    def _from_all(self, items: list[Any]) -> list[Any]:
+        return [item for share in self.ranks.gather(items) for item in share]

@@ -1,10 +1,12 @@
 """Chooses between a twin and its kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -38,3 +40,16 @@ def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
         return twin(*args, **kwargs)
 
     return operation
+
+
+@contextmanager
+def without_launches(device_type: str) -> Iterator[None]:
+    """For fake tensors: operations allocate what they would on a GPU, and no kernel runs."""
+    if not find_spec("triton"):
+        yield
+        return
+    with (
+        patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None),
+        patch(f"{__name__}.TRITON_DEVICES", {device_type}),
+    ):
+        yield

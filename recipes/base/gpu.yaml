@@ -18,9 +18,10 @@ data:
 
 train:
   epochs: 2
-  # For one 80 GB GPU. Lower this, and raise `accumulate`, on a smaller one.
-  batch_tokens: 8192
-  accumulate: 4
+  # `--dry-run` says whether a batch fits your GPU.
+  batch_tokens: 4096
+  # A step has this many batches on all GPUs together, so 8 keep one node busy. Raise it for several.
+  accumulate: 8
 
 validation:
   prompts: 128

@@ -28,7 +28,8 @@ train:
   # Both suit a run of only a few hundred steps.
   lr: 6e-3
   momentum: 0.7
-  feature_cache_gib: 2
+  # On disk. The 800 chats take under 1 GiB.
+  feature_cache_gib: 16
   checkpoint_steps: 50
 
 validation:

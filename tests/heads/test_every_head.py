@@ -18,7 +18,10 @@ from tests import deepseek, tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 from tests.decode.test_tree import chances
 from tests.trainer import learning
-from trainer.unroll import unroll
+from trainer.data.plan import rank_batches
+from trainer.data.shards import Sample
+from trainer.ranks import Ranks
+from trainer.recipe import SOLE_HEAD
 from trainer.validation import serving_copy
 
 CASES = {
@@ -74,16 +77,14 @@ def overfitted(case, target, tmp_path_factory):
     module = learning.module_for(target, case | {"draft_vocab_size": None}, lr=1e-2)
     learning.train(module, [learning.own_replies(target)] * 200)
     folder = tmp_path_factory.mktemp("head")
-    SavedHead(serving_copy(module.heads[0]), target.weights_hash, asdict(TREES["chain"])).save(folder)
+    SavedHead(serving_copy(module.heads[SOLE_HEAD]), target.weights_hash, asdict(TREES["chain"])).save(folder)
     return folder
 
 
 @torch.no_grad()
 def trained_logits(head, target, text, path):
     """What the training driver gives the children of `path`, drafted after `text`; and the readout behind it."""
-    tokens = torch.tensor([[*text, *path]])
-    features, anchor = tiny.read(target, tokens[:, :-1], head.taps), torch.tensor([[len(text) - 2]])
-    readout = unroll(head, features, tokens, target.embed(tokens), anchor, len(path) + 1)[-1][0, 0]
+    readout = learning.readouts(head, target, [*text, *path], [len(text) - 2], len(path) + 1)[-1, 0]
     return head.logits(readout, len(path) + 1, target.output_for(head.token_ids, packed=False)), readout
 
 
@@ -161,9 +162,8 @@ def test_no_label_leaks(target, new_head):
     head, changed, anchors = new_head(), 8, torch.arange(12)
 
     def readouts(token):
-        tokens = torch.arange(20, 38).index_fill(0, torch.tensor(changed), token)[None]
-        features = tiny.read(target, tokens[:, :-1], head.taps)
-        return torch.cat(unroll(head, features, tokens, target.embed(tokens), anchors[None], DEPTH))
+        tokens = torch.arange(20, 38).index_fill(0, torch.tensor(changed), token)
+        return learning.readouts(head, target, tokens, anchors, DEPTH)
 
     # Experts that share a product with other rows round differently.
     moved = (readouts(5) - readouts(6)).abs().amax(dim=2) > (1e-5 if head.target.native_mtp else 0)
@@ -172,6 +172,26 @@ def test_no_label_leaks(target, new_head):
     assert moved[:, changed:].all()
     if not isinstance(head, ParallelHead):
         assert moved[labels > changed].all()
+
+
+@pytest.mark.parametrize("options", [{}, {"checkpoint_activations": True}, {"anchor_stride": 3}])
+def test_a_packed_step_has_the_gradient_of_its_samples_one_by_one(options, case, target):
+    spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 6, [0] * 7 + [1]]
+    samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
+
+    def gradient(batches, **options):
+        module = learning.module_for(target, case, {"tv": 1, "features": 1}, **options)
+        for weight in module.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+        for batch in rank_batches([[[0, 1, 2, 3]]], 0, samples, [1, 3], Ranks(), batches):
+            module.losses(batch).sum().backward()
+        return [weight.grad for weight in module.parameters()]
+
+    one_by_one = gradient(5, **options | {"checkpoint_activations": False})  # the fifth is a filler
+    torch.testing.assert_close(
+        gradient(1, **options), one_by_one, **{"atol": 2e-3, "rtol": 0} if "native" in case else {}
+    )
+    assert all(grad.any() for grad in one_by_one)
 
 
 def test_eight_overfitted_answers_decode_at_full_depth(target, overfitted):
@@ -229,7 +249,7 @@ def test_it_learns_and_drafts_in_half_precision(dtype, case, target):
     target = tiny.load(target.source.name, dtype)
     module, batch = learning.module_for(target, case, loss={"tv": 1, "features": 1}), learning.own_replies(target)
     before = {name: weight.clone() for name, weight in module.named_parameters()}
-    learning.train(module, [batch] * 3, precision="bf16-mixed")
+    learning.train(module, [batch] * 3)
     assert [name for name, weight in module.named_parameters() if torch.equal(weight, before[name])] == []
-    drafter = HeadDrafter(serving_copy(module.heads[0]), TREES["tree"])
+    drafter = HeadDrafter(serving_copy(module.heads[SOLE_HEAD]), TREES["tree"])
     assert len(tiny.decode(target, drafter, [[5, 6]], SamplingParams(4, ignore_eos=True))[0].reply) == 4

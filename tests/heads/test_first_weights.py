@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from heads.base import FIRST_SHARPNESS
 from tests import tiny
-from trainer.unroll import unroll
+from tests.trainer import learning
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +22,8 @@ def target(tmp_path_factory):
 def first_drafts(target, tokens, **options):
     """The logits for each token from the third on, and the target's for the token before it."""
     head = tiny.head(target, scramble=False, draft_vocab_size=None, **options).double()
-    features = tiny.read(target, tokens[None, :-1], sorted({*head.taps, target.num_layers}))
-    anchors = torch.arange(len(tokens) - 2)[None]
-    readouts = unroll(head, features, tokens[None], target.embed(tokens[None]), anchors, 1)[0][0]
+    features = tiny.read(target, tokens[None, :-1])
+    (readouts,) = learning.readouts(head, target, tokens, torch.arange(len(tokens) - 2), 1)
     return head.logits(readouts, 1, target.logits), target.logits(features[target.num_layers][0, :-1])
 
 

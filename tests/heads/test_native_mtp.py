@@ -9,9 +9,9 @@ from decode import cli as decode_cli
 from decode.source import ModelSource
 from heads.saved import SavedHead
 from tests import deepseek, tiny
+from tests.trainer import learning
 from tests.trainer.wandb_file import charts
 from trainer import cli
-from trainer.unroll import unroll
 
 EXPERT = f"{deepseek.PREFIX}mlp.experts.2.up_proj.weight"
 
@@ -30,7 +30,7 @@ def released(folder):
 def test_it_gives_the_states_that_transformers_gives(folder):
     target, tokens = tiny.load(folder, "float32"), torch.tensor([tiny.PROMPTS[2]])
     features, rows = tiny.read(target, tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
-    (found,) = unroll(released(folder), features, tokens, target.embed(tokens), rows, 1)
+    found = learning.readouts(released(folder), target, tokens[0], rows[0], 1)
 
     model = target.source.load_model()
     model._keys_to_ignore_on_load_unexpected = [deepseek.PREFIX]  # transformers expects the 61 layers of the real one

@@ -1,19 +1,17 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from decode import InputError
 from decode.source import ModelSource
 from tests import tiny
 from trainer.data import prepare, turns
-from trainer.data.batches import plan_batches
 from trainer.data.chats import ChatFile
-from trainer.data.shards import Sample
 from trainer.features import FeatureSource
-from trainer.recipe import DataConfig, TrainConfig
+from trainer.ranks import Ranks
+from trainer.recipe import DataConfig
 from trainer.recipe_files import load_lineup
+from trainer.run_folder import RunFolder
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
 DROPS_OLD_THINKING = tiny.CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
@@ -90,9 +88,10 @@ def make_samples(recipe_file, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
 
     def make(chats, *overrides):
-        preparation = prepare.Preparation(load_lineup(recipe_file, overrides).shared, llama, tmp_path)
+        recipe = load_lineup(recipe_file, overrides).shared
+        preparation = prepare.Preparation(recipe, FeatureSource(llama, [6]), RunFolder(tmp_path), Ranks())
         held_out = preparation.hold_out(chats)
-        samples = preparation.samples(chats, held_out, FeatureSource(llama, [], 0))
+        samples = preparation.samples(chats, held_out)
         return held_out, [(sample.tokens.tolist(), sample.supervised.tolist()) for sample in samples]
 
     return make
@@ -111,7 +110,7 @@ def test_replies_are_the_targets_own_and_no_held_out_prompt_is_among_them(make_s
 def test_only_lost_or_outdated_shards_are_written_again(make_samples, tmp_path):
     chats, sampled = [user(f"Q{n}") for n in range(16)], ["--data.temperature", "1"]
     first = make_samples(chats, *sampled)
-    kept, cut, lost = sorted(tmp_path.glob("replies-*"))
+    kept, cut, lost = sorted(tmp_path.glob("data/replies-*"))
     inode = kept.stat().st_ino
     cut.write_bytes(cut.read_bytes()[:-5])
     lost.unlink()
@@ -126,11 +125,7 @@ def test_cutting_every_reply_away_is_an_error(make_samples):
         make_samples(chats, "--data.path", "given", "--data.replies", "data")
 
 
-@given(st.lists(st.tuples(st.integers(1, 25), st.integers(1, 25)), min_size=1, max_size=200), st.integers(50, 120))
-def test_batches_hold_each_sample_once_an_epoch_and_the_largest_comes_first(sizes, batch_tokens):
-    samples = [Sample.of([0] * (prompt + reply), [False] * prompt + [True] * reply) for prompt, reply in sizes]
-    plan = plan_batches(samples, TrainConfig(epochs=2, batch_tokens=batch_tokens, depth=5), seed=0)
-    assert sorted(index for batch in plan for index in batch) == sorted([*range(len(sizes))] * 2)
-    assert all(len(batch) * max(sum(sizes[i]) for i in batch) <= batch_tokens for batch in plan)
-    rows = [len(b) * (max(sum(sizes[i]) for i in b) + 4 * max(sizes[i][1] for i in b)) for b in plan]
-    assert rows[0] == max(rows)
+def test_a_sample_ends_at_its_last_label(make_samples, llama):
+    chats = [user(f"Q{n}") for n in range(4)] + [CHAT + user("long" * 30) + CHAT[1:]]
+    _, [(tokens, supervised)] = make_samples(chats, "--data.path", "given", "--data.replies", "data")
+    assert supervised[-1] and llama.source.tokenizer.decode(tokens).endswith("Hey</s>")

@@ -7,13 +7,18 @@ import sys
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from peft import LoraConfig, get_peft_model
 
-from decode import InputError
+from decode import LLM, InputError, SamplingParams
 from decode import cli as decode_cli
 from heads.saved import SavedHead
-from tests.trainer.test_data import CHAT, write
+from tests import tiny
+from tests.trainer.reply_server import serve
+from tests.trainer.test_data import write
 from tests.trainer.wandb_file import charts
 from trainer import cli
+from trainer.data import prepare, server
+from trainer.data.shards import read_shard
 from trainer.module import HeadModule
 from trainer.tracking import logged_in
 
@@ -51,6 +56,9 @@ def test_the_chart_shows_the_acceptance_that_bench_measures(finished, llama_fold
         "val/tokens_per_second",
         "train/tokens_per_second",
     } <= set(logged)
+    shares = [logged[f"train/time_in_{part}"] for part in ("data", "target", "heads")]
+    assert all(0 < share < 1 for part in shares for share in part)
+    assert min(logged["train/model_flop_use"]) > 0 < min(logged["train/peak_memory_gib"])
     assert f"{served:.3f}" in result.stdout.splitlines()[-2]
     assert f"{served:.3f}" in ModelCard.load(run / "head/README.md").text
 
@@ -86,6 +94,10 @@ def test_a_login_is_found_in_netrc(tmp_path, monkeypatch):
         (["--output", "new", "--data.path", "missing.jsonl"], "no file at missing.jsonl"),
         (["--output", "new", "--head.taps", "[1,9]"], "head.taps includes 9"),
         (["--output", "new", "--target.model", "no/model"], "no model at no/model"),
+        (["--output", "new", "--target.gpus", "2"], "need 2 GPUs, and 0 are visible"),
+        (["--output", "new", "--target.adapter", "no/adapter"], "no/adapter"),
+        (["--output", "new", "--parallel.zero_stage", "1", "--target.dtype", "float64"], "no float64"),
+        (["--gpu-gib", "40"], "Add --dry-run"),
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(flags, message, finished, recipe_file, monkeypatch):
@@ -95,30 +107,41 @@ def test_bad_input_is_refused_before_the_weights_load(flags, message, finished, 
         cli.main(["fit", "--recipe", recipe_file, *flags])
 
 
-def test_an_interrupted_run_resumes_to_the_weights_of_an_unbroken_one(recipe_file, tmp_path, monkeypatch, capsys):
-    rows = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(24)]
-    data = ["--data.path", write(tmp_path / "chats.jsonl", rows), "--target.dtype", "float64"]
+def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
+    monkeypatch.setattr(server, "PAUSES", (0, 0))
+    data = write(tmp_path / "chats.jsonl", [{"prompt": f"Q{n}"} for n in range(24)])
 
-    def fit(name):
-        options = ["--output", str(tmp_path / name), "--train.accumulate", "2", "--resume"]
-        cli.main(["fit", "--recipe", recipe_file, *data, *options])
-        return torch.load(tmp_path / name / "last.ckpt")["state_dict"], capsys.readouterr().out.split(", and")[0]
+    def fit(name, *flags):
+        options = ["--data.path", data, "--data.batch_size", "3", "--target.dtype", "float64", "--resume", *flags]
+        cli.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / name), *options])
+        return torch.load(tmp_path / name / "last.ckpt")["heads"]
 
-    expected, step = fit("unbroken"), HeadModule.training_step
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            HeadModule, "training_step", lambda self, batch, _: step(self, batch) + 0 / (self.global_step - 5)
-        )
-        fit("broken")
-    write(tmp_path / "chats.jsonl", rows[1:])
-    with pytest.raises(InputError, match="data has changed"):
-        fit("broken")
-    write(tmp_path / "chats.jsonl", rows)
-    for _ in ("resumed", "already finished"):
-        weights, last_words = fit("broken")
-        torch.testing.assert_close(weights, expected[0], atol=0, rtol=0)
-        assert last_words == expected[1]
-    assert all(name.startswith("heads.0.") for name in weights)
+    with serve(tiny.load(llama_folder), failures=[503], down_after=11, together=2) as served:
+        with pytest.raises(InputError, match="--resume"):
+            fit("remote", "--data.server", served.url)
+        kept, served.down_after, served.replies = len(list(tmp_path.glob("remote/data/replies-*"))), None, 0
+        weights = fit("remote", "--data.server", served.url)
+    # A retry of the failed run may still arrive.
+    assert kept and 20 - 4 * kept <= served.replies < 20 - 4 * (kept - 1) and served.peak > 1
+    assert "Traceback" not in capsys.readouterr().err
+    torch.testing.assert_close(weights, fit("local"), atol=0, rtol=0)
+
+
+def test_a_head_is_trained_on_the_adapter_that_it_will_serve(recipe_file, llama_folder, tmp_path, caplog, capsys):
+    adapter = str(tmp_path / "lora")
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(tiny.load(llama_folder).source.load_model(), config).save_pretrained(adapter)
+    cli.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / "run"), "--target.adapter", adapter])
+    command = [*shlex.split(capsys.readouterr().out.splitlines()[-1])[3:], "--max-tokens", "5"]
+
+    (prompts, supervised), *_ = read_shard(next(tmp_path.glob("run/data/replies-*")))
+    reply = LLM(llama_folder, adapter=adapter).generate(prompts[~supervised].tolist(), SamplingParams(16))
+    assert reply.outputs[0].token_ids == prompts[supervised].tolist()
+    decode_cli.main(command)
+    assert "other weights" not in caplog.text
+    decode_cli.main([word for word in command if word not in ("--adapter", adapter)])
+    assert "other weights" in caplog.text
 
 
 def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
@@ -127,7 +150,7 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
     first, step = {}, HeadModule.training_step
 
     def spy(self, *args):
-        first.update(first or {name: value.clone() for name, value in self.heads[0].state_dict().items()})
+        first.update(first or {name: value.clone() for name, value in self.heads[""].state_dict().items()})
         return step(self, *args)
 
     monkeypatch.setattr(HeadModule, "training_step", spy)
@@ -140,6 +163,6 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fit_learns_on_a_gpu(recipe_file, tmp_path, kernel_device):
-    cli.main(["fit", "--recipe", recipe_file, "--train.epochs", "10", "--output", str(tmp_path)])
+    cli.main(["fit", "--recipe", recipe_file, "--train.epochs=10", "--parallel.ranks=1", f"--output={tmp_path}"])
     losses = charts(tmp_path)["train/loss"]
     assert losses[-1] < losses[0]

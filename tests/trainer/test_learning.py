@@ -1,20 +1,22 @@
 """What is minimised, and what becomes of a step."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.fabric.utilities import move_data_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from decode import InputError
+from spec_kernels import dispatch
 from tests import tiny
-from tests.trainer.learning import PARAMS, PROMPTS, module_for, own_replies, sample_of, train
+from tests.trainer.learning import module_for, own_replies, readouts, train
 from trainer import objective
 from trainer.data.batches import collate
 from trainer.data.shards import Sample
-from trainer.features import FeatureRecorder, FeatureSource
 from trainer.recipe import SOLE_HEAD
-from trainer.unroll import unroll
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 WEIGHTS = {"kl": 0.3, "ce": 0.1, "tv": 1.8, "lk_alpha": 0.7, "lk_hybrid": 0.4, "features": 2.0}
@@ -41,9 +43,9 @@ def plain_terms(logits, teacher_logits, ids, label):
     ],
 )
 def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, stride, llama, monkeypatch):
-    monkeypatch.setattr(objective, "CHUNK_ELEMENTS", 7 * tiny.VOCAB_SIZE)
+    monkeypatch.setattr(objective, "chunk_rows", lambda *_: 7)
     module = module_for(llama, head, loss | {"depth_decay": 0.6}, depth=3, anchor_stride=stride)
-    head, ids = module.heads[0], module.heads[0].token_ids
+    head, ids = module.heads[SOLE_HEAD], module.heads[SOLE_HEAD].token_ids
     for weight in head.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8]  # two replies of one chat, and a short prompt
@@ -53,9 +55,8 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     on_logits, on_readouts = [], []
     for (tokens, supervised), start in starts[1 % stride :: stride]:
         tokens = tokens[None].long()
-        features = tiny.read(llama, tokens[:, :-1], head.taps)
-        readouts = unroll(head, features, tokens, llama.embed(tokens), torch.tensor([[start - 2]]), 3)
-        for step, readout in enumerate(torch.cat(readouts)[:, 0]):
+        features = tiny.read(llama, tokens[:, :-1])
+        for step, readout in enumerate(readouts(head, llama, tokens[0], [start - 2], 3)[:, 0]):
             if (at := start + step) == len(supervised) or not supervised[at]:
                 break
             final_state, logits = features[6][0, at - 1], head.logits(readout, step + 1, llama.output_for(ids, False))
@@ -69,7 +70,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     assert len(on_logits) < len(on_readouts) or len(ids) == tiny.VOCAB_SIZE
     expected = sum(sum(w * term for w, term in part) / sum(w for w, _ in part) for part in (on_logits, on_readouts))
 
-    found = module.losses(collate([0, 1], samples, [stride], turn=1))[SOLE_HEAD]
+    (found,) = module.losses(collate(samples, [stride], turn=1))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, list(head.parameters())) for x in (found, expected)))
 
@@ -88,49 +89,67 @@ def test_no_logits_are_larger_than_a_chunk(head, tmp_path):
 
     module = module_for(target, head, WEIGHTS, depth=3)
     with Watch():
-        module.losses(collate([0, 0], [Sample.of(range(300), [True] * 300)]))[SOLE_HEAD].backward()
-    assert max(tallest) == 2**21 // vocab_size
+        module.losses(collate([Sample.of(range(300), [True] * 300)] * 4)).sum().backward()
+    assert max(tallest) == 256 * (1 if "kind" in head else 3)  # of 1,192 labels, at each depth that has them all
 
 
-def test_recorded_features_equal_computed_ones(llama):
-    recorded, computed = FeatureSource(llama, tiny.TAPS, 1), FeatureSource(llama, tiny.TAPS, 0)
-    recorder = FeatureRecorder(recorded)
-    requests = tiny.decode(llama, recorder, PROMPTS, PARAMS)
-    for request in requests[1:]:  # one is left to be computed
-        recorder.keep(request, sample_of(request))
-    batch = collate(list(range(8)), list(map(sample_of, requests)))
-    assert len(recorded.kept) == 7
-    torch.testing.assert_close(recorded(batch, torch.float64), computed(batch, torch.float64))
-    assert (len(recorded.kept), len(computed.kept)) == (8, 0)
+def test_cross_entropy_alone_stops_the_target_at_the_deepest_tap_and_makes_none_of_its_logits(llama, monkeypatch):
+    module, batch = module_for(llama, loss={"kl": 0, "ce": 1}), own_replies(llama)
+    monkeypatch.setattr(llama.model.model.layers[5], "forward", lambda *_, **__: pytest.fail("the last layer ran"))
+    module.objectives[0].output_in = lambda _: pytest.fail("the target's output layer ran")
+    assert module.losses(batch) > 0
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_small_steps_in_half_precision_move_every_norm_also_after_resuming(dtype, llama_folder, tmp_path):
-    target = tiny.load(llama_folder, dtype)
-    batches, checkpoint = [own_replies(target)] * 20, None
-    before = module_for(target).heads[0].state_dict()
-    for steps in (20, 40):
-        module = module_for(target, lr=1e-4)
-        trainer = train(module, batches, steps, checkpoint, precision="bf16-mixed")
-        trainer.save_checkpoint(checkpoint := tmp_path / "ckpt")
-        after = module.heads[0].state_dict()
-        for name in (name for name in after if "norm" in name):
-            assert (after[name] != before[name]).float().mean() > 0.9, name
-        moments = [x for x in tree_leaves(list(trainer.optimizers[0].state.values())) if torch.is_tensor(x)]
-        assert {x.dtype for x in [*moments, *module.parameters()]} == {torch.float32}
-        before = after
+def test_the_target_makes_logits_only_for_labels(llama):
+    module, rows = module_for(llama, depth=1), []
+    output = module.objectives[0].output_in(llama.dtype)
+    module.objectives[0].output_in = lambda _: lambda states: rows.append(len(states)) or output(states)
+    module.losses(collate([Sample.of(range(50), [False] * 43 + [True] * 7)]))
+    assert rows == [7]
+
+
+@pytest.mark.parametrize("head", [{}, DSPARK])
+def test_the_kernels_give_the_step_of_their_twins(head, llama_folder, kernel_device, monkeypatch):
+    target = tiny.load(llama_folder, "float32")
+    samples = [Sample.of(range(n, 3 * n), [False] * n + [True] * n) for n in (9, 4)]
+    batch = move_data_to_device(collate(samples), kernel_device)
+
+    def gradient():
+        module = module_for(target, head, WEIGHTS, depth=3).to(kernel_device)
+        module.features.dtype = torch.float32  # or rounding would part the two
+        return torch.autograd.grad(module.losses(batch), list(module.parameters()))
+
+    found = gradient()
+    monkeypatch.setattr(dispatch, "TRITON_DEVICES", set())
+    torch.testing.assert_close(found, gradient(), atol=1e-4, rtol=1e-3)
+
+
+def test_compiled_passes_give_the_same_gradient_and_serve_batches_of_any_size(llama, monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    plain, compiled = (module_for(llama, compile=on, checkpoint_activations=on) for on in (False, True))
+    counts = []
+    for lengths in ([21, 9], [30, 12, 7], [14]):
+        batch = collate([Sample.of(range(n), [False] * 3 + [True] * (n - 3)) for n in lengths])
+        found, expected = (torch.autograd.grad(m.losses(batch), list(m.parameters())) for m in (compiled, plain))
+        torch.testing.assert_close(found, expected)
+        counts.append(len(graphs))
+    assert 0 < counts[0] == counts[-1]
 
 
 @pytest.mark.parametrize("fault", ["empty mask", "infinity"])
 def test_a_bad_batch_changes_no_weight(fault, llama):
-    good, bad = own_replies(llama), collate([0], [Sample.of(range(9), [fault != "empty mask"] * 9)])
+    good, bad = own_replies(llama), collate([Sample.of(range(9), [fault != "empty mask"] * 9)])
 
     def weights_after(batches):
         module = module_for(llama)
         if fault == "infinity":
-            module.features.offer(bad.keys[0], torch.full((8, 4, 64), torch.inf, dtype=torch.float64))
+            module.features.cached = lambda batch: (
+                [torch.full((8, 4, 64), torch.inf)] if batch.keys == bad.keys else [None] * 8
+            )
         train(module, batches, steps=20)
-        return module.heads[0].state_dict(), module.skipped_steps[SOLE_HEAD]
+        return module.heads[SOLE_HEAD].state_dict(), module.skipped_steps[SOLE_HEAD]
 
     # The data ends before the schedule does, and the good batch has given the optimizer momentum.
     (expected, _), (found, skipped) = weights_after([good]), weights_after([good, bad])
@@ -140,6 +159,6 @@ def test_a_bad_batch_changes_no_weight(fault, llama):
 
 def test_a_streak_of_bad_steps_ends_the_run(llama):
     module = module_for(llama)
-    module.heads[0].fc.weight.data[0, 0] = torch.nan
+    module.heads[SOLE_HEAD].fc.weight.data[0, 0] = torch.nan
     with pytest.raises(InputError, match="not finite in 10 steps"):
         train(module, [own_replies(llama)] * 30)

@@ -163,5 +163,5 @@ def test_help_explains_the_keys(capsys):
     with pytest.raises(SystemExit):
         main(["fit", "--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "--train.epochs" in text and "Passes over the data." in text and "CONFIG" not in text
+    assert "--train.epochs" in text and "Passes over the data." in text and " CONFIG " not in text
     assert "--head.markov_rank" in text and "--loss.lk_hybrid" in text and "--seed" in text

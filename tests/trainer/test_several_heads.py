@@ -51,7 +51,7 @@ def finished(recipe, tmp_path_factory):
 
 def test_the_target_runs_once_a_step(finished):
     run, _, passes = finished
-    assert passes == torch.load(run / "last.ckpt")["global_step"]
+    assert passes == torch.load(run / "last.ckpt")["step"]
 
 
 def test_each_chart_shows_what_bench_measures(finished, llama_folder, tmp_path):
@@ -82,7 +82,7 @@ def test_the_run_ends_with_a_table_and_a_plot(finished, recipe):
 def test_a_head_ends_as_it_would_alone_also_after_an_interruption(finished, recipe, tmp_path, monkeypatch):
     flags, step = ["--heads.eagle3=null", "--heads.medusa=null", "--resume"], HeadModule.training_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(HeadModule, "training_step", lambda self, *args: step(self, *args) + 0 / (self.global_step - 5))
+        patch.setattr(HeadModule, "training_step", lambda self, *args: step(self, *args) | {"": 0 / (self.step - 5)})
         fit(recipe, tmp_path, *flags)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("trainer.results.measure", lambda *args: 0 / 0)

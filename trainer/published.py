@@ -1,0 +1,53 @@
+"""The published shapes of the models that the shipped recipes name, for a dry run with no network or login."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tokenizers import Tokenizer, models
+from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config
+
+from decode.source import ModelSource
+
+LLAMA_3: dict = {
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+CONFIGS: dict[str, PreTrainedConfig] = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": LlamaConfig(
+        vocab_size=49152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    ),
+    "meta-llama/Llama-3.1-8B-Instruct": LlamaConfig(intermediate_size=14336, **LLAMA_3),
+    "meta-llama/Llama-3.3-70B-Instruct": LlamaConfig(
+        hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, **LLAMA_3
+    ),
+    "Qwen/Qwen3-8B": Qwen3Config(
+        intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, max_position_embeddings=40960
+    ),
+    "deepseek-ai/DeepSeek-V3": DeepseekV3Config(),  # whose defaults are that model's
+}
+
+
+def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelSource:
+    """A source that is good for its config alone."""
+    if name not in CONFIGS or Path(name).exists():
+        return ModelSource(name, dtype, adapter)
+    with TemporaryDirectory() as folder:
+        CONFIGS[name].save_pretrained(folder)
+        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)
+        return ModelSource(folder, dtype, adapter)

@@ -1,0 +1,75 @@
+"""Ends every rank with the first error of any, rather than leave the others waiting in a collective."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from decode.console import explain
+from heads.errors import first_line
+from trainer.ranks import Ranks
+
+POLL_SECONDS = 0.25
+# Whichever rank exits first has its launcher kill the rest, so each waits this long for them to say why.
+LAST_WORDS_SECONDS = 5
+
+
+class Watchdog:
+    def __init__(self, ranks: Ranks, speaks: bool) -> None:
+        """One rank of each node `speaks`, so that every node's log holds the cause once."""
+        assert ranks.store is not None
+        self.ranks, self.speaks = ranks, speaks
+        self.store = ranks.store.clone()  # a connection of its own, which a wait on the main thread does not hold
+        self.ending, self.done = threading.Lock(), threading.Event()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """All ranks leave it together."""
+        thread = threading.Thread(target=self._watch, daemon=True)
+        thread.start()
+        try:
+            yield
+            self.ranks.gather()
+        except KeyboardInterrupt:
+            self._end(f"rank {self.ranks.rank} was interrupted. Add --resume to go on.", status=130)
+        except Exception as error:
+            cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
+            self._end(f"on rank {self.ranks.rank}: {cause}", None if explain(error) else traceback.format_exc())
+        self.done.set()
+        thread.join()
+        # The leader may host the store, and must outlive the others' last use of it.
+        self._wait_for_all("left", patient=self.ranks.leads)
+
+    def _watch(self) -> None:
+        with suppress(dist.DistError):
+            while not self.store.check(["error"]):
+                if self.done.wait(POLL_SECONDS):
+                    return
+        self._end("rank 0 is gone. See its output, then add --resume to go on.")
+
+    def _end(self, message: str, details: str | None = None, status: int = 1) -> NoReturn:
+        """`message` gives way to an earlier one, of which it is then only a consequence."""
+        self.ending.acquire()
+        first = message
+        with suppress(dist.DistError):
+            first = self.store.compare_set("error", "", message).decode()
+        if details and first == message:
+            print(details, file=sys.stderr, end="", flush=True)
+        if self.speaks:
+            print(f"error: {first}", file=sys.stderr, flush=True)
+        self._wait_for_all("ended", patient=True)
+        time.sleep(POLL_SECONDS * self.ranks.leads)  # it may host the store, which the others are still asking
+        os._exit(status)  # the main thread may be in a collective, which no exception reaches
+
+    def _wait_for_all(self, counter: str, patient: bool) -> None:
+        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        with suppress(dist.DistError):
+            self.store.add(counter, 1)
+            while patient and self.store.add(counter, 0) < self.ranks.count and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 10)
