@@ -1,0 +1,107 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from spec_kernels.distillation import HYBRID_ETA, Lesson, Terms, distil
+
+# The interpreter's numpy warns of inf - inf, also in lanes that are masked afterwards.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+twin = distil.__wrapped__
+NONE = Terms(0, 0, 0, 0, 0)
+ALL = Terms(0.7, 0.3, 0.5, 0.2, 1.1)
+CASES = {
+    **{name: {"terms": NONE._replace(**{name: 1})} for name in Terms._fields},
+    "all": {"terms": ALL},
+    "blocks": {"terms": ALL, "stride": 2},
+    "one whole block": {"terms": ALL, "vocab": 4096},
+    "tiny vocabulary": {"terms": ALL, "vocab": 7},
+    "no overlap": {"terms": Terms(1, 0.5, 0, 0, 0), "totals": False},
+    "no teacher": {"terms": NONE._replace(ce=2), "teacher": None},
+}
+
+
+def make(terms, stride=1, vocab=8300, totals=True, teacher=torch.float32, to=("cpu", torch.float64)):
+    torch.manual_seed(0)
+    device, exact = to[0], torch.promote_types(to[1], torch.float32)
+    rows = torch.arange(2)[:, None] + stride * torch.arange(3)
+    # The teacher has tokens beyond the draft vocabulary, and the student is near enough for a real overlap.
+    full = 3 * torch.randn(2 * stride + 2, vocab + vocab // 4) + 5
+    logits = (full[rows, :vocab] + torch.randn(2, 3, vocab) - 9).to(*to)
+    labels = torch.tensor([0, vocab - 1, *torch.randint(vocab, (len(full) - 2,))], device=device)
+    weights = torch.tensor([[1, 0.5], [0, 2], [0.3, 1]], dtype=exact, device=device).T
+    if teacher is None:
+        return logits, weights, Lesson(labels, None, None), stride, terms
+    full = full.to(device, teacher)
+    return (
+        logits,
+        weights,
+        Lesson(labels, full[:, :vocab], full.to(exact).logsumexp(1) if totals else None),
+        stride,
+        terms,
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_twin_equals_autograd(case):
+    logits, weights, lesson, stride, terms = args = make(**CASES[case])
+    leaf, rows = logits.clone().requires_grad_(), torch.arange(2)[:, None] + stride * torch.arange(3)
+    losses = terms.ce * F.cross_entropy(leaf.mT, lesson.labels[rows], reduction="none")
+    overlap = torch.zeros_like(weights)
+    if lesson.logits is not None:
+        teacher = lesson.logits[rows].double()
+        kl = F.kl_div(leaf.log_softmax(2), teacher.softmax(2), reduction="none").sum(2)
+        losses += terms.kl * kl
+    if lesson.log_totals is not None:
+        overlap = torch.minimum(leaf.softmax(2), (teacher - lesson.log_totals[rows, None]).exp()).sum(2)
+        share = torch.exp(-HYBRID_ETA * overlap.detach())
+        losses += terms.tv * (1 - overlap) - terms.lk_alpha * overlap.log()
+        losses += terms.lk_hybrid * (share * kl + (1 - share) * (1 - overlap))
+    total = (losses * weights).sum()
+    torch.testing.assert_close(twin(*args), (total, *torch.autograd.grad(total, leaf), overlap), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "teacher", "tolerance"),
+    [
+        (torch.float32, torch.bfloat16, 1e-4),
+        (torch.float16, torch.float32, 2e-3),
+        (torch.bfloat16, torch.bfloat16, 2e-2),
+    ],
+)
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_equals_twin(case, dtype, teacher, tolerance, kernel_device):
+    logits, *args = make(**{"teacher": teacher} | CASES[case], to=(kernel_device, dtype))
+    expected_total, expected_grads, expected_overlaps = twin(logits, *args)
+    total, grads, overlaps = distil(logits, *args)
+    assert grads is logits
+    torch.testing.assert_close((total, overlaps), (expected_total, expected_overlaps), atol=0, rtol=2e-5)
+    torch.testing.assert_close(grads, expected_grads, atol=1e-6, rtol=tolerance)
+
+
+def test_kernel_clamps_an_overlap_of_nothing(kernel_device):
+    logits, *args = make(ALL, vocab=7, to=(kernel_device, torch.float32))
+    args[1].log_totals.add_(200)
+    expected = twin(logits, *args)
+    torch.testing.assert_close(distil(logits, *args), expected)
+
+
+def test_kernel_takes_a_block_of_impossible_tokens(kernel_device):
+    logits, weights, lesson, *rest = make(ALL._replace(ce=0), to=(kernel_device, torch.float32))
+    logits[..., :4096] = lesson.logits[:, :4096] = -torch.inf
+    expected = twin(
+        logits[..., 4096:], weights, Lesson(lesson.labels * 0, lesson.logits[:, 4096:], lesson.log_totals), *rest
+    )
+    total, grads, overlaps = distil(logits, weights, lesson, *rest)
+    torch.testing.assert_close((total, grads[..., 4096:], overlaps), expected, atol=1e-5, rtol=1e-4)
+    assert not grads[..., :4096].any()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("side", ["student", "teacher"])
+@pytest.mark.parametrize("term", Terms._fields)
+def test_a_bad_logit_reaches_the_gradient_of_its_row(term, side, bad, kernel_device):
+    logits, weights, lesson, *rest = make(**CASES[term], stride=2, vocab=50, to=(kernel_device, torch.float32))
+    (logits[0, :2] if side == "student" else lesson.logits[0:4:2])[:, 20] = bad
+    _, grads, _ = distil(logits, weights, lesson, *rest)
+    # The second of those rows has no weight.
+    assert grads.isfinite().all(2).tolist() == [[False, True, True], [True, True, True]]
