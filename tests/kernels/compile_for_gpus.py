@@ -1,4 +1,4 @@
-"""Compiles every kernel as its launcher calls it for Llama-3.1-8B in bf16, and prints what each needs.
+"""Compiles every kernel as its launcher calls it to train and decode Llama-3.1-8B in bf16, and prints what each needs.
 
 It runs in a process of its own, because the tests' process has the interpreter switched on.
 """
@@ -11,15 +11,15 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
-from spec_kernels import Layout, dispatch
+from spec_kernels import Layout, dispatch, packed_tiles_triton
+from spec_kernels.distillation import Lesson, Terms, distil
+from spec_kernels.packed_attention import Spans, packed_attention
 
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}
 
-
-def launch_everything():
+def launch_decoding():
     def ints(*size):
         return torch.empty(size, dtype=torch.int64)
 
@@ -39,19 +39,57 @@ def launch_everything():
     spec_kernels.move_kv(cache, ints(8, 128), ints(8), *spec_kernels.pack_paths(*accepted))
 
 
-def build(kernel, args, keywords, arch):
-    values = dict(zip(kernel.arg_names, args, strict=False)) | keywords
-    options = {name: values.pop(name) for name in keywords if name not in kernel.arg_names}
-    signature, constants, aligned = {}, {}, {}
-    for param in kernel.params:
-        value = values[param.name]
-        if param.is_constexpr or value is None:
-            signature[param.name], constants[param.name] = "constexpr", value
-            continue
-        is_tensor = isinstance(value, torch.Tensor)
-        signature[param.name] = TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        if is_tensor or (isinstance(value, int) and value % 16 == 0 and not param.do_not_specialize):
-            aligned[param.num,] = [["tt.divisibility", 16]]
+def launch_attention(rows, chains, block=1, own=0, widths=(128, 128), dtype=torch.bfloat16, **frozen):
+    def states(heads, tokens, width):
+        return torch.empty(tokens, heads, width, dtype=dtype, requires_grad=not frozen).transpose(0, 1)
+
+    spans = Spans([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
+    inputs = [states(32, chains * block, widths[0]), *(states(8, rows, width) for width in widths)]
+    own = tuple(states(8, chains * own, width).unflatten(1, (chains, own)) for width in widths) if own else None
+    out = packed_attention(*inputs, spans, 0.1, own, **frozen)
+    if not frozen:
+        out.backward(torch.empty_like(out))
+
+
+def launch_training(rows=8192, chains=512):
+    launch_attention(rows, rows, window=4096, softcap=50.0)
+    launch_attention(rows, rows)
+    for own in (1, 7):
+        launch_attention(rows, chains, own=own)
+    launch_attention(rows, chains, block=16, own=16)
+    for vocab, terms, with_teacher in [
+        (32000, Terms(1, 0, 0, 0, 0), True),
+        (128256, Terms(1, 1, 1, 1, 1), True),
+        (128256, Terms(0, 1, 0, 0, 0), False),
+    ]:
+        logits, teacher = (torch.empty(*size, vocab, dtype=torch.bfloat16) for size in [(7, chains), (rows,)])
+        taught = (teacher, torch.empty(rows)) if with_teacher else (None, None)
+        distil(logits, torch.empty(7, chains), Lesson(torch.empty(rows, dtype=torch.int64), *taught), 1, terms)
+
+
+def variants(launch, arch):
+    """The distinct kernels that `launch` would compile, by Triton's own reading of the arguments."""
+    backend, found = triton.compiler.make_backend(GPUTarget("cuda", arch, 32)), []
+
+    def record(kernel, *args, grid, warmup, **keywords):
+        values, kinds, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
+            *args, **keywords
+        )
+        _, signature, constants, aligned = kernel._pack_args(backend, keywords, values, kinds, options)
+        # An annotation fixes a parameter's type, so this would compile and then fail at the launch.
+        assert all(signature[name] == "constexpr" for name, value in values.items() if value is None), kernel
+        if (variant := (kernel, signature, constants, aligned, options)) not in found:
+            found.append(variant)
+
+    JITFunction.run = record
+    packed_tiles_triton.is_hopper = lambda device: arch == 90
+    dispatch.TRITON_DEVICES.add("meta")
+    with torch.device("meta"):
+        launch()
+    return found
+
+
+def build(kernel, signature, constants, aligned, options, arch):
     source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
     with tempfile.NamedTemporaryFile() as cubin:
@@ -70,11 +108,8 @@ def build(kernel, args, keywords, arch):
 
 
 if __name__ == "__main__":
-    launches = []
-    JITFunction.run = lambda kernel, *args, grid, warmup, **keywords: launches.append((kernel, args, keywords))
-    dispatch.TRITON_DEVICES.add("meta")
-    with torch.device("meta"):
-        launch_everything()
-    for launch in launches:
-        for arch in (80, 90):
-            print(json.dumps(build(*launch, arch)))
+    for arch in (80, 90):
+        training = variants(launch_training, arch)
+        assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
+        for variant in variants(launch_decoding, arch) + training:
+            print(json.dumps(build(*variant, arch)))

@@ -10,6 +10,7 @@ import pytest
 import spec_kernels
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+ATTENTION = {"attend_split", "attend_spans", "grad_by_rows", "grad_by_keys"}
 
 
 def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
@@ -27,4 +28,4 @@ def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
     for build in builds:
         assert build["shared"] <= SHARED_BYTES[build["arch"]], build
         assert build["spilled"] == 0, build
-        assert build["tensor_cores"] or build["kernel"] != "attend_split", build
+        assert build["tensor_cores"] or build["kernel"] not in ATTENTION, build
