@@ -150,8 +150,9 @@ def grad_by_keys(
     block, kv_head = tl.program_id(0) // KV_HEADS, (tl.program_id(0) % KV_HEADS).to(tl.int64)
     entries = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
     stored = entries < key_count
-    k = load_tile(keys + kv_head * key_head_stride, entries.to(tl.int64) * key_stride, stored, KEY_WIDTH)
-    v = load_tile(values + kv_head * value_head_stride, entries.to(tl.int64) * value_stride, stored, VALUE_WIDTH)
+    keys, values = keys + kv_head * key_head_stride, values + kv_head * value_head_stride
+    k = load_run(keys, key_stride, block * BLOCK_KEYS, key_count, BLOCK_KEYS, KEY_WIDTH)
+    v = load_run(values, value_stride, block * BLOCK_KEYS, key_count, BLOCK_KEYS, VALUE_WIDTH)
     # The rows that see any key of the tile, and those that see them all.
     begin, end = tl.load(seen_from + 2 * block) * CHAIN_ROWS, tl.load(seen_until + 2 * block + 1) * CHAIN_ROWS
     common_start = tl.load(seen_from + 2 * block + 1) * CHAIN_ROWS
@@ -160,18 +161,19 @@ def grad_by_keys(
     k_grad, v_grad = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
     for start in range(begin, end, BLOCK_ROWS):
         rows = start + tl.arange(0, BLOCK_ROWS)
-        inside = rows < end
+        inside = rows < end  # the others load zeros, and so add nothing
         # Keys by rows, so that the weights go into the next products from registers, with no transpose.
         bias = tl.zeros([BLOCK_KEYS, BLOCK_ROWS], tl.float32)
         if (start < common_start) | (start + BLOCK_ROWS > common_end):
-            first = tl.load(firsts + rows // CHAIN_ROWS, inside, 0).to(tl.int32)
-            last = tl.load(lasts + rows // CHAIN_ROWS, inside, -1).to(tl.int32)
+            chains = tl.minimum(rows, end - 1) // CHAIN_ROWS
+            first = tl.load(firsts + chains).to(tl.int32)
+            last = tl.load(lasts + chains).to(tl.int32)
             bias = span_bias(entries[:, None], first[None, :], last[None, :])
         tokens, heads = locate(rows, kv_head, GROUP)
         q = load_tile(queries, heads * query_head_stride + tokens * query_stride, inside, KEY_WIDTH)
         log_sum = tl.load(log_sums + kv_head * row_count + rows, inside, 0.0)
         weights = tl.exp2(product(k, tl.trans(q), bias) * (scale * LOG2_E) - log_sum[None, :])
-        out_grad = load_tile(out_grads, (tokens * KV_HEADS * GROUP + heads) * VALUE_WIDTH, inside, VALUE_WIDTH)
+        out_grad = load_tile(out_grads, (tokens * (KV_HEADS * GROUP) + heads) * VALUE_WIDTH, inside, VALUE_WIDTH)
         v_grad = product(weights, out_grad, v_grad)
         mean = tl.load(means + kv_head * row_count + rows, inside, 0.0)
         k_grad = product(weights * (product(v, tl.trans(out_grad)) - mean[None, :]), q, k_grad)
