@@ -11,7 +11,7 @@ quickstart: .venv/installed
 		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --limit 8 --max-tokens 96 --dtype float32
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,5 +1,5 @@
 # Fine-tunes DeepSeek-V3's own MTP module to draft three tokens, with FastMTP's settings.
-# No single GPU holds this target, and `fit` uses one device. So far it has run on a tiny checkpoint only.
+# So far it has run on a tiny checkpoint only. The real module has 11 B weights, and one GPU cannot train it.
 # To use the module as it is, train nothing: `python -m decode generate --drafter mtp`.
 base: base/gpu.yaml
 

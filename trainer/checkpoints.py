@@ -24,7 +24,7 @@ Checkpoint = dict[str, Any]
 
 def newest_checkpoint(run: RunFolder) -> Path | None:
     """The newest that is whole."""
-    found = [path for path in (run.checkpoint, run.previous_checkpoint) if path.exists()]
+    found = run.checkpoints()
     for path in found:
         try:
             with zipfile.ZipFile(path) as archive:  # torch reads past a wrong checksum
@@ -60,7 +60,7 @@ class Checkpoints(EveryStep):
         # Other samples mean another draft vocabulary and another plan of steps.
         require(
             checkpoint["data_hash"] == self.data_hash,
-            f"The data has changed since {path} was written. Restore it, or choose another --output.",
+            f"The target or the data has changed since {path} was written. Restore it, or choose another --output.",
         )
         for name, head in module.heads.items():
             head.load_state_dict(checkpoint["heads"][name])

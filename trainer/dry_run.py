@@ -64,7 +64,8 @@ class Planner:
 
     def remedies(self) -> Iterator[Changes]:
         """Ever more changes, those that cost least first."""
-        recipe, changes = self.lineup.shared, {}
+        changes: Changes = {}
+        recipe = self.lineup.shared
         train, data, gpus = recipe.train, recipe.data, recipe.target.gpus
         while self.on_gpu and 2 * gpus <= self.source.spec.num_layers:
             needs = self.memory(changes)
@@ -135,7 +136,5 @@ def _print_work(recipe: Recipe, rehearsal: Rehearsal, output: Path) -> str | Non
     if features > train.feature_cache_gib * GIB:
         return f"The features may pass train.feature_cache_gib. Set it to {features // GIB + 1}, or to 0."
     if sum(disk.values()) > free:
-        return (
-            f"The disk is too small. Choose another --output{', or set train.feature_cache_gib to 0' * bool(features)}."
-        )
+        return f"The disk is too small. Choose another --output{', or cache no features' * bool(features)}."
     return None

@@ -94,14 +94,11 @@ class Fit:
         return None if data.path is None else ChatFile(data, self.source, self.recipe.seed), server
 
     def _prepare(self, preparation: Preparation, given: ChatFile | None) -> tuple[Samples, list[Question]]:
-        leads = preparation.ranks.leads
-        if leads:
+        if preparation.ranks.leads:
             self.run.results.unlink(missing_ok=True)
             self.run.save_recipe(self.lineup)
         chats = preparation.invent_chats() if given is None else given
         held_out = preparation.hold_out(chats, None if given is None else given.category)
-        if leads:
-            write_questions(self.run.questions, held_out)
         return preparation.samples(chats, held_out), held_out
 
     def _train(
@@ -118,9 +115,13 @@ class Fit:
 
         module = HeadModule(self.heads, recipes, features, ranks, len(steps))
         validation = Validation(module, held_out, self.run, self.charts)
-        checkpoints = Checkpoints(self.run, config.checkpoint_steps, samples.hash, validation)
+        checkpoints = Checkpoints(
+            self.run, config.checkpoint_steps, f"{target.weights_hash} {samples.hash}", validation
+        )
         if self.checkpoint:
             checkpoints.restore(module, self.checkpoint)
+        if ranks.leads:
+            write_questions(self.run.questions, held_out)
         if module.step < module.steps:
             trainer.callbacks += [Meter(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
             strides = {recipe.train.anchor_stride for recipe in recipes.values()}

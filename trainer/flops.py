@@ -39,7 +39,7 @@ class Flops:
 
     def _add(self, head: Head, recipe: Recipe) -> None:
         with torch.device("meta"):
-            shell = build_head(head.config, head.target)
+            shell = build_head(head.config, head.target).bfloat16()  # on meta, experts take nothing else
             least, one_more_row, one_more_chain = (_unrolled(shell, recipe.depth, *n) for n in [(2, 1), (3, 1), (2, 2)])
         shape, passes, chains = head.kv_shape, 1 + BACKWARD, 1 / recipe.train.anchor_stride
         pair = passes * 2 * head.target.num_heads * (shape.key_width + shape.value_width) * shape.layers
@@ -60,9 +60,11 @@ def _active_weights(target: Target, config: dict) -> float:
 
 
 def _unrolled(head: Head, depth: int, rows: int, chains: int) -> int:
-    states, tokens = torch.empty(rows, head.target.hidden_size), torch.zeros(rows, dtype=torch.int64)
+    states = torch.empty(rows, head.target.hidden_size, dtype=torch.bfloat16)
+    tokens = torch.zeros(rows, dtype=torch.int64)
+    experts = {torch.ops.aten._grouped_mm: lambda left, right, *_, **__: 2 * left[0] * left[1] * right[-1]}
     spans = [Spans([rows], [count], tokens[:count], tokens[:count]) for count in (rows, chains)]
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=experts) as counter:
         unroll(head, dict.fromkeys(head.taps, states), tokens, states, spans[0], spans[1], depth)
     return counter.get_total_flops()
 

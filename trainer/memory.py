@@ -44,8 +44,8 @@ def on_cpu(recipe: Recipe, rehearsal: Rehearsal, ranks: int) -> Memory:
     training = _training(recipe, rehearsal, ranks, offloads=False)
     texts = min(data.batch_size, (data.chats or data.batch_size * ranks) // ranks)
     tokens = texts * sample_tokens(recipe) * (data.replies == "target" and not data.server)
-    writing = {"keys and values, while writing": tokens * target.kv_shape.elements_per_token * target.dtype.itemsize}
-    return Memory(parts | max(training, writing, key=lambda phase: sum(phase.values())))
+    writing = tokens * target.kv_shape.elements_per_token * target.dtype.itemsize
+    return Memory(parts | (training if sum(training.values()) > writing else {"keys and values, in writing": writing}))
 
 
 def sample_tokens(recipe: Recipe) -> int:

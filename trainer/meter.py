@@ -47,7 +47,7 @@ class Meter(EveryStep):
     def on_train_batch_start(self, *_: Any) -> None:
         self.start = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: TrainBatch, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: TrainBatch, *_: Any) -> None:
         losses = outputs["by_head"].tolist()  # which also waits for the device
         self.sums.update({f"loss {name}": loss for name, loss in zip(module.heads, losses, strict=True)})
         flops = self.flops.of_target(module.features.computed)

@@ -118,10 +118,12 @@ class Objective(nn.Module):
         return torch.searchsorted(self.token_ids, tokens).clamp(max=len(self.token_ids) - 1)
 
     def _logits(self, readouts: Tensor, dtype: torch.dtype) -> Tensor:
+        def frozen(states: Tensor) -> Tensor:
+            return self.output_in(dtype)(states)
+
         if len(self.head.own_outputs()) > 1:
-            return torch.stack([self.head.logits(x, depth, self.output_in) for depth, x in enumerate(readouts, 1)])
-        # Depths that share a matrix share one product.
-        return self.head.logits(readouts, 1, lambda x: self.output_in(dtype)(x))
+            return torch.stack([self.head.logits(x, depth, frozen) for depth, x in enumerate(readouts, start=1)])
+        return self.head.logits(readouts, 1, frozen)  # depths that share a matrix share one product
 
     def _lesson(self, teacher: Teacher, start: int, stop: int) -> Lesson:
         labels, device = teacher.batch.labels, teacher.embeddings.device

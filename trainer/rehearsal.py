@@ -38,7 +38,7 @@ class Allocations(TorchDispatchMode):
         self.seen: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        out = op(*args, **(kwargs or {}))
+        out = (_grouped_product if op is torch.ops.aten._grouped_mm.default else op)(*args, **(kwargs or {}))
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
         for storage in (x.untyped_storage() for x in tree_leaves(out) if isinstance(x, Tensor)):
             if id(storage) not in given and id(storage) not in self.seen:
@@ -51,6 +51,11 @@ class Allocations(TorchDispatchMode):
     def _free(self, storage: int, size: int) -> None:
         self.seen.remove(storage)
         self.now -= size
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__: Any) -> Tensor:
+    """That of experts, forward or backward. torch's own for fake tensors refuses all but bfloat16."""
+    return left.new_empty((len(offsets),) * (right.ndim == 2) + (len(left), right.shape[-1]))
 
 
 @dataclass
@@ -78,7 +83,9 @@ def rehearse(lineup: Lineup, source: ModelSource, on_gpu: bool, device: str = "c
                 with about_head(name):
                     heads[name] = build_head(own.head, source.spec)
         taps = [tap for name, head in heads.items() for tap in taps_needed(head, lineup.recipes[name])]
-        module = HeadModule(heads, lineup.recipes, FeatureSource(Target(source, model), taps), Ranks(), steps=1)
+        with Allocations():  # for its experts
+            target = Target(source, model)
+        module = HeadModule(heads, lineup.recipes, FeatureSource(target, taps), Ranks(), steps=1)
         batch = apply_to_collection(batch, Tensor, lambda tensor: fake.from_tensor(tensor).to(device))
 
         optimizer = module.optimizer

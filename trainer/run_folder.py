@@ -38,6 +38,10 @@ class RunFolder:
     def head(self, name: str) -> Path:
         return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
 
+    def checkpoints(self) -> list[Path]:
+        """Those that exist, the newest first."""
+        return [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """For the leader. The system frees the lock however the process ends."""
@@ -70,8 +74,7 @@ class RunFolder:
 
     def check(self, lineup: Lineup, resume: bool) -> None:
         """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""
-        weights = (self.checkpoint, self.previous_checkpoint, self.path / "head", self.path / "heads")
-        trained = [path for path in weights if path.exists()]
+        trained = self.checkpoints() + [path for path in (self.path / "head", self.path / "heads") if path.exists()]
         require(
             resume or not (trained or any(self.data.glob("*"))),
             f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.",

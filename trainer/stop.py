@@ -33,7 +33,7 @@ class StopRequest:
 
     def _heard(self, number: int, _: Any) -> None:
         if self.signal == number == signal.SIGINT:
-            os._exit(128 + number)
+            raise KeyboardInterrupt
         if not self.signal and os.environ.get("LOCAL_RANK", "0") == "0":
             # Not print, whose lock the interrupted code may hold.
             os.write(2, b"\nSaving after this step, then stopping. A second Ctrl-C stops at once.\n")

@@ -76,7 +76,7 @@ def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:
             # Capturing the console would take the terminal from the progress bars.
             settings=wandb.Settings(silent=True, console="off"),
         )
-    except wandb.Error as error:
+    except Exception as error:  # its service has errors of its own kinds
         raise InputError(f"W&B did not start: {first_line(error)} Mend that, or set WANDB_MODE=offline.") from error
     if mode == "online":
         log.print(f"W&B: {run.url}")

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from decode.console import explain
+from decode.console import explain, log
 from heads.errors import first_line
 from trainer.ranks import Ranks
 
@@ -25,7 +25,8 @@ class Watchdog:
         """One rank of each node `speaks`, so that every node's log holds the cause once."""
         assert ranks.store is not None
         self.ranks, self.speaks = ranks, speaks
-        self.store = ranks.store.clone()  # a connection of its own, which a wait on the main thread does not hold
+        # A connection of its own, which a wait on the main thread does not hold.
+        self.store: dist.Store = ranks.store.clone()  # type: ignore[attr-defined]
         self.ending, self.done = threading.Lock(), threading.Event()
 
     @contextmanager
@@ -59,6 +60,8 @@ class Watchdog:
         first = message
         with suppress(dist.DistError):
             first = self.store.compare_set("error", "", message).decode()
+        log.show_cursor()  # a progress bar hides it
+        log.quiet = True
         if details and first == message:
             print(details, file=sys.stderr, end="", flush=True)
         if self.speaks:

@@ -40,6 +40,8 @@ def distil(
     terms: Terms,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted sum of the rows' losses, its gradient in the logits' dtype, and the overlaps [K, N], or zeros."""
+    assert lesson.log_totals is not None or not (terms.tv or terms.lk_alpha or terms.lk_hybrid)
+    assert lesson.logits is not None or not terms.kl
     p = entropy = true_p = None
     if lesson.logits is not None:
         log_p = lesson.logits.log_softmax(dim=1, dtype=weights.dtype)

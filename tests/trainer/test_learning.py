@@ -9,6 +9,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.plain_step import plain_loss
 from decode import InputError
 from spec_kernels import dispatch
 from tests import tiny
@@ -73,6 +74,15 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     (found,) = module.losses(collate(samples, [stride], turn=1))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, list(head.parameters())) for x in (found, expected)))
+
+
+def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_mask(llama):
+    module, spans = module_for(llama), [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
+    samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
+    expected = plain_loss(module.heads[SOLE_HEAD], llama.source.load_model(), samples, module.recipes[SOLE_HEAD])
+    (found,) = module.losses(collate(samples))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, list(module.parameters())) for x in (found, expected)))
 
 
 @pytest.mark.parametrize("head", [{"draft_vocab_size": None}, DSPARK | {"draft_vocab_size": 1000}])

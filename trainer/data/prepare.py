@@ -16,7 +16,7 @@ from trainer.data import turns
 from trainer.data.chats import Chat
 from trainer.data.server import ReplyServer
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
-from trainer.data.writer import Author, Shard, own_runtime, write_continuations
+from trainer.data.writer import Author, Shard, Writer, own_runtime
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
 from trainer.recipe import Recipe
@@ -32,9 +32,10 @@ class Preparation:
         self.recipe, self.data, self.run, self.ranks = recipe, recipe.data, run, ranks
         self.features, self.target, self.source = features, features.target, features.target.source
         self.max_length = min(recipe.data.max_length, self.target.max_positions)
-        self.author: Author = partial(own_runtime, features, self.data.batch_size, self.max_length)
+        author: Author = partial(own_runtime, features, self.data.batch_size, self.max_length)
         if server:
-            self.author = partial(server.complete, eos_ids=self.target.eos_ids)
+            author = partial(server.complete, eos_ids=self.target.eos_ids)
+        self.writer = Writer(author, self.target.weights_hash, self.max_length, trained_on=bool(run.checkpoints()))
         self.left_out: Counter[str] = Counter()
 
     def invent_chats(self) -> list[Chat]:
@@ -71,7 +72,8 @@ class Preparation:
     def samples(self, chats: Sequence[Chat], held_out: list[Question]) -> Samples:
         make = self._own_replies if self.data.replies == "target" else self._given_replies
         samples = make(chats, held_out)
-        for what, count in sum(map(Counter, self.ranks.gather(self.left_out)), Counter()).items():
+        left_out: Counter[str] = sum(map(Counter, self.ranks.gather(self.left_out)), Counter())
+        for what, count in left_out.items():
             log.print(f"{what.capitalize()}: {count}")
         require(
             samples,
@@ -145,7 +147,7 @@ class Preparation:
 
     def _write(self, title: str, chats: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
         with progress(title, self._own_count(chats)) as advance:
-            paths = write_continuations(self.author, self.target.weights_hash, shards, params, self.max_length, advance)
+            paths = self.writer.write(shards, params, advance)
         return self._from_all(paths)
 
     def _from_all(self, paths: list[Path]) -> list[Path]:

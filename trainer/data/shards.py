@@ -48,18 +48,18 @@ def write_shard(path: Path, samples: Sequence[Sample], key: str) -> None:
         save_file(tensors, draft, {"format_version": str(FORMAT_VERSION), "key": key})
 
 
-def is_current(path: Path, key: str) -> bool:
-    """False for a shard that is missing, cut short, or made from something else."""
+def stored_key(path: Path) -> str | None:
+    """None for a shard that is missing or cut short."""
     try:
         with safe_open(path, "pt") as shard:
             metadata = shard.metadata() or {}
     except (OSError, SafetensorError):
-        return False
+        return None
     require(
         int(metadata.get("format_version", 0)) <= FORMAT_VERSION,
         f"{path} was written by a later release. Upgrade Headstart, or choose another --output.",
     )
-    return metadata.get("key") == key
+    return metadata.get("key")
 
 
 def read_shard(path: Path) -> Iterator[Sample]:

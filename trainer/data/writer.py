@@ -13,7 +13,8 @@ from decode.drafters.base import Drafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
 from decode.request import Request, SamplingParams
-from trainer.data.shards import Sample, is_current, write_shard
+from heads.errors import require
+from trainer.data.shards import Sample, stored_key, write_shard
 from trainer.features import FeatureSource
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag, which comes back with the reply, and a prompt
@@ -53,36 +54,47 @@ class Shard:
     samples: dict[int, Sample] = field(default_factory=dict)  # so far, by prompt
 
 
-def write_continuations(
-    author: Author,
-    weights_hash: str,
-    shards: Iterable[Shard],
-    params: SamplingParams,
-    max_length: int,
-    advance: Advance,
-) -> list[Path]:
-    """One stream runs through all shards, so the batch stays full across their ends."""
-    paths: list[Path] = []
+@dataclass
+class Writer:
+    author: Author
+    weights_hash: str
+    max_length: int
+    trained_on: bool  # whether a checkpoint has learnt from the shards that are there, which must then stay
 
-    def missing() -> Iterator[Job]:
-        for shard in shards:
-            key = hashlib.sha256(json.dumps([weights_hash, max_length, asdict(params), shard.prompts]).encode())
-            if shard.prompts:
-                paths.append(shard.path)
-            if not shard.prompts or is_current(shard.path, key.hexdigest()):
-                advance(shard.chats)
-                continue
-            for index, prompt in enumerate(shard.prompts):
-                # A seed that depends on the place alone gives the same text on any rank, and in a resumed run.
-                seed = int.from_bytes(hashlib.sha256(f"{params.seed} {shard.path.name} {index}".encode()).digest()[:8])
-                own = replace(params, seed=seed, max_tokens=min(params.max_tokens, max_length - len(prompt)))
-                yield (shard, key.hexdigest(), index), prompt, own
+    def write(self, shards: Iterable[Shard], params: SamplingParams, advance: Advance) -> list[Path]:
+        """One stream runs through all shards, so the batch stays full across their ends."""
+        paths: list[Path] = []
 
-    for (shard, key, index), reply in author(missing()):
-        prompt = shard.prompts[index]
-        shard.samples[index] = Sample.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
-        done, total = len(shard.samples), len(shard.prompts)
-        advance(shard.chats * done // total - shard.chats * (done - 1) // total)
-        if done == total:
-            write_shard(shard.path, [shard.samples[i] for i in range(total)], key)
-    return paths
+        def missing() -> Iterator[Job]:
+            for shard in shards:
+                paths.extend([shard.path] if shard.prompts else [])
+                if jobs := self._jobs(shard, params):
+                    yield from jobs
+                else:
+                    advance(shard.chats)
+
+        for (shard, key, index), reply in self.author(missing()):
+            prompt = shard.prompts[index]
+            shard.samples[index] = Sample.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
+            done, total = len(shard.samples), len(shard.prompts)
+            advance(shard.chats * done // total - shard.chats * (done - 1) // total)
+            if done == total:
+                write_shard(shard.path, [shard.samples[i] for i in range(total)], key)
+        return paths
+
+    def _jobs(self, shard: Shard, params: SamplingParams) -> list[Job]:
+        """None if it is written already."""
+        decided_by = [self.weights_hash, self.max_length, asdict(params), shard.prompts]
+        key, stored = hashlib.sha256(json.dumps(decided_by).encode()).hexdigest(), stored_key(shard.path)
+        require(
+            stored in (None, key) or not self.trained_on,
+            f"The target or the data has changed since {shard.path} was written and trained on. "
+            "Restore it, or choose another --output.",
+        )
+        jobs: list[Job] = []
+        for index, prompt in enumerate(shard.prompts if stored != key else ()):
+            # A seed that depends on the place alone gives the same text on any rank, and in a resumed run.
+            seed = int.from_bytes(hashlib.sha256(f"{params.seed} {shard.path.name} {index}".encode()).digest()[:8])
+            most = min(params.max_tokens, self.max_length - len(prompt))
+            jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=most)))
+        return jobs

@@ -1,0 +1,120 @@
+"""Our training step against a plain one, on the same batches of a finished run.
+
+    python -m benchmarks.train_step runs/quickstart [--steps N] [--any.recipe.key VALUE]
+
+Each contender has a process of its own, which gives its peak memory, and they take turns a step at a time.
+The target runs in every step: there is no feature cache here.
+"""
+
+import argparse
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from rich.table import Table
+
+from benchmarks.plain_step import plain_loss
+from decode.console import out, run_command
+from decode.selfcheck import load_target
+from decode.source import ModelSource
+from heads import SequentialHead
+from heads.errors import require
+from trainer.data.batches import collate
+from trainer.data.plan import plan_steps
+from trainer.data.shards import Sample, Samples
+from trainer.features import FeatureSource
+from trainer.meter import peak_memory
+from trainer.module import HeadModule
+from trainer.objective import taps_needed
+from trainer.optimizer import Muon, parameter_groups
+from trainer.precision import has_fast_bf16, mixes_precision
+from trainer.ranks import Ranks
+from trainer.recipe import Recipe
+from trainer.recipe_files import load_lineup
+from trainer.start import first_head
+
+# For each: whether the step is ours, and how many times over it has the data.
+CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, ten times the data": (True, 10)}
+WARM_UP_STEPS = 1
+
+
+def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -> Callable[[list[Sample]], float]:
+    head, device = first_head(recipe, source.spec), source.device
+    assert isinstance(head, SequentialHead)
+    target = load_target(source) if ours else None
+    model = target.model if target else source.load_model()
+    head.start_from(samples.label_counts, model.get_input_embeddings(), model.get_output_embeddings().weight)
+    head.to(device)
+    if target:
+        module = HeadModule({"": head}, {"": recipe}, FeatureSource(target, taps_needed(head, recipe)), Ranks(), 1)
+    fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
+    groups = parameter_groups("", head, recipe.train)
+    optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
+    optimizer.gradient_scales, optimizer.share_of_peak = {"": 1.0}, 0.1
+
+    def step(batch: list[Sample]) -> float:
+        if target:
+            loss = module.losses(move_data_to_device(collate(batch), device)).sum()
+        else:
+            loss = plain_loss(head, model, batch, recipe)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def contend(recipe: Recipe, shards: list[Path], ours: bool, copies: int, turns: Connection) -> None:
+    source = ModelSource(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
+    samples = Samples(shards * copies, source.spec.vocab_size)
+    step, plan = stepper(recipe, samples, source, ours), plan_steps(samples.lengths, samples.labels, recipe.train, 0)
+    batches: Iterator[list[int]] = (batch for planned in plan for batch in planned)
+    on_gpu = source.device.type == "cuda"
+    turns.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
+    while turns.recv():
+        start, batch = time.perf_counter(), [samples[index] for index in next(batches)]
+        loss, lengths = step(batch), [len(sample.tokens) for sample in batch]
+        turns.send((time.perf_counter() - start, sum(lengths), len(lengths) * max(lengths), loss))
+    turns.send(peak_memory(source.device))
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="the folder of a run of one EAGLE-3 head, for its recipe and data")
+    parser.add_argument("--steps", type=int, default=12)
+    args, overrides = parser.parse_known_args(argv)
+    recipe = load_lineup(str(args.run / "recipe.yaml"), overrides).shared
+    shards = sorted(args.run.glob("data/replies-*"))
+    require(shards and recipe.head.kind == "eagle3", f"{args.run} is no EAGLE-3 run with replies. Name one.")
+
+    context, lines, loaded = multiprocessing.get_context("spawn"), {}, {}
+    for name, options in CONTENDERS.items():
+        lines[name], far_end = context.Pipe()
+        context.Process(target=contend, args=(recipe, shards, *options, far_end), daemon=True).start()
+        far_end.close()
+        loaded[name] = lines[name].recv()
+    steps: dict[str, list[tuple[float, int, int, float]]] = {name: [] for name in lines}
+    for _ in range(WARM_UP_STEPS + args.steps):
+        for name, line in lines.items():
+            line.send(True)
+            steps[name].append(line.recv())
+
+    table = Table("Step", "Tokens/s", "Peak, GiB", "Above the loaded models", "Last loss")
+    for name, line in lines.items():
+        line.send(False)
+        peak, (seconds, tokens, _, losses) = line.recv(), zip(*steps[name][WARM_UP_STEPS:], strict=True)
+        sizes = (f"{size / 2**30:.2f}" for size in (peak, peak - loaded[name]))
+        table.add_row(name, f"{sum(tokens) / sum(seconds):,.0f}", *sizes, f"{losses[-1]:.3f}")
+    out.print(table)
+    _, tokens, padded, _ = zip(*steps["plain"][WARM_UP_STEPS:], strict=True)
+    out.print(f"{1 - sum(tokens) / sum(padded):.0%} of the plain batches is padding.")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,40 @@
+"""`fit` in processes of its own, on the CPU."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from tempfile import TemporaryFile
+
+TRAINER = ["-m", "trainer"]
+PATIENCE = 300  # seconds, after which a run counts as hung
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+@contextmanager
+def started(*arguments, **variables):
+    """A Python process, with `finish()` for its status and output. Nothing that it starts outlives the context."""
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+    env.pop("WANDB_SERVICE", None)  # the tests' own, in which a killed run would stay open
+    with TemporaryFile("w+") as output:
+        command = [sys.executable, *map(str, arguments)]
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+
+        def finish():
+            process.wait(PATIENCE)
+            output.seek(0)
+            return process.returncode, output.read()
+
+        process.finish = finish
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

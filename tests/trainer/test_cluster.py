@@ -1,0 +1,97 @@
+"""What is decided, and refused, before any rank starts."""
+
+import json
+
+import pytest
+import torch
+
+from decode import InputError
+from trainer.cluster import Cluster
+from trainer.recipe_files import load_lineup
+
+TORCHRUN = {
+    "TORCHELASTIC_RUN_ID": "x",
+    "WORLD_SIZE": "16",
+    "LOCAL_WORLD_SIZE": "8",
+    "GROUP_RANK": "1",
+    "LOCAL_RANK": "3",
+}
+SRUN = {
+    "SLURM_NTASKS": "16",
+    "SLURM_NNODES": "2",
+    "SLURM_NTASKS_PER_NODE": "8",
+    "SLURM_NODEID": "1",
+    "SLURM_LOCALID": "3",
+}
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setattr("decode.source.default_device", lambda: torch.device("cuda"))
+
+    def make(*flags, gpus=8, **variables):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return Cluster(load_lineup("eagle3_llama8b", flags).shared)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "rank", "count", "devices", "stage"),
+    [
+        ([], {"gpus": 1}, 0, 1, [0], None),
+        ([], {}, 0, 8, [0], 2),
+        (["--parallel.ranks=1"], {}, 0, 1, [0], None),
+        (["--parallel.offload_optimizer=true"], {"gpus": 1}, 0, 1, [0], 2),
+        (["--target.gpus=4"], {"WORLD_SIZE": "2", "LOCAL_RANK": "1"}, 1, 2, [1, 3, 5, 7], 2),
+        (["--parallel.zero_stage=3"], TORCHRUN, 11, 16, [3], 3),
+        ([], SRUN, 11, 16, [3], 2),
+        ([], {"SLURM_NTASKS": "1"}, 0, 8, [0], 2),
+    ],
+)
+def test_ranks_devices_and_stage(flags, options, rank, count, devices, stage, cluster):
+    made = cluster(*flags, **options)
+    assert (made.rank, made.count, [device.index for device in made.devices]) == (rank, count, devices)
+    assert (made.zero and made.zero["zero_optimization"]["stage"]) == stage
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "message"),
+    [
+        (["--parallel.ranks=4", "--target.gpus=4"], {}, "need 16 GPUs, and 8 are visible"),
+        (["--parallel.ranks=2"], TORCHRUN, "the launcher started 8"),
+        ([], SRUN | {"gpus": 1}, "let each task see all GPUs"),
+        ([], {"WORLD_SIZE": "16"}, "torchrun or srun"),
+        (["--parallel.deepspeed_config=missing.json"], {}, "Cannot read missing.json"),
+    ],
+)
+def test_a_wrong_start_is_refused(flags, options, message, cluster):
+    with pytest.raises(InputError, match=message):
+        cluster(*flags, **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ([], "no DeepSpeed configuration"),
+        ({"optimizer": {"type": "AdamW"}}, "set train.optimizer"),
+        ({"bf16": {"enabled": True}}, "set target.dtype"),
+        ({"gradient_accumulation_steps": 4}, "set train.accumulate"),
+        ({"zero_optimization": {"stage": 0}}, "Choose 1, 2 or 3"),
+        ({"zero_optimization": {"stage": 3}}, "zero_stage is 2"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "NVMe"),
+    ],
+)
+def test_a_json_that_fights_the_recipe_is_refused(config, message, cluster, tmp_path):
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        cluster(f"--parallel.deepspeed_config={path}", "--parallel.zero_stage=2")
+
+
+def test_a_json_s_own_settings_reach_deepspeed(cluster, tmp_path):
+    config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 5}}
+    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    zero = cluster(f"--parallel.deepspeed_config={path}").zero
+    assert "bf16" not in zero and config["zero_optimization"].items() <= zero["zero_optimization"].items()

@@ -1,0 +1,191 @@
+"""However a run ends, `--resume` gives the weights of an unbroken one, bit for bit."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from decode import InputError
+from tests.trainer.processes import PATIENCE, TRAINER, started
+from tests.trainer.test_data import CHAT, write
+from tests.trainer.wandb_file import charts
+from trainer import cli
+from trainer.checkpoints import Checkpoints
+from trainer.module import HeadModule
+from trainer.run_folder import RunFolder
+
+ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(25)]
+
+
+def stopped_fit(arguments, step, number=signal.SIGTERM):
+    stock = HeadModule.on_train_batch_end
+
+    def send(module, *args):
+        if module.ends_step and module.step == step - 1:
+            os.kill(os.getpid(), number)
+        return stock(module, *args)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as end:
+        patch.setattr(HeadModule, "on_train_batch_end", send)
+        cli.main(arguments)
+    assert end.value.code == 128 + number
+
+
+def state(run):
+    checkpoint = torch.load(run / "last.ckpt")
+    return {key: checkpoint[key] for key in ("heads", "moments", "step")}
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(state(found), state(expected), atol=0, rtol=0)
+    assert (found / "head/model.safetensors").read_bytes() == (expected / "head/model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def fit(recipe_file, tmp_path_factory):
+    """The arguments for a run of ten steps, whose loss depends on the random state as dropout's would."""
+    data, stock = write(tmp_path_factory.mktemp("data") / "chats.jsonl", ROWS), HeadModule.losses
+    flags = ["--data.path", data, "--train.accumulate=2", "--validation.timed_prompts=1", "--resume"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(HeadModule, "losses", lambda *args: stock(*args) * (1 + torch.rand(())))
+        yield lambda run, *more: ["fit", "--recipe", recipe_file, "--output", str(run), *flags, *more]
+
+
+@pytest.fixture(scope="module")
+def unbroken(fit, tmp_path_factory):
+    cli.main(fit(run := tmp_path_factory.mktemp("unbroken")))
+    assert state(run)["step"] == 10
+    return run
+
+
+@pytest.fixture(scope="module")
+def after_four(fit, tmp_path_factory):
+    stopped_fit(fit(run := tmp_path_factory.mktemp("stopped")), step=4)
+    return run
+
+
+@pytest.fixture
+def run(after_four, tmp_path):
+    return shutil.copytree(after_four, tmp_path / "run", symlinks=True)
+
+
+def test_ten_steps_equal_four_and_six_in_one_wandb_run(fit, run, unbroken, capsys):
+    assert state(run)["step"] == 4
+    for _ in ("resumed", "already finished"):
+        cli.main(fit(run))
+        assert_same(run, unbroken)
+    first, second = capsys.readouterr().out.split("What is a comet?")[:2]
+    assert first.strip('"\n') == second.strip('"\n')
+    for key in ("train/loss", "train/share_of_peak_lr", "val/acceptance_length"):
+        assert charts(run)[key] == charts(unbroken)[key]
+    parts = list(run.glob("wandb/offline-run-*"))
+    assert len(parts) == 2 and len({part.name.rpartition("-")[2] for part in parts}) == 1
+
+
+def test_ctrl_c_saves_first_and_gives_the_key_back(fit, run):
+    handler = signal.getsignal(signal.SIGINT)
+    stopped_fit(fit(run), step=7, number=signal.SIGINT)
+    assert state(run)["step"] == 7 and signal.getsignal(signal.SIGINT) == handler
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "missing"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, fit, run, unbroken, capsys):
+    last = run / "last.ckpt"
+    data, half = last.read_bytes(), last.stat().st_size // 2
+    last.write_bytes(data[:half] + (bytes(1000) + data[half + 1000 :]) * (damage == "zeroed"))
+    if damage == "missing":  # killed between the two renames
+        last.unlink()
+    stopped_fit(fit(run), step=5)
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert torch.load(run / "previous.ckpt")["step"] == 3
+    cli.main(fit(run))
+    assert_same(run, unbroken)
+
+
+def test_with_no_whole_checkpoint_nothing_is_overwritten(fit, run):
+    for checkpoint in run.glob("*.ckpt"):
+        checkpoint.write_bytes(b"PK")
+    with pytest.raises(InputError, match="No checkpoint is whole"):
+        cli.main(fit(run))
+
+
+def test_a_full_disk_leaves_the_last_good_checkpoint(fit, run, unbroken, monkeypatch):
+    before, limits, stock = (
+        (run / "last.ckpt").read_bytes(),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        Checkpoints.save,
+    )
+
+    def save(*args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+        try:
+            stock(*args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"Cannot write .*last.ckpt.*--resume"):
+        patch.setattr(Checkpoints, "save", save)
+        cli.main(fit(run))
+    assert (run / "last.ckpt").read_bytes() == before and not list(run.rglob("*.partial"))
+    cli.main(fit(run))
+    assert_same(run, unbroken)
+
+
+def test_changes_are_named_and_refused_if_they_change_what_is_learnt(fit, run, capsys):
+    with pytest.raises(InputError, match=r"train.lr was 0.01 and is now 0.5; seed was 0 and is now 1\."):
+        cli.main(fit(run, "--train.lr=0.5", "--seed=1", "--train.checkpoint_steps=1"))
+    stopped_fit(fit(run, "--train.checkpoint_steps=1"), step=6)
+    assert "train.checkpoint_steps was 3 and is now 1" in capsys.readouterr().err
+
+
+def test_changed_data_is_refused_and_the_run_keeps_its_own(fit, run, after_four, request):
+    data = fit(run)[fit(run).index("--data.path") + 1]
+    request.addfinalizer(lambda: write(Path(data), ROWS))
+    write(Path(data), ROWS[1:])
+    with pytest.raises(InputError, match="data has changed"):
+        cli.main(fit(run))
+    for kept in [*after_four.glob("data/*"), after_four / "validation.jsonl"]:
+        assert (run / kept.relative_to(after_four)).read_bytes() == kept.read_bytes()
+
+
+def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
+    with RunFolder(run).claimed(), pytest.raises(InputError, match="Another fit is running"):
+        cli.main(fit(run))
+    for checkpoint in run.glob("*.ckpt"):
+        checkpoint.unlink()
+    with pytest.raises(InputError, match="Add --resume"):
+        cli.main([word for word in fit(run) if word != "--resume"])
+
+
+def test_five_kills_at_random_moments(recipe_file, tmp_path):
+    """Each kill comes a little after some file has appeared or changed, so that all fall within the work."""
+    flags = ["--data.chats=140", "--data.batch_size=16", "--train.checkpoint_steps=1", "--train.feature_cache_gib=1"]
+    command, run = [*TRAINER, "fit", "--recipe", recipe_file, *flags, "--resume", "--output"], tmp_path / "run"
+    moments = random.Random(0)
+
+    def stamps(pattern):
+        return {
+            (entry.name, entry.inode()) for entry in os.scandir(run / pattern[0]) if entry.name.startswith(pattern[1])
+        }
+
+    (run / "data").mkdir(parents=True)
+    for pattern in [("data", "prompts"), ("data", "replies"), *[(".", "last.ckpt")] * 3]:
+        before, deadline = stamps(pattern), time.monotonic() + PATIENCE
+        with started(*command, run) as process:
+            while stamps(pattern) == before and process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.002)
+            time.sleep(moments.uniform(0, 0.2))
+            process.kill()
+            status, text = process.finish()
+        assert status == -signal.SIGKILL, text
+    for folder in (run, tmp_path / "unbroken"):
+        with started(*command, folder) as process:
+            assert process.finish()[0] == 0
+    assert_same(run, tmp_path / "unbroken")
+    assert not list(run.rglob("*.partial"))
