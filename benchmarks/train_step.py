@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch
+import transformers
 from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
@@ -24,6 +25,7 @@ from decode.selfcheck import load_target
 from decode.source import ModelSource
 from heads import SequentialHead
 from heads.errors import require
+from trainer import host_memory
 from trainer.data.batches import collate
 from trainer.data.plan import plan_steps
 from trainer.data.shards import Sample, Samples
@@ -39,7 +41,7 @@ from trainer.recipe_files import load_lineup
 from trainer.start import first_head
 
 # For each: whether the step is ours, and how many times over it has the data.
-CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, ten times the data": (True, 10)}
+CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 10)}
 WARM_UP_STEPS = 1
 
 
@@ -71,10 +73,13 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -
 
 
 def contend(recipe: Recipe, shards: list[Path], ours: bool, copies: int, turns: Connection) -> None:
+    host_memory.limit_kernel_caches()
+    transformers.utils.logging.disable_progress_bar()
     source = ModelSource(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
     samples = Samples(shards * copies, source.spec.vocab_size)
     step, plan = stepper(recipe, samples, source, ours), plan_steps(samples.lengths, samples.labels, recipe.train, 0)
     batches: Iterator[list[int]] = (batch for planned in plan for batch in planned)
+    host_memory.release()
     on_gpu = source.device.type == "cuda"
     turns.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
     while turns.recv():
@@ -111,6 +116,8 @@ def main(argv: list[str]) -> None:
         peak, (seconds, tokens, _, losses) = line.recv(), zip(*steps[name][WARM_UP_STEPS:], strict=True)
         sizes = (f"{size / 2**30:.2f}" for size in (peak, peak - loaded[name]))
         table.add_row(name, f"{sum(tokens) / sum(seconds):,.0f}", *sizes, f"{losses[-1]:.3f}")
+    for process in multiprocessing.active_children():
+        process.join()
     out.print(table)
     _, tokens, padded, _ = zip(*steps["plain"][WARM_UP_STEPS:], strict=True)
     out.print(f"{1 - sum(tokens) / sum(padded):.0%} of the plain batches is padding.")

@@ -14,7 +14,7 @@ from decode.source import ModelSource
 from heads import Head
 from heads.errors import require
 from heads.files import write_json
-from trainer import results
+from trainer import host_memory, results
 from trainer.card import generate_command
 from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
 from trainer.cluster import Cluster
@@ -38,6 +38,7 @@ from trainer.validation import Validation
 
 
 def fit(lineup: Lineup, output: Path, resume: bool = False) -> None:
+    host_memory.limit_kernel_caches()
     run, cluster = RunFolder(output), Cluster(lineup.shared)
     leads = cluster.rank == 0
     log.quiet = not leads
@@ -74,6 +75,7 @@ class Fit:
                 self.charts = leader_only.enter_context(wandb_run(self.lineup, self.run.path, self.resume))
             taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.lineup.recipes[name])]
             features = FeatureSource(load_target(self.source), taps)
+            host_memory.release()
             samples, held_out = self._prepare(Preparation(self.recipe, features, self.run, ranks, server), given)
             module, checkpoints = self._train(trainer, ranks, features, samples, held_out)
 
@@ -122,6 +124,7 @@ class Fit:
             checkpoints.restore(module, self.checkpoint)
         if ranks.leads:
             write_questions(self.run.questions, held_out)
+        host_memory.release()
         if module.step < module.steps:
             trainer.callbacks += [Meter(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
             strides = {recipe.train.anchor_stride for recipe in recipes.values()}

@@ -20,7 +20,7 @@ from trainer.checkpoints import Checkpoints
 from trainer.module import HeadModule
 from trainer.run_folder import RunFolder
 
-ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(25)]
+ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(26)]
 
 
 def stopped_fit(arguments, step, number=signal.SIGTERM):

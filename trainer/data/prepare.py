@@ -12,6 +12,7 @@ from decode.console import log, progress
 from decode.questions import Question
 from decode.request import SamplingParams
 from heads.errors import require
+from trainer import host_memory
 from trainer.data import turns
 from trainer.data.chats import Chat
 from trainer.data.server import ReplyServer
@@ -148,6 +149,7 @@ class Preparation:
     def _write(self, title: str, chats: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
         with progress(title, self._own_count(chats)) as advance:
             paths = self.writer.write(shards, params, advance)
+        host_memory.release()
         return self._from_all(paths)
 
     def _from_all(self, paths: list[Path]) -> list[Path]:
