@@ -1,7 +1,8 @@
 """Headstart's speculative runtime. These names are its public API."""
 
 from decode.cache import KvCacheConfig
-from decode.drafters.configs import Eagle3DecodingConfig, HeadDecodingConfig, MTPDecodingConfig, NGramDecodingConfig
+from decode.drafters.configs import Eagle3DecodingConfig, HeadDecodingConfig, MTPDecodingConfig
+from decode.drafters.ngram import NGramDecodingConfig
 from decode.llm import LLM, CompletionOutput, RequestOutput
 from decode.request import SamplingParams
 from heads.errors import InputError

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decode.cache import SPARE_PAGE, PagedCache
+from decode.cache import PagedCache
+from decode.pages import SPARE_PAGE
 from decode.request import Request
 from decode.sampler import Sampler
+from decode.transfer import to_device
 from spec_kernels import Layout
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, fill: int, device: torch.device) -> Tensor:
     """[len(rows), width] int64; longer rows are cut."""
-    return torch.tensor([[*row[:width], *[fill] * (width - len(row))] for row in rows], device=device)
+    return to_device([[*row[:width], *[fill] * (width - len(row))] for row in rows], device)
 
 
 @dataclass
@@ -26,15 +28,26 @@ class Batch:
     context: Tensor  # [B]: how many tokens have KV, which is also the root's position
     roots: Tensor  # [B]: the last token emitted
     budgets: Tensor  # [B]: how many tokens may still be emitted
+    encoded: Tensor  # [B]: how many of the context's first tokens an encoder read
     stop_ids: Tensor  # [B, S], padded with -1
     sampler: Sampler
+    draft_size: int = 1  # the most nodes that will be verified of each tree, the root included
+    needs_proposals: bool = False  # whether the rule can use `Tree.proposals`
 
     @classmethod
-    def of(cls, requests: Sequence[Request], cache: PagedCache, new: int, device: torch.device) -> "Batch":
+    def of(
+        cls,
+        requests: Sequence[Request],
+        cache: PagedCache,
+        new: int,
+        device: torch.device,
+        contexts: Sequence[int] = (),  # by default, all that each has cached
+    ) -> "Batch":
         """With a page table that covers `new` entries after each context."""
-        width = cache.pages_for(max(request.cached for request in requests) + new)
-        numbers = [(r.row, r.cached, r.tokens[-1], r.max_length - len(r.tokens)) for r in requests]
-        rows, context, roots, budgets = torch.tensor(list(zip(*numbers, strict=True)), device=device)
+        contexts = contexts or [request.cached for request in requests]
+        width = cache.pages_for(max(contexts) + new)
+        numbers = [(r.row, r.tokens[-1], r.max_length - len(r.tokens), r.encoded) for r in requests]
+        context, rows, roots, budgets, encoded = to_device([contexts, *zip(*numbers, strict=True)], device)
         stops = [list(request.stop_ids) for request in requests]
         return cls(
             requests,
@@ -44,6 +57,7 @@ class Batch:
             context,
             roots,
             budgets,
+            encoded,
             padded(stops, max(1, *map(len, stops)), -1, device),
             Sampler(requests, device),
         )

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
+from decode.cache import KvCacheConfig
 from decode.console import progress
 from decode.drafters.base import Drafter
 from decode.engine import Engine
@@ -60,7 +61,9 @@ def bench(
     source = target.source
 
     def ours(name: str, drafter: Drafter) -> Contender:
-        return Contender(name, partial(_generate, Engine(target, drafter, max_batch_size=1, max_seq_len=room)))
+        # Every prompt is read in full, as a peer reads it, and every tree is drafted in full, as in validation.
+        engine = Engine(target, drafter, KvCacheConfig(enable_block_reuse=False), 1, room)
+        return Contender(name, partial(_generate, engine))
 
     peers = [Contender("transformers", _transformers(source, target))] if with_transformers else []
     plain, speculative = ours("plain", Drafter()), [ours(*named) for named in drafters.items()]

@@ -9,12 +9,11 @@ import psutil
 import torch
 from torch import Tensor
 
+from decode.pages import SPARE_PAGE, PagePool
+from decode.transfer import to_device
 from heads.base import KVShape
 from heads.errors import require, require_positive
 from spec_kernels import Layout, move_kv, tree_attention
-
-# No request owns this page. It pads page tables, and takes what padding rows write.
-SPARE_PAGE = 0
 
 # A model's keys and values, and the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
@@ -27,8 +26,11 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float = 0.9  # on a CPU, of the free RAM; only pages in use are resident
     max_tokens: int | None = None
     tokens_per_block: int = 32
+    enable_block_reuse: bool = True  # whether requests that begin alike share pages
+    dtype: str = "auto"
 
     def __post_init__(self) -> None:
+        require(self.dtype == "auto", f"The KV cache's dtype is {self.dtype!r}, and it takes the model's. Use 'auto'.")
         require_positive(self, "free_gpu_memory_fraction", "max_tokens", "tokens_per_block")
         require(
             self.free_gpu_memory_fraction < 1,
@@ -76,7 +78,7 @@ class KVStore:
 
     def clear(self, pages: list[int]) -> None:
         for keys, values in self.runs:
-            index = torch.tensor(pages, device=keys.device)
+            index = to_device(pages, keys.device)
             keys.index_fill_(1, index, 0)
             values.index_fill_(1, index, 0)
 
@@ -110,23 +112,21 @@ class CachedAttention:
 
 
 class PagedCache:
-    def __init__(self, shapes: Sequence[PlacedShape], pages: int, page_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        shapes: Sequence[PlacedShape],
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        most_idle: int | None = None,
+    ) -> None:
         """One store for each shape."""
-        self.capacity, self.page_size = pages, page_size
+        self.page_size, self.pool = page_size, PagePool(pages, self._clear, most_idle)
         self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
-        self.free_pages = list(range(pages, SPARE_PAGE, -1))
         self._clear([SPARE_PAGE])
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
-
-    def take(self, count: int) -> list[int]:
-        pages = [self.free_pages.pop() for _ in range(count)]
-        self._clear(pages)
-        return pages
-
-    def give_back(self, pages: list[int]) -> None:
-        self.free_pages.extend(reversed(pages))
 
     def _clear(self, pages: list[int]) -> None:
         # The twin reads whole pages and gives unused entries a weight of 0, which a stray NaN would survive.

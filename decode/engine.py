@@ -1,23 +1,31 @@
-"""The one decoding loop: propose, score, accept, commit, observe."""
+"""The host's share of decoding: requests come and go, and each turn reads some prompts and takes one step."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-from torch import Tensor
-
-from decode.batch import Batch, padded
-from decode.cache import CachedAttention, KvCacheConfig, PagedCache
-from decode.drafters.base import Committed, Drafter
+from decode.cache import KvCacheConfig
+from decode.drafters.base import Drafter
+from decode.flight import Flight, by_request
+from decode.pace import AdaptivePace, Pace
 from decode.request import Request, SamplingParams
-from decode.scheduler import Scheduler
+from decode.rules.base import Rule
+from decode.runner import Runner
+from decode.scheduler import Scheduler, next_chunk
 from decode.source import check_prompt
 from decode.target import Target
-from heads.base import Features, KVShape
-from heads.errors import require
-from spec_kernels import Layout, longest_path, pack_paths
+from decode.transfer import Span
+from heads.errors import InputError, require
+
+# A CPU is already at full speed on a short chunk, and the twin's square mask makes long ones dearer.
+CPU_PROMPT_TOKENS, GPU_PROMPT_TOKENS = 288, 4096
+
+
+class DraftTooLong(InputError):
+    """Refuses one request, and not the batch that it came in."""
 
 
 class Engine:
+    """One thread drives it. Only `request` may be called from others."""
+
     def __init__(
         self,
         target: Target,
@@ -25,32 +33,40 @@ class Engine:
         cache_config: KvCacheConfig | None = None,
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
-        kv_shape: KVShape | None = None,  # of the target's share of the cache, for a replay that needs none
+        *,
+        max_num_tokens: int | None = None,  # the most prompt tokens that are read between two steps
+        rule: Rule | None = None,
+        adaptive: bool = False,  # whether the draft shrinks where it does not pay
+        draft_limit: Callable[[int], int] | None = None,  # the most draft tokens for a batch size
+        overlap: bool = False,  # whether a step is launched before the last one's results are read
+        runner: Callable[[Target, Drafter, Rule], Runner] = Runner,
     ) -> None:
-        self.target, self.drafter = target, drafter or Drafter()
-        config, own = cache_config or KvCacheConfig(), kv_shape or target.kv_shape
-        room = min(max_seq_len or target.max_positions, target.max_positions)
-
-        self.drafter.prepare(target, max_batch_size)
-        shapes = [(own, target.kv_devices[: own.layers])]
-        shapes += [(shape, [target.device] * shape.layers) for shape in self.drafter.kv_shapes]
-        page_size = config.tokens_per_block
-        most_pages = max_batch_size * -(-(room + self.drafter.scratch) // page_size)
-        self.cache = PagedCache(shapes, config.pages(shapes, target.dtype, most_pages), page_size, target.dtype)
-        self.store, *drafter_stores = self.cache.stores
-        self.drafter.attach(drafter_stores)
-
-        self.max_seq_len = room
-        # A CPU is already at full speed on a short chunk, and the twin's square mask makes long ones dearer.
-        chunk_tokens = 288 if target.device.type == "cpu" else 4096
-        self.scheduler = Scheduler(self.cache, max_batch_size, chunk_tokens, self.drafter.scratch)
+        self.target, self.drafter, self.rule = target, drafter or Drafter(), rule or Rule()
+        config, size, on_cpu = cache_config or KvCacheConfig(), self.drafter.size, target.device.type == "cpu"
+        self.max_seq_len = min(max_seq_len or target.max_positions, target.max_positions)
+        self.max_num_tokens = max_num_tokens or (CPU_PROMPT_TOKENS if on_cpu else GPU_PROMPT_TOKENS)
+        self.pace = AdaptivePace(size, on_cpu, draft_limit) if adaptive and size > 1 else Pace(size, draft_limit)
+        self.runner = runner(target, self.drafter, self.rule)
+        self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
+        self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
+        self.overlap = overlap and not self.rule.needs_tokens
+        self.flight: Flight | None = None
+        self.draft_size = size  # of the latest step
+        self._advanced: dict[Request, None] = {}
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         """Refuses what could never run, so that nothing fails once decoding has begun."""
-        source = self.target.source
-        check_prompt(prompt, self.max_seq_len, source.config.vocab_size)
-        request = Request(prompt, params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
-        needed, held = request.max_length + self.drafter.scratch, self.cache.capacity * self.cache.page_size
+        source, start = self.target.source, self.target.reply_start
+        check_prompt(prompt, self.max_seq_len - len(start), source.config.vocab_size)
+        params.check(source.config.vocab_size)
+        if (offered := len(params.draft_tokens or ())) > self.drafter.given_tokens:
+            raise DraftTooLong(
+                f"The draft has {offered} tokens, and this engine takes {self.drafter.given_tokens}. Shorten it, "
+                "or raise max_draft_len of a UserProvidedDecodingConfig (--drafter external --draft-depth)."
+            )
+        request = Request([*prompt, *start], params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
+        request.encoded = len(prompt) if start else 0
+        needed, held = request.max_length + self.drafter.scratch, self.cache.pool.capacity * self.cache.page_size
         require(
             needed <= held,
             f"The prompt, reply and draft may take {needed} tokens, and the KV cache holds {held}. "
@@ -58,92 +74,162 @@ class Engine:
         )
         return request
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.waiting or self.scheduler.running or self.flight)
+
+    def submit(self, request: Request) -> None:
+        self.scheduler.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request where it stands, and frees its pages. One that has ended stays as it is."""
+        if not request.finish_reason:
+            request.finish_reason = "cancelled"
+        if request in self.scheduler.waiting:
+            self.scheduler.waiting.remove(request)
+            self.drafter.release(request)
+        elif request.pages:
+            self._release(request)
+
+    def advance(self) -> list[Request]:
+        """One turn. Returns the requests that gained tokens or ended."""
+        self._advanced = {}
+        self.scheduler.admit()
+        self._read_prompts()
+        self._step()
+        return list(self._advanced)
+
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields a request each time that it gains tokens; the last time, it has a `finish_reason`.
 
         `requests` is read only as places come free, so it may be long, and lazy.
         """
         queue, scheduler = iter(requests), self.scheduler
-        assert not scheduler.running, "an engine does one run at a time"
-        waiting = next(queue, None)
+        assert not self.busy, "an engine does one run at a time"
         try:
-            while waiting or scheduler.running:
-                while waiting and scheduler.admit(waiting):
-                    waiting = next(queue, None)
-                chunks = scheduler.prompt_chunks()
-                advanced = [request for group, width in chunks for request in self._prefill(group, width)]
-                for request in advanced or self._decode(list(scheduler.running)):
-                    if request.finish_reason:
-                        scheduler.release(request)
-                    yield request
+            while True:
+                while len(scheduler.waiting) < len(scheduler.free_rows) and (request := next(queue, None)):
+                    self.submit(request)
+                if not self.busy:
+                    return
+                yield from self.advance()
         finally:
-            for request in list(scheduler.running):
-                scheduler.release(request)
+            self.flight = None
+            for request in [*scheduler.waiting, *scheduler.running]:
+                self.cancel(request)
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields each request once, when it has finished."""
         return (request for request in self.run(requests) if request.finish_reason)
 
-    def stage(self, requests: list[Request]) -> Batch:
-        """All that a step needs from the host."""
-        batch = Batch.of(requests, self.cache, self.drafter.scratch, self.target.device)
-        self.drafter.stage(batch)
-        return batch
+    def _read_prompts(self) -> None:
+        """Up to `max_num_tokens`, so that a long prompt does not hold up the replies under way."""
+        budget, runner = self.max_num_tokens, self.runner
+        for request in self.scheduler.running:
+            if budget > 0 and request.cached < request.encoded:  # an encoder reads its prompt whole
+                runner.encode(request, for_drafter=False)
+                request.cached, budget = request.encoded, budget - request.encoded
+                if not runner.backlog:
+                    runner.encode(request, for_drafter=True)
+        budget, readable = self.max_num_tokens, [r for r in self.scheduler.running if r.cached >= r.encoded]
+        # What is left of the budget is not worth a pass, unless a prompt fits in it.
+        while (chunk := next_chunk(readable, _unread, self.max_num_tokens))[0] and chunk[1] <= budget:
+            requests, width = chunk[0][: budget // chunk[1]], chunk[1]
+            budget -= len(requests) * width
+            verdict = runner.prefill(requests, width)
+            _, (tokens, *logprobs) = Span(runner.device).end(verdict.tokens, *(verdict.logprobs or ())).wait()
+            for request, first, its_logprobs in zip(requests, tokens, by_request(logprobs), strict=False):
+                request.cached += min(width, _unread(request))
+                if request.cached == len(request.tokens):
+                    request.emit(first, its_logprobs)
+                    self._advanced[request] = None
+                self._settle(request, observed=not runner.backlog)
+            readable = [request for request in readable if not request.finish_reason]
 
-    @torch.inference_mode()
-    def step(self, batch: Batch) -> Committed:
-        """No shape in here depends on a value, and nothing is read back to the host."""
-        target, tree = self.target, self.drafter.propose(batch)
+    def _step(self) -> None:
+        requests = self._decoding()
+        if all(request in self._advanced for request in requests):  # first tokens alone do not wait for a step
+            return self._land()
+        size = self.pace.choose(len(requests))
+        if self.flight and not self._runs_ahead(requests, size):
+            self._land()
+            requests = self._decoding()
+        while not self.flight and not self.scheduler.grow(requests):
+            self.scheduler.preempt()
+            requests = self._decoding()
+        if not requests:
+            return
+        if size > 1 and self.runner.backlog:
+            self._catch_up(requests)
 
-        layout = batch.layout(tree.depths, tree.ancestors)
-        features = self._features(batch, tree.tokens, layout)
-        choices = self._choices(batch, features[target.num_layers], layout.positions + 1)
+        span, self.draft_size = Span(self.runner.device), size
+        batch = self.runner.stage(requests, size, self.flight.most_tokens if self.flight else 0)
+        if self.flight:
+            self.flight.forward(batch)
+        launched = Flight(batch, *self.runner.step(batch), span)
+        self._land()
+        self.flight = launched
+        if not self.overlap:
+            self._land()
 
-        drafts = tree.tokens.masked_fill(~tree.valid, -1)
-        paths, lengths = longest_path(
-            drafts, tree.parents, tree.depths, choices, batch.stop_ids, batch.budgets, tree.max_depth
-        )
-        if tree.size > 1 and self.store.layers:  # a lone root is already in its place
-            self.store.move(batch.page_table, batch.context, *pack_paths(paths, lengths))
+    def _decoding(self) -> list[Request]:
+        return [request for request in self.scheduler.running if not _unread(request)]
 
-        on_path = {tap: states.take_along_dim(paths[:, :, None], dim=1) for tap, states in features.items()}
-        committed = Committed(on_path, choices.gather(1, paths), lengths)
-        self.drafter.observe(batch, committed)
-        return committed
+    def _runs_ahead(self, requests: list[Request], size: int) -> bool:
+        """Whether the next step can be launched without the results of the one in flight. If so, it has its pages."""
+        assert self.flight
+        if size > 1 and (self.drafter.needs_tokens or (self.runner.backlog and self.flight.draft_size == 1)):
+            return False
+        if any(request.params.needs_tokens for request in requests):
+            return False
+        return self.scheduler.grow(requests, ahead=self.flight.most_tokens)
 
-    def _features(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
-        return self.target.forward(tokens, layout.positions, CachedAttention(self.store, layout), self.drafter.taps)
+    def _catch_up(self, requests: list[Request]) -> None:
+        if not any(map(_unobserved, requests)):
+            return
+        span = Span(self.runner.device)
+        for request in requests:
+            if request.observed < request.encoded:
+                self.runner.encode(request, for_drafter=True)
+                request.observed = request.encoded
+        while (chunk := next_chunk(requests, _unobserved, self.max_num_tokens))[0]:
+            self.runner.catch_up(*chunk)
+            for request in chunk[0]:
+                request.observed += min(chunk[1], _unobserved(request))
+        self.pace.charge(span.end().wait()[0])
 
-    def _choices(self, batch: Batch, final_states: Tensor, positions: Tensor) -> Tensor:
-        """The tokens that the target puts at `positions`."""
-        return batch.sampler.choose(self.target.logits(final_states), positions)
+    def _land(self) -> None:
+        flight, self.flight = self.flight, None
+        if flight is None:
+            return
+        seconds, outcomes = flight.land()
+        self.pace.record(flight.draft_size, seconds, [outcome.ranks for outcome in outcomes])
+        for outcome in outcomes:
+            request = outcome.request
+            if not request.pages:  # it ended, or was cancelled, after the launch
+                continue
+            if not request.finish_reason:  # a user's drafter may have failed it
+                emitted = request.emit(outcome.tokens, outcome.logprobs)
+                request.cached += emitted
+                request.acceptance.count(emitted, outcome.drafted)
+            self._advanced[request] = None
+            self._settle(request, observed=flight.draft_size > 1 or not self.runner.backlog)
 
-    def _decode(self, requests: list[Request]) -> list[Request]:
-        committed = self.step(self.stage(requests))
-        results = torch.cat([committed.lengths[:, None], committed.next_tokens], dim=1).tolist()
-        for request, (length, *tokens) in zip(requests, results, strict=True):
-            request.cached += length
-            request.acceptance.steps[request.emit(tokens[:length])] += 1
-        return requests
+    def _settle(self, request: Request, observed: bool) -> None:
+        if observed:
+            request.observed = request.cached
+        self.scheduler.publish(request)
+        if request.finish_reason:
+            self._release(request)
 
-    @torch.inference_mode()
-    def _prefill(self, requests: list[Request], width: int) -> list[Request]:
-        """Caches up to `width` more tokens of each prompt. Returns the requests that began their reply."""
-        target, batch = self.target, Batch.of(requests, self.cache, width, self.target.device)
-        counts = [min(width, request.prompt_length - request.cached) for request in requests]
-        # One token more than is read, for a head pairs each feature with the token after it. After the
-        # end of a prompt that is the target's choice, and -1 holds its place.
-        window = padded([r.tokens[r.cached : r.cached + width + 1] for r in requests], width + 1, -1, target.device)
-        lengths, layout = window.new_tensor(counts), batch.causal_layout(width)
+    def _release(self, request: Request) -> None:
+        self.scheduler.release(request)
+        self.drafter.release(request)
 
-        features = self._features(batch, window[:, :-1].clamp(min=0), layout)
-        last = features[target.num_layers].take_along_dim(lengths[:, None, None] - 1, dim=1)
-        choices = self._choices(batch, last, (batch.context + lengths)[:, None])
-        next_tokens = torch.where(window[:, 1:] < 0, choices, window[:, 1:])
-        self.drafter.observe(batch, Committed(features, next_tokens, lengths))
 
-        for request, count, choice in zip(requests, counts, choices.tolist(), strict=True):
-            request.cached += count
-            if request.cached == request.prompt_length:
-                request.emit(choice)
-        return [request for request in requests if request.cached == request.prompt_length]
+def _unread(request: Request) -> int:
+    return request.context_length - request.cached
+
+
+def _unobserved(request: Request) -> int:
+    return request.cached - request.observed

@@ -11,7 +11,8 @@ from rich.progress import track
 
 from decode.cache import KvCacheConfig
 from decode.console import log
-from decode.drafters.configs import DecodingConfig, build_drafter
+from decode.drafters.base import DecodingConfig
+from decode.drafters.configs import build_drafter
 from decode.engine import Engine
 from decode.request import Request, SamplingParams
 from decode.selfcheck import load_target

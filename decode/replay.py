@@ -7,17 +7,21 @@ recorded, the engine can look both up by position, and takes the very steps that
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.cache import KvCacheConfig
+from decode.cache import KvCacheConfig, PlacedShape
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
 from decode.request import Request, SamplingParams
+from decode.rules.base import Verdict, follow
+from decode.runner import Runner
 from decode.target import Target
 from decode.tree import Tree, TreeShape
 from heads import Head
@@ -25,7 +29,7 @@ from heads.base import Features, KVShape
 from spec_kernels import Layout
 
 BATCH_SIZE = 64
-CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5)  # a head may be in training beside it
+CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)  # a head may be in training beside it
 
 
 @dataclass(frozen=True)
@@ -49,13 +53,17 @@ class Replay:
 
     def steps(self, drafter: Drafter) -> list[Step]:
         """Every verify step that live decoding with `drafter` would take."""
-        engine, steps = _ReplayEngine(self, drafter), []
-        numbers = {request: number for number, request in enumerate(engine.originals)}
-        lengths: dict[Request, int] = {}
-        for request in engine.run(engine.originals):
-            if request in lengths:  # its first token comes from the prompt's pass
-                steps.append(Step(numbers[request], lengths[request], len(request.tokens) - lengths[request]))
-            lengths[request] = len(request.tokens)
+        originals: dict[Request, Request] = {}
+        engine = Engine(self.target, drafter, *self.limits, runner=partial(_ReplayRunner, self, originals))
+        for old in self.recorded:
+            originals[engine.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed))] = old
+        numbers = {request: number for number, request in enumerate(originals)}
+        # The first token comes from the prompt's pass.
+        lengths, steps = {request: request.prompt_length + 1 for request in originals}, []
+        for request in engine.run(originals):
+            if emitted := len(request.tokens) - lengths[request]:
+                steps.append(Step(numbers[request], lengths[request], emitted))
+                lengths[request] += emitted
         return steps
 
     def accepted_paths(self, head: Head, shape: TreeShape) -> Counter[tuple[int, ...]]:
@@ -72,18 +80,17 @@ def static_tree(accepted: Counter[tuple[int, ...]], size: int) -> list[list[int]
     return [list(path) for path in paths[:size]] or [[0]]
 
 
-class _ReplayEngine(Engine):
+class _ReplayRunner(Runner):
     """Nodes off the recorded text get its features and choices too. They are never accepted, so it is no matter."""
 
-    def __init__(self, replay: Replay, drafter: Drafter) -> None:
-        super().__init__(replay.target, drafter, *replay.limits, kv_shape=KVShape(0, 0, 0, 0))
-        self.replay = replay
-        self.originals = {
-            self.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed)): old
-            for old in replay.recorded
-        }
+    def __init__(self, replay: Replay, originals: dict[Request, Request], *parts: Any) -> None:
+        super().__init__(*parts)
+        self.replay, self.originals = replay, originals
 
-    def _features(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
+    def _target_shape(self) -> PlacedShape:
+        return KVShape(0, 0, 0, 0), []
+
+    def _score(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
         recorded = [self.replay.features[self.originals[request]] for request in batch.requests]
         # The nodes of one depth share a position, so each is fetched from the host once.
         offsets = layout.positions - batch.context[:, None]
@@ -91,8 +98,9 @@ class _ReplayEngine(Engine):
         taps = {*self.drafter.taps, self.target.num_layers}
         return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}
 
-    def _choices(self, batch: Batch, final_states: Tensor, positions: Tensor) -> Tensor:
-        return _look_up([torch.tensor(self.originals[request].tokens) for request in batch.requests], positions)
+    def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> Verdict:
+        texts = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
+        return follow(batch, tree, _look_up(texts, batch.context[:, None] + tree.depths + 1))
 
 
 def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:

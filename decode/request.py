@@ -24,12 +24,28 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
+    n: int = 1  # replies to the prompt; `LLM` makes a request of each
+    logprobs: int | None = None  # report each token's, and those of this many of the likeliest
+    draft_tokens: Sequence[int] | None = None  # the caller's guess at how the reply begins
+    draft_logits: Any = None  # [len(draft_tokens), V]: the distributions from which it sampled them
 
     def __post_init__(self) -> None:
         require_positive(self, "max_tokens")
         require_not_negative(self, "temperature", "top_k", "top_p")
         require((self.top_p or 0) <= 1, f"top_p is {self.top_p}. Use a share from 0 to 1.")
         require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
+
+    def check(self, vocab_size: int) -> None:
+        """Refuses what this model cannot honour."""
+        require(
+            all(0 <= token < vocab_size for token in self.draft_tokens or ()),
+            f"draft_tokens has ids outside 0 to {vocab_size - 1}. Encode the draft with this model's tokenizer.",
+        )
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether staging a step reads the request's tokens, so that it must wait for the last one."""
+        return False
 
     @property
     def stop_strings(self) -> list[str]:
@@ -43,21 +59,38 @@ class SamplingParams:
         return 1.0 if self.temperature is None else self.temperature
 
 
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+
+
 @dataclass
 class Acceptance:
     """Counts verify steps by the tokens that they emitted. The token from the prompt's pass is no step."""
 
     steps: Counter[int] = field(default_factory=Counter)
+    drafts: int = 0  # the steps that had one
+    drafted: int = 0  # their draft tokens
 
     @classmethod
     def of(cls, emitted: Iterable[int]) -> "Acceptance":
         return cls(Counter(emitted))
 
+    def count(self, emitted: int, drafted: int) -> None:
+        self.steps[emitted] += 1
+        self.drafts += drafted > 0
+        self.drafted += drafted
+
+    @property
+    def accepted(self) -> int:
+        """Draft tokens."""
+        return sum((tokens - 1) * count for tokens, count in self.steps.items())
+
     @property
     def length(self) -> float:
         """Tokens a step, the bonus token included, so plain decoding has 1."""
-        emitted = sum(tokens * count for tokens, count in self.steps.items())
-        return emitted / self.steps.total() if self.steps else 1.0
+        return 1 + self.accepted / max(self.steps.total(), 1)
 
     def by_depth(self, max_depth: int) -> list[float]:
         """For depths from 1: of the steps that got past the depth before, the share that got past this one."""
@@ -75,13 +108,28 @@ class Request:
         self.max_length = min(room, len(prompt) + params.max_tokens)
         self.seed = (secrets.randbits(63) if params.seed is None else params.seed) % 2**63
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
-        self.finish_reason: str | None = None
+        self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+        self.error: Exception | None = None
+        self.logprobs: list[dict[int, Logprob]] = []  # for each token of the reply, if they are asked for
         self.stop_reason: str | int | None = None
         self.acceptance = Acceptance()
-        # The engine's share: the pages held, a row in the drafters' tables, and the tokens that have KV.
+        # The engine's share.
         self.pages: list[int] = []
-        self.row = 0
-        self.cached = 0
+        self.page_keys: list[bytes] = []  # of the pages that are full
+        self.row = 0  # in the drafters' tables; it changes when the request is pre-empted
+        self.cached = 0  # the tokens that have KV
+        self.observed = 0  # of those, the ones that the drafter has seen
+        self.reused = 0  # the prompt tokens whose KV an earlier request left
+        self.encoded = 0  # the tokens that an encoder reads; the decoder's first comes after them
+
+    @property
+    def context_length(self) -> int:
+        """The tokens that need KV before a step. A caller's draft hangs under the prompt's last token."""
+        return len(self.tokens) - bool(len(self.tokens) > self.prompt_length or self.params.draft_tokens)
+
+    def fail(self, error: Exception) -> None:
+        """Ends this request alone. A drafter may call it while it stages a step."""
+        self.finish_reason, self.error = "error", error
 
     @property
     def reply(self) -> list[int]:
@@ -105,10 +153,13 @@ class Request:
         text = self.text.rstrip("\ufffd")
         return text[: max(0, len(text) + 1 - max(map(len, self.params.stop_strings), default=1))]
 
-    def emit(self, tokens: Sequence[int]) -> int:
+    def emit(self, tokens: Sequence[int], logprobs: Sequence[dict[int, Logprob]] | None = None) -> int:
         """Takes tokens one by one, as plain decoding would, and says how many it took before it ended."""
         for count, token in enumerate(tokens, start=1):
             self.tokens.append(token)
+            if logprobs and (top := self.params.logprobs) is not None:
+                entries = logprobs[count - 1].items()
+                self.logprobs.append({other: entry for other, entry in entries if other == token or entry.rank <= top})
             if token in self.stop_ids:
                 self.finish_reason = "stop"
                 self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from decode.request import Request
+from decode.transfer import to_device
 from spec_kernels import gumbel_argmax, gumbel_noise
 
 # Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
@@ -23,13 +24,13 @@ class Sampler:
         self.greedy = not any(temperatures)
         self.filtered = any(p.effective_temperature and (p.top_k or (p.top_p or 1) < 1) for p in params)
         if not self.greedy:
-            self.temperatures = torch.tensor(temperatures, dtype=torch.float32, device=device)
-            self.seeds = torch.tensor([request.seed for request in requests], device=device)
+            self.temperatures = to_device(temperatures, device, torch.float32)
+            self.seeds = to_device([request.seed for request in requests], device)
         if self.filtered:
             limits = [min(p.top_k or 2**31, 2**31) for p in params]
             self.most_kept = max(limits)
-            self.top_k = torch.tensor(limits, device=device)
-            self.top_p = torch.tensor([p.top_p or 1.0 for p in params], device=device)
+            self.top_k = to_device(limits, device)
+            self.top_p = to_device([p.top_p or 1.0 for p in params], device)
 
     def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
         """Tokens [B, N] for `positions` [B, N], from logits [B, N, V], which it may overwrite."""

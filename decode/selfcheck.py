@@ -68,7 +68,7 @@ def _check_kernels(device: torch.device) -> None:
 def _branch_logits(target: Target, ids: Tensor) -> Tensor:
     """Caches the context, then scores two branches under one root in a single pass."""
     cache = PagedCache([(target.kv_shape, target.kv_devices)], 1, PAGE_SIZE, target.dtype)
-    page_table = ids.new_tensor([cache.take(1)])
+    page_table = ids.new_tensor([cache.pool.take(1)])
 
     def run(tokens: Tensor, context: int, depths: Tensor, ancestors: Tensor | None) -> Tensor:
         layout = Layout(page_table, PAGE_SIZE, ids.new_tensor([context]), context + depths, ancestors)

@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from decode.batch import Batch
+from decode.cache import CachedAttention, KVStore
 from decode.source import ModelSource
 from decode.spread import drop_inner_hooks, find_decoder
 from decode.swaps import is_plain
 from heads.base import KVShape, Projection
+from spec_kernels import Layout
 from spec_kernels.linear import pack_linear
 from spec_kernels.packed_attention import Spans, packed_attention
 
@@ -66,6 +69,8 @@ class Unsupported(Exception):
 
 class Target:
     """Built by `decode.selfcheck.load_target`, which proves it against the model's own forward pass."""
+
+    reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self.source, self.model = source, model
@@ -131,6 +136,16 @@ class Target:
             ).last_hidden_state
         # Only now, since a copy makes each of its two devices wait for the other.
         return {tap: states.to(self.device) for tap, states in features.items()}
+
+    def score(
+        self, batch: Batch, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int] = ()
+    ) -> dict[int, Tensor]:
+        """`forward` over the cache."""
+        return self.forward(tokens, layout.positions, CachedAttention(store, layout), taps)
+
+    def encode(self, batch: Batch, store: KVStore) -> None:
+        """Caches what an encoder makes of the prompt of the batch's one request."""
+        raise NotImplementedError("a decoder-only model has no encoder")
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
         """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""

@@ -1,5 +1,6 @@
 """A batch of draft trees, as tensors whose shapes never depend on their contents."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,6 +47,10 @@ class TreeShape:
             "Lower dynamic_tree_max_topK (tree.top_k in a recipe).",
         )
 
+    def depth_for(self, size: int) -> int:
+        """How deep to draft when only `size` nodes will be verified. The deepest levels would be cut away."""
+        return min(self.depth, size - 1, math.ceil(self.depth * math.sqrt((size - 1) / self.tokens)))
+
 
 @dataclass(frozen=True)
 class Tree:
@@ -56,6 +61,9 @@ class Tree:
     depths: Tensor  # [B, N] int64
     scores: Tensor  # [B, N] float32: log of the estimated chance of being accepted; PADDING marks no node
     max_depth: int
+    # [B, N, V] float32: the distribution from which each node's children were sampled, in their order and without
+    # replacement. None if they were chosen in any other way, or pruned since.
+    proposals: Tensor | None = None
 
     @classmethod
     def root(cls, tokens: Tensor) -> "Tree":
@@ -84,6 +92,11 @@ class Tree:
             lineage.append(self.parents.gather(1, lineage[-1]))
         marks = self.tokens.new_zeros((*self.tokens.shape, self.size), dtype=torch.bool)
         return marks.scatter_(2, torch.stack(lineage, dim=2), True)
+
+    @property
+    def ranks(self) -> Tensor:
+        """[B, N]: `best(size)` keeps the nodes that rank below `size`."""
+        return self.scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
 
     def best(self, size: int) -> "Tree":
         """The `size` likeliest nodes. No child outscores its parent and ties go to the earlier: a tree."""

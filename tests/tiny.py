@@ -111,12 +111,21 @@ def decode(target, drafter, prompts, params, **options):
     return requests
 
 
+def next_batch(engine):
+    """What the engine's next step would be given."""
+    requests = [request for request in engine.scheduler.running if request.reply]
+    assert engine.scheduler.grow(requests)
+    return engine.runner.stage(requests, engine.drafter.size)
+
+
 def acceptance(requests):
     return Acceptance.of(emitted for request in requests for emitted in request.acceptance.steps.elements())
 
 
 class Oracle(Drafter):
     """Drafts what the target is known to write. With `decoys`, a wrong sibling comes before each right node."""
+
+    needs_tokens = True
 
     def __init__(self, finished, depth=4, decoys=False):
         self.texts = {(*r.tokens[: r.prompt_length], r.params.seed): r.tokens for r in finished}

@@ -1,5 +1,6 @@
 """What the engine asks of a drafter."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,9 +8,12 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import KVStore
+from decode.request import Request
+from decode.rules.base import Rule
 from decode.target import Target
-from decode.tree import Tree
-from heads.base import Features, KVShape
+from decode.tree import MAX_NODES, Tree
+from heads.base import Features, KVShape, TargetSpec
+from heads.errors import require, require_positive
 
 
 @dataclass
@@ -28,18 +32,61 @@ class Drafter:
     scratch = 1  # the most cache entries after a context that a step writes, the target's included
     taps: Sequence[int] = ()  # the features that it wants to observe
     kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache
+    needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
+    given_tokens = 0  # the longest `draft_tokens` that it takes from a request
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         """Puts weights and tables on the device. The cache is then sized to what is left."""
 
-    def attach(self, stores: Sequence[KVStore]) -> None:
-        """Takes one store for each of `kv_shapes`."""
+    def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
+        """Takes one store for each of `kv_shapes`. In the target's, it may write after each context."""
+
+    def encode(self, batch: Batch) -> None:
+        """For an encoder-decoder: reads the prompt of the batch's one request, before it observes any token."""
 
     def stage(self, batch: Batch) -> None:
         """Does the host's share of a draft before the step, inside which nothing may wait for the host."""
 
     def propose(self, batch: Batch) -> Tree:
+        """Only the `batch.draft_size` likeliest nodes are verified. At 1, neither this nor `stage` is called."""
         return Tree.root(batch.roots)
 
+    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+        """Sees the tree that was verified, after merging and pruning, and the target's logits [B, N, V] on it."""
+
     def observe(self, batch: Batch, committed: Committed) -> None:
-        """Sees every token once, in order, with the target's true features."""
+        """With `taps` or `kv_shapes`, it sees each token that its pages lack, in order, before it next proposes.
+
+        A shared prefix is skipped, but never the last token. After a pre-emption it starts over, on another row.
+        """
+
+    def release(self, request: Request) -> None:
+        """The request has ended."""
+
+
+@dataclass(kw_only=True)
+class DecodingConfig(ABC):
+    """How users name a drafter. It is built, and refused, before the target's weights load."""
+
+    max_concurrency: int | None = None  # no drafts for larger batches
+    draft_len_schedule: dict[int, int] | None = None  # the most draft tokens for batches up to each size
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_concurrency")
+        require(
+            all(size > 0 and tokens >= 0 for size, tokens in (self.draft_len_schedule or {}).items()),
+            f"draft_len_schedule is {self.draft_len_schedule}. Map batch sizes from 1 to draft lengths from 0.",
+        )
+
+    @abstractmethod
+    def build(self, target: TargetSpec) -> Drafter: ...
+
+    def rule(self) -> Rule | None:
+        """The acceptance rule that its fields ask for."""
+        return None
+
+    def draft_limit(self, batch_size: int) -> int:
+        if batch_size > (self.max_concurrency or batch_size):
+            return 0
+        schedule = self.draft_len_schedule or {batch_size: MAX_NODES}
+        return next((schedule[size] for size in sorted(schedule) if batch_size <= size), 0)

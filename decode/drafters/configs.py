@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from decode.drafters.base import Drafter
+from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.ngram import NGramDrafter
+from decode.drafters.ngram import NGramDecodingConfig
 from decode.tree import TreeShape
 from heads import TargetSpec
 from heads.errors import require, require_positive
@@ -16,12 +16,8 @@ from heads.mtp import MTP, MTPConfig
 from heads.saved import SavedHead
 
 
-class DecodingConfig(Protocol):
-    def build(self, target: TargetSpec) -> Drafter: ...
-
-
 @dataclass(kw_only=True)
-class HeadDecodingConfig:
+class HeadDecodingConfig(DecodingConfig):
     """Any head. With no shape given, the tree that it was validated with. `max_draft_len` alone is a chain."""
 
     speculative_model: str | Path
@@ -31,6 +27,7 @@ class HeadDecodingConfig:
     max_total_draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_positive(self, "max_draft_len", "dynamic_tree_max_topK", "max_total_draft_tokens")
 
     def build(self, target: TargetSpec) -> Drafter:
@@ -79,19 +76,6 @@ class MTPDecodingConfig(HeadDecodingConfig):
         head.load_released()
         # It was trained for one step, and is seldom right beyond three.
         return SavedHead(head, None, asdict(TreeShape(depth=3, top_k=1, tokens=3)))
-
-
-@dataclass(kw_only=True)
-class NGramDecodingConfig:
-    max_draft_len: int = 10
-    max_matching_ngram_size: int = 4
-
-    def __post_init__(self) -> None:
-        require_positive(self, "max_draft_len", "max_matching_ngram_size")
-
-    def build(self, target: TargetSpec) -> Drafter:
-        chain = TreeShape(self.max_draft_len, 1, self.max_draft_len)
-        return NGramDrafter(chain.depth, self.max_matching_ngram_size)
 
 
 def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -> None:

@@ -62,7 +62,7 @@ class HeadDrafter(Drafter):
         # For each request, the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
 
-    def attach(self, stores: Sequence[KVStore]) -> None:
+    def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores
 
     def observe(self, batch: Batch, committed: Committed) -> None:
@@ -80,7 +80,8 @@ class HeadDrafter(Drafter):
         root, k, frontier = Tree.root(batch.roots), self.shape.top_k, self.frontier(batch)
         levels = [(root.tokens, root.parents, root.depths, root.scores)]
         first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
-        for depth, width in enumerate([*self.growth.widths, 0], start=1):
+        widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
+        for depth, width in enumerate([*widths, 0], start=1):
             chances, drafts = self._guesses(frontier, batch, depth)
             scores = scores[:, :, None] + chances
             kept = self.growth.keep(scores.flatten(1), depth)
@@ -92,7 +93,7 @@ class HeadDrafter(Drafter):
                 frontier.advance(parents[:, :width], tokens[:, :width], depth)
                 first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
-        return Tree(tokens, parents, depths, scores, self.shape.depth).best(self.size)
+        return Tree(tokens, parents, depths, scores, len(widths) + 1).best(self.size)
 
     def _guesses(self, frontier: Frontier, batch: Batch, depth: int) -> tuple[Tensor, Tensor]:
         """The log chances and draft ids [B, F, top_k] of the best children."""

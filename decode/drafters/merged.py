@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import islice
 
+from torch import Tensor
+
 from decode.batch import Batch
 from decode.cache import KVStore
 from decode.drafters.base import Committed, Drafter
+from decode.request import Request
 from decode.target import Target
 from decode.tree import Tree
 
@@ -20,15 +23,21 @@ class MergedDrafter(Drafter):
         self.scratch = max(drafter.scratch for drafter in drafters)
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
         self.kv_shapes = [shape for drafter in drafters for shape in drafter.kv_shapes]
+        self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
+        self.given_tokens = max(drafter.given_tokens for drafter in drafters)
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         for drafter in self.drafters:
             drafter.prepare(target, max_batch_size)
 
-    def attach(self, stores: Sequence[KVStore]) -> None:
+    def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         left = iter(stores)
         for drafter in self.drafters:
-            drafter.attach(list(islice(left, len(drafter.kv_shapes))))
+            drafter.attach(list(islice(left, len(drafter.kv_shapes))), target_store)
+
+    def encode(self, batch: Batch) -> None:
+        for drafter in self.drafters:
+            drafter.encode(batch)
 
     def stage(self, batch: Batch) -> None:
         for drafter in self.drafters:
@@ -36,6 +45,14 @@ class MergedDrafter(Drafter):
 
     def propose(self, batch: Batch) -> Tree:
         return reduce(Tree.merge, (drafter.propose(batch) for drafter in self.drafters)).best(self.size)
+
+    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+        for drafter in self.drafters:
+            drafter.review(batch, tree, logits)
+
+    def release(self, request: Request) -> None:
+        for drafter in self.drafters:
+            drafter.release(request)
 
     def observe(self, batch: Batch, committed: Committed) -> None:
         for drafter in self.drafters:

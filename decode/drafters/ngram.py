@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 import torch
 
 from decode.batch import Batch, padded
-from decode.drafters.base import Drafter
+from decode.drafters.base import DecodingConfig, Drafter
 from decode.request import Request
-from decode.tree import PADDING, Tree
+from decode.tree import PADDING, Tree, TreeShape
+from heads import TargetSpec
+from heads.errors import require_positive
 
 # A match of m tokens goes on for one more with a chance of about m / (m + DOUBT).
 DOUBT = 2.5
@@ -25,6 +27,8 @@ class Index:
 
 class NGramDrafter(Drafter):
     """Works on the host, which already has the tokens, at a bounded cost for each."""
+
+    needs_tokens = True
 
     def __init__(self, depth: int, max_ngram: int) -> None:
         self.depth, self.max_ngram = depth, max_ngram
@@ -65,3 +69,17 @@ class NGramDrafter(Drafter):
                     size += 1
                 return source, size
         return 0, 0
+
+
+@dataclass(kw_only=True)
+class NGramDecodingConfig(DecodingConfig):
+    max_draft_len: int = 10
+    max_matching_ngram_size: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "max_draft_len", "max_matching_ngram_size")
+
+    def build(self, target: TargetSpec) -> Drafter:
+        chain = TreeShape(self.max_draft_len, 1, self.max_draft_len)
+        return NGramDrafter(chain.depth, self.max_matching_ngram_size)

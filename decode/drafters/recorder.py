@@ -12,7 +12,7 @@ from decode.request import Request
 
 
 class Recorder(Drafter):
-    """Drafts nothing."""
+    """Drafts nothing. Its engine must not reuse prefixes, whose features it would miss."""
 
     def __init__(self, taps: Sequence[int], dtype: torch.dtype) -> None:
         self.taps, self.dtype = taps, dtype
@@ -21,7 +21,9 @@ class Recorder(Drafter):
     def observe(self, batch: Batch, committed: Committed) -> None:
         stacked = torch.stack([committed.features[tap].to(self.dtype) for tap in self.taps], dim=2).cpu()
         for request, features, length in zip(batch.requests, stacked, committed.lengths.tolist(), strict=True):
-            self.pieces.setdefault(request, []).append(features[:length])
+            if not request.cached:  # new, or pre-empted
+                self.pieces[request] = []
+            self.pieces[request].append(features[:length])
 
     def take(self, request: Request) -> Tensor:
         """[T - 1, taps, D] on the host, for a finished request. The target never reads its last token."""

@@ -32,7 +32,7 @@ def test_ngram_drafts(tokens, draft):
 
 def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
     engine = Engine(llama)
-    sampler = Sampler([engine.request([5], SamplingParams(temperature=0.9, seed=n)) for n in range(50)], "cpu")
+    sampler = Sampler([engine.request([5], SamplingParams(temperature=0.9, seed=n)) for n in range(50)], llama.device)
     logits, positions, ids = torch.randn(50, 1, 300), torch.arange(50), torch.arange(0, 300, 3)
     known = torch.full_like(logits, -torch.inf).index_copy(2, ids, logits[:, :, ids])
     guesses = ids[sampler.chances(logits[:, :, ids], positions, ids).argmax(2)]

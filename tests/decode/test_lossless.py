@@ -103,8 +103,9 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
 
 def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(llama):
     def run(chunk):
-        engine = Engine(llama, HeadDrafter(tiny.head(llama), TreeShape(2, 2, 3)), max_batch_size=5)
-        engine.scheduler.max_num_tokens = chunk
+        engine = Engine(
+            llama, HeadDrafter(tiny.head(llama), TreeShape(2, 2, 3)), max_batch_size=5, max_num_tokens=chunk
+        )
         requests = [engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS]
         list(engine.run(requests))
         return [request.tokens for request in requests], engine.drafter.states
@@ -122,7 +123,7 @@ def test_requests_queue_for_a_small_cache_and_give_every_page_back(llama):
     abandoned.close()
     done = engine.complete(engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS)
     assert sorted(request.tokens for request in done) == sorted(request.tokens for request in plain)
-    assert sorted(engine.cache.free_pages) == list(range(1, 21))
+    assert sorted([*engine.cache.pool.empty, *engine.cache.pool.idle]) == list(range(1, 21))
 
 
 def test_a_head_of_nans_is_only_slow(llama):

@@ -40,10 +40,10 @@ def test_step_has_no_host_sync(name, options, llama):
     engine = Engine(llama, DRAFTERS[name](llama, None) if name in DRAFTERS else merged)
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
     next(run)
-    batch = engine.stage(engine.scheduler.running)
+    batch = tiny.next_batch(engine)
     with NoCopies(), NoValueDependence():
-        committed = engine.step(batch)
-    assert committed.lengths.min() >= 1
+        _, verdict = engine.runner.step(batch)
+    assert verdict.lengths.min() >= 1
 
 
 @pytest.mark.parametrize(

@@ -96,14 +96,15 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
         head = build_head(tiny.head_config(), target.source.spec)
     monkeypatch.setattr(head, "to", lambda device: head)  # fake weights cannot be converted
     engine = Engine(target, HeadDrafter(head, TreeShape(2, 2, 4)))
-    assert [keys.device for keys, _ in engine.store.runs] == FAKES
+    assert [keys.device for keys, _ in engine.runner.store.runs] == FAKES
 
     request = engine.request([5, 9], PARAMS)
-    engine.scheduler.admit(request)
+    engine.submit(request)
+    engine.scheduler.admit()
     monkeypatch.setattr(Layout, "to", lambda layout, device, to=Layout.to: sent.append(device) or to(layout, device))
-    committed = engine.step(engine.stage([request]))
+    _, verdict = engine.runner.step(engine.runner.stage([request], engine.drafter.size))
     assert sent == FAKES[1:]
-    assert {x.device for x in (committed.next_tokens, *committed.features.values())} == {FAKES[0]}
+    assert {x.device for x in (verdict.tokens, engine.drafter.states)} == {FAKES[0]}
 
 
 def test_a_swapped_linear_still_fetches_its_input(on_fake_gpus):

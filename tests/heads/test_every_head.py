@@ -99,7 +99,7 @@ def under_way(target, drafter):
     for _ in range(3 * len(prompts)):
         next(run)
     assert min(len(request.reply) for request in engine.scheduler.running) > 5
-    return engine.stage(engine.scheduler.running)
+    return tiny.next_batch(engine)
 
 
 def test_every_kind_has_a_case():
@@ -237,11 +237,11 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
 def test_the_step_has_no_host_sync(tree, params, target, new_head):
     engine = Engine(target, HeadDrafter(new_head(), TREES[tree]))
     next(run := engine.run(engine.request(prompt, PARAMS[params]) for prompt in tiny.PROMPTS))
-    batch = engine.stage(engine.scheduler.running)
+    batch = tiny.next_batch(engine)
     with NoCopies(), NoValueDependence():
-        committed = engine.step(batch)
+        _, verdict = engine.runner.step(batch)
     run.close()
-    assert committed.lengths.min() >= 1
+    assert verdict.lengths.min() >= 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -31,7 +31,7 @@ def own_runtime(
     """An `Author`. It fills the feature cache as it goes, which saves a second pass."""
     recorder = Recorder(features.taps, features.dtype)
     # The rest of the memory is for a full batch's logits.
-    room = KvCacheConfig(free_gpu_memory_fraction=0.8)
+    room = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not features.cache)
     engine = Engine(features.target, recorder if features.cache else Drafter(), room, batch_size, max_length)
     tags: dict[Request, Any] = {}
 

@@ -1,0 +1,131 @@
+"""How large a tree to draft: the size that gives the most tokens a second now, which may be the root alone."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from statistics import fmean
+
+TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
+MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
+MEMORY = 0.97  # what is left of an old acceptance's weight after a step
+# The rows of a pass at which its arithmetic takes as long as reading the weights. Only first guesses use it.
+CPU_KNEE, GPU_KNEE = 24, 200
+
+
+class Pace:
+    """As it stands, it drafts as much as `limit` allows for the batch size."""
+
+    def __init__(self, size: int, limit: Callable[[int], int] | None = None) -> None:
+        self.size, self.limit = size, limit
+
+    def choose(self, batch_size: int) -> int:
+        """The most nodes in the next step's trees, the root included."""
+        return self.size if self.limit is None else min(self.size, 1 + self.limit(batch_size))
+
+    def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
+        """A step's time, and for each request the ranks in its tree, likeliest first, of the accepted nodes."""
+
+    def charge(self, seconds: float) -> None:
+        """The time that the drafter took to catch up."""
+
+
+@dataclass
+class Load:
+    """What is known of steps over batches of about one size. Each list has an entry for each size of tree."""
+
+    costs: list[float]  # relative to each other
+    timings: list[int]
+    used_at: list[float]  # on the clock below
+    clock: float = 0.0  # the seconds spent at this load
+
+
+@dataclass
+class Streak:
+    """The steps of the size in use, which other sizes are timed against. So a machine that drifts misleads none."""
+
+    load: Load
+    level: int
+    seconds: deque[float] = field(default_factory=lambda: deque(maxlen=8))
+
+    @property
+    def unit(self) -> float:
+        """The seconds of a cost of 1. A step that compiled a kernel counts for little."""
+        return fmean(min(s, 3 * min(self.seconds)) for s in self.seconds) / self.load.costs[self.level]
+
+
+class AdaptivePace(Pace):
+    """Chooses among sizes 1, 2, 4 and so on, called levels. Costs depend on the load, and acceptance does not."""
+
+    def __init__(self, size: int, on_cpu: bool, limit: Callable[[int], int] | None = None) -> None:
+        super().__init__(size, limit)
+        self.knee = CPU_KNEE if on_cpu else GPU_KNEE
+        self.sizes = [2**n for n in range(size.bit_length()) if 2**n * 1.4 < size] + [size]
+        # The tokens that each level accepts beyond the one below it, and the weight of the evidence.
+        self.extra = [1.0] + [0.35] * (len(self.sizes) - 1)
+        self.weights = [8.0] * len(self.sizes)
+        self.loads: dict[int, Load] = {}
+        self.streak: Streak | None = None
+        self.last_levels: deque[int] = deque(maxlen=3)
+        self.resting, self.debt = False, 0.0
+
+    def choose(self, batch_size: int) -> int:
+        load, most = self._load(batch_size), super().choose(batch_size)
+        # A larger tree is never cheaper, whatever a noisy clock says.
+        costs = list(accumulate(load.costs, max))[: self._level(most) + 1]
+        rates = [gain / cost for gain, cost in zip(accumulate(self.extra), costs, strict=False)]
+        rates[0] *= MARGIN
+        best = rates.index(max(rates))
+        self.resting = best == 0
+        load.used_at[best] = load.clock
+        streak = self.streak
+        if streak and streak.load is load and len(streak.seconds) > 1 and not (self.resting and self.debt > 0):
+            for level, (cost, rate) in enumerate(zip(costs, rates, strict=True)):
+                loss = streak.unit * cost * max(1 - rate / rates[best], 0.05)
+                if loss * (len(costs) - 1) < TRIAL_SHARE * (load.clock - load.used_at[level]):
+                    load.used_at[level] = load.clock
+                    return min(self.sizes[level], most)
+        return min(self.sizes[best], most)
+
+    def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
+        load, level = self._load(len(ranks)), self._level(size)
+        load.clock += seconds
+        self.debt = max(0.0, self.debt - seconds * TRIAL_SHARE)
+        self._time(load, level, seconds)
+        # A tree holds every smaller one, so one step tells the acceptance of them all.
+        for n in range(1, len(self.sizes)):
+            self.weights[n] = max(3.0, self.weights[n] * MEMORY)
+            if n <= level:
+                accepted = sum(self.sizes[n - 1] <= rank < self.sizes[n] for path in ranks for rank in path)
+                self.weights[n] += len(ranks)
+                self.extra[n] += (accepted - len(ranks) * self.extra[n]) / self.weights[n]
+
+    def charge(self, seconds: float) -> None:
+        self.debt += seconds * self.resting
+
+    def _time(self, load: Load, level: int, seconds: float) -> None:
+        streak = self.streak
+        self.last_levels.append(level)
+        if streak is None or streak.load is not load:
+            streak = self.streak = Streak(load, level)
+        if level != streak.level:
+            load.timings[level] += 1
+            cost = load.costs[level]
+            measured = min(max(seconds / streak.unit, cost / 2), cost * 2)
+            load.costs[level] += (measured - cost) * max(1 / load.timings[level], 0.25)
+            if self.last_levels.count(level) < 3:
+                return
+            streak = self.streak = Streak(load, level)
+        streak.seconds.append(seconds)
+
+    def _level(self, size: int) -> int:
+        return next(level for level, largest in enumerate(self.sizes) if size <= largest)
+
+    def _load(self, batch_size: int) -> Load:
+        key = round(2 * math.log2(batch_size))
+        if key not in self.loads:
+            plain = self.knee + batch_size
+            guesses = [(self.knee + batch_size * size) / plain + 0.1 * math.log2(size) for size in self.sizes]
+            self.loads[key] = Load(guesses, [0] * len(guesses), [0.0] * len(guesses))
+        return self.loads[key]

@@ -1,0 +1,128 @@
+"""The device's share of decoding. `Runner.step` is the one loop's body: propose, score, accept, commit, observe."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from decode.backlog import Backlog
+from decode.batch import Batch, padded
+from decode.cache import KvCacheConfig, PagedCache, PlacedShape
+from decode.drafters.base import Committed, Drafter
+from decode.request import Request
+from decode.rules.base import Rule, Verdict
+from decode.target import Target
+from decode.transfer import to_device
+from decode.tree import Tree
+from heads.base import Features
+from spec_kernels import Layout, pack_paths
+
+
+class Runner:
+    def __init__(self, target: Target, drafter: Drafter, rule: Rule) -> None:
+        self.target, self.drafter, self.rule, self.device = target, drafter, rule, target.device
+        self.observes = bool(drafter.taps or drafter.kv_shapes)
+
+    def allocate(self, config: KvCacheConfig, max_batch_size: int, max_seq_len: int, may_rest: bool) -> PagedCache:
+        """If the drafter `may_rest`, the features that it misses are kept for it."""
+        target, drafter = self.target, self.drafter
+        drafter.prepare(target, max_batch_size)
+        kept_taps = drafter.taps if may_rest else ()
+        others = [Backlog.shape(kept_taps, target.source.config.hidden_size), *drafter.kv_shapes]
+        shapes = [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in others)]
+        page_size = config.tokens_per_block
+        longest = -(-(max_seq_len + drafter.scratch) // page_size)
+        pages = config.pages(shapes, target.dtype, max_batch_size * (longest + 1))
+        # A CPU's pages take memory only once they are written, and old prefixes should not fill it.
+        most_idle = longest if self.device.type == "cpu" else None
+        self.cache = PagedCache(shapes, pages, page_size, target.dtype, most_idle)
+        self.store, kept, *drafter_stores = self.cache.stores
+        self.backlog = Backlog(kept_taps, kept) if may_rest and self.observes else None
+        drafter.attach(drafter_stores, self.store)
+        return self.cache
+
+    def stage(self, requests: Sequence[Request], draft_size: int, ahead: int = 0) -> Batch:
+        """All that a step needs from the host. Its contexts may yet grow by up to `ahead` tokens."""
+        batch = Batch.of(requests, self.cache, self.drafter.scratch + ahead, self.device)
+        batch.draft_size, batch.needs_proposals = draft_size, self.rule.needs_proposals
+        self.rule.stage(batch)
+        if draft_size > 1:
+            self.drafter.stage(batch)
+        return batch
+
+    @torch.inference_mode()
+    def step(self, batch: Batch) -> tuple[Tree, Verdict]:
+        """No shape in here depends on a value, and nothing is read back to the host."""
+        drafts = batch.draft_size > 1
+        tree = self.drafter.propose(batch).best(batch.draft_size) if drafts else Tree.root(batch.roots)
+
+        features = self._score(batch, tree.tokens, batch.layout(tree.depths, tree.ancestors))
+        verdict = self._judge(batch, tree, features[self.target.num_layers])
+        if tree.size > 1 and self.store.layers:  # a lone root is already in its place
+            self.store.move(batch.page_table, batch.context, *pack_paths(verdict.paths, verdict.lengths))
+
+        on_path = {tap: features[tap].take_along_dim(verdict.paths[:, :, None], dim=1) for tap in self.drafter.taps}
+        self._pass_on(batch, Committed(on_path, verdict.tokens, verdict.lengths), now=drafts)
+        return tree, verdict
+
+    @torch.inference_mode()
+    def prefill(self, requests: Sequence[Request], width: int) -> Verdict:
+        """Caches up to `width` more tokens of each context, and judges what follows the last of them."""
+        batch = Batch.of(requests, self.cache, width, self.device)
+        window, lengths = self._window(requests, [(r.cached, r.context_length) for r in requests], width)
+        features = self._score(batch, window[:, :-1].clamp(min=0), batch.causal_layout(width))
+
+        last = lengths[:, None] - 1
+        at_end = replace(batch, context=batch.context + last[:, 0], roots=window.gather(1, last)[:, 0])
+        self.rule.stage(at_end)
+        final_states = features[self.target.num_layers].take_along_dim(last[:, :, None], dim=1)
+        verdict = self._judge(at_end, Tree.root(at_end.roots), final_states)
+        next_tokens = torch.where(window[:, 1:] < 0, verdict.tokens, window[:, 1:])
+        self._pass_on(batch, Committed(features, next_tokens, lengths), now=False)
+        return verdict
+
+    @torch.inference_mode()
+    def catch_up(self, requests: Sequence[Request], width: int) -> None:
+        """Shows the drafter up to `width` of the tokens that it has not observed."""
+        assert self.backlog
+        batch = Batch.of(requests, self.cache, width, self.device, [request.observed for request in requests])
+        window, lengths = self._window(requests, [(r.observed, r.cached) for r in requests], width)
+        self.drafter.observe(batch, Committed(self.backlog.load(batch, width), window[:, 1:].clamp(min=0), lengths))
+
+    @torch.inference_mode()
+    def encode(self, request: Request, for_drafter: bool) -> None:
+        """Caches what the encoder of the target, or of the drafter, makes of the prompt."""
+        batch = Batch.of([request], self.cache, request.encoded, self.device, [0])
+        if for_drafter:
+            self.drafter.encode(batch)
+        else:
+            self.target.encode(batch, self.store)
+
+    def _window(self, requests: Sequence[Request], spans: list[tuple[int, int]], width: int) -> tuple[Tensor, Tensor]:
+        """Tokens [B, width + 1] from the start of each span, and how many [B] are read.
+
+        One more than is read, for a head pairs each feature with the token after it. After the end of a prompt
+        that is the target's choice, and -1 holds its place.
+        """
+        rows = [r.tokens[start : start + width + 1] for r, (start, _) in zip(requests, spans, strict=True)]
+        counts = [min(width, end - start) for start, end in spans]
+        return padded(rows, width + 1, -1, self.device), to_device(counts, self.device)
+
+    def _pass_on(self, batch: Batch, committed: Committed, now: bool) -> None:
+        if self.backlog:
+            self.backlog.save(batch, committed.features)
+        if now or not self.backlog:
+            self.drafter.observe(batch, committed)
+
+    def _target_shape(self) -> PlacedShape:
+        return self.target.kv_shape, self.target.kv_devices
+
+    def _score(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
+        return self.target.score(batch, tokens, layout, self.store, self.drafter.taps)
+
+    def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> Verdict:
+        logits = self.target.logits(final_states)
+        if batch.draft_size > 1:
+            self.drafter.review(batch, tree, logits)
+        return self.rule.judge(batch, tree, logits)
