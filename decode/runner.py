@@ -22,7 +22,6 @@ from spec_kernels import Layout, pack_paths
 class Runner:
     def __init__(self, target: Target, drafter: Drafter, rule: Rule) -> None:
         self.target, self.drafter, self.rule, self.device = target, drafter, rule, target.device
-        self.observes = bool(drafter.taps or drafter.kv_shapes)
 
     def allocate(self, config: KvCacheConfig, max_batch_size: int, max_seq_len: int, may_rest: bool) -> PagedCache:
         """If the drafter `may_rest`, the features that it misses are kept for it."""
@@ -38,7 +37,7 @@ class Runner:
         most_idle = longest if self.device.type == "cpu" else None
         self.cache = PagedCache(shapes, pages, page_size, target.dtype, most_idle)
         self.store, kept, *drafter_stores = self.cache.stores
-        self.backlog = Backlog(kept_taps, kept) if may_rest and self.observes else None
+        self.backlog = Backlog(kept_taps, kept) if may_rest and (drafter.taps or drafter.kv_shapes) else None
         drafter.attach(drafter_stores, self.store)
         return self.cache
 

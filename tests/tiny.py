@@ -7,6 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from decode.drafters.base import Drafter
+from decode.drafters.configs import build_drafter, parse_drafter
+from decode.drafters.head import HeadDrafter
+from decode.drafters.merged import MergedDrafter
 from decode.engine import Engine
 from decode.request import Acceptance
 from decode.selfcheck import load_target
@@ -93,6 +96,17 @@ def head(target, scramble=True, **options):
 def save_head(folder, target):
     SavedHead(head(target), target.weights_hash, asdict(TreeShape(3, 2, 6))).save(folder)
     return folder
+
+
+def drafter(name, target):
+    """As the command line names them, but `head` is an untrained one."""
+
+    def one(part):
+        if part == "head":
+            return HeadDrafter(head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
+        return build_drafter(parse_drafter(part, 4, None, None), target.source.spec)
+
+    return MergedDrafter(list(map(one, name.split("+")))) if "+" in name else one(name)
 
 
 def _vary_norms(model):

@@ -31,7 +31,7 @@ class Drafter:
     size = 1  # the most nodes in its trees, the root included
     scratch = 1  # the most cache entries after a context that a step writes, the target's included
     taps: Sequence[int] = ()  # the features that it wants to observe
-    kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache
+    kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache, known once it is prepared
     needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
     given_tokens = 0  # the longest `draft_tokens` that it takes from a request
 

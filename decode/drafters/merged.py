@@ -22,13 +22,13 @@ class MergedDrafter(Drafter):
         self.size = max(drafter.size for drafter in drafters)
         self.scratch = max(drafter.scratch for drafter in drafters)
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
-        self.kv_shapes = [shape for drafter in drafters for shape in drafter.kv_shapes]
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
         self.given_tokens = max(drafter.given_tokens for drafter in drafters)
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         for drafter in self.drafters:
             drafter.prepare(target, max_batch_size)
+        self.kv_shapes = [shape for drafter in self.drafters for shape in drafter.kv_shapes]
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         left = iter(stores)
