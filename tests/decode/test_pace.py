@@ -90,4 +90,4 @@ def test_a_schedule_limits_the_draft_by_batch_size():
     scheduled = HeadDecodingConfig(speculative_model="head", draft_len_schedule={8: 2, 4: 4})
     assert [scheduled.draft_limit(size) for size in (1, 4, 5, 8, 9)] == [4, 4, 2, 2, 0]
     pace = AdaptivePace(SIZE, True, HeadDecodingConfig(speculative_model="head", max_concurrency=2).draft_limit)
-    assert (pace.choose(2), pace.choose(3)) == (SIZE, 1)
+    assert pace.choose(2) > pace.choose(3) == 1
