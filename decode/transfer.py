@@ -8,8 +8,10 @@ from torch import Tensor
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """From lists. `torch.tensor(..., device=)` would wait for all that the device has yet to do."""
-    tensor = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda" and torch.cuda.is_available())
+    """From lists, or a tensor on the host. `torch.tensor(..., device=)` would wait for the device to finish."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+    if device.type == "cuda" and torch.cuda.is_available():
+        tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
