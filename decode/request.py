@@ -1,62 +1,16 @@
 """One prompt on its way through the engine, and the rules that end it."""
 
 import secrets
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from heads.errors import require, require_not_negative, require_positive
+from decode.params import SamplingParams
+from decode.text import ReplyText
 
-
-@dataclass
-class SamplingParams:
-    """Greedy unless `temperature`, `top_k` or `top_p` is set. One seed gives one text, with any drafter."""
-
-    max_tokens: int = 32
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    add_special_tokens: bool = True
-    skip_special_tokens: bool = True
-    n: int = 1  # replies to the prompt; `LLM` makes a request of each
-    logprobs: int | None = None  # report each token's, and those of this many of the likeliest
-    draft_tokens: Sequence[int] | None = None  # the caller's guess at how the reply begins
-    draft_logits: Any = None  # [len(draft_tokens), V]: the distributions from which it sampled them
-
-    def __post_init__(self) -> None:
-        require_positive(self, "max_tokens")
-        require_not_negative(self, "temperature", "top_k", "top_p")
-        require((self.top_p or 0) <= 1, f"top_p is {self.top_p}. Use a share from 0 to 1.")
-        require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
-
-    def check(self, vocab_size: int) -> None:
-        """Refuses what this model cannot honour."""
-        require(
-            all(0 <= token < vocab_size for token in self.draft_tokens or ()),
-            f"draft_tokens has ids outside 0 to {vocab_size - 1}. Encode the draft with this model's tokenizer.",
-        )
-
-    @property
-    def needs_tokens(self) -> bool:
-        """Whether staging a step reads the request's tokens, so that it must wait for the last one."""
-        return False
-
-    @property
-    def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-
-    @property
-    def effective_temperature(self) -> float:
-        """0 for every spelling of greedy."""
-        if self.top_k == 1 or self.top_p == 0 or (self.temperature, self.top_k, self.top_p) == (None,) * 3:
-            return 0.0
-        return 1.0 if self.temperature is None else self.temperature
+__all__ = ["Acceptance", "Logprob", "Request", "SamplingParams"]
 
 
 @dataclass(frozen=True)
@@ -98,6 +52,23 @@ class Acceptance:
         return [reached[d + 1] / max(reached[d], 1) for d in range(max_depth)]
 
 
+class Tally:
+    """A text's distinct tokens, in arrays that a step copies whole, so that Python handles each token only once."""
+
+    def __init__(self) -> None:
+        self.token_ids, self.in_reply = array("i"), array("i")
+        self.places: dict[int, int] = {}
+        self.length = 0
+
+    def add(self, token: int, in_reply: bool) -> None:
+        if token not in self.places:
+            self.places[token] = len(self.token_ids)
+            self.token_ids.append(token)
+            self.in_reply.append(0)
+        self.in_reply[self.places[token]] += in_reply
+        self.length += 1
+
+
 class Request:
     def __init__(
         self, prompt: Sequence[int], params: SamplingParams, tokenizer: Any, eos_ids: set[int], room: int
@@ -106,13 +77,16 @@ class Request:
         self.params, self.tokenizer = params, tokenizer
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.max_length = min(room, len(prompt) + params.max_tokens)
+        self.min_length = min(room, len(prompt) + (params.min_tokens or 0))
         self.seed = (secrets.randbits(63) if params.seed is None else params.seed) % 2**63
+        eos_ids = eos_ids if params.end_id is None else {params.end_id}
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
         self.logprobs: list[dict[int, Logprob]] = []  # for each token of the reply, if they are asked for
         self.stop_reason: str | int | None = None
         self.acceptance = Acceptance()
+        self._text, self._tally = ReplyText(self.tokens, params, tokenizer, self.stop_ids), Tally()
         # The engine's share.
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # of the pages that are full
@@ -137,21 +111,19 @@ class Request:
 
     @property
     def text(self) -> str:
-        reply, keep_stop = self.reply, self.params.include_stop_str_in_output
-        if reply and reply[-1] in self.stop_ids and not keep_stop:
-            reply.pop()
-        text = self._decode(reply)
-        if isinstance(self.stop_reason, str):
-            return text[: text.index(self.stop_reason) + keep_stop * len(self.stop_reason)]
-        return text
+        """Tokens are decoded only once this is read, or if there are stop strings."""
+        return self._text.read(settled=False)
 
     @property
     def settled_text(self) -> str:
         """The text without what may still change: half a character, or the start of a stop string."""
-        if self.finish_reason:
-            return self.text
-        text = self.text.rstrip("\ufffd")
-        return text[: max(0, len(text) + 1 - max(map(len, self.params.stop_strings), default=1))]
+        return self._text.read(settled=not self.finish_reason)
+
+    def tally(self) -> Tally:
+        """Of the tokens so far, without an encoder's."""
+        for position in range(self.encoded + self._tally.length, len(self.tokens)):
+            self._tally.add(self.tokens[position], in_reply=position >= self.prompt_length)
+        return self._tally
 
     def emit(self, tokens: Sequence[int], logprobs: Sequence[dict[int, Logprob]] | None = None) -> int:
         """Takes tokens one by one, as plain decoding would, and says how many it took before it ended."""
@@ -163,26 +135,10 @@ class Request:
             if token in self.stop_ids:
                 self.finish_reason = "stop"
                 self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
-            elif stop := self._stop_string():
+            elif stop := self._text.stop_string():
                 self.finish_reason, self.stop_reason = "stop", stop
             elif len(self.tokens) == self.max_length:
                 self.finish_reason = "length"
             if self.finish_reason:
                 return count
         return len(tokens)
-
-    def _stop_string(self) -> str | None:
-        stops = self.params.stop_strings
-        if not stops:
-            return None
-        # A token holds a byte or more, so a new match lies in the last few, and the work stays bounded.
-        span = max(len(stop.encode()) for stop in stops) + 8
-        tail = self._decode(self.tokens[max(self.prompt_length, len(self.tokens) - span) :])
-        if not any(stop in tail for stop in stops):
-            return None
-        text = self._decode(self.reply)
-        return min((stop for stop in stops if stop in text), key=text.index, default=None)
-
-    def _decode(self, tokens: list[int]) -> str:
-        skip = self.params.skip_special_tokens
-        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)

@@ -9,12 +9,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from decode.penalties import stage_penalties
 from decode.request import Request
 from decode.transfer import to_device
+from decode.tree import Tree
 from spec_kernels import gumbel_argmax, gumbel_noise
 
 # Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
 SORTED_AT_ONCE = 2**23
+NO_LIMIT = 2**31
+COLDEST = 1e-20  # stands for a temperature of 0 in a divisor
+
+
+def widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 class Sampler:
@@ -22,24 +30,48 @@ class Sampler:
         params = [request.params for request in requests]
         temperatures = [p.effective_temperature for p in params]
         self.greedy = not any(temperatures)
-        self.filtered = any(p.effective_temperature and (p.top_k or (p.top_p or 1) < 1) for p in params)
+        self.penalties = stage_penalties(requests, device)
+        self.logprobs = max((p.logprobs for p in params if p.logprobs is not None), default=None)
+        # A greedy request has no filters, whatever the rest of its batch has.
+        filters = [
+            (min(p.top_k or NO_LIMIT, NO_LIMIT), p.top_p or 1.0, p.min_p or 0.0) if hot else (NO_LIMIT, 1.0, 0.0)
+            for p, hot in zip(params, temperatures, strict=True)
+        ]
+        top_k, top_p, min_p = zip(*filters, strict=True)
+        self.most_kept = max((k for k, p, _ in filters if k < NO_LIMIT or p < 1), default=0)
+        self.min_p = to_device(min_p, device, torch.float32) if any(min_p) else None
+        if self.most_kept:
+            self.top_k, self.top_p = to_device(top_k, device), to_device(top_p, device, torch.float32)
         if not self.greedy:
             self.temperatures = to_device(temperatures, device, torch.float32)
             self.seeds = to_device([request.seed for request in requests], device)
-        if self.filtered:
-            limits = [min(p.top_k or 2**31, 2**31) for p in params]
-            self.most_kept = max(limits)
-            self.top_k = to_device(limits, device)
-            self.top_p = to_device([p.top_p or 1.0 for p in params], device)
 
-    def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Tokens [B, N] for `positions` [B, N], from logits [B, N, V], which it may overwrite."""
-        if self.greedy:
-            return logits.max(dim=2).indices
-        if self.filtered:
+    def penalize(self, logits: Tensor, tree: Tree, positions: Tensor) -> Tensor:
+        """Logits [B, N, V], which it may overwrite, after the bias, the penalties and `min_tokens`."""
+        for penalty in self.penalties:
+            logits = widened(logits)  # bf16 would round a small penalty away
+            penalty.apply(logits, tree, positions)
+        return logits
+
+    def filter(self, logits: Tensor) -> Tensor:
+        """Sets what top-k, top-p and min-p rule out to -inf, in place."""
+        if self.most_kept:
             size = max(1, SORTED_AT_ONCE // (logits.shape[1] * min(self.most_kept, logits.shape[2])))
             floors = [self._floor(logits, slice(start, start + size)) for start in range(0, len(logits), size)]
-            logits = logits.masked_fill_(logits < torch.cat(floors), -torch.inf)
+            logits.masked_fill_(logits < torch.cat(floors), -torch.inf)
+        if self.min_p is not None:
+            gaps = torch.xlogy(self.temperatures, self.min_p)[:, None, None]
+            logits.masked_fill_(logits < logits.amax(dim=2, keepdim=True) + gaps, -torch.inf)
+        return logits
+
+    def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """Tokens [B, N] for `positions` [B, N], from logits [B, N, V], which it filters in place."""
+        return self.draw(self.filter(logits), positions)
+
+    def draw(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """`choose`, with no filters."""
+        if self.greedy:
+            return logits.max(dim=2).indices
         temperatures, seeds = (x[:, None].expand_as(positions).flatten() for x in (self.temperatures, self.seeds))
         return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
 
@@ -56,9 +88,10 @@ class Sampler:
     def _floor(self, logits: Tensor, rows: slice) -> Tensor:
         """[rows, N, 1]: the lowest logit that top-k, and then top-p, lets through."""
         top = logits[rows].topk(min(self.most_kept, logits.shape[2]), dim=2).values
-        kept = torch.arange(top.shape[2], device=top.device) < self.top_k[rows, None, None]
-        temperatures, top_p = self.temperatures[rows, None, None], self.top_p[rows, None, None]
-        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=1e-20)
+        top_k, top_p, temperatures = (x[rows, None, None] for x in (self.top_k, self.top_p, self.temperatures))
+        kept = torch.arange(top.shape[2], device=top.device) < top_k
+        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=COLDEST)
         probs = scaled.masked_fill(~kept, -torch.inf).softmax(dim=2)
         kept = kept & ((probs.cumsum(dim=2) - probs < top_p) | (top_p == 1))
-        return top.masked_fill(~kept, torch.inf).amin(dim=2, keepdim=True)
+        floors = torch.where(kept, top, top[:, :, :1]).amin(dim=2, keepdim=True)
+        return floors.masked_fill((top_k == NO_LIMIT) & (top_p == 1), -torch.inf)

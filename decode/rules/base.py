@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from decode.batch import Batch
+from decode.sampler import widened
 from decode.tree import Tree
 from spec_kernels import longest_path
 
@@ -16,6 +18,18 @@ class Logprobs(NamedTuple):
     token_ids: Tensor
     values: Tensor
     ranks: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, verdict: "Verdict", top: int) -> "Logprobs":
+        rows = torch.arange(len(logits), device=logits.device)[:, None]
+        logprobs, tokens = widened(logits[rows, verdict.paths]).log_softmax(dim=2), verdict.tokens[:, :, None]
+        emitted, likeliest = logprobs.gather(2, tokens), logprobs.topk(min(top, logits.shape[2]), dim=2)
+        above = [(logprobs > emitted).sum(dim=2, keepdim=True), torch.ones_like(likeliest.indices).cumsum(dim=2) - 1]
+        return cls(
+            torch.cat([tokens, likeliest.indices], dim=2),
+            torch.cat([emitted, likeliest.values], dim=2),
+            torch.cat(above, dim=2) + 1,
+        )
 
 
 @dataclass
@@ -38,7 +52,16 @@ class Rule:
 
     def judge(self, batch: Batch, tree: Tree, logits: Tensor) -> Verdict:
         """From the target's logits [B, N, V], which it may overwrite."""
-        return follow(batch, tree, batch.sampler.choose(logits, batch.context[:, None] + tree.depths + 1))
+        sampler, positions = batch.sampler, batch.context[:, None] + tree.depths + 1
+        own = logits if sampler.logprobs is None else logits.clone()
+        verdict = self.accept(batch, tree, sampler.penalize(own, tree, positions), positions)
+        if sampler.logprobs is not None:
+            verdict.logprobs = Logprobs.of(logits, verdict, sampler.logprobs)
+        return verdict
+
+    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
+        """What sets a rule apart. The logits are penalized but not filtered, and choose for `positions` [B, N]."""
+        return follow(batch, tree, batch.sampler.choose(logits, positions))
 
 
 def follow(batch: Batch, tree: Tree, choices: Tensor) -> Verdict:

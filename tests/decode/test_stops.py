@@ -8,14 +8,17 @@ from tokenizers import decoders
 
 from decode import SamplingParams
 from decode.engine import Engine
-from decode.request import Request
 from tests import tiny
 
 PROMPT, LENGTH = [5, 9, 77], 11
 
 
 def fields(request):
-    return request.text, request.reply, request.finish_reason, request.stop_reason
+    return request.text, request.reply, request.finish_reason, request.stop_reason, ranks(request)
+
+
+def ranks(request):
+    return [{token: entry.rank for token, entry in place.items()} for place in request.logprobs]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,7 @@ def llama(llama_folder):
 @pytest.fixture(scope="module")
 def known(llama):
     """A reply in which no token's text occurs twice, so that any offset can be a stop."""
-    params = [SamplingParams(LENGTH, 1.0, seed=seed, ignore_eos=True) for seed in range(30)]
+    params = [SamplingParams(LENGTH, 1.0, seed=seed, ignore_eos=True, logprobs=2) for seed in range(30)]
     for request in tiny.decode(llama, None, [PROMPT] * len(params), params):
         pieces = [llama.source.tokenizer.decode([token]) for token in request.reply]
         if all(request.text.count(piece) == 1 for piece in pieces):
@@ -44,7 +47,7 @@ def test_every_stop_at_every_offset_alone_and_paired(eos, known, llama, monkeypa
     monkeypatch.setattr(llama, "eos_ids", {tiny.EOS, *([] if eos is None else [full.reply[eos]])})
     cases = list(product([None, *range(1, 8)], [*range(8), LENGTH - 1]))
     params = [
-        SamplingParams(cap + 1, 1.0, seed=full.seed, stop=stop and pieces[stop - 1] + pieces[stop])
+        SamplingParams(cap + 1, 1.0, seed=full.seed, stop=stop and pieces[stop - 1] + pieces[stop], logprobs=2)
         for stop, cap in cases
     ]
     plain = tiny.decode(llama, None, [PROMPT] * len(cases), params, max_batch_size=99)
@@ -54,6 +57,7 @@ def test_every_stop_at_every_offset_alone_and_paired(eos, known, llama, monkeypa
     for (stop, cap), request in zip(cases, drafted, strict=True):
         end = min(offset for offset in (eos, stop, cap) if offset is not None)
         assert request.reply == full.reply[: end + 1]
+        assert ranks(request) == ranks(full)[: end + 1]
         assert request.finish_reason == ("stop" if end in (eos, stop) else "length")
         assert request.text == "".join(pieces[: end if end == eos else end - 1 if end == stop else end + 1])
         assert sum(tokens * steps for tokens, steps in request.acceptance.steps.items()) == end
@@ -75,12 +79,20 @@ def test_a_reply_ends_with_the_context(llama):
     assert (len(request.reply), request.finish_reason) == (3, "length")
 
 
-def test_settled_text_is_never_taken_back():
-    tokenizer = tiny.tokenizer()
-    request = Request([5], SamplingParams(99, stop="🙂 end"), tokenizer, set(), 99)
-    shown = []
-    for token in tokenizer.encode("naïve 漢字 🙂 🙂 end"):
-        request.emit([token])
-        shown.append(request.settled_text)
-    assert shown[-1] == "naïve 漢字 🙂 "
-    assert all(shown[-1].startswith(text) for text in shown)
+def test_end_id_takes_the_place_of_eos(known, llama, monkeypatch):
+    full, _ = known
+    monkeypatch.setattr(llama, "eos_ids", {full.reply[1]})
+    params = SamplingParams(LENGTH, 1.0, seed=full.seed, end_id=full.reply[3])
+    ended, ignored = tiny.decode(llama, tiny.Oracle([full]), [PROMPT] * 2, [params, replace(params, ignore_eos=True)])
+    assert (ended.reply, ended.finish_reason, ignored.reply) == (full.reply[:4], "stop", full.reply)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_min_tokens_holds_back_every_stop_up_to_its_offset(overlap, known, llama):
+    full, pieces = known
+    stops = [{"end_id": full.reply[3]}, {"stop_token_ids": [full.reply[3]]}, {"stop": pieces[2] + pieces[3]}]
+    params = [SamplingParams(LENGTH, 1.0, seed=full.seed, min_tokens=n, **stop) for n in (3, 4) for stop in stops]
+    found = tiny.decode(llama, None if overlap else tiny.Oracle([full]), [PROMPT] * 6, params, overlap=overlap)
+    assert [request.reply for request in found[:3]] == [full.reply[:4]] * 3
+    assert all(r.reply[:3] == full.reply[:3] and r.reply[3] != full.reply[3] for r in found[3:5])
+    assert found[5].text == full.text
