@@ -76,6 +76,17 @@ def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | No
     return base, lora
 
 
+def _given_tokenizer(tokenizer: Any) -> Any:
+    if tokenizer is None or hasattr(tokenizer, "get_vocab"):
+        return tokenizer
+    try:
+        return AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"There is no tokenizer at {tokenizer}. Give a folder, a Hub name or a transformers tokenizer."
+        ) from error
+
+
 class ModelSource:
     def __init__(
         self,
@@ -83,6 +94,7 @@ class ModelSource:
         dtype: str = "auto",
         adapter: str | None = None,
         devices: Sequence[torch.device] | None = None,
+        tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
     ) -> None:
         """`name` may itself be an adapter. The first of `devices` is home: it holds all but the others' layers."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
@@ -95,7 +107,9 @@ class ModelSource:
         words = self.adapter if self.adapter and find_file(self.adapter, "tokenizer.json") else self.name
         with self._explained():
             self._whole_config = config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(words, trust_remote_code=False)
+            self.tokenizer: Any = _given_tokenizer(tokenizer) or AutoTokenizer.from_pretrained(
+                words, trust_remote_code=False
+            )
         require(
             type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
             f"{self.name} is a {config.model_type} model, not a causal language model. Choose a decoder-only one.",
