@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import psutil
@@ -121,14 +122,16 @@ class PagedCache:
         most_idle: int | None = None,
     ) -> None:
         """One store for each shape."""
-        self.page_size, self.pool = page_size, PagePool(pages, self._clear, most_idle)
         self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
-        self._clear([SPARE_PAGE])
+        # A method would make a cycle, and a dropped cache would wait for the garbage collector.
+        self.page_size, self.pool = page_size, PagePool(pages, partial(_clear, self.stores), most_idle)
+        _clear(self.stores, [SPARE_PAGE])
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def _clear(self, pages: list[int]) -> None:
-        # The twin reads whole pages and gives unused entries a weight of 0, which a stray NaN would survive.
-        for store in self.stores:
-            store.clear(pages)
+
+def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:
+    # The twin reads whole pages and gives unused entries a weight of 0, which a stray NaN would survive.
+    for store in stores:
+        store.clear(pages)
