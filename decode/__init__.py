@@ -3,7 +3,8 @@
 from decode.cache import KvCacheConfig
 from decode.drafters.configs import Eagle3DecodingConfig, HeadDecodingConfig, MTPDecodingConfig
 from decode.drafters.ngram import NGramDecodingConfig
-from decode.llm import LLM, CompletionOutput, RequestOutput
+from decode.llm import LLM
+from decode.outputs import CompletionOutput, RequestOutput
 from decode.request import SamplingParams
 from heads.errors import InputError
 

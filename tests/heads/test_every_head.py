@@ -195,7 +195,8 @@ def test_a_packed_step_has_the_gradient_of_its_samples_one_by_one(options, case,
 
 
 def test_eight_overfitted_answers_decode_at_full_depth(target, overfitted):
-    llm = LLM(target.source.name, speculative_config=HeadDecodingConfig(speculative_model=overfitted))
+    config = HeadDecodingConfig(speculative_model=overfitted)
+    llm = LLM(target.source.name, speculative_config=config, adaptive_draft=False)
     results = llm.generate(learning.PROMPTS, learning.PARAMS)
     assert 8 * 20 / sum(20 / result.avg_decoded_tokens_per_iter for result in results) > 4.5
 
