@@ -1,72 +1,96 @@
 """The Python API, under the names that TensorRT-LLM gives it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import count
+import gc
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import as_completed
+from numbers import Integral
 from pathlib import Path
-from threading import Lock
-from typing import Any, overload
+from typing import Any, Self, overload
 
+import torch
 from rich.progress import track
 
 from decode.cache import KvCacheConfig
 from decode.console import log
 from decode.drafters.base import DecodingConfig
 from decode.drafters.configs import build_drafter
-from decode.engine import Engine
+from decode.engine import DraftTooLong, Engine
+from decode.outputs import RequestOutput
 from decode.request import Request, SamplingParams
+from decode.rules.base import Rule
 from decode.selfcheck import load_target
 from decode.source import ModelSource, first_gpus
-from heads.errors import require
+from decode.worker import Prompt, Worker
+from heads.errors import InputError, require
 
-Prompt = str | list[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-@dataclass
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]  # up to and including the token that ended the reply
-    finish_reason: str | None  # "stop" or "length"
-    stop_reason: str | int | None  # the stop string or id that was met; None for the model's own EOS
-
-
-@dataclass
-class RequestOutput:
-    request_id: int
-    prompt: str | None
-    prompt_token_ids: list[int]
-    outputs: list[CompletionOutput]
-    finished: bool
-    avg_decoded_tokens_per_iter: float  # the acceptance length
-
-
 class LLM:
+    """Any thread may call it, and the requests of all are decoded in one batch."""
+
     def __init__(
         self,
         model: str | Path,
+        tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
         *,
         speculative_config: DecodingConfig | Sequence[DecodingConfig] | None = None,
+        acceptance: Rule | None = None,
+        adaptive_draft: bool | None = None,  # whether the draft shrinks where it does not pay
         kv_cache_config: KvCacheConfig | None = None,
         dtype: str = "auto",
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
+        max_num_tokens: int | None = None,  # the most prompt tokens that are read between two steps
+        disable_overlap_scheduler: bool = False,
         pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread
         adapter: str | Path | None = None,  # a LoRA adapter's folder or Hub name
+        tensor_parallel_size: int = 1,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
     ) -> None:
         """Several speculative configs draft together, into one tree."""
-        require(max_batch_size > 0, f"max_batch_size is {max_batch_size}. Set it above 0.")
+        _refuse_what_we_lack(tensor_parallel_size, trust_remote_code, revision)
+        for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
+            require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
+        configs = _listed(speculative_config)
+        rule = _one_rule(acceptance, configs)
+        if adaptive_draft is None:
+            # Timings choose the draft, so under a rule that depends on it a seed would not fix the text.
+            adaptive_draft = not (rule and rule.depends_on_draft) and not any(c.draft_len_schedule for c in configs)
+
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
-        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices)
+        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices, tokenizer)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
         )
-        drafter = build_drafter(speculative_config, source.spec)
+        drafter = build_drafter(configs, source.spec)
+        engine = Engine(
+            load_target(source),
+            drafter,
+            kv_cache_config,
+            max_batch_size,
+            max_seq_len,
+            max_num_tokens=max_num_tokens,
+            rule=rule,
+            adaptive=adaptive_draft,
+            draft_limit=_draft_limit(configs),
+            overlap=not disable_overlap_scheduler and source.device.type != "cpu",
+        )
         self.tokenizer: Any = source.tokenizer
-        self._engine = Engine(load_target(source), drafter, kv_cache_config, max_batch_size, max_seq_len)
-        self._ids, self._running = count(), Lock()
+        self._worker: Worker | None = Worker(engine)
+
+    @property
+    def worker(self) -> Worker:
+        if (worker := self._worker) is None:
+            raise InputError("This LLM has been shut down. Make another.")
+        return worker
+
+    @property
+    def _engine(self) -> Engine:
+        return self.worker.engine
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of them
@@ -79,8 +103,11 @@ class LLM:
     ) -> list[RequestOutput]: ...
 
     def generate(self, inputs: Any, sampling_params: Params = None, use_tqdm: bool = True) -> Any:
-        """Continues each prompt as it is, with no chat template. A batch shows a progress bar on a terminal."""
-        single = isinstance(inputs, str) or (len(inputs) > 0 and isinstance(inputs[0], int))
+        """Continues each prompt as it is, with no chat template. A batch shows a progress bar on a terminal.
+
+        In a batch, a request whose draft is refused, or whose drafter fails, has an `error`, and the others go on.
+        """
+        single = isinstance(inputs, str | Mapping) or (len(inputs) > 0 and isinstance(inputs[0], Integral))
         prompts = [inputs] if single else list(inputs)
         if not isinstance(sampling_params, Sequence):
             sampling_params = [sampling_params or SamplingParams()] * len(prompts)
@@ -88,26 +115,100 @@ class LLM:
             len(sampling_params) == len(prompts),
             f"There are {len(sampling_params)} sampling_params for {len(prompts)} prompts. Give one, or one each.",
         )
-        requests = list(map(self._request, prompts, sampling_params))
+        outputs = list(map(self._prepare, prompts, sampling_params))
         hidden = single or not use_tqdm or not log.is_terminal
-        with self._running:
-            finished = self._engine.complete(requests)
-            for _ in track(finished, "Generating", len(requests), console=log, disable=hidden):
+        try:
+            self.worker.submit([output for output in outputs if not output.finished])
+            ended = as_completed([output.ended for output in outputs])
+            for _ in track(ended, "Generating", len(outputs), console=log, disable=hidden):
                 pass
-        outputs = list(map(self._output, prompts, requests))
+        finally:
+            for output in outputs:
+                output.abort()
+        for output in outputs:
+            if output.error and (single or output.step_failed):
+                raise output.error
         return outputs[0] if single else outputs
 
-    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=params.add_special_tokens)
-        return self._engine.request(prompt, params)
+    def generate_async(
+        self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
+    ) -> RequestOutput:
+        """Starts on one prompt, and returns at once."""
+        output = self.worker.prepare(inputs, sampling_params or SamplingParams(), streaming)
+        self.worker.submit([output])
+        return output
 
-    def _output(self, prompt: Prompt, request: Request) -> RequestOutput:
-        return RequestOutput(
-            request_id=next(self._ids),
-            prompt=prompt if isinstance(prompt, str) else None,
-            prompt_token_ids=request.tokens[: request.prompt_length],
-            outputs=[CompletionOutput(0, request.text, request.reply, request.finish_reason, request.stop_reason)],
-            finished=True,
-            avg_decoded_tokens_per_iter=request.acceptance.length,
-        )
+    def shutdown(self) -> None:
+        """Cancels the requests under way, and frees the model and the cache."""
+        if self._worker:
+            self._worker.shutdown()
+            self._worker = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _prepare(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
+        try:
+            return self.worker.prepare(prompt, params)
+        except DraftTooLong as error:
+            text, ids = self.worker.encode(prompt, params.add_special_tokens)
+            requests = [Request(ids, params, self.tokenizer, set(), len(ids)) for _ in range(params.n)]
+            output = RequestOutput(text, ids, requests, False, deque())
+            for request in requests:
+                request.fail(DraftTooLong(*error.args))  # without the traceback, which holds the engine
+                output.publish(request, "")
+            return output
+
+
+def _refuse_what_we_lack(tensor_parallel_size: int, trust_remote_code: bool, revision: str | None) -> None:
+    require(
+        tensor_parallel_size == 1,
+        f"tensor_parallel_size is {tensor_parallel_size}, and a layer is never split here. "
+        "Spread whole layers over the GPUs with pipeline_parallel_size.",
+    )
+    require(
+        not trust_remote_code,
+        "trust_remote_code is set, and a checkpoint's own code is never run here. "
+        "Drop it: a model that transformers knows loads without it.",
+    )
+    require(
+        revision is None,
+        f"revision is {revision!r}, and the Hub's main branch is all that is read here. "
+        f"Run `hf download MODEL --revision {revision}`, and give the folder as the model.",
+    )
+
+
+def _listed(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[DecodingConfig]:
+    listed = [] if configs is None else list(configs) if isinstance(configs, Sequence) else [configs]
+    require(
+        all(isinstance(config, DecodingConfig) for config in listed),
+        f"speculative_config is {configs!r:.80}. Give a config such as NGramDecodingConfig(), or a list of them.",
+    )
+    return listed
+
+
+def _one_rule(acceptance: Rule | None, configs: Sequence[DecodingConfig]) -> Rule | None:
+    require(
+        acceptance is None or isinstance(acceptance, Rule),
+        f"acceptance is {acceptance!r}. Give an instance of an acceptance rule, or None for the default.",
+    )
+    wishes = [("acceptance", acceptance), *((type(config).__name__, config.rule()) for config in configs)]
+    asked = [(name, rule) for name, rule in wishes if rule is not None]
+    require(
+        all(rule == asked[0][1] for _, rule in asked),
+        f"{' and '.join(name for name, _ in asked)} ask for different acceptance rules, and an LLM has one. "
+        "Set it in one place.",
+    )
+    return asked[0][1] if asked else None
+
+
+def _draft_limit(configs: Sequence[DecodingConfig]) -> Callable[[int], int] | None:
+    """None where no config sets one: an engine whose drafter may rest keeps features for it in the cache."""
+    if not any(config.max_concurrency or config.draft_len_schedule for config in configs):
+        return None
+    return lambda batch_size: min(config.draft_limit(batch_size) for config in configs)

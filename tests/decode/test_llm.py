@@ -6,7 +6,18 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from decode import LLM, Eagle3DecodingConfig, InputError, KvCacheConfig, NGramDecodingConfig, SamplingParams
+from decode.pace import AdaptivePace
+from decode.rules.base import Rule
 from tests import tiny
+
+
+class Moody(Rule):
+    depends_on_draft = True
+
+
+class WithRule(NGramDecodingConfig):
+    def rule(self):
+        return Moody()
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +63,13 @@ def test_sampling_without_a_seed_varies(llm):
         ("a" * 200, 100, "the KV cache holds 256"),
         ("", 1, "empty"),
         ([4, 300], 1, "outside 0 to 299"),
+        ([4, 5.0], 1, "a list of token ids"),
+        ({"prompt": "Hi", "multi_modal_data": {}}, 1, "a dict with just"),
+        ("\ud800", 1, "lone surrogate"),
     ],
 )
 def test_a_prompt_that_cannot_run_is_refused_before_any_runs(prompt, max_tokens, message, llm, monkeypatch):
-    monkeypatch.setattr("decode.engine.Engine.run", lambda *a: pytest.fail("decoding began"))
+    monkeypatch.setattr("decode.worker.Worker.submit", lambda *a: pytest.fail("decoding began"))
     with pytest.raises(InputError, match=message):
         llm.generate(["Hi", prompt], SamplingParams(max_tokens))
 
@@ -112,6 +126,83 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
         LLM("acme/model")
 
 
-def test_importing_decode_loads_no_training_library():
-    code = "import decode, sys; sys.exit(str({'lightning', 'deepspeed', 'datasets', 'wandb'} & set(sys.modules)))"
+def test_a_prompt_may_be_a_dict(llm):
+    plain = llm.generate("Hi")
+    text, ids = llm.generate([{"prompt": "Hi"}, {"prompt_token_ids": plain.prompt_token_ids}])
+    assert text.outputs == ids.outputs == llm.generate({"prompt": "Hi"}).outputs == plain.outputs
+    assert (text.prompt, ids.prompt) == ("Hi", None)
+
+
+def test_n_replies_differ_and_repeat_and_the_first_keeps_the_seed(llm):
+    def replies(seed, n):
+        return llm.generate("Hi", SamplingParams(6, 2.0, seed=seed, n=n, ignore_eos=True)).outputs
+
+    three = replies(7, 3)
+    assert [reply.index for reply in three] == [0, 1, 2]
+    assert three == replies(7, 3) and three[:1] == replies(7, 1)
+    assert len({tuple(reply.token_ids) for reply in three + replies(8, 3)}) == 6
+
+
+def test_too_long_a_given_draft_ends_that_request_alone(llm):
+    params = [SamplingParams(4), SamplingParams(4, n=2, draft_tokens=[5, 6])]
+    good, bad = llm.generate(["Hi", "Ho"], params)
+    assert good.error is None and good.outputs == llm.generate("Hi", params[0]).outputs
+    assert bad.finished and [reply.finish_reason for reply in bad.outputs] == ["error"] * 2
+    for lone in (llm.generate, llm.generate_async, lambda *_: bad.result()):
+        with pytest.raises(InputError, match="The draft has 2 tokens"):
+            lone("Ho", params[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trust_remote_code": True}, "trust_remote_code is set"),
+        ({"revision": "v2"}, "hf download MODEL --revision v2"),
+        ({"tensor_parallel_size": 2}, "pipeline_parallel_size"),
+        ({"max_num_tokens": 0}, "max_num_tokens is 0"),
+        ({"tokenizer": "no/such-tokenizer"}, "no tokenizer at no/such-tokenizer"),
+        ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),
+        ({"acceptance": "typical"}, "acceptance is 'typical'"),
+        ({"acceptance": Rule(), "speculative_config": WithRule()}, "acceptance and WithRule ask for different"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, message, llama_folder, no_weights):
+    with pytest.raises(InputError, match=message):
+        LLM(llama_folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "adaptive", "limits"),
+    [
+        (NGramDecodingConfig(), {}, True, None),
+        (NGramDecodingConfig(), {"adaptive_draft": False}, False, None),
+        (NGramDecodingConfig(), {"acceptance": Moody()}, False, None),
+        (WithRule(), {}, False, None),
+        (WithRule(), {"adaptive_draft": True}, True, None),
+        (NGramDecodingConfig(max_concurrency=2), {}, True, [10, 10, 0]),
+        (
+            [NGramDecodingConfig(draft_len_schedule={1: 4, 8: 2}), NGramDecodingConfig(max_concurrency=2)],
+            {},
+            False,
+            [4, 2, 0],
+        ),
+    ],
+)
+def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, limits, llama_folder):
+    engine = LLM(llama_folder, speculative_config=config, **options)._engine
+    assert isinstance(engine.pace, AdaptivePace) == adaptive and not engine.overlap
+    assert isinstance(engine.rule, Moody) == ("acceptance" in options or isinstance(config, WithRule))
+    assert (engine.pace.limit and [min(10, engine.pace.limit(size)) for size in (1, 2, 3)]) == limits
+
+
+def test_the_tokenizer_may_come_from_elsewhere(llama_folder, tmp_path):
+    other = tiny.tokenizer(reverse=True)
+    other.save_pretrained(tmp_path)
+    for tokenizer in (other, tmp_path):
+        assert LLM(llama_folder, tokenizer).generate("Hi").prompt_token_ids == other.encode("Hi")
+
+
+def test_importing_decode_loads_no_training_or_serving_library():
+    heavy = {"lightning", "deepspeed", "datasets", "wandb", "fastapi", "pydantic", "uvicorn", "prometheus_client"}
+    code = f"import decode.cli, sys; sys.exit(str({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.endswith("set()\n")

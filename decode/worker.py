@@ -1,0 +1,165 @@
+"""The thread that drives an engine, for callers on any other.
+
+It lives only while there are requests. So an idle engine is plain data, which is freed when it is dropped.
+"""
+
+import atexit
+import ctypes
+import logging
+import operator
+import traceback
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import blake2b
+from threading import Lock, Thread, current_thread
+from typing import Any
+from weakref import WeakSet
+
+from decode.engine import Engine
+from decode.outputs import RequestOutput
+from decode.request import Request, SamplingParams
+from heads.errors import InputError, require
+
+Prompt = str | list[int] | Mapping[str, Any]
+
+OMP_PAUSE_SOFT = 1
+_workers: WeakSet["Worker"] = WeakSet()
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.max_batch_size = engine, len(engine.scheduler.free_rows)
+        self.closed = False
+        self.failures = 0  # the turns that have raised since the last that did not
+        self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
+        self._arrivals: list[Request] = []
+        self._cancellations: deque[Request] = deque()
+        self._lock = Lock()
+        self._thread: Thread | None = None
+        _workers.add(self)
+        _dismiss_openmp_team()
+
+    @property
+    def load(self) -> int:
+        """The replies that run or wait."""
+        return len(self._outputs)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
+        """Encodes and checks, on the caller's thread. Nothing runs before `submit`."""
+        text, ids = self.encode(prompt, params.add_special_tokens)
+        each = [replace(params, n=1, seed=_reply_seed(params.seed, index)) for index in range(params.n)]
+        return RequestOutput(text, ids, [self.engine.request(ids, p) for p in each], streaming, self._cancellations)
+
+    def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+        """Its text, if it is one, and its ids."""
+        if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
+            (prompt,) = prompt.values()
+        if isinstance(prompt, str):
+            try:
+                prompt.encode()
+            except UnicodeEncodeError:
+                raise InputError("The prompt has a lone surrogate, which is no character. Remove it.") from None
+            return prompt, self.engine.target.source.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        try:
+            return None, list(map(operator.index, prompt))
+        except TypeError:
+            raise InputError(
+                f"The prompt is {prompt!r:.80}. Give a text, a list of token ids, "
+                'or a dict with just "prompt" or "prompt_token_ids".'
+            ) from None
+
+    def submit(self, outputs: Sequence[RequestOutput]) -> None:
+        """They reach the engine in one turn, and in order."""
+        arrivals = {request: output for output in outputs for request in output.requests}
+        with self._lock:
+            require(not self.closed, "This LLM has been shut down. Make another.")
+            self._outputs |= arrivals
+            self._arrivals += arrivals
+            if self._thread is None:
+                _dismiss_openmp_team()
+                thread = Thread(target=self._run, name="headstart-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def shutdown(self) -> None:
+        """Cancels every request, and waits for the step under way."""
+        with self._lock:
+            self.closed, thread = True, self._thread
+            self._cancellations.extend(self._outputs)
+        if thread and thread is not current_thread():
+            thread.join()
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if self._thread is not current_thread():  # Ctrl-C came while it was being started
+                    return
+                if not self._outputs:
+                    self._thread = None
+                    return
+                arrivals, self._arrivals = self._arrivals, []
+                cancellations = [self._cancellations.popleft() for _ in range(len(self._cancellations))]
+            try:
+                self._turn(arrivals, cancellations)
+                self.failures = 0
+            except BaseException as error:  # a user's drafter may raise anything, and callers are waiting
+                self._fail_all(error)
+
+    def _turn(self, arrivals: list[Request], cancellations: list[Request]) -> None:
+        for request in arrivals:
+            self.engine.submit(request)
+        for request in cancellations:
+            if request in self._outputs:
+                self.engine.cancel(request)
+                self._report(request)
+        for request in self.engine.advance():
+            self._report(request)
+
+    def _report(self, request: Request, with_text: bool = True) -> None:
+        output = self._outputs[request]
+        text = request.settled_text if with_text and (output.streaming or request.finish_reason) else None
+        if request.finish_reason:
+            with self._lock:
+                del self._outputs[request]
+        output.publish(request, text)
+
+    def _fail_all(self, error: Any) -> None:
+        """No one can say whose fault it was. The engine is left empty, for the requests that come next."""
+        logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
+        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        self.failures, self.engine.flight = self.failures + 1, None
+        with self._lock:
+            arrivals = set(self._arrivals)
+            failed = [(request, output) for request, output in self._outputs.items() if request not in arrivals]
+        for request, output in failed:
+            request.fail(error)
+            with suppress(Exception):  # the drafter may raise again, by when the pages are free
+                self.engine.cancel(request)
+            output.step_failed = True
+            self._report(request, with_text=False)
+
+
+def _reply_seed(seed: int | None, index: int) -> int | None:
+    """Hashed, since with seed + index the replies of neighbouring seeds would repeat each other."""
+    if seed is None or index == 0:
+        return seed
+    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
+def _dismiss_openmp_team() -> None:
+    """Ends the calling thread's helpers, which come back when it next needs them.
+
+    GNU OpenMP keeps a team for each thread that has run parallel work. Once the teams together outnumber the
+    cores, its threads sleep at every barrier instead of spinning, and a step has hundreds of barriers.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # no OpenMP 5 in this process
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+@atexit.register
+def _shut_down_all() -> None:
+    """A daemon thread that is inside torch when Python ends aborts the process."""
+    for worker in list(_workers):
+        worker.shutdown()
