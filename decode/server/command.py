@@ -1,0 +1,82 @@
+"""`python -m decode serve`: its flags, and all that can be refused before the weights load."""
+
+import ipaddress
+import os
+import socket
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from decode.console import log
+from decode.llm import LLM
+from heads.errors import InputError, require
+
+KEY_VARIABLE = "HEADSTART_API_KEY"
+
+
+@dataclass
+class Settings:
+    served_model_name: str
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 2**21
+    max_queue: int = 256
+    drain_seconds: float = 25  # Kubernetes kills a pod 30 s after its SIGTERM
+
+    def __post_init__(self) -> None:
+        require(self.served_model_name, "--served-model-name is empty. Give a name, or drop the flag.")
+        require(
+            self.api_key is None or (self.api_key and all("!" <= character <= "~" for character in self.api_key)),
+            f"The key in --api-key or {KEY_VARIABLE} is empty, or has spaces or characters beyond ASCII. Set another.",
+        )
+        require(self.max_body_bytes > 0, f"--max-body-bytes is {self.max_body_bytes}. Set it above 0.")
+        require(self.max_queue >= 0, f"--max-queue is {self.max_queue}. Set it to 0 or more.")
+        require(0 <= self.drain_seconds <= 86400, f"--drain-seconds is {self.drain_seconds}. Set it from 0 to 86400.")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """The parser must also have --model."""
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine alone)")
+    add("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
+    add("--api-key", help=f"clients must send it; {KEY_VARIABLE} keeps it out of the list of processes")
+    add("--served-model-name", help="the model's name in the API (default: --model)")
+    for flag, kind, default, meaning in (
+        ("--max-body-bytes", int, Settings.max_body_bytes, "a larger request gets a 413"),
+        ("--max-queue", int, Settings.max_queue, "replies that may wait beyond a full batch; more get a 429"),
+        ("--drain-seconds", float, Settings.drain_seconds, "how long replies may go on after SIGTERM"),
+    ):
+        add(flag, type=kind, default=default, help=f"{meaning} (default: %(default)s)")
+
+
+def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
+    name = args.model if args.served_model_name is None else args.served_model_name
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    settings = Settings(name, key, args.max_body_bytes, args.max_queue, args.drain_seconds)
+    try:
+        from decode.server.listener import Listener
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"The server needs {error.name}. Run `pip install fastapi uvicorn prometheus-client`."
+        ) from error
+
+    with listen(args.host, args.port) as sock:
+        host, port = sock.getsockname()[:2]
+        if key is None and not ipaddress.ip_address(host).is_loopback:
+            log.print(f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
+        with make_llm() as llm:
+            listener = Listener(llm.worker, settings)
+            listener.drain_on_sigterm()
+            log.print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+            listener.run([sock])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    require(0 <= port < 2**16, f"--port is {port}. Choose one from 0 to 65535.")
+    require(host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for every network.")
+    try:
+        sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:  # the second is a name that cannot be encoded
+        raise InputError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
+    # Connections inherit it. Without it, a chunk may wait 40 ms for the client to acknowledge the last one.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock

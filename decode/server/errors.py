@@ -1,0 +1,29 @@
+"""Errors in OpenAI's shape."""
+
+from typing import Any
+
+from heads.errors import InputError
+
+TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, HEADERS.get(status, {})
+        kind = TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ApiError":
+        """A fault of ours is told only to the log, since its text may hold another client's data."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InputError):
+            return cls(400, str(error))
+        return cls(500, f"The server failed with {type(error).__name__}. Its log has the cause.")
+
+    @classmethod
+    def stopping(cls) -> "ApiError":
+        return cls(503, "The server is shutting down. Send the request again.")
