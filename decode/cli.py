@@ -3,16 +3,20 @@
 import sys
 import time
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from pathlib import Path
 
 from decode import bench
+from decode.cache import KvCacheConfig
 from decode.console import log, out
 from decode.drafters.base import Drafter
 from decode.drafters.configs import build_drafter, parse_drafter
 from decode.engine import Engine
+from decode.llm import LLM
 from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.request import SamplingParams
 from decode.selfcheck import load_target
+from decode.server import command as server
 from decode.source import DTYPES, ModelSource, check_prompt, first_gpus
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
@@ -27,18 +31,21 @@ def build_parser() -> ArgumentParser:
     add("--adapter", help="a LoRA adapter for the target: a Hub name or a folder")
     add("--gpus", type=int, default=1, help="spread the target's layers over this many GPUs (default: %(default)s)")
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
-    add("--max-tokens", type=int, default=256, help="the most tokens in a reply (default: %(default)s)")
-    add("--temperature", type=float, help="sample at this temperature (default: greedy)")
-    add("--top-k", type=int, help="sample from the k likeliest tokens")
-    add("--top-p", type=float, help="sample from the likeliest tokens that hold this share of probability")
     add("--draft-depth", type=int, help="the longest draft; alone, it makes a head draft a chain")
     add("--draft-top-k", type=int, help="children of each node in a head's tree (default: as validated)")
     add("--draft-tokens", type=int, help="draft tokens verified in a step (default: as validated)")
 
+    sampling = ArgumentParser(add_help=False)
+    add = sampling.add_argument
+    add("--max-tokens", type=int, default=256, help="the most tokens in a reply (default: %(default)s)")
+    add("--temperature", type=float, help="sample at this temperature (default: greedy)")
+    add("--top-k", type=int, help="sample from the k likeliest tokens")
+    add("--top-p", type=float, help="sample from the likeliest tokens that hold this share of probability")
+
     parser = ArgumentParser(prog="python -m decode", description="Decode faster with a draft head.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    generate = commands.add_parser("generate", parents=[shared], help="answer one prompt")
+    generate = commands.add_parser("generate", parents=[shared, sampling], help="answer one prompt")
     generate.set_defaults(run=run_generate)
     add = generate.add_argument
     add("prompt", help="the user's message")
@@ -47,7 +54,7 @@ def build_parser() -> ArgumentParser:
     add("--stop", action="append", help="end the reply at this text; may be repeated")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 
-    benchmark = commands.add_parser("bench", parents=[shared], help="time drafters against plain decoding")
+    benchmark = commands.add_parser("bench", parents=[shared, sampling], help="time drafters against plain decoding")
     benchmark.set_defaults(run=run_bench, stop=None)
     add = benchmark.add_argument
     add("--drafter", action="append", required=True, help=f"{DRAFTER_HELP}; may be repeated")
@@ -56,6 +63,22 @@ def build_parser() -> ArgumentParser:
     add("--limit", type=int, help="take this many questions, evenly from the categories")
     add("--transformers", action="store_true", help="also time transformers' own greedy generate")
     add("--json", type=Path, help="also write the results to this file")
+
+    serve = commands.add_parser("serve", parents=[shared], help="answer OpenAI's API over HTTP")
+    serve.set_defaults(run=run_serve)
+    add = serve.add_argument
+    add("--drafter", help=DRAFTER_HELP)
+    add("--fixed-draft", action="store_true", help="always draft the whole tree, even where a smaller one is faster")
+    add("--max-batch-size", type=int, default=32, help="replies that are decoded together (default: %(default)s)")
+    add("--max-seq-len", type=int, help="the most tokens in a prompt and its reply (default: the model's)")
+    add("--kv-cache-tokens", type=int, help="the most tokens in the KV cache (default: what fits)")
+    add(
+        "--kv-cache-fraction",
+        type=float,
+        default=KvCacheConfig.free_gpu_memory_fraction,
+        help="the most of the free memory that the KV cache takes (default: %(default)s)",
+    )
+    server.add_arguments(serve)
     return parser
 
 
@@ -104,6 +127,28 @@ def run_bench(args: Namespace) -> None:
     out.print(bench.table(report))
     if args.json:
         write_json(args.json, report)
+
+
+def run_serve(args: Namespace) -> None:
+    shape = (args.draft_depth, args.draft_top_k, args.draft_tokens)
+    require(
+        args.drafter is not None or (shape == (None,) * 3 and not args.fixed_draft),
+        "The --draft flags and --fixed-draft shape a drafter's tree. Add --drafter, or drop them.",
+    )
+    first_gpus(args.gpus, "--gpus")
+    make_llm = partial(
+        LLM,
+        args.model,
+        speculative_config=None if args.drafter is None else parse_drafter(args.drafter, *shape),
+        adaptive_draft=False if args.fixed_draft else None,
+        kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
+        dtype=args.dtype,
+        max_batch_size=args.max_batch_size,
+        max_seq_len=args.max_seq_len,
+        pipeline_parallel_size=args.gpus,
+        adapter=args.adapter,
+    )
+    server.serve(make_llm, args)
 
 
 def _source(args: Namespace) -> ModelSource:
