@@ -151,6 +151,19 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
     assert compared > 40 and engines[1].scheduler.preemptions and any(request.reused for request in together)
 
 
+def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
+    def first_draft(*earlier):
+        engine = Engine(target, Witness(target), small_cache(32), draft_limit=lambda _: 4)
+        for prompt, max_tokens in (*earlier, (TEXT[:18], 2)):
+            (request,) = engine.complete([engine.request(prompt, SamplingParams(max_tokens, ignore_eos=True))])
+        return request.reused, engine.drafter.seen[request, 18]
+
+    # The head fills these pages for another text. They are then taken by a reply that needs no draft.
+    (reused, logits), (_, expected) = first_draft((TEXT[20:40], 6), (TEXT[:18], 1)), first_draft()
+    assert reused == 16
+    torch.testing.assert_close(logits, expected)
+
+
 def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
     engine, params = Engine(target, cache_config=small_cache(200)), SamplingParams(6, ignore_eos=True)
 
