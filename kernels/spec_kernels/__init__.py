@@ -17,5 +17,15 @@ from spec_kernels.attention import tree_attention
 from spec_kernels.commit import move_kv, pack_paths
 from spec_kernels.layout import Layout
 from spec_kernels.sampling import gumbel_argmax, gumbel_noise
+from spec_kernels.typical import typical_floor
 
-__all__ = ["Layout", "gumbel_argmax", "gumbel_noise", "longest_path", "move_kv", "pack_paths", "tree_attention"]
+__all__ = [
+    "Layout",
+    "gumbel_argmax",
+    "gumbel_noise",
+    "longest_path",
+    "move_kv",
+    "pack_paths",
+    "tree_attention",
+    "typical_floor",
+]

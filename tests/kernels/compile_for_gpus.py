@@ -35,6 +35,7 @@ def launch_decoding():
         queries = cache.new_empty(batch, 32, new, 128)
         spec_kernels.tree_attention(queries, cache[0], cache[1], layout, 0.1, window, softcap)
     spec_kernels.gumbel_argmax(cache.new_empty(48, 128256), torch.empty(48), ints(48), ints(48))
+    spec_kernels.typical_floor(cache.new_empty(48, 128256), torch.empty(48), 0.09, 0.3)
     accepted = spec_kernels.longest_path(*(ints(8, 48) for _ in range(4)), ints(8, 3), ints(8), 6)
     spec_kernels.move_kv(cache, ints(8, 128), ints(8), *spec_kernels.pack_paths(*accepted))
 
