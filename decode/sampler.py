@@ -75,6 +75,15 @@ class Sampler:
         temperatures, seeds = (x[:, None].expand_as(positions).flatten() for x in (self.temperatures, self.seeds))
         return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
 
+    def probs(self, logits: Tensor) -> Tensor:
+        """[B, N, V]: the distribution that `draw` samples, and whose samples `chances` ranks in the order drawn."""
+        top, best = widened(logits).max(dim=2, keepdim=True)
+        if self.greedy:
+            return torch.zeros_like(logits, dtype=top.dtype).scatter_(2, best, 1)
+        # At temperature 0 the best token's 0 / 0 is mended, and the tokens that tie with it lose.
+        scaled = ((logits - top) / self.temperatures[:, None, None]).nan_to_num_(nan=-torch.inf)
+        return scaled.scatter_(2, best, 0).softmax(dim=2)
+
     def chances(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
         """From a head's logits [B, N, Vd]: the log chance that each token is chosen at `positions` [B]."""
         logits = logits.float()

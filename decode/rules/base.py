@@ -1,5 +1,6 @@
 """What the engine asks of an acceptance rule, and the default one."""
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,9 +44,18 @@ class Verdict:
 class Rule:
     """As it stands, a draft is accepted where it equals the target's own choice, so no draft changes the text."""
 
+    lossy = False  # whether the text leaves the target's distribution
     depends_on_draft = False  # whether one seed gives other text with another draft
     needs_tokens = False  # whether `stage` reads the requests' tokens, so that a step must wait for the last one
     needs_proposals = False  # whether drafters that sample should fill `Tree.proposals`
+
+    def prepare(self, vocab_size: int) -> None:
+        """An engine is about to use it."""
+        if self.lossy:
+            logging.getLogger(__name__).warning(
+                f"{type(self).__name__} accepts drafts that the target would not have written, so it changes the "
+                "text. Use the default rule to keep the target's own."
+            )
 
     def stage(self, batch: Batch) -> None:
         """Does the host's share before the step, inside which nothing may wait for the host."""
