@@ -26,6 +26,7 @@ class Runner:
     def allocate(self, config: KvCacheConfig, max_batch_size: int, max_seq_len: int, may_rest: bool) -> PagedCache:
         """If the drafter `may_rest`, the features that it misses are kept for it."""
         target, drafter = self.target, self.drafter
+        self.rule.prepare(target.vocab_size)
         drafter.prepare(target, max_batch_size)
         kept_taps = drafter.taps if may_rest else ()
         others = [Backlog.shape(kept_taps, target.source.config.hidden_size), *drafter.kv_shapes]
