@@ -99,7 +99,10 @@ class Tree:
         return self.scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
 
     def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes. No child outscores its parent and ties go to the earlier: a tree."""
+        """The `size` likeliest nodes. No child outscores its parent and ties go to the earlier: a tree.
+
+        Pruning drops `proposals`: the samples that survive it no longer follow them.
+        """
         if size >= self.size:
             return self
         kept = self.scores.argsort(dim=1, descending=True, stable=True)[:, :size].sort(dim=1).values
@@ -109,7 +112,7 @@ class Tree:
         return Tree(tokens, torch.searchsorted(kept, parents), depths, scores, min(self.max_depth, size - 1))
 
     def merge(self, other: "Tree") -> "Tree":
-        """Every path of both trees, once. A path that both propose counts as two independent chances."""
+        """Every path of both trees, once. A path that both propose counts as two independent chances. No proposals."""
         alike = (
             (self.tokens[:, :, None] == other.tokens[:, None])
             & (self.depths[:, :, None] == other.depths[:, None])

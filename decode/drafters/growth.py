@@ -19,6 +19,7 @@ RankPath = Sequence[int]  # (0, 2) is the best first token, and after it the thi
 class Growth(Protocol):
     shape: TreeShape
     widths: list[int]  # F for each depth from 2
+    keeps_order: bool  # whether a node's children are always its first guesses, in order, whatever their scores
 
     def to(self, device: torch.device) -> None: ...
 
@@ -35,6 +36,7 @@ class DynamicGrowth:
 
     def __init__(self, shape: TreeShape, width: int) -> None:
         self.shape, self.widths = shape, [min(width, shape.top_k**depth) for depth in range(1, shape.depth)]
+        self.keeps_order = shape.top_k == 1
 
     def to(self, device: torch.device) -> None:
         pass
@@ -55,11 +57,12 @@ class StaticGrowth:
         )
         depth, top_k = max(map(len, paths)), 1 + max(map(max, paths))
         self.shape = TreeShape(depth, top_k, max(len(paths), top_k))
-        self.widths, self.kept = [], []
+        self.widths, self.kept, self.keeps_order = [], [], True
         expanded: list[tuple[int, ...]] = [()]
         for _ in range(depth):
             level = sorted((path for path in paths if path[:-1] in expanded), key=lambda p: (p not in parents, p))
             self.kept.append(torch.tensor([expanded.index(path[:-1]) * top_k + path[-1] for path in level]))
+            self.keeps_order &= all(p[-1] == 0 or (*p[:-1], p[-1] - 1) in level[:n] for n, p in enumerate(level))
             if expanded := [path for path in level if path in parents]:
                 self.widths.append(len(expanded))
 

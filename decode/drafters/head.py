@@ -58,6 +58,7 @@ class HeadDrafter(Drafter):
         self.growth.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.embed, self.token_ids = target.embed, self.head.token_ids.clamp(max=target.vocab_size - 1)
+        self.vocab_size = target.vocab_size
         self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, packed=True)
         # For each request, the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
@@ -81,8 +82,15 @@ class HeadDrafter(Drafter):
         levels = [(root.tokens, root.parents, root.depths, root.scores)]
         first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
         widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
+        # Samples that are then pruned by their own scores no longer follow the distribution that they came from.
+        whole = self.growth.keeps_order and (k == 1 or batch.draft_size >= self.size)
+        sampled, proposals = batch.needs_proposals and whole and not batch.sampler.greedy, []
         for depth, width in enumerate([*widths, 0], start=1):
-            chances, drafts = self._guesses(frontier, batch, depth)
+            readouts, logits = frontier.score(depth)
+            if sampled:
+                proposals.append((first, batch.sampler.probs(logits.float()).expand(*scores.shape, -1)))
+            # A rule that wants proposals does not share the noise, so without them the likeliest tokens do best.
+            chances, drafts = self._guesses(readouts, logits, batch, depth, noisy=sampled or not batch.needs_proposals)
             scores = scores[:, :, None] + chances
             kept = self.growth.keep(scores.flatten(1), depth)
             tokens = self.token_ids[drafts.expand_as(scores).flatten(1).gather(1, kept)]
@@ -93,12 +101,24 @@ class HeadDrafter(Drafter):
                 frontier.advance(parents[:, :width], tokens[:, :width], depth)
                 first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
-        return Tree(tokens, parents, depths, scores, len(widths) + 1).best(self.size)
+        spread = self._spread(proposals, tokens.shape[1]) if sampled else None
+        return Tree(tokens, parents, depths, scores, len(widths) + 1, spread).best(self.size)
 
-    def _guesses(self, frontier: Frontier, batch: Batch, depth: int) -> tuple[Tensor, Tensor]:
+    def _spread(self, levels: list[tuple[int, Tensor]], size: int) -> Tensor:
+        """[B, N, V], from each depth's first node and the probabilities [B, F, Vd] at its frontier."""
+        proposals = levels[0][1].new_zeros(len(levels[0][1]), size, self.vocab_size)
+        for first, probs in levels:
+            proposals[:, first : first + probs.shape[1]].scatter_add_(2, self.token_ids.expand_as(probs), probs)
+        return proposals
+
+    def _guesses(
+        self, readouts: Tensor, logits: Tensor, batch: Batch, depth: int, noisy: bool
+    ) -> tuple[Tensor, Tensor]:
         """The log chances and draft ids [B, F, top_k] of the best children."""
-        readouts, logits = frontier.score(depth)
-        chances = batch.sampler.chances(logits, batch.context + depth, self.token_ids)
+        if noisy:
+            chances = batch.sampler.chances(logits, batch.context + depth, self.token_ids)
+        else:
+            chances = logits.float().log_softmax(dim=2)
         chances, drafts = chances.topk(self.shape.top_k, dim=2)
         if self.head.confidence is not None:
             chances = chances - chances[:, :, :1] + F.logsigmoid(self.head.confidence(readouts).float())
