@@ -107,6 +107,15 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
     assert (judge(sampled, soft).lengths == 2).float().mean() == pytest.approx(0.9, abs=0.01)
 
 
+def test_a_later_sibling_is_judged_by_what_the_earlier_left_of_the_proposal():
+    target, draft, count = torch.tensor([0.1, 0.3, 0.6]), torch.tensor([0.8, 0.15, 0.05]), 5000
+    batch = batch_of([SamplingParams(temperature=1)], copies=count)
+    drawn = batch.sampler.chances(draft.log().expand(count, 1, 3), batch.context + 1, torch.arange(3))[:, 0].topk(2)
+    tree = tree_of(torch.cat([batch.roots[:, None], drawn.indices], dim=1), [0, 0, 0], draft.expand(count, 3, 3))
+    verdict = RejectionSampling().judge(batch, tree, target.log().repeat(count, 3, 1))
+    assert_follows(Counter(verdict.tokens[:, 0].tolist()), dict(enumerate(target.tolist())))
+
+
 def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=1, hidden_size=16, head_dim=4))
     head, model, count = tiny.head(target, kind="eagle", draft_vocab_size=3), target.source.load_model(), 3000
