@@ -1,7 +1,6 @@
 """Runs the routes under uvicorn, and ends them in good order."""
 
 import asyncio
-import math
 import signal
 import socket
 
@@ -26,7 +25,6 @@ class Listener(uvicorn.Server):
             ws="none",
             log_level="warning",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + FAREWELL_SECONDS,
         )
         super().__init__(config)
 
@@ -38,5 +36,14 @@ class Listener(uvicorn.Server):
         """uvicorn stops accepting, and waits for the answers. Replies that outlast the drain end with an error."""
         if self.worker.load:
             log.print(f"Finishing {self.worker.load} replies, for at most {self.drain_seconds:g} s.")
-        asyncio.get_running_loop().call_later(self.drain_seconds, self.worker.shutdown)
+        asyncio.get_running_loop().call_later(self.drain_seconds, self._cut_short)
         await super().shutdown(sockets)
+
+    def _cut_short(self) -> None:
+        self.worker.shutdown()
+        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """On clients that have stopped sending, or reading."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
