@@ -25,9 +25,6 @@ class Intake:
         if (replies := body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1)) > self.most_replies:
             message = f"The request asks for {replies} replies, and the server holds {self.most_replies}. Split it."
             raise ApiError(400, message, "n")
-        vocab_size = self.source.config.vocab_size
-        if any(token >= vocab_size for token in body.stop_token_ids or ()):
-            raise ApiError(400, f"stop_token_ids has ids outside 0 to {vocab_size - 1}. Remove them.", "stop_token_ids")
         prompts = self._prompts(body)
         return body, [
             self.worker.prepare(ids, body.params(self._max_tokens(body, ids)), body.stream) for ids in prompts
