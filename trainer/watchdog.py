@@ -18,6 +18,26 @@ from trainer.ranks import Ranks
 POLL_SECONDS = 0.25
 # Whichever rank exits first has its launcher kill the rest, so each waits this long for them to say why.
 LAST_WORDS_SECONDS = 5
+# Generous, since a rank's pulse stops while a library holds the interpreter's lock, or its node swaps.
+SILENCE_SECONDS = 300
+
+
+class Pulse:
+    """Finds a rank that died without a word. Each listens to the next, so the store's load is small."""
+
+    def __init__(self, store: dist.Store, ranks: Ranks) -> None:
+        self.store, self.rank, self.neighbour = store, ranks.rank, (ranks.rank + 1) % ranks.count
+        self.heard = self.missed = 0
+
+    def beat(self) -> None:
+        self.store.add(f"pulse/{self.rank}", 1)
+        heard = self.store.add(f"pulse/{self.neighbour}", 0)
+        self.heard, self.missed = heard, self.missed + 1 if heard == self.heard else 0
+
+    @property
+    def neighbour_is_gone(self) -> bool:
+        """By this rank's beats and not by a clock, which nodes disagree on, and which runs on in a suspended job."""
+        return self.missed * POLL_SECONDS > SILENCE_SECONDS
 
 
 class Watchdog:
@@ -48,10 +68,17 @@ class Watchdog:
         self._wait_for_all("left", patient=self.ranks.leads)
 
     def _watch(self) -> None:
+        pulse = Pulse(self.store, self.ranks)
         with suppress(dist.DistError):
             while not self.store.check(["error"]):
                 if self.done.wait(POLL_SECONDS):
                     return
+                pulse.beat()
+                if pulse.neighbour_is_gone:
+                    self._end(
+                        f"rank {pulse.neighbour} has been silent for {SILENCE_SECONDS} seconds. "
+                        "Check whether its node is down or ran out of memory, then add --resume to go on."
+                    )
         self._end("rank 0 is gone. See its output, then add --resume to go on.")
 
     def _end(self, message: str, details: str | None = None, status: int = 1) -> NoReturn:

@@ -1,21 +1,37 @@
-"""`python -m trainer`, in which rank 1 meets the fault that FAULT names, in the step that FAULT_STEP names."""
+"""`python -m trainer`, in which rank 1 meets the fault that FAULT names, in the step that FAULT_STEP names.
+
+Step 0 is the writing of the data.
+"""
 
 import os
 import signal
 
 from decode.console import run_command
+from trainer import watchdog
 from trainer.cli import main
+from trainer.data.prepare import Preparation
 from trainer.module import HeadModule
 
-FAULTS = {"error": lambda: 0 / 0, "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM)}
+
+def meet_fault(ranks, step):
+    if ranks.rank == 1 and step == int(os.environ["FAULT_STEP"]):
+        if os.environ["FAULT"] == "error":
+            raise ZeroDivisionError("division by zero")
+        os.kill(os.getpid(), signal.Signals[os.environ["FAULT"]])
+
+
+def samples(preparation, *args, stock=Preparation.samples):
+    if os.environ["FAULT"] == "SIGKILL":
+        watchdog.SILENCE_SECONDS = 2
+    meet_fault(preparation.ranks, 0)
+    return stock(preparation, *args)
 
 
 def training_step(module, *args, stock=HeadModule.training_step):
-    if module.ranks.rank == 1 and module.step + 1 == int(os.environ["FAULT_STEP"]):
-        FAULTS[os.environ["FAULT"]]()
+    meet_fault(module.ranks, module.step + 1)
     return stock(module, *args)
 
 
 if __name__ == "__main__":
-    HeadModule.training_step = training_step
+    Preparation.samples, HeadModule.training_step = samples, training_step
     run_command(main)
