@@ -70,6 +70,7 @@ class Fit:
     def to_the_end(self, leader_only: ExitStack) -> None:
         with self.cluster.running() as (trainer, ranks):
             self.run.check_shared(ranks)
+            turns.pin_clock(self.source, self.run.start_time(ranks, self.resume))
             given, server = self._inputs()
             if ranks.leads:
                 self.charts = leader_only.enter_context(wandb_run(self.lineup, self.run.path, self.resume))

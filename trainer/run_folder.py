@@ -4,7 +4,8 @@ import errno
 import fcntl
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import yaml
@@ -26,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.yaml"
+        self.started = path / "started.txt"
         self.data = path / "data"
         self.features = path / "features"
         self.questions = path / "validation.jsonl"
@@ -71,6 +73,16 @@ class RunFolder:
             self.lock.exists() and self.lock.read_text() == mark,
             f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share.",
         )
+
+    def start_time(self, ranks: Ranks, resume: bool) -> datetime:
+        """When the run was first started, by the leader's clock."""
+        started = datetime.now().replace(microsecond=0)
+        if ranks.leads:
+            if resume:
+                with suppress(FileNotFoundError, ValueError):
+                    started = datetime.fromisoformat(self.started.read_text().strip())
+            write_text(self.started, f"{started.isoformat()}\n")
+        return datetime.fromisoformat(ranks.gather(started.isoformat())[0])
 
     def check(self, lineup: Lineup, resume: bool) -> None:
         """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""

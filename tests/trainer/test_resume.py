@@ -6,17 +6,20 @@ import resource
 import shutil
 import signal
 import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 import torch
 
 from decode import InputError
+from tests import tiny
 from tests.trainer.processes import PATIENCE, TRAINER, started
 from tests.trainer.test_data import CHAT, write
 from tests.trainer.wandb_file import charts
 from trainer import cli
 from trainer.checkpoints import Checkpoints
+from trainer.data.shards import read_shard
 from trainer.module import HeadModule
 from trainer.run_folder import RunFolder
 
@@ -152,6 +155,17 @@ def test_changed_data_is_refused_and_the_run_keeps_its_own(fit, run, after_four,
         cli.main(fit(run))
     for kept in [*after_four.glob("data/*"), after_four / "validation.jsonl"]:
         assert (run / kept.relative_to(after_four)).read_bytes() == kept.read_bytes()
+
+
+def test_a_template_that_writes_the_date_keeps_that_of_the_first_start(fit, tmp_path, monkeypatch):
+    model = tiny.save_model(tmp_path / "model", template="{{ strftime_now('%d %b') }}" + tiny.CHATML)
+    for step, day in [(2, 24), (4, 25)]:
+        clock = type("Clock", (datetime,), {"now": lambda day=day: datetime(2024, 3, day)})
+        for module in ("trainer.run_folder", "transformers.utils.chat_template_utils"):
+            monkeypatch.setattr(f"{module}.datetime", clock)
+        stopped_fit(fit(tmp_path / "run", f"--target.model={model}"), step)
+    sample, *_ = read_shard(next(tmp_path.glob("run/data/replies-*")))
+    assert tiny.tokenizer().decode(sample.tokens).startswith("24 Mar")
 
 
 def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):

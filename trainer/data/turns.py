@@ -1,11 +1,19 @@
 """Turns chats into tokens with the target's own template, so that no header pattern is kept by hand."""
 
 from collections.abc import Iterator
+from datetime import datetime
+from functools import partial
 
 from decode.questions import Question
 from decode.source import ModelSource
 from heads.errors import require
 from trainer.data.chats import Chat
+
+
+def pin_clock(source: ModelSource, moment: datetime) -> None:
+    """Some templates write today's date, so after midnight the same chats would be other data."""
+    tokenizer = source.tokenizer
+    tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, strftime_now=moment.strftime)
 
 
 def opening(chat: Chat) -> Question | None:
