@@ -116,10 +116,9 @@ def _find_launcher(wanted: int | None, default: int) -> tuple[ClusterEnvironment
     if TorchElasticEnvironment.detect():
         environment = TorchElasticEnvironment()
         per_node, count = int(os.environ["LOCAL_WORLD_SIZE"]), environment.world_size()
-    elif SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
+    elif _started_by_srun():
+        per_node, count = _adopt_slurm_step()
         environment = SLURMEnvironment(auto_requeue=False)
-        count = environment.world_size()
-        per_node = -(-count // int(os.environ.get("SLURM_NNODES", 1)))
     else:  # named, or Lightning would look for MPI wherever mpi4py is installed
         environment, per_node = LightningEnvironment(), wanted or default
         count = int(os.environ.get("WORLD_SIZE", per_node))
@@ -134,3 +133,29 @@ def _find_launcher(wanted: int | None, default: int) -> tuple[ClusterEnvironment
     )
     require(count % per_node == 0, f"The {count} ranks are uneven over the nodes. Start as many on each.")
     return environment, per_node, count
+
+
+def _started_by_srun() -> bool:
+    """Lightning goes by the job's name, and so misses srun inside salloc."""
+    # At the prompt of `srun --pty bash`, the step's other tasks do not run this command.
+    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not os.isatty(0)
+    return in_step or (SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1)
+
+
+def _adopt_slurm_step() -> tuple[int, int]:
+    """The tasks on each node, and on all. Lightning reads the job's variables, and a step may be only part of a job."""
+    env = os.environ
+    count = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
+    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", 1))
+    require(
+        count % nodes == 0 and "," not in env.get("SLURM_STEP_TASKS_PER_NODE", ""),  # even ones read "8(x2)"
+        f"SLURM spread the {count} tasks unevenly over {nodes} nodes. Give srun --nodes and --ntasks-per-node.",
+    )
+    per_node = count // nodes
+    # As `Cluster` numbers the ranks, also where SLURM deals its tasks out in turn.
+    rank = int(env.get("SLURM_NODEID", 0)) * per_node + int(env.get("SLURM_LOCALID", 0))
+    step = {"NTASKS": count, "NNODES": nodes, "NTASKS_PER_NODE": per_node, "PROCID": rank}
+    env.update({f"SLURM_{name}": str(value) for name, value in step.items()})
+    if "SLURM_STEP_NODELIST" in env:
+        env["SLURM_NODELIST"] = env["SLURM_STEP_NODELIST"]
+    return per_node, count

@@ -24,7 +24,9 @@ def started(*arguments, **variables):
     env.pop("WANDB_SERVICE", None)  # the tests' own, in which a killed run would stay open
     with TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
 
         def finish():
             process.wait(PATIENCE)

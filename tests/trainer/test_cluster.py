@@ -1,6 +1,7 @@
 """What is decided, and refused, before any rank starts."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -23,16 +24,29 @@ SRUN = {
     "SLURM_NODEID": "1",
     "SLURM_LOCALID": "3",
 }
+# `srun -n 16 -N 2 -m cyclic` within `salloc -N 4`.
+IN_SALLOC = {
+    "SLURM_JOB_NAME": "interactive",
+    "SLURM_NNODES": "4",
+    "SLURM_NODELIST": "node[1-4]",
+    "SLURM_STEP_NUM_TASKS": "16",
+    "SLURM_STEP_NUM_NODES": "2",
+    "SLURM_STEP_TASKS_PER_NODE": "8(x2)",
+    "SLURM_STEP_NODELIST": "node[3-4]",
+    "SLURM_NODEID": "1",
+    "SLURM_LOCALID": "3",
+    "SLURM_PROCID": "7",
+}
 
 
 @pytest.fixture
 def cluster(monkeypatch):
     monkeypatch.setattr("decode.source.default_device", lambda: torch.device("cuda"))
 
-    def make(*flags, gpus=8, **variables):
+    def make(*flags, gpus=8, at_prompt=False, **variables):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(os, "isatty", lambda _: at_prompt)
+        monkeypatch.setattr(os, "environ", os.environ | variables)
         return Cluster(load_lineup("eagle3_llama8b", flags).shared)
 
     return make
@@ -49,6 +63,8 @@ def cluster(monkeypatch):
         (["--parallel.zero_stage=3"], TORCHRUN, 11, 16, [3], 3),
         ([], SRUN, 11, 16, [3], 2),
         ([], {"SLURM_NTASKS": "1"}, 0, 8, [0], 2),
+        ([], IN_SALLOC, 11, 16, [3], 2),
+        ([], IN_SALLOC | {"at_prompt": True}, 0, 8, [0], 2),
     ],
 )
 def test_ranks_devices_and_stage(flags, options, rank, count, devices, stage, cluster):
@@ -57,12 +73,22 @@ def test_ranks_devices_and_stage(flags, options, rank, count, devices, stage, cl
     assert (made.zero and made.zero["zero_optimization"]["stage"]) == stage
 
 
+@pytest.mark.parametrize("job_name", ["interactive", "fit"])
+def test_lightning_sees_srun_s_step_also_without_ntasks_per_node(job_name, cluster):
+    environment = cluster(**IN_SALLOC | {"SLURM_JOB_NAME": job_name}).environment
+    environment.validate_settings(num_devices=8, num_nodes=2)
+    assert (environment.global_rank(), environment.world_size()) == (11, 16)
+    assert environment.resolve_root_node_address(os.environ["SLURM_NODELIST"]) == "node3"
+
+
 @pytest.mark.parametrize(
     ("flags", "options", "message"),
     [
         (["--parallel.ranks=4", "--target.gpus=4"], {}, "need 16 GPUs, and 8 are visible"),
         (["--parallel.ranks=2"], TORCHRUN, "the launcher started 8"),
         ([], SRUN | {"gpus": 1}, "let each task see all GPUs"),
+        ([], IN_SALLOC | {"SLURM_STEP_TASKS_PER_NODE": "9,7"}, "unevenly .* --ntasks-per-node"),
+        ([], SRUN | {"SLURM_NTASKS": "15"}, "unevenly .* --ntasks-per-node"),
         ([], {"WORLD_SIZE": "16"}, "torchrun or srun"),
         (["--parallel.deepspeed_config=missing.json"], {}, "Cannot read missing.json"),
     ],

@@ -101,7 +101,7 @@ def test_stage_1_under_slurm_on_seven_rows_of_which_one_has_no_label(recipe, tmp
     recipe += ["--validation.prompts=1", "--data.max_length=48", "--train.batch_tokens=48", "--train.accumulate=5"]
     cli.main([*recipe, "--output", str(tmp_path / "alone")])
 
-    job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_NAME": "fit"}
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_JOB_NAME": "interactive"}
     job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [*TRAINER, *recipe, "--output", tmp_path / "run", "--parallel.zero_stage=1"]
     texts = succeed(*(started(*command, **job, SLURM_PROCID=n, SLURM_NODEID=n) for n in "01"))
