@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -11,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from decode.console import log
-from heads.errors import require
+from heads.errors import InputError, require
 from heads.files import DRAFT_SUFFIX, check_writable, write_text
 from trainer.ranks import Ranks
 from trainer.recipe import SOLE_HEAD, Lineup, flatten
@@ -21,6 +22,8 @@ FREE_TO_CHANGE = (
     *("wandb.", "parallel.", "target.gpus", "data.batch_size", "data.server"),
     *("train.checkpoint_", "train.compile", "train.feature_cache_gib"),
 )
+# NFS remembers for up to a minute that a file was not there.
+SHARING_SECONDS = 90
 
 
 class RunFolder:
@@ -69,9 +72,13 @@ class RunFolder:
         if ranks.leads:
             self.lock.write_text(mark)
         mark = ranks.gather(mark)[0]
-        require(
-            self.lock.exists() and self.lock.read_text() == mark,
-            f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share.",
+        for _ in range(SHARING_SECONDS):
+            with suppress(OSError):
+                if self.lock.read_text() == mark:
+                    return
+            time.sleep(1)
+        raise InputError(
+            f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share."
         )
 
     def start_time(self, ranks: Ranks, resume: bool) -> datetime:

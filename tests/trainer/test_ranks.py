@@ -121,25 +121,31 @@ def test_a_run_moves_from_one_process_to_two_with_offload_and_back(recipe, alone
     assert_same_run(tmp_path, alone)
 
 
-def ends_of_two_ranks(recipe, outputs, **fault):
+def test_a_value_that_deepspeed_refuses_is_named(recipe, tmp_path):
+    (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"reduce_bucket_size": "large"}}))
+    with started(*TRAINER, *recipe, "--output", tmp_path / "run", "--parallel.deepspeed_config", path) as process:
+        status, text = process.finish()
+    assert status != 0 and "Traceback" not in text
+    assert "DeepSpeed refuses parallel.deepspeed_config" in text and "reduce_bucket_size" in text
+
+
+def ends_of_two_ranks(recipe, output, **fault):
     """Started as Lightning would, so that each one's status and output is seen."""
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    command = [WITH_FAULT, *recipe, "--parallel.ranks=2", "--output"]
+    command = [WITH_FAULT, *recipe, "--output", output, "--parallel.ranks=2"]
     with ExitStack() as stack:
-        ranks = [started(*command, output, **place, **fault, LOCAL_RANK=str(n)) for n, output in enumerate(outputs)]
+        ranks = [started(*command, **place, **fault, LOCAL_RANK=n) for n in "01"]
         return [process.finish() for process in list(map(stack.enter_context, ranks))]
 
 
 def test_an_error_on_one_rank_ends_both_with_that_error(recipe, tmp_path):
-    (first, first_text), (second, second_text) = ends_of_two_ranks(
-        recipe, [tmp_path] * 2, FAULT="error", FAULT_STEP="2"
-    )
+    (first, first_text), (second, second_text) = ends_of_two_ranks(recipe, tmp_path, FAULT="error", FAULT_STEP="2")
     assert first == second == 1
     assert first_text.endswith("error: on rank 1: ZeroDivisionError: division by zero\n")
     assert "Traceback" in second_text and "Traceback" not in first_text
 
 
 def test_a_rank_that_is_killed_while_the_data_is_written_ends_the_other(recipe, tmp_path):
-    (first, text), (second, _) = ends_of_two_ranks(recipe, [tmp_path] * 2, FAULT="SIGKILL", FAULT_STEP="0")
+    (first, text), (second, _) = ends_of_two_ranks(recipe, tmp_path, FAULT="SIGKILL", FAULT_STEP="0")
     assert (first, second) == (1, -signal.SIGKILL)
     assert "error: rank 1 has been silent" in text
