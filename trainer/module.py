@@ -111,6 +111,8 @@ class HeadModule(L.LightningModule):
 
     def _gradient_norms(self) -> dict[str, float]:
         """The same on every rank, so that all skip together."""
+        if self.zero:
+            self.zero.wait_for_gradients()
         norms = []
         for head in self.heads.values():
             pieces = (self.zero.gradient_piece(weight) if self.zero else weight.grad for weight in head.parameters())

@@ -22,8 +22,8 @@ def zero_strategy(config: dict[str, Any], environment: ClusterEnvironment, devic
     finally:
         logging.disable(logging.NOTSET)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
-    # Its shared-memory collectives would be compiled at start-up. Gloo's will do.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if device_type == "cpu":  # its shared-memory collectives would be compiled at start-up, and Gloo's will do
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     try:
         deepspeed.runtime.zero.config.get_zero_config(config)
     except (ValueError, AssertionError) as error:
@@ -63,6 +63,12 @@ class Zero(DeepSpeedStrategy):
 
     def teardown(self) -> None:
         """Lightning would move the module to the host, which stage 3's hooks need not survive."""
+
+    def wait_for_gradients(self) -> None:
+        """With offload, DeepSpeed copies them to the host without blocking, and the host may read them too soon."""
+        assert self.config is not None
+        if self.root_device.type == "cuda" and self.config["zero_optimization"].get("offload_optimizer"):
+            torch.cuda.synchronize(self.root_device)
 
     def gradient_piece(self, weight: nn.Parameter) -> Tensor | None:
         """This rank's part of the step's gradient, between the last backward pass and the optimizer."""
