@@ -1,6 +1,7 @@
 """What is minimised, and what becomes of a step."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,9 +16,11 @@ from spec_kernels import dispatch
 from tests import tiny
 from tests.trainer.learning import module_for, own_replies, readouts, train
 from trainer import objective
+from trainer.checkpoints import Checkpoints
 from trainer.data.batches import collate
 from trainer.data.shards import Sample
 from trainer.recipe import SOLE_HEAD
+from trainer.run_folder import RunFolder
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 WEIGHTS = {"kl": 0.3, "ce": 0.1, "tv": 1.8, "lk_alpha": 0.7, "lk_hybrid": 0.4, "features": 2.0}
@@ -146,6 +149,25 @@ def test_compiled_passes_give_the_same_gradient_and_serve_batches_of_any_size(ll
         torch.testing.assert_close(found, expected)
         counts.append(len(graphs))
     assert 0 < counts[0] == counts[-1]
+
+
+def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folder, tmp_path):
+    target, run = tiny.load(llama_folder, "bfloat16"), RunFolder(tmp_path)
+    batches, checkpoints = [own_replies(target)] * 20, Checkpoints(run, 20, "", SimpleNamespace(curves={}))
+    before = module_for(target).heads[SOLE_HEAD].state_dict()
+    norms = [name for name in before if "norm" in name]
+    for steps in (20, 40):
+        module = module_for(target, lr=1e-4)
+        if run.checkpoint.exists():
+            checkpoints.restore(module, run.checkpoint)
+            torch.testing.assert_close(module.heads[SOLE_HEAD].state_dict(), before, atol=0, rtol=0)
+        train(module, batches, steps)
+        checkpoints.save(module)
+        after = module.heads[SOLE_HEAD].state_dict()
+        assert module.step == steps and min((after[name] != before[name]).float().mean() for name in norms) > 0.9
+        moments = filter(torch.is_tensor, tree_leaves(module.optimizer.moments))
+        assert {x.dtype for x in [*moments, *module.parameters()]} == {torch.float32}
+        before = after
 
 
 @pytest.mark.parametrize("fault", ["empty mask", "infinity"])
