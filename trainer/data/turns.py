@@ -1,19 +1,27 @@
 """Turns chats into tokens with the target's own template, so that no header pattern is kept by hand."""
 
+import json
+import re
 from collections.abc import Iterator
 from datetime import datetime
-from functools import partial
 
 from decode.questions import Question
 from decode.source import ModelSource
 from heads.errors import require
 from trainer.data.chats import Chat
 
+CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
+
 
 def pin_clock(source: ModelSource, moment: datetime) -> None:
-    """Some templates write today's date, so after midnight the same chats would be other data."""
-    tokenizer = source.tokenizer
-    tokenizer.apply_chat_template = partial(tokenizer.apply_chat_template, strftime_now=moment.strftime)
+    """Some templates write today's date, so after midnight the same chats would be other data.
+
+    transformers hands a template no function of ours, so each call is replaced by its result.
+    """
+    if source.tokenizer.chat_template:
+        source.tokenizer.chat_template = CLOCK_CALL.sub(
+            lambda call: json.dumps(moment.strftime(call[2]), ensure_ascii=False), source.tokenizer.get_chat_template()
+        )
 
 
 def opening(chat: Chat) -> Question | None:
