@@ -54,7 +54,7 @@ def assert_same(found, expected):
 def fit(recipe_file, tmp_path_factory):
     """The arguments for a run of ten steps, whose loss depends on the random state as dropout's would."""
     data, stock = write(tmp_path_factory.mktemp("data") / "chats.jsonl", ROWS), HeadModule.losses
-    flags = ["--data.path", data, "--train.accumulate=2", "--validation.timed_prompts=1", "--resume"]
+    flags = ["--data.path", data, "--data.chats=26", "--train.accumulate=2", "--validation.timed_prompts=1", "--resume"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(HeadModule, "losses", lambda *args: stock(*args) * (1 + torch.rand(())))
         yield lambda run, *more: ["fit", "--recipe", recipe_file, "--output", str(run), *flags, *more]
