@@ -66,7 +66,7 @@ def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:
     try:
         run = wandb.init(
             id=id_file.read_text().strip(),
-            resume="allow" if mode == "online" else None,
+            resume="allow",  # offline too, where `wandb sync` reads it from the record
             allow_val_change=True,
             project=lineup.shared.wandb.project,
             name=lineup.shared.wandb.name or folder.resolve().name,
