@@ -83,9 +83,12 @@ class Writer:
         return paths
 
     def _jobs(self, shard: Shard, params: SamplingParams) -> list[Job]:
-        """None if it is written already."""
-        decided_by = [self.weights_hash, self.max_length, asdict(params), shard.prompts]
-        key, stored = hashlib.sha256(json.dumps(decided_by).encode()).hexdigest(), stored_key(shard.path)
+        """No jobs if it is written already."""
+        # Only what was set, so that a new field of SamplingParams does not outdate every stored shard.
+        defaults = asdict(SamplingParams())
+        settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
+        decided_by = [self.weights_hash, self.max_length, settings, shard.prompts]
+        key, stored = hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest(), stored_key(shard.path)
         require(
             stored in (None, key) or not self.trained_on,
             f"The target or the data has changed since {shard.path} was written and trained on. "
