@@ -3,24 +3,17 @@
 import glob
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from decode.chats import Chat, to_chat
 from decode.console import log
-from decode.source import Message, ModelSource
+from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
 from trainer.recipe import DataConfig
 
-Chat = list[Message]
-
 BUILDERS = {".jsonl": "json", ".json": "json", ".parquet": "parquet"}
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-}
 CATEGORY_COLUMNS = ("category", "source")
 SHAPES = 'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, ShareGPT\'s, or {"prompt": "Hi"}.'
 
@@ -62,33 +55,6 @@ class ChatFile(Sequence[Chat]):
         row = self.rows[self.order[index]]
         name = next((row[column] for column in CATEGORY_COLUMNS if row.get(column) is not None), "")
         return re.sub(r"[^\w-]+", "_", str(name))[:64] or None
-
-
-def to_chat(row: Mapping[str, Any]) -> Chat:
-    """Absent fields may be None, because a table gives every row every column."""
-    turns = row.get("messages") or row.get("conversations")
-    if not turns and row.get("prompt"):
-        turns = _as_turns(row["prompt"], "user") + _as_turns(row.get("completion") or row.get("response"), "assistant")
-    if not isinstance(turns, list) or not turns:
-        raise InputError(f"no chat or prompt is in its fields ({', '.join(row)})")
-    return [_to_message(turn) for turn in turns]
-
-
-def _as_turns(field: Any, role: str) -> list[Any]:
-    return field if isinstance(field, list) else [{"role": role, "content": field}] if field else []
-
-
-def _to_message(turn: Any) -> Message:
-    require(isinstance(turn, dict), "a turn is not an object")
-    fields = {key: value for key, value in turn.items() if value is not None}
-    role, content = (fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None)))
-    require(str(role).lower() in ROLES, f"the role {role!r} is not one of {', '.join(ROLES)}")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        require(all(isinstance(text, str) for text in texts), "a turn has a part that is not text")
-        content = "".join(map(str, texts))
-    require(isinstance(content, str) or "tool_calls" in fields, "a turn has no text")
-    return {**fields, "role": ROLES[role.lower()], "content": content or ""}
 
 
 def _load(path: str, subset: str | None, split: str) -> Any:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from decode.chats import Chat
 from decode.console import log, progress
 from decode.questions import Question
 from decode.request import SamplingParams
 from heads.errors import require
 from trainer import host_memory
 from trainer.data import turns
-from trainer.data.chats import Chat
 from trainer.data.server import ReplyServer
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
 from trainer.data.writer import Author, Shard, Writer, own_runtime

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
+from decode.chats import Chat
 from decode.questions import Question
 from decode.source import ModelSource
 from heads.errors import require
-from trainer.data.chats import Chat
 
 CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
