@@ -1,85 +1,113 @@
-"""Drafts what followed the last time that the text ended as it does now."""
+"""Drafts what followed the text's last few tokens where they occurred before: prompt lookup."""
 
-import math
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass
 
-import torch
-
-from decode.batch import Batch, padded
 from decode.drafters.base import DecodingConfig, Drafter
+from decode.drafters.host import Draft, HostDrafter
+from decode.drafters.matches import LONGEST_MATCH, Match, continuation, vote
 from decode.request import Request
-from decode.tree import PADDING, Tree, TreeShape
 from heads import TargetSpec
 from heads.errors import require_positive
 
-# A match of m tokens goes on for one more with a chance of about m / (m + DOUBT).
-DOUBT = 2.5
+Place = tuple[list[int], int]  # a text, and the position after an occurrence in it
+
+MOST_PLACES = 8  # of one n-gram: with these weights, further ones would decide nothing
+PREFERENCE = 0.4  # the weight of a place against that of the one before it
+PUBLIC_NGRAMS = 2**18  # a public pool holds the latest one to two times as many occurrences
+
+
+class Pool:
+    """For each n-gram, the places where it occurred, the preferred one first."""
+
+    def __init__(self, kept: int, oldest: bool, capacity: int | None = None) -> None:
+        self.kept, self.oldest, self.capacity, self.added = kept, oldest, capacity, 0
+        # It forgets a generation at a time. Evicting n-grams singly would let the common ones pin old texts.
+        self.generations: deque[dict[tuple[int, ...], tuple[Place, ...]]] = deque([{}], maxlen=2)
+
+    def add(self, ngram: tuple[int, ...], place: Place) -> None:
+        if self.added == self.capacity:
+            self.generations.append({})
+            self.added = 0
+        latest = self.generations[-1]
+        latest[ngram] = self._join(latest.get(ngram, ()), (place,))
+        self.added += 1
+
+    def find(self, ngram: tuple[int, ...]) -> tuple[Place, ...]:
+        places: tuple[Place, ...] = ()
+        for generation in self.generations:
+            places = self._join(places, generation.get(ngram, ()))
+        return places
+
+    def _join(self, older: tuple[Place, ...], newer: tuple[Place, ...]) -> tuple[Place, ...]:
+        return (older + newer if self.oldest else newer + older)[: self.kept]
 
 
 @dataclass
-class Index:
-    """For each n-gram of a request's tokens, the position after its latest occurrence."""
-
-    request: Request
-    followers: dict[tuple[int, ...], int] = field(default_factory=dict)
-    indexed: int = 1
+class Reader:
+    pool: Pool
+    position: int = 1  # the n-grams that end before it are in the pool
 
 
-class NGramDrafter(Drafter):
-    """Works on the host, which already has the tokens, at a bounded cost for each."""
+class NGramDrafter(HostDrafter[Reader]):
+    def __init__(
+        self, depth: int, max_ngram: int, *, keep_all: bool = True, oldest: bool = False, public: bool = False
+    ) -> None:
+        super().__init__(depth, depth)
+        self.max_ngram, self.kept, self.oldest = max_ngram, MOST_PLACES if keep_all else 1, oldest
+        self.public_pool = Pool(self.kept, oldest, PUBLIC_NGRAMS) if public else None
 
-    needs_tokens = True
+    def start(self, request: Request) -> Reader:
+        return Reader(self.public_pool or Pool(self.kept, self.oldest))
 
-    def __init__(self, depth: int, max_ngram: int) -> None:
-        self.depth, self.max_ngram = depth, max_ngram
-        self.size = self.scratch = depth + 1
-        self.indexes: dict[int, Index] = {}
+    def draft(self, request: Request, state: Reader) -> Draft:
+        tokens, depth = request.tokens, self.shape.depth
+        self._read(tokens, state)
+        found = (state.pool.find(tuple(tokens[-size:])) for size in range(min(self.max_ngram, len(tokens)), 0, -1))
+        matches = [
+            Match(continuation(text, end, depth, loops=text is tokens), _agreement(text, end, tokens), PREFERENCE**rank)
+            for rank, (text, end) in enumerate(next(filter(None, found), ()))
+        ]
+        return vote(matches, depth)
 
-    def stage(self, batch: Batch) -> None:
-        chains, scores = zip(*map(self._draft, batch.requests), strict=True)
-        device = batch.roots.device
-        self.staged = Tree.chain(padded(chains, self.size, 0, device), torch.tensor(scores, device=device))
+    def release(self, request: Request) -> None:
+        if self.public_pool and request in self.states:  # the end of the reply, which no step has read
+            self._read(request.tokens, self.states[request])
+        super().release(request)
 
-    def propose(self, batch: Batch) -> Tree:
-        return self.staged
-
-    def _draft(self, request: Request) -> tuple[list[int], list[float]]:
-        tokens, (source, matched) = request.tokens, self._longest_match(request)
-        chain, scores = [tokens[-1]], [0.0]
-        if not matched:
-            return chain, scores + [PADDING] * self.depth
-        for step in range(self.depth):
-            # A copy that reaches the end of the text goes on into itself, as a loop does.
-            chain.append(tokens[source + step % (len(tokens) - source)])
-            scores.append(scores[-1] - math.log1p(DOUBT / (matched + step)))
-        return chain, scores
-
-    def _longest_match(self, request: Request) -> tuple[int, int]:
-        """Where the continuation begins, and how many tokens before it match the end of the text."""
-        index, tokens = self.indexes.get(request.row), request.tokens
-        if index is None or index.request is not request:
-            index = self.indexes[request.row] = Index(request)
-        for end in range(index.indexed, len(tokens)):
+    def _read(self, tokens: list[int], reader: Reader) -> None:
+        for end in range(reader.position, len(tokens)):
+            place = (tokens, end)
             for start in range(max(0, end - self.max_ngram), end):
-                index.followers[tuple(tokens[start:end])] = end
-        index.indexed = len(tokens)
-        for size in range(min(self.max_ngram, len(tokens)), 0, -1):
-            if source := index.followers.get(tuple(tokens[-size:])):
-                while size < min(source, 32) and tokens[source - size - 1] == tokens[-size - 1]:
-                    size += 1
-                return source, size
-        return 0, 0
+                reader.pool.add(tuple(tokens[start:end]), place)
+        reader.position = len(tokens)
+
+
+def _agreement(text: list[int], end: int, tokens: list[int]) -> int:
+    """How many tokens before `end` equal the last of `tokens`."""
+    most = min(end, len(tokens), LONGEST_MATCH)
+    return next((size for size in range(most) if text[end - size - 1] != tokens[-size - 1]), most)
 
 
 @dataclass(kw_only=True)
 class NGramDecodingConfig(DecodingConfig):
+    """The three flags have TensorRT-LLM's defaults."""
+
     max_draft_len: int = 10
     max_matching_ngram_size: int = 4
+    is_keep_all: bool = True  # whether an n-gram's other occurrences are kept too, and may branch the draft
+    is_use_oldest: bool = True  # whether its oldest occurrence is preferred, or its newest
+    is_public_pool: bool = True  # whether requests draft from each other's text, which shows in their timing
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "max_draft_len", "max_matching_ngram_size")
 
     def build(self, target: TargetSpec) -> Drafter:
-        chain = TreeShape(self.max_draft_len, 1, self.max_draft_len)
-        return NGramDrafter(chain.depth, self.max_matching_ngram_size)
+        return NGramDrafter(
+            self.max_draft_len,
+            self.max_matching_ngram_size,
+            keep_all=self.is_keep_all,
+            oldest=self.is_use_oldest,
+            public=self.is_public_pool,
+        )

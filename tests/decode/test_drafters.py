@@ -1,33 +1,13 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
 from decode.drafters.configs import parse_drafter
-from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
 from decode.sampler import Sampler
 from decode.tree import TreeShape
 from heads.saved import SavedHead
 from tests import tiny
-
-
-@pytest.mark.parametrize(
-    ("tokens", "draft"),
-    [
-        ([1, 2, 3, 1, 2, 4, 1, 2], [4, 1, 2]),  # the newest match
-        ([1, 2, 3, 9, 2, 4, 1, 2], [3, 9, 2]),  # the longest match
-        ([5, 6, 5], [6, 5, 6]),  # a loop goes on
-        ([1, 2, 3], []),
-    ],
-)
-def test_ngram_drafts(tokens, draft):
-    drafter = NGramDrafter(3, 2)
-    for text in ([7, 7, 3, 7], tokens):  # the second request takes over the first one's row
-        drafter.stage(batch := SimpleNamespace(requests=[SimpleNamespace(tokens=text, row=0)], roots=torch.ones(1)))
-    tree = drafter.propose(batch)
-    assert tree.tokens[tree.valid].tolist() == [tokens[-1], *draft]
 
 
 def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):

@@ -1,0 +1,65 @@
+"""The base of drafters that work on the host, which already has the tokens."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+import torch
+
+from decode.batch import Batch
+from decode.drafters.base import Drafter
+from decode.request import Request
+from decode.transfer import to_device
+from decode.tree import PADDING, Tree, TreeShape
+
+Branch = tuple[int, ...]  # the tokens from below the root down to a node
+# The log chance that each branch is accepted. A branch comes after its parent, and never outscores it.
+Draft = dict[Branch, float]
+State = TypeVar("State")
+
+
+class HostDrafter(Drafter, ABC, Generic[State]):
+    needs_tokens = True
+
+    def __init__(self, depth: int, tokens: int) -> None:
+        self.shape = TreeShape(depth, 1, tokens)
+        self.size = self.scratch = tokens + 1
+        # Not by row: a request that is pre-empted keeps its tokens, and so its state.
+        self.states: dict[Request, State] = {}
+
+    @abstractmethod
+    def start(self, request: Request) -> State:
+        """What to keep for a request until it ends."""
+
+    @abstractmethod
+    def draft(self, request: Request, state: State) -> Draft:
+        """The request may have gained any number of tokens since the last call, for drafting can pause."""
+
+    def state(self, request: Request) -> State:
+        if request not in self.states:
+            self.states[request] = self.start(request)
+        return self.states[request]
+
+    def stage(self, batch: Batch) -> None:
+        rows = [
+            _nodes(request, self.draft(request, self.state(request)), batch.draft_size) for request in batch.requests
+        ]
+        # No wider than it must be: the target pays for padding as for any node.
+        width, device = max(map(len, rows)), batch.roots.device
+        rows = [row + [(0, 0, 1, PADDING)] * (width - len(row)) for row in rows]
+        tokens, parents, depths = to_device([[[node[n] for node in row] for row in rows] for n in range(3)], device)
+        scores = to_device([[node[3] for node in row] for row in rows], device, torch.float32)
+        self.staged = Tree(tokens, parents, depths, scores, max(node[2] for row in rows for node in row))
+
+    def propose(self, batch: Batch) -> Tree:
+        return self.staged
+
+    def release(self, request: Request) -> None:
+        self.states.pop(request, None)
+
+
+def _nodes(request: Request, draft: Draft, size: int) -> list[tuple[int, int, int, float]]:
+    """The token, parent, depth and score of the root and of the likeliest branches that the reply has room for."""
+    room = request.max_length - len(request.tokens)
+    kept = sorted((branch for branch in draft if len(branch) < room), key=lambda branch: -draft[branch])[: size - 1]
+    places = {branch: place for place, branch in enumerate([(), *kept])}
+    return [(request.tokens[-1], 0, 0, 0.0), *((b[-1], places[b[:-1]], len(b), draft[b]) for b in kept)]
