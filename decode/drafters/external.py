@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from decode.batch import Batch
@@ -78,8 +77,8 @@ class ExternalDrafter(HostDrafter[Record]):
         proposals.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
         for row, request in zip(proposals, batch.requests, strict=True):
             if request in sampled:
-                logits = torch.as_tensor(request.params.draft_logits)[len(request.reply) :][: tree.size - 1]
-                row[: len(logits)] = logits.to(row.device, row.dtype, non_blocking=True).softmax(dim=1)
+                logits = request.params.draft_logits[len(request.reply) :][: tree.size - 1]
+                row[: len(logits)] = logits.to(row.device, non_blocking=True).softmax(dim=1)
         return proposals
 
 

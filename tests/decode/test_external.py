@@ -1,13 +1,18 @@
 """Drafts that a request brings, and those of the user's own drafter."""
 
+from collections import Counter
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 from decode import InputError, SamplingParams
 from decode.drafters.external import UserProvidedDecodingConfig
 from decode.drafters.merged import MergedDrafter
 from decode.engine import Engine
+from decode.rules.rejection import RejectionSampling
 from tests import tiny
 from tests.decode.drafting import drafted, leaves, request, staged
 
@@ -88,10 +93,37 @@ def test_proposals_are_the_rows_of_the_open_tokens_and_else_certainties(external
     assert staged(external(), chosen, needs_proposals=True)[1].proposals is None
 
 
+def test_a_sampled_draft_that_is_resumed_keeps_the_distribution_under_rejection_sampling(tmp_path):
+    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=1, hidden_size=16, head_dim=4))
+    model, prompt, count = target.source.load_model(), [5, 9], 2000
+    two_tokens = torch.full((tiny.VOCAB_SIZE,), -torch.inf).index_fill(0, torch.tensor([2, 3]), 0)
+    target.lm_head.register_forward_hook(lambda _, __, logits: logits + two_tokens)
+    replies = torch.tensor(list(product([2, 3], repeat=4)))
+    logits = model(torch.cat([torch.tensor(prompt).expand(16, -1), replies], dim=1)).logits[:, 1:-1] + two_tokens
+    exact = logits.softmax(2).gather(2, replies[:, :, None]).prod(1)[:, 0]
+
+    draft_logits = two_tokens.repeat(4, 1)
+    draft_logits[:, 2] = torch.tensor([0.5, -1, 1.5, -1.5])
+    drafts = draft_logits.softmax(1).multinomial(count, True, generator=torch.Generator().manual_seed(0)).T.tolist()
+    each = [
+        SamplingParams(4, 1.0, seed=seed, draft_tokens=draft, draft_logits=draft_logits)
+        for seed, draft in enumerate(drafts)
+    ]
+    drafter = UserProvidedDecodingConfig(max_draft_len=4).build(target.source.spec)
+    options = {"rule": RejectionSampling(), "draft_limit": lambda _: 1, "max_batch_size": 500, "max_seq_len": 8}
+    done = tiny.decode(target, drafter, [prompt] * count, each, **options)
+    assert sum(r.acceptance.drafts == 2 for r in done) > count / 5
+    seen = Counter(tuple(r.reply) for r in done)
+    assert stats.chisquare([seen[*reply] for reply in replies.tolist()], (exact * count).tolist()).pvalue > 1e-3
+
+
 @pytest.mark.parametrize(("emitted", "low", "high"), [([7, 7, 7, 7], 0.95, 1), ([8], 0, 0.25)])
 def test_the_chances_follow_how_the_drafts_fared(emitted, low, high, external):
-    drafter, one = external(drafter=Knower([], None)), request([200])
-    drafter.user.drafts = lambda requests: dict.fromkeys(requests, [7, 7, 7])  # noqa: RUF024
+    class Sevens:
+        def prepare_draft_tokens(self, scheduled_requests, resource_manager):
+            scheduled_requests.generation_requests[0].py_draft_tokens = [7, 7, 7]
+
+    drafter, one = external(drafter=Sevens()), request([200])
     for _ in range(10):
         chances = drafted(drafter, one)
         one.tokens += emitted
