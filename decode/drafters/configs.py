@@ -110,7 +110,8 @@ def parse_drafter(name: str, depth: int | None, top_k: int | None, tokens: int |
 
     def config(part: str) -> DecodingConfig:
         if part == "ngram":
-            return NGramDecodingConfig(max_draft_len=ngram_depth if tokens is None else min(ngram_depth, tokens))
+            length = ngram_depth if tokens is None else min(ngram_depth, tokens)
+            return NGramDecodingConfig(max_draft_len=length, is_use_oldest=False, is_public_pool=False)
         if part == "mtp" and not any(Path(part).glob("**/config.json")):
             return MTPDecodingConfig(**shape)
         return HeadDecodingConfig(speculative_model=part, **shape)
