@@ -49,6 +49,8 @@ class Worker:
     def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
         """Encodes and checks, on the caller's thread. Nothing runs before `submit`."""
         text, ids = self.encode(prompt, params.add_special_tokens)
+        if params.n > 1:  # replies that leant on one sampled draft would each be right, but resemble each other
+            params = replace(params, draft_logits=None)
         each = [replace(params, n=1, seed=_reply_seed(params.seed, index)) for index in range(params.n)]
         return RequestOutput(text, ids, [self.engine.request(ids, p) for p in each], streaming, self._cancellations)
 
