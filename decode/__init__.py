@@ -1,22 +1,50 @@
 """Headstart's speculative runtime. These names are its public API."""
 
 from decode.cache import KvCacheConfig
-from decode.drafters.configs import Eagle3DecodingConfig, HeadDecodingConfig, MTPDecodingConfig
+from decode.drafters.automaton import SuffixAutomatonDecodingConfig
+from decode.drafters.draft_model import DraftTargetDecodingConfig
+from decode.drafters.external import UserProvidedDecodingConfig
+from decode.drafters.head_configs import (
+    Eagle3DecodingConfig,
+    EagleDecodingConfig,
+    HeadDecodingConfig,
+    MedusaDecodingConfig,
+    MTPDecodingConfig,
+)
+from decode.drafters.lookahead import LookaheadDecodingConfig
 from decode.drafters.ngram import NGramDecodingConfig
+from decode.drafters.recycling import TokenRecyclingDecodingConfig
+from decode.drafters.rest import RESTDecodingConfig
+from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
 from decode.llm import LLM
 from decode.outputs import CompletionOutput, RequestOutput
-from decode.request import SamplingParams
+from decode.params import SamplingParams
+from decode.rules.rejection import RejectionSampling
+from decode.rules.relaxed import RelaxedAcceptance
+from decode.rules.typical import TypicalAcceptance
 from heads.errors import InputError
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "HeadDecodingConfig",
     "InputError",
     "KvCacheConfig",
+    "LookaheadDecodingConfig",
     "MTPDecodingConfig",
+    "MedusaDecodingConfig",
     "NGramDecodingConfig",
+    "RESTDecodingConfig",
+    "RejectionSampling",
+    "RelaxedAcceptance",
     "RequestOutput",
     "SamplingParams",
+    "SelfSpeculativeDecodingConfig",
+    "SuffixAutomatonDecodingConfig",
+    "TokenRecyclingDecodingConfig",
+    "TypicalAcceptance",
+    "UserProvidedDecodingConfig",
 ]

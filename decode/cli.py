@@ -6,22 +6,21 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
 
-from decode import bench
+from decode import bench, corpus
 from decode.cache import KvCacheConfig
 from decode.console import log, out
 from decode.drafters.base import Drafter
-from decode.drafters.configs import build_drafter, parse_drafter
+from decode.drafters.names import CHOICES, build_drafter, parse_drafter
 from decode.engine import Engine
 from decode.llm import LLM
 from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.request import SamplingParams
+from decode.rules import flags as acceptance
 from decode.selfcheck import load_target
 from decode.server import command as server
 from decode.source import DTYPES, ModelSource, check_prompt, first_gpus
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
-
-DRAFTER_HELP = "a head's folder or Hub name, ngram, mtp (the target's own module), or several joined by +"
 
 
 def build_parser() -> ArgumentParser:
@@ -42,22 +41,23 @@ def build_parser() -> ArgumentParser:
     add("--top-k", type=int, help="sample from the k likeliest tokens")
     add("--top-p", type=float, help="sample from the likeliest tokens that hold this share of probability")
 
-    parser = ArgumentParser(prog="python -m decode", description="Decode faster with a draft head.")
+    parser = ArgumentParser(prog="python -m decode", description="Decode faster by drafting.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     generate = commands.add_parser("generate", parents=[shared, sampling], help="answer one prompt")
     generate.set_defaults(run=run_generate)
     add = generate.add_argument
     add("prompt", help="the user's message")
-    add("--drafter", help=DRAFTER_HELP)
+    add("--drafter", help=CHOICES)
     add("--seed", type=int, help="one seed gives one text, with any drafter (default: random)")
     add("--stop", action="append", help="end the reply at this text; may be repeated")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    acceptance.add_arguments(generate)
 
     benchmark = commands.add_parser("bench", parents=[shared, sampling], help="time drafters against plain decoding")
     benchmark.set_defaults(run=run_bench, stop=None)
     add = benchmark.add_argument
-    add("--drafter", action="append", required=True, help=f"{DRAFTER_HELP}; may be repeated")
+    add("--drafter", action="append", required=True, help=f"{CHOICES}; may be repeated")
     add("--seed", type=int, default=0, help="the seed of every sampled reply (default: %(default)s)")
     add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
     add("--limit", type=int, help="take this many questions, evenly from the categories")
@@ -67,7 +67,7 @@ def build_parser() -> ArgumentParser:
     serve = commands.add_parser("serve", parents=[shared], help="answer OpenAI's API over HTTP")
     serve.set_defaults(run=run_serve)
     add = serve.add_argument
-    add("--drafter", help=DRAFTER_HELP)
+    add("--drafter", help=CHOICES)
     add("--fixed-draft", action="store_true", help="always draft the whole tree, even where a smaller one is faster")
     add("--max-batch-size", type=int, default=32, help="replies that are decoded together (default: %(default)s)")
     add("--max-seq-len", type=int, help="the most tokens in a prompt and its reply (default: the model's)")
@@ -78,12 +78,17 @@ def build_parser() -> ArgumentParser:
         default=KvCacheConfig.free_gpu_memory_fraction,
         help="the most of the free memory that the KV cache takes (default: %(default)s)",
     )
+    acceptance.add_arguments(serve)
     server.add_arguments(serve)
+
+    datastore = commands.add_parser("datastore", help="build a datastore to draft from, out of text or chats")
+    datastore.set_defaults(run=corpus.run)
+    corpus.add_arguments(datastore)
     return parser
 
 
 def run_generate(args: Namespace) -> None:
-    params, source = _params(args), _source(args)
+    params, rule, source = _params(args), acceptance.rule(args), _source(args)
     if args.raw:
         prompt = source.tokenizer.encode(args.prompt)
     else:
@@ -94,7 +99,9 @@ def run_generate(args: Namespace) -> None:
         "The --draft flags shape a drafter's tree. Add --drafter, or drop them.",
     )
     drafter = None if args.drafter is None else _drafter(args.drafter, args, source)
-    engine = Engine(load_target(source), drafter, max_batch_size=1, max_seq_len=len(prompt) + params.max_tokens)
+    target = load_target(source)
+    room = len(prompt) + len(target.reply_start) + params.max_tokens
+    engine = Engine(target, drafter, max_batch_size=1, max_seq_len=room, rule=rule, overlap=target.device.type != "cpu")
 
     request, shown, start = engine.request(prompt, params), 0, time.perf_counter()
     for _ in engine.run([request]):
@@ -140,6 +147,7 @@ def run_serve(args: Namespace) -> None:
         LLM,
         args.model,
         speculative_config=None if args.drafter is None else parse_drafter(args.drafter, *shape),
+        acceptance=acceptance.rule(args),
         adaptive_draft=False if args.fixed_draft else None,
         kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
         dtype=args.dtype,

@@ -14,7 +14,7 @@ from rich.progress import track
 from decode.cache import KvCacheConfig
 from decode.console import log
 from decode.drafters.base import DecodingConfig
-from decode.drafters.configs import build_drafter
+from decode.drafters.names import build_drafter
 from decode.engine import DraftTooLong, Engine
 from decode.outputs import RequestOutput
 from decode.request import Request, SamplingParams

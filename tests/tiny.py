@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from decode.drafters.base import Drafter
-from decode.drafters.configs import build_drafter, parse_drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
+from decode.drafters.names import build_drafter, parse_drafter
 from decode.engine import Engine
 from decode.request import Acceptance
 from decode.selfcheck import load_target
@@ -104,7 +104,7 @@ def drafter(name, target):
     def one(part):
         if part == "head":
             return HeadDrafter(head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
-        return build_drafter(parse_drafter(part, 4, None, None), target.source.spec)
+        return build_drafter(parse_drafter(part, None if part == "lookahead" else 4), target.source.spec)
 
     return MergedDrafter(list(map(one, name.split("+")))) if "+" in name else one(name)
 

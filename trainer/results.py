@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 
 from decode import bench
-from decode.drafters.configs import HeadDecodingConfig
+from decode.drafters.head_configs import HeadDecodingConfig
 from decode.questions import Question
 from decode.target import Target
 from heads.files import replacing

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from decode.drafters.configs import check_same_target
+from decode.drafters.head_configs import check_same_target
 from heads import Head, TargetSpec, build_head
 from heads.errors import require
 from heads.saved import SavedHead

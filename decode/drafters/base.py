@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
@@ -90,3 +91,24 @@ class DecodingConfig(ABC):
             return 0
         schedule = self.draft_len_schedule or {batch_size: MAX_NODES}
         return next((schedule[size] for size in sorted(schedule) if batch_size <= size), 0)
+
+
+@dataclass(kw_only=True)
+class ModelDecodingConfig(DecodingConfig):
+    """For a drafter that has weights of its own."""
+
+    speculative_model: str | Path | None = None  # a folder or a Hub name
+    speculative_model_dir: str | Path | None = None  # its older name
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.speculative_model = self.speculative_model or self.speculative_model_dir
+        require(
+            self.speculative_model_dir in (None, self.speculative_model),
+            "speculative_model_dir is the older name of speculative_model, and they differ. Drop it.",
+        )
+
+    @property
+    def model_name(self) -> str:
+        require(self.speculative_model, f"{type(self).__name__} needs speculative_model. Name a folder or a Hub model.")
+        return str(self.speculative_model)

@@ -53,7 +53,7 @@ class StaticGrowth:
         parents = {path[:-1] for path in paths}
         require(
             paths and all(path and min(path) >= 0 for path in paths) and parents <= paths | {()},
-            "The head's static tree is damaged: it needs ranks from 0, and every path's parent. Copy the head again.",
+            "A static tree needs ranks from 0, and every path's parent. Mend the choices, or copy the head again.",
         )
         depth, top_k = max(map(len, paths)), 1 + max(map(max, paths))
         self.shape = TreeShape(depth, top_k, max(len(paths), top_k))

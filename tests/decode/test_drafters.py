@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
-from decode.drafters.configs import parse_drafter
+from decode.drafters.names import parse_drafter
 from decode.engine import Engine
 from decode.sampler import Sampler
 from decode.tree import TreeShape

@@ -62,7 +62,9 @@ def assert_no_page_leaks(engine):
 
 
 def drafter_of(name, target, known):
-    return tiny.Oracle(known, 3, decoys=True) if name == "oracle" else tiny.drafter(name, target)
+    if name == "oracle":
+        return tiny.Oracle(known, 3, decoys=True)
+    return tiny.drafter(target.source.name if name == "model" else name, target)
 
 
 ARRIVAL = st.tuples(
@@ -78,8 +80,8 @@ ARRIVAL = st.tuples(
 @settings(max_examples=80)
 @given(
     arrivals=st.lists(ARRIVAL, min_size=2, max_size=7),
-    name=st.sampled_from(["oracle", "head", "head+ngram"]),
-    tokens=st.sampled_from([56, 80]),
+    name=st.sampled_from(["oracle", "head", "head+ngram", "suffix+recycle", "lookahead+self", "model"]),
+    tokens=st.sampled_from([60, 80]),
     options=st.fixed_dictionaries(
         {"overlap": st.booleans(), "adaptive": st.booleans(), "max_num_tokens": st.sampled_from([5, 64])}
     ),

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.checkpoint import hash_weights
-from decode.drafters.configs import build_drafter
+from decode.drafters.names import build_drafter
 from decode.source import ModelSource
 from heads.saved import SavedHead
 from tests import tiny

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from decode import SamplingParams
-from decode.drafters.configs import HeadDecodingConfig
+from decode.drafters.head_configs import HeadDecodingConfig
 from decode.engine import Engine
 from decode.pace import AdaptivePace
 from tests import tiny

@@ -8,8 +8,8 @@ import yaml
 
 from decode import HeadDecodingConfig, InputError, MTPDecodingConfig
 from decode import cli as decode_cli
-from decode.drafters.configs import parse_drafter
 from decode.drafters.growth import DynamicGrowth, StaticGrowth
+from decode.drafters.names import parse_drafter
 from decode.target import Target
 from heads.saved import SavedHead
 from tests.trainer.test_data import write

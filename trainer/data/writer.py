@@ -88,7 +88,10 @@ class Writer:
         defaults = asdict(SamplingParams())
         settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
         decided_by = [self.weights_hash, self.max_length, settings, shard.prompts]
-        key, stored = hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest(), stored_key(shard.path)
+        key, stored = (
+            hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest(),
+            stored_key(shard.path),
+        )
         require(
             stored in (None, key) or not self.trained_on,
             f"The target or the data has changed since {shard.path} was written and trained on. "

@@ -1,0 +1,40 @@
+"""The command line's choice of an acceptance rule."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields
+
+from decode.rules.base import Rule
+from decode.rules.rejection import RejectionSampling
+from decode.rules.relaxed import RelaxedAcceptance
+from decode.rules.typical import TypicalAcceptance
+from heads.errors import require
+
+RULES = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed": RelaxedAcceptance}
+SETTINGS = {field.name: (name, field) for name, rule in RULES.items() for field in fields(rule)}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("acceptance").add_argument
+    add(
+        "--acceptance",
+        choices=["match", *RULES],
+        default="match",
+        help="match gives the same text with any drafter; typical and relaxed change it (default: %(default)s)",
+    )
+    for setting, (name, field) in SETTINGS.items():
+        add(_flag(setting), type=type(field.default), metavar="N", help=f"for {name} (default: {field.default})")
+
+
+def rule(args: Namespace) -> Rule | None:
+    given = {setting: getattr(args, setting) for setting in SETTINGS if getattr(args, setting) is not None}
+    for setting in given:
+        name, _ = SETTINGS[setting]
+        require(name == args.acceptance, f"{_flag(setting)} needs --acceptance {name}. Add that, or drop it.")
+    if args.acceptance == "match":
+        return None
+    require(args.drafter, f"--acceptance {args.acceptance} judges drafts. Add --drafter, or drop it.")
+    return RULES[args.acceptance](**given)
+
+
+def _flag(setting: str) -> str:
+    return f"--{setting.replace('_', '-')}"
