@@ -146,7 +146,7 @@ def _adopt_slurm_step() -> tuple[int, int]:
     """The tasks on each node, and on all. Lightning reads the job's variables, and a step may be only part of a job."""
     env = os.environ
     count = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
-    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", 1))
+    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
     require(
         count % nodes == 0 and "," not in env.get("SLURM_STEP_TASKS_PER_NODE", ""),  # even ones read "8(x2)"
         f"SLURM spread the {count} tasks unevenly over {nodes} nodes. Give srun --nodes and --ntasks-per-node.",
