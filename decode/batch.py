@@ -26,7 +26,7 @@ class Batch:
     page_size: int
     rows: Tensor  # [B]: each request's row in the drafters' tables
     context: Tensor  # [B]: how many tokens have KV, which is also the root's position
-    roots: Tensor  # [B]: the last token emitted
+    roots: Tensor  # [B]: the token after the context; in a step, the last one emitted
     budgets: Tensor  # [B]: how many tokens may still be emitted
     encoded: Tensor  # [B]: how many of the context's first tokens an encoder read
     stop_ids: Tensor  # [B, S], padded with -1
@@ -46,7 +46,10 @@ class Batch:
         """With a page table that covers `new` entries after each context."""
         contexts = contexts or [request.cached for request in requests]
         width = cache.pages_for(max(contexts) + new)
-        numbers = [(r.row, r.tokens[-1], r.max_length - len(r.tokens), r.encoded) for r in requests]
+        numbers = [
+            (r.row, r.tokens[context], r.max_length - len(r.tokens), r.encoded)
+            for r, context in zip(requests, contexts, strict=True)
+        ]
         context, rows, roots, budgets, encoded = to_device([contexts, *zip(*numbers, strict=True)], device)
         stops = [list(request.stop_ids) for request in requests]
         return cls(

@@ -69,7 +69,7 @@ class Runner:
     @torch.inference_mode()
     def prefill(self, requests: Sequence[Request], width: int) -> Verdict:
         """Caches up to `width` more tokens of each context, and judges what follows the last of them."""
-        batch = Batch.of(requests, self.cache, width, self.device)
+        batch = Batch.of(requests, self.cache, width + 1, self.device)
         window, lengths = self._window(requests, [(r.cached, r.context_length) for r in requests], width)
         features = self._score(batch, window[:, :-1].clamp(min=0), batch.causal_layout(width))
 
@@ -86,7 +86,7 @@ class Runner:
     def catch_up(self, requests: Sequence[Request], width: int) -> None:
         """Shows the drafter up to `width` of the tokens that it has not observed."""
         assert self.backlog
-        batch = Batch.of(requests, self.cache, width, self.device, [request.observed for request in requests])
+        batch = Batch.of(requests, self.cache, width + 1, self.device, [request.observed for request in requests])
         window, lengths = self._window(requests, [(r.observed, r.cached) for r in requests], width)
         self.drafter.observe(batch, Committed(self.backlog.load(batch, width), window[:, 1:].clamp(min=0), lengths))
 

@@ -20,7 +20,8 @@ class MergedDrafter(Drafter):
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         self.drafters = drafters
         self.size = max(drafter.size for drafter in drafters)
-        self.scratch = max(drafter.scratch for drafter in drafters)
+        # A draft model caches the token after the accepted path, whichever drafter proposed that.
+        self.scratch = max(self.size + 1, *(drafter.scratch for drafter in drafters))
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
         self.given_tokens = max(drafter.given_tokens for drafter in drafters)
