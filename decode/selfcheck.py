@@ -4,21 +4,23 @@ Some families ignore a custom attention function, or mix tokens outside it, with
 """
 
 import logging
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from decode.cache import CachedAttention, PagedCache
+from decode.solo import Solo
 from decode.source import ModelSource
 from decode.swaps import speed_up
+from decode.t5 import T5Target
 from decode.target import Target, Unsupported
 from decode.tree import Tree
 from heads.errors import InputError, first_line
-from spec_kernels import Layout, pack_paths
+from spec_kernels import pack_paths
 
 # Real words: random tokens can drive a trained model to activations at which rounding alone is large.
 TEXT = "A small head guesses the next few words, and the large model checks them all in a single pass."
-CONTEXT, BRANCH, PAGE_SIZE = 6, 3, 16
+CONTEXT, BRANCH = 6, 3
 
 
 @torch.no_grad()
@@ -27,17 +29,17 @@ def load_target(source: ModelSource) -> Target:
         _check_kernels(device)
     # Eager attention is the reference: SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
-    ids = torch.tensor(source.tokenizer.encode(TEXT)[: CONTEXT + 1 + 2 * BRANCH], device=source.device)
-    trunk, *branches = ids.split([CONTEXT + 1, BRANCH, BRANCH])
+    text = source.tokenizer.encode(TEXT)
+    ids = torch.tensor(text[: CONTEXT + 1 + 2 * BRANCH], device=source.device)
+    prompt = text[-CONTEXT:] if source.has_encoder else []
     try:
         if getattr(model, "_is_stateful", False):
             raise Unsupported("it has a recurrent state, which cannot be rewound")
-        paths = torch.stack([torch.cat([trunk, branch]) for branch in branches])
         with source.must_fit():
-            expected = model(input_ids=paths, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
-            target = Target(source, model)
+            expected = _own_logits(model, prompt, ids)
+            target = (T5Target if source.has_encoder else Target)(source, model)
             speed_up(model)
-            _compare(_branch_logits(target, ids), expected, quantised=bool(source.quantization))
+            _compare(_branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization))
     except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code
@@ -65,20 +67,20 @@ def _check_kernels(device: torch.device) -> None:
         ) from error
 
 
-def _branch_logits(target: Target, ids: Tensor) -> Tensor:
+def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> Tensor:
+    """Of each branch as a text of its own. `prompt` is for the encoder, if there is one."""
+    trunk, *branches = ids.split([CONTEXT + 1, BRANCH, BRANCH])
+    paths = torch.stack([torch.cat([trunk, branch]) for branch in branches])
+    inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths} if prompt else {"input_ids": paths}
+    return model(**inputs, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
+
+
+def _branch_logits(target: Target, prompt: list[int], ids: Tensor) -> Tensor:
     """Caches the context, then scores two branches under one root in a single pass."""
-    cache = PagedCache([(target.kv_shape, target.kv_devices)], 1, PAGE_SIZE, target.dtype)
-    page_table = ids.new_tensor([cache.pool.take(1)])
-
-    def run(tokens: Tensor, context: int, depths: Tensor, ancestors: Tensor | None) -> Tensor:
-        layout = Layout(page_table, PAGE_SIZE, ids.new_tensor([context]), context + depths, ancestors)
-        features = target.forward(tokens, layout.positions, CachedAttention(cache.stores[0], layout))
-        return features[target.num_layers]
-
-    run(ids[None, :CONTEXT], 0, ids.new_tensor([range(CONTEXT)]), None)
+    solo = Solo(target, prompt + ids[:CONTEXT].tolist(), encoded=len(prompt), room=1 + 2 * BRANCH)
     parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
     tree = Tree(ids[None, CONTEXT:], parents, depths, torch.zeros_like(depths).float(), BRANCH)
-    return target.logits(run(tree.tokens, CONTEXT, depths, tree.ancestors))[0, 1:]
+    return solo.score(tree)[0, 1:]
 
 
 def _compare(found: Tensor, expected: Tensor, quantised: bool) -> None:

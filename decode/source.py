@@ -13,7 +13,14 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from jinja2 import TemplateError
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
 from transformers.quantizers import AutoHfQuantizer
 
 from decode.adapter import CONFIG as ADAPTER_CONFIG
@@ -28,6 +35,20 @@ Message = dict[str, Any]
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 # Rope types whose angles depend on the position alone. The others change with the length of the pass.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+# For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
+DEFAULT_POSITIONS = 2048
+
+
+class EncoderDecoderSpec(TargetSpec):
+    """The sizes are the decoder's."""
+
+
+def check_takes_heads(target: TargetSpec) -> None:
+    require(
+        not isinstance(target, EncoderDecoderSpec),
+        f"{target.name} is an encoder-decoder, and heads are for decoder-only models. "
+        "Draft for it with a smaller model of its family, or with n-grams.",
+    )
 
 
 def default_device() -> torch.device:
@@ -110,16 +131,20 @@ class ModelSource:
             self.tokenizer: Any = _given_tokenizer(tokenizer) or AutoTokenizer.from_pretrained(
                 words, trust_remote_code=False
             )
+        self.has_encoder: bool = config.is_encoder_decoder
+        like_t5 = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")
         require(
-            type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder,
-            f"{self.name} is a {config.model_type} model, not a causal language model. Choose a decoder-only one.",
+            like_t5 if self.has_encoder else type(config) in MODEL_FOR_CAUSAL_LM_MAPPING,
+            f"{self.name} is a {config.model_type} model, not a causal language model or a T5. Choose one of those.",
         )
+        self._auto_class: Any = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
         self.config: Any = config.get_text_config()
+        self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
         self.quantization = self._read_quantization()
         self._device_map: torch.device | dict[str, torch.device] = self.device
         if len(self.devices) > 1:
-            self._device_map = device_map(self._skeleton(), self.config.num_hidden_layers, self.devices)
+            self._device_map = device_map(self._skeleton(), self.num_layers, self.devices)
         if self._lora:
             self._lora.check(self._skeleton(), self.name)
 
@@ -127,7 +152,7 @@ class ModelSource:
         """The stock transformers model, with the adapter."""
         with self.must_fit():
             with self._explained(), self._backend_explained():
-                model: Any = AutoModelForCausalLM.from_pretrained(
+                model = self._auto_class.from_pretrained(
                     self.name, dtype=self.dtype, device_map=self._device_map, trust_remote_code=False, **options
                 )
             # transformers has already attached an adapter that lies in the model's own folder.
@@ -160,7 +185,7 @@ class ModelSource:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # beyond this it rotates the keys already cached anew
             return rope.get("original_max_position_embeddings", self.config.max_position_embeddings)
-        return getattr(self.config, "max_position_embeddings", None) or 2048
+        return getattr(self.config, "max_position_embeddings", None) or DEFAULT_POSITIONS
 
     @cached_property
     def spec(self) -> TargetSpec:
@@ -173,11 +198,11 @@ class ModelSource:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
         has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
         vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
-        return TargetSpec(
+        return (EncoderDecoderSpec if self.has_encoder else TargetSpec)(
             name=self.name,
             tokenizer_hash=hashlib.sha256(vocabulary.encode()).hexdigest()[:16],
             vocab_size=self.config.vocab_size,
-            num_layers=self.config.num_hidden_layers,
+            num_layers=self.num_layers,
             hidden_size=hidden_size,
             intermediate_size=setting("intermediate_size", 4 * hidden_size),
             num_heads=heads,
@@ -210,7 +235,7 @@ class ModelSource:
     def _skeleton(self) -> Any:
         """The model's modules and shapes, without weights."""
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(deepcopy(self._whole_config), trust_remote_code=False)
+            return self._auto_class.from_config(deepcopy(self._whole_config), trust_remote_code=False)
 
     def _read_quantization(self) -> dict[str, Any] | None:
         configs = (self._whole_config, self.config)

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from spec_kernels.linear import pack_linear
 
 # Sibling projections that read the same input.
-MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q", "k", "v"), ("wi_0", "wi_1"))
 
 
 class SharedProduct:

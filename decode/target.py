@@ -1,7 +1,7 @@
 """An unmodified transformers model whose attention is handed in with each forward pass."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
@@ -51,12 +51,16 @@ class _Probe:
         self.devices: list[torch.device] = []
         self.windows: set[int | None] = set()
         self.mask_windows: set[int] = set()
+        self.extra_outputs: int | None = None  # in the tuple that some families' layers return
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
         self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
         self.devices.append(k.device)
         self.windows.add(window)
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+    def note_output(self, layer: nn.Module, args: tuple, output: Any) -> None:
+        self.extra_outputs = len(output) - 1 if isinstance(output, tuple) else None
 
 
 class _FarEnough(Exception):
@@ -74,7 +78,7 @@ class Target:
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self.source, self.model = source, model
-        self.num_layers: int = source.config.num_hidden_layers
+        self.num_layers = source.num_layers
         self.embed: nn.Module = model.get_input_embeddings()
         self.lm_head: nn.Linear = model.get_output_embeddings()  # or a quantised stand-in: see `output_matrix`
         self.vocab_size: int = source.config.vocab_size
@@ -87,10 +91,12 @@ class Target:
         if len(source.devices) > 1:
             drop_inner_hooks(self._layers)
 
-        model.set_attn_implementation(ATTENTION)
+        self._take_over_attention()
         self.max_positions = source.max_positions
         probe, zero = _Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
-        self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
+        with self._layers[0].register_forward_hook(probe.note_output):
+            self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
+        self._extra_outputs = probe.extra_outputs
         if len(probe.shapes) < self.num_layers:
             raise Unsupported(f"only {len(probe.shapes)} of its {self.num_layers} layers use our attention")
         if len(set(probe.shapes)) > 1:
@@ -127,13 +133,8 @@ class Target:
             for tap in wanted - {self.num_layers}:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
-            # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
-            positions = positions.clamp(max=self.max_positions - 1)
-            # Given no mask, transformers looks for packed documents in the positions: a host sync.
-            mask = torch.ones_like(tokens, dtype=torch.bool)
-            features[self.num_layers] = self._body(
-                input_ids=tokens, attention_mask=mask, position_ids=positions, use_cache=False
-            ).last_hidden_state
+            inputs = self._inputs(tokens, positions)
+            features[self.num_layers] = self._body(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
         # Only now, since a copy makes each of its two devices wait for the other.
         return {tap: states.to(self.device) for tap, states in features.items()}
 
@@ -146,6 +147,30 @@ class Target:
     def encode(self, batch: Batch, store: KVStore) -> None:
         """Caches what an encoder makes of the prompt of the batch's one request."""
         raise NotImplementedError("a decoder-only model has no encoder")
+
+    @contextmanager
+    def skipping(self, layers: Iterable[int]) -> Iterator[None]:
+        """Inside it, these layers hand their input on, and call no attention function.
+
+        They keep their places, since some families choose a layer's rope or window by its index.
+        """
+
+        def hand_on(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+            return hidden_states if self._extra_outputs is None else (hidden_states, *[None] * self._extra_outputs)
+
+        with ExitStack() as stack:
+            for index in layers:
+                layer = self._layers[index]
+                stack.callback(setattr, layer, "forward", layer.forward)
+                layer.forward = hand_on
+            yield
+
+    def can_skip(self, layers: Iterable[int]) -> bool:
+        """In some families, later layers look up the keys and values that an earlier one made."""
+        zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        with self.skipping(layers), suppress(KeyError):
+            return self.num_layers in self.forward(zero, zero, _Probe())
+        return False
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
         """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
@@ -177,6 +202,18 @@ class Target:
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
         product = pack_linear(weight, bias) if packed else partial(F.linear, weight=weight, bias=bias)
         return lambda states: self._rescale(product(states.to(weight.dtype)))
+
+    def _take_over_attention(self) -> None:
+        self.model.set_attn_implementation(ATTENTION)
+
+    def _inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        """What the stack of layers takes beside the tokens."""
+        return {
+            # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
+            "position_ids": positions.clamp(max=self.max_positions - 1),
+            # Given no mask, transformers looks for packed documents in the positions: a host sync.
+            "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
+        }
 
     def _rescale(self, logits: Tensor) -> Tensor:
         """What some families do after their output matrix."""
