@@ -22,6 +22,7 @@ from decode.drafters.base import Drafter
 from decode.engine import Engine
 from decode.questions import Question
 from decode.request import Acceptance, SamplingParams
+from decode.solo import Solo
 from decode.source import ModelSource, check_prompt
 from decode.target import Target
 
@@ -105,8 +106,8 @@ def first_difference(target: Target, prompt: list[int], expected: list[int], fou
     index = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
     if index is None:
         return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
-    text, last = torch.tensor(prompt + expected[:index], device=target.device), target.num_layers
-    logits = target.logits(target.read(text, [len(text)], [last])[last][-1])
+    text, encoded = [*prompt, *target.reply_start, *expected[:index]], len(prompt) if target.reply_start else 0
+    logits = target.logits(Solo(target, text, encoded).last_state)
     return {"token": index + 1, "logit_gap": (logits[expected[index]] - logits[found[index]]).item()}
 
 
@@ -163,12 +164,12 @@ def _transformers(source: ModelSource, target: Target) -> Generate:
         output = model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(params.max_tokens, target.max_positions - len(prompt)),
+            max_new_tokens=min(params.max_tokens, target.max_positions - len(prompt) - len(target.reply_start)),
             do_sample=False,
             repetition_penalty=1.0,
             eos_token_id=list(target.eos_ids) or None,
             pad_token_id=0,
         )
-        return output[0, len(prompt) :].tolist(), Acceptance()
+        return output[0, len(target.reply_start or prompt) :].tolist(), Acceptance()
 
     return generate

@@ -35,6 +35,7 @@ class Planner:
         self.room = gpu_gib * GIB if gpu_gib else psutil.virtual_memory().total / self.ranks(lineup.shared)
         self.for_all: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
         self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter)
+        sources.check_takes_heads(self.source.spec)
         self.rehearsals: dict[tuple, Rehearsal] = {}
 
     def ranks(self, recipe: Recipe) -> int:

@@ -10,7 +10,7 @@ import lightning as L
 from decode.console import log, out
 from decode.questions import Question, write_questions
 from decode.selfcheck import load_target
-from decode.source import ModelSource
+from decode.source import ModelSource, check_takes_heads
 from heads import Head
 from heads.errors import require
 from heads.files import write_json
@@ -63,6 +63,7 @@ class Fit:
         self.resume, self.checkpoint, self.charts = resume, checkpoint, Charts()
         target, data = self.recipe.target, self.recipe.data
         self.source = ModelSource(target.model, target.dtype, target.adapter, cluster.devices)
+        check_takes_heads(self.source.spec)
         self.heads: dict[str, Head] = first_heads(lineup, self.source.spec)
         if data.path is None:
             turns.user_turn_start(self.source)
