@@ -8,6 +8,8 @@ import torch
 from decode import InputError, SamplingParams
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
+from decode.drafters.self_speculative import SelfSpeculativeDrafter
+from decode.engine import Engine
 from decode.tree import TreeShape
 from tests import tiny
 from tests.decode.test_lossless import stock_generate
@@ -43,12 +45,35 @@ def test_family_decodes_as_generate_does(family, tmp_path):
     prompts, params = tiny.PROMPTS[1:3], SamplingParams(14, ignore_eos=True)
     plain = tiny.decode(target, None, prompts, params)
     head = HeadDrafter(tiny.head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
-    drafted = tiny.decode(target, MergedDrafter([head, tiny.Oracle(plain, decoys=True)]), prompts, params)
+    drafters = [head, SelfSpeculativeDrafter([0], 2, 0), tiny.Oracle(plain, decoys=True)]
+    drafted = tiny.decode(target, MergedDrafter(drafters), prompts, params)
     assert [r.tokens for r in plain] == [r.tokens for r in drafted] == stock_generate(target, prompts, 14)
 
     texts, stock = [torch.tensor(r.tokens) for r in plain], target.source.load_model(attn_implementation="eager")
     packed = target.logits(target.read(torch.cat(texts), list(map(len, texts)), [2])[2])
     torch.testing.assert_close(packed, torch.cat([stock(text[None]).logits[0] for text in texts]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "gpt2", "opt"])
+def test_a_skipped_layer_leaves_the_others_their_own_pages_and_windows(family, tmp_path):
+    """A layer that adds nothing can be skipped at no loss, so every draft is accepted."""
+    sizes = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]} if "3" in family else {}
+    target = tiny.load(tiny.save_model(tmp_path, family, num_hidden_layers=3, **SUPPORTED[family] | sizes))
+    for name, weight in target._layers[1].named_parameters():
+        if any(part in name for part in ("o_proj", "out_proj", "down_proj", "c_proj", "fc2")):
+            weight.zero_()
+    engine = Engine(target, SelfSpeculativeDrafter([1], 3, 0))
+    (request,) = engine.complete([engine.request(tiny.PROMPTS[2], SamplingParams(13, ignore_eos=True))])
+    assert request.acceptance.length == 4
+
+
+def test_a_layer_whose_keys_others_share_cannot_be_skipped(tmp_path):
+    sizes = {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1, "activation_sparsity_pattern": [0.0] * 2}
+    sizes |= {"vocab_size_per_layer_input": tiny.VOCAB_SIZE, "hidden_size_per_layer_input": 8}
+    target = tiny.load(tiny.save_model(tmp_path, "gemma3n_text", num_hidden_layers=2, **sizes), "float32")
+    Engine(target, SelfSpeculativeDrafter([1], 2, 0))
+    with pytest.raises(InputError, match=r"cannot run without layers \[0\]"):
+        Engine(target, SelfSpeculativeDrafter([0], 2, 0))
 
 
 @pytest.mark.parametrize("family", REFUSED)
