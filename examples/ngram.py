@@ -8,7 +8,8 @@ parser = ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 args = parser.parse_args()
 
-llm = LLM(args.model, speculative_config=NGramDecodingConfig(max_draft_len=7, is_public_pool=True))
+config = NGramDecodingConfig(max_draft_len=7, is_public_pool=True)
+llm = LLM(args.model, speculative_config=config, adaptive_draft=False)  # drafts in every step, whether it pays or not
 prompt = "def area(width, height):\n    return width * height\n\n\ndef perimeter("
 # With a public pool, the second request drafts from the first one's reply.
 for _ in range(2):

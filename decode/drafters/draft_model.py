@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import KVStore
-from decode.drafters.base import Committed, Drafter
+from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.chain import ChainDecodingConfig, ChainDrafter
 from decode.selfcheck import load_target
 from decode.source import EncoderDecoderSpec, ModelSource
@@ -57,11 +57,9 @@ class DraftModelDrafter(ChainDrafter):
 
 
 @dataclass(kw_only=True)
-class DraftTargetDecodingConfig(ChainDecodingConfig):
-    speculative_model: str | Path
-
+class DraftTargetDecodingConfig(ChainDecodingConfig, ModelDecodingConfig):
     def build(self, target: TargetSpec) -> Drafter:
-        draft = ModelSource(self.speculative_model)
+        draft = ModelSource(self.model_name)
         require(
             draft.has_encoder == isinstance(target, EncoderDecoderSpec),
             f"The draft model {draft.name} {'has an' if draft.has_encoder else 'has no'} encoder, "
@@ -72,4 +70,4 @@ class DraftTargetDecodingConfig(ChainDecodingConfig):
             f"The draft model {draft.name} has another vocabulary than {target.name}. "
             "Choose a smaller model with the same tokenizer.",
         )
-        return DraftModelDrafter(self.speculative_model, self.max_draft_len, self.confidence_threshold)
+        return DraftModelDrafter(self.model_name, self.max_draft_len, self.confidence_threshold)

@@ -9,6 +9,7 @@ from decode.drafters.head import HeadDrafter
 from decode.rules.base import Rule
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
+from decode.source import check_takes_heads
 from decode.tree import TreeShape
 from heads import TargetSpec
 from heads.errors import require, require_positive
@@ -30,6 +31,7 @@ class HeadDecodingConfig(ModelDecodingConfig):
         require_positive(self, "max_draft_len", "dynamic_tree_max_topK", "max_total_draft_tokens")
 
     def build(self, target: TargetSpec) -> Drafter:
+        check_takes_heads(target)
         saved = self._load(target)
         return HeadDrafter(saved.head, self._tree(saved), saved.target_weights_hash)
 

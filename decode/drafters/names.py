@@ -58,9 +58,9 @@ def parse_drafter(
     wishes = {field: value for field, value in zip(FLAGS, (depth, top_k, tokens), strict=True) if value is not None}
     configs, unused = [], set(wishes)
     for config in map(_named, parts):
-        changes = {field: value for field, value in wishes.items() if hasattr(config, field)}
+        changes: dict[str, Any] = {field: value for field, value in wishes.items() if hasattr(config, field)}
         unused -= set(changes)
-        length: Any = changes.get("max_draft_len", getattr(config, "max_draft_len", None))
+        length = changes.get("max_draft_len", getattr(config, "max_draft_len", None))
         if tokens is not None and length is not None and "max_total_draft_tokens" not in changes:  # a chain
             changes["max_draft_len"] = min(length, tokens)
             unused.discard("max_total_draft_tokens")
