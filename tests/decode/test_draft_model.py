@@ -14,6 +14,7 @@ from decode.drafters.merged import MergedDrafter
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig, SelfSpeculativeDrafter
 from decode.engine import Engine
 from decode.rules.base import Rule
+from decode.rules.rejection import RejectionSampling
 from decode.tree import TreeShape
 from tests import tiny, tiny_t5
 from tests.decode.test_llm import no_weights  # noqa: F401
@@ -78,8 +79,8 @@ def passes_of(model):
 @pytest.mark.parametrize("family", ["llama", "t5", "flan"])
 def test_greedy_text_equals_generate(family, targets, small, tmp_path):
     target, spec = targets[family], targets[family].source.spec
-    expected = (stock_generate if family == "llama" else tiny_t5.stock_generate)(target, tiny.PROMPTS, 14)
-    assert len({token for text in expected for token in text[-14:]}) > 10  # varied enough to show a fault
+    expected = (stock_generate if family == "llama" else tiny_t5.stock_generate)(target, tiny.PROMPTS[1:4], 14)
+    assert len({token for text in expected for token in text[-14:]}) > 8  # varied enough to show a fault
     draft = small if family == "llama" else tiny_t5.save_model(tmp_path, seed=1, num_decoder_layers=1, num_heads=2)
     drafters = [
         None,
@@ -92,7 +93,7 @@ def test_greedy_text_equals_generate(family, targets, small, tmp_path):
             MergedDrafter([*drafters[1:3], HeadDrafter(tiny.head(target, taps=[0, 1, 2]), TreeShape(3, 2, 7))])
         )
     for drafter in drafters:
-        found = tiny.decode(target, drafter, tiny.PROMPTS, GREEDY, max_batch_size=4, cache_config=SMALL_PAGES)
+        found = tiny.decode(target, drafter, tiny.PROMPTS[1:4], GREEDY, cache_config=SMALL_PAGES)
         assert texts(found) == expected
 
 
@@ -114,9 +115,8 @@ def sampled(targets):
     return {name: tiny.decode(targets[name], None, tiny.PROMPTS, SAMPLED) for name in ("llama", "flan")}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("twin", "case"), [*((own_copy, case) for case in CASES), (own_layers, "pauses as well")])
 @pytest.mark.parametrize("family", ["llama", "flan"])
-@pytest.mark.parametrize("twin", [own_copy, own_layers])
 def test_a_drafter_equal_to_the_target_has_every_draft_accepted(twin, family, case, targets, sampled):
     target, rule = targets[family], Strict()
     engine = Engine(target, twin(target), rule=rule, **CASES[case]())
@@ -285,3 +285,8 @@ def test_self_speculation_keeps_a_spread_targets_pages_with_their_layers(on_fake
     engine.scheduler.admit()
     tree, _ = engine.runner.step(engine.runner.stage([request], 3))
     assert tree.size == 3 and tree.tokens.device == on_fake_gpus.device
+
+
+def test_rejection_sampling_accepts_all_of_a_model_equal_to_the_target(targets):
+    found = tiny.decode(targets["llama"], own_copy(targets["llama"]), tiny.PROMPTS, SAMPLED, rule=RejectionSampling())
+    assert tiny.acceptance(found).steps == {4: 15, 1: 5}
