@@ -69,7 +69,8 @@ class ChainDrafter(Drafter):
         self.wanted: Tensor | None = None  # the last batch's longest chain; one that ended sure counts as full
 
     def stage(self, batch: Batch) -> None:
-        if self.wanted is not None and not self.stops_early:
+        # Under rejection sampling the depth stays: the last chain was drawn with noise that the next one uses again.
+        if self.wanted is not None and not self.stops_early and not batch.needs_proposals:
             self.recent.update(self.wanted)
 
     def propose(self, batch: Batch) -> Tree:
