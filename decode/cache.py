@@ -111,6 +111,10 @@ class CachedAttention:
         key_slots.index_copy_(0, self.layout.slots, keys.transpose(1, 2).flatten(0, 1))
         value_slots.index_copy_(0, self.layout.slots, values.transpose(1, 2).flatten(0, 1))
 
+    def next_pages(self) -> tuple[Tensor, Tensor]:
+        """In place of a call, for a layer on this device that writes and reads its keys and values itself."""
+        return next(self.layers)[1:3]
+
 
 class PagedCache:
     def __init__(

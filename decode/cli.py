@@ -18,7 +18,7 @@ from decode.request import SamplingParams
 from decode.rules import flags as acceptance
 from decode.selfcheck import load_target
 from decode.server import command as server
-from decode.source import DTYPES, ModelSource, check_prompt, first_gpus
+from decode.source import DTYPES, WEIGHTS, ModelSource, check_prompt, first_gpus
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
 
@@ -30,6 +30,7 @@ def build_parser() -> ArgumentParser:
     add("--adapter", help="a LoRA adapter for the target: a Hub name or a folder")
     add("--gpus", type=int, default=1, help="spread the target's layers over this many GPUs (default: %(default)s)")
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
+    add("--weights", choices=WEIGHTS, help="on a CPU, round the target's weights to this; it can change the text")
     add("--draft-depth", type=int, help="the longest draft; alone, it makes a head draft a chain")
     add("--draft-top-k", type=int, help="children of each node in a head's tree (default: as validated)")
     add("--draft-tokens", type=int, help="draft tokens verified in a step (default: as validated)")
@@ -151,6 +152,7 @@ def run_serve(args: Namespace) -> None:
         adaptive_draft=False if args.fixed_draft else None,
         kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
         dtype=args.dtype,
+        weights=args.weights,
         max_batch_size=args.max_batch_size,
         max_seq_len=args.max_seq_len,
         pipeline_parallel_size=args.gpus,
@@ -160,7 +162,7 @@ def run_serve(args: Namespace) -> None:
 
 
 def _source(args: Namespace) -> ModelSource:
-    return ModelSource(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"))
+    return ModelSource(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"), weights=args.weights)
 
 
 def _params(args: Namespace) -> SamplingParams:

@@ -40,6 +40,7 @@ class LLM:
         adaptive_draft: bool | None = None,  # whether the draft shrinks where it does not pay
         kv_cache_config: KvCacheConfig | None = None,
         dtype: str = "auto",
+        weights: str | None = None,  # on a CPU, "bfloat16" or "int8" rounds the target's weights
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
         max_num_tokens: int | None = None,  # the most prompt tokens that are read between two steps
@@ -61,7 +62,7 @@ class LLM:
             adaptive_draft = not (rule and rule.depends_on_draft) and not any(c.draft_len_schedule for c in configs)
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
-        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices, tokenizer)
+        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices, tokenizer, weights)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",

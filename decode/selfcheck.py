@@ -11,7 +11,6 @@ from torch import Tensor
 
 from decode.solo import Solo
 from decode.source import ModelSource
-from decode.swaps import speed_up
 from decode.t5 import T5Target
 from decode.target import Target, Unsupported
 from decode.tree import Tree
@@ -38,8 +37,8 @@ def load_target(source: ModelSource) -> Target:
         with source.must_fit():
             expected = _own_logits(model, prompt, ids)
             target = (T5Target if source.has_encoder else Target)(source, model)
-            speed_up(model)
-            _compare(_branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization))
+            target.speed_up()
+            _compare(_branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization or source.weights))
     except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code

@@ -29,10 +29,12 @@ from decode.checkpoint import find_file, hash_json, hash_weights, weight_files
 from decode.spread import device_map
 from heads import TargetSpec
 from heads.errors import InputError, first_line, require
+from spec_kernels import native
 
 Message = dict[str, Any]
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
+WEIGHTS = ("bfloat16", "int8")
 # Rope types whose angles depend on the position alone. The others change with the length of the pass.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
@@ -53,6 +55,10 @@ def check_takes_heads(target: TargetSpec) -> None:
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def can_round_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and native.library() is not None
 
 
 def first_gpus(count: int, option: str) -> list[torch.device]:
@@ -116,6 +122,7 @@ class ModelSource:
         adapter: str | None = None,
         devices: Sequence[torch.device] | None = None,
         tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
+        weights: str | None = None,  # one of WEIGHTS: a CPU rounds the weights to it, and computes in float32
     ) -> None:
         """`name` may itself be an adapter. The first of `devices` is home: it holds all but the others' layers."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
@@ -142,11 +149,22 @@ class ModelSource:
         self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
         self.quantization = self._read_quantization()
+        self.weights = weights
+        require(weights in (None, *WEIGHTS), f"weights is {weights!r}. Choose {' or '.join(WEIGHTS)}, or leave it out.")
+        require(
+            weights is None or (can_round_weights(self.device, self.dtype) and not self.quantization),
+            f"{weights} weights need a CPU, a C compiler, dtype float32 and a model that is not quantised. "
+            "On a GPU, choose dtype bfloat16 or a quantised checkpoint.",
+        )
         self._device_map: torch.device | dict[str, torch.device] = self.device
         if len(self.devices) > 1:
             self._device_map = device_map(self._skeleton(), self.num_layers, self.devices)
         if self._lora:
             self._lora.check(self._skeleton(), self.name)
+
+    @property
+    def storage(self) -> torch.dtype | None:
+        return getattr(torch, self.weights) if self.weights else None
 
     def load_model(self, **options: Any) -> Any:
         """The stock transformers model, with the adapter."""

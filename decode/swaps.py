@@ -1,6 +1,5 @@
 """Faster forward functions for a frozen model's modules. The self-check covers them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.pytorch_utils import Conv1D
 
-from spec_kernels.linear import pack_linear
+from spec_kernels.linear import Panels, Product, pack_linear
 
 # Sibling projections that read the same input.
 MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q", "k", "v"), ("wi_0", "wi_1"))
@@ -18,13 +17,13 @@ MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q", "k", "
 class SharedProduct:
     """The first sibling that is called computes for all; the others collect their part."""
 
-    def __init__(self, siblings: list[nn.Linear]) -> None:
+    def __init__(self, siblings: list[nn.Linear], storage: torch.dtype | None) -> None:
         self.sizes = [sibling.out_features for sibling in siblings]
         weight = torch.cat([sibling.weight for sibling in siblings])
         for sibling, part in zip(siblings, weight.split(self.sizes), strict=True):
             sibling.weight.data = part  # a view, so that the weights are held once
         bias = None if siblings[0].bias is None else torch.cat([sibling.bias for sibling in siblings])
-        self.product = pack_linear(weight, bias)
+        self.product = pack_linear(weight, bias, storage)
         self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
     def part(self, index: int, x: Tensor) -> Tensor:
@@ -35,23 +34,35 @@ class SharedProduct:
 
 
 @torch.no_grad()
-def speed_up(model: nn.Module) -> None:
-    """Call it last: the packed copies do not follow later changes of weights, dtype or device."""
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+def speed_up(model: nn.Module, storage: torch.dtype | None = None) -> None:
+    """Call it last: the packed copies do not follow later changes of weights, dtype or device.
+
+    Each module that it changes gains a `product`, which merged siblings share.
+    """
+    swaps: dict[nn.Module, tuple[Product, Product]] = {}
     module: Any
     for module in model.modules():
         for names in MERGED:
             siblings: list[Any] = [getattr(module, name, None) for name in names]
             if _can_merge(siblings):
-                shared = SharedProduct(siblings)
-                forwards.update({linear: partial(shared.part, i) for i, linear in enumerate(siblings)})
-        if is_plain(module) and module not in forwards:
-            forwards[module] = pack_linear(module.weight, module.bias)
-        elif is_plain(module, Conv1D):
-            forwards[module] = pack_linear(module.weight.T, module.bias)
-    for module, forward in forwards.items():
+                shared = SharedProduct(siblings, storage)
+                swaps.update({linear: (partial(shared.part, i), shared.product) for i, linear in enumerate(siblings)})
+        if module not in swaps and (is_plain(module) or is_plain(module, Conv1D)):
+            product = pack_linear(module.weight.T if type(module) is Conv1D else module.weight, module.bias, storage)
+            swaps[module] = product, product
+    for module, (forward, product) in swaps.items():
         setattr(module, _forward_name(module), forward)
-        module.sped_up = True
+        module.product = product
+
+
+def bytes_read(*models: nn.Module) -> int:
+    """Of weights, by a pass through all their modules. A table of embeddings is only looked up."""
+    sizes: dict[int, int] = {}
+    for module in (module for model in models for module in model.modules() if not isinstance(module, nn.Embedding)):
+        product = getattr(module, "product", None)
+        weights = [product.panels] if isinstance(product, Panels) else module.parameters(recurse=False)
+        sizes |= {id(weight): weight.nbytes for weight in weights}
+    return sum(sizes.values())
 
 
 def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
@@ -60,7 +71,7 @@ def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
     if type(module) is not kind or weight is None or is_traceable_wrapper_subclass(weight):
         return False
     stock = getattr(getattr(module, _forward_name(module)), "__func__", None) is kind.forward
-    return weight.is_floating_point() and weight.element_size() > 1 and (stock or hasattr(module, "sped_up"))
+    return weight.is_floating_point() and weight.element_size() > 1 and (stock or hasattr(module, "product"))
 
 
 def _forward_name(module: nn.Module) -> str:

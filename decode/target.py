@@ -15,7 +15,8 @@ from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
 from decode.source import ModelSource
 from decode.spread import drop_inner_hooks, find_decoder
-from decode.swaps import is_plain
+from decode.stack import Stack
+from decode.swaps import bytes_read, is_plain, speed_up
 from heads.base import KVShape, Projection
 from spec_kernels import Layout
 from spec_kernels.linear import pack_linear
@@ -49,14 +50,14 @@ class _Probe:
     def __init__(self) -> None:
         self.shapes: list[tuple[int, int, int]] = []
         self.devices: list[torch.device] = []
-        self.windows: set[int | None] = set()
+        self.windows: list[int | None] = []
         self.mask_windows: set[int] = set()
         self.extra_outputs: int | None = None  # in the tuple that some families' layers return
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
         self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
         self.devices.append(k.device)
-        self.windows.add(window)
+        self.windows.append(window)
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
     def note_output(self, layer: nn.Module, args: tuple, output: Any) -> None:
@@ -104,7 +105,20 @@ class Target:
         self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
         self.kv_devices = probe.devices  # of each layer
         # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
-        self.max_positions = min([self.max_positions, *(probe.mask_windows - probe.windows)])
+        self.max_positions = min([self.max_positions, *probe.mask_windows.difference(probe.windows)])
+        self._windows = probe.windows
+        self._stack: Stack | None = None
+        self._skipped: set[int] = set()
+
+    def speed_up(self) -> None:
+        speed_up(self.model, self.source.storage)
+        if len(self.source.devices) == 1 and Stack.fits(self._body):
+            self._stack = Stack(self._body, self._windows)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a step reads, if it uses every expert."""
+        return bytes_read(self._body, self.lm_head)
 
     @property
     def weights_hash(self) -> str:
@@ -142,6 +156,8 @@ class Target:
         self, batch: Batch, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
         """`forward` over the cache."""
+        if self._stack:
+            return self._stack(tokens, layout, store, taps, self._skipped)
         return self.forward(tokens, layout.positions, CachedAttention(store, layout), taps)
 
     def encode(self, batch: Batch, store: KVStore) -> None:
@@ -159,7 +175,9 @@ class Target:
             return hidden_states if self._extra_outputs is None else (hidden_states, *[None] * self._extra_outputs)
 
         with ExitStack() as stack:
+            stack.callback(self._skipped.clear)
             for index in layers:
+                self._skipped.add(index)
                 layer = self._layers[index]
                 stack.callback(setattr, layer, "forward", layer.forward)
                 layer.forward = hand_on
@@ -193,14 +211,18 @@ class Target:
         return weight if scale == 1 else weight * scale
 
     def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
-        """`logits` for some ascending tokens. Packed weights are faster for a few rows, but pass no gradient."""
-        if packed and len(token_ids) == self.vocab_size:
+        """`logits` for some ascending tokens. Packed weights are faster and pass no gradient.
+
+        Their `dtype` is how they may be stored.
+        """
+        if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.storage):
             return self.logits
         weight, bias = self._output_weights
         if len(token_ids) != self.vocab_size:
             weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        product = pack_linear(weight, bias) if packed else partial(F.linear, weight=weight, bias=bias)
+        if not packed:
+            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        product = pack_linear(weight, bias, dtype) if packed else partial(F.linear, weight=weight, bias=bias)
         return lambda states: self._rescale(product(states.to(weight.dtype)))
 
     def _take_over_attention(self) -> None:

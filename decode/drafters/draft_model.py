@@ -12,7 +12,7 @@ from decode.cache import KVStore
 from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.chain import ChainDecodingConfig, ChainDrafter
 from decode.selfcheck import load_target
-from decode.source import EncoderDecoderSpec, ModelSource
+from decode.source import EncoderDecoderSpec, ModelSource, can_round_weights
 from decode.target import Target
 from heads import TargetSpec
 from heads.errors import require
@@ -28,7 +28,10 @@ class DraftModelDrafter(ChainDrafter):
     def prepare(self, target: Target, max_batch_size: int) -> None:
         super().prepare(target, max_batch_size)
         dtype = str(target.dtype).removeprefix("torch.")
-        self.model = load_target(ModelSource(self.name, dtype, devices=[target.device]))
+        source = ModelSource(self.name, dtype, devices=[target.device])
+        if can_round_weights(target.device, target.dtype) and not source.quantization:  # a draft cannot change the text
+            source.weights = "int8"
+        self.model = load_target(source)
         require(
             self.model.dtype == target.dtype,
             f"The draft model {self.name} runs in {self.model.dtype}, and shares a cache with a target in "

@@ -13,6 +13,8 @@ from decode.cache import CachedAttention, KVStore
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.frontier import Frontier, ParallelFrontier, SequentialFrontier
 from decode.drafters.growth import DynamicGrowth, Growth, RankPath, StaticGrowth
+from decode.source import can_round_weights
+from decode.stack import fuse_head
 from decode.swaps import speed_up
 from decode.target import Target
 from decode.tree import Tree, TreeShape
@@ -54,12 +56,15 @@ class HeadDrafter(Drafter):
         # Not `head.to(dtype)`, which would round the rope frequencies too.
         for weight in self.head.parameters():
             weight.data = weight.data.to(target.dtype)
-        speed_up(self.head)
+        # A draft cannot change the text, so it takes the cheapest weights.
+        storage = torch.int8 if can_round_weights(target.device, target.dtype) else None
+        speed_up(self.head, storage)
+        fuse_head(self.head)
         self.growth.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.embed, self.token_ids = target.embed, self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
-        self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, packed=True)
+        self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, True, storage)
         # For each request, the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
 

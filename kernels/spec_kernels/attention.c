@@ -2,6 +2,8 @@
 //
 // The lanes of a vector are query rows that share a KV head. Keys and values are broadcast, so there
 // are no sums across lanes, and a row's result does not depend on which rows it shares a vector with.
+#include "attention.h"
+
 #include <string.h>
 
 #include "vector.h"
@@ -9,22 +11,6 @@
 enum { BLOCK = 8, TILE = 32 };  // independent sums that keep the FMA units busy; entries of a softmax step
 static const float HIDDEN = -1e30f;
 
-INLINE floats maximum(floats a, floats b) {
-    words larger = (words)(a > b);
-    return (floats)(((words)a & larger) | ((words)b & ~larger));
-}
-
-// 2 ** x for x <= 0: the integer part goes into the exponent, and the rest through Taylor's series.
-INLINE floats power_of_two(floats x) {
-    const float round = 12582912.0f;  // adding 1.5 * 2 ** 23 leaves the nearest integer in the low bits
-    words tiny = (words)(x < -100.0f);
-    x = (floats)((words)x & ~tiny);
-    floats shifted = x + round, y = (x - (shifted - round)) * 0.69314718f, sum = y * (1.0f / 7) + 1;
-    UNROLLED for (int n = 6; n > 0; n--) sum = sum * y * (1.0f / n) + 1;
-    return (floats)(((words)sum + ((words)shifted << 23)) & ~tiny);
-}
-
-// Shapes are the twin's. `ancestors` is NULL for a causal pass, and `value_width` a multiple of BLOCK.
 void attend(const float *queries, const float *keys, const float *values, const int64_t *page_table,
             const int64_t *contexts, const char *ancestors, float *out,
             long request_stride, long head_stride, long token_stride, long batch, long heads, long new,

@@ -23,7 +23,7 @@ def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
     @cache
     def kernel(language: str) -> Callable[..., Any] | None:
         module = f"{twin.__module__}_{language}"
-        return getattr(import_module(module), twin.__name__) if find_spec(module) else None
+        return getattr(import_module(module), twin.__name__, None) if find_spec(module) else None
 
     @wraps(twin)
     def operation(*args: Args.args, **kwargs: Args.kwargs) -> Result:

@@ -4,63 +4,81 @@
 // hundreds of rows. Here the weights lie in panels of 2 * LANES outputs, in reading order, and the
 // next panel is fetched while the rows work on this one. Each output is summed in the same order
 // whatever the number of rows, so a tree gives the very bits that a single token does.
+#include "linear.h"
+
 #include <string.h>
 
 #include "vector.h"
 
 enum {
-    TILE_ROWS = 6,   // 12 sums, 2 weights, an input and a mask fill AVX2's 16 registers
+    // 12 sums, 2 weights, an input and a mask fill AVX2's 16 registers. AVX-512 runs out of row pointers first.
+    TILE_ROWS = LANES == 16 ? 8 : 6,
     BAND_ROWS = 72,  // the inputs of a band stay in the L2 cache while the panels pass
+    LINE = 64,
+    AHEAD = 8192,  // bytes: how far a lone tile fetches ahead of itself
 };
 
-// `rows` and `narrow` are constants after inlining, which keeps the sums in registers.
-// A narrow panel holds two bf16 weights in each word, and a wide one a single fp32.
-INLINE void tile(
-    int rows, int narrow, const float *x, const words *panel, float *out,
-    long inputs, long outputs, long columns, const char *ahead, long ahead_step) {
+INLINE long input_bytes(int storage) { return 2 * LANES * 4 >> storage; }
+
+// The weights of input k for one half of a panel's outputs. A word holds a bf16 weight of each half.
+INLINE floats unpack(int storage, const char *panel, long k, int half) {
+    if (storage == INT8) return widen(panel + (2 * k + half) * LANES);
+    if (storage == FLOAT32) return ((const floats *)panel)[2 * k + half];
+    words both = ((const words *)panel)[k];
+    return half ? (floats)(both & 0xFFFF0000u) : (floats)(both << 16);
+}
+
+// `rows` and `storage` are constants after inlining, which keeps the sums in registers.
+INLINE void tile(int rows, int storage, const float *x, const char *panel, long inputs,
+                 const char *ahead, long ahead_step, floats (*out)[2]) {
     floats low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
-    int lines = narrow ? LANES / 8 : LANES / 4;
-    // Two inputs a turn, which is a cache line of a narrow AVX2 panel. So `inputs` must be even.
+    // Two inputs a turn, which is a cache line of a bf16 AVX2 panel. So `inputs` must be even.
     for (long pair = 0; pair < inputs; pair += 2, ahead += 2 * ahead_step) {
-        UNROLLED for (int line = 0; line < lines; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
+        UNROLLED for (int at = 0; at < 2 * input_bytes(storage); at += LINE) __builtin_prefetch(ahead + at, 0, 2);
         UNROLLED for (long k = pair; k < pair + 2; k++) {
-            floats a = narrow ? (floats)(panel[k] << 16) : (floats)panel[2 * k];
-            floats b = narrow ? (floats)(panel[k] & 0xFFFF0000u) : (floats)panel[2 * k + 1];
+            floats a = unpack(storage, panel, k, 0), b = unpack(storage, panel, k, 1);
             UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
                 if (r < rows) low[r] += a * x[r * inputs + k], high[r] += b * x[r * inputs + k];
             }
         }
     }
     UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
-        floats sums[2] = {low[r], high[r]};
-        if (r >= rows) continue;
-        if (columns == 2 * LANES) memcpy(out + r * outputs, sums, sizeof sums);
-        else memcpy(out + r * outputs, sums, columns * sizeof(float));
+        if (r < rows) out[r][0] = low[r], out[r][1] = high[r];
     }
 }
 
-#define TILE(n, narrow) tile(n, narrow, x + row * inputs, (const words *)panel, \
-    out + row * outputs + first, inputs, outputs, columns, ahead, ahead_step)
-#define CASE(n) case n: narrow ? TILE(n, 1) : TILE(n, 0); break
+INLINE void finish(const struct matrix *weight, long first, floats *sums, float *out, long add) {
+    long columns = MIN(weight->outputs - first, 2 * LANES);
+    for (int half = 0; half < 2; half++) {
+        if (weight->scales) sums[half] *= ((const floats *)(weight->scales + first))[half];
+        if (weight->bias) sums[half] += ((const floats *)(weight->bias + first))[half];
+        if (columns < 2 * LANES) continue;
+        if (add) sums[half] += ((floats *)out)[half];
+        ((floats *)out)[half] = sums[half];
+    }
+    for (long c = 0; c < columns % (2 * LANES); c++) out[c] = (add ? out[c] : 0) + ((float *)sums)[c];
+}
 
-void linear(const float *x, const char *panels, float *out,
-            long rows, long inputs, long outputs, long narrow, long threads) {
-    long step = sizeof(words) * (narrow ? 1 : 2), panel_bytes = inputs * step;
-    long panel_count = (outputs + 2 * LANES - 1) / (2 * LANES);
+#define TILE(n, storage) tile(MIN(n, TILE_ROWS), storage, x + row * inputs, panel, inputs, ahead, ahead_step, sums)
+#define CASE(n) case n: \
+    storage == INT8 ? TILE(n, INT8) : storage == BFLOAT16 ? TILE(n, BFLOAT16) : TILE(n, FLOAT32); break
+
+void linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) {
+    long inputs = weight->inputs, outputs = weight->outputs, storage = weight->storage;
+    long step = input_bytes(storage), panel_bytes = inputs * step, panel_count = CEIL(outputs, 2 * LANES);
 #pragma omp parallel num_threads(threads)
     for (long band = 0; band < rows; band += BAND_ROWS) {
-        long band_rows = MIN(rows - band, BAND_ROWS);
-        long tiles = (band_rows + TILE_ROWS - 1) / TILE_ROWS, ahead_step = (step + tiles - 1) / tiles;
+        long band_rows = MIN(rows - band, BAND_ROWS), tiles = CEIL(band_rows, TILE_ROWS), ahead_step = CEIL(step, tiles);
 #pragma omp for schedule(static) nowait
         for (long p = 0; p < panel_count; p++) {
-            const char *panel = panels + p * panel_bytes;
-            long first = p * 2 * LANES, columns = MIN(outputs - first, 2 * LANES);
+            const char *panel = weight->panels + p * panel_bytes;
             // Tiles are of even height, and each fetches its share of the next panel.
             for (long t = 0, row = band; t < tiles; t++) {
-                long height = (band + band_rows - row) / (tiles - t);
-                const char *ahead = panel + panel_bytes + t * inputs * ahead_step;
-                switch (height) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
-                row += height;
+                long height = (band + band_rows - row) / (tiles - t), first = p * 2 * LANES;
+                const char *ahead = panel + (tiles > 1 ? panel_bytes + t * inputs * ahead_step : AHEAD);
+                floats sums[TILE_ROWS][2];
+                switch (height) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
+                for (long r = 0; r < height; r++, row++) finish(weight, first, sums[r], out + row * outputs + first, add);
             }
         }
     }

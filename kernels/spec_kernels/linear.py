@@ -1,6 +1,7 @@
 """Matrix products with a frozen weight, laid out beforehand for the few rows of a step."""
 
 import timeit
+from array import array
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -11,38 +12,61 @@ from torch import Tensor
 from spec_kernels import native
 
 Product = Callable[[Tensor], Tensor]
+STORAGES = (torch.float32, torch.bfloat16, torch.int8)  # in the order of linear.h
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None) -> Product:
-    """The fastest stand-in on this device for `F.linear(x, weight, bias)`, without gradients."""
-    if weight.device.type == "cpu":
-        if weight.dtype == torch.float32 and weight.shape[1] % 2 == 0 and native.library():
-            return panel_product(weight, bias)
+def pack_linear(weight: Tensor, bias: Tensor | None, storage: torch.dtype | None = None) -> Product:
+    """The fastest stand-in on this device for `F.linear(x, weight, bias)`, without gradients.
+
+    `storage` allows the C kernel to round the weights to that type.
+    """
+    if weight.device.type == "cpu" and weight.dtype != torch.float64:
+        has_instructions = weight.dtype != torch.float32 and _onednn_supports(weight.dtype)
+        if weight.shape[1] % 2 == 0 and native.library() and (storage or not has_instructions):
+            return Panels(weight, bias, storage)
         if _onednn_supports(weight.dtype):
             return onednn_product(weight, bias, plain_single_row=_plain_wins_single_row(weight.dtype))
     return partial(F.linear, weight=weight, bias=bias)
 
 
-def panel_product(weight: Tensor, bias: Tensor | None) -> Product:
-    """The kernel of linear.c."""
-    kernels, lanes = native.library(), native.LANES
-    assert kernels is not None and weight.shape[1] % 2 == 0
-    outputs, inputs = weight.shape
+class Panels:
+    """The kernel of linear.c, which works in fp32 however the weights are stored."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, storage: torch.dtype | None = None) -> None:
+        kernels, lanes = native.library(), native.LANES
+        assert kernels is not None and weight.shape[1] % 2 == 0
+        self.kernel, (self.outputs, self.inputs) = kernels.linear, weight.shape
+        padding = -self.outputs % (2 * lanes)
+        self.bias = None if bias is None else F.pad(bias.float(), (0, padding))
+        stored, self.scales = _stored(F.pad(weight, (0, 0, 0, padding)) if padding else weight, storage)
+        halves = stored.unflatten(0, (-1, 2, lanes))
+        self.panels = halves.permute((0, 3, 2, 1) if stored.dtype == torch.bfloat16 else (0, 3, 1, 2)).contiguous()
+        addresses = map(native.address, (self.panels, self.scales, self.bias))
+        self.matrix = array("l", [*addresses, self.inputs, self.outputs, STORAGES.index(stored.dtype)])
+        self.address = self.matrix.buffer_info()[0]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32:
+            return self(x.float()).to(x.dtype)
+        assert x.is_cpu and x.shape[-1] == self.inputs
+        x = x.contiguous()
+        out = x.new_empty((*x.shape[:-1], self.outputs))
+        self.kernel(self.address, x.data_ptr(), out.data_ptr(), x.numel() // self.inputs, 0, torch.get_num_threads())
+        return out
+
+    def __deepcopy__(self, _: dict) -> "Panels":
+        """A copy would hold the addresses of tensors that it does not keep alive."""
+        return self
+
+
+def _stored(weight: Tensor, storage: torch.dtype | None) -> tuple[Tensor, Tensor | None]:
+    """With int8, also the scale of each output."""
+    if storage == torch.int8:
+        scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+        return (weight / scales[:, None]).round_().to(storage), scales
     # Most checkpoints are bf16 values. Storing them so halves the bytes read, and changes no bit.
     rounded = weight.bfloat16()
-    narrow = torch.equal(rounded.float(), weight)
-    halves = F.pad(rounded if narrow else weight, (0, 0, 0, -outputs % (2 * lanes))).unflatten(0, (-1, 2, lanes))
-    panels = (halves.permute(0, 3, 2, 1) if narrow else halves.permute(0, 3, 1, 2)).contiguous()
-
-    def product(x: Tensor) -> Tensor:
-        assert x.dtype == torch.float32 and x.is_cpu and x.shape[-1] == inputs
-        x = x.contiguous()
-        out = x.new_empty((*x.shape[:-1], outputs))
-        sizes = (x.numel() // inputs, inputs, outputs)
-        kernels.linear(x.data_ptr(), panels.data_ptr(), out.data_ptr(), *sizes, narrow, torch.get_num_threads())
-        return out if bias is None else out.add_(bias)
-
-    return product
+    return rounded if storage == torch.bfloat16 or torch.equal(rounded.to(weight.dtype), weight) else weight.float(), None
 
 
 def onednn_product(weight: Tensor, bias: Tensor | None, plain_single_row: bool) -> Product:

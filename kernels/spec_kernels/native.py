@@ -1,37 +1,67 @@
 """Builds the C kernels for this CPU. Without a compiler, their callers fall back on torch."""
 
 import ctypes
+import hashlib
 import logging
 import os
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+SOURCES = Path(__file__).parent
+# For each function: how many addresses, then integers, then floats it takes.
+ARGUMENTS = {
+    "linear": (3, 3, 0),
+    "attend": (7, 13, 1),
+    "choose": (5, 3, 0),
+    "norm_rows": (3, 4, 1),
+    "run_layers": (3, 1, 0),
+}
 
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """Takes under a second, so it is done in each process, and no stale build can meet another CPU."""
-    sources = sorted(Path(__file__).parent.glob("*.c"))
-    with tempfile.TemporaryDirectory() as folder:
-        built = os.path.join(folder, "kernels.so")
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, f"-DLANES={LANES}", "-o", built]
-        try:
-            subprocess.run([*command, *sources, "-lm"], check=True, capture_output=True)
-            kernels = ctypes.CDLL(built)
-        except (OSError, subprocess.CalledProcessError):
-            logging.getLogger(__name__).warning(
-                "No C compiler with OpenMP was found, so the CPU decodes more slowly. Install gcc, or set CC."
-            )
-            return None
-    kernels.linear.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 5
-    kernels.attend.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_long] * 13 + [ctypes.c_float]
-    kernels.choose.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_long] * 3
-    kernels.linear.restype = kernels.attend.restype = kernels.choose.restype = None
+    try:
+        kernels = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, f"-DLANES={LANES}"])
+    except (OSError, subprocess.CalledProcessError):
+        logging.getLogger(__name__).warning(
+            "No C compiler with OpenMP was found, so the CPU decodes more slowly. Install gcc, or set CC."
+        )
+        return None
+    for name, (addresses, integers, floats) in ARGUMENTS.items():
+        kinds = [ctypes.c_void_p] * addresses + [ctypes.c_long] * integers + [ctypes.c_float] * floats
+        getattr(kernels, name).argtypes = kinds
     return kernels
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _load(compiler: list[str]) -> ctypes.CDLL:
+    # The compiler's macros name its version and this CPU's instructions, so no build can meet another CPU.
+    macros = subprocess.run([*compiler, "-E", "-dM", "-x", "c", os.devnull], check=True, capture_output=True).stdout
+    texts = [macros, shlex.join(compiler).encode(), *(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))]
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    kept = caches / "headstart" / f"kernels-{hashlib.sha256(b''.join(texts)).hexdigest()[:16]}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(kept)
+    with suppress(OSError):  # a home that cannot be written, or may hold no programs
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+            return ctypes.CDLL(_build(compiler, folder).replace(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        return ctypes.CDLL(_build(compiler, folder))
+
+
+def _build(compiler: list[str], folder: str) -> Path:
+    built = Path(folder) / "kernels.so"
+    subprocess.run([*compiler, "-o", built, *sorted(SOURCES.glob("*.c")), "-lm"], check=True, capture_output=True)
+    return built

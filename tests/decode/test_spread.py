@@ -164,7 +164,7 @@ def test_too_many_gpus_are_refused(llama_folder, monkeypatch):
         ModelSource(llama_folder, devices=CPUS[:1] * 7)
 
 
-@pytest.mark.parametrize("step", ["decode.source.AutoModelForCausalLM.from_pretrained", "decode.selfcheck.speed_up"])
+@pytest.mark.parametrize("step", ["decode.source.AutoModelForCausalLM.from_pretrained", "decode.target.speed_up"])
 def test_running_out_of_memory_while_loading_points_to_more_gpus(step, llama_folder, monkeypatch):
     def run_out(*args, **kwargs):
         raise torch.OutOfMemoryError

@@ -10,7 +10,7 @@ from spec_kernels import linear, native
 def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, stored, c_kernels):
     torch.manual_seed(0)
     weight, bias, x = (torch.randn(outputs, 38).to(stored).float(), torch.randn(outputs), torch.randn(38, 150).T)
-    product = linear.panel_product(weight, bias)
+    product = linear.Panels(weight, bias)
     whole = product(x)
     torch.testing.assert_close(whole, F.linear(x, weight, bias))
     for rows in [*range(14), 72, 73]:
@@ -30,3 +30,26 @@ def test_works_without_a_compiler(rows, dtype, monkeypatch):
 def test_an_odd_width_is_right_too():
     weight, x = torch.randn(5, 7), torch.randn(3, 7)
     torch.testing.assert_close(linear.pack_linear(weight, None)(x), F.linear(x, weight))
+
+
+@pytest.mark.parametrize(("storage", "size", "steps"), [(torch.int8, 1, 127), (torch.bfloat16, 2, 128)])
+def test_rounded_weights_are_within_half_a_step(storage, size, steps, c_kernels):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 38) * torch.logspace(-3, 3, 64)[:, None]
+    weight[5] = 0
+    product = linear.Panels(weight, None, storage)
+    errors = (product(torch.eye(38)).T - weight).abs().amax(dim=1)
+    assert (errors <= weight.abs().amax(dim=1) / steps * 0.501).all()
+    assert product.panels.nbytes == size * weight.numel()
+
+
+def test_a_build_is_kept_until_its_source_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(native, "SOURCES", tmp_path)
+    monkeypatch.setattr(native, "ARGUMENTS", {})
+    for answer, builds in [(1, 1), (1, 1), (2, 2)]:
+        (tmp_path / "only.c").write_text(f"int answer(void) {{ return {answer}; }}")
+        assert native.library.__wrapped__().answer() == answer
+        assert len(list((tmp_path / "headstart").iterdir())) == builds
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "only.c"))  # no folder can be made there
+    assert native.library.__wrapped__().answer() == 2

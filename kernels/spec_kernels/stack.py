@@ -1,0 +1,64 @@
+"""A run of Llama layers over a paged cache, with as few operations as they can be written in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spec_kernels.attention import tree_attention
+from spec_kernels.dispatch import has_kernel
+from spec_kernels.fused import add_norm, gated, rotate_and_store
+from spec_kernels.layout import Layout
+from spec_kernels.linear import Product
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    input_norm: Tensor | None
+    qkv: Product
+    head_norms: Tensor | None  # [2, E]
+    out: Product
+    mlp_norm: Tensor
+    gate_up: Product
+    down: Product
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the layers of a model share, beside their shapes."""
+
+    frequencies: Tensor  # [E / 2] float32
+    rope_gain: float
+    scale: float
+    eps: float
+
+
+@has_kernel
+def run_layers(
+    states: Tensor,  # [B, N, D]
+    layers: Sequence[Layer],
+    pages: Sequence[tuple[Tensor, Tensor]],  # each layer's keys and values, [pages, page_size, Hkv, E]
+    layout: Layout,
+    settings: Settings,
+    beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states, as EAGLE-3's does
+) -> Tensor:  # [B, N, D]
+    rows, eps = states.shape[:2], settings.eps
+    angles = layout.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
+    cos, sin = ((turn * settings.rope_gain).to(states.dtype) for turn in (angles.cos(), angles.sin()))
+    # A layer's last sum is left to the next one's norm.
+    states, update = states.flatten(0, 1), None
+    for layer, (keys, values) in zip(layers, pages, strict=True):
+        if layer.input_norm is None:
+            x = states = states if update is None else states + update
+        else:
+            states, x = add_norm(states, update, layer.input_norm, eps)
+        x = x if beside is None else torch.cat([beside.flatten(0, 1), x], dim=1)
+        qkv, slots = layer.qkv(x).unflatten(1, (-1, keys.shape[3])), (keys.flatten(0, 1), values.flatten(0, 1))
+        queries = rotate_and_store(qkv, cos, sin, *slots, layout.slots, layer.head_norms, eps).unflatten(0, rows)
+        mixed = tree_attention(queries.transpose(1, 2), keys, values, layout, settings.scale, layer.window)
+        states, x = add_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
+        update = layer.down(gated(layer.gate_up(x)))
+    assert update is not None
+    return (states + update).unflatten(0, rows)
