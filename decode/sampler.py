@@ -13,7 +13,7 @@ from decode.penalties import stage_penalties
 from decode.request import Request
 from decode.transfer import to_device
 from decode.tree import Tree
-from spec_kernels import gumbel_argmax, gumbel_noise
+from spec_kernels import Noise, argmax, gumbel_argmax, log_chances
 
 # Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
 SORTED_AT_ONCE = 2**23
@@ -71,7 +71,7 @@ class Sampler:
     def draw(self, logits: Tensor, positions: Tensor) -> Tensor:
         """`choose`, with no filters."""
         if self.greedy:
-            return logits.max(dim=2).indices
+            return argmax(logits.flatten(0, 1)).view(logits.shape[:2])
         temperatures, seeds = (x[:, None].expand_as(positions).flatten() for x in (self.temperatures, self.seeds))
         return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
 
@@ -86,13 +86,11 @@ class Sampler:
 
     def chances(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
         """From a head's logits [B, N, Vd]: the log chance that each token is chosen at `positions` [B]."""
-        logits = logits.float()
-        if not self.greedy:
-            temperatures = self.temperatures[:, None, None]
-            noise = gumbel_noise(self.seeds, positions, token_ids)[:, None]
-            # With the noise known, the winner is surer than a softmax says. At temperature 0 this is 1.
-            logits = (logits + noise * temperatures) * (1 + temperatures.clamp(max=1))
-        return logits.log_softmax(dim=2)
+        return log_chances(logits, self.noise(positions, token_ids))
+
+    def noise(self, positions: Tensor, token_ids: Tensor) -> Noise | None:
+        """What `draw` will add to the logits of `token_ids` [Vd] at `positions` [B]."""
+        return None if self.greedy else Noise(self.temperatures, self.seeds, positions, token_ids)
 
     def _floor(self, logits: Tensor, rows: slice) -> Tensor:
         """[rows, N, 1]: the lowest logit that top-k, and then top-p, lets through."""

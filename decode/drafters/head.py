@@ -20,6 +20,7 @@ from decode.target import Target
 from decode.tree import Tree, TreeShape
 from heads import Head, ParallelHead
 from heads.errors import require
+from spec_kernels import best_guesses
 
 
 class HeadDrafter(Drafter):
@@ -120,12 +121,10 @@ class HeadDrafter(Drafter):
         self, readouts: Tensor, logits: Tensor, batch: Batch, depth: int, noisy: bool
     ) -> tuple[Tensor, Tensor]:
         """The log chances and draft ids [B, F, top_k] of the best children."""
-        if noisy:
-            chances = batch.sampler.chances(logits, batch.context + depth, self.token_ids)
-        else:
-            chances = logits.float().log_softmax(dim=2)
-        chances, drafts = chances.topk(self.shape.top_k, dim=2)
+        noise = batch.sampler.noise(batch.context + depth, self.token_ids) if noisy else None
+        chances, drafts = best_guesses(logits, self.shape.top_k, noise)
         if self.head.confidence is not None:
-            chances = chances - chances[:, :, :1] + F.logsigmoid(self.head.confidence(readouts).float())
-        # A broken head must only be slow, and NaN would outrank every parent.
-        return chances.nan_to_num(nan=-1e9), drafts
+            # A broken head must only be slow, and NaN would outrank every parent.
+            first = F.logsigmoid(self.head.confidence(readouts).float()).nan_to_num(nan=-1e9)
+            chances = chances - chances[:, :, :1] + first
+        return chances, drafts

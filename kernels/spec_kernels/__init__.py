@@ -16,13 +16,17 @@ from spec_kernels.accept import longest_path
 from spec_kernels.attention import tree_attention
 from spec_kernels.commit import move_kv, pack_paths
 from spec_kernels.layout import Layout
-from spec_kernels.sampling import gumbel_argmax, gumbel_noise
+from spec_kernels.sampling import Noise, argmax, best_guesses, gumbel_argmax, gumbel_noise, log_chances
 from spec_kernels.typical import typical_floor
 
 __all__ = [
     "Layout",
+    "Noise",
+    "argmax",
+    "best_guesses",
     "gumbel_argmax",
     "gumbel_noise",
+    "log_chances",
     "longest_path",
     "move_kv",
     "pack_paths",

@@ -21,6 +21,7 @@ ARGUMENTS = {
     "linear": (3, 3, 0),
     "attend": (7, 13, 1),
     "choose": (5, 3, 0),
+    "guess": (8, 5, 1),
     "norm_rows": (3, 4, 1),
     "run_layers": (3, 1, 0),
 }

@@ -1,5 +1,7 @@
 """Sampling as an argmax over noise that depends only on a seed, a position and a token."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,16 @@ MIX_A, MIX_B, GOLDEN = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
 BELOW_ONE = 1 - 2**-24
 # The twin makes some twenty passes over its noise, so it takes as many rows as stay in the CPU's cache.
 CHUNK_ELEMENTS = 2**18
+HOPELESS = -1e9  # the lowest log chance of a guess; it is finite, so that such a node is no padding
+
+
+class Noise(NamedTuple):
+    """What the target will add to its logits at the position that a head guesses."""
+
+    temperatures: Tensor  # [B] float32
+    seeds: Tensor  # [B] int64
+    positions: Tensor  # [B] int64
+    token_ids: Tensor  # [Vd] int64: the target's id of each draft token
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -33,6 +45,12 @@ def gumbel_noise(
 
 
 @has_kernel
+def argmax(logits: Tensor) -> Tensor:  # [R, V] to [R] int64
+    """Ties go to the lowest id. Only a CPU needs a kernel, for there torch compares one logit at a time."""
+    return logits.max(1).indices
+
+
+@has_kernel
 def gumbel_argmax(
     logits: Tensor,  # [R, V]; -inf rules a token out
     temperatures: Tensor,  # [R] float32; 0 is greedy
@@ -48,3 +66,26 @@ def gumbel_argmax(
 
     size = max(1, CHUNK_ELEMENTS // logits.shape[1])
     return torch.cat(list(map(choose, *(x.split(size) for x in (logits, temperatures, seeds, positions)))))
+
+
+def log_chances(logits: Tensor, noise: Noise | None) -> Tensor:  # [B, F, Vd], in float32
+    """From a head's logits: how likely the target is to choose each token."""
+    logits = logits.float()
+    if noise is not None:
+        temperatures = noise.temperatures[:, None, None]
+        draws = gumbel_noise(noise.seeds, noise.positions, noise.token_ids)[:, None]
+        # With the noise known, the winner is surer than a softmax says. At temperature 0 this is 1.
+        logits = (logits + draws * temperatures) * (1 + temperatures.clamp(max=1))
+    return logits.log_softmax(dim=2)
+
+
+@has_kernel
+def best_guesses(
+    logits: Tensor,  # [B, F, Vd]: a head's, at F nodes of each request
+    top_k: int,
+    noise: Noise | None,
+) -> tuple[Tensor, Tensor]:  # log chances in float32, falling, and distinct draft ids, each [B, F, top_k]
+    """The largest of `log_chances`. Ties fall in any order, and a row that has no softmax is all HOPELESS."""
+    chances, drafts = log_chances(logits, noise).topk(top_k, dim=2)
+    # A broken head must only be slow, and NaN would outrank every parent.
+    return chances.nan_to_num(nan=HOPELESS).clamp(min=HOPELESS), drafts

@@ -1,17 +1,42 @@
-"""Launches sampling.c."""
+"""Launches sampling.c. Each function returns None for what its kernel does not cover."""
 
 import torch
 from torch import Tensor
 
 from spec_kernels import native
+from spec_kernels.sampling import HOPELESS, Noise
+
+WIDEST_BLOCK = 64
+
+
+def argmax(logits: Tensor) -> Tensor | None:
+    return _choose(logits, None, None, None)
 
 
 def gumbel_argmax(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor | None:
-    """None for what the kernel does not cover."""
-    if logits.dtype != torch.float32 or not (kernels := native.library()):
-        return None
     assert temperatures.dtype == torch.float32 and seeds.dtype == positions.dtype == torch.int64
-    choices = seeds.new_empty(len(logits))
-    tensors = [tensor.contiguous() for tensor in (logits, temperatures, seeds, positions, choices)]
-    kernels.choose(*(tensor.data_ptr() for tensor in tensors), *logits.shape, torch.get_num_threads())
+    return _choose(logits, temperatures.contiguous(), seeds.contiguous(), positions.contiguous())
+
+
+def best_guesses(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor, Tensor] | None:
+    if logits.dtype == torch.float64 or not (kernels := native.library()):
+        return None
+    logits, (batch, nodes, vocab_size) = logits.float().contiguous(), logits.shape
+    assert 0 < top_k <= vocab_size
+    noisy: list[Tensor | None] = [None] * 5
+    if noise is not None:
+        assert [x.dtype for x in noise] == [torch.float32, *[torch.int64] * 3]
+        assert [x.shape for x in noise] == [*[(batch,)] * 3, (vocab_size,)]
+        noisy = [*(x.contiguous() for x in noise), logits.new_empty(batch, vocab_size + WIDEST_BLOCK)]
+    chances, drafts = logits.new_empty(batch, nodes, top_k), logits.new_empty((batch, nodes, top_k), dtype=torch.int64)
+    addresses = map(native.address, (logits, *noisy, chances, drafts))
+    kernels.guess(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), HOPELESS)
+    return chances, drafts
+
+
+def _choose(logits: Tensor, *noise: Tensor | None) -> Tensor | None:
+    if logits.dtype == torch.float64 or not (kernels := native.library()):
+        return None
+    logits, choices = logits.float().contiguous(), logits.new_empty(len(logits), dtype=torch.int64)
+    kernels.choose(*map(native.address, (logits, *noise, choices)), *logits.shape, torch.get_num_threads())
     return choices

@@ -2,7 +2,8 @@ import pytest
 import torch
 from scipy import stats
 
-from spec_kernels import gumbel_argmax, gumbel_noise, sampling_c
+from spec_kernels import Noise, best_guesses, gumbel_argmax, gumbel_noise, log_chances, sampling_c
+from spec_kernels.sampling import HOPELESS
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["seeds", "positions", "tokens"])
@@ -50,3 +51,55 @@ def test_kernel_equals_twin(vocab_size, dtype, kernel_device):
 def test_c_kernel_equals_twin(vocab_size, c_kernels):
     args = rows_of(900, vocab_size, torch.float32)
     assert torch.equal(sampling_c.gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
+    assert torch.equal(sampling_c.argmax(args[0].bfloat16()), args[0].bfloat16().argmax(1))
+
+
+def check_guesses(operation, vocab_size, top_k, noisy, device="cpu", dtype=torch.float32):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(3, 2, 2, vocab_size)).to(device, dtype)[:, :, 1]  # as a parallel head's lie
+    logits[1, 0, 2:] = -torch.inf  # fewer tokens are left than are wanted
+    logits[0, 1, -1] = 20
+    ids = torch.randperm(200_000)[:vocab_size]
+    parts = torch.tensor([0.0, 0.8, 2.0]), torch.randint(2**62, (3,)), torch.tensor([0, 7, 99_999]), ids
+    noise = Noise(*(x.to(device) for x in parts)) if noisy else None
+    chances, drafts = operation(logits, top_k, noise)
+    every = log_chances(logits, noise).clamp(min=HOPELESS)
+    # By their chances, since tokens may tie.
+    for expected in (every.topk(top_k).values, every.gather(2, drafts)):
+        torch.testing.assert_close(chances, expected, atol=5e-5, rtol=0)
+    assert drafts.sort().values.diff().all()
+
+
+def check_broken_rows(operation, device="cpu"):
+    logits = torch.randn(1, 6, 1100, generator=torch.Generator().manual_seed(0)).to(device)
+    logits[0, 0], logits[0, 1] = torch.nan, -torch.inf
+    logits[0, 2, 1099], logits[0, 3, 0], logits[0, 4, 70] = torch.nan, torch.nan, torch.inf
+    chances, drafts = operation(logits, 4, None)
+    assert (chances[0, :5] == HOPELESS).all() and (chances[0, 5] > -10).all()
+    assert drafts.min() >= 0 and drafts.max() < 1100 and drafts.sort().values.diff().all()
+
+
+GUESSES = [(5, 5), (1024, 1), (2051, 8)]
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize(("vocab_size", "top_k"), GUESSES)
+@pytest.mark.parametrize("operation", [best_guesses.__wrapped__, best_guesses], ids=["twin", "kernel"])
+def test_guesses_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, kernel_device):
+    check_guesses(operation, vocab_size, top_k, noisy, kernel_device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize(("vocab_size", "top_k"), [*GUESSES, (255, 255), (49152, 10)])
+def test_c_guesses_are_the_likeliest_tokens(vocab_size, top_k, noisy, c_kernels):
+    check_guesses(sampling_c.best_guesses, vocab_size, top_k, noisy)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of inf - inf
+@pytest.mark.parametrize("operation", [best_guesses.__wrapped__, best_guesses], ids=["twin", "kernel"])
+def test_a_broken_row_gives_hopeless_guesses(operation, kernel_device):
+    check_broken_rows(operation, kernel_device)
+
+
+def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
+    check_broken_rows(sampling_c.best_guesses)

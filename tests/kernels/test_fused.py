@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from spec_kernels.fused import add_norm, gated, rotate_and_store
+
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def randn(request, kernel_device):
+    if request.param == torch.bfloat16 and kernel_device.type == "cpu":
+        pytest.skip("Triton's interpreter truncates to bf16, where a GPU rounds")
+    torch.manual_seed(0)
+    return lambda *size: torch.randn(size).to(kernel_device, request.param)
+
+
+def assert_close(found, expected):
+    tolerance = TOLERANCES[expected[0].dtype]
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("with_update", [False, True])
+@pytest.mark.parametrize("width", [1, 64, 577])
+def test_add_norm_equals_twin(width, with_update, randn):
+    # The squares of these would overflow in fp16, and the last row shows eps.
+    states, update = 300 * randn(width, 3).T, randn(3, width)
+    states[2], update[2] = states[2] / 3000, 0
+    args, before = (states, update if with_update else None, randn(width), 0.01), states.clone()
+    found, expected = add_norm(*args), add_norm.__wrapped__(*args)
+    assert_close(found, expected)
+    assert torch.equal(found[0], expected[0]) and torch.equal(states, before)
+
+
+@pytest.mark.parametrize("with_norms", [False, True])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 20), (2, 2, 2), (8, 1, 128)])
+def test_rotate_and_store_equals_twin(heads, kv_heads, width, with_norms, randn):
+    qkv, angles = randn(3, heads + 2 * kv_heads, width), randn(3, width // 2).repeat(1, 2)
+    cache, norms = randn(2, 7, kv_heads, width), randn(2, width) if with_norms else None
+    slots = torch.tensor([6, 0, 3], device=qkv.device)
+
+    def run(operation, keys, values):
+        return operation(qkv, angles.cos(), angles.sin(), keys, values, slots, norms, 0.01), keys, values
+
+    assert_close(run(rotate_and_store, *cache.clone()), run(rotate_and_store.__wrapped__, *cache))
+
+
+@pytest.mark.parametrize("width", [1, 1024, 1537])
+def test_gated_equals_twin(width, randn):
+    gate_up = 3 * randn(3, 2 * width)
+    assert_close(gated(gate_up), gated.__wrapped__(gate_up))
