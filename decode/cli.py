@@ -4,23 +4,21 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
-from pathlib import Path
 
-from decode import bench, corpus
+from decode import corpus
+from decode.bench import command as bench
 from decode.cache import KvCacheConfig
-from decode.console import log, out
+from decode.console import log
 from decode.drafters.base import Drafter
 from decode.drafters.names import CHOICES, build_drafter, parse_drafter
 from decode.engine import Engine
 from decode.llm import LLM
-from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.request import SamplingParams
 from decode.rules import flags as acceptance
 from decode.selfcheck import load_target
 from decode.server import command as server
 from decode.source import DTYPES, WEIGHTS, ModelSource, check_prompt, first_gpus
-from heads.errors import require, require_positive
-from heads.files import check_writable, write_json
+from heads.errors import require
 
 
 def build_parser() -> ArgumentParser:
@@ -58,12 +56,9 @@ def build_parser() -> ArgumentParser:
     benchmark = commands.add_parser("bench", parents=[shared, sampling], help="time drafters against plain decoding")
     benchmark.set_defaults(run=run_bench, stop=None)
     add = benchmark.add_argument
-    add("--drafter", action="append", required=True, help=f"{CHOICES}; may be repeated")
+    add("--drafter", action="append", default=[], help=f"{CHOICES}; may be repeated")
     add("--seed", type=int, default=0, help="the seed of every sampled reply (default: %(default)s)")
-    add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
-    add("--limit", type=int, help="take this many questions, evenly from the categories")
-    add("--transformers", action="store_true", help="also time transformers' own greedy generate")
-    add("--json", type=Path, help="also write the results to this file")
+    bench.add_arguments(benchmark)
 
     serve = commands.add_parser("serve", parents=[shared], help="answer OpenAI's API over HTTP")
     serve.set_defaults(run=run_serve)
@@ -116,25 +111,12 @@ def run_generate(args: Namespace) -> None:
 
 
 def run_bench(args: Namespace) -> None:
-    require_positive(args, "limit", prefix="--")
-    params, questions = _params(args), take_evenly(read_questions(args.questions), args.limit)
     require(
-        not (args.transformers and params.effective_temperature),
-        "--transformers compares greedy text, and transformers samples with other noise. Drop one or the other.",
+        args.drafter or (args.draft_depth, args.draft_top_k, args.draft_tokens) == (None,) * 3,
+        "The --draft flags shape a drafter's tree. Add --drafter, or drop them.",
     )
-    if args.json:
-        check_writable(args.json)
-    source = _source(args)
-    drafters = {name: _drafter(name, args, source) for name in args.drafter}
-    room = bench.context_needed(source, questions, params)
-    report = bench.bench(load_target(source), drafters, questions, params, room, args.transformers)
-    for row in [*report["peers"], *report["drafters"]]:
-        for difference in row["differences"]:
-            where = "question {question}, turn {turn}, token {token}: logit gap {logit_gap}".format(**difference)
-            out.print(f"{row['name']} first differs from plain decoding at {where}")
-    out.print(bench.table(report))
-    if args.json:
-        write_json(args.json, report)
+    params, source = _params(args), _source(args)
+    bench.run(args, source, {name: _drafter(name, args, source) for name in args.drafter}, params)
 
 
 def run_serve(args: Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -11,6 +11,9 @@ from heads.errors import InputError, first_line, require
 from heads.files import write_text
 
 BUILT_IN = Path(__file__).with_name("questions.jsonl")
+# Spec-Bench's six tasks. Its file names the first by MT-Bench's own categories.
+MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
+OTHER_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,15 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
         for n, q in enumerate(questions, start=1)
     )
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def by_task(questions: Sequence[Question]) -> list[Question]:
+    """In Spec-Bench's file, MT-Bench's categories become one, in which they take turns. Any other stays as it is."""
+    if {question.category for question in questions} - MT_BENCH != OTHER_TASKS:
+        return list(questions)
+    chats = take_evenly([question for question in questions if question.category in MT_BENCH], None)
+    others = [question for question in questions if question.category in OTHER_TASKS]
+    return [*(replace(question, category="mt_bench") for question in chats), *others]
 
 
 def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Question]:

@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from decode import source
+from decode import bandwidth, source
 from spec_kernels import dispatch
 from tests import tiny
 
@@ -25,6 +25,14 @@ def models_on_the_cpu():
     """Exact equality is tested in float64 on the twins. Tests of the kernels ask for `kernel_device`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "default_device", lambda: torch.device("cpu"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def little_to_read():
+    """Each `bench` measures the bandwidth, and no test needs the true one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bandwidth, "BYTES", 2**22)
         yield
 
 

@@ -1,14 +1,13 @@
 """The W&B run. It never asks for a login: without one it records offline."""
 
-import netrc
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
+from decode.bench.tracking import logged_in
 from decode.console import log
 from heads.errors import InputError, first_line
 from heads.files import write_text
@@ -39,16 +38,6 @@ class Charts:
             columns: list[Any] = ["name", *results.COLUMNS]
             table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])
             self.run.log({"comparison/table": table, "comparison/plot": wandb.Image(str(plot))})
-
-
-def logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Has an OpenAI-compatible server continue prompts. They travel as token ids, so the template stays ours."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
@@ -10,8 +9,8 @@ from queue import SimpleQueue
 from threading import Event, Thread
 from time import time
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
+from decode.remote import api_key, api_root, quote
 from decode.request import SamplingParams
 from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
@@ -38,10 +37,8 @@ class _BadRequest(InputError):
 
 class ReplyServer:
     def __init__(self, url: str, model: str | None, source: ModelSource, concurrency: int) -> None:
-        self.url, self.source, self.concurrency = _api_root(url), source, concurrency
-        self._key = os.environ.get("OPENAI_API_KEY", "").strip()
-        # The HTTP library would quote a header that it cannot send.
-        require(self._key.isascii() and self._key.isprintable(), "OPENAI_API_KEY has odd characters. Set it again.")
+        self.url, self.source, self.concurrency = api_root(url, "data.server"), source, concurrency
+        self._key = api_key()
         with self._client() as client:
             self.model = self._choose(self._ask(client, "models"), model)
             self._dialect = self._probe(client)
@@ -162,14 +159,15 @@ class ReplyServer:
             try:
                 response = client.request("POST" if body else "GET", f"{self.url}/{path}", json=body)
             except (httpx.RequestError, httpx.InvalidURL) as error:
-                cause, asked = self._quote(first_line(error)), 0.0
+                cause, asked = quote(first_line(error), self._key), 0.0
             else:
                 status, answer = response.status_code, response.text
                 with suppress(ValueError):
                     answer = response.json()
                 if response.is_success:
                     return answer
-                cause, asked = f"{status}, {self._quote(answer)}", _retry_after(response.headers.get("Retry-After", ""))
+                cause = f"{status}, {quote(answer, self._key)}"
+                asked = _retry_after(response.headers.get("Retry-After", ""))
                 if status < 500 and status not in (408, 429):
                     advice = "Check data.server, and that the server's context holds data.max_length tokens."
                     if status in (401, 403):
@@ -189,30 +187,9 @@ class ReplyServer:
             yield
         except (LookupError, TypeError, AttributeError, ValueError):
             raise InputError(
-                f"{self.url} gave an answer that cannot be used ({self._quote(answer)}). Check the server's log, "
+                f"{self.url} gave an answer that cannot be used ({quote(answer, self._key)}). Check the server's log, "
                 "and that data.server is an OpenAI-compatible server of the target."
             ) from None
-
-    def _quote(self, said: Any) -> str:
-        """The key goes before the text is shortened, so that no part of it is left."""
-        for field in ("error", "message", "detail"):
-            said = said.get(field) or said if isinstance(said, dict) else said
-        text = str(said).replace(self._key, "***") if self._key else str(said)
-        return (text.strip() or "no message").splitlines()[0][:200]
-
-
-def _api_root(url: str) -> str:
-    """No message here repeats the URL, which may hold a secret."""
-    require(
-        "@" not in url and "?" not in url,
-        "data.server has credentials or a query in it, and the recipe is saved and logged. "
-        "Remove them, and put the key in OPENAI_API_KEY.",
-    )
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}/v1"
-    raise InputError("data.server is not an HTTP URL. Write it like http://localhost:8000/v1.")
 
 
 def _retry_after(header: str) -> float:

@@ -1,0 +1,115 @@
+"""`python -m decode bench`: its flags, and all that can be refused before the weights load."""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from decode.bandwidth import read_bandwidth
+from decode.bench.contender import Contender
+from decode.bench.plot import FORMATS, plot
+from decode.bench.race import bench, context_needed
+from decode.bench.server import Server
+from decode.bench.stock import MODES, Mode, Stock
+from decode.bench.tables import describe
+from decode.bench.tracking import log_report
+from decode.console import out
+from decode.drafters.base import Drafter
+from decode.questions import BUILT_IN, by_task, read_questions, take_evenly
+from decode.request import SamplingParams
+from decode.selfcheck import load_target
+from decode.source import ModelSource
+from heads.errors import require, require_positive
+from heads.files import check_writable, write_json
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
+    add("--limit", type=int, help="take this many questions, evenly from Spec-Bench's tasks or the file's categories")
+    add("--batch-size", type=int, default=1, help="prompts that are answered together (default: %(default)s)")
+    add(
+        "--transformers",
+        action="append",
+        nargs="?",
+        const="plain",
+        default=[],
+        metavar="MODE",
+        help=f"also time transformers' generate: {MODES}; may be repeated",
+    )
+    add(
+        "--server",
+        action="append",
+        default=[],
+        metavar="NAME=URL",
+        help="also time this OpenAI-compatible server of the model, with the key in OPENAI_API_KEY; may be repeated",
+    )
+    add("--json", type=Path, help="also write the results to this file")
+    add("--plot", type=Path, help=f"also draw them in this file: {', '.join(FORMATS)}")
+    add("--wandb", metavar="PROJECT", help="also log them to this W&B project")
+
+
+def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], params: SamplingParams) -> None:
+    require_positive(args, "limit", prefix="--")
+    questions = take_evenly(by_task(read_questions(args.questions)), args.limit)
+    require(
+        0 < args.batch_size <= len(questions),
+        f"--batch-size is {args.batch_size}. Set it from 1 to the number of questions, {len(questions)}.",
+    )
+    _check_outputs(args)
+    room = context_needed(source, questions, params)
+    modes = [Mode(mode, source, args.batch_size) for mode in args.transformers]
+    servers = [Server(option, source, params) for option in args.server]
+    names = ["plain", *drafters, *(mode.name for mode in modes), *(server.name for server in servers)]
+    ((name, count),) = Counter(names).most_common(1)
+    require(count == 1, f"{count} rows would be named {name}. Drop one, or give it another name.")
+
+    bandwidth = read_bandwidth(source.device)  # while the device's memory is still free
+    target, model = load_target(source), source.load_model() if modes else None
+    peers: list[Contender] = [*(Stock(mode, model, target) for mode in modes), *servers]
+    report = bench(target, drafters, questions, params, room, peers, args.batch_size)
+    report["limit"] = _limit(target.weight_bytes, bandwidth, report["plain"]["step_seconds"])
+
+    _show(report)
+    if args.json:
+        write_json(args.json, report)
+    if args.plot:
+        plot(report, args.plot)
+    if args.wandb:
+        log_report(report, args.wandb, args.plot)
+
+
+def _check_outputs(args: Namespace) -> None:
+    require(
+        args.plot is None or args.plot.suffix.lower() in FORMATS,
+        f"--plot is {args.plot}. End its name in one of {', '.join(FORMATS)}.",
+    )
+    require(args.wandb != "", "--wandb is empty. Name a project, or drop the flag.")
+    for wanted, package in ((args.plot, "matplotlib"), (args.wandb, "wandb"), (args.server, "httpx")):
+        require(not wanted or find_spec(package), f"These flags need {package}. Run `pip install {package}`.")
+    for path in filter(None, (args.json, args.plot)):
+        check_writable(path)
+
+
+def _limit(weight_bytes: int, bandwidth: float, plain_step: float | None) -> dict[str, float] | None:
+    """No step is faster than reading the weights once. There is none to compare if every reply had one token."""
+    if plain_step is None:
+        return None
+    floor = weight_bytes / bandwidth
+    return {
+        "weight_bytes": weight_bytes,
+        "bytes_per_second": bandwidth,
+        "step_seconds": floor,
+        "reached": floor / plain_step,
+    }
+
+
+def _show(report: dict[str, Any]) -> None:
+    width = out.width
+    try:
+        out.width = width if out.is_terminal else 1000  # in a file, no name needs to be folded
+        for part in describe(report):
+            out.print(part)
+    finally:
+        out.width = width

@@ -1,0 +1,136 @@
+"""Every contender answers a batch of prompts before any goes on to the next, so a noisy machine slows them alike."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+from decode.bench.contender import Contender
+from decode.bench.differences import difference
+from decode.bench.ours import Ours
+from decode.bench.record import Record
+from decode.cache import KvCacheConfig
+from decode.console import progress
+from decode.drafters.base import Drafter
+from decode.engine import Engine
+from decode.questions import Question
+from decode.request import SamplingParams
+from decode.source import ModelSource, check_prompt
+from decode.target import Target
+
+CPU_WARM_UP_TOKENS = 8
+
+
+def bench(
+    target: Target,
+    drafters: dict[str, Drafter],
+    questions: Sequence[Question],
+    params: SamplingParams,
+    room: int,  # the most tokens in a chat
+    peers: Sequence[Contender] = (),
+    batch_size: int = 1,
+) -> dict[str, Any]:
+    source, on_cpu = target.source, _steps_in_line(target)
+
+    def entrant(name: str, drafter: Drafter, by_stage: bool) -> Ours:
+        # Every prompt is read in full, as a peer reads it, and every tree is drafted in full, as in validation.
+        cache = KvCacheConfig(enable_block_reuse=False)
+        return Ours(name, Engine(target, drafter, cache, batch_size, room, overlap=not by_stage), by_stage)
+
+    ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
+    openings = [source.chat_ids(question.messages()) for question in questions]
+    _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
+    # A peer samples with other noise, so only its greedy text is compared.
+    records = [Record(one, isinstance(one, Ours) or not params.effective_temperature) for one in [*ours, *peers]]
+    _race(target, records, questions, params, batch_size)
+
+    rows = [record.summary(records[0], questions, batch_size) for record in records]
+    for row, contender in zip(rows, ours, strict=False):
+        step, plain_step = contender.step_seconds, ours[0].step_seconds
+        if not on_cpu:  # waiting for the device after each stage would have slowed the race
+            drafter = contender.engine.drafter
+            del contender.engine
+            contender = entrant(contender.name, drafter, by_stage=True)
+            _warm_up([contender], openings[:1], params, batch_size, on_cpu)
+            contender.generate(openings[:batch_size], params)
+        cost = step / plain_step if step and plain_step else None
+        row.update(step_seconds=step, step_cost=cost, stage_seconds=contender.stage_seconds)
+    return {
+        "model": source.name,
+        "adapter": source.adapter,
+        "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
+        "threads": torch.get_num_threads(),
+        "dtype": str(target.dtype).removeprefix("torch."),
+        "questions": len(questions),
+        "max_tokens": params.max_tokens,
+        "temperature": params.effective_temperature,
+        "batch_size": batch_size,
+        "plain": rows[0],
+        "drafters": rows[1 : len(ours)],
+        "peers": rows[len(ours) :],
+    }
+
+
+def context_needed(source: ModelSource, questions: Sequence[Question], params: SamplingParams) -> int:
+    """Enough context for every chat. One that cannot fit is refused now, not minutes into the run."""
+    room = 0
+    for question in questions:
+        prompt = source.chat_ids(question.messages([""] * (len(question.turns) - 1)))
+        replies = [0] * (len(question.turns) - 1) * params.max_tokens
+        check_prompt(prompt + replies, source.max_positions, source.config.vocab_size)
+        # A reply may take more tokens when it is encoded again as history.
+        room = max(room, len(prompt) + 4 * len(question.turns) * params.max_tokens)
+    return room
+
+
+def _steps_in_line(target: Target) -> bool:
+    """Whether the host's clock tells when a stage has ended."""
+    return target.device.type == "cpu"
+
+
+def _warm_up(
+    contenders: Sequence[Contender], openings: list[list[int]], params: SamplingParams, batch_size: int, on_cpu: bool
+) -> None:
+    # Backwards, so that no cache of prompts and no drafter that learns meets a question before it is timed.
+    prompts, params = sorted((prompt[::-1] for prompt in openings), key=len), replace(params, ignore_eos=True)
+    if on_cpu:
+        batches = [prompts[:batch_size], prompts[-1:]]
+        params = replace(params, max_tokens=min(params.max_tokens, CPU_WARM_UP_TOKENS))
+    else:  # kernels are built, and graphs captured, for each size that a batch and its contexts come to have
+        sizes = {min(2**power, batch_size) for power in range(batch_size.bit_length() + 1)}
+        by_length = {len(prompt).bit_length(): prompt for prompt in prompts}
+        batches = [[prompt] * size for prompt in by_length.values() for size in sizes]
+    for contender in contenders:
+        for batch in batches:
+            contender.generate(batch, params)
+        if isinstance(contender, Ours):
+            contender.forget_steps()
+
+
+def _race(
+    target: Target, records: list[Record], questions: Sequence[Question], params: SamplingParams, batch_size: int
+) -> None:
+    """The first record is plain decoding's, whose replies all later turns follow."""
+    plain, order = records[0], Random(0)
+    with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
+        for turn, numbers in _batches(questions, batch_size):
+            chats = [questions[n].messages([reply.text for reply in plain.replies[n]]) for n in numbers]
+            prompts = list(map(target.source.chat_ids, chats))
+            for record in order.sample(records, len(records)):  # so that none always runs in the same one's wake
+                record.add(numbers, record.contender.generate(prompts, params))
+            for record in (record for record in records if record.compared):
+                for number, prompt in zip(numbers, prompts, strict=True):
+                    expected, found = plain.replies[number][turn], record.replies[number][turn]
+                    if where := difference(target, prompt, expected, found):
+                        record.differences.setdefault(number, {"turn": turn + 1, **where})
+            advance(len(numbers))
+
+
+def _batches(questions: Sequence[Question], size: int) -> Iterator[tuple[int, list[int]]]:
+    """A turn, and the questions that take it together. All first turns come first, which keeps batches full."""
+    for turn in range(max(len(question.turns) for question in questions)):
+        numbers = [number for number, question in enumerate(questions) if turn < len(question.turns)]
+        for start in range(0, len(numbers), size):
+            yield turn, numbers[start : start + size]
