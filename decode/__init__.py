@@ -16,6 +16,7 @@ from decode.drafters.ngram import NGramDecodingConfig
 from decode.drafters.recycling import TokenRecyclingDecodingConfig
 from decode.drafters.rest import RESTDecodingConfig
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
+from decode.graphs import CudaGraphConfig
 from decode.llm import LLM
 from decode.outputs import CompletionOutput, RequestOutput
 from decode.params import SamplingParams
@@ -27,6 +28,7 @@ from heads.errors import InputError
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "CudaGraphConfig",
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",

@@ -7,6 +7,7 @@ import torch
 from decode.batch import Batch
 from decode.cache import KVStore
 from heads.base import Features, KVShape
+from spec_kernels import Layout
 
 
 class Backlog:
@@ -18,11 +19,10 @@ class Backlog:
     def shape(taps: Sequence[int], hidden_size: int) -> KVShape:
         return KVShape(1 if taps else 0, len(set(taps)), hidden_size, 0)
 
-    def save(self, batch: Batch, features: Features) -> None:
-        """Of the tokens from `batch.context` on."""
+    def save(self, layout: Layout, features: Features) -> None:
         if self.slots is not None:
             stacked = torch.stack([features[tap] for tap in self.taps], dim=2).to(self.slots.dtype)
-            self.slots.index_copy_(0, batch.causal_layout(stacked.shape[1]).slots, stacked.flatten(0, 1))
+            self.slots.index_copy_(0, layout.slots, stacked.flatten(0, 1))
 
     def load(self, batch: Batch, width: int) -> Features:
         if self.slots is None:

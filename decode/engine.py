@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from decode.cache import KvCacheConfig
 from decode.drafters.base import Drafter
 from decode.flight import Flight, by_request
+from decode.graphs import CudaGraphConfig, graphs_for
+from decode.launcher import Launcher
 from decode.pace import AdaptivePace, Pace
 from decode.request import Request, SamplingParams
 from decode.rules.base import Rule
@@ -39,6 +41,7 @@ class Engine:
         adaptive: bool = False,  # whether the draft shrinks where it does not pay
         draft_limit: Callable[[int], int] | None = None,  # the most draft tokens for a batch size
         overlap: bool = False,  # whether a step is launched before the last one's results are read
+        graphs: bool | CudaGraphConfig = True,  # whether steps on CUDA are replayed from graphs
         runner: Callable[[Target, Drafter, Rule], Runner] = Runner,
     ) -> None:
         self.target, self.drafter, self.rule = target, drafter or Drafter(), rule or Rule()
@@ -50,6 +53,8 @@ class Engine:
         self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
         self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
         self.overlap = overlap and not self.rule.needs_tokens
+        self.graphs = graphs_for(target, graphs, max_batch_size)
+        self.launcher = Launcher(self.runner, self.graphs, self.overlap)
         self.flight: Flight | None = None
         self.draft_size = size  # of the latest step
         self._advanced: dict[Request, None] = {}
@@ -162,11 +167,7 @@ class Engine:
         if size > 1 and self.runner.backlog:
             self._catch_up(requests)
 
-        span, self.draft_size = Span(self.runner.device), size
-        batch = self.runner.stage(requests, size, self.flight.most_tokens if self.flight else 0)
-        if self.flight:
-            self.flight.forward(batch)
-        launched = Flight(batch, *self.runner.step(batch), span)
+        launched, self.draft_size = self.launcher.launch(requests, size, self.flight), size
         self._land()
         self.flight = launched
         if not self.overlap:
@@ -203,7 +204,8 @@ class Engine:
         if flight is None:
             return
         seconds, outcomes = flight.land()
-        self.pace.record(flight.draft_size, seconds, [outcome.ranks for outcome in outcomes])
+        if not flight.captured:  # its time is mostly the capture's
+            self.pace.record(flight.draft_size, seconds, [outcome.ranks for outcome in outcomes])
         for outcome in outcomes:
             request = outcome.request
             if not request.pages:  # it ended, or was cancelled, after the launch

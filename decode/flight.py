@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
 from decode.batch import Batch
 from decode.request import Logprob, Request
-from decode.rules.base import Verdict
-from decode.transfer import Span, to_device
+from decode.rules.base import Logprobs, Verdict
+from decode.transfer import Span
 from decode.tree import Tree
 
 
@@ -22,29 +22,37 @@ class Outcome:
     ranks: list[int]  # of the accepted nodes in their tree, the likeliest first
 
 
-class Flight:
-    def __init__(self, batch: Batch, tree: Tree, verdict: Verdict, span: Span) -> None:
-        self.requests, self.draft_size, self.verdict = batch.requests, batch.draft_size, verdict
-        self.most_tokens = tree.max_depth + 1
-        counts = torch.stack([verdict.lengths, tree.valid.sum(1) - 1], dim=1)
-        ranks = tree.ranks.gather(1, verdict.paths)
-        self.span = span.end(torch.cat([counts, verdict.tokens, ranks], dim=1), *(verdict.logprobs or ()))
+@dataclass
+class Report:
+    """All that the host needs of a step, while it is still on the device."""
 
-    def forward(self, batch: Batch) -> None:
-        """Moves a batch that was staged without this step's results on past them, on the device."""
-        places = {request: place for place, request in enumerate(self.requests)}
-        index = to_device([places.get(request, -1) for request in batch.requests], batch.context.device)
-        lengths = F.pad(self.verdict.lengths, (0, 1))[index]
-        last = self.verdict.tokens.gather(1, self.verdict.lengths[:, None] - 1)[:, 0]
-        batch.context, batch.roots = batch.context + lengths, torch.where(index < 0, batch.roots, last[index])
-        # A request that this step ends takes one more, whose tokens are dropped.
-        batch.budgets = (batch.budgets - lengths).clamp(min=1)
+    # [B, 2 + 2 * most_tokens]: how many tokens were emitted and drafted, the tokens, and their nodes' ranks.
+    # [B, 1] for a lone root, of which only the token is news.
+    table: Tensor
+    logprobs: Logprobs | None
+    most_tokens: int
+
+    @classmethod
+    def of(cls, tree: Tree, verdict: Verdict) -> "Report":
+        if tree.size == 1:
+            return cls(verdict.tokens, verdict.logprobs, 1)
+        emitted, drafted = verdict.lengths[:, None], tree.valid[:, 1:].sum(1, keepdim=True)
+        table = torch.cat([emitted, drafted, verdict.tokens, tree.ranks.gather(1, verdict.paths)], dim=1)
+        return cls(table, verdict.logprobs, tree.max_depth + 1)
+
+
+class Flight:
+    def __init__(self, batch: Batch, report: Report, span: Span, captured: bool) -> None:
+        """Sends for the report at once, for the next replay of any graph may overwrite it."""
+        self.requests, self.draft_size, self.most_tokens = batch.requests, batch.draft_size, report.most_tokens
+        self.span, self.captured = span.end(report.table, *(report.logprobs or ())), captured
 
     def land(self) -> tuple[float, list[Outcome]]:
         """Waits for the step. Its seconds, and what it did for each request."""
         seconds, (rows, *logprobs) = self.span.wait()
         outcomes, split = [], self.most_tokens
-        for request, (length, drafted, *rest), each in zip(self.requests, rows, by_request(logprobs), strict=False):
+        for request, row, each in zip(self.requests, rows, by_request(logprobs), strict=False):  # blank rows come last
+            length, drafted, *rest = row if len(row) > 1 else (1, 0, *row, 0)
             outcomes.append(Outcome(request, rest[:length], each, drafted, rest[split : split + length]))
         return seconds, outcomes
 

@@ -16,6 +16,7 @@ from decode.console import log
 from decode.drafters.base import DecodingConfig
 from decode.drafters.names import build_drafter
 from decode.engine import DraftTooLong, Engine
+from decode.graphs import CudaGraphConfig
 from decode.outputs import RequestOutput
 from decode.request import Request, SamplingParams
 from decode.rules.base import Rule
@@ -45,6 +46,7 @@ class LLM:
         max_seq_len: int | None = None,
         max_num_tokens: int | None = None,  # the most prompt tokens that are read between two steps
         disable_overlap_scheduler: bool = False,
+        cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig(),  # noqa: B008 (it is frozen)
         pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread
         adapter: str | Path | None = None,  # a LoRA adapter's folder or Hub name
         tensor_parallel_size: int = 1,
@@ -55,6 +57,10 @@ class LLM:
         _refuse_what_we_lack(tensor_parallel_size, trust_remote_code, revision)
         for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
             require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
+        require(
+            isinstance(cuda_graph_config, CudaGraphConfig | None),
+            f"cuda_graph_config is {cuda_graph_config!r:.80}. Give a CudaGraphConfig, or None for no graphs.",
+        )
         configs = _listed(speculative_config)
         rule = _one_rule(acceptance, configs)
         if adaptive_draft is None:
@@ -79,6 +85,7 @@ class LLM:
             adaptive=adaptive_draft,
             draft_limit=_draft_limit(configs),
             overlap=not disable_overlap_scheduler and source.device.type != "cpu",
+            graphs=cuda_graph_config or False,
         )
         self.tokenizer: Any = source.tokenizer
         self._worker: Worker | None = Worker(engine)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from decode.request import Request
-from decode.transfer import to_device
+from decode.transfer import doubled_to, to_device
 from decode.tree import Tree
+
+SHORTEST_TALLY = 256
 
 
 class LogitBias:
@@ -31,9 +33,8 @@ class Repeats:
         strengths = [(p.repetition_penalty or 1, p.presence_penalty or 0, p.frequency_penalty or 0) for p in params]
         self.strengths = to_device(strengths, device, torch.float32)
         tallies = {row: request.tally() for row, request in enumerate(requests) if request.params.penalizes}
-        table = torch.zeros(
-            3, len(requests), max(len(tally.token_ids) for tally in tallies.values()), dtype=torch.int32
-        )
+        longest = max(len(tally.token_ids) for tally in tallies.values())
+        table = torch.zeros(3, len(requests), doubled_to(longest, SHORTEST_TALLY), dtype=torch.int32)
         token_ids, counts, present = table.numpy()
         for row, tally in tallies.items():
             width = len(tally.token_ids)

@@ -54,7 +54,8 @@ class Replay:
     def steps(self, drafter: Drafter) -> list[Step]:
         """Every verify step that live decoding with `drafter` would take."""
         originals: dict[Request, Request] = {}
-        engine = Engine(self.target, drafter, *self.limits, runner=partial(_ReplayRunner, self, originals))
+        runner = partial(_ReplayRunner, self, originals)
+        engine = Engine(self.target, drafter, *self.limits, graphs=False, runner=runner)
         for old in self.recorded:
             originals[engine.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed))] = old
         numbers = {request: number for number, request in enumerate(originals)}

@@ -1,20 +1,20 @@
 """The device's share of decoding. `Runner.step` is the one loop's body: propose, score, accept, commit, observe."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from decode.backlog import Backlog
-from decode.batch import Batch, padded
+from decode.batch import Batch, blank_request, padded
 from decode.cache import KvCacheConfig, PagedCache, PlacedShape
 from decode.drafters.base import Committed, Drafter
 from decode.request import Request
 from decode.rules.base import Rule, Verdict
 from decode.target import Target
 from decode.transfer import to_device
-from decode.tree import Tree
+from decode.tree import PADDING, Tree
 from heads.base import Features
 from spec_kernels import Layout, pack_paths
 
@@ -27,7 +27,8 @@ class Runner:
         """If the drafter `may_rest`, the features that it misses are kept for it."""
         target, drafter = self.target, self.drafter
         self.rule.prepare(target.vocab_size)
-        drafter.prepare(target, max_batch_size)
+        self.blank = blank_request(row=max_batch_size)
+        drafter.prepare(target, max_batch_size + 1)
         kept_taps = drafter.taps if may_rest else ()
         others = [Backlog.shape(kept_taps, target.source.config.hidden_size), *drafter.kv_shapes]
         shapes = [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in others)]
@@ -42,14 +43,24 @@ class Runner:
         drafter.attach(drafter_stores, self.store)
         return self.cache
 
-    def stage(self, requests: Sequence[Request], draft_size: int, ahead: int = 0) -> Batch:
-        """All that a step needs from the host. Its contexts may yet grow by up to `ahead` tokens."""
-        batch = Batch.of(requests, self.cache, self.drafter.scratch + ahead, self.device)
+    def stage(self, requests: Sequence[Request], draft_size: int, ahead: int = 0, rows: int | None = None) -> Batch:
+        """All that a step needs from the host, padded to a graph's `rows`. Contexts may yet grow by `ahead` tokens."""
+        blanks = None if rows is None else [self.blank] * (rows - len(requests))
+        batch = Batch.of(requests, self.cache, self.drafter.scratch + ahead, self.device, blanks=blanks)
         batch.draft_size, batch.needs_proposals = draft_size, self.rule.needs_proposals
         self.rule.stage(batch)
         if draft_size > 1:
             self.drafter.stage(batch)
         return batch
+
+    def capturable(self, requests: Sequence[Request], draft_size: int) -> bool:
+        """Whether a graph may stand in for `step`."""
+        drafter_is_idle = draft_size == 1 and (self.backlog or not (self.drafter.taps or self.drafter.kv_shapes))
+        return bool(drafter_is_idle) or self.drafter.capturable(requests)
+
+    def variant(self, batch: Batch) -> Hashable:
+        """All that decides what `step` does, beside the tensors that were staged."""
+        return batch.draft_size, batch.sampler.variant, self.drafter.variant if batch.draft_size > 1 else None
 
     @torch.inference_mode()
     def step(self, batch: Batch) -> tuple[Tree, Verdict]:
@@ -57,13 +68,18 @@ class Runner:
         drafts = batch.draft_size > 1
         tree = self.drafter.propose(batch).best(batch.draft_size) if drafts else Tree.root(batch.roots)
 
-        features = self._score(batch, tree.tokens, batch.layout(tree.depths, tree.ancestors))
+        layout = batch.layout(tree.depths, tree.ancestors) if tree.size > 1 else batch.causal_layout(1)
+        features = self._score(batch, tree.tokens, layout)
         verdict = self._judge(batch, tree, features[self.target.num_layers])
-        if tree.size > 1 and self.store.layers:  # a lone root is already in its place
-            self.store.move(batch.page_table, batch.context, *pack_paths(verdict.paths, verdict.lengths))
 
-        on_path = {tap: features[tap].take_along_dim(verdict.paths[:, :, None], dim=1) for tap in self.drafter.taps}
-        self._pass_on(batch, Committed(on_path, verdict.tokens, verdict.lengths), now=drafts)
+        if tree.size > 1:  # a lone root is its own path, and is already in its place
+            if self.store.layers:
+                self.store.move(batch.page_table, batch.context, *pack_paths(verdict.paths, verdict.lengths))
+            nodes = verdict.paths[:, :, None]
+            features = {tap: features[tap].take_along_dim(nodes, dim=1) for tap in self.drafter.taps}
+            if self.backlog:
+                layout = batch.causal_layout(nodes.shape[1])
+        self._pass_on(batch, layout, Committed(features, verdict.tokens, verdict.lengths), now=drafts)
         return tree, verdict
 
     @torch.inference_mode()
@@ -71,7 +87,8 @@ class Runner:
         """Caches up to `width` more tokens of each context, and judges what follows the last of them."""
         batch = Batch.of(requests, self.cache, width + 1, self.device)
         window, lengths = self._window(requests, [(r.cached, r.context_length) for r in requests], width)
-        features = self._score(batch, window[:, :-1].clamp(min=0), batch.causal_layout(width))
+        layout = batch.causal_layout(width)
+        features = self._score(batch, window[:, :-1].clamp(min=0), layout)
 
         last = lengths[:, None] - 1
         at_end = replace(batch, context=batch.context + last[:, 0], roots=window.gather(1, last)[:, 0])
@@ -79,7 +96,7 @@ class Runner:
         final_states = features[self.target.num_layers].take_along_dim(last[:, :, None], dim=1)
         verdict = self._judge(at_end, Tree.root(at_end.roots), final_states)
         next_tokens = torch.where(window[:, 1:] < 0, verdict.tokens, window[:, 1:])
-        self._pass_on(batch, Committed(features, next_tokens, lengths), now=False)
+        self._pass_on(batch, layout, Committed(features, next_tokens, lengths), now=False)
         return verdict
 
     @torch.inference_mode()
@@ -109,9 +126,9 @@ class Runner:
         counts = [min(width, end - start) for start, end in spans]
         return padded(rows, width + 1, -1, self.device), to_device(counts, self.device)
 
-    def _pass_on(self, batch: Batch, committed: Committed, now: bool) -> None:
+    def _pass_on(self, batch: Batch, layout: Layout, committed: Committed, now: bool) -> None:
         if self.backlog:
-            self.backlog.save(batch, committed.features)
+            self.backlog.save(layout, committed.features)
         if now or not self.backlog:
             self.drafter.observe(batch, committed)
 
@@ -124,5 +141,7 @@ class Runner:
     def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> Verdict:
         logits = self.target.logits(final_states)
         if batch.draft_size > 1:
-            self.drafter.review(batch, tree, logits)
+            # A drafter learns from every valid node, and those of blank rows mean nothing.
+            scores = torch.where(batch.real[:, None], tree.scores, PADDING) if batch.steady else tree.scores
+            self.drafter.review(batch, replace(tree, scores=scores), logits)
         return self.rule.judge(batch, tree, logits)

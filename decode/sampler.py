@@ -4,7 +4,7 @@ The token at position i is argmax(logits / T + noise(seed, i, token)). That does
 draft, so any tree is lossless, and a head that adds the same noise guesses well at any temperature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -45,6 +45,11 @@ class Sampler:
         if not self.greedy:
             self.temperatures = to_device(temperatures, device, torch.float32)
             self.seeds = to_device([request.seed for request in requests], device)
+
+    @property
+    def variant(self) -> Hashable:
+        """All that decides, beside its tensors, what it does in a step."""
+        return self.greedy, self.most_kept, self.min_p is None, self.logprobs, *map(type, self.penalties)
 
     def penalize(self, logits: Tensor, tree: Tree, positions: Tensor) -> Tensor:
         """Logits [B, N, V], which it may overwrite, after the bias, the penalties and `min_tokens`."""

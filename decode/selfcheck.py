@@ -38,7 +38,9 @@ def load_target(source: ModelSource) -> Target:
             expected = _own_logits(model, prompt, ids)
             target = (T5Target if source.has_encoder else Target)(source, model)
             target.speed_up()
-            _compare(_branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization or source.weights))
+            _compare(
+                _branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization or source.weights)
+            )
     except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code

@@ -17,7 +17,7 @@ from spec_kernels.fused import add_norm
 from spec_kernels.linear import Product
 from spec_kernels.stack import Layer, Settings, run_layers
 
-# By name, because relatives differ in ways that a short self-check cannot see, such as a scale that grows with position.
+# By name, because relatives differ in ways that a short check cannot see, such as a scale that grows with position.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 

@@ -68,7 +68,8 @@ class Tree:
     @classmethod
     def root(cls, tokens: Tensor) -> "Tree":
         """The tree of plain decoding, from tokens [B]."""
-        return cls.chain(tokens[:, None], tokens.new_zeros((len(tokens), 1), dtype=torch.float32))
+        zeros = tokens.new_zeros((len(tokens), 1))
+        return cls(tokens[:, None], zeros, zeros, zeros.float(), 0)
 
     @classmethod
     def chain(cls, tokens: Tensor, scores: Tensor) -> "Tree":

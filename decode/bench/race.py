@@ -37,7 +37,8 @@ def bench(
     def entrant(name: str, drafter: Drafter, by_stage: bool) -> Ours:
         # Every prompt is read in full, as a peer reads it, and every tree is drafted in full, as in validation.
         cache = KvCacheConfig(enable_block_reuse=False)
-        return Ours(name, Engine(target, drafter, cache, batch_size, room, overlap=not by_stage), by_stage)
+        engine = Engine(target, drafter, cache, batch_size, room, overlap=not by_stage, graphs=not by_stage)
+        return Ours(name, engine, by_stage)
 
     ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
     openings = [source.chat_ids(question.messages()) for question in questions]

@@ -1,7 +1,7 @@
 """What the engine asks of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +47,19 @@ class Drafter:
 
     def stage(self, batch: Batch) -> None:
         """Does the host's share of a draft before the step, inside which nothing may wait for the host."""
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        """Whether a graph may stand in for `propose`, `review` and `observe`, whose Python then does not run.
+
+        They may read the batch's tensors, those that `stage` sent with `to_device`, and the drafter's own, which
+        they change only in place. `stage` adds `batch.blanks` rows, and computes nothing from what it sends.
+        """
+        return False
+
+    @property
+    def variant(self) -> Hashable:
+        """What `stage` has chosen on the host for the step to act on. Each has graphs of its own."""
+        return None
 
     def propose(self, batch: Batch) -> Tree:
         """Only the `batch.draft_size` likeliest nodes are verified. At 1, neither this nor `stage` is called."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from decode.batch import Batch
 from decode.cache import KVStore
 from decode.drafters.base import DecodingConfig, Drafter
+from decode.request import Request
 from decode.target import Target
 from decode.transfer import Span
 from decode.tree import PADDING, Tree, TreeShape
@@ -66,12 +68,20 @@ class ChainDrafter(Drafter):
         # Only a CPU can look at a chain while it grows, at no cost. Elsewhere the depth is chosen beforehand.
         self.stops_early = target.device.type == "cpu" and self.floor > -math.inf
         self.recent = RecentDepth(self.size - 1)
-        self.wanted: Tensor | None = None  # the last batch's longest chain; one that ended sure counts as full
+        # The last batch's longest chain; one that ended sure counts as full.
+        self.wanted = torch.full((), self.size - 1, device=target.device)
 
     def stage(self, batch: Batch) -> None:
         # Under rejection sampling the depth stays: the last chain was drawn with noise that the next one uses again.
-        if self.wanted is not None and not self.stops_early and not batch.needs_proposals:
+        if not self.stops_early and not batch.needs_proposals:
             self.recent.update(self.wanted)
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return not self.stops_early
+
+    @property
+    def variant(self) -> int:
+        return self.recent.depth
 
     def propose(self, batch: Batch) -> Tree:
         root, most = Tree.root(batch.roots), min(self.recent.depth, batch.draft_size - 1)
@@ -91,7 +101,7 @@ class ChainDrafter(Drafter):
             if self.stops_early and not sure.any():
                 break
         chain = Tree.chain(torch.cat(tokens, dim=1), torch.cat(scores, dim=1))
-        self.wanted = (chain.valid.sum(1) - 1).masked_fill(sure[:, 0], self.size - 1).max()
+        self.wanted.copy_(((chain.valid.sum(1) - 1).masked_fill(sure[:, 0], self.size - 1) * batch.real).max())
         return replace(chain, proposals=F.pad(torch.cat(proposals, dim=1), (0, 0, 0, 1))) if proposals else chain
 
     def root_states(self, batch: Batch) -> Tensor:

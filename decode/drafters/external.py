@@ -1,6 +1,7 @@
 """Drafts from outside: the tokens that a request brings, and then those of the user's own drafter object."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,6 +52,9 @@ class ExternalDrafter(HostDrafter[Record]):
         sampled = {request for request in given if request.params.draft_logits is not None}
         if batch.needs_proposals and sampled:
             self.staged = replace(self.staged, proposals=self._proposals(batch, sampled))
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return all(request.params.draft_logits is None for request in requests)
 
     def draft(self, request: Request, state: Record) -> Draft:
         draft: Draft = {}

@@ -13,6 +13,7 @@ from decode.cache import CachedAttention, KVStore
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.frontier import Frontier, ParallelFrontier, SequentialFrontier
 from decode.drafters.growth import DynamicGrowth, Growth, RankPath, StaticGrowth
+from decode.request import Request
 from decode.source import can_round_weights
 from decode.stack import fuse_head
 from decode.swaps import speed_up
@@ -82,6 +83,9 @@ class HeadDrafter(Drafter):
     def frontier(self, batch: Batch) -> Frontier:
         family: Any = ParallelFrontier if isinstance(self.head, ParallelHead) else SequentialFrontier
         return family(self.head, self.states[batch.rows, None], batch, self.store, self.embed, self.output)
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return True
 
     def propose(self, batch: Batch) -> Tree:
         root, k, frontier = Tree.root(batch.roots), self.shape.top_k, self.frontier(batch)

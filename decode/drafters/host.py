@@ -1,6 +1,8 @@
 """The base of drafters that work on the host, which already has the tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
@@ -43,15 +45,22 @@ class HostDrafter(Drafter, ABC, Generic[State]):
         rows = [
             _nodes(request, self.draft(request, self.state(request)), batch.draft_size) for request in batch.requests
         ]
-        # No wider than it must be: the target pays for padding as for any node.
-        width, device = max(map(len, rows)), batch.roots.device
+        rows += [[(0, 0, 0, 0.0)]] * batch.blanks
+        if batch.steady:
+            width, depth = min(self.size, batch.draft_size), min(self.shape.depth, batch.draft_size - 1)
+        else:  # no wider than it must be: the target pays for padding as for any node
+            width, depth = max(map(len, rows)), max(node[2] for row in rows for node in row)
+        device = batch.roots.device
         rows = [row + [(0, 0, 1, PADDING)] * (width - len(row)) for row in rows]
         tokens, parents, depths = to_device([[[node[n] for node in row] for row in rows] for n in range(3)], device)
         scores = to_device([[node[3] for node in row] for row in rows], device, torch.float32)
-        self.staged = Tree(tokens, parents, depths, scores, max(node[2] for row in rows for node in row))
+        self.staged = Tree(tokens, parents, depths, scores, depth)
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return True
 
     def propose(self, batch: Batch) -> Tree:
-        return self.staged
+        return replace(self.staged)  # a step runs again to be captured, and must find nothing already worked out
 
     def release(self, request: Request) -> None:
         self.states.pop(request, None)

@@ -82,6 +82,9 @@ class LookaheadDrafter(HostDrafter[Window]):
                     self.states[request].refine(_choices_by_branch(its_nodes))
         super().stage(batch)
 
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return False  # `review` keeps its tensor for the host
+
     def draft(self, request: Request, state: Window) -> Draft:
         state.read(request.tokens)
         matches = [Match(rest, 1, PREFERENCE**age) for age, rest in enumerate(state.ngrams[request.tokens[-1]])]

@@ -1,6 +1,6 @@
 """Several drafters as one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from itertools import islice
 
@@ -43,6 +43,13 @@ class MergedDrafter(Drafter):
     def stage(self, batch: Batch) -> None:
         for drafter in self.drafters:
             drafter.stage(batch)
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return all(drafter.capturable(requests) for drafter in self.drafters)
+
+    @property
+    def variant(self) -> Hashable:
+        return tuple(drafter.variant for drafter in self.drafters)
 
     def propose(self, batch: Batch) -> Tree:
         return reduce(Tree.merge, (drafter.propose(batch) for drafter in self.drafters)).best(self.size)

@@ -1,5 +1,6 @@
 """Token recycling: after each token, drafts what the target ranked highest the last time that it read that token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from decode.batch import Batch
 from decode.drafters.base import Drafter
 from decode.drafters.sizing import SizedTreeConfig
+from decode.request import Request
 from decode.target import Target
 from decode.tree import PADDING, Tree, TreeShape
 from heads import TargetSpec
@@ -28,6 +30,9 @@ class TokenRecyclingDrafter(Drafter):
         rows = target.vocab_size + 1  # the last takes the writes of padding
         self.successors = torch.zeros((rows, SUCCESSORS), dtype=torch.int64, device=target.device)
         self.chances = torch.full((rows, SUCCESSORS), PADDING, dtype=torch.float32, device=target.device)
+
+    def capturable(self, requests: Sequence[Request]) -> bool:
+        return True
 
     def propose(self, batch: Batch) -> Tree:
         root, most = Tree.root(batch.roots), min(self.size, batch.draft_size)

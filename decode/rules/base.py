@@ -58,7 +58,10 @@ class Rule:
             )
 
     def stage(self, batch: Batch) -> None:
-        """Does the host's share before the step, inside which nothing may wait for the host."""
+        """Does the host's share before the step, inside which nothing may wait for the host.
+
+        A graph may stand in for `judge`, so all that this hands it goes through `to_device`, with `batch.blanks` rows.
+        """
 
     def judge(self, batch: Batch, tree: Tree, logits: Tensor) -> Verdict:
         """From the target's logits [B, N, V], which it may overwrite."""
@@ -76,6 +79,8 @@ class Rule:
 
 def follow(batch: Batch, tree: Tree, choices: Tensor) -> Verdict:
     """The longest path on which each node is the choice [B, N] at its parent."""
+    if tree.size == 1:  # the path is node 0, which is what the root names as its parent
+        return Verdict(tree.parents, choices.new_ones(len(choices)), choices)
     drafts = tree.tokens.masked_fill(~tree.valid, -1)
     paths, lengths = longest_path(
         drafts, tree.parents, tree.depths, choices, batch.stop_ids, batch.budgets, tree.max_depth

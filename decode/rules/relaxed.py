@@ -54,7 +54,7 @@ class RelaxedAcceptance(Rule):
         super().prepare(vocab_size)
 
     def stage(self, batch: Batch) -> None:
-        self._at_roots = to_device(list(map(self._thinks, batch.requests)), batch.roots.device)
+        self._at_roots = to_device([*map(self._thinks, batch.requests), *[False] * batch.blanks], batch.roots.device)
 
     def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
         probs = widened(logits).softmax(dim=2)

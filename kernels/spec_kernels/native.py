@@ -31,9 +31,11 @@ ARGUMENTS = {
 def library() -> ctypes.CDLL | None:
     try:
         kernels = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, f"-DLANES={LANES}"])
-    except (OSError, subprocess.CalledProcessError):
+    except (OSError, subprocess.CalledProcessError) as error:
+        said = getattr(error, "stderr", b"").decode(errors="replace").splitlines()
+        cause = next((line for line in said if "error" in line), error)
         logging.getLogger(__name__).warning(
-            "No C compiler with OpenMP was found, so the CPU decodes more slowly. Install gcc, or set CC."
+            f"The C kernels did not build ({cause}), so the CPU decodes more slowly. Install gcc, or set CC."
         )
         return None
     for name, (addresses, integers, floats) in ARGUMENTS.items():

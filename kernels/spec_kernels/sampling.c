@@ -98,6 +98,11 @@ static void fill_noise(float *noise, uint32_t key, float temperature, const int6
     }
 }
 
+INLINE floats noisy(floats logits, const float *noise, long first) {
+    if (noise) logits += *(const floats *)(noise + first);
+    return logits;
+}
+
 static void guess_row(const float *logits, const float *noise, float sharpness, float *chances, int64_t *drafts,
                       long vocab_size, long top_k, float hopeless) {
     float spare[BLOCK];
@@ -108,7 +113,7 @@ static void guess_row(const float *logits, const float *noise, float sharpness, 
         floats scores[VECTORS];
         words beaten = ~(words){0};
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            scores[v] = noise ? block[v] + ((const floats *)(noise + first))[v] : block[v];
+            scores[v] = noisy(block[v], noise, first + v * LANES);
             beaten &= (words)(scores[v] <= chances[top_k - 1]);
         }
         if (!any(~beaten)) continue;
@@ -128,7 +133,7 @@ static void guess_row(const float *logits, const float *noise, float sharpness, 
     for (long first = 0; first < vocab_size; first += BLOCK) {
         const floats *block = block_at(logits, first, vocab_size, spare);
         for (int v = 0; v < VECTORS; v++) {
-            floats gaps = (noise ? block[v] + ((const floats *)(noise + first))[v] : block[v]) - top;
+            floats gaps = noisy(block[v], noise, first + v * LANES) - top;
             broken |= (words)(gaps != gaps);
             sums += power_of_two(gaps * (sharpness / LN_2));
         }

@@ -18,6 +18,7 @@ def staged(drafter, *requests, size=None, needs_proposals=False):
     batch = SimpleNamespace(
         requests=requests, roots=roots, draft_size=size or drafter.size, needs_proposals=needs_proposals
     )
+    batch.steady, batch.blanks = False, 0
     drafter.stage(batch)
     return batch, drafter.propose(batch)
 

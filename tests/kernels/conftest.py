@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -15,8 +17,9 @@ def built(request):
 def c_kernels(built, monkeypatch):
     """At both vector widths, whichever this CPU has, and on an odd number of threads."""
     lanes, library = built
-    if library is None:
+    if library is None and sys.platform != "linux":
         pytest.skip("no C compiler with OpenMP")
+    assert library, "the C kernels do not build"
     monkeypatch.setattr(native, "LANES", lanes)
     monkeypatch.setattr(native, "library", lambda: library)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
