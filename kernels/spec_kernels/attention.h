@@ -1,8 +1,14 @@
 #include <stdint.h>
 
-// Shapes are the twin's. `ancestors` is NULL for a causal pass, and `value_width` a multiple of 8.
-void attend(const float *queries, const float *keys, const float *values, const int64_t *page_table,
-            const int64_t *contexts, const char *ancestors, float *out,
-            long request_stride, long head_stride, long token_stride, long batch, long heads, long new,
-            long speculative, long table_width, long page_size, long kv_heads, long key_width,
-            long value_width, long threads, float scale);
+// Mirrors attention_c.py. Shapes are the twin's, and both widths are multiples of LANES.
+struct attention {
+    float *keys, *values;
+    const int64_t *page_table, *contexts;
+    const char *ancestors;  // NULL for a causal pass
+    long request_stride, head_stride, token_stride;  // of the queries
+    long batch, heads, new, speculative, table_width, page_size, kv_heads, key_width, value_width, threads;
+    float scale;
+};
+
+// Returns 0 if there is no memory to work in.
+long attend(const struct attention *pass, const float *queries, float *out);

@@ -1,5 +1,8 @@
 """Launches attention.c."""
 
+import struct
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,22 +20,30 @@ def tree_attention(
     softcap: float | None = None,
 ) -> Tensor | None:
     """None for what the kernel does not cover."""
-    batch, heads, new, key_width = queries.shape
-    _, page_size, kv_heads, value_width = values.shape
-    covered = queries.dtype == torch.float32 and window is None and softcap is None and value_width % 8 == 0
-    if not covered or queries.stride(3) != 1 or not (kernels := native.library()):
+    if not covers(keys, values) or window or softcap or not (kernels := native.library()):
         return None
-    assert keys.dtype == values.dtype == torch.float32 and keys.is_contiguous() and values.is_contiguous()
-    page_table, context = layout.page_table.contiguous(), layout.context.contiguous()
-    ancestors = None if layout.ancestors is None else layout.ancestors.contiguous()
-    out = queries.new_empty(batch, new, heads, value_width)
-    tensors = (queries, keys, values, page_table, context, ancestors, out)
-    kernels.attend(
-        *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
-        *queries.stride()[:3],
-        *(batch, heads, new, layout.speculative, page_table.shape[1]),
-        *(page_size, kv_heads, key_width, value_width),
-        torch.get_num_threads(),
-        scale,
-    )
+    queries = queries if queries.stride(3) == 1 else queries.contiguous()
+    batch, heads, new, _ = queries.shape
+    out = queries.new_empty(batch, new, heads, values.shape[3])
+    described = describe(keys, values, layout, queries.stride()[:3], heads, scale)
+    if not kernels.attend(described, queries.data_ptr(), out.data_ptr()):
+        raise MemoryError
     return out
+
+
+def covers(keys: Tensor, values: Tensor) -> bool:
+    return keys.dtype == torch.float32 and keys.shape[3] % native.LANES == values.shape[3] % native.LANES == 0
+
+
+def describe(keys: Tensor, values: Tensor, layout: Layout, strides: Sequence[int], heads: int, scale: float) -> bytes:
+    """`struct attention`. The layout keeps the tensors alive, so it takes any copy that has to be made."""
+    assert keys.is_contiguous() and values.is_contiguous()
+    layout.page_table, layout.context = layout.page_table.contiguous(), layout.context.contiguous()
+    layout.ancestors = None if layout.ancestors is None else layout.ancestors.contiguous()
+    batch, new = layout.positions.shape
+    return struct.pack(
+        "5P13lf0l",
+        *map(native.address, (keys, values, layout.page_table, layout.context, layout.ancestors)),
+        *(*strides, batch, heads, new, layout.speculative, layout.page_table.shape[1]),
+        *(*keys.shape[1:], values.shape[3], torch.get_num_threads(), scale),
+    )

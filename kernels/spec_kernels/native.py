@@ -19,7 +19,7 @@ SOURCES = Path(__file__).parent
 # For each function: how many addresses, then integers, then floats it takes.
 ARGUMENTS = {
     "linear": (3, 3, 0),
-    "attend": (7, 13, 1),
+    "attend": (3, 0, 0),
     "choose": (5, 3, 0),
     "guess": (8, 5, 1),
     "norm_rows": (3, 4, 1),

@@ -15,11 +15,11 @@ struct layer {
 };
 
 struct pass {
-    const int64_t *page_table, *contexts, *positions;
-    const char *ancestors;
+    struct attention attention;  // but for its keys and values
+    const int64_t *positions;
     const float *frequencies, *beside;
-    long batch, new, speculative, table_width, page_size, heads, kv_heads, width, beside_width, threads;
-    float rope_gain, scale, eps;
+    long beside_width;
+    float rope_gain, eps;
 };
 
 static void normalise(const float *x, const float *weight, float *out, long width, float eps) {
@@ -42,15 +42,16 @@ void norm_rows(const float *x, const float *weight, float *out, long rows, long 
 }
 
 // `turns` holds a row's cosines, and then its sines. Queries are rotated where they lie.
-static void rotate_and_store(const struct pass *p, const struct layer *layer, float *qkv, const float *turns) {
-    long rows = p->batch * p->new, width = p->width, half = width / 2, kv_width = p->kv_heads * width;
+static void rotate_and_store(const struct attention *p, const struct layer *layer, float *qkv, const float *turns,
+                             float eps) {
+    long rows = p->batch * p->new, width = p->key_width, half = width / 2, kv_width = p->kv_heads * width;
 #pragma omp parallel for num_threads(p->threads) if (rows > 16)
     for (long r = 0; r < rows; r++) {
         const float *cos = turns + r * width, *sin = cos + half;
         float *row = qkv + r * layer->qkv->outputs, *keys = row + p->heads * width;
         for (long head = 0; head < p->heads + p->kv_heads; head++) {
             float *x = row + head * width;
-            if (layer->head_norms) normalise(x, layer->head_norms + (head >= p->heads) * width, x, width, p->eps);
+            if (layer->head_norms) normalise(x, layer->head_norms + (head >= p->heads) * width, x, width, eps);
 #pragma omp simd
             for (long e = 0; e < half; e++) {
                 float first = x[e], second = x[e + half];
@@ -80,7 +81,9 @@ static void gated(const float *gate_up, float *out, long rows, long width, long 
 
 // Updates `states` in place. Returns 0 if there is no memory to work in.
 long run_layers(const struct pass *p, const struct layer *layers, float *states, long count) {
-    long rows = p->batch * p->new, hidden = layers->out->outputs, width = p->width, threads = p->threads;
+    struct attention attention = p->attention;
+    long rows = attention.batch * attention.new, width = attention.key_width, threads = attention.threads;
+    long hidden = layers->out->outputs, attended = 1;
     long joined = p->beside_width + hidden, inner = layers->down->inputs, qkv_width = layers->qkv->outputs;
     long widest = joined + qkv_width + 2 * inner;
     // Every product reads `x`; those that do not end in `states` write `y`.
@@ -94,14 +97,13 @@ long run_layers(const struct pass *p, const struct layer *layers, float *states,
             turns[r * width + width / 2 + e] = sinf(angle) * p->rope_gain;
         }
     }
-    for (const struct layer *layer = layers; layer < layers + count; layer++) {
+    for (const struct layer *layer = layers; attended && layer < layers + count; layer++) {
         if (p->beside) norm_rows(p->beside, NULL, x, rows, p->beside_width, joined, threads, 0);
         norm_rows(states, layer->input_norm, x + p->beside_width, rows, hidden, joined, threads, p->eps);
         linear(layer->qkv, x, y, rows, 0, threads);
-        rotate_and_store(p, layer, y, turns);
-        attend(y, layer->keys, layer->values, p->page_table, p->contexts, p->ancestors, x, p->new * qkv_width, width,
-               qkv_width, p->batch, p->heads, p->new, p->speculative, p->table_width, p->page_size, p->kv_heads,
-               width, width, threads, p->scale);
+        rotate_and_store(&attention, layer, y, turns, p->eps);
+        attention.keys = layer->keys, attention.values = layer->values;
+        attended = attend(&attention, y, x);
         linear(layer->out, x, states, rows, 1, threads);
 
         norm_rows(states, layer->mlp_norm, x, rows, hidden, hidden, threads, p->eps);
@@ -110,5 +112,5 @@ long run_layers(const struct pass *p, const struct layer *layers, float *states,
         linear(layer->down, x, states, rows, 1, threads);
     }
     free(x);
-    return 1;
+    return attended;
 }

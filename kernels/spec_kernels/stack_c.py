@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from spec_kernels import native
+from spec_kernels import attention_c, native
 from spec_kernels.layout import Layout
 from spec_kernels.linear import Panels
 from spec_kernels.stack import Layer, Settings
@@ -25,21 +25,16 @@ def run_layers(
     beside: Tensor | None = None,
 ) -> Tensor | None:
     """None for what the kernel does not cover."""
-    described, (_, page_size, kv_heads, width) = [_describe(layer) for layer in layers], pages[0][0].shape
-    if states.dtype != torch.float32 or width % 8 or not all(described) or not (kernels := native.library()):
+    described, (kv_heads, width) = [_describe(layer) for layer in layers], pages[0][0].shape[2:]
+    if not attention_c.covers(*pages[0]) or not all(described) or not (kernels := native.library()):
         return None
     qkv, beside_width = layers[0].qkv, 0 if beside is None else beside.shape[2]
     assert isinstance(qkv, Panels) and qkv.inputs == beside_width + states.shape[2]
-    assert pages[0][0].dtype == settings.frequencies.dtype == torch.float32 and layout.positions.dtype == torch.int64
-    inputs = (layout.page_table, layout.context, layout.positions, layout.ancestors, settings.frequencies, beside)
-    tensors = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-    whole_pass = struct.pack(
-        "6P10l3f0l",
-        *map(native.address, tensors),
-        *(*states.shape[:2], layout.speculative, layout.page_table.shape[1], page_size),
-        *(qkv.outputs // width - 2 * kv_heads, kv_heads, width, beside_width, torch.get_num_threads()),
-        *(settings.rope_gain, settings.scale, settings.eps),
-    )
+    assert states.dtype == settings.frequencies.dtype == torch.float32 and layout.positions.dtype == torch.int64
+    strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
+    tensors = layout.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
+    whole_pass = attention_c.describe(*pages[0], layout, strides, heads, settings.scale)
+    whole_pass += struct.pack("3Pl2f", *map(native.address, tensors), beside_width, settings.rope_gain, settings.eps)
     caches = (struct.pack("2P", keys.data_ptr(), values.data_ptr()) for keys, values in pages)
     each_layer = b"".join(weights + cache for weights, cache in zip(described, caches, strict=True))
     states = states.clone(memory_format=torch.contiguous_format)

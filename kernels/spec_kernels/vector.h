@@ -8,13 +8,29 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 
 INLINE floats maximum(floats a, floats b) {
     words larger = (words)(a > b);
     return (floats)(((words)a & larger) | ((words)b & ~larger));
+}
+
+#if LANES == 16
+#define ZIP(n) n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, \
+               n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23
+#else
+#define ZIP(n) n, n + 8, n + 1, n + 9, n + 2, n + 10, n + 3, n + 11
+#endif
+
+// One half of a[0], b[0], a[1], b[1] and so on.
+INLINE floats interleave(floats a, floats b, int half) {
+#ifdef __clang__
+    return half ? __builtin_shufflevector(a, b, ZIP(LANES / 2)) : __builtin_shufflevector(a, b, ZIP(0));
+#else
+    return __builtin_shuffle(a, b, (words){ZIP(0)} + half * LANES / 2);
+#endif
 }
 
 // 2 ** x for x <= 0: the integer part goes into the exponent, and the rest through Taylor's series.

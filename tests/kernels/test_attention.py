@@ -17,7 +17,7 @@ CASES = {
     "prompt with a window": {"nodes": 80, "contexts": [0, 70], "causal": True, "window": 8, "heads": 2},
     "soft cap": {"nodes": 7, "contexts": [20], "softcap": 1.5},
     "odd widths": {"nodes": 5, "contexts": [33], "widths": (24, 10)},
-    "narrow values": {"nodes": 5, "contexts": [33], "widths": (21, 8)},
+    "wide values": {"nodes": 5, "contexts": [133], "widths": (32, 80)},
 }
 
 
