@@ -56,18 +56,31 @@ static void add_product(long rows, const float *const *a, const float *const *b,
     switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
 }
 
-// Turns a tile's scores into weights, and rescales what the row holds to the same largest score.
+// Turns a tile's scores into weights. They are measured from a score that is raised only when it is left far behind.
 INLINE void weigh(struct row *row, floats *scores, float scale, long value_width) {
-    floats tops = (floats){0} + row->top;
-    UNROLLED for (int v = 0; v < VECTORS; v++) tops = maximum(tops, scores[v]);
-    UNROLLED for (int round = 1; round < LANES; round *= 2)
-        tops = maximum(interleave(tops, tops, 0), interleave(tops, tops, 1));
-    if (tops[0] > row->top) {
+    floats tops = scores[0];
+    UNROLLED for (int v = 1; v < VECTORS; v++) tops = maximum(tops, scores[v]);
+    if (any((words)((tops - row->top) * scale > 4))) {
+        UNROLLED for (int round = 1; round < LANES; round *= 2)
+            tops = maximum(interleave(tops, tops, 0), interleave(tops, tops, 1));
         floats decay = power_of_two((row->top - tops) * scale);
         row->top = tops[0], row->total *= decay;
         for (long e = 0; e < value_width; e += LANES) *(floats *)(row->mixed + e) *= decay;
     }
-    UNROLLED for (int v = 0; v < VECTORS; v++) row->total += scores[v] = power_of_two((scores[v] - tops) * scale);
+    floats total = row->total, top = (floats){0} + row->top;
+    UNROLLED for (int v = 0; v < VECTORS; v++) total += scores[v] = power_of_two((scores[v] - top) * scale);
+    row->total = total;
+}
+
+// Hides the entries of a tile that a token does not see. `first` counts from the end of the context.
+INLINE void mask(const struct attention *p, long request, long token, long first, float *scores) {
+    long end = (p->ancestors ? p->speculative : token + 1) - first;
+    for (long i = first < 0 ? -first : 0; p->ancestors && i < MIN(end, TILE); i++) {
+        if (!p->ancestors[(request * p->new + token) * p->speculative + first + i]) scores[i] = 2 * HIDDEN;
+    }
+    if (end >= TILE) return;
+#pragma omp simd
+    for (int i = 0; i < TILE; i++) scores[i] = i < (int)end ? scores[i] : 2 * HIDDEN;
 }
 
 INLINE void prefetch(const float *x, long width) {
@@ -98,17 +111,14 @@ static void attend_rows(const struct attention *p, long request, long kv_head, s
         }
         for (struct row *block = rows; block < rows + count; block += ROWS) {
             long height = MIN(ROWS, rows + count - block);
-            floats tile[ROWS][VECTORS] = {0};
+            floats tile[ROWS][VECTORS];
+            UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) tile[r][v] = (floats){0};
             const float *queries[ROWS];
             float *scores[ROWS], *mixed[ROWS];
             for (long r = 0; r < height; r++) queries[r] = block[r].query, scores[r] = (float *)tile[r];
             add_product(height, queries, dims, key_width, scores, TILE);
             for (long r = 0; r < height; r++) {
-                long token = block[r].token, unsure = context + (p->ancestors ? 0 : token + 1) - first;
-                long marks = (request * p->new + token) * p->speculative + first - context;
-                for (long i = MIN(entries, unsure < 0 ? 0 : unsure); i < TILE; i++) {
-                    if (!(p->ancestors && i < entries && p->ancestors[marks + i])) scores[r][i] = 2 * HIDDEN;
-                }
+                mask(p, request, block[r].token, first - context, scores[r]);
                 weigh(block + r, tile[r], p->scale * 1.44269504f, value_width);
                 mixed[r] = block[r].mixed;
             }
@@ -117,7 +127,7 @@ static void attend_rows(const struct attention *p, long request, long kv_head, s
     }
 }
 
-// A part is a row's mixed values, and then its largest score and the sum of its weights.
+// A part is a row's mixed values, and then its `top` and the sum of its weights.
 INLINE void merge(const float *parts, long splits, long width, float scale, float *out) {
     float top = HIDDEN, total = 0, weights[splits];
     for (long s = 0; s < splits; s++) top = fmaxf(top, parts[s * (width + LANES) + width]);

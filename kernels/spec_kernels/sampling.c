@@ -36,13 +36,6 @@ INLINE floats logarithm(floats x) {
     return __builtin_convertvector(exponent, floats) * LN_2 + s * sum;
 }
 
-INLINE int any(words mask) {
-    uint64_t pairs[LANES / 2], all = 0;
-    memcpy(pairs, &mask, sizeof pairs);
-    UNROLLED for (int i = 0; i < LANES / 2; i++) all |= pairs[i];
-    return all != 0;
-}
-
 // The block of a row that begins at `first`. The last one is copied to `spare`, and filled up with -inf.
 INLINE const floats *block_at(const float *row, long first, long size, float *spare) {
     if (__builtin_expect(first + BLOCK <= size, 1)) return (const floats *)(row + first);
