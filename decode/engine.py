@@ -1,6 +1,7 @@
 """The host's share of decoding: requests come and go, and each turn reads some prompts and takes one step."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from decode.cache import KvCacheConfig
 from decode.drafters.base import Drafter
@@ -8,6 +9,7 @@ from decode.flight import Flight, by_request
 from decode.graphs import CudaGraphConfig, graphs_for
 from decode.launcher import Launcher
 from decode.pace import AdaptivePace, Pace
+from decode.pass_cost import PassCost
 from decode.request import Request, SamplingParams
 from decode.rules.base import Rule
 from decode.runner import Runner
@@ -48,7 +50,8 @@ class Engine:
         config, size, on_cpu = cache_config or KvCacheConfig(), self.drafter.size, target.device.type == "cpu"
         self.max_seq_len = min(max_seq_len or target.max_positions, target.max_positions)
         self.max_num_tokens = max_num_tokens or (CPU_PROMPT_TOKENS if on_cpu else GPU_PROMPT_TOKENS)
-        self.pace = AdaptivePace(size, on_cpu, draft_limit) if adaptive and size > 1 else Pace(size, draft_limit)
+        limit = partial(_most_tokens, self.drafter, draft_limit)
+        self.pace = AdaptivePace(size, PassCost.of(target), limit) if adaptive and size > 1 else Pace(size, limit)
         self.runner = runner(target, self.drafter, self.rule)
         self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
         self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
@@ -227,6 +230,11 @@ class Engine:
     def _release(self, request: Request) -> None:
         self.scheduler.release(request)
         self.drafter.release(request)
+
+
+def _most_tokens(drafter: Drafter, limit: Callable[[int], int] | None, batch_size: int) -> int:
+    most = drafter.size_for(batch_size) - 1
+    return min(most, limit(batch_size)) if limit else most
 
 
 def _unread(request: Request) -> int:

@@ -10,8 +10,7 @@ from statistics import fmean
 TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
-# The rows of a pass at which its arithmetic takes as long as reading the weights. Only first guesses use it.
-CPU_KNEE, GPU_KNEE = 24, 200
+DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
 
 
 class Pace:
@@ -58,10 +57,11 @@ class Streak:
 class AdaptivePace(Pace):
     """Chooses among sizes 1, 2, 4 and so on, called levels. Costs depend on the load, and acceptance does not."""
 
-    def __init__(self, size: int, on_cpu: bool, limit: Callable[[int], int] | None = None) -> None:
+    def __init__(self, size: int, pass_cost: Callable[[int], float], limit: Callable[[int], int] | None = None) -> None:
+        """The first guesses come from `pass_cost`, the time of the target's pass over so many rows."""
         super().__init__(size, limit)
-        self.knee = CPU_KNEE if on_cpu else GPU_KNEE
-        self.sizes = [2**n for n in range(size.bit_length()) if 2**n * 1.4 < size] + [size]
+        self.pass_cost = pass_cost
+        self.sizes = [2**n for n in range(size.bit_length()) if 2**n * 1.2 < size] + [size]
         # The tokens that each level accepts beyond the one below it, and the weight of the evidence.
         self.extra = [1.0] + [0.35] * (len(self.sizes) - 1)
         self.weights = [8.0] * len(self.sizes)
@@ -125,7 +125,7 @@ class AdaptivePace(Pace):
     def _load(self, batch_size: int) -> Load:
         key = round(2 * math.log2(batch_size))
         if key not in self.loads:
-            plain = self.knee + batch_size
-            guesses = [(self.knee + batch_size * size) / plain + 0.1 * math.log2(size) for size in self.sizes]
+            plain = self.pass_cost(batch_size)
+            guesses = [self.pass_cost(batch_size * size) / plain + DRAFT_COST * math.log2(size) for size in self.sizes]
             self.loads[key] = Load(guesses, [0] * len(guesses), [0.0] * len(guesses))
         return self.loads[key]

@@ -16,7 +16,7 @@ from heads.registry import HEADS, build_head
 from heads.tensors import tensor_faults
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, TUNING = "config.json", "model.safetensors", "tuning.json"
 
 
 @dataclass
@@ -39,6 +39,7 @@ class SavedHead:
             "static_paths": self.static_paths,
         }
         write_json(folder / CONFIG, config)
+        (folder / TUNING).unlink(missing_ok=True)  # it was measured with other weights
 
     @classmethod
     def load(cls, name: str | Path) -> "SavedHead":
@@ -68,14 +69,19 @@ class SavedHead:
         return saved
 
 
-def _find(name: str | Path, file: str) -> Path:
+def head_folder(name: str | Path) -> Path:
+    """A run's folder stands for its head's."""
     folder = Path(name).expanduser()
     if (folder / "head").is_dir() and not (folder / CONFIG).exists():
         folder /= "head"
     if (folder / "heads").is_dir() and not (folder / CONFIG).exists():
         heads = ", ".join(map(str, sorted((folder / "heads").iterdir())))
         raise InputError(f"{name} is a run of several heads. Name one of them: {heads}.")
-    if folder.exists():
+    return folder
+
+
+def _find(name: str | Path, file: str) -> Path:
+    if (folder := head_folder(name)).exists():
         return folder / file
     try:
         return Path(hf_hub_download(str(name), file))

@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from decode import bandwidth, source
+from decode import device, source
 from spec_kernels import dispatch
 from tests import tiny
 
@@ -32,7 +32,7 @@ def models_on_the_cpu():
 def little_to_read():
     """Each `bench` measures the bandwidth, and no test needs the true one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bandwidth, "BYTES", 2**22)
+        patch.setattr(device, "BYTES", 2**22)
         yield
 
 
@@ -40,10 +40,10 @@ def little_to_read():
 def kernel_device(monkeypatch):
     """Runs the Triton kernels: on a GPU where there is one, and else in the interpreter."""
     pytest.importorskip("triton")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    monkeypatch.setattr(dispatch, "TRITON_DEVICES", {device.type})
-    monkeypatch.setattr(source, "default_device", lambda: device)
-    return device
+    found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(dispatch, "TRITON_DEVICES", {found.type})
+    monkeypatch.setattr(source, "default_device", lambda: found)
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from decode.bandwidth import read_bandwidth
 from decode.bench.contender import Contender
 from decode.bench.plot import FORMATS, plot
 from decode.bench.race import bench, context_needed
@@ -15,6 +14,7 @@ from decode.bench.stock import MODES, Mode, Stock
 from decode.bench.tables import describe
 from decode.bench.tracking import log_report
 from decode.console import out
+from decode.device import Bandwidth
 from decode.drafters.base import Drafter
 from decode.questions import BUILT_IN, by_task, read_questions, take_evenly
 from decode.request import SamplingParams
@@ -65,11 +65,11 @@ def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], para
     ((name, count),) = Counter(names).most_common(1)
     require(count == 1, f"{count} rows would be named {name}. Drop one, or give it another name.")
 
-    bandwidth = read_bandwidth(source.device)  # while the device's memory is still free
+    bandwidth = Bandwidth(source.device)  # while the device's memory is still free
     target, model = load_target(source), source.load_model() if modes else None
     peers: list[Contender] = [*(Stock(mode, model, target) for mode in modes), *servers]
-    report = bench(target, drafters, questions, params, room, peers, args.batch_size)
-    report["limit"] = _limit(target.weight_bytes, bandwidth, report["plain"]["step_seconds"])
+    report = bench(target, drafters, questions, params, room, peers, args.batch_size, bandwidth.sample)
+    report["limit"] = _limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
     _show(report)
     if args.json:

@@ -1,6 +1,6 @@
 """Every contender answers a batch of prompts before any goes on to the next, so a noisy machine slows them alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -31,6 +31,7 @@ def bench(
     room: int,  # the most tokens in a chat
     peers: Sequence[Contender] = (),
     batch_size: int = 1,
+    between: Callable[[], object] = lambda: None,  # is called before each batch
 ) -> dict[str, Any]:
     source, on_cpu = target.source, _steps_in_line(target)
 
@@ -45,7 +46,7 @@ def bench(
     _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
     # A peer samples with other noise, so only its greedy text is compared.
     records = [Record(one, isinstance(one, Ours) or not params.effective_temperature) for one in [*ours, *peers]]
-    _race(target, records, questions, params, batch_size)
+    _race(target, records, questions, params, batch_size, between)
 
     rows = [record.summary(records[0], questions, batch_size) for record in records]
     for row, contender in zip(rows, ours, strict=False):
@@ -64,6 +65,7 @@ def bench(
         "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
         "threads": torch.get_num_threads(),
         "dtype": str(target.dtype).removeprefix("torch."),
+        "weights": source.weights,
         "questions": len(questions),
         "max_tokens": params.max_tokens,
         "temperature": params.effective_temperature,
@@ -111,12 +113,18 @@ def _warm_up(
 
 
 def _race(
-    target: Target, records: list[Record], questions: Sequence[Question], params: SamplingParams, batch_size: int
+    target: Target,
+    records: list[Record],
+    questions: Sequence[Question],
+    params: SamplingParams,
+    batch_size: int,
+    between: Callable[[], object],
 ) -> None:
     """The first record is plain decoding's, whose replies all later turns follow."""
     plain, order = records[0], Random(0)
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
         for turn, numbers in _batches(questions, batch_size):
+            between()
             chats = [questions[n].messages([reply.text for reply in plain.replies[n]]) for n in numbers]
             prompts = list(map(target.source.chat_ids, chats))
             for record in order.sample(records, len(records)):  # so that none always runs in the same one's wake

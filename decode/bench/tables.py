@@ -16,7 +16,7 @@ Column = tuple[Callable[[Row], Any], str]
 
 def title(report: Report) -> str:
     setting = "{model}, {dtype} on {device}, {questions} questions, temperature {temperature:g}, batch {batch_size}"
-    return setting.format(**report)
+    return setting.format(**report) + (f", {report['weights']} weights" if report["weights"] else "")
 
 
 def rows_of(report: Report) -> list[Row]:

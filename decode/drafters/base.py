@@ -36,6 +36,9 @@ class Drafter:
     needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
     given_tokens = 0  # the longest `draft_tokens` that it takes from a request
 
+    def size_for(self, batch_size: int) -> int:
+        return self.size
+
     def prepare(self, target: Target, max_batch_size: int) -> None:
         """Puts weights and tables on the device. The cache is then sized to what is left."""
 

@@ -1,7 +1,7 @@
 """Drives a head in decoding: grows a tree, of which a chain is the narrowest."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,29 +23,36 @@ from heads import Head, ParallelHead
 from heads.errors import require
 from spec_kernels import best_guesses
 
+Trees = TreeShape | Sequence[RankPath] | Mapping[int, TreeShape]  # the last for batches up to each size
+
 
 class HeadDrafter(Drafter):
-    def __init__(self, head: Head, tree: TreeShape | Sequence[RankPath], trained_on: str | None = None) -> None:
+    def __init__(self, head: Head, trees: Trees, trained_on: str | None = None) -> None:
         """Takes `head` over, and changes its modules. `trained_on` is the hash of its target's weights."""
-        if isinstance(tree, TreeShape):
-            # Where guesses do not depend on the path, expanding a node costs nothing.
-            free = isinstance(head, ParallelHead) and head.markov is None
-            self.growth: Growth = DynamicGrowth(tree, tree.tokens if free else tree.top_k)
-        else:
-            self.growth = StaticGrowth(tree)
-        self.head, self.shape, self.trained_on = head, self.growth.shape, trained_on
-        require(
-            self.shape.top_k <= len(head.d2t),
-            f"The tree's top_k is {self.shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
-        )
-        require(
-            self.shape.depth <= (head.config.max_depth or self.shape.depth),
-            f"A draft of depth {self.shape.depth} is longer than the {head.config.max_depth} that this "
-            f"{head.config.kind} head was built for. Lower max_draft_len (--draft-depth).",
-        )
-        self.taps, self.kv_shapes = head.taps, [head.kv_shape]
-        self.size = self.shape.tokens + 1
-        self.scratch = max(self.size, head.slots if isinstance(head, ParallelHead) else sum(self.growth.widths))
+        self.head, self.trained_on, self.taps, self.kv_shapes = head, trained_on, head.taps, [head.kv_shape]
+        by_batch = trees if isinstance(trees, Mapping) else {1: trees}
+        self.growths = {batch_size: _growth(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
+        self.growth = self._growth_for(1)  # of the step under way
+        self.size = 1 + max(growth.shape.tokens for growth in self.growths.values())
+        expanded = max(sum(growth.widths) for growth in self.growths.values())
+        self.scratch = max(self.size, head.slots if isinstance(head, ParallelHead) else expanded)
+
+    @property
+    def shape(self) -> TreeShape:
+        return self.growth.shape
+
+    @property
+    def variant(self) -> TreeShape:
+        return self.shape
+
+    def size_for(self, batch_size: int) -> int:
+        return self._growth_for(batch_size).shape.tokens + 1
+
+    def stage(self, batch: Batch) -> None:
+        self.growth = self._growth_for(len(batch.requests))
+
+    def _growth_for(self, batch_size: int) -> Growth:
+        return self.growths[next((size for size in self.growths if batch_size <= size), max(self.growths))]
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         if self.trained_on is not None and self.trained_on != target.weights_hash:
@@ -62,7 +69,8 @@ class HeadDrafter(Drafter):
         storage = torch.int8 if can_round_weights(target.device, target.dtype) else None
         speed_up(self.head, storage)
         fuse_head(self.head)
-        self.growth.to(target.device)
+        for growth in self.growths.values():
+            growth.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.embed, self.token_ids = target.embed, self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
@@ -93,7 +101,7 @@ class HeadDrafter(Drafter):
         first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
         widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
         # Samples that are then pruned by their own scores no longer follow the distribution that they came from.
-        whole = self.growth.keeps_order and (k == 1 or batch.draft_size >= self.size)
+        whole = self.growth.keeps_order and (k == 1 or batch.draft_size > self.shape.tokens)
         sampled, proposals = batch.needs_proposals and whole and not batch.sampler.greedy, []
         for depth, width in enumerate([*widths, 0], start=1):
             readouts, logits = frontier.score(depth)
@@ -112,7 +120,7 @@ class HeadDrafter(Drafter):
                 first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         spread = self._spread(proposals, tokens.shape[1]) if sampled else None
-        return Tree(tokens, parents, depths, scores, len(widths) + 1, spread).best(self.size)
+        return Tree(tokens, parents, depths, scores, len(widths) + 1, spread).best(self.shape.tokens + 1)
 
     def _spread(self, levels: list[tuple[int, Tensor]], size: int) -> Tensor:
         """[B, N, V], from each depth's first node and the probabilities [B, F, Vd] at its frontier."""
@@ -132,3 +140,23 @@ class HeadDrafter(Drafter):
             first = F.logsigmoid(self.head.confidence(readouts).float()).nan_to_num(nan=-1e9)
             chances = chances - chances[:, :, :1] + first
         return chances, drafts
+
+
+def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> Growth:
+    if isinstance(tree, TreeShape):
+        # Where guesses do not depend on the path, expanding a node costs nothing.
+        free = isinstance(head, ParallelHead) and head.markov is None
+        growth: Growth = DynamicGrowth(tree, tree.tokens if free else tree.top_k)
+    else:
+        growth = StaticGrowth(tree)
+    shape = growth.shape
+    require(
+        shape.top_k <= len(head.d2t),
+        f"The tree's top_k is {shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
+    )
+    require(
+        shape.depth <= (head.config.max_depth or shape.depth),
+        f"A draft of depth {shape.depth} is longer than the {head.config.max_depth} that this "
+        f"{head.config.kind} head was built for. Lower max_draft_len (--draft-depth).",
+    )
+    return growth

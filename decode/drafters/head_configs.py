@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 
 from decode.drafters.base import Drafter, ModelDecodingConfig
 from decode.drafters.growth import RankPath, StaticGrowth
-from decode.drafters.head import HeadDrafter
+from decode.drafters.head import HeadDrafter, Trees
+from decode.drafters.tuning import tuned_trees
 from decode.rules.base import Rule
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
@@ -19,7 +20,7 @@ from heads.saved import SavedHead
 
 @dataclass(kw_only=True)
 class HeadDecodingConfig(ModelDecodingConfig):
-    """With no shape given, the tree that the head was validated with. `max_draft_len` alone is a chain."""
+    """With no shape given, the head's tuned trees, or else its validated one. `max_draft_len` alone is a chain."""
 
     max_draft_len: int | None = None
     use_dynamic_tree: bool | None = None
@@ -40,9 +41,10 @@ class HeadDecodingConfig(ModelDecodingConfig):
         check_same_target(saved.head.target, target, self.model_name)
         return saved
 
-    def _tree(self, saved: SavedHead) -> TreeShape | Sequence[RankPath]:
+    def _tree(self, saved: SavedHead) -> Trees:
         wishes = (self.max_draft_len, self.use_dynamic_tree, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
-        return (None if any(wishes) else saved.static_paths) or self._shape(TreeShape(**saved.tree))
+        own = None if any(wishes) else tuned_trees(self.speculative_model) or saved.static_paths
+        return own or self._shape(TreeShape(**saved.tree))
 
     def _shape(self, saved: TreeShape) -> TreeShape:
         top_k, tokens = self.dynamic_tree_max_topK, self.max_total_draft_tokens
@@ -103,7 +105,7 @@ class EagleDecodingConfig(HeadDecodingConfig):
         )
         return saved
 
-    def _tree(self, saved: SavedHead) -> TreeShape | Sequence[RankPath]:
+    def _tree(self, saved: SavedHead) -> Trees:
         return super()._tree(saved) if self.eagle_choices is None else self._static("eagle_choices", self.eagle_choices)
 
 
@@ -122,7 +124,7 @@ class MedusaDecodingConfig(HeadDecodingConfig):
         super().__post_init__()
         require_positive(self, "num_medusa_heads")
 
-    def _tree(self, saved: SavedHead) -> TreeShape | Sequence[RankPath]:
+    def _tree(self, saved: SavedHead) -> Trees:
         if self.medusa_choices is not None:
             paths = self._static("medusa_choices", self.medusa_choices)
             require(

@@ -26,6 +26,9 @@ class MergedDrafter(Drafter):
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
         self.given_tokens = max(drafter.given_tokens for drafter in drafters)
 
+    def size_for(self, batch_size: int) -> int:
+        return max(drafter.size_for(batch_size) for drafter in self.drafters)
+
     def prepare(self, target: Target, max_batch_size: int) -> None:
         for drafter in self.drafters:
             drafter.prepare(target, max_batch_size)

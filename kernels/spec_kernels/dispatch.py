@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
@@ -17,13 +17,16 @@ Result = TypeVar("Result")
 TRITON_DEVICES = {"cuda"} if find_spec("triton") else set()
 
 
+@cache
+def kernel_of(operation: Callable[..., Any], language: str) -> Callable[..., Any] | None:
+    module = f"{operation.__module__}_{language}"
+    return getattr(import_module(module), operation.__name__, None) if find_spec(module) else None
+
+
 def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
     """Sends a call to the function of the same name in `x_triton.py` or `x_c.py`, by its first argument."""
 
-    @cache
-    def kernel(language: str) -> Callable[..., Any] | None:
-        module = f"{twin.__module__}_{language}"
-        return getattr(import_module(module), twin.__name__, None) if find_spec(module) else None
+    kernel = partial(kernel_of, twin)
 
     @wraps(twin)
     def operation(*args: Args.args, **kwargs: Args.kwargs) -> Result:

@@ -9,6 +9,7 @@ from decode import SamplingParams
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.engine import Engine
 from decode.pace import AdaptivePace
+from decode.pass_cost import PassCost
 from tests import tiny
 
 SIZE = 8
@@ -17,6 +18,10 @@ SIZE = 8
 def seconds(batch_size, size, knee=20):
     """Reading the weights, arithmetic, and the drafter's passes."""
     return 0.02 * (1 + batch_size * size / knee + 0.08 * (size - 1).bit_length())
+
+
+def first_guess(rows):
+    return 24 + rows
 
 
 def simulate(pace, batch_size, chance, steps, rng, knee=20):
@@ -39,7 +44,7 @@ def simulate(pace, batch_size, chance, steps, rng, knee=20):
 @pytest.mark.parametrize("chance", [0, 0.2, 0.5, 0.8])
 @pytest.mark.parametrize("batch_size", [1, 4, 16, 32])
 def test_it_is_never_slower_than_plain_and_near_the_best_fixed_size(batch_size, chance, knee):
-    pace, rng = AdaptivePace(SIZE, on_cpu=True), random.Random(0)
+    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
     speedup, _ = simulate(pace, batch_size, chance, 3000, rng, knee)
     plain = seconds(batch_size, 1, knee)
     best = max(sum(chance**n for n in range(s)) * plain / seconds(batch_size, s, knee) for s in pace.sizes)
@@ -47,13 +52,13 @@ def test_it_is_never_slower_than_plain_and_near_the_best_fixed_size(batch_size, 
 
 
 def test_a_draft_comes_back_with_its_acceptance():
-    pace, rng = AdaptivePace(SIZE, on_cpu=True), random.Random(0)
+    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
     favourites = [simulate(pace, 1, chance, 600, rng)[1].most_common(1)[0][0] for chance in (0.9, 0, 0.9)]
     assert favourites == [SIZE, 1, SIZE]
 
 
 def test_catching_up_is_paid_for_before_the_next_trial():
-    pace, rng = AdaptivePace(SIZE, on_cpu=True), random.Random(0)
+    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
     simulate(pace, 1, 0, 100, rng)
     pace.charge(5 * seconds(1, 1))
     assert set(simulate(pace, 1, 0, 300, rng)[1]) == {1} != set(simulate(pace, 1, 0, 600, rng)[1])
@@ -63,6 +68,7 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
     lone, crowd = SamplingParams(90, ignore_eos=True), SamplingParams(25, ignore_eos=True)
     prompts, params = [[5, 9]] + [[n] for n in range(20, 35)], [lone] + [crowd] * 15
     plain = tiny.decode(llama, None, prompts, params)
+    monkeypatch.setattr(PassCost, "of", lambda target: first_guess)
     engine, history = Engine(llama, tiny.Oracle(plain, 3), adaptive=True), []
     record = engine.pace.record
 
@@ -89,5 +95,12 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
 def test_a_schedule_limits_the_draft_by_batch_size():
     scheduled = HeadDecodingConfig(speculative_model="head", draft_len_schedule={8: 2, 4: 4})
     assert [scheduled.draft_limit(size) for size in (1, 4, 5, 8, 9)] == [4, 4, 2, 2, 0]
-    pace = AdaptivePace(SIZE, True, HeadDecodingConfig(speculative_model="head", max_concurrency=2).draft_limit)
+    pace = AdaptivePace(SIZE, first_guess, HeadDecodingConfig(speculative_model="head", max_concurrency=2).draft_limit)
     assert pace.choose(2) > pace.choose(3) == 1
+
+
+def test_a_pass_is_timed_until_its_arithmetic_rules(llama, monkeypatch):
+    monkeypatch.setattr("decode.pass_cost._seconds", lambda solo, rows: max(rows, 8) / 1000)
+    cost = PassCost.measure(llama)
+    assert cost.rows == [1, 2, 4, 8, 16, 32]
+    assert [cost(rows) / cost(1) for rows in (7, 12, 320)] == pytest.approx([1, 1.5, 40])

@@ -1,4 +1,6 @@
-"""Compiles every kernel as its launcher calls it to train and decode Llama-3.1-8B in bf16, and prints what each needs.
+"""Compiles every kernel as its launcher calls it in bf16, and prints what each needs.
+
+Training has the shapes of Llama-3.1-8B, and decoding those of the 70B model too.
 
 It runs in a process of its own, because the tests' process has the interpreter switched on.
 """
@@ -14,26 +16,35 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
-from spec_kernels import Layout, dispatch, packed_tiles_triton
+from spec_kernels import Layout, dispatch, fused, packed_tiles_triton
 from spec_kernels.distillation import Lesson, Terms, distil
 from spec_kernels.packed_attention import Spans, packed_attention
 
 
-def launch_decoding():
+def launch_decoding(heads):
     def ints(*size):
         return torch.empty(size, dtype=torch.int64)
 
     cache = torch.empty(32, 4096, 32, 8, 128, dtype=torch.bfloat16)
     for batch, new, causal, window, softcap in [
         (1, 1, False, None, None),
+        (1, 8, False, None, None),
         (1, 48, False, None, None),
         (64, 48, False, 4096, 50.0),
         (1, 2048, True, None, None),
     ]:
         ancestors = None if causal else torch.empty(batch, new, new, dtype=torch.bool)
         layout = Layout(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
-        queries = cache.new_empty(batch, 32, new, 128)
+        queries = cache.new_empty(batch, heads, new, 128)
         spec_kernels.tree_attention(queries, cache[0], cache[1], layout, 0.1, window, softcap)
+    states, weight = cache.new_empty(48, heads * 128), cache.new_empty(heads * 128)
+    for update, norms in [(None, None), (states, cache.new_empty(2, 128))]:
+        fused.add_norm(states, update, weight, 1e-5)
+        turns, slots = cache.new_empty(2, 48, 128), cache[:2].flatten(1, 2)
+        fused.rotate_and_store(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
+    fused.gated(cache.new_empty(48, 7 * heads * 128))
+    for noise in (None, spec_kernels.Noise(torch.empty(4), ints(4), ints(4), ints(32000))):
+        spec_kernels.best_guesses(cache.new_empty(4, 8, 32000), 8, noise)
     spec_kernels.gumbel_argmax(cache.new_empty(48, 128256), torch.empty(48), ints(48), ints(48))
     spec_kernels.typical_floor(cache.new_empty(48, 128256), torch.empty(48), 0.09, 0.3)
     accepted = spec_kernels.longest_path(*(ints(8, 48) for _ in range(4)), ints(8, 3), ints(8), 6)
@@ -112,5 +123,5 @@ if __name__ == "__main__":
     for arch in (80, 90):
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
-        for variant in variants(launch_decoding, arch) + training:
+        for variant in variants(lambda: (launch_decoding(32), launch_decoding(64)), arch) + training:
             print(json.dumps(build(*variant, arch)))

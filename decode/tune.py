@@ -1,0 +1,184 @@
+"""`python -m decode tune`: for each batch size, climbs to the tree that gives a head the most tokens a second.
+
+Acceptance is replayed, which needs no pass of the target. Steps are timed live, and in turn, so that a machine that
+drifts slows all the trees of a round alike.
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+
+from rich.table import Table
+
+from decode.cache import KvCacheConfig
+from decode.console import log, out, progress
+from decode.device import seconds
+from decode.drafters.base import Drafter
+from decode.drafters.growth import Growth
+from decode.drafters.head import HeadDrafter
+from decode.drafters.head_configs import check_same_target
+from decode.drafters.tuning import save_tuned_trees, tuned_trees
+from decode.engine import Engine
+from decode.questions import BUILT_IN, read_questions, take_evenly
+from decode.replay import Replay
+from decode.request import Acceptance, SamplingParams
+from decode.selfcheck import load_target
+from decode.source import ModelSource, check_prompt
+from decode.target import Target
+from decode.tree import MAX_DEPTH, TreeShape
+from heads import Head
+from heads.errors import require, require_positive
+from heads.files import check_writable
+from heads.saved import TUNING, SavedHead, head_folder
+
+TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)  # with the root, sizes that fill kernels' tiles
+TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16)
+TIMINGS = 9  # of each tree in a round
+GAIN = 1.01  # a smaller one would be noise
+
+
+@dataclass(frozen=True)
+class Trial:
+    shape: TreeShape
+    acceptance_length: float
+    cost: float  # in plain steps
+
+    @property
+    def speedup(self) -> float:
+        return self.acceptance_length / self.cost
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--drafter", required=True, help="a head's folder, in which the result is saved")
+    add("--questions", type=Path, default=BUILT_IN, help="prompts like yours, in Spec-Bench's format (default: our 16)")
+    add("--limit", type=int, default=16, help="take this many of them (default: %(default)s)")
+    add("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 32], metavar="N", help="(default: 1 4 16 32)")
+
+
+def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
+    require_positive(args, "limit", prefix="--")
+    require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
+    folder = head_folder(args.drafter)
+    require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
+    saved, earlier = SavedHead.load(folder), tuned_trees(folder) or {}
+    check_same_target(saved.head.target, source.spec, args.drafter)
+    check_writable(folder / TUNING)
+    prompts = [source.chat_ids(q.messages()) for q in take_evenly(read_questions(args.questions), args.limit)]
+    for prompt in prompts:
+        check_prompt(prompt, source.max_positions, source.config.vocab_size)
+
+    best = tune(load_target(source), saved.head, TreeShape(**saved.tree), prompts, params, args.batch_sizes)
+    table = Table("Batch size", "Depth", "Top-k", "Tokens", "Acceptance length", "Step, in plain steps", "Speed-up")
+    for size, trial in best.items():
+        shape, figures = trial.shape, (trial.acceptance_length, trial.cost, trial.speedup)
+        table.add_row(*map(str, (size, shape.depth, shape.top_k, shape.tokens)), *(f"{x:.2f}" for x in figures))
+    out.print(table)
+    path = save_tuned_trees(folder, earlier | {size: trial.shape for size, trial in best.items()})
+    log.print(f"Saved in {path}. On this device, the head now drafts these trees unless you give another.")
+
+
+def tune(
+    target: Target,
+    head: Head,
+    start: TreeShape,
+    prompts: Sequence[list[int]],
+    params: SamplingParams,
+    batch_sizes: Sequence[int],
+) -> dict[int, Trial]:
+    best: dict[int, Trial] = {}
+    with progress("Tuning", len(set(batch_sizes))) as advance:
+        replay = Replay(target, prompts, params, head.taps)
+
+        @cache
+        def accepts(shape: TreeShape) -> float:
+            return Acceptance.of(step.emitted for step in replay.steps(HeadDrafter(head, shape))).length
+
+        def trials(batch: list[list[int]], shapes: list[TreeShape]) -> list[Trial]:
+            return list(map(Trial, shapes, map(accepts, shapes), step_costs(target, head, shapes, batch, params)))
+
+        for size in sorted(set(batch_sizes)):
+            best[size] = climb(start, partial(trials, list(islice(cycle(prompts), size))), head)
+            start = best[size].shape  # a larger batch wants a smaller tree
+            advance()
+    return best
+
+
+def climb(shape: TreeShape, trials: Callable[[list[TreeShape]], list[Trial]], head: Head) -> Trial:
+    left: set[TreeShape] = set()
+    while True:
+        here, *around = trials([shape, *(other for other in neighbours(shape, head) if other not in left)])
+        best = max(around, key=lambda trial: trial.speedup, default=here)
+        if best.speedup < GAIN * here.speedup:
+            return here
+        left.add(shape)
+        shape = best.shape
+
+
+def neighbours(shape: TreeShape, head: Head) -> list[TreeShape]:
+    """One notch away in one of the three numbers. The others give way where they must."""
+
+    def beside(value: int, ladder: Sequence[int]) -> list[int]:
+        return [n for n in ladder if n < value][-1:] + [n for n in ladder if n > value][:1]
+
+    def sound(depth: int, top_k: int, tokens: int) -> TreeShape:
+        depth, top_k = min(depth, tokens), min(top_k, tokens, len(head.d2t))
+        return TreeShape(depth, top_k, depth if top_k == 1 else tokens)
+
+    depth, top_k, tokens = shape.depth, shape.top_k, shape.tokens
+    depths = beside(depth, range(1, min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH) + 1))
+    found = [sound(n, top_k, max(tokens, n)) for n in depths]
+    found += [sound(depth, n, max(tokens, n, depth + 1)) for n in beside(top_k, TOP_KS)]
+    found += [sound(depth, max(top_k, 1 + (n > tokens)), n) for n in beside(tokens, TOKENS)]
+    return [other for other in dict.fromkeys(found) if other != shape]
+
+
+def step_costs(
+    target: Target, head: Head, shapes: Sequence[TreeShape], prompts: Sequence[list[int]], params: SamplingParams
+) -> list[float]:
+    """Of a step over `prompts` with each tree, in plain steps."""
+    drafter = _Switching(head, dict(enumerate(shapes)))
+    # The first requests already take steps while the others' prompts are read.
+    most_tokens = (1 + TIMINGS + sum(map(len, prompts)) // 100) * sum(shape.depth + 1 for shape in shapes)
+    plain, drafting = (_Stepper(target, one, prompts, params, most_tokens) for one in (Drafter(), drafter))
+    ratios: list[list[float]] = [[] for _ in shapes]
+    for _ in range(1 + TIMINGS):  # the first may build kernels and capture graphs
+        unit = plain.time_a_step()
+        for drafter.chosen, its_ratios in enumerate(ratios):
+            its_ratios.append(drafting.time_a_step() / unit)
+    return [median(its_ratios[1:]) for its_ratios in ratios]
+
+
+class _Switching(HeadDrafter):
+    chosen = 0
+
+    def _growth_for(self, batch_size: int) -> Growth:
+        return self.growths[self.chosen]
+
+
+class _Stepper:
+    """An engine whose whole batch has read its prompts."""
+
+    def __init__(
+        self, target: Target, drafter: Drafter, prompts: Sequence[list[int]], params: SamplingParams, most_tokens: int
+    ) -> None:
+        params = replace(params, max_tokens=most_tokens, ignore_eos=True)
+        room, cache_config = max(map(len, prompts)) + most_tokens, KvCacheConfig(free_gpu_memory_fraction=0.4)
+        self.engine = Engine(target, drafter, cache_config, len(prompts), room)
+        self.requests = [self.engine.request(prompt, params) for prompt in prompts]
+        for request in self.requests:
+            self.engine.submit(request)
+        while self.engine.busy and not all(request.reply for request in self.requests):
+            self.engine.advance()
+
+    def time_a_step(self) -> float:
+        require(
+            len(self.engine.scheduler.running) == len(self.requests),
+            f"A batch of {len(self.requests)} such prompts outgrows the free memory or the model's context. "
+            "Choose smaller --batch-sizes, or shorter --questions.",
+        )
+        return seconds(self.engine.advance, self.engine.target.device)

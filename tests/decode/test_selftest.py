@@ -1,0 +1,54 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import spec_kernels
+from decode import InputError
+from decode.cli import main
+from decode.rules.base import follow
+from decode.selftest.cases import Cases
+from decode.selftest.shapes import MODELS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked lanes
+
+
+def selftest(tmp_path):
+    main(["selftest", "--shapes", "tiny", "--json", str(tmp_path / "report.json")])
+    return json.loads((tmp_path / "report.json").read_text())
+
+
+def test_it_passes_on_the_triton_kernels(tmp_path, kernel_device):
+    report = selftest(tmp_path)
+    assert report["passed"] and report["kernel_language"].startswith("triton") and len(report["kernels"]) > 12
+    assert report["decoding"][-1]["acceptance_length"] > 1
+
+
+def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    report = selftest(tmp_path)
+    assert report["passed"] and report["kernel_language"] == "c" and report["kernels"][0]["sdpa_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("part", "broken", "named"),
+    [
+        ("decode.selftest.kernels.kernel_of", lambda *_: lambda *args: args[0] * 2, "tree_attention"),
+        ("decode.rules.base.Rule.accept", None, "plain"),
+    ],
+)
+def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(part, broken or (lambda _, batch, tree, logits, __: follow(batch, tree, logits.argmin(2))))
+    with pytest.raises(InputError, match=f"These failed: {named}"):
+        selftest(tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["passed"] is False
+
+
+def test_every_operation_with_a_kernel_has_a_case():
+    sources = "".join(path.read_text() for path in Path(spec_kernels.__file__).parent.glob("*.py"))
+    covered = {case.operation.__name__ for case in Cases(MODELS["tiny"], torch.device("cpu"), torch.float32)}
+    # Decoding goes through run_layers, and is held against the model's own layers.
+    assert set(re.findall(r"@has_kernel\ndef (\w+)", sources)) == covered | {"run_layers"}

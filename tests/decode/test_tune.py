@@ -1,0 +1,83 @@
+"""All time in here is made up, but for one run of the command."""
+
+import json
+import shutil
+
+import pytest
+
+from decode import HeadDecodingConfig, InputError, SamplingParams
+from decode.cli import main
+from decode.drafters.head import HeadDrafter
+from decode.drafters.tuning import save_tuned_trees, tuned_trees
+from decode.questions import Question, write_questions
+from decode.tree import TreeShape
+from decode.tune import Trial, climb, neighbours
+from tests import tiny
+
+
+@pytest.fixture
+def folder(head_folder, tmp_path):
+    return shutil.copytree(head_folder, tmp_path / "head")
+
+
+@pytest.mark.parametrize(("free_rows", "tokens"), [(1, 1), (8, 7), (64, 63)])
+@pytest.mark.parametrize("start", [TreeShape(1, 1, 1), TreeShape(3, 4, 7), TreeShape()])
+def test_the_climb_ends_where_rows_begin_to_cost(start, free_rows, tokens, llama):
+    def trial(shape):
+        nodes = min(shape.tokens, sum(shape.top_k**depth for depth in range(1, shape.depth + 1)))
+        return Trial(shape, (1 + nodes) ** 0.3, max(1, (shape.tokens + 1) / free_rows) + 0.001 * shape.depth)
+
+    assert climb(start, lambda shapes: list(map(trial, shapes)), tiny.head(llama)).shape.tokens == tokens
+
+
+def test_no_tree_is_deeper_than_the_head_was_built(llama):
+    head = tiny.head(llama, kind="medusa")
+    deepest = head.config.max_depth
+    assert max(shape.depth for shape in neighbours(TreeShape(deepest, 2, 15), head)) == deepest
+
+
+def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("decode.tune.TIMINGS", 1)
+    write_questions(tmp_path / "q", [Question("a", ("Hi",))])
+    flags = ["--questions", str(tmp_path / "q"), "--max-tokens", "8", "--batch-sizes", "3", "1"]
+    main(["tune", "--model", str(llama_folder), "--drafter", str(folder), *flags])
+    assert list(tuned_trees(folder)) == [1, 3] and "Speed-up" in capsys.readouterr().out
+
+
+def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monkeypatch):
+    trees, seen = {1: TreeShape(4, 3, 9), 3: TreeShape(2, 1, 2)}, set()
+    save_tuned_trees(folder, trees)
+    propose = HeadDrafter.propose
+
+    def noted(self, batch):
+        tree = propose(self, batch)
+        seen.add((len(batch.requests), tree.max_depth, tree.size))
+        return tree
+
+    monkeypatch.setattr(HeadDrafter, "propose", noted)
+    params = [SamplingParams(most, ignore_eos=True) for most in (30, 18, 6, 6)]
+    drafter = HeadDecodingConfig(speculative_model=folder).build(llama.source.spec)
+    found, plain = (tiny.decode(llama, one, [[5, 9]] * 4, params) for one in (drafter, None))
+    assert [request.tokens for request in found] == [request.tokens for request in plain]
+    assert seen == {(1, 4, 10), (2, 2, 3), (4, 2, 3)}
+    asked = HeadDecodingConfig(speculative_model=folder, max_draft_len=3)
+    assert asked.build(llama.source.spec).shape == TreeShape(3, 1, 3)
+
+
+def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("decode.drafters.tuning.device_name", lambda device: "another")
+        save_tuned_trees(folder, {1: TreeShape()})
+    assert tuned_trees(folder) is None
+    path = save_tuned_trees(folder, {1: TreeShape(1, 1, 1)})
+    assert len(json.loads(path.read_text())["devices"]) == 2
+    assert tuned_trees(tiny.save_head(folder, llama)) is None
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"format_version": 2}', '{"format_version": 1, "devices": {"a": {"1": 3}}}']
+)
+def test_a_damaged_tuning_is_explained(text, folder):
+    (folder / "tuning.json").write_text(text)
+    with pytest.raises(InputError, match="cannot be read .* Delete it"):
+        tuned_trees(folder)
