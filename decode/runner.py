@@ -14,9 +14,10 @@ from decode.request import Request
 from decode.rules.base import Rule, Verdict
 from decode.target import Target
 from decode.transfer import to_device
-from decode.tree import PADDING, Tree
+from decode.tree import Tree, at_nodes
 from heads.base import Features
 from spec_kernels import Layout, pack_paths
+from spec_kernels.trees import PADDING
 
 
 class Runner:
@@ -75,10 +76,9 @@ class Runner:
         if tree.size > 1:  # a lone root is its own path, and is already in its place
             if self.store.layers:
                 self.store.move(batch.page_table, batch.context, *pack_paths(verdict.paths, verdict.lengths))
-            nodes = verdict.paths[:, :, None]
-            features = {tap: features[tap].take_along_dim(nodes, dim=1) for tap in self.drafter.taps}
+            features = {tap: at_nodes(features[tap], verdict.paths) for tap in self.drafter.taps}
             if self.backlog:
-                layout = batch.causal_layout(nodes.shape[1])
+                layout = batch.causal_layout(verdict.paths.shape[1])
         self._pass_on(batch, layout, Committed(features, verdict.tokens, verdict.lengths), now=drafts)
         return tree, verdict
 
@@ -93,7 +93,7 @@ class Runner:
         last = lengths[:, None] - 1
         at_end = replace(batch, context=batch.context + last[:, 0], roots=window.gather(1, last)[:, 0])
         self.rule.stage(at_end)
-        final_states = features[self.target.num_layers].take_along_dim(last[:, :, None], dim=1)
+        final_states = at_nodes(features[self.target.num_layers], last)
         verdict = self._judge(at_end, Tree.root(at_end.roots), final_states)
         next_tokens = torch.where(window[:, 1:] < 0, verdict.tokens, window[:, 1:])
         self._pass_on(batch, layout, Committed(features, next_tokens, lengths), now=False)

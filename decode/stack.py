@@ -65,7 +65,7 @@ def fuse_head(head: nn.Module) -> None:
         if isinstance(module, Norm):
             module.forward = partial(_norm, module.weight, module.eps)  # type: ignore[method-assign]
         elif isinstance(module, DecoderLayer | Eagle3Layer):
-            module.forward = _FusedLayer(module).forward  # type: ignore[method-assign]
+            module.forward = _FusedLayer(module).forward  # type: ignore[method-assign, assignment]
 
 
 class _FusedLayer:

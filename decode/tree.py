@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from heads.errors import require, require_positive
+from spec_kernels.trees import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 MAX_DEPTH = 64
 MAX_NODES = 256
-PADDING = -torch.inf
 
 
 @dataclass(frozen=True)
@@ -85,56 +85,30 @@ class Tree:
     def valid(self) -> Tensor:
         return self.scores > PADDING
 
+    @property
+    def nodes(self) -> Nodes:
+        return self.tokens, self.parents, self.depths, self.scores
+
     @cached_property
     def ancestors(self) -> Tensor:
         """[B, N, N] bool: row n marks node n and the nodes above it."""
-        lineage = [torch.arange(self.size, device=self.tokens.device).expand_as(self.tokens)]
-        for _ in range(self.max_depth):
-            lineage.append(self.parents.gather(1, lineage[-1]))
-        marks = self.tokens.new_zeros((*self.tokens.shape, self.size), dtype=torch.bool)
-        return marks.scatter_(2, torch.stack(lineage, dim=2), True)
+        return mark_ancestors(self.parents, self.max_depth)
 
     @property
     def ranks(self) -> Tensor:
         """[B, N]: `best(size)` keeps the nodes that rank below `size`."""
-        return self.scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        return rank_nodes(self.scores)
 
     def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes. No child outscores its parent and ties go to the earlier: a tree.
-
-        Pruning drops `proposals`: the samples that survive it no longer follow them.
-        """
-        if size >= self.size:
-            return self
-        kept = self.scores.argsort(dim=1, descending=True, stable=True)[:, :size].sort(dim=1).values
-        tokens, parents, depths, scores = (
-            x.gather(1, kept) for x in (self.tokens, self.parents, self.depths, self.scores)
-        )
-        return Tree(tokens, torch.searchsorted(kept, parents), depths, scores, min(self.max_depth, size - 1))
+        """The `size` likeliest nodes. Pruning drops `proposals`: the samples that survive it no longer follow them."""
+        return self if size >= self.size else Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
 
     def merge(self, other: "Tree") -> "Tree":
         """Every path of both trees, once. A path that both propose counts as two independent chances. No proposals."""
-        alike = (
-            (self.tokens[:, :, None] == other.tokens[:, None])
-            & (self.depths[:, :, None] == other.depths[:, None])
-            & (self.valid[:, :, None] & other.valid[:, None])
-        )
-        # Two nodes are the same path when their ancestors are alike at every depth.
-        alike_depths = self.ancestors.float() @ alike.float() @ other.ancestors.float().mT
-        same = alike & (alike_depths > self.depths[:, :, None])
-        shared, twin = same.max(dim=1)
-        # Where each node of `other` ends up: on its twin, or after this tree's nodes.
-        homes = torch.where(shared, twin, self.size + torch.arange(other.size, device=twin.device))
+        max_depth = max(self.max_depth, other.max_depth)
+        return Tree(*merge_trees(*self.nodes, other.nodes, max_depth), max_depth)
 
-        second_chance = (same * other.scores.exp()[:, None]).amax(dim=2)
-        scores = torch.logaddexp(self.scores, (second_chance * -self.scores.expm1()).log())
-        merged = Tree(
-            torch.cat([self.tokens, other.tokens], dim=1),
-            torch.cat([self.parents, homes.gather(1, other.parents)], dim=1),
-            torch.cat([self.depths, other.depths], dim=1),
-            torch.cat([scores, other.scores.masked_fill(shared, PADDING)], dim=1),
-            max(self.max_depth, other.max_depth),
-        )
-        # Rounding may lift a child a hair above its parent, and `best` would then cut it loose.
-        merged.scores.copy_(torch.where(merged.ancestors, merged.scores[:, None], 0.0).amin(dim=2))
-        return merged
+
+def at_nodes(values: Tensor, nodes: Tensor) -> Tensor:
+    """[B, F, W], from `values` [B, N, W] and `nodes` [B, F]. `take_along_dim` would take three operations."""
+    return values.gather(1, nodes[:, :, None].expand(-1, -1, values.shape[2]))

@@ -130,10 +130,13 @@ def neighbours(shape: TreeShape, head: Head) -> list[TreeShape]:
         return TreeShape(depth, top_k, depth if top_k == 1 else tokens)
 
     depth, top_k, tokens = shape.depth, shape.top_k, shape.tokens
-    depths = beside(depth, range(1, min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH) + 1))
-    found = [sound(n, top_k, max(tokens, n)) for n in depths]
+    deepest = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH)
+    found = [sound(n, top_k, max(tokens, n)) for n in beside(depth, range(1, deepest + 1))]
     found += [sound(depth, n, max(tokens, n, depth + 1)) for n in beside(top_k, TOP_KS)]
-    found += [sound(depth, max(top_k, 1 + (n > tokens)), n) for n in beside(tokens, TOKENS)]
+    for n in beside(tokens, TOKENS):
+        children = max(top_k, 1 + (n > tokens))
+        is_full = sum(children**level for level in range(1, depth + 1)) < n
+        found.append(sound(min(depth + is_full, deepest), children, n))
     return [other for other in dict.fromkeys(found) if other != shape]
 
 

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from hypothesis import settings
 
 from decode import device, source
-from spec_kernels import dispatch
+from spec_kernels import dispatch, native
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -44,6 +44,19 @@ def kernel_device(monkeypatch):
     monkeypatch.setattr(dispatch, "TRITON_DEVICES", {found.type})
     monkeypatch.setattr(source, "default_device", lambda: found)
     return found
+
+
+@pytest.fixture
+def twins_only(monkeypatch):
+    """For tests that watch torch's operations, which a C kernel goes around."""
+    monkeypatch.setattr(native, "library", lambda: None)
+
+
+@pytest.fixture(params=["twin", "c", "triton"])
+def any_device(request):
+    """Where an operation runs in each of its three forms."""
+    fixture = {"twin": "twins_only", "triton": "kernel_device"}.get(request.param)
+    return (fixture and request.getfixturevalue(fixture)) or torch.device("cpu")
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,9 @@ from decode.drafters.base import DecodingConfig, Drafter
 from decode.request import Request
 from decode.target import Target
 from decode.transfer import Span
-from decode.tree import PADDING, Tree, TreeShape
+from decode.tree import Tree, TreeShape
 from heads.errors import require, require_positive
+from spec_kernels.trees import PADDING
 
 
 @dataclass(kw_only=True)

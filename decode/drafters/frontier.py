@@ -7,6 +7,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
+from decode.tree import at_nodes
 from heads import ParallelHead, SequentialHead
 from heads.base import Projection
 
@@ -35,12 +36,11 @@ class SequentialFrontier:
         return readouts, self.head.logits(readouts, depth, self.output)
 
     def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
-        parents = parents[:, :, None]
         itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
-        self.ancestors = torch.cat([self.ancestors.take_along_dim(parents, dim=1), itself], dim=2)
+        self.ancestors = torch.cat([at_nodes(self.ancestors, parents), itself], dim=2)
         # A head's row lies one position before the token that it reads.
         layout = self.batch.layout(torch.full_like(tokens, depth - 1), self.ancestors)
-        states, attend = self.states.take_along_dim(parents, dim=1), CachedAttention(self.store, layout)
+        states, attend = at_nodes(self.states, parents), CachedAttention(self.store, layout)
         self.states = self.head.step(states, self.embed(tokens), layout.positions, attend)
 
 

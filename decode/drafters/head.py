@@ -18,7 +18,7 @@ from decode.source import can_round_weights
 from decode.stack import fuse_head
 from decode.swaps import speed_up
 from decode.target import Target
-from decode.tree import Tree, TreeShape
+from decode.tree import Tree, TreeShape, at_nodes
 from heads import Head, ParallelHead
 from heads.errors import require
 from spec_kernels import best_guesses
@@ -86,7 +86,7 @@ class HeadDrafter(Drafter):
         layout = batch.causal_layout(committed.next_tokens.shape[1])
         embeddings, attend = self.embed(committed.next_tokens), CachedAttention(self.store, layout)
         states = self.head.read(committed.features, embeddings, layout.positions, attend)
-        self.states[batch.rows] = states.take_along_dim(committed.lengths[:, None, None] - 1, dim=1)[:, 0]
+        self.states[batch.rows] = at_nodes(states, committed.lengths[:, None] - 1)[:, 0]
 
     def frontier(self, batch: Batch) -> Frontier:
         family: Any = ParallelFrontier if isinstance(self.head, ParallelHead) else SequentialFrontier
@@ -97,7 +97,7 @@ class HeadDrafter(Drafter):
 
     def propose(self, batch: Batch) -> Tree:
         root, k, frontier = Tree.root(batch.roots), self.shape.top_k, self.frontier(batch)
-        levels = [(root.tokens, root.parents, root.depths, root.scores)]
+        levels = [root.nodes]
         first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
         widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
         # Samples that are then pruned by their own scores no longer follow the distribution that they came from.

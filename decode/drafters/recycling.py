@@ -11,8 +11,9 @@ from decode.drafters.base import Drafter
 from decode.drafters.sizing import SizedTreeConfig
 from decode.request import Request
 from decode.target import Target
-from decode.tree import PADDING, Tree, TreeShape
+from decode.tree import Tree, TreeShape
 from heads import TargetSpec
+from spec_kernels.trees import PADDING
 
 SUCCESSORS = 8
 # The target's probabilities were those of another context. They are flattened, and hold only in part.

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.rules.base import Verdict, follow
-from decode.tree import PADDING, Tree
+from decode.tree import Tree
+from spec_kernels.trees import PADDING
 
 
 def at_parents(tree: Tree, values: Tensor) -> Tensor:

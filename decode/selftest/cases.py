@@ -25,6 +25,7 @@ from spec_kernels import (
 from spec_kernels.distillation import Lesson, Terms, distil
 from spec_kernels.fused import add_norm, gated, rotate_and_store
 from spec_kernels.packed_attention import Spans, packed_attention
+from spec_kernels.trees import best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 PAGE_SIZE = 32
 
@@ -54,6 +55,7 @@ class Cases:
         yield self.attention(1, self.context // 2, 0, causal=True)
         yield from self.between_products()
         yield from self.sampling()
+        yield from self.trees()
         yield from self.acceptance()
         yield from self.training()
 
@@ -72,7 +74,7 @@ class Cases:
         queries = self.randn(batch, self.heads, nodes, self.width)
         # SDPA gets its best case: keys in one piece, and no mask for the tree.
         whole = [x[table].flatten(1, 2)[:, : context + nodes].transpose(1, 2).contiguous() for x in (keys, values)]
-        sdpa = partial(F.scaled_dot_product_attention, queries, *whole, is_causal=causal, enable_gqa=True)
+        sdpa = partial(F.scaled_dot_product_attention, queries, whole[0], whole[1], is_causal=causal, enable_gqa=True)
         about = f"a prompt of {nodes}" if causal else f"{batch} x {nodes} after {context}"
         args = queries, keys, values, layout, self.width**-0.5
         return Case(tree_attention, about, args, sdpa=sdpa, bytes_moved=None if causal else 2 * whole[0].nbytes)
@@ -98,6 +100,14 @@ class Cases:
         # Not the tokens, which may tie.
         yield sweep(best_guesses, args=(logits[None], 8, noise), results=lambda function, args: function(*args)[0])
 
+    def trees(self, batch: int = 4) -> Iterator[Case]:
+        tree, about = self.tree(batch, self.nodes), f"{batch} x {self.nodes}"
+        yield Case(mark_ancestors, about, (tree.parents, tree.max_depth))
+        yield Case(rank_nodes, about, (tree.scores,))
+        yield Case(best_nodes, about, (*tree.nodes, self.nodes // 2))
+        args = *tree.nodes, self.tree(batch, 3).nodes, tree.max_depth
+        yield Case(merge_trees, about, args, lambda function, args: [x.clamp(min=-9) for x in function(*args)])
+
     def acceptance(self, batch: int = 4) -> Iterator[Case]:
         tree, about = self.tree(batch, self.nodes), f"{batch} x {self.nodes}"
         choices, budgets = (self.randn(batch, self.nodes) > 0).long(), 2 * self.arange(batch) + 1
@@ -106,7 +116,7 @@ class Cases:
         yield Case(pack_paths, about, accepted := longest_path(*args))
         cache = self.randn(self.config.num_hidden_layers, 3 * batch, PAGE_SIZE, self.kv_heads, self.width)
         where = self.arange(3 * batch).view(batch, 3), self.full((batch,), PAGE_SIZE - 2), *pack_paths(*accepted)
-        yield Case(move_kv, about, (cache, *where), lambda function, args: (function(*args), args[0])[1])
+        yield Case(move_kv, about, (cache, *where))
 
     def training(self) -> Iterator[Case]:
         rows, vocabulary = self.context // 2, self.config.vocab_size // 4
@@ -115,13 +125,8 @@ class Cases:
         yield Case(packed_attention, f"{rows} rows, and backward", (*states, spans, 0.1), _with_gradients)
         teacher = 3 * self.randn(rows + 1, vocabulary)
         lesson = Lesson(self.arange(rows + 1) % vocabulary, teacher, teacher.float().logsumexp(1))
-        args = (
-            teacher[:rows] + self.randn(2, rows, vocabulary),
-            self.full((2, rows), 1.0),
-            lesson,
-            1,
-            Terms(1, 1, 0, 0, 0),
-        )
+        logits = teacher[:rows] + self.randn(2, rows, vocabulary)
+        args = logits, self.full((2, rows), 1.0), lesson, 1, Terms(1, 1, 0, 0, 0)
         yield Case(distil, f"2 x {rows} x {vocabulary}", args)
 
 

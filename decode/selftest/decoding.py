@@ -66,10 +66,8 @@ def check_decoding(target: Target, tokens: int) -> Iterator[dict[str, Any]]:
         for graphs in (False, True) if on_cuda else (False,):
             cache = KvCacheConfig(enable_block_reuse=False)
             engine = Engine(target, drafter, cache, 1, 3 * tokens, overlap=on_cuda, graphs=graphs)
-            ours, asked = (
-                Ours(name, engine, False),
-                replace(params, draft_tokens=known[: tokens // 2] if drafter.given_tokens else None),
-            )
+            ours = Ours(name, engine, by_stage=False)
+            asked = replace(params, draft_tokens=known[: tokens // 2] if drafter.given_tokens else None)
             for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs
                 ours.forget_steps()
                 (reply,) = ours.generate([prompt], asked)

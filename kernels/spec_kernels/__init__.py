@@ -1,9 +1,8 @@
 """The runtime's inner operations.
 
 `x.py` holds an operation in plain torch, the *twin*: it is the specification, and runs anywhere.
-`x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature.
-The operations that take most of a CPU's time (matrix products, attention and sampling) also have a
-kernel in C for fp32.
+`x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature, and
+`x_c.py` launches the one in C that replaces it on a CPU. An operation may lack either.
 
 Shape letters, here and in the rest of the project:
 

@@ -30,11 +30,12 @@ def move_kv(
     context: Tensor,  # [B] int64: where each root lies
     starts: Tensor,  # [B + 1] and
     offsets: Tensor,  # [B * K], from pack_paths
-) -> None:
-    """Moves the entry of a request's i-th accepted node to i places after its root, in every layer."""
+) -> Tensor:
+    """Moves the entry of a request's i-th accepted node to i places after its root, in every layer of `cache`."""
     levels = torch.arange(len(offsets) // len(context), device=cache.device)
     places = starts[:-1, None] + levels
     sources = torch.where(places < starts[1:, None], offsets[places], levels)
     after_root, page_size, slots = context[:, None] + 1, cache.shape[2], cache.flatten(1, 2)
     moved = slots[:, find_slots(page_table, page_size, after_root + sources)]
     slots[:, find_slots(page_table, page_size, after_root + levels)] = moved
+    return cache

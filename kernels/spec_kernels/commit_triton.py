@@ -60,7 +60,7 @@ def pack_paths(paths: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     return starts, offsets
 
 
-def move_kv(cache: Tensor, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
+def move_kv(cache: Tensor, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
     assert cache.is_contiguous()
     layers, _, page_size, kv_heads, width = cache.shape
     move[len(context), layers, triton.cdiv(kv_heads * width, BLOCK_WIDTH)](
@@ -75,3 +75,4 @@ def move_kv(cache: Tensor, page_table: Tensor, context: Tensor, starts: Tensor, 
         WIDTH=kv_heads * width,
         BLOCK=BLOCK_WIDTH,
     )
+    return cache

@@ -66,9 +66,8 @@ def _stored(weight: Tensor, storage: torch.dtype | None) -> tuple[Tensor, Tensor
         return (weight / scales[:, None]).round_().to(storage), scales
     # Most checkpoints are bf16 values. Storing them so halves the bytes read, and changes no bit.
     rounded = weight.bfloat16()
-    return rounded if storage == torch.bfloat16 or torch.equal(
-        rounded.to(weight.dtype), weight
-    ) else weight.float(), None
+    is_enough = storage == torch.bfloat16 or torch.equal(rounded.to(weight.dtype), weight)
+    return rounded if is_enough else weight.float(), None
 
 
 def onednn_product(weight: Tensor, bias: Tensor | None, plain_single_row: bool) -> Product:

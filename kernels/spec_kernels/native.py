@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,6 +25,13 @@ ARGUMENTS = {
     "guess": (8, 5, 1),
     "norm_rows": (3, 4, 1),
     "run_layers": (3, 1, 0),
+    "mark_ancestors": (2, 2, 0),
+    "rank_nodes": (2, 2, 0),
+    "best_nodes": (8, 3, 0),
+    "merge_trees": (3, 3, 0),
+    "longest_path": (8, 4, 0),
+    "pack_paths": (4, 2, 0),
+    "move_kv": (5, 6, 0),
 }
 
 
@@ -44,6 +52,15 @@ def library() -> ctypes.CDLL | None:
     return kernels
 
 
+def launch(name: str, tensors: Sequence[torch.Tensor], *sizes: int) -> bool:
+    """False if there are no kernels. The tensors that it writes must already be contiguous."""
+    if not (kernels := library()):
+        return False
+    tensors = [tensor.contiguous() for tensor in tensors]
+    getattr(kernels, name)(*[tensor.data_ptr() for tensor in tensors], *sizes)
+    return True
+
+
 def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -55,13 +72,13 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     kept = caches / "headstart" / f"kernels-{hashlib.sha256(b''.join(texts)).hexdigest()[:16]}.so"
     with suppress(OSError):
-        return ctypes.CDLL(kept)
+        return ctypes.CDLL(str(kept))
     with suppress(OSError):  # a home that cannot be written, or may hold no programs
         kept.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
-            return ctypes.CDLL(_build(compiler, folder).replace(kept))
+            return ctypes.CDLL(str(_build(compiler, folder).replace(kept)))
     with tempfile.TemporaryDirectory() as folder:
-        return ctypes.CDLL(_build(compiler, folder))
+        return ctypes.CDLL(str(_build(compiler, folder)))
 
 
 def _build(compiler: list[str], folder: str) -> Path:

@@ -50,7 +50,7 @@ class Tape(TorchDispatchMode):
 
 
 @pytest.fixture(autouse=True)
-def taped(monkeypatch):
+def taped(monkeypatch, twins_only):
     monkeypatch.setitem(graphs_module.CAPTURES, "cpu", lambda device: Tape.capture)
     monkeypatch.setattr("decode.batch.SHORTEST_TABLE", 32)  # so that contexts outgrow a graph's page table
 

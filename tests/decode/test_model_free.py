@@ -13,7 +13,8 @@ from decode.drafters.automaton import SuffixAutomaton, SuffixAutomatonDecodingCo
 from decode.drafters.lookahead import LookaheadDecodingConfig, LookaheadDrafter
 from decode.drafters.ngram import NGramDrafter
 from decode.drafters.recycling import TokenRecyclingDecodingConfig, TokenRecyclingDrafter
-from decode.tree import PADDING, Tree
+from decode.tree import Tree
+from spec_kernels.trees import PADDING
 from tests import tiny
 from tests.decode.drafting import branches, drafted, leaves, request, staged
 

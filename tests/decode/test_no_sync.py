@@ -35,7 +35,7 @@ class NoCopies(TorchFunctionMode):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("name", ["plain", "head chain", "head tree", "head and ngram"])
-def test_step_has_no_host_sync(name, options, llama):
+def test_step_has_no_host_sync(name, options, llama, twins_only):
     merged = MergedDrafter([HeadDrafter(tiny.head(llama), TreeShape(3, 2, 6)), NGramDrafter(4, 2)])
     engine = Engine(llama, DRAFTERS[name](llama, None) if name in DRAFTERS else merged)
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)

@@ -18,7 +18,8 @@ from decode.rules.rejection import RejectionSampling
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
 from decode.sampler import Sampler
-from decode.tree import PADDING, Tree, TreeShape
+from decode.tree import Tree, TreeShape
+from spec_kernels.trees import PADDING
 from tests import tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 from tests.decode.test_sampling_options import PARAMS, PROMPTS

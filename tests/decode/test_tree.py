@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decode.tree import PADDING, Tree
+from decode.tree import Tree
+from spec_kernels.trees import PADDING, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 path_sets = st.lists(st.lists(st.integers(0, 2), max_size=4).map(tuple), max_size=6)
 
@@ -46,3 +47,16 @@ def test_the_best_nodes_form_a_tree(first, second, size):
     everything, kept = chances(merged), chances(merged.best(size))
     assert kept.items() <= everything.items()
     assert sorted(kept.values()) == sorted(everything.values())[-size:]
+
+
+@given(path_sets, path_sets, st.integers(1, 6))
+def test_the_c_kernels_equal_their_twins(first, second, size):
+    a, b = build(first, 0), build(second, 1)
+    merged = Tree(*(field.expand(2, -1) for field in a.merge(b).nodes), 4)
+    for operation, args in [
+        (merge_trees, (*(x.expand(2, -1) for x in a.nodes), [x.expand(2, -1) for x in b.nodes], 4)),
+        (mark_ancestors, (merged.parents, 4)),
+        (rank_nodes, (merged.scores,)),
+        (best_nodes, (*merged.nodes, size)),
+    ]:
+        torch.testing.assert_close(operation(*args), operation.__wrapped__(*args))

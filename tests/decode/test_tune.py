@@ -79,5 +79,5 @@ def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatc
 )
 def test_a_damaged_tuning_is_explained(text, folder):
     (folder / "tuning.json").write_text(text)
-    with pytest.raises(InputError, match="cannot be read .* Delete it"):
+    with pytest.raises(InputError, match=r"cannot be read .* Delete it"):
         tuned_trees(folder)

@@ -4,20 +4,15 @@ import torch
 from spec_kernels import move_kv, pack_paths
 
 
-@pytest.fixture(params=["twin", "kernel"])
-def operations(request):
-    return (pack_paths, move_kv) if request.param == "kernel" else (pack_paths.__wrapped__, move_kv.__wrapped__)
-
-
-def test_packs_the_accepted_nodes(operations, kernel_device):
-    paths = torch.tensor([[0, 2, 5], [0, 0, 0], [0, 1, 0]], device=kernel_device)
-    starts, offsets = operations[0](paths, paths.new_tensor([3, 1, 2]))
+def test_packs_the_accepted_nodes(any_device):
+    paths = torch.tensor([[0, 2, 5], [0, 0, 0], [0, 1, 0]], device=any_device)
+    starts, offsets = pack_paths(paths, paths.new_tensor([3, 1, 2]))
     assert starts.tolist() == [0, 2, 2, 3]
     assert offsets.tolist() == [1, 4, 0, -1, -1, -1]
 
 
 @pytest.mark.parametrize("width", [5, 600])
-def test_moves_overlapping_entries_across_pages_and_nothing_else(operations, width, kernel_device):
+def test_moves_overlapping_entries_across_pages_and_nothing_else(width, any_device):
     torch.manual_seed(0)
     paths, lengths, contexts = ([[0, 2, 3, 4], [0, 0, 0, 0], [0, 1, 6, 0], [0, 1, 2, 3]], [4, 1, 3, 4], [2, 0, 5, 3])
     cache, page_table = torch.randn(3, 12, 4, 2, width), torch.randperm(12).view(4, 3)
@@ -26,8 +21,7 @@ def test_moves_overlapping_entries_across_pages_and_nothing_else(operations, wid
         for depth, node in enumerate(path[:length]):
             source, destination = context + node, context + depth
             expected[:, pages[destination // 4], destination % 4] = cache[:, pages[source // 4], source % 4]
-    cache, page_table = cache.to(kernel_device), page_table.to(kernel_device)
-    pack, move = operations
-    packed = pack(page_table.new_tensor(paths), page_table.new_tensor(lengths))
-    move(cache, page_table, page_table.new_tensor(contexts), *packed)
+    cache, page_table = cache.to(any_device), page_table.to(any_device)
+    packed = pack_paths(page_table.new_tensor(paths), page_table.new_tensor(lengths))
+    move_kv(cache, page_table, page_table.new_tensor(contexts), *packed)
     assert torch.equal(cache.cpu(), expected)

@@ -1,0 +1,13 @@
+"""Launches the search of trees.c."""
+
+from torch import Tensor
+
+from spec_kernels import native
+
+
+def longest_path(
+    tokens: Tensor, parents: Tensor, depths: Tensor, choices: Tensor, stop_ids: Tensor, budgets: Tensor, max_depth: int
+) -> tuple[Tensor, Tensor] | None:
+    found = tokens.new_empty(len(tokens), max_depth + 1), tokens.new_empty(len(tokens))
+    tensors = tokens, parents, depths, choices, stop_ids, budgets, *found
+    return found if native.launch("longest_path", tensors, *tokens.shape, stop_ids.shape[1], max_depth) else None
