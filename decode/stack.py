@@ -1,8 +1,7 @@
 """Finds the layers that `run_layers` can stand in for, in a target or a head that `speed_up` has been through."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -43,17 +42,16 @@ class Stack:
         )
 
     def __call__(
-        self, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int], skipped: Container[int]
+        self, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int], skipped: Collection[int]
     ) -> dict[int, Tensor]:
         """As `Target.score`. The store holds nothing of the layers that are `skipped`."""
         attend, last = CachedAttention(store, layout), len(self.layers)
-        features = {0: self.embed(tokens)}
-        for start, end in pairwise(sorted({0, *taps, last})):
-            layers = [self.layers[n] for n in range(start, end) if n not in skipped]
-            pages = [attend.next_pages() for _ in layers]
-            features[end] = run_layers(features[start], layers, pages, layout, self.settings)
-        features[last] = _norm(self.norm, self.settings.eps, features[last])
-        return features
+        layers = [layer for n, layer in enumerate(self.layers) if n not in skipped] if skipped else self.layers
+        counts = {tap: tap - sum(n < tap for n in skipped) for tap in taps}
+        pages = [attend.next_pages() for _ in layers]
+        states = run_layers(self.embed(tokens), layers, pages, layout, self.settings, None, counts.values())
+        features = {tap: states[count] for tap, count in counts.items()}
+        return features | {last: _norm(self.norm, self.settings.eps, states[len(layers)])}
 
 
 def fuse_head(head: nn.Module) -> None:
@@ -78,7 +76,7 @@ class _FusedLayer:
         """After the states come EAGLE-3's embeddings, the positions, which the layout has too, and `attend`."""
         attend: CachedAttention = others[-1]
         beside = None if self.embedding_norm is None else self.embedding_norm(others[0])
-        return run_layers(states, self.layers, [attend.next_pages()], attend.layout, self.settings, beside)
+        return run_layers(states, self.layers, [attend.next_pages()], attend.layout, self.settings, beside)[1]
 
 
 def _products(module: Any) -> list[Any]:

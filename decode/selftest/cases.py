@@ -24,6 +24,7 @@ from spec_kernels import (
 )
 from spec_kernels.distillation import Lesson, Terms, distil
 from spec_kernels.fused import add_norm, gated, rotate_and_store
+from spec_kernels.layout import slots_after
 from spec_kernels.packed_attention import Spans, packed_attention
 from spec_kernels.trees import best_nodes, mark_ancestors, merge_trees, rank_nodes
 
@@ -116,6 +117,7 @@ class Cases:
         yield Case(pack_paths, about, accepted := longest_path(*args))
         cache = self.randn(self.config.num_hidden_layers, 3 * batch, PAGE_SIZE, self.kv_heads, self.width)
         where = self.arange(3 * batch).view(batch, 3), self.full((batch,), PAGE_SIZE - 2), *pack_paths(*accepted)
+        yield Case(slots_after, about, (where[0], PAGE_SIZE, where[1], 1, 5))
         yield Case(move_kv, about, (cache, *where))
 
     def training(self) -> Iterator[Case]:

@@ -8,10 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spec_kernels.dispatch import has_kernel
+
 
 def find_slots(page_table: Tensor, page_size: int, indices: Tensor) -> Tensor:
     """The cache slots [B, T] of each request's token `indices` [B, T]."""
     return page_table.gather(1, indices // page_size) * page_size + indices % page_size
+
+
+@has_kernel
+def slots_after(page_table: Tensor, page_size: int, context: Tensor, start: int, end: int) -> Tensor:
+    """[B * (end - start)]: those of the entries from `start` to `end` after each context."""
+    offsets = torch.arange(start, end, device=context.device)
+    return find_slots(page_table, page_size, context[:, None] + offsets).flatten()
 
 
 @dataclass
@@ -38,8 +47,7 @@ class Layout:
     def slots(self) -> Tensor:
         """[B * N]: where the new tokens' keys and values go."""
         end = self.speculative
-        offsets = torch.arange(end - self.positions.shape[1], end, device=self.context.device)
-        return find_slots(self.page_table, self.page_size, self.context[:, None] + offsets).flatten()
+        return slots_after(self.page_table, self.page_size, self.context, end - self.positions.shape[1], end)
 
     def to(self, device: torch.device) -> "Layout":
         """A copy, which builds its own masks there."""

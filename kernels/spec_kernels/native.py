@@ -25,6 +25,7 @@ ARGUMENTS = {
     "guess": (8, 5, 1),
     "norm_rows": (3, 4, 1),
     "run_layers": (3, 1, 0),
+    "slots_after": (3, 5, 0),
     "mark_ancestors": (2, 2, 0),
     "rank_nodes": (2, 2, 0),
     "best_nodes": (8, 3, 0),

@@ -12,6 +12,7 @@ struct layer {
     const struct matrix *qkv, *out, *gate_up, *down;
     const float *input_norm, *head_norms, *mlp_norm;  // the first two may be NULL
     float *keys, *values;
+    float *tap;  // where to copy its input, or NULL
 };
 
 struct pass {
@@ -98,6 +99,7 @@ long run_layers(const struct pass *p, const struct layer *layers, float *states,
         }
     }
     for (const struct layer *layer = layers; attended && layer < layers + count; layer++) {
+        if (layer->tap) memcpy(layer->tap, states, rows * hidden * sizeof(float));
         if (p->beside) norm_rows(p->beside, NULL, x, rows, p->beside_width, joined, threads, 0);
         norm_rows(states, layer->input_norm, x + p->beside_width, rows, hidden, joined, threads, p->eps);
         linear(layer->qkv, x, y, rows, 0, threads);

@@ -1,6 +1,6 @@
 """A run of Llama layers over a paged cache, with as few operations as they can be written in."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,17 +43,21 @@ def run_layers(
     layout: Layout,
     settings: Settings,
     beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states, as EAGLE-3's does
-) -> Tensor:  # [B, N, D]
-    rows, eps = states.shape[:2], settings.eps
+    taps: Collection[int] = (),
+) -> dict[int, Tensor]:  # each [B, N, D]
+    """The states after as many layers as each of `taps` says, and after all of them."""
+    rows, eps, tapped = states.shape[:2], settings.eps, {}
     angles = layout.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
     cos, sin = ((turn * settings.rope_gain).to(states.dtype) for turn in (angles.cos(), angles.sin()))
     # A layer's last sum is left to the next one's norm.
     states, update = states.flatten(0, 1), None
-    for layer, (keys, values) in zip(layers, pages, strict=True):
+    for count, (layer, (keys, values)) in enumerate(zip(layers, pages, strict=True)):
         if layer.input_norm is None:
             x = states = states if update is None else states + update
         else:
             states, x = add_norm(states, update, layer.input_norm, eps)
+        if count in taps:
+            tapped[count] = states.unflatten(0, rows)
         x = x if beside is None else torch.cat([beside.flatten(0, 1), x], dim=1)
         qkv, slots = layer.qkv(x).unflatten(1, (-1, keys.shape[3])), (keys.flatten(0, 1), values.flatten(0, 1))
         queries = rotate_and_store(qkv, cos, sin, *slots, layout.slots, layer.head_norms, eps).unflatten(0, rows)
@@ -61,4 +65,4 @@ def run_layers(
         states, x = add_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
         update = layer.down(gated(layer.gate_up(x)))
     assert update is not None
-    return (states + update).unflatten(0, rows)
+    return tapped | {len(layers): (states + update).unflatten(0, rows)}

@@ -1,7 +1,7 @@
 """Launches stack.c."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,7 +12,7 @@ from spec_kernels.layout import Layout
 from spec_kernels.linear import Panels
 from spec_kernels.stack import Layer, Settings
 
-# Of `struct layer`, all but the cache's addresses. Empty for a layer that the kernel does not cover.
+# Of `struct layer`, all but the addresses of the cache and the tap. Empty for a layer that the kernel does not cover.
 _described: WeakKeyDictionary[Layer, bytes] = WeakKeyDictionary()
 
 
@@ -23,7 +23,8 @@ def run_layers(
     layout: Layout,
     settings: Settings,
     beside: Tensor | None = None,
-) -> Tensor | None:
+    taps: Collection[int] = (),
+) -> dict[int, Tensor] | None:
     """None for what the kernel does not cover."""
     described, (kv_heads, width) = [_describe(layer) for layer in layers], pages[0][0].shape[2:]
     if not attention_c.covers(*pages[0]) or not all(described) or not (kernels := native.library()):
@@ -35,12 +36,15 @@ def run_layers(
     tensors = layout.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
     whole_pass = attention_c.describe(*pages[0], layout, strides, heads, settings.scale)
     whole_pass += struct.pack("3Pl2f", *map(native.address, tensors), beside_width, settings.rope_gain, settings.eps)
-    caches = (struct.pack("2P", keys.data_ptr(), values.data_ptr()) for keys, values in pages)
-    each_layer = b"".join(weights + cache for weights, cache in zip(described, caches, strict=True))
+    tapped = {count: states.new_empty(states.shape) for count in taps if count < len(layers)}
+    each_layer = b"".join(
+        weights + struct.pack("3P", keys.data_ptr(), values.data_ptr(), native.address(tapped.get(count)))
+        for count, (weights, (keys, values)) in enumerate(zip(described, pages, strict=True))
+    )
     states = states.clone(memory_format=torch.contiguous_format)
     if not kernels.run_layers(whole_pass, each_layer, states.data_ptr(), len(layers)):
         raise MemoryError
-    return states
+    return tapped | {len(layers): states}
 
 
 def _describe(layer: Layer) -> bytes:

@@ -5,6 +5,17 @@
 #include <stdint.h>
 #include <string.h>
 
+static long slot_of(long entry, const int64_t *pages, long page_size) {
+    return pages[entry / page_size] * page_size + entry % page_size;
+}
+
+void slots_after(const int64_t *page_table, const int64_t *context, int64_t *slots,
+                 long batch, long table_width, long page_size, long start, long end) {
+    for (long b = 0; b < batch; b++, page_table += table_width) {
+        for (long n = start; n < end; n++) *slots++ = slot_of(context[b] + n, page_table, page_size);
+    }
+}
+
 void mark_ancestors(const int64_t *parents, bool *marks, long batch, long nodes) {
     for (long row = 0; row < batch * nodes; row++) {
         long node = row % nodes;
@@ -90,9 +101,8 @@ void move_kv(char *cache, const int64_t *page_table, const int64_t *context, con
              const int64_t *offsets, long layers, long pages, long page_size, long bytes, long batch, long table_width) {
     for (long b = 0; b < batch; b++, page_table += table_width) {
         for (long level = 0; level < starts[b + 1] - starts[b]; level++) {
-            long from = context[b] + 1 + offsets[starts[b] + level], to = context[b] + 1 + level;
-            from = page_table[from / page_size] * page_size + from % page_size;
-            to = page_table[to / page_size] * page_size + to % page_size;
+            long from = slot_of(context[b] + 1 + offsets[starts[b] + level], page_table, page_size);
+            long to = slot_of(context[b] + 1 + level, page_table, page_size);
             for (long slot = 0; from != to && slot < layers * pages * page_size; slot += pages * page_size)
                 memcpy(cache + (slot + to) * bytes, cache + (slot + from) * bytes, bytes);
         }

@@ -19,7 +19,8 @@ SHORT, LONG = SamplingParams(12, 0.8, seed=3, ignore_eos=True), SamplingParams(2
 
 @pytest.fixture(scope="module")
 def llm(llama_folder):
-    with LLM(llama_folder, speculative_config=NGramDecodingConfig(), adaptive_draft=False, dtype="float64") as made:
+    ngrams = NGramDecodingConfig(is_public_pool=False)  # or a reply that is asked for again would take one step
+    with LLM(llama_folder, speculative_config=ngrams, adaptive_draft=False, dtype="float64") as made:
         yield made
 
 

@@ -81,7 +81,7 @@ def test_it_is_drawn_and_logged(bench, tmp_path, monkeypatch):
         (["--server", "nameless"], "needs a name and a URL"),
         (["--transformers", "lookup:0"], "no length above 0"),
         (["--transformers", "lookup", "--batch-size", 2], "only at batch size 1"),
-        (["--drafter", "ngram", "--drafter", "ngram"], "2 rows would be named ngram"),
+        (["--transformers", "--transformers"], "2 rows would be named transformers"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_weights_load(flags, message, bench, monkeypatch):

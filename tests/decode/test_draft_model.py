@@ -213,7 +213,7 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
 @pytest.mark.parametrize(
     "twin", [own_copy, lambda target, **_: SelfSpeculativeDrafter([1], 3, 0.3)], ids=["model", "self"]
 )
-def test_step_has_no_host_sync(twin, family, targets):
+def test_step_has_no_host_sync(twin, family, targets, twins_only):
     target, rule = targets[family], Rule()
     rule.needs_proposals = True
     engine = Engine(target, twin(target, threshold=0.3), rule=rule)

@@ -192,7 +192,7 @@ def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, l
     engine = LLM(llama_folder, speculative_config=config, **options)._engine
     assert isinstance(engine.pace, AdaptivePace) == adaptive and not engine.overlap
     assert isinstance(engine.rule, Moody) == ("acceptance" in options or isinstance(config, WithRule))
-    assert (engine.pace.limit and [min(10, engine.pace.limit(size)) for size in (1, 2, 3)]) == limits
+    assert [engine.pace.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)
 
 
 def test_the_tokenizer_may_come_from_elsewhere(llama_folder, tmp_path):

@@ -86,7 +86,7 @@ def test_the_text_survives_preemption_and_a_draft_that_shrinks_and_pauses(name, 
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build):
+def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build, twins_only):
     engine = Engine(target, build(name))
     run = engine.run(map(engine.request, tiny.PROMPTS, PARAMS))
     for _ in range(20):

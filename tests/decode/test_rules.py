@@ -242,7 +242,7 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog):
+def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog, twins_only):
     engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), rule=RULES[name]())
     for params in PARAMS:
         engine.submit(engine.request([5, 9], params))

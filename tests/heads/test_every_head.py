@@ -67,7 +67,8 @@ def target(case, targets):
 
 
 @pytest.fixture
-def new_head(case, target):
+def new_head(case, target, monkeypatch):
+    monkeypatch.setattr("decode.drafters.head.can_round_weights", lambda *_: False)  # int8 would hide a small fault
     return lambda: tiny.head(target, **case).to(target.dtype)
 
 
@@ -93,7 +94,7 @@ def under_way(target, drafter):
     prompts, params = tiny.PROMPTS[1:3], PARAMS["greedy"]
     oracle = tiny.Oracle(tiny.decode(target, None, prompts, params), decoys=True)
     merged = MergedDrafter([drafter, oracle])
-    merged.size = merged.scratch = 48  # room for both trees, however sure the head is
+    merged.size = merged.scratch = oracle.size = 48  # room for both trees, however sure the head is
     engine = Engine(target, merged)
     drafter.run = run = engine.run(engine.request(prompt, params) for prompt in prompts)  # kept, or it would end
     for _ in range(3 * len(prompts)):
@@ -235,7 +236,7 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
 
 @pytest.mark.parametrize("params", PARAMS)
 @pytest.mark.parametrize("tree", ["tree", "static"])
-def test_the_step_has_no_host_sync(tree, params, target, new_head):
+def test_the_step_has_no_host_sync(tree, params, target, new_head, twins_only):
     engine = Engine(target, HeadDrafter(new_head(), TREES[tree]))
     next(run := engine.run(engine.request(prompt, PARAMS[params]) for prompt in tiny.PROMPTS))
     batch = tiny.next_batch(engine)

@@ -73,7 +73,7 @@ def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):
 
 def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
     (path := tmp_path / "file").write_text("old")
-    with pytest.raises(OSError), replacing(path) as draft:
+    with pytest.raises(InputError, match="unchanged"), replacing(path) as draft:
         draft.write_text("ne")
         raise OSError
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
