@@ -53,6 +53,7 @@ class Batch:
     stop_ids: Tensor  # [B, S], padded with -1
     sampler: Sampler
     draft_size: int = 1  # the most nodes that will be verified of each tree, the root included
+    least_chance: float = 0.0  # above 0, a drafter may stop where its next nodes would be less likely than this
     needs_proposals: bool = False  # whether the rule can use `Tree.proposals`
     steady: bool = False  # whether it is staged for a graph, so that shapes should stay the same from step to step
     blanks: int = 0  # the rows after those of `requests`. A step must ask `real`: a graph serves any number

@@ -17,6 +17,7 @@ from decode.scheduler import Scheduler, next_chunk
 from decode.source import check_prompt
 from decode.target import Target
 from decode.transfer import Span
+from decode.trim import TrimmingPace
 from heads.errors import InputError, require
 
 # A CPU is already at full speed on a short chunk, and the twin's square mask makes long ones dearer.
@@ -44,19 +45,20 @@ class Engine:
         draft_limit: Callable[[int], int] | None = None,  # the most draft tokens for a batch size
         overlap: bool = False,  # whether a step is launched before the last one's results are read
         graphs: bool | CudaGraphConfig = True,  # whether steps on CUDA are replayed from graphs
-        runner: Callable[[Target, Drafter, Rule], Runner] = Runner,
+        runner: Callable[[Target, Drafter, Rule, Pace], Runner] = Runner,
     ) -> None:
         self.target, self.drafter, self.rule = target, drafter or Drafter(), rule or Rule()
         config, size, on_cpu = cache_config or KvCacheConfig(), self.drafter.size, target.device.type == "cpu"
         self.max_seq_len = min(max_seq_len or target.max_positions, target.max_positions)
         self.max_num_tokens = max_num_tokens or (CPU_PROMPT_TOKENS if on_cpu else GPU_PROMPT_TOKENS)
         limit = partial(_most_tokens, self.drafter, draft_limit)
-        self.pace = AdaptivePace(size, PassCost.of(target), limit) if adaptive and size > 1 else Pace(size, limit)
-        self.runner = runner(target, self.drafter, self.rule)
-        self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
-        self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
         self.overlap = overlap and not self.rule.needs_tokens
         self.graphs = graphs_for(target, graphs, max_batch_size)
+        adapting = TrimmingPace if on_cpu and not (self.graphs or self.overlap) else AdaptivePace
+        self.pace = adapting(size, PassCost.of(target), limit) if adaptive and size > 1 else Pace(size, limit)
+        self.runner = runner(target, self.drafter, self.rule, self.pace)
+        self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
+        self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
         self.launcher = Launcher(self.runner, self.graphs, self.overlap)
         self.flight: Flight | None = None
         self.draft_size = size  # of the latest step

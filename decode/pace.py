@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from statistics import fmean
 
+from decode.tree import Tree
+
 TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
@@ -22,6 +24,14 @@ class Pace:
     def choose(self, batch_size: int) -> int:
         """The most nodes in the next step's trees, the root included."""
         return self.size if self.limit is None else min(self.size, 1 + self.limit(batch_size))
+
+    def least_chance(self, batch_size: int) -> float:
+        """What a node needs, to be worth a further pass of the drafter. At 0, no drafter looks at its scores."""
+        return 0.0
+
+    def trim(self, tree: Tree) -> Tree:
+        """What to verify of a draft. It runs inside the step."""
+        return tree
 
     def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
         """A step's time, and for each request the ranks in its tree, likeliest first, of the accepted nodes."""
@@ -57,11 +67,17 @@ class Streak:
 class AdaptivePace(Pace):
     """Chooses among sizes 1, 2, 4 and so on, called levels. Costs depend on the load, and acceptance does not."""
 
-    def __init__(self, size: int, pass_cost: Callable[[int], float], limit: Callable[[int], int] | None = None) -> None:
+    def __init__(
+        self,
+        size: int,
+        pass_cost: Callable[[int], float],
+        limit: Callable[[int], int] | None = None,
+        sizes: Sequence[int] = (),
+    ) -> None:
         """The first guesses come from `pass_cost`, the time of the target's pass over so many rows."""
         super().__init__(size, limit)
         self.pass_cost = pass_cost
-        self.sizes = [2**n for n in range(size.bit_length()) if 2**n * 1.2 < size] + [size]
+        self.sizes = sizes or [2**n for n in range(size.bit_length()) if 2**n * 1.2 < size] + [size]
         # The tokens that each level accepts beyond the one below it, and the weight of the evidence.
         self.extra = [1.0] + [0.35] * (len(self.sizes) - 1)
         self.weights = [8.0] * len(self.sizes)
@@ -73,7 +89,7 @@ class AdaptivePace(Pace):
     def choose(self, batch_size: int) -> int:
         load, most = self._load(batch_size), super().choose(batch_size)
         # A larger tree is never cheaper, whatever a noisy clock says.
-        costs = list(accumulate(load.costs, max))[: self._level(most) + 1]
+        costs = list(accumulate(self._costs(batch_size), max))[: self._level(most) + 1]
         rates = [gain / cost for gain, cost in zip(accumulate(self.extra), costs, strict=False)]
         rates[0] *= MARGIN
         best = rates.index(max(rates))
@@ -122,10 +138,19 @@ class AdaptivePace(Pace):
     def _level(self, size: int) -> int:
         return next(level for level, largest in enumerate(self.sizes) if size <= largest)
 
+    def _costs(self, batch_size: int) -> list[float]:
+        return self._load(batch_size).costs
+
+    def _guesses(self, batch_size: int) -> list[float]:
+        plain = self.pass_cost(batch_size)
+        return [self.pass_cost(batch_size * size) / plain + DRAFT_COST * math.log2(size) for size in self.sizes]
+
+    def _key(self, batch_size: int) -> int:
+        return round(2 * math.log2(batch_size))
+
     def _load(self, batch_size: int) -> Load:
-        key = round(2 * math.log2(batch_size))
+        key = self._key(batch_size)
         if key not in self.loads:
-            plain = self.pass_cost(batch_size)
-            guesses = [self.pass_cost(batch_size * size) / plain + DRAFT_COST * math.log2(size) for size in self.sizes]
+            guesses = self._guesses(batch_size)
             self.loads[key] = Load(guesses, [0] * len(guesses), [0.0] * len(guesses))
         return self.loads[key]

@@ -10,6 +10,7 @@ from decode.backlog import Backlog
 from decode.batch import Batch, blank_request, padded
 from decode.cache import KvCacheConfig, PagedCache, PlacedShape
 from decode.drafters.base import Committed, Drafter
+from decode.pace import Pace
 from decode.request import Request
 from decode.rules.base import Rule, Verdict
 from decode.target import Target
@@ -21,8 +22,8 @@ from spec_kernels.trees import PADDING
 
 
 class Runner:
-    def __init__(self, target: Target, drafter: Drafter, rule: Rule) -> None:
-        self.target, self.drafter, self.rule, self.device = target, drafter, rule, target.device
+    def __init__(self, target: Target, drafter: Drafter, rule: Rule, pace: Pace) -> None:
+        self.target, self.drafter, self.rule, self.pace, self.device = target, drafter, rule, pace, target.device
 
     def allocate(self, config: KvCacheConfig, max_batch_size: int, max_seq_len: int, may_rest: bool) -> PagedCache:
         """If the drafter `may_rest`, the features that it misses are kept for it."""
@@ -51,6 +52,7 @@ class Runner:
         batch.draft_size, batch.needs_proposals = draft_size, self.rule.needs_proposals
         self.rule.stage(batch)
         if draft_size > 1:
+            batch.least_chance = self.pace.least_chance(len(requests))
             self.drafter.stage(batch)
         return batch
 
@@ -65,9 +67,9 @@ class Runner:
 
     @torch.inference_mode()
     def step(self, batch: Batch) -> tuple[Tree, Verdict]:
-        """No shape in here depends on a value, and nothing is read back to the host."""
+        """Unless the pace trims, as only a CPU's does, no shape depends on a value and nothing is read back."""
         drafts = batch.draft_size > 1
-        tree = self.drafter.propose(batch).best(batch.draft_size) if drafts else Tree.root(batch.roots)
+        tree = self.pace.trim(self.drafter.propose(batch).best(batch.draft_size)) if drafts else Tree.root(batch.roots)
 
         layout = batch.layout(tree.depths, tree.ancestors) if tree.size > 1 else batch.causal_layout(1)
         features = self._score(batch, tree.tokens, layout)

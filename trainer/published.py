@@ -8,6 +8,7 @@ from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTra
 
 from decode.source import ModelSource
 
+SMOLLM_2: dict = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 LLAMA_3: dict = {
     "vocab_size": 128256,
     "num_key_value_heads": 8,
@@ -23,14 +24,20 @@ LLAMA_3: dict = {
 }
 CONFIGS: dict[str, PreTrainedConfig] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": LlamaConfig(
-        vocab_size=49152,
         hidden_size=576,
         intermediate_size=1536,
         num_hidden_layers=30,
         num_attention_heads=9,
         num_key_value_heads=3,
-        max_position_embeddings=8192,
-        tie_word_embeddings=True,
+        **SMOLLM_2,
+    ),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": LlamaConfig(
+        hidden_size=960,
+        intermediate_size=2560,
+        num_hidden_layers=32,
+        num_attention_heads=15,
+        num_key_value_heads=5,
+        **SMOLLM_2,
     ),
     "meta-llama/Llama-3.1-8B-Instruct": LlamaConfig(intermediate_size=14336, **LLAMA_3),
     "meta-llama/Llama-3.3-70B-Instruct": LlamaConfig(

@@ -35,7 +35,8 @@ def measure(
     source, config = target.source, lineup.shared.validation
     drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
     timed = questions[: config.timed_prompts]
-    report = bench.bench(target, drafters, timed, config.params, bench.context_needed(source, timed, config.params))
+    room = bench.context_needed(source, timed, config.params)
+    report = bench.bench(target, drafters, timed, config.params, room, adaptive=True)
     rows = [
         {
             "name": name,

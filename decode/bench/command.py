@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
     add("--limit", type=int, help="take this many questions, evenly from Spec-Bench's tasks or the file's categories")
     add("--batch-size", type=int, default=1, help="prompts that are answered together (default: %(default)s)")
+    add("--adaptive-draft", action="store_true", help="shrink drafts where that is faster, as generate and serve do")
     add(
         "--transformers",
         action="append",
@@ -57,6 +58,7 @@ def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], para
         0 < args.batch_size <= len(questions),
         f"--batch-size is {args.batch_size}. Set it from 1 to the number of questions, {len(questions)}.",
     )
+    require(drafters or not args.adaptive_draft, "--adaptive-draft sizes a drafter's tree. Add --drafter, or drop it.")
     _check_outputs(args)
     room = context_needed(source, questions, params)
     modes = [Mode(mode, source, args.batch_size) for mode in args.transformers]
@@ -68,7 +70,9 @@ def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], para
     bandwidth = Bandwidth(source.device)  # while the device's memory is still free
     target, model = load_target(source), source.load_model() if modes else None
     peers: list[Contender] = [*(Stock(mode, model, target) for mode in modes), *servers]
-    report = bench(target, drafters, questions, params, room, peers, args.batch_size, bandwidth.sample)
+    report = bench(
+        target, drafters, questions, params, room, peers, args.batch_size, bandwidth.sample, args.adaptive_draft
+    )
     report["limit"] = _limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
     _show(report)

@@ -32,13 +32,13 @@ def bench(
     peers: Sequence[Contender] = (),
     batch_size: int = 1,
     between: Callable[[], object] = lambda: None,  # is called before each batch
+    adaptive: bool = False,  # whether drafts shrink as in serving; if not, they are drafted in full, as in validation
 ) -> dict[str, Any]:
     source, on_cpu = target.source, _steps_in_line(target)
 
     def entrant(name: str, drafter: Drafter, by_stage: bool) -> Ours:
-        # Every prompt is read in full, as a peer reads it, and every tree is drafted in full, as in validation.
-        cache = KvCacheConfig(enable_block_reuse=False)
-        engine = Engine(target, drafter, cache, batch_size, room, overlap=not by_stage, graphs=not by_stage)
+        cache, ahead = KvCacheConfig(enable_block_reuse=False), not by_stage  # a peer too reads every prompt in full
+        engine = Engine(target, drafter, cache, batch_size, room, adaptive=adaptive, overlap=ahead, graphs=ahead)
         return Ours(name, engine, by_stage)
 
     ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
@@ -70,6 +70,7 @@ def bench(
         "max_tokens": params.max_tokens,
         "temperature": params.effective_temperature,
         "batch_size": batch_size,
+        "adaptive_draft": adaptive,
         "plain": rows[0],
         "drafters": rows[1 : len(ours)],
         "peers": rows[len(ours) :],

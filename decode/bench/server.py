@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
+
 from decode.bench.contender import Contender, Reply
 from decode.remote import api_key, api_root, quote
 from decode.request import SamplingParams
@@ -17,8 +19,8 @@ from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
 
 TIMEOUT = 600.0
-# After their work, OpenMP's threads may spin for 0.2 s on the cores that the next contender needs.
-SETTLE_SECONDS = 0.25
+# After a reply, a server's threads spin on the cores that the next contender needs: vLLM's for a whole second.
+SETTLE_SECONDS = 2.0
 # Beyond OpenAI's fields. Without them, vLLM and llama.cpp sample by defaults of their own, and reuse prompts.
 NEUTRAL = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "cache_prompt": False}
 
@@ -58,7 +60,7 @@ class Server(Contender):
         start = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as pool:
             replies = list(pool.map(lambda prompt: self._complete(prompt, params, start), prompts))
-        time.sleep(SETTLE_SECONDS)
+        _wait_for_quiet()
         return replies
 
     def _find_model(self, wanted: str) -> str:
@@ -137,3 +139,10 @@ class Server(Contender):
             raise InputError(f"{place} does not answer ({cause}). Start it, or correct the URL.") from None
         except (LookupError, TypeError, AttributeError, ValueError):
             raise InputError(f"{place} does not answer as OpenAI's API does. Correct the URL.") from None
+
+
+def _wait_for_quiet() -> None:
+    """Until less than half of one core is busy."""
+    deadline = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < deadline and sum(psutil.cpu_percent(0.05, percpu=True)) >= 50:
+        pass

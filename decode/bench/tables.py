@@ -16,7 +16,8 @@ Column = tuple[Callable[[Row], Any], str]
 
 def title(report: Report) -> str:
     setting = "{model}, {dtype} on {device}, {questions} questions, temperature {temperature:g}, batch {batch_size}"
-    return setting.format(**report) + (f", {report['weights']} weights" if report["weights"] else "")
+    setting += ", {weights} weights" * bool(report["weights"]) + ", adaptive draft" * report["adaptive_draft"]
+    return setting.format(**report)
 
 
 def rows_of(report: Report) -> list[Row]:

@@ -1,7 +1,9 @@
 """Drives a head in decoding: grows a tree, of which a chain is the narrowest."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from heads.errors import require
 from spec_kernels import best_guesses
 
 Trees = TreeShape | Sequence[RankPath] | Mapping[int, TreeShape]  # the last for batches up to each size
+BEST_CHILD = 0.6  # the usual chance of a node's best child, given the node
 
 
 class HeadDrafter(Drafter):
@@ -115,12 +118,13 @@ class HeadDrafter(Drafter):
             parents, scores = kept // k, scores.flatten(1).gather(1, kept)
             made = sum(level[0].shape[1] for level in levels)
             levels.append((tokens, first + parents, torch.full_like(tokens, depth), scores))
-            if width:
-                frontier.advance(parents[:, :width], tokens[:, :width], depth)
-                first, scores = made, scores[:, :width]
+            if not width or (batch.least_chance and not sampled and _next_chance(scores) < batch.least_chance):
+                break
+            frontier.advance(parents[:, :width], tokens[:, :width], depth)
+            first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         spread = self._spread(proposals, tokens.shape[1]) if sampled else None
-        return Tree(tokens, parents, depths, scores, len(widths) + 1, spread).best(self.shape.tokens + 1)
+        return Tree(tokens, parents, depths, scores, len(levels) - 1, spread).best(self.shape.tokens + 1)
 
     def _spread(self, levels: list[tuple[int, Tensor]], size: int) -> Tensor:
         """[B, N, V], from each depth's first node and the probabilities [B, F, Vd] at its frontier."""
@@ -140,6 +144,11 @@ class HeadDrafter(Drafter):
             first = F.logsigmoid(self.head.confidence(readouts).float()).nan_to_num(nan=-1e9)
             chances = chances - chances[:, :, :1] + first
         return chances, drafts
+
+
+def _next_chance(scores: Tensor) -> float:
+    """What the best node of the next depth may be expected to have, from the scores [B, N] of this one."""
+    return BEST_CHILD * fmean(math.exp(max(row)) for row in scores.tolist())
 
 
 def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> Growth:

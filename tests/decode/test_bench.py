@@ -8,7 +8,9 @@ from decode import LLM, InputError
 from decode.bench import first_difference
 from decode.bench.record import interval
 from decode.cli import main
+from decode.pass_cost import PassCost
 from decode.questions import BUILT_IN, Question, by_task, read_questions, take_evenly, write_questions
+from decode.trim import TrimmingPace
 from tests import tiny
 from tests.decode.test_server import serving
 from tests.trainer.wandb_file import charts
@@ -57,6 +59,15 @@ def test_a_batch_writes_what_its_prompts_write_alone(bench, head_folder):
     assert [row["identical"] for row in report["drafters"] + report["peers"]] == [1, 1]
 
 
+def test_an_adaptive_draft_is_trimmed_as_in_serving(bench, head_folder, monkeypatch):
+    trimmed = []
+    monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: 10 + rows)
+    monkeypatch.setattr(TrimmingPace, "trim", lambda pace, tree: trimmed.append(tree) or tree.best(2))
+    assert not bench("--drafter", head_folder)["adaptive_draft"] and not trimmed
+    report = bench("--drafter", head_folder, "--adaptive-draft", "--dtype", "float64")
+    assert report["adaptive_draft"] and trimmed and report["drafters"][0]["identical"] == 1
+
+
 def test_a_server_is_timed_on_the_same_prompts(bench, url, monkeypatch):
     monkeypatch.setattr("decode.bench.server.SETTLE_SECONDS", 0)
     with pytest.raises(InputError, match="Set OPENAI_API_KEY"):
@@ -77,6 +88,7 @@ def test_it_is_drawn_and_logged(bench, tmp_path, monkeypatch):
     ("flags", "message"),
     [
         (["--batch-size", 3], "number of questions, 2"),
+        (["--adaptive-draft"], "Add --drafter"),
         (["--plot", "plot.txt"], "End its name"),
         (["--server", "nameless"], "needs a name and a URL"),
         (["--transformers", "lookup:0"], "no length above 0"),

@@ -163,6 +163,7 @@ def test_too_long_a_given_draft_ends_that_request_alone(llm):
         ({"tokenizer": "no/such-tokenizer"}, "no tokenizer at no/such-tokenizer"),
         ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),
         ({"acceptance": "typical"}, "acceptance is 'typical'"),
+        ({"cuda_graph_config": {"batch_sizes": [1]}}, "Give a CudaGraphConfig"),
         ({"acceptance": Rule(), "speculative_config": WithRule()}, "acceptance and WithRule ask for different"),
     ],
 )

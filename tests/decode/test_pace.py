@@ -69,7 +69,7 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
     prompts, params = [[5, 9]] + [[n] for n in range(20, 35)], [lone] + [crowd] * 15
     plain = tiny.decode(llama, None, prompts, params)
     monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: max(1, rows / 8) ** 2)
-    engine, history = Engine(llama, tiny.Oracle(plain, 3), adaptive=True), []
+    engine, history = Engine(llama, tiny.Oracle(plain, 3), adaptive=True, overlap=True), []  # as on a GPU
     record = engine.pace.record
 
     def on_a_made_up_clock(size, _, ranks):
