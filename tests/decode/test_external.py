@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from decode import InputError, SamplingParams
+from decode import LLM, InputError, SamplingParams
 from decode.drafters.external import UserProvidedDecodingConfig
 from decode.drafters.merged import MergedDrafter
 from decode.engine import Engine
@@ -180,3 +180,11 @@ def test_a_mishap_ends_its_request_and_the_others_go_on(mishap, message, overlap
 def test_bad_settings_are_named(options, external):
     with pytest.raises(InputError, match=f"^{next(iter(options))}"):
         external(**options)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_several_replies_do_not_lean_on_one_sampled_draft(n, llama_folder):
+    params = SamplingParams(2, 1.0, n=n, draft_tokens=[5], draft_logits=torch.zeros(1, tiny.VOCAB_SIZE))
+    with LLM(llama_folder, speculative_config=UserProvidedDecodingConfig(max_draft_len=1)) as llm:
+        requests = llm.worker.prepare([7], params).requests
+    assert [request.params.draft_logits is not None for request in requests] == [n == 1] * n
