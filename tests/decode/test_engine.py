@@ -92,7 +92,7 @@ def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals
     known = sorted(alone, key=lambda request: len(request.tokens))
     engine = Engine(target, drafter_of(name, target, known), small_cache(tokens), 4, **options)
     if options["adaptive"]:
-        engine.pace = Erratic(engine.drafter.size, seed)
+        engine.pace = engine.runner.pace = Erratic(engine.drafter.size, seed)
     requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
     ended = []
     for turn in range(300):
@@ -140,7 +140,7 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
         Engine(target, drafters[0], small_cache(999, enable_block_reuse=False), 1, draft_limit=lambda _: 1),
         Engine(target, drafters[1], small_cache(64), 3, adaptive=rests, overlap=overlap),
     ]
-    engines[1].pace = Erratic(5, seed=0) if rests else engines[1].pace
+    engines[1].pace = engines[1].runner.pace = Erratic(5, seed=0) if rests else engines[1].pace
     alone, together = ([engine.request(prompt, params) for prompt in prompts] for engine in engines)
     for engine, requests in zip(engines, (alone, together), strict=True):
         list(engine.run(requests))

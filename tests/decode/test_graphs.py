@@ -64,7 +64,7 @@ def run(target, name, graphs, sampling=None, pace=None, **options):
     drafter = name and tiny.drafter(name, target)
     cache = KvCacheConfig(max_tokens=400, tokens_per_block=4)
     engine = Engine(target, drafter, cache, 4, graphs=graphs, adaptive=bool(pace), **options)
-    engine.pace = pace(drafter.size, 0) if pace else engine.pace
+    engine.pace = engine.runner.pace = pace(drafter.size, 0) if pace else engine.pace
     params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
     requests = list(map(engine.request, tiny.PROMPTS, params))
     list(engine.run(requests))
