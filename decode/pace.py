@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import fmean
 
 from decode.tree import Tree
@@ -12,6 +12,7 @@ from decode.tree import Tree
 TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
+LONG_MEMORY = 0.99  # the same for the long run, in which only steps that drafted count
 DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
 
 
@@ -64,6 +65,27 @@ class Streak:
         return fmean(min(s, 3 * min(self.seconds)) for s in self.seconds) / self.load.costs[self.level]
 
 
+@dataclass
+class Gain:
+    """The tokens that a level accepts beyond the one below it: of late, and in the long run."""
+
+    recent: float = 0.35
+    usual: float = 0.35
+    recent_weight: float = 8.0
+    usual_weight: float = 8.0
+
+    def learn(self, accepted: int, requests: int) -> None:
+        self.recent_weight = max(3.0, self.recent_weight * MEMORY) + requests
+        self.recent += (accepted - requests * self.recent) / self.recent_weight
+        self.usual_weight = self.usual_weight * LONG_MEMORY + requests
+        self.usual += (accepted - requests * self.usual) / self.usual_weight
+
+    def fade(self) -> None:
+        """For a step without this level. Hard text comes in spells, and trials are too rare to notice one end."""
+        self.recent_weight *= MEMORY
+        self.recent += max(0.0, self.usual - self.recent) * (1 - MEMORY)
+
+
 class AdaptivePace(Pace):
     """Chooses among sizes 1, 2, 4 and so on, called levels. Costs depend on the load, and acceptance does not."""
 
@@ -78,9 +100,7 @@ class AdaptivePace(Pace):
         super().__init__(size, limit)
         self.pass_cost = pass_cost
         self.sizes = sizes or [2**n for n in range(size.bit_length()) if 2**n * 1.2 < size] + [size]
-        # The tokens that each level accepts beyond the one below it, and the weight of the evidence.
-        self.extra = [1.0] + [0.35] * (len(self.sizes) - 1)
-        self.weights = [8.0] * len(self.sizes)
+        self.gains = [Gain() for _ in self.sizes[1:]]
         self.loads: dict[int, Load] = {}
         self.streak: Streak | None = None
         self.last_levels: deque[int] = deque(maxlen=3)
@@ -90,7 +110,7 @@ class AdaptivePace(Pace):
         load, most = self._load(batch_size), super().choose(batch_size)
         # A larger tree is never cheaper, whatever a noisy clock says.
         costs = list(accumulate(self._costs(batch_size), max))[: self._level(most) + 1]
-        rates = [gain / cost for gain, cost in zip(accumulate(self.extra), costs, strict=False)]
+        rates = [length / cost for length, cost in zip(self._lengths(), costs, strict=False)]
         rates[0] *= MARGIN
         best = rates.index(max(rates))
         self.resting = best == 0
@@ -110,12 +130,10 @@ class AdaptivePace(Pace):
         self.debt = max(0.0, self.debt - seconds * TRIAL_SHARE)
         self._time(load, level, seconds)
         # A tree holds every smaller one, so one step tells the acceptance of them all.
-        for n in range(1, len(self.sizes)):
-            self.weights[n] = max(3.0, self.weights[n] * MEMORY)
-            if n <= level:
-                accepted = sum(self.sizes[n - 1] <= rank < self.sizes[n] for path in ranks for rank in path)
-                self.weights[n] += len(ranks)
-                self.extra[n] += (accepted - len(ranks) * self.extra[n]) / self.weights[n]
+        for gain, (below, top) in zip(self.gains[:level], pairwise(self.sizes), strict=False):
+            gain.learn(sum(below <= rank < top for path in ranks for rank in path), len(ranks))
+        for gain in self.gains[level:]:
+            gain.fade()
 
     def charge(self, seconds: float) -> None:
         self.debt += seconds * self.resting
@@ -134,6 +152,10 @@ class AdaptivePace(Pace):
                 return
             streak = self.streak = Streak(load, level)
         streak.seconds.append(seconds)
+
+    def _lengths(self) -> list[float]:
+        """The acceptance length to expect at each level."""
+        return list(accumulate((gain.recent for gain in self.gains), initial=1.0))
 
     def _level(self, size: int) -> int:
         return next(level for level, largest in enumerate(self.sizes) if size <= largest)

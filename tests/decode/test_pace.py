@@ -57,6 +57,14 @@ def test_a_draft_comes_back_with_its_acceptance():
     assert favourites == [SIZE, 1, SIZE]
 
 
+def test_a_short_spell_of_hard_text_does_not_leave_the_drafter_resting():
+    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
+    simulate(pace, 1, 0.55, 200, rng)
+    assert simulate(pace, 1, 0, 80, rng)[1][1] > 10
+    pace.charge(5 * seconds(1, 1))  # which puts off the next trial
+    assert simulate(pace, 1, 0.55, 300, rng)[1][1] < 30
+
+
 def test_catching_up_is_paid_for_before_the_next_trial():
     pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
     simulate(pace, 1, 0, 100, rng)
