@@ -8,7 +8,7 @@ RUN := runs/quickstart
 quickstart: .venv/installed
 	$(BIN)/python -m trainer fit --recipe eagle3_smollm135m.yaml --output $(RUN) --resume
 	$(BIN)/python -m decode bench --model HuggingFaceTB/SmolLM2-135M-Instruct \
-		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --limit 8 --max-tokens 96 --dtype float32
+		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --adaptive-draft --limit 8 --max-tokens 96 --dtype float32
 
 test: .venv/installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
