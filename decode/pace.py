@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from statistics import fmean
+from statistics import median_low
 
 from decode.tree import Tree
 
@@ -45,10 +45,14 @@ class Pace:
 class Load:
     """What is known of steps over batches of about one size. Each list has an entry for each size of tree."""
 
-    costs: list[float]  # relative to each other
-    timings: list[int]
+    timings: list[deque[float]]  # the latest costs, relative to each other, of which the first is a guess
     used_at: list[float]  # on the clock below
     clock: float = 0.0  # the seconds spent at this load
+
+    @property
+    def costs(self) -> list[float]:
+        """A hiccup must not count: a size that looks dear is seldom timed again."""
+        return [median_low(timings) for timings in self.timings]
 
 
 @dataclass
@@ -61,8 +65,8 @@ class Streak:
 
     @property
     def unit(self) -> float:
-        """The seconds of a cost of 1. A step that compiled a kernel counts for little."""
-        return fmean(min(s, 3 * min(self.seconds)) for s in self.seconds) / self.load.costs[self.level]
+        """The seconds of a cost of 1."""
+        return median_low(self.seconds) / self.load.costs[self.level]
 
 
 @dataclass
@@ -73,8 +77,15 @@ class Gain:
     usual: float = 0.35
     recent_weight: float = 8.0
     usual_weight: float = 8.0
+    seen: int = 8
+
+    @property
+    def hoped(self) -> float:
+        """With the benefit of the doubt. Drafting in vain shows in a few steps, and resting in vain only in trials."""
+        return self.recent + 1 / math.sqrt(self.seen)
 
     def learn(self, accepted: int, requests: int) -> None:
+        self.seen += requests
         self.recent_weight = max(3.0, self.recent_weight * MEMORY) + requests
         self.recent += (accepted - requests * self.recent) / self.recent_weight
         self.usual_weight = self.usual_weight * LONG_MEMORY + requests
@@ -110,7 +121,8 @@ class AdaptivePace(Pace):
         load, most = self._load(batch_size), super().choose(batch_size)
         # A larger tree is never cheaper, whatever a noisy clock says.
         costs = list(accumulate(self._costs(batch_size), max))[: self._level(most) + 1]
-        rates = [length / cost for length, cost in zip(self._lengths(), costs, strict=False)]
+        lengths = accumulate((gain.hoped for gain in self.gains), initial=1.0)
+        rates = [length / cost for length, cost in zip(lengths, costs, strict=False)]
         rates[0] *= MARGIN
         best = rates.index(max(rates))
         self.resting = best == 0
@@ -144,18 +156,11 @@ class AdaptivePace(Pace):
         if streak is None or streak.load is not load:
             streak = self.streak = Streak(load, level)
         if level != streak.level:
-            load.timings[level] += 1
-            cost = load.costs[level]
-            measured = min(max(seconds / streak.unit, cost / 2), cost * 2)
-            load.costs[level] += (measured - cost) * max(1 / load.timings[level], 0.25)
+            load.timings[level].append(seconds / streak.unit)
             if self.last_levels.count(level) < 3:
                 return
             streak = self.streak = Streak(load, level)
         streak.seconds.append(seconds)
-
-    def _lengths(self) -> list[float]:
-        """The acceptance length to expect at each level."""
-        return list(accumulate((gain.recent for gain in self.gains), initial=1.0))
 
     def _level(self, size: int) -> int:
         return next(level for level, largest in enumerate(self.sizes) if size <= largest)
@@ -174,5 +179,5 @@ class AdaptivePace(Pace):
         key = self._key(batch_size)
         if key not in self.loads:
             guesses = self._guesses(batch_size)
-            self.loads[key] = Load(guesses, [0] * len(guesses), [0.0] * len(guesses))
+            self.loads[key] = Load([deque([guess], maxlen=7) for guess in guesses], [0.0] * len(guesses))
         return self.loads[key]

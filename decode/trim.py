@@ -72,7 +72,7 @@ class TrimmingPace(AdaptivePace):
 
     def _rate(self, batch_size: int) -> float:
         """Tokens for each request in the time of a plain step. Resting gives one."""
-        return max(1.0, self._lengths()[-1] / self._usual_cost(batch_size))
+        return max(1.0, (1 + self.gains[0].recent) / self._usual_cost(batch_size))
 
     def _costs_by_size(self, batch_size: int) -> np.ndarray:
         passes = np.array([self.pass_cost(batch_size * size) for size in range(1, self.size + 1)])

@@ -65,9 +65,19 @@ def test_a_short_spell_of_hard_text_does_not_leave_the_drafter_resting():
     assert simulate(pace, 1, 0.55, 300, rng)[1][1] < 30
 
 
+@pytest.mark.parametrize("level", range(4))
+def test_one_slow_step_does_not_make_a_size_look_dear(level):
+    pace = AdaptivePace(SIZE, first_guess)
+    for _ in range(3):
+        pace.record(pace.sizes[level - 1], seconds(1, pace.sizes[level - 1]), [[0]])
+    before = pace._costs(1)
+    pace.record(pace.sizes[level], 30 * seconds(1, SIZE), [[0]])
+    assert pace._costs(1) == before
+
+
 def test_catching_up_is_paid_for_before_the_next_trial():
     pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
-    simulate(pace, 1, 0, 100, rng)
+    simulate(pace, 1, 0, 500, rng)
     pace.charge(5 * seconds(1, 1))
     assert set(simulate(pace, 1, 0, 300, rng)[1]) == {1} != set(simulate(pace, 1, 0, 600, rng)[1])
 

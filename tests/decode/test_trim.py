@@ -26,7 +26,7 @@ def chains(chance, batch_size=1):
     return Tree.chain(torch.zeros_like(scores, dtype=torch.int64), scores)
 
 
-def simulate(spells, batch_size=1, fixed=None, steps=1500):
+def simulate(spells, batch_size=1, fixed=None, steps=1500, hiccup=None):
     """The speed-up and the sizes verified. For each step, `spells` gives the claimed and the true chance."""
     pace, rng = TrimmingPace(SIZE, pass_cost), random.Random(0)
     tokens, time, sizes = 0, 0.0, Counter()
@@ -38,7 +38,7 @@ def simulate(spells, batch_size=1, fixed=None, steps=1500):
             while len(path) < size and rng.random() < true:
                 path.append(len(path))
         seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
-        pace.record(drafted, seconds * rng.uniform(0.9, 1.1), ranks)
+        pace.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step == hiccup else 1), ranks)
         tokens, time = tokens + sum(map(len, ranks)), time + seconds
         sizes[size] += 1
     return tokens / time * pass_cost(batch_size) / batch_size, sizes
@@ -58,6 +58,12 @@ def test_it_beats_every_fixed_size_on_text_that_is_copied_in_spells():
     speedup, sizes = simulate(spells)
     assert speedup > 1.1 * max(simulate(spells, fixed=size)[0] for size in range(1, SIZE + 1))
     assert sizes[1] < 60  # only trials: a dear step in a good spell does not make the drafter rest after it
+
+
+@pytest.mark.parametrize("hiccup", [None, *range(0, 24, 2)])
+def test_neither_a_hard_start_nor_one_slow_step_leaves_the_drafter_resting(hiccup):
+    _, sizes = simulate(lambda step: (0.4, 0.4 * (step > 16)), steps=200, hiccup=hiccup)
+    assert sizes[1] < 40
 
 
 @pytest.mark.parametrize(("claimed", "true"), [(0.95, 0), (0.1, 0), (0.9, 0.4), (0.4, 0.8), (0.6, 0.6)])
