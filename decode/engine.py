@@ -61,7 +61,7 @@ class Engine:
         self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
         self.launcher = Launcher(self.runner, self.graphs, self.overlap)
         self.flight: Flight | None = None
-        self.draft_size = size  # of the latest step
+        self.draft_size = 1  # of the latest step
         self._advanced: dict[Request, None] = {}
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
@@ -71,8 +71,9 @@ class Engine:
         params.check(source.config.vocab_size)
         if (offered := len(params.draft_tokens or ())) > self.drafter.given_tokens:
             raise DraftTooLong(
-                f"The draft has {offered} tokens, and this engine takes {self.drafter.given_tokens}. Shorten it, "
-                "or raise max_draft_len of a UserProvidedDecodingConfig (--drafter external --draft-depth)."
+                f"The draft has {offered} tokens, and this engine takes {self.drafter.given_tokens}. Use a "
+                f"UserProvidedDecodingConfig with max_draft_len={offered} (--drafter external --draft-depth {offered})"
+                f"{', or shorten the draft' if self.drafter.given_tokens else ''}."
             )
         request = Request([*prompt, *start], params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
         request.encoded = len(prompt) if start else 0

@@ -127,9 +127,10 @@ class LLM:
         hidden = single or not use_tqdm or not log.is_terminal
         try:
             self.worker.submit([output for output in outputs if not output.finished])
-            ended = as_completed([output.ended for output in outputs])
-            for _ in track(ended, "Generating", len(outputs), console=log, disable=hidden):
-                pass
+            by_end = {output.ended: output for output in outputs}
+            for end in track(as_completed(by_end), "Generating", len(outputs), console=log, disable=hidden):
+                if by_end[end].step_failed:  # it is raised below, so the rest would be written for no one
+                    break
         finally:
             for output in outputs:
                 output.abort()

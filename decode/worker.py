@@ -32,7 +32,7 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.max_batch_size = engine, len(engine.scheduler.free_rows)
         self.closed = False
-        self.failures = 0  # the turns that have raised since the last that did not
+        self.failures = 0  # the turns that have raised since a step last gave tokens
         self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
         self._arrivals: list[Request] = []
         self._cancellations: deque[Request] = deque()
@@ -105,7 +105,6 @@ class Worker:
                 cancellations = [self._cancellations.popleft() for _ in range(len(self._cancellations))]
             try:
                 self._turn(arrivals, cancellations)
-                self.failures = 0
             except BaseException as error:  # a user's drafter may raise anything, and callers are waiting
                 self._fail_all(error)
 
@@ -117,6 +116,8 @@ class Worker:
                 self.engine.cancel(request)
                 self._report(request)
         for request in self.engine.advance():
+            if request.acceptance.steps:  # a prompt that was read says nothing of steps
+                self.failures = 0
             self._report(request)
 
     def _report(self, request: Request, with_text: bool = True) -> None:
@@ -128,13 +129,15 @@ class Worker:
         output.publish(request, text)
 
     def _fail_all(self, error: Any) -> None:
-        """No one can say whose fault it was. The engine is left empty, for the requests that come next."""
+        """No one can say whose fault it was. The batch is left empty, for the requests that come next."""
         logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         self.failures, self.engine.flight = self.failures + 1, None
+        scheduler = self.engine.scheduler
         with self._lock:
-            arrivals = set(self._arrivals)
-            failed = [(request, output) for request, output in self._outputs.items() if request not in arrivals]
+            # The queue had no part in it, unless nothing ran: then the next turn would fail as this one did.
+            spared = {*self._arrivals, *(scheduler.waiting if scheduler.running else ())}
+            failed = [(request, output) for request, output in self._outputs.items() if request not in spared]
         for request, output in failed:
             request.fail(error)
             with suppress(Exception):  # the drafter may raise again, by when the pages are free

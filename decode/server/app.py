@@ -48,7 +48,7 @@ class Service:
 
     def app(self) -> FastAPI:
         app, keyed = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(self.check_key)])
-        app.get("/health")(self.health)
+        app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
         keyed.get("/metrics")(self.read_metrics)
         keyed.get("/v1/models")(self.models)
         keyed.get("/v1/models/{name:path}")(self.model)
@@ -92,9 +92,10 @@ class Service:
 
     async def refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            asked, headers = f"{request.method} {request.scope['path']:.80}", error.headers
-            error = ApiError(error.status_code, f"{error.detail}: {asked}. Clients take a base URL that ends in /v1.")
-            error.headers = dict(headers or {})
+            asked, headers = f"{request.method} {request.scope['path']:.80}", dict(error.headers or {})
+            advice = f"Use {allowed}" if (allowed := headers.get("Allow")) else "Use a base URL that ends in /v1"
+            error = ApiError(error.status_code, f"{error.detail}: {asked}. {advice}.")
+            error.headers = headers
         refusal = self._counted(error, request)
         return _json(refusal.body, refusal.status, refusal.headers)
 
@@ -133,6 +134,7 @@ class Service:
                 raw += part
                 check(len(raw))
         except ClientDisconnect:
+            request.state.over = True
             raise ApiError(400, "The connection closed before the body ended.") from None
         return raw
 

@@ -32,6 +32,8 @@ class Intake:
 
     def _prompts(self, body: Body) -> list[list[int]]:
         if isinstance(body, ChatBody):
+            if len(body.messages) > self.context:  # even an empty one takes a token
+                raise self._too_long(f"The chat has {len(body.messages)} messages", "Shorten it.")
             self._check_length(sum(len(message.content) for message in body.messages))
             return [self.source.chat_ids([message.for_template() for message in body.messages])]
         assert isinstance(body, CompletionBody)

@@ -80,6 +80,8 @@ class Body(Sampling):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     user: str | None = None  # the client's own label, which asks for nothing
+    safety_identifier: str | None = None  # the two that replace `user`
+    prompt_cache_key: str | None = None
 
     default_max_tokens: ClassVar[int | None] = None  # None for all that the context holds
 
@@ -184,8 +186,6 @@ class ChatBody(Body):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
-    safety_identifier: str | None = None  # the two that replace `user`
-    prompt_cache_key: str | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -313,9 +313,42 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
         assert slow.result().is_success
 
 
-def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(client, http, llm, monkeypatch):
+def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(http, llm, monkeypatch):
+    monkeypatch.delattr(type(llm._engine.target.source), "chat_ids")
+    messages = [{"role": "user", "content": ""}] * (llm._engine.max_seq_len + 1)
+    assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
+        "context_length_exceeded"
+    )
+
+
+def test_health_answers_head_and_a_wrong_method_names_the_right_one(http):
+    assert http.head("/health").is_success
+    assert "Use POST" in http.get("/v1/completions").json()["error"]["message"]
+
+
+def test_both_routes_take_the_labels(http):
+    labels = {"user": "a", "safety_identifier": "b", "prompt_cache_key": "c", "max_tokens": 1}
+    assert http.post("/v1/completions", json=labels | {"prompt": "Hi"}).is_success
+    assert http.post("/v1/chat/completions", json=labels | {"messages": CHAT}).is_success
+
+
+def test_a_failed_step_spares_the_queue(llm, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr(llm._engine.launcher, "launch", fail_once)
+    outputs = [llm.worker.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
+    llm.worker.submit(outputs)
+    until(lambda: all(output.finished for output in outputs))
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error"] * BATCH + ["length"] * QUEUE
+
+
+@pytest.mark.parametrize("broken", ["advance", "launcher.launch"])  # with the second, prompts are still read
+def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(broken, client, http, llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine, "advance", lambda: {}["a secret"])
+        owner, _, name = broken.rpartition(".")
+        patch.setattr(getattr(llm._engine, owner, llm._engine), name, lambda *_: {}["a secret"])
         for stream in (False, True, False):
             assert http.get("/health").is_success
             with pytest.raises(openai.APIError, match="failed with KeyError") as raised:
