@@ -136,16 +136,15 @@ def _find_launcher(wanted: int | None, default: int) -> tuple[ClusterEnvironment
 
 
 def _started_by_srun() -> bool:
-    """Lightning goes by the job's name, and so misses srun inside salloc."""
+    """Lightning goes by the job, and so misses srun inside salloc, and takes a batch script for one of its tasks."""
     # At the prompt of `srun --pty bash`, the step's other tasks do not run this command.
-    in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not os.isatty(0)
-    return in_step or (SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1)
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not os.isatty(0)
 
 
 def _adopt_slurm_step() -> tuple[int, int]:
     """The tasks on each node, and on all. Lightning reads the job's variables, and a step may be only part of a job."""
     env = os.environ
-    count = int(env.get("SLURM_STEP_NUM_TASKS") or env["SLURM_NTASKS"])
+    count = int(env["SLURM_STEP_NUM_TASKS"])
     nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES", "1"))
     require(
         count % nodes == 0 and "," not in env.get("SLURM_STEP_TASKS_PER_NODE", ""),  # even ones read "8(x2)"

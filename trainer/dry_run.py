@@ -110,6 +110,8 @@ def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
         else:
             flags = " ".join(f"--{key} {str(value).lower()}" for key, value in remedy.items())
             out.print(f"It will not fit. With these it needs {planner.memory(remedy).peak / GIB:.1f} GiB:\n  {flags}")
+            if "data.max_length" in remedy:
+                out.print("With another data.max_length, replies that a run has written are written again.")
     out.print(disk_advice or ("It fits." if planner.fits({}) else "The disk has room."))
 
 

@@ -20,7 +20,7 @@ from trainer.recipe import SOLE_HEAD, Lineup, flatten
 # Keys that say where and how fast a run goes, and not what it learns.
 FREE_TO_CHANGE = (
     *("wandb.", "parallel.", "target.gpus", "data.batch_size", "data.server"),
-    *("train.checkpoint_", "train.compile", "train.feature_cache_gib"),
+    *("train.checkpoint_", "train.compile", "train.feature_cache_gib", "validation.timed_prompts"),
 )
 # NFS remembers for up to a minute that a file was not there.
 SHARING_SECONDS = 90
@@ -113,8 +113,8 @@ class RunFolder:
         require(
             not (trained and refused),
             f"The run in {self.path} had another recipe: {'; '.join(refused)}. "
-            f"Resume with --recipe {self.recipe}, or choose another --output. To train anew on the data that is "
-            f"already written, first delete {' and '.join(map(str, trained))}.",
+            f"Resume with --recipe {self.recipe} --output {self.path}, or choose another --output. To train anew "
+            f"there, keeping the data that still fits the recipe, first delete {' and '.join(map(str, trained))}.",
         )
         if changes:
             log.print(f"Resuming with changes: {'; '.join(changes.values())}.")

@@ -19,6 +19,7 @@ TORCHRUN = {
 }
 SRUN = {
     "SLURM_NTASKS": "16",
+    "SLURM_STEP_NUM_TASKS": "16",
     "SLURM_NNODES": "2",
     "SLURM_NTASKS_PER_NODE": "8",
     "SLURM_NODEID": "1",
@@ -63,6 +64,7 @@ def cluster(monkeypatch):
         (["--parallel.zero_stage=3"], TORCHRUN, 11, 16, [3], 3),
         ([], SRUN, 11, 16, [3], 2),
         ([], {"SLURM_NTASKS": "1"}, 0, 8, [0], 2),
+        ([], {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, 0, 8, [0], 2),  # a batch script without srun
         ([], IN_SALLOC, 11, 16, [3], 2),
         ([], IN_SALLOC | {"at_prompt": True}, 0, 8, [0], 2),
     ],
@@ -88,7 +90,7 @@ def test_lightning_sees_srun_s_step_also_without_ntasks_per_node(job_name, clust
         (["--parallel.ranks=2"], TORCHRUN, "the launcher started 8"),
         ([], SRUN | {"gpus": 1}, "let each task see all GPUs"),
         ([], IN_SALLOC | {"SLURM_STEP_TASKS_PER_NODE": "9,7"}, "unevenly .* --ntasks-per-node"),
-        ([], SRUN | {"SLURM_NTASKS": "15"}, "unevenly .* --ntasks-per-node"),
+        ([], SRUN | {"SLURM_STEP_NUM_TASKS": "15"}, "unevenly .* --ntasks-per-node"),
         ([], {"WORLD_SIZE": "16"}, "torchrun or srun"),
         (["--parallel.deepspeed_config=missing.json"], {}, "Cannot read missing.json"),
     ],

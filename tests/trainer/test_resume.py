@@ -141,8 +141,9 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(fit, run, unbroken, monkeyp
 
 
 def test_changes_are_named_and_refused_if_they_change_what_is_learnt(fit, run, capsys):
-    with pytest.raises(InputError, match=r"train.lr was 0.01 and is now 0.5; seed was 0 and is now 1\."):
-        cli.main(fit(run, "--train.lr=0.5", "--seed=1", "--train.checkpoint_steps=1"))
+    with pytest.raises(InputError, match=r"train.lr was 0.01 and is now 0.5; seed was 0 and is now 1\.") as refused:
+        cli.main(fit(run, "--train.lr=0.5", "--seed=1", "--train.checkpoint_steps=1", "--validation.timed_prompts=7"))
+    assert f"--recipe {run / 'recipe.yaml'} --output {run}," in str(refused.value)
     stopped_fit(fit(run, "--train.checkpoint_steps=1"), step=6)
     assert "train.checkpoint_steps was 3 and is now 1" in capsys.readouterr().err
 
