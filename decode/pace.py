@@ -49,10 +49,13 @@ class Load:
     used_at: list[float]  # on the clock below
     clock: float = 0.0  # the seconds spent at this load
 
+    def cost(self, level: int) -> float:
+        """A hiccup must not count: a size that looks dear is seldom timed again."""
+        return median_low(self.timings[level])
+
     @property
     def costs(self) -> list[float]:
-        """A hiccup must not count: a size that looks dear is seldom timed again."""
-        return [median_low(timings) for timings in self.timings]
+        return [self.cost(level) for level in range(len(self.timings))]
 
 
 @dataclass
@@ -66,7 +69,7 @@ class Streak:
     @property
     def unit(self) -> float:
         """The seconds of a cost of 1."""
-        return median_low(self.seconds) / self.load.costs[self.level]
+        return median_low(self.seconds) / self.load.cost(self.level)
 
 
 @dataclass
@@ -129,8 +132,9 @@ class AdaptivePace(Pace):
         load.used_at[best] = load.clock
         streak = self.streak
         if streak and streak.load is load and len(streak.seconds) > 1 and not (self.resting and self.debt > 0):
+            unit = streak.unit
             for level, (cost, rate) in enumerate(zip(costs, rates, strict=True)):
-                loss = streak.unit * cost * max(1 - rate / rates[best], 0.05)
+                loss = unit * cost * max(1 - rate / rates[best], 0.05)
                 if loss * (len(costs) - 1) < TRIAL_SHARE * (load.clock - load.used_at[level]):
                     load.used_at[level] = load.clock
                     return min(self.sizes[level], most)

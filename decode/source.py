@@ -57,6 +57,11 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def gpu_has_bf16() -> bool:
+    """In hardware. By default torch also counts its slow emulation."""
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def can_round_weights(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32 and native.library() is not None
 
@@ -271,8 +276,7 @@ class ModelSource:
     def _auto_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":
             return torch.float32
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 and self.config.dtype != torch.float16 else torch.float16
+        return torch.bfloat16 if gpu_has_bf16() and self.config.dtype != torch.float16 else torch.float16
 
     @contextmanager
     def _backend_explained(self) -> Iterator[None]:

@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
     )
     dtype = torch.float32
     if on_cuda:
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        dtype = torch.bfloat16 if source.gpu_has_bf16() else torch.float16
     packages = ["torch", "transformers", *["triton"] * (language == "triton")]
     report: Row = {
         "device": device_name(device),
