@@ -17,6 +17,7 @@ from decode.scheduler import Scheduler, next_chunk
 from decode.source import check_prompt
 from decode.target import Target
 from decode.transfer import Span
+from decode.tree import MAX_DEPTH
 from decode.trim import TrimmingPace
 from heads.errors import InputError, require
 
@@ -71,9 +72,9 @@ class Engine:
         params.check(source.config.vocab_size)
         if (offered := len(params.draft_tokens or ())) > self.drafter.given_tokens:
             raise DraftTooLong(
-                f"The draft has {offered} tokens, and this engine takes {self.drafter.given_tokens}. Use a "
-                f"UserProvidedDecodingConfig with max_draft_len={offered} (--drafter external --draft-depth {offered})"
-                f"{', or shorten the draft' if self.drafter.given_tokens else ''}."
+                f"The draft has {offered} tokens, and this engine takes {self.drafter.given_tokens}. To take up "
+                f"to {MAX_DEPTH}, use a UserProvidedDecodingConfig and set its max_draft_len "
+                "(--drafter external --draft-depth)."
             )
         request = Request([*prompt, *start], params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
         request.encoded = len(prompt) if start else 0

@@ -230,6 +230,7 @@ def test_all_but_health_needs_the_key(url, client, http):
         ({"stop_token_ids": [300]}, 400, "stop_token_ids"),
         ({"logit_bias": {"300": 1}}, 400, "logit_bias"),
         ({"draft_tokens": [5, 6]}, 400, "The draft has 2 tokens"),
+        ({"draft_tokens": [5] * 100}, 400, "To take up to 64"),
         ({"echo": True}, 400, "not support echo. Leave it out, or set it to false"),
         ({"guided_json": {}}, 400, "not support guided_json"),
         ({"stream_options": {"include_usage": True}}, 400, "needs a stream"),
