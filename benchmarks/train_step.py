@@ -50,7 +50,12 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -
     assert isinstance(head, SequentialHead)
     target = load_target(source) if ours else None
     model = target.model if target else source.load_model()
-    head.start_from(samples.label_counts, model.get_input_embeddings(), model.get_output_embeddings().weight)
+
+    def read(text: torch.Tensor, tap: int) -> torch.Tensor:
+        return model.base_model(text[None], output_hidden_states=True).hidden_states[tap][0]
+
+    ends = model.get_input_embeddings(), model.get_output_embeddings().weight
+    head.start_from(samples.label_counts, *ends, target.read_one if target else read)
     head.to(device)
     if target:
         module = HeadModule({"": head}, {"": recipe}, FeatureSource(target, taps_needed(head, recipe)), Ranks(), 1)

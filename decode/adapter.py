@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from decode.checkpoint import find_file
+from heads.checkpoint import find_file
 from heads.errors import InputError, require
 
 CONFIG = "adapter_config.json"

@@ -9,6 +9,7 @@ from decode import corpus, tune
 from decode.bench import command as bench
 from decode.cache import KvCacheConfig
 from decode.console import log
+from decode.doctor import command as doctor
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.names import CHOICES, build_drafter, parse_drafter
 from decode.engine import Engine
@@ -87,6 +88,10 @@ def build_parser() -> ArgumentParser:
     tuner = commands.add_parser("tune", parents=[model, sampling], help="find a head's fastest trees on this device")
     tuner.set_defaults(run=lambda args: tune.run(args, _source(args), _params(args)), seed=0, stop=None)
     tune.add_arguments(tuner)
+
+    examiner = commands.add_parser("doctor", parents=[model, sampling], help="say why a head is slow")
+    examiner.set_defaults(run=lambda args: doctor.run(args, _source(args), _params(args)), seed=0, stop=None)
+    doctor.add_arguments(examiner)
 
     tester = commands.add_parser("selftest", help="check and time the kernels and the engine on this device")
     tester.set_defaults(run=selftest.run)

@@ -4,8 +4,8 @@ What the target writes does not depend on the draft. So once its replies and the
 recorded, the engine can look both up by position, and takes the very steps that it would take live.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from decode.drafters.base import Committed, Drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
-from decode.request import Request, SamplingParams
+from decode.request import Acceptance, Request, SamplingParams
 from decode.rules.base import Verdict, follow
 from decode.runner import Runner
 from decode.target import Target
@@ -28,7 +28,7 @@ from heads import Head
 from heads.base import Features, KVShape
 from spec_kernels import Layout
 
-BATCH_SIZE = 64
+BATCH_SIZE, SHORTEST_CONTEXT = 64, 128
 CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)  # a head may be in training beside it
 
 
@@ -72,6 +72,14 @@ class Replay:
         counter = _RankCounter(head, replace(shape, tokens=max(shape.tokens, min(4 * shape.tokens, 128))))
         self.steps(counter)
         return counter.paths
+
+
+def acceptance_by_context(steps: Iterable[tuple[int, int]]) -> dict[int, Acceptance]:
+    """From each step's context and emitted tokens. The keys are the powers of two that the contexts stay within."""
+    groups = defaultdict(list)
+    for context, emitted in steps:
+        groups[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(emitted)
+    return {bound: Acceptance.of(groups[bound]) for bound in sorted(groups)}
 
 
 def static_tree(accepted: Counter[tuple[int, ...]], size: int) -> list[list[int]]:

@@ -25,9 +25,10 @@ from transformers.quantizers import AutoHfQuantizer
 
 from decode.adapter import CONFIG as ADAPTER_CONFIG
 from decode.adapter import Adapter
-from decode.checkpoint import find_file, hash_json, hash_weights, weight_files
 from decode.spread import device_map
 from heads import TargetSpec
+from heads.base import STATIC_ROPES
+from heads.checkpoint import find_file, hash_json, hash_weights, weight_files
 from heads.errors import InputError, first_line, require
 from spec_kernels import native
 
@@ -35,8 +36,6 @@ Message = dict[str, Any]
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 WEIGHTS = ("bfloat16", "int8")
-# Rope types whose angles depend on the position alone. The others change with the length of the pass.
-STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
 DEFAULT_POSITIONS = 2048
 

@@ -1,6 +1,7 @@
 """Finds the layers that `run_layers` can stand in for, in a target or a head that `speed_up` has been through."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from decode.cache import CachedAttention, KVStore
-from decode.source import STATIC_ROPES
+from heads.base import STATIC_ROPES
 from heads.eagle3 import Eagle3Layer
 from heads.layers import DecoderLayer, Norm
 from spec_kernels import Layout
@@ -71,11 +72,15 @@ class _FusedLayer:
         self.layers = [_layer(module, None)]
         self.settings = _settings(module.self_attn.rope, module.self_attn, module.post_attention_layernorm.eps)
         self.embedding_norm = module.input_layernorm if isinstance(module, Eagle3Layer) else None
+        self.residual_norm: nn.Module | None = None
+        if isinstance(module, Eagle3Layer) and module.norm_before_residual:
+            self.residual_norm, self.layers = module.hidden_norm, [replace(self.layers[0], input_norm=None)]
 
     def forward(self, states: Tensor, *others: Any) -> Tensor:
         """After the states come EAGLE-3's embeddings, the positions, which the layout has too, and `attend`."""
         attend: CachedAttention = others[-1]
         beside = None if self.embedding_norm is None else self.embedding_norm(others[0])
+        states = states if self.residual_norm is None else self.residual_norm(states)
         return run_layers(states, self.layers, [attend.next_pages()], attend.layout, self.settings, beside)[1]
 
 

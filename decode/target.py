@@ -200,6 +200,9 @@ class Target:
         features = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
         return {tap: states[0] for tap, states in features.items()}
 
+    def read_one(self, text: Tensor, tap: int) -> Tensor:
+        return self.read(text, [len(text)], [tap])[tap]
+
     def logits(self, final_states: Tensor) -> Tensor:
         return self._rescale(self.lm_head(final_states))
 

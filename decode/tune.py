@@ -20,7 +20,6 @@ from decode.device import seconds
 from decode.drafters.base import Drafter
 from decode.drafters.growth import Growth
 from decode.drafters.head import HeadDrafter
-from decode.drafters.head_configs import check_same_target
 from decode.drafters.tuning import save_tuned_trees, tuned_trees
 from decode.engine import Engine
 from decode.questions import BUILT_IN, read_questions, take_evenly
@@ -33,7 +32,8 @@ from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
 from heads.errors import require, require_positive
 from heads.files import check_writable
-from heads.saved import TUNING, SavedHead, head_folder
+from heads.formats.read import load_head
+from heads.saved import TUNING, head_folder
 
 TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)  # with the root, sizes that fill kernels' tiles
 TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -65,8 +65,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
     folder = head_folder(args.drafter)
     require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
-    saved, earlier = SavedHead.load(folder), tuned_trees(folder) or {}
-    check_same_target(saved.head.target, source.spec, args.drafter)
+    saved, earlier = load_head(folder, source.spec), tuned_trees(folder) or {}
     check_writable(folder / TUNING)
     prompts = [source.chat_ids(q.messages()) for q in take_evenly(read_questions(args.questions), args.limit)]
     for prompt in prompts:

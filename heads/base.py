@@ -16,6 +16,9 @@ from heads.errors import require_positive
 
 Features = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]
+Reader = Callable[[Tensor, int], Tensor]  # the target's features [T, D] of one text [T], at one tap
+# Rope types whose angles depend on the position alone. The others change with the length of the pass.
+STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
 # An untrained head that is as sure as its target spends its first steps on learning to doubt.
 FIRST_SHARPNESS = 0.5
@@ -125,28 +128,34 @@ class Head(nn.Module, ABC):
 
     def logit_parameters(self) -> list[nn.Parameter]:
         """The weights that `logits` uses."""
-        return [output.weight for output in self.own_outputs()]
+        return [weight for output in self.own_outputs() for weight in output.parameters()]
 
     @property
     def token_ids(self) -> Tensor:
         """[Vd]: the target's id of each draft token, ascending."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
+    def borrow(self, embed: Any) -> None:
+        """Copies what it needs of the target's embeddings. That is not saved, so call it before each use."""
+
     def load_released(self) -> None:
         """Takes the weights, if any, that were released with the target."""
 
     @torch.no_grad()
-    def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor) -> None:
+    def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor, read: Reader) -> None:
         """Keeps the most frequent tokens of `token_counts` [V], with the target's rows [V, D] for them."""
         by_count = token_counts.argsort(descending=True, stable=True)
         ids = by_count[: len(self.d2t)].sort().values
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         for output in self.own_outputs():
             output.weight.copy_(FIRST_SHARPNESS * output_matrix[ids.to(output_matrix.device)])
-        self.adapt_to(lambda ids: embed(ids.to(output_matrix.device)).float().cpu(), by_count[:TYPICAL_TOKENS])
+        self.borrow(embed)
+        device, typical_ids = output_matrix.device, by_count[:TYPICAL_TOKENS]
+        embeddings = embed(typical_ids.to(device)).float().cpu()
+        self.adapt_to(typical_ids, embeddings, lambda text, tap: read(text.to(device), tap).cpu())
 
-    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
-        """Sets the first weights that depend on the target's embeddings."""
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
+        """Sets the first weights that depend on the target, from its most frequent tokens and their embeddings."""
 
 
 class SequentialHead(Head):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, Projection, TargetSpec
+from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, TargetSpec
 from heads.errors import require, require_not_negative, require_positive
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
 
@@ -18,10 +18,11 @@ class DFlashConfig(HeadConfig):
     Args:
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
             The default is one for each of its layers, spread from 2 to L - 2. With fewer than three
-            layers, it is L // 2, L - 3 and L.
+            layers, it is L // 2, L - 3 and L - 1. Other engines cannot give taps 0 and L.
         layers: Decoder layers.
         block_size: Slots in a block: the last token, and masks.
         mask_token_id: The token whose embedding fills a mask. The default is the last of the vocabulary.
+        own_lm_head: Train a copy of the target's output matrix, rather than use it frozen.
         anchor_predicts: Every slot predicts the token after it, the first too, so a block drafts one more.
         markov_rank: Above 0, a table of this rank corrects each draft by the token before it.
         confidence: Learn how likely each draft is to be accepted, and choose by that which are verified.
@@ -32,6 +33,7 @@ class DFlashConfig(HeadConfig):
     layers: int = 5
     block_size: int = 16
     mask_token_id: int | None = None
+    own_lm_head: bool = False
     anchor_predicts: bool = False
     markov_rank: int = 0
     confidence: bool = False
@@ -49,7 +51,7 @@ class DFlashConfig(HeadConfig):
 
 def spread_taps(count: int, layers: int) -> list[int]:
     """The authors' choice. They number a layer's output, which is one less than our tap."""
-    outputs = [round(1 + n * (layers - 4) / (count - 1)) for n in range(count)]
+    outputs = [layers // 2] if count == 1 else [round(1 + n * (layers - 4) / (count - 1)) for n in range(count)]
     return sorted({min(max(output + 1, 0), layers) for output in outputs})
 
 
@@ -67,18 +69,24 @@ class DFlash(ParallelHead):
         super().__init__(replace(config, taps=taps, mask_token_id=mask_id), target)
         self.taps, self.kv_shape = check_taps(taps, target.num_layers), kv_shape(target, config.layers)
         self.slots, self.drafts, self.mask_id = config.block_size, config.max_depth, mask_id
-        self.register_buffer("mask_embedding", torch.zeros(width))
+        self.register_buffer("mask_embedding", torch.zeros(width), persistent=False)
         self.fc = nn.Linear(len(taps) * width, width, bias=False)
         self.hidden_norm, self.norm = Norm(target), Norm(target)
         nn.init.constant_(self.norm.weight, FIRST_SHARPNESS)
         self.layers: Any = nn.ModuleList(DecoderLayer(target, qk_norm=True) for _ in range(config.layers))
+        self.lm_head = nn.Linear(width, len(self.d2t), bias=False) if config.own_lm_head else None
         if config.markov_rank:
             self.markov = Markov(target.vocab_size, config.markov_rank, len(self.d2t))
         if config.confidence:
             self.confidence = nn.Linear(width + config.markov_rank, 1)
 
-    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
-        self.mask_embedding.copy_(embed(torch.tensor(self.mask_id)))
+    def borrow(self, embed: Any) -> None:
+        table = next(embed.parameters())  # which may be padded less than that of the head's own target
+        mask = embed(torch.tensor(min(self.mask_id, len(table) - 1), device=table.device))
+        self.mask_embedding = mask.detach().to(self.mask_embedding.device)
+
+    def own_outputs(self) -> list[nn.Linear]:
+        return [] if self.lm_head is None else [self.lm_head]
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         context = self.hidden_norm(self.fc(torch.cat([features[tap] for tap in self.taps], dim=2)))

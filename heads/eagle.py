@@ -8,15 +8,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
+from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
 from heads.layers import DecoderLayer, EmbeddingScale, joining, kv_shape
 
 
 @dataclass
 class EagleConfig(HeadConfig):
-    """An EAGLE-1 head."""
+    """An EAGLE-1 head.
+
+    Args:
+        bias: Give the matrix that joins embedding and state a bias, as the paper does. vLLM has none.
+        qkv_bias: Give queries, keys and values a bias, as the published heads for Qwen2 do.
+    """
 
     kind: str = "eagle"
+    bias: bool = False
+    qkv_bias: bool = False
 
 
 class Eagle(SequentialHead):
@@ -24,12 +31,14 @@ class Eagle(SequentialHead):
         super().__init__(config, target)
         self.kv_shape = kv_shape(target)
         self.embedding_scale = EmbeddingScale()
-        # The paper's has a bias, which vLLM would drop without a word.
-        self.fc = joining(2, target, FIRST_SHARPNESS)
-        self.layer = DecoderLayer(target, input_norm=False)
+        self.fc = joining(2, target, FIRST_SHARPNESS, config.bias)
+        self.layer = DecoderLayer(target, input_norm=False, qkv_bias=config.qkv_bias)
 
-    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
-        self.embedding_scale.adapt_to(embed(typical_ids))
+    def rescale_embeddings(self, factor: float) -> None:
+        self.embedding_scale.change_to(factor, [self.fc.weight.data[:, : self.target.hidden_size]])
+
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
+        self.embedding_scale.adapt_to(embeddings)
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.step(features[self.target.num_layers], embeddings, positions, attend)

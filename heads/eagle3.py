@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
-from heads.copying import start_copying
-from heads.errors import require_positive
+from heads.base import Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
+from heads.copying import embedding_from, start_copying
+from heads.errors import require, require_positive
 from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
 
 
@@ -17,11 +17,15 @@ class Eagle3Config(HeadConfig):
 
     Args:
         taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
-            The default for L layers is 0, L // 2, L - 3 and L, and the paper's is 2, L // 2 and L - 3.
-            With tap 0 and fc_norm, the head starts out able to copy from its context.
+            The default for L layers is 1, L // 2, L - 3 and L - 1, and the paper's is 2, L // 2 and L - 3.
+            With tap 0 or 1, fc_norm and two KV heads, the head starts out able to copy from its context.
+            Other engines cannot give taps 0 and L.
         intermediate_size: Width of the head's MLP. The default is the target's.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
+        norm_before_fc: Normalise the taps together, in place of fc_norm, as heads for gpt-oss do.
+        norm_before_residual: Add attention's output to the normalised state, as most speculators heads do.
+        qk_norm: Normalise queries and keys, as Qwen3 does.
     """
 
     kind: str = "eagle3"
@@ -30,20 +34,25 @@ class Eagle3Config(HeadConfig):
     intermediate_size: int | None = None
     fc_norm: bool = True
     norm_output: bool = False
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    qk_norm: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "intermediate_size", prefix="head.")
+        require(not (self.fc_norm and self.norm_before_fc), "head.norm_before_fc replaces head.fc_norm. Turn one off.")
 
 
 class Eagle3Layer(nn.Module):
-    def __init__(self, target: TargetSpec, intermediate_size: int) -> None:
+    def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
         super().__init__()
+        self.norm_before_residual = config.norm_before_residual
         self.input_layernorm = Norm(target)
         self.hidden_norm = Norm(target)
-        self.self_attn = Attention(target, input_size=2 * target.hidden_size)
+        self.self_attn = Attention(target, 2 * target.hidden_size, config.qk_norm)
         self.post_attention_layernorm = Norm(target)
-        self.mlp = MLP(target.hidden_size, intermediate_size)
+        self.mlp = MLP(target.hidden_size, config.intermediate_size or target.intermediate_size)
         self._attend_to_own_token(target)
 
     @torch.no_grad()
@@ -57,32 +66,35 @@ class Eagle3Layer(nn.Module):
         attention.v_proj.weight.normal_(std=width**-0.5)[:, width:] = 0
 
     def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        joined = torch.cat([self.input_layernorm(embeddings), self.hidden_norm(states)], dim=2)
-        states = states + self.self_attn(joined, positions, attend)
+        normed = self.hidden_norm(states)
+        mixed = self.self_attn(torch.cat([self.input_layernorm(embeddings), normed], dim=2), positions, attend)
+        states = (normed if self.norm_before_residual else states) + mixed
         return states + self.mlp(self.post_attention_layernorm(states))
 
 
 class Eagle3(SequentialHead):
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
         layers = target.num_layers
-        taps = sorted({0, *deep_taps(layers)}) if config.taps is None else check_taps(config.taps, layers)
+        taps = sorted({1, *deep_taps(layers)}) if config.taps is None else check_taps(config.taps, layers)
         super().__init__(replace(config, taps=taps), target)
         self.taps, self.kv_shape, self.norm_output = taps, kv_shape(target), config.norm_output
         self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
         self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in taps)
+        self.input_norm = Norm(target, len(taps) * target.hidden_size) if config.norm_before_fc else nn.Identity()
         self.fc = joining(len(taps), target)
-        self.midlayer = Eagle3Layer(target, config.intermediate_size or target.intermediate_size)
+        self.midlayer = Eagle3Layer(config, target)
         self.norm = Norm(target)
 
-    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
         # Copying takes one KV head, and another must go on attending to the row's own token.
         fits = self.target.num_kv_heads > 1 and self.target.head_dim <= self.target.hidden_size
-        if fits and self.taps[0] == 0 and isinstance(self.fc_norm[0], Norm):
-            start_copying(self.fc, self.midlayer.self_attn, embed(typical_ids))
+        if fits and self.taps[0] <= 1 and isinstance(self.fc_norm[0], Norm):
+            to_embedding = embedding_from(lambda text: read(text, self.taps[0]), typical_ids, embeddings)
+            start_copying(self.fc, self.midlayer.self_attn, embeddings, to_embedding)
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         taps = [norm(features[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)]
-        return self.step(self.fc(torch.cat(taps, dim=2)), embeddings, positions, attend)
+        return self.step(self.fc(self.input_norm(torch.cat(taps, dim=2))), embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = self.midlayer(states, embeddings, positions, attend)

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,24 +19,49 @@ DRAFT_SUFFIX = ".partial"
 @contextmanager
 def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
     """Gives a file to write, which takes the place of `path` once it is whole. The old one moves to `keep_as`."""
+    with _beside(path) as draft:
+        yield draft
+        _flush(draft)
+        if keep_as and path.exists():
+            path.replace(keep_as)
+        draft.replace(path)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """As `replacing`, for a folder of files. All that the old one held is deleted."""
+    folder = folder.resolve()
+    with _beside(folder) as draft, _beside(folder) as old:
+        draft.mkdir()
+        yield draft
+        for path in draft.iterdir():
+            _flush(path)
+        if folder.exists():
+            folder.replace(old)
+        draft.replace(folder)
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[Path]:
     # Not named by the process id, which nodes that share a folder may have in common.
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        if keep_as and path.exists():
-            path.replace(keep_as)
-        draft.replace(path)
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
             "What was there is unchanged. Free some space or mend the folder, then run this again."
         ) from error
     finally:
+        shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
             draft.unlink()
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def check_writable(path: Path) -> None:

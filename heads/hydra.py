@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, Projection, SequentialHead, TargetSpec
+from heads.base import Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
 from heads.errors import require_positive
 from heads.layers import DecoderLayer, EmbeddingScale, Norm, kv_shape, residual_blocks
 
@@ -18,12 +18,14 @@ class HydraConfig(HeadConfig):
         depth: How many tokens it drafts, each with a network of its own.
         blocks: Residual blocks in each network.
         prefix_attention: First pass the target's states through one decoder layer.
+        bias: Give the output matrices a bias, as the authors do.
     """
 
     kind: str = "hydra"
     depth: int = 4
     blocks: int = 1
     prefix_attention: bool = False
+    bias: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,10 +47,14 @@ class Hydra(SequentialHead):
         self.prefix_norm = Norm(target) if config.prefix_attention else nn.Identity()
         self.embedding_scale = EmbeddingScale()
         self.blocks = nn.ModuleList(residual_blocks((depth + 1) * width, width, config.blocks) for depth in depths)
-        self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), bias=False) for _ in depths)
+        self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), config.bias) for _ in depths)
 
-    def adapt_to(self, embed: Projection, typical_ids: Tensor) -> None:
-        self.embedding_scale.adapt_to(embed(typical_ids))
+    def rescale_embeddings(self, factor: float) -> None:
+        first = [weight.data for name, weight in self.blocks.named_parameters() if name.split(".")[1] == "0"]
+        self.embedding_scale.change_to(factor, [w[:, self.target.hidden_size :] for w in first if w.ndim == 2])
+
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
+        self.embedding_scale.adapt_to(embeddings)
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = features[self.target.num_layers]

@@ -1,5 +1,7 @@
 """The parts that heads share, under the tensor names that serving engines expect."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,8 +24,8 @@ def check_taps(taps: list[int], layers: int) -> list[int]:
 
 
 def deep_taps(layers: int) -> list[int]:
-    """EAGLE-3's two deeper taps, and the final state."""
-    return sorted({layers // 2, max(layers - 3, 0), layers})
+    """EAGLE-3's two deeper taps, and the deepest that every engine can give."""
+    return sorted({max(tap, 1) for tap in (layers // 2, layers - 3, layers - 1)})
 
 
 def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
@@ -31,10 +33,10 @@ def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
     return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)
 
 
-def joining(count: int, target: TargetSpec, gain: float = 1) -> nn.Linear:
-    """Joins that many vectors. It starts out passing on the last, which is what the output matrix can already read."""
+def joining(count: int, target: TargetSpec, gain: float = 1, bias: bool = False) -> nn.Linear:
+    """Joins that many vectors. It starts out passing on the last, which is nearest to what the output matrix reads."""
     width = target.hidden_size
-    linear = nn.Linear(count * width, width, bias=False)
+    linear = nn.Linear(count * width, width, bias)
     linear.weight.data.mul_(0.1)[:, -width:].diagonal().add_(gain)
     return linear
 
@@ -68,17 +70,24 @@ class EmbeddingScale(nn.Module):
         # A power of two is exact in every precision.
         self.factor.copy_(embeddings.square().mean().rsqrt().log2().round().exp2())
 
+    @torch.no_grad()
+    def change_to(self, factor: float, readers: Iterable[Tensor]) -> None:
+        """`readers` are the weights that multiply the scaled embeddings. They make up for the change."""
+        for weights in readers:
+            weights *= self.factor.item() / factor
+        self.factor.fill_(factor)
+
     def forward(self, embeddings: Tensor) -> Tensor:
         return embeddings * self.factor
 
 
 class Attention(nn.Module):
-    def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False) -> None:
+    def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False, qkv_bias: bool = False) -> None:
         super().__init__()
         self.head_dim = target.head_dim
-        self.q_proj = nn.Linear(input_size, target.num_heads * self.head_dim, bias=False)
-        self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, bias=False)
-        self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, bias=False)
+        self.q_proj = nn.Linear(input_size, target.num_heads * self.head_dim, qkv_bias)
+        self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
+        self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
         self.o_proj = nn.Linear(target.num_heads * self.head_dim, target.hidden_size, bias=False)
         self.q_norm, self.k_norm = (Norm(target, self.head_dim) if qk_norm else nn.Identity() for _ in range(2))
         self.rope = LlamaRotaryEmbedding(
@@ -114,12 +123,12 @@ class MLP(nn.Module):
 
 
 class DecoderLayer(nn.Module):
-    """Llama's layer at the target's sizes, or with `qk_norm` Qwen3's."""
+    """Llama's layer at the target's sizes; with `qkv_bias` Qwen2's, and with `qk_norm` Qwen3's."""
 
-    def __init__(self, target: TargetSpec, input_norm: bool = True, qk_norm: bool = False) -> None:
+    def __init__(self, target: TargetSpec, input_norm: bool = True, **attention: bool) -> None:
         super().__init__()
         self.input_layernorm = Norm(target) if input_norm else nn.Identity()
-        self.self_attn = Attention(target, target.hidden_size, qk_norm)
+        self.self_attn = Attention(target, target.hidden_size, **attention)
         self.post_attention_layernorm = Norm(target)
         self.mlp = MLP(target.hidden_size, target.intermediate_size)
 

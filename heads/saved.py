@@ -1,72 +1,67 @@
 """A head's folder: `config.json` and `model.safetensors`."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from huggingface_hub.errors import StrictDataclassError
+from safetensors.torch import save_file
+from torch import Tensor
 
-from heads.base import Head, TargetSpec
+from heads.base import Head, HeadConfig, TargetSpec
+from heads.checkpoint import find_file, read_weights
 from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
 from heads.tensors import tensor_faults
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, TUNING = "config.json", "model.safetensors", "tuning.json"
+CONFIG, WEIGHTS, TUNING, CARD = "config.json", "model.safetensors", "tuning.json", "README.md"
+# What a config of the wrong shape or types can raise, in us or in the libraries that build a head from it.
+MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
 @dataclass
 class SavedHead:
     head: Head
-    target_weights_hash: str | None  # None for a module that came with its target
+    target_weights_hash: str | None  # None for a head that we did not train
     # The tree that it was validated with, and is served with by default.
     tree: dict[str, int]
     static_paths: list[list[int]] | None = None
+    training: dict[str, Any] | None = None  # its recipe and what it reached, for its model card
+    target_embeddings: Tensor | None = None  # the first rows of a copy that a published head came with
+
+    def description(self) -> dict[str, Any]:
+        """All but the head itself."""
+        known = {"target_weights_hash": self.target_weights_hash, "tree": self.tree, "static_paths": self.static_paths}
+        return {"target": asdict(self.head.target), **known, "training": self.training}
+
+    @classmethod
+    def described(cls, head: Head, about: dict[str, Any]) -> "SavedHead":
+        return cls(head, about["target_weights_hash"], about["tree"], about.get("static_paths"), about.get("training"))
 
     def save(self, folder: Path) -> None:
         with replacing(folder / WEIGHTS) as draft:
             save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft)
-        config = {
-            "format_version": FORMAT_VERSION,
-            "head": asdict(self.head.config),
-            "target": asdict(self.head.target),
-            "target_weights_hash": self.target_weights_hash,
-            "tree": self.tree,
-            "static_paths": self.static_paths,
-        }
+        config = {"format_version": FORMAT_VERSION, "head": asdict(self.head.config), **self.description()}
         write_json(folder / CONFIG, config)
         (folder / TUNING).unlink(missing_ok=True)  # it was measured with other weights
 
     @classmethod
     def load(cls, name: str | Path) -> "SavedHead":
-        """From a folder or the Hub."""
-        try:
-            config = json.loads(_find(name, CONFIG).read_text(encoding="utf-8"))
-            version = config["format_version"]
-            require(
-                version <= FORMAT_VERSION,
-                f"The head in {name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
-                "Upgrade Headstart.",
-            )
+        """One in our own format. `heads.formats.read.load_head` takes any."""
+        place = locate(name)
+        config = read_config(place)
+        with explained(name):
+            check_version(config["format_version"], FORMAT_VERSION, place)
             kind = config["head"]["kind"]
             require(kind in HEADS, f"The head in {name} is of the kind {kind!r}, unknown here. Upgrade Headstart.")
-            head = build_head(HEADS[kind][0](**config["head"]), TargetSpec(**config["target"]))
-            saved = cls(head, config["target_weights_hash"], config["tree"], config.get("static_paths"))
-            tensors = load_file(_find(name, WEIGHTS))
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-            cause = f"{CONFIG} lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            raise InputError(
-                f"{name} is not a whole Headstart head: {cause}. Name the head/ folder of a `fit` run."
-            ) from error
-        _check_tensors(saved.head, tensors, name)
-        saved.head.load_state_dict(tensors, assign=True)
-        return saved
+            options, target = HEADS[kind][0](**config["head"]), TargetSpec(**config["target"])
+            return cls.described(filled_head(options, target, read_weights(place, [WEIGHTS]), place), config)
 
 
 def head_folder(name: str | Path) -> Path:
@@ -80,24 +75,64 @@ def head_folder(name: str | Path) -> Path:
     return folder
 
 
-def _find(name: str | Path, file: str) -> Path:
-    if (folder := head_folder(name)).exists():
-        return folder / file
-    try:
-        return Path(hf_hub_download(str(name), file))
-    except Exception as error:  # the Hub client passes on the errors of its transport
+def locate(name: str | Path) -> str:
+    """The head's folder, or its name on the Hub."""
+    return str(folder) if (folder := head_folder(name)).exists() else str(name)
+
+
+def read_config(place: str) -> dict[str, Any]:
+    path = Path(place, CONFIG) if Path(place).exists() else find_file(place, CONFIG)
+    if path is None:
         raise InputError(
-            f"There is no head at {name}: it is not a folder, and the Hub does not give it. "
+            f"There is no head at {place}: it is not a folder, and the Hub does not give it. "
             "Name the head/ folder of a `fit` run; for a private one, run `hf auth login`."
+        )
+    with explained(place):
+        return dict(json.loads(path.read_bytes()).items())
+
+
+def check_version(found: int, newest: int, place: str) -> None:
+    require(
+        found <= newest,
+        f"The head in {place} has format {found}, and this release reads up to {newest}. Upgrade Headstart.",
+    )
+
+
+@contextmanager
+def explained(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (*MALFORMED, StrictDataclassError) as error:
+        cause = f"{CONFIG} lacks {error}" if isinstance(error, KeyError) else first_line(error).rstrip(".")
+        raise InputError(
+            f"{name} is not a whole head: {cause}. Copy it again, or name the head/ folder of a `fit` run."
         ) from error
 
 
-def _check_tensors(head: Head, tensors: dict[str, torch.Tensor], name: str | Path) -> None:
-    faults = tensor_faults(tensors, head.state_dict())
+def filled_head(
+    config: HeadConfig, target: TargetSpec, tensors: dict[str, Tensor], place: str, stored: Callable[[str], str] = str
+) -> Head:
+    """Every tensor must be there, and no other. `stored` gives the name that one of ours has in `tensors`."""
+    for count in ("depth", "blocks", "layers"):  # before that many modules are built
+        require(
+            getattr(config, count, 0) <= len(tensors),
+            f"The {CONFIG} in {place} has more {count} than there are tensors. Copy the head again, whole.",
+        )
+    head = build_head(config, target)
+    faults = tensor_faults(tensors, {stored(name): tensor for name, tensor in head.state_dict().items()})
     if not faults:
+        tensors["d2t"] = tensors["d2t"].long()
         ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))
-        if ids[0] < 0 or ids[-1] >= head.target.vocab_size or (ids.diff() <= 0).any():
+        if ids[0] < 0 or ids[-1] >= target.vocab_size or (ids.diff() <= 0).any():
             faults.append("d2t does not hold offsets to ascending token ids")
+    why = " Without that map, a reduced draft vocabulary names the wrong tokens." * any("d2t" in f for f in faults)
+    more = f"; and {len(faults) - 8} more" * (len(faults) > 8)
     require(
-        not faults, f"The weights in {name} do not match its {CONFIG}: {'; '.join(faults)}. Copy the head again, whole."
+        not faults,
+        f"The weights in {place} do not match its {CONFIG}: {'; '.join(faults[:8])}{more}.{why} "
+        "Copy the head again, whole.",
     )
+    head.load_state_dict({name: tensors[stored(name)] for name in head.state_dict()}, assign=True)
+    return head

@@ -17,7 +17,14 @@ def tensor_faults(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> 
             faults.append(f"{key} is unknown")
         elif tensor.shape != needed[key].shape:
             faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
+        elif _is_real(tensor) != _is_real(needed[key]):
+            faults.append(f"{key} is of the type {str(tensor.dtype).removeprefix('torch.')}")
     return faults
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """Not integers, and not quantised."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
 
 
 def read_under(model: str, prefix: str) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ base: base/smollm135m.yaml
 head:
   kind: medusa
   depth: 3
-  blocks: 2
   # With a small draft vocabulary, a matrix for each depth costs little.
   own_lm_head: true
 

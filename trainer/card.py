@@ -1,51 +1,104 @@
 """The README that travels with a head."""
 
+import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from textwrap import indent
+from typing import Any
 
 import yaml
 
 from decode.request import Acceptance
+from heads.formats.engines import FORMATS, OURS, serving_command
+from heads.formats.write import drafts_more_tokens
+from heads.saved import SavedHead
 from trainer.recipe import Recipe
 
+MORE_TOKENS = (
+    "The head was trained on {size:,} tokens, and in this format it drafts from the whole vocabulary, so its "
+    "acceptance will differ from ours. For the same, train with head.draft_vocab_size null."
+)
 
-def generate_command(recipe: Recipe, head: str | Path) -> str:
-    target = recipe.target
-    flags = ["--model", target.model, "--drafter", str(head)]
-    flags += ["--adapter", target.adapter] if target.adapter else []
-    flags += ["--gpus", str(target.gpus)] if target.gpus > 1 else []
+
+def record(recipe: Recipe, acceptance: Acceptance, step: int) -> dict[str, Any]:
+    """What a saved head keeps of its training."""
+    keys = asdict(recipe)
+    keys["data"]["server"] = None  # a card gets published, and a URL may hold a password
+    by_depth = acceptance.by_depth(recipe.tree.depth)
+    return {"recipe": keys, "step": step, "acceptance_length": acceptance.length, "acceptance_by_depth": by_depth}
+
+
+def generate_command(target: Mapping[str, Any], head: str | Path) -> str:
+    """`target` is that section of a recipe."""
+    flags = ["--model", target["model"], "--drafter", str(head)]
+    flags += ["--adapter", target["adapter"]] if target.get("adapter") else []
+    flags += ["--gpus", str(target["gpus"])] if target.get("gpus", 1) > 1 else []
     return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
 
 
-def model_card(recipe: Recipe, acceptance: Acceptance, step: int) -> str:
-    metadata: dict[str, object] = {"library_name": "headstart", "tags": ["speculative-decoding", recipe.head.kind]}
-    if not Path(recipe.target.model).exists():  # the Hub refuses a base model that is not its own
-        metadata["base_model"] = recipe.target.model
-    tree, validation = recipe.tree, recipe.validation
-    growth = "static" if tree.static else "dynamic"
-    by_depth = ", ".join(f"{share:.0%}" for share in acceptance.by_depth(tree.depth))
-    # Users' names and paths stand only in indented blocks, where Markdown reads nothing into them.
-    return f"""---
-{yaml.safe_dump(metadata)}---
+def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
+    """`place` is the head's name on the Hub, or its folder as seen from the card."""
+    head, training = saved.head, saved.training
+    target = training["recipe"]["target"] if training else {"model": head.target.name}
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(saved, engine))}---",
+        f"# Draft head ({head.config.kind})",
+        "This head guesses its target's next tokens, so that the target writes the same text in fewer steps. "
+        "It is no language model by itself. Its target is:",
+        _literal(head.target.name),
+        "With Headstart:",
+        _literal(generate_command(target, place)),
+    ]
+    if engine != OURS:
+        parts += [f"{FORMATS[engine].title} runs it with:", _literal(serving_command(head, engine, place))]
+    if drafts_more_tokens(head, engine):
+        parts.append(MORE_TOKENS.format(size=len(head.d2t)))
+    parts += _training(training) if training else ["It was converted from another format, and not measured."]
+    return "\n\n".join(parts) + "\n"
 
-# Draft head ({recipe.head.kind})
 
-This head guesses its target's next tokens, so that the target writes the same text in fewer steps.
-It is no language model by itself. With Headstart installed, from this folder:
+def _metadata(saved: SavedHead, engine: str) -> dict[str, object]:
+    metadata: dict[str, object] = {
+        "library_name": "speculators" if engine == "speculators" else "headstart",
+        "pipeline_tag": "text-generation",
+        "tags": list(dict.fromkeys(["speculative-decoding", "draft-model", saved.head.config.kind, engine])),
+    }
+    if _is_on_the_hub(saved.head.target.name):  # which refuses a card that names anything else
+        metadata["base_model"] = saved.head.target.name
+    if saved.training and _is_on_the_hub(data := saved.training["recipe"]["data"]["path"]):
+        metadata["datasets"] = [data]
+    return metadata
 
-{indent(generate_command(recipe, "."), "    ")}
 
-## Acceptance
+def _is_on_the_hub(name: Any) -> bool:
+    looks_so = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
+    return bool(looks_so) and not Path(name).exists() and not re.search(r"\.(jsonl?|csv|parquet|gz|txt)$", name)
 
-Acceptance length is **{acceptance.length:.3f}** tokens a step, the bonus token included, after {step} \
-training steps. Depth by depth, drafts were accepted in {by_depth} of the steps that got that far.
 
-It was measured on the replies to {validation.prompts} held-out prompts, of up to {validation.max_tokens} tokens at \
-temperature {validation.temperature:g}, with a {growth} tree of {tree.tokens} draft tokens, depth \
-{tree.depth} and top-k {tree.top_k}. Prompts unlike the training data will accept less.
+def _training(training: dict[str, Any]) -> list[str]:
+    recipe = training["recipe"]
+    tree, validation, data = recipe["tree"], recipe["validation"], recipe["data"]
+    by_depth = ", ".join(f"{share:.0%}" for share in training["acceptance_by_depth"])
+    replies = "The target wrote the replies" if data["replies"] == "target" else "The replies are the data's own"
+    prompts = [f"{replies}, and the prompts too."]
+    return [
+        "## Acceptance",
+        f"Acceptance length is **{training['acceptance_length']:.3f}** tokens a step, the bonus token included, after "
+        f"{training['step']} training steps. Depth by depth, drafts were accepted in {by_depth} of the steps that "
+        "got that far.",
+        f"Headstart measured it on the replies to {validation['prompts']} held-out prompts, of up to "
+        f"{validation['max_tokens']} tokens at temperature {validation['temperature']:g}, with a "
+        f"{'static' if tree['static'] else 'dynamic'} tree of {tree['tokens']} draft tokens, depth {tree['depth']} "
+        f"and top-k {tree['top_k']}. A chain will accept less than a tree, as will prompts unlike the training data.",
+        "## Data",
+        *([f"{replies}. The prompts are from:", _literal(str(data["path"]))] if data["path"] else prompts),
+        "## Recipe",
+        _literal(yaml.safe_dump(recipe, sort_keys=False)),
+    ]
 
-## Recipe
 
-{indent(yaml.safe_dump(asdict(recipe), sort_keys=False), "    ")}"""
+def _literal(text: str) -> str:
+    """Users' names and paths stand only in indented blocks, where Markdown reads nothing into them."""
+    return indent(text.rstrip("\n"), "    ")

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 from heads.errors import require
+from trainer import export
 from trainer.recipe_files import key_help, load_lineup
 
 LINEUP_HELP = """\
@@ -31,7 +32,20 @@ def main(argv: list[str]) -> None:
     add("--resume", action="store_true", help="go on from the folder's checkpoint, if it has one")
     add("--dry-run", action="store_true", help="load no weights and write nothing: say what the run would need")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
+    fit_parser.set_defaults(run=run_fit)
+    export_parser = commands.add_parser("export", help="write a head for another engine")
+    export_parser.set_defaults(run=run_export)
+    export.add_arguments(export_parser)
     args, overrides = parser.parse_known_args(argv)
+    args.run(args, overrides)
+
+
+def run_export(args: argparse.Namespace, others: list[str]) -> None:
+    require(not others, f"export does not take {' '.join(others)}. See `python -m trainer export --help`.")
+    export.run(args)
+
+
+def run_fit(args: argparse.Namespace, overrides: list[str]) -> None:
     require(args.dry_run or args.gpu_gib is None, "--gpu-gib applies to a plan. Add --dry-run, or remove it.")
     require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
     lineup, output = load_lineup(args.recipe, overrides), args.output or Path("runs", Path(args.recipe).stem)

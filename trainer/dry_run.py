@@ -10,7 +10,7 @@ import torch
 
 from decode import source as sources
 from decode.console import out
-from trainer import memory
+from trainer import export, memory
 from trainer.memory import GIB, Memory
 from trainer.published import shapes_of
 from trainer.recipe import Lineup, Recipe
@@ -89,6 +89,7 @@ class Planner:
 def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
     planner, recipe = Planner(lineup, gpu_gib), lineup.shared
     rehearsal, needs, ranks = planner.rehearsal({}), planner.memory({}), planner.ranks(recipe)
+    export.check_asked(lineup, rehearsal.module.heads)
     module, place = rehearsal.module, "GPU" if planner.on_gpu else "process"
 
     counts = {"the target": module.target.model} | {name or "the head": head for name, head in module.heads.items()}

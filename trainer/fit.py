@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import lightning as L
@@ -14,7 +15,7 @@ from decode.source import ModelSource, check_takes_heads
 from heads import Head
 from heads.errors import require
 from heads.files import write_json
-from trainer import host_memory, results
+from trainer import export, host_memory, results
 from trainer.card import generate_command
 from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
 from trainer.cluster import Cluster
@@ -52,8 +53,9 @@ def fit(lineup: Lineup, output: Path, resume: bool = False) -> None:
             require(folder.exists(), f"The run has finished, and {folder} is gone. Delete its checkpoints to retrain.")
         if not (finished and run.results.exists()):
             Fit(lineup, run, cluster, resume, checkpoint).to_the_end(leader_only)
-    if leads:
-        _summarise(lineup, run)
+        if leads:
+            _summarise(lineup, run)
+            export.export_asked(lineup, run)
 
 
 class Fit:
@@ -65,6 +67,9 @@ class Fit:
         self.source = ModelSource(target.model, target.dtype, target.adapter, cluster.devices)
         check_takes_heads(self.source.spec)
         self.heads: dict[str, Head] = first_heads(lineup, self.source.spec)
+        # `lineup` is kept as it was asked for, so that the same command resumes it.
+        self.recipes = {name: replace(lineup.recipes[name], head=head.config) for name, head in self.heads.items()}
+        export.check_asked(lineup, self.heads)
         if data.path is None:
             turns.user_turn_start(self.source)
 
@@ -75,7 +80,7 @@ class Fit:
             given, server = self._inputs()
             if ranks.leads:
                 self.charts = leader_only.enter_context(wandb_run(self.lineup, self.run.path, self.resume))
-            taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.lineup.recipes[name])]
+            taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
             features = FeatureSource(load_target(self.source), taps)
             host_memory.release()
             samples, held_out = self._prepare(Preparation(self.recipe, features, self.run, ranks, server), given)
@@ -90,6 +95,8 @@ class Fit:
         if len(rows) > 1:
             results.plot(rows, self.run.plot)
         self.charts.log_results(rows, self.run.plot if len(rows) > 1 else None)
+        if self.recipe.wandb.log_head:
+            self.charts.log_heads({name: self.run.head(name) for name in self.heads})
         write_json(self.run.results, {"heads": rows})
 
     def _inputs(self) -> tuple[ChatFile | None, ReplyServer | None]:
@@ -108,14 +115,16 @@ class Fit:
     def _train(
         self, trainer: L.Trainer, ranks: Ranks, features: FeatureSource, samples: Samples, held_out: list[Question]
     ) -> tuple[HeadModule, Checkpoints]:
-        config, recipes, target = self.recipe.train, self.lineup.recipes, features.target
+        config, recipes, target = self.recipe.train, self.recipes, features.target
         steps = plan_steps(samples.lengths, samples.labels, config, self.recipe.seed)
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
         if ranks.count > (usual := sum(map(len, steps[0]))):
             log.print(f"A step has about {usual} samples for {ranks.count} ranks. Raise train.accumulate to use them.")
         for name, head in self.heads.items():
-            if not recipes[name].train.warm_start:
-                head.start_from(samples.label_counts, target.embed, target.output_matrix)
+            if recipes[name].train.warm_start:
+                head.borrow(target.embed)
+            else:
+                head.start_from(samples.label_counts, target.embed, target.output_matrix, target.read_one)
 
         module = HeadModule(self.heads, recipes, features, ranks, len(steps))
         validation = Validation(module, held_out, self.run, self.charts)
@@ -145,4 +154,4 @@ def _summarise(lineup: Lineup, run: RunFolder) -> None:
         f"Acceptance length {fastest['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
         f"{fastest['speedup']:.2f} times plain decoding's speed. Use the head with:"
     )
-    out.print(f"  {generate_command(lineup.shared, run.head(fastest['name']))}")
+    out.print(f"  {generate_command(asdict(lineup.shared.target), run.head(fastest['name']))}")

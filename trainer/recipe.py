@@ -9,6 +9,7 @@ from decode.request import SamplingParams
 from decode.tree import TreeShape
 from heads import HeadConfig
 from heads.errors import InputError, require, require_not_negative, require_positive
+from heads.formats.engines import FORMATS
 from trainer.loss import LossConfig
 
 SOLE_HEAD = ""  # the name of the head in a recipe without `heads`
@@ -105,7 +106,8 @@ class TrainConfig:
         lr: The peak learning rate. It warms up, holds, and then falls to 0.
         momentum: Lower it for a run of only a few hundred steps.
         max_gradient_norm: Each head's gradient is clipped to this.
-        warm_start: A head to go on training. It keeps its draft vocabulary.
+        warm_start: A head to go on training, ours or a published one. It keeps its draft vocabulary, and gives
+            the keys under head that are left at their defaults.
         feature_cache_gib: Disk space for keeping the target's features, which saves its pass in every epoch.
         checkpoint_activations: Run the head's passes again in the backward pass, which trades time for memory.
         compile: Compile the head's passes with torch.compile.
@@ -206,10 +208,12 @@ class WandbConfig:
     Args:
         project: The project.
         name: The run. The default is the name of the output folder.
+        log_head: At the end, upload the best head as an artifact.
     """
 
     project: str = "headstart"
     name: str | None = None
+    log_head: bool = False
 
 
 @dataclass
@@ -218,6 +222,7 @@ class Recipe:
 
     Args:
         seed: Decides the data, its order and the head's first weights.
+        export: Formats to export the best head in at the end, such as vllm or [vllm, sglang]. See `export --help`.
     """
 
     target: TargetConfig
@@ -230,9 +235,12 @@ class Recipe:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: int = 0
+    export: list[str] | str | None = None
 
     def __post_init__(self) -> None:
         require_not_negative(self, "seed")
+        for name in self.exports:
+            require(name in FORMATS, f"export has {name!r}. Choose from {', '.join(FORMATS)}.")
         require(
             self.data.max_length <= self.train.batch_tokens,
             f"A sample of data.max_length {self.data.max_length} would not fit train.batch_tokens "
@@ -254,6 +262,10 @@ class Recipe:
                 self.train.depth in (None, most),
                 f"{drafts} and trains them all, but train.depth is {self.train.depth}. Set train.depth to null.",
             )
+
+    @property
+    def exports(self) -> list[str]:
+        return [self.export] if isinstance(self.export, str) else self.export or []
 
     @property
     def depth(self) -> int:
@@ -282,7 +294,7 @@ class Lineup:
 def is_head_key(key: str) -> bool:
     """Whether the heads of one run may differ in it."""
     section, _, name = key.partition(".")
-    return section in ("head", "tree", "loss") or (section == "train" and name in OWN_TRAIN_KEYS)
+    return section in ("head", "tree", "loss", "export") or (section == "train" and name in OWN_TRAIN_KEYS)
 
 
 @contextmanager

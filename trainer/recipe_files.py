@@ -136,7 +136,7 @@ def _settings(name: str, layers: Sequence[Layer]) -> Settings:
         for key in own:
             require(
                 is_head_key(key),
-                f"{prefix}{key}, in {layer.place}, is no key of a single head. Those are base, and under head, "
+                f"{prefix}{key}, in {layer.place}, is no key of a single head. Those are base, export, all under head, "
                 f"tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
             )
         # An empty mapping sets nothing.

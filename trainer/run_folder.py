@@ -43,6 +43,9 @@ class RunFolder:
     def head(self, name: str) -> Path:
         return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
 
+    def export(self, name: str, engine: str) -> Path:
+        return self.path / "export" / name / engine
+
     def checkpoints(self) -> list[Path]:
         """Those that exist, the newest first."""
         return [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
@@ -109,7 +112,9 @@ class RunFolder:
             for key, value in after.items()
             if before.get(key, value) != value
         }
-        refused = [change for key, change in changes.items() if not key.startswith(FREE_TO_CHANGE)]
+        refused = [
+            text for key, text in changes.items() if not (key.startswith(FREE_TO_CHANGE) or key.endswith("export"))
+        ]
         require(
             not (trained and refused),
             f"The run in {self.path} had another recipe: {'; '.join(refused)}. "

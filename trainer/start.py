@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 
 import torch
 
-from decode.drafters.head_configs import check_same_target
-from heads import Head, TargetSpec, build_head
+from decode.console import log
+from heads import HEADS, Head, TargetSpec, build_head
 from heads.errors import require
-from heads.saved import SavedHead
+from heads.formats.read import load_head
 from trainer.recipe import Lineup, Recipe, about_head
 
 
@@ -23,16 +23,20 @@ def first_heads(lineup: Lineup, target: TargetSpec) -> dict[str, Head]:
 def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     """Without a warm start, its vocabulary is still to be chosen."""
     torch.manual_seed(recipe.seed)
-    head = build_head(recipe.head, target)
-    if name := recipe.train.warm_start:
-        earlier = SavedHead.load(name).head
-        check_same_target(earlier.target, target, name)
-        wanted, found = asdict(head.config), asdict(earlier.config)
-        keys = [key for key in found if key not in wanted or wanted[key] != found[key]]
-        changes = [f"head.{key} to {json.dumps(found[key])}" for key in keys]
-        require(not changes, f"The head {name} has another shape. To start from it, set {' and '.join(changes)}.")
-        head = build_head(recipe.head, replace(earlier.target, name=target.name))
-        head.load_state_dict(earlier.state_dict())
-    else:
+    if not (name := recipe.train.warm_start):
+        head = build_head(recipe.head, target)
         head.load_released()
+        return head
+    earlier = load_head(name, target).head
+    wanted, found, kind = asdict(recipe.head), asdict(earlier.config), recipe.head.kind
+    defaults = asdict(HEADS[kind][0](kind))
+    keys = (
+        [key for key in wanted if wanted[key] not in (defaults[key], found[key])] if kind == found["kind"] else ["kind"]
+    )
+    changes = [f"head.{key} to {json.dumps(found[key])}" for key in keys]
+    require(not changes, f"The head {name} has another shape. To start from it, set {' and '.join(changes)}.")
+    if taken := [f"head.{key} {json.dumps(found[key])}" for key in wanted if wanted[key] != found[key]]:
+        log.print(f"From {name} come {', '.join(taken)}.")
+    head = build_head(earlier.config, replace(earlier.target, name=target.name))
+    head.load_state_dict(earlier.state_dict())
     return head

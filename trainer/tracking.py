@@ -39,6 +39,10 @@ class Charts:
             table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])
             self.run.log({"comparison/table": table, "comparison/plot": wandb.Image(str(plot))})
 
+    def log_heads(self, folders: Mapping[str, Path]) -> None:
+        for name, folder in folders.items():
+            self.run.log_artifact(str(folder), f"{name or 'head'}-{self.run.id}", type="model", aliases=["best"])
+
 
 @contextmanager
 def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:

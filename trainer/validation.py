@@ -11,19 +11,17 @@ import torch
 from decode.console import log
 from decode.drafters.head import HeadDrafter
 from decode.questions import Question
-from decode.replay import Replay, static_tree
+from decode.replay import Replay, acceptance_by_context, static_tree
 from decode.request import Acceptance
 from decode.tree import TreeShape
 from heads import Head
 from heads.files import write_text
-from heads.saved import SavedHead
-from trainer.card import model_card
+from heads.saved import CARD, SavedHead
+from trainer.card import model_card, record
 from trainer.module import EveryStep, HeadModule
 from trainer.recipe import chart
 from trainer.run_folder import RunFolder
 from trainer.tracking import Charts
-
-SHORTEST_CONTEXT = 128
 
 
 def serving_copy(head: Head) -> Head:
@@ -75,19 +73,20 @@ class Validation(EveryStep):
 
         if self.ranks.leads and all(acceptance.length > earlier for _, earlier in self.curves[name]):
             folder = self.run.head(name)
-            SavedHead(head, self.target.weights_hash, asdict(shape), paths).save(folder)
-            write_text(folder / "README.md", model_card(recipe, acceptance, step))
+            saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, record(recipe, acceptance, step))
+            saved.save(folder)
+            write_text(folder / CARD, model_card(saved))
         self.curves[name].append((minutes, acceptance.length))
 
         groups = defaultdict(list)
-        for category, context, emitted in steps:
-            bound = max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())
-            groups[f"acceptance_to_context_{bound}"].append(emitted)
+        by_context = acceptance_by_context((context, emitted) for _, context, emitted in steps)
+        for category, _, emitted in steps:
             groups[f"acceptance_in_{category}"].append(emitted)
         return {
             "acceptance_length": acceptance.length,
             **{f"acceptance_at_depth_{n}": share for n, share in enumerate(acceptance.by_depth(shape.depth), start=1)},
             **{key: Acceptance.of(emitted).length for key, emitted in groups.items()},
+            **{f"acceptance_to_context_{bound}": counts.length for bound, counts in by_context.items()},
             "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
         }
 

@@ -65,6 +65,7 @@ class HeadDrafter(Drafter):
                 "The text will be right, but fewer drafts may be accepted; `fit` a head for this model."
             )
         self.head.to(target.device).eval().requires_grad_(False)
+        self.head.borrow(target.embed)
         # Not `head.to(dtype)`, which would round the rope frequencies too.
         for weight in self.head.parameters():
             weight.data = weight.data.to(target.dtype)

@@ -14,6 +14,7 @@ from decode.source import check_takes_heads
 from decode.tree import TreeShape
 from heads import TargetSpec
 from heads.errors import require, require_positive
+from heads.formats.read import load_head
 from heads.mtp import MTP, MTPConfig
 from heads.saved import SavedHead
 
@@ -33,15 +34,13 @@ class HeadDecodingConfig(ModelDecodingConfig):
 
     def build(self, target: TargetSpec) -> Drafter:
         check_takes_heads(target)
-        saved = self._load(target)
-        return HeadDrafter(saved.head, self._tree(saved), saved.target_weights_hash)
+        saved = self.load(target)
+        return HeadDrafter(saved.head, self.trees(saved), saved.target_weights_hash)
 
-    def _load(self, target: TargetSpec) -> SavedHead:
-        saved = SavedHead.load(self.model_name)
-        check_same_target(saved.head.target, target, self.model_name)
-        return saved
+    def load(self, target: TargetSpec) -> SavedHead:
+        return load_head(self.model_name, target)
 
-    def _tree(self, saved: SavedHead) -> Trees:
+    def trees(self, saved: SavedHead) -> Trees:
         wishes = (self.max_draft_len, self.use_dynamic_tree, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
         own = None if any(wishes) else tuned_trees(self.speculative_model) or saved.static_paths
         return own or self._shape(TreeShape(**saved.tree))
@@ -95,8 +94,8 @@ class EagleDecodingConfig(HeadDecodingConfig):
             return None
         return TypicalAcceptance() if self.posterior_threshold is None else TypicalAcceptance(self.posterior_threshold)
 
-    def _load(self, target: TargetSpec) -> SavedHead:
-        saved = super()._load(target)
+    def load(self, target: TargetSpec) -> SavedHead:
+        saved = super().load(target)
         layers = {tap - 1 for tap in saved.head.taps}  # TensorRT-LLM names the layer that a feature comes out of
         require(
             self.eagle3_layers_to_capture is None or set(self.eagle3_layers_to_capture) == layers,
@@ -105,8 +104,8 @@ class EagleDecodingConfig(HeadDecodingConfig):
         )
         return saved
 
-    def _tree(self, saved: SavedHead) -> Trees:
-        return super()._tree(saved) if self.eagle_choices is None else self._static("eagle_choices", self.eagle_choices)
+    def trees(self, saved: SavedHead) -> Trees:
+        return super().trees(saved) if self.eagle_choices is None else self._static("eagle_choices", self.eagle_choices)
 
 
 class Eagle3DecodingConfig(EagleDecodingConfig):
@@ -124,7 +123,7 @@ class MedusaDecodingConfig(HeadDecodingConfig):
         super().__post_init__()
         require_positive(self, "num_medusa_heads")
 
-    def _tree(self, saved: SavedHead) -> Trees:
+    def trees(self, saved: SavedHead) -> Trees:
         if self.medusa_choices is not None:
             paths = self._static("medusa_choices", self.medusa_choices)
             require(
@@ -140,7 +139,7 @@ class MedusaDecodingConfig(HeadDecodingConfig):
         depth = self.num_medusa_heads and min(self.num_medusa_heads, tokens or self.num_medusa_heads)
         dynamic = True if depth and self.use_dynamic_tree is None else self.use_dynamic_tree
         shaped = replace(self, max_draft_len=depth, max_total_draft_tokens=tokens, use_dynamic_tree=dynamic)
-        return HeadDecodingConfig._tree(shaped, saved)
+        return HeadDecodingConfig.trees(shaped, saved)
 
 
 @dataclass(kw_only=True)
@@ -179,25 +178,10 @@ class MTPDecodingConfig(HeadDecodingConfig):
         thinking = self.begin_thinking_phase_token, self.end_thinking_phase_token
         return RelaxedAcceptance(self.relaxed_topk, self.relaxed_delta, *thinking)
 
-    def _load(self, target: TargetSpec) -> SavedHead:
+    def load(self, target: TargetSpec) -> SavedHead:
         if self.speculative_model:
-            return super()._load(target)
+            return super().load(target)
         head = MTP(MTPConfig(native=True), target)
         head.load_released()
         # It was trained for one step, and is seldom right beyond three.
         return SavedHead(head, None, asdict(TreeShape(depth=3, top_k=1, tokens=3)))
-
-
-def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -> None:
-    differences = [
-        f"{field} {getattr(trained, field)} against {getattr(target, field)}"
-        for field in ("hidden_size", "num_layers")
-        if getattr(trained, field) != getattr(target, field)
-    ]
-    if trained.tokenizer_hash != target.tokenizer_hash:  # not the sizes, which padding changes
-        differences.append("another vocabulary")
-    require(
-        not differences,
-        f"The head {head_name} was made for {trained.name}, not for {target.name} ({', '.join(differences)}). "
-        "Use that model, or train a head for this one with `python -m trainer fit --target.model`.",
-    )

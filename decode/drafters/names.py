@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from decode.checkpoint import find_file
 from decode.datastore import is_datastore
 from decode.drafters.automaton import SuffixAutomatonDecodingConfig
 from decode.drafters.base import DecodingConfig, Drafter
@@ -22,7 +21,10 @@ from decode.drafters.recycling import TokenRecyclingDecodingConfig
 from decode.drafters.rest import RESTDecodingConfig
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
 from heads import TargetSpec
+from heads.checkpoint import find_file
 from heads.errors import require
+from heads.formats.read import is_head
+from heads.saved import MALFORMED
 
 BUILT_IN: dict[str, Callable[[], DecodingConfig]] = {
     # A pool of its own for each request, so that one user's text does not show in another's timing.
@@ -75,7 +77,7 @@ def _named(name: str) -> DecodingConfig:
         return BUILT_IN[name]()
     if is_datastore(name):
         return RESTDecodingConfig(datastore=name)
-    with suppress(ValueError, TypeError):  # loading it as a head will say what is wrong
-        if (config := find_file(name, "config.json")) and "model_type" in json.loads(config.read_bytes()):
+    with suppress(*MALFORMED):  # loading it as a head will say what is wrong
+        if (config := find_file(name, "config.json")) and not is_head(name, json.loads(config.read_bytes())):
             return DraftTargetDecodingConfig(speculative_model=name)
     return HeadDecodingConfig(speculative_model=name)

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.checkpoint import hash_weights
 from decode.drafters.names import build_drafter
 from decode.source import ModelSource
+from heads.checkpoint import hash_weights
 from heads.saved import SavedHead
 from tests import tiny
 

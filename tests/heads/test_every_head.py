@@ -28,15 +28,18 @@ CASES = {
     "medusa": {"kind": "medusa", "blocks": 4},
     "medusa with its own outputs": {"kind": "medusa", "blocks": 2, "own_lm_head": True},
     "hydra": {"kind": "hydra"},
-    "hydra++": {"kind": "hydra", "blocks": 4, "prefix_attention": True},
+    "hydra++": {"kind": "hydra", "blocks": 4, "prefix_attention": True, "bias": True},
     "eagle": {"kind": "eagle"},
     "eagle3": {"kind": "eagle3", "fc_norm": False},
     "eagle3.1": {"kind": "eagle3", "taps": [0, 3, 6], "fc_norm": True, "norm_output": True},
+    "published eagle": {"kind": "eagle", "bias": True, "qkv_bias": True},
+    "published eagle3": {"kind": "eagle3", "fc_norm": False}
+    | dict.fromkeys(("norm_before_fc", "norm_before_residual", "qk_norm"), True),
     "mtp": {"kind": "mtp"},
     "native mtp": {"kind": "mtp", "native": True},
     "dflash": {"kind": "dflash", "layers": 2, "block_size": 5},
     "dspark": {
-        **{"kind": "dflash", "layers": 2, "block_size": 4},
+        **{"kind": "dflash", "layers": 2, "block_size": 4, "own_lm_head": True},
         **{"anchor_predicts": True, "markov_rank": 8, "confidence": True},
     },
 }

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from heads.base import FIRST_SHARPNESS
+from heads.copying import embedding_from
 from tests import tiny
 from tests.trainer import learning
 
@@ -27,8 +28,8 @@ def first_drafts(target, tokens, **options):
     return head.logits(readouts, 1, target.logits), target.logits(features[target.num_layers][0, :-1])
 
 
-@pytest.mark.parametrize(("taps", "copies"), [([0, 3, 6], True), ([1, 3, 6], False)])
-def test_with_tap_0_eagle3_favours_the_token_that_followed_last_time(taps, copies, target):
+@pytest.mark.parametrize(("taps", "copies"), [([0, 3, 6], True), ([2, 3, 6], False)])
+def test_with_a_shallow_tap_eagle3_favours_the_token_that_followed_last_time(taps, copies, target):
     phrase = torch.randperm(tiny.VOCAB_SIZE, generator=torch.Generator().manual_seed(0))[:60]
     logits, _ = first_drafts(target, phrase.repeat(2), taps=taps)
     again = logits[len(phrase) :]
@@ -36,7 +37,16 @@ def test_with_tap_0_eagle3_favours_the_token_that_followed_last_time(taps, copie
     assert beaten > 0.7 if copies else beaten < 0.6
 
 
-@pytest.mark.parametrize("options", [{"kind": "eagle"}, {"kind": "mtp"}, {"kind": "eagle3", "taps": [1, 3, 6]}])
+def test_a_rows_own_token_is_read_off_features_that_mix_it_with_noise():
+    torch.manual_seed(0)
+    embeddings, mixing = torch.randn(200, 32), torch.linalg.qr(torch.randn(32, 32)).Q
+    found = embedding_from(
+        lambda ids: embeddings[ids] @ mixing.T + 0.1 * torch.randn(len(ids), 32), torch.arange(200), embeddings
+    )
+    torch.testing.assert_close(found, mixing.T, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"kind": "eagle"}, {"kind": "mtp"}, {"kind": "eagle3", "taps": [2, 3, 6]}])
 def test_a_layer_starts_out_passing_on_the_final_state(options, target):
     logits, targets = first_drafts(target, torch.arange(10, 40), **options)
     assert F.cosine_similarity(logits, targets).mean() > 0.8

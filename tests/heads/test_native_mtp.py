@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import modeling_layers
 
 from decode import LLM, InputError, MTPDecodingConfig, SamplingParams
@@ -95,3 +96,35 @@ def test_the_shipped_recipe_fine_tunes_it(folder, tmp_path):
     )
     assert 0.002 < (after - before).std() < 0.2 * before.std()
     assert LLM(folder, speculative_config=MTPDecodingConfig(speculative_model=tmp_path)).generate([5]).finished
+
+
+def tuned(folder, head_folder):
+    head = released(folder)
+    for weight in head.parameters():
+        weight.data = weight.data * 1.25
+    SavedHead(head, None, {"depth": 3, "top_k": 1, "tokens": 3}).save(head_folder)
+    return head
+
+
+def test_a_fine_tuned_module_goes_back_into_its_checkpoint(folder, tmp_path, capsys):
+    head, exported = tuned(folder, tmp_path / "head"), tmp_path / "model"
+    cli.main(["export", str(tmp_path / "head"), "--to", str(exported), "--format", "sglang"])
+    assert f"--model-path {exported} --speculative-algorithm NEXTN" in capsys.readouterr().out
+    before, after = (load_file(place / deepseek.SHARDS[1]) for place in (folder, exported))
+    assert before.keys() == after.keys() and torch.equal(after[EXPERT], 1.25 * before[EXPERT])
+    assert (exported / deepseek.SHARDS[0]).samefile(folder / deepseek.SHARDS[0])
+    torch.testing.assert_close(released(exported).state_dict(), head.state_dict(), atol=0, rtol=0)
+    assert LLM(exported, speculative_config=MTPDecodingConfig()).generate([5]).finished
+
+
+def test_fp8_weights_go_back_as_fp8(tmp_path):
+    tensors, name = deepseek.module_tensors(), f"{deepseek.PREFIX}self_attn.q_b_proj.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor([[0.5], [4.0]])}
+    config = deepseek.save(tmp_path / "model", tensors) / "config.json"
+    quantised = '{"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 128]},'
+    config.write_text(config.read_text().replace("{", quantised, 1))
+    head = tuned(config.parent, tmp_path / "head")
+    cli.main(["export", str(tmp_path / "head"), "--to", str(tmp_path / "out")])
+    assert load_file(tmp_path / "out" / deepseek.SHARDS[1])[name].dtype == torch.float8_e4m3fn
+    found, wanted = (one.layer.stock.self_attn.q_b_proj.weight for one in (released(tmp_path / "out"), head))
+    torch.testing.assert_close(found, wanted, rtol=2**-4, atol=1e-3)

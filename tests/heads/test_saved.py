@@ -16,7 +16,7 @@ from tests import tiny
 def test_default_taps_are_stored_explicitly(tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=8))
     SavedHead(tiny.head(target, taps=None), "", {}).save(tmp_path / "head")
-    assert json.loads((tmp_path / "head/config.json").read_text())["head"]["taps"] == [0, 4, 5, 8]
+    assert json.loads((tmp_path / "head/config.json").read_text())["head"]["taps"] == [1, 4, 5, 7]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_bad_taps_fail_by_name(taps, message):
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llama):
     head, counts = tiny.head(llama, draft_vocab_size=3), torch.zeros(tiny.VOCAB_SIZE)
     counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
-    head.start_from(counts, llama.embed, llama.lm_head.weight)
+    head.start_from(counts, llama.embed, llama.lm_head.weight, llama.read_one)
     assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
     assert torch.equal(head.lm_head.weight, FIRST_SHARPNESS * llama.lm_head.weight[[4, 90, 250]].float())
 
@@ -61,7 +61,7 @@ def test_a_wrong_tensor_is_named(damage, message, head_folder, tmp_path):
         ("config.json", '{"format_version": 2}', "Upgrade"),
         ("config.json", '{"model_type": "llama"}', "lacks 'format_version'"),
         ("config.json", "[", "not a whole"),
-        ("model.safetensors", "cut", "not a whole"),
+        ("model.safetensors", "cut", "not whole"),
     ],
 )
 def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):

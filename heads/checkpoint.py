@@ -7,15 +7,17 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from heads.errors import InputError
+from heads.errors import InputError, first_line
 
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
 # Of a large tensor, this many evenly spaced runs of this many values are read.
 RUNS, RUN_LENGTH = 4, 2048
 
@@ -29,15 +31,28 @@ def find_file(name: str, filename: str) -> Path | None:
     return Path(path) if path else None
 
 
-def weight_files(name: str) -> list[Path]:
-    """Those that transformers loads."""
-    for filename in ("model.safetensors", "pytorch_model.bin"):
+def weight_files(name: str, filenames: Sequence[str] = WEIGHTS) -> list[Path]:
+    """The first of `filenames` that there is, whole or in shards."""
+    for filename in filenames:
         if whole := find_file(name, filename):
             return [whole]
         if index := find_file(name, f"{filename}.index.json"):
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             return [Path(str(cached_file(name, shard))) for shard in shards]
-    raise InputError(f"{name} has no model.safetensors or pytorch_model.bin. Save it with `save_pretrained`.")
+    raise InputError(f"{name} has no {' or '.join(dict.fromkeys(filenames))}. Fetch or save it again, whole.")
+
+
+def read_weights(name: str, filenames: Sequence[str] = WEIGHTS) -> dict[str, Tensor]:
+    try:
+        # A pickle's tensors may share their memory.
+        return {key: tensor.clone() for path in weight_files(name, filenames) for key, tensor in _tensors(path)}
+    except UnpicklingError as error:
+        raise InputError(
+            f"The weights of {name} are damaged, or are a pickle that would run code, which we never do. "
+            "Fetch them again, or ask for them as safetensors."
+        ) from error
+    except (SafetensorError, EOFError, RuntimeError) as error:
+        raise InputError(f"{name} is not whole: {first_line(error).rstrip('.')}. Fetch or copy it again.") from error
 
 
 def hash_weights(files: Sequence[Path], sample: bool) -> str:

@@ -1,0 +1,1 @@
+"""Heads as other engines and trainers store them."""

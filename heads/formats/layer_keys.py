@@ -1,0 +1,62 @@
+"""A head's sizes and rope, as a Llama config states them."""
+
+from dataclasses import replace
+from typing import Any
+
+from heads.base import STATIC_ROPES, Head, TargetSpec
+from heads.errors import require
+from heads.formats.contracts import Settings
+
+SIZES = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "hidden_size",
+    "intermediate_size": "intermediate_size",
+    "num_heads": "num_attention_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "norm_eps": "rms_norm_eps",
+    "max_positions": "max_position_embeddings",
+}
+DEFAULT_THETA = 10000.0
+
+
+def write_layer_keys(head: Head) -> Settings:
+    spec = head.target
+    scaling = {key: value for key, value in spec.rope.items() if key != "rope_theta"}
+    return {
+        **{theirs: getattr(spec, ours) for ours, theirs in SIZES.items()},
+        "intermediate_size": getattr(head.config, "intermediate_size", None) or spec.intermediate_size,
+        "num_hidden_layers": head.kv_shape.layers,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "tie_word_embeddings": False,  # or SGLang would score with the embeddings
+        # As transformers 5 reads it, and as transformers 4 does.
+        "rope_parameters": spec.rope,
+        "rope_theta": spec.rope["rope_theta"],
+        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+    }
+
+
+def read_layer_keys(keys: dict[str, Any], target: TargetSpec) -> TargetSpec:
+    """A head inherits none of these from its target. Where a key is missing, it has Llama's default."""
+    require(keys.get("hidden_act", "silu") == "silu", f"its hidden_act is {keys.get('hidden_act')}, not silu")
+    require("sliding_attention" not in (keys.get("layer_types") or ()), "it has layers with a sliding window")
+    defaults = {
+        "num_key_value_heads": keys["num_attention_heads"],
+        "head_dim": keys["hidden_size"] // keys["num_attention_heads"],
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 2048,
+    }
+    sizes = defaults | {key: value for key, value in keys.items() if value is not None}
+    return replace(target, rope=_rope(keys), **{ours: sizes[theirs] for ours, theirs in SIZES.items()})
+
+
+def _rope(keys: dict[str, Any]) -> dict[str, Any]:
+    rope = dict(keys.get("rope_parameters") or keys.get("rope_scaling") or {})
+    kind = rope.setdefault("rope_type", rope.get("type", "default"))
+    require(kind in STATIC_ROPES, f"its rope type is {kind}, and heads here have {', '.join(STATIC_ROPES)}")
+    require((keys | rope).get("partial_rotary_factor") in (None, 1), "its rope turns only some channels")
+    outer = keys.get("rope_theta")
+    theta = rope.setdefault("rope_theta", outer or DEFAULT_THETA)
+    require(outer in (None, theta), f"its rope base is {outer} in rope_theta, and {theta} in rope_parameters")
+    return rope

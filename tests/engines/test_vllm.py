@@ -1,0 +1,71 @@
+"""Real vLLM serves our exports with the line that we print, and drafts what we draft."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from decode import SamplingParams
+from decode.drafters.head_configs import HeadDecodingConfig
+from decode.questions import BUILT_IN, read_questions
+from heads.formats.read import NOTES, load_head
+from tests import exports, tiny
+from trainer import cli
+
+pytestmark = pytest.mark.engine
+MODEL, MAX_TOKENS, CHAIN, COMPARED_DRAFTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 3, 100
+
+
+@pytest.fixture(scope="module")
+def in_vllm(outside):
+    return outside("HEADSTART_VLLM", "in_vllm.py")
+
+
+@pytest.fixture(scope="module")
+def heads(in_vllm):
+    if not (run := os.environ.get("HEADSTART_RUN")):
+        pytest.skip("HEADSTART_RUN does not name a finished run of compare_smollm135m.yaml")
+    return Path(run, "heads")
+
+
+@pytest.fixture(scope="module")
+def target(heads):
+    return tiny.load(MODEL, "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *((name, "vllm") for name in ("eagle3", "eagle", "medusa", "dflash")),
+        ("eagle3", "speculators"),
+        ("dflash", "speculators"),
+    ],
+)
+def test_vllm_accepts_what_we_accept(name, engine, in_vllm, heads, target, tmp_path, capsys):
+    folder, job, answer = tmp_path / "export", tmp_path / "job.json", tmp_path / "answer.json"
+    cli.main(["export", str(heads / name), "--to", str(folder), "--format", engine])
+    _, _, model, *flags = shlex.split(capsys.readouterr().out)
+    llm = {"model": model} | ({"speculative_config": json.loads(flags[1])} if flags else {})
+    prompts = [target.source.chat_ids(question.messages()) for question in read_questions(BUILT_IN)]
+    job.write_text(json.dumps({"llm": llm, "prompts": prompts, "max_tokens": MAX_TOKENS}))
+    in_vllm(job, answer)
+    theirs = json.loads(answer.read_text())
+
+    drafter = HeadDecodingConfig(speculative_model=heads / name, max_draft_len=CHAIN).build(target.source.spec)
+    ours = tiny.acceptance(tiny.decode(target, drafter, prompts, SamplingParams(MAX_TOKENS))).length
+    (folder / NOTES).unlink()
+    head, sample = (
+        load_head(folder, target.source.spec).head,
+        theirs["drafts"][:: len(theirs["drafts"]) // COMPARED_DRAFTS],
+    )
+    # The last row's chain runs along vLLM's draft.
+    chains = (exports.logits(head, target, torch.tensor([*text, *draft]), CHAIN)[:, -1] for text, draft in sample)
+    same = [chain.argmax(dim=1).tolist() == draft for chain, (_, draft) in zip(chains, sample, strict=True)]
+    with capsys.disabled():
+        lengths = f"vLLM {theirs['acceptance_length']:.3f}, ours {ours:.3f}"
+        print(f"\n{name} as {engine}: {lengths}; {sum(same)} of {len(same)} drafts equal")
+    assert theirs["acceptance_length"] == pytest.approx(ours, rel=0.02) and ours > 1.1
+    assert sum(same) >= 0.98 * len(same)
