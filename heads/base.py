@@ -149,7 +149,8 @@ class Head(nn.Module, ABC):
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         for output in self.own_outputs():
             output.weight.copy_(FIRST_SHARPNESS * output_matrix[ids.to(output_matrix.device)])
-        self.borrow(embed)
+            if output.bias is not None:
+                output.bias.zero_()
         device, typical_ids = output_matrix.device, by_count[:TYPICAL_TOKENS]
         embeddings = embed(typical_ids.to(device)).float().cpu()
         self.adapt_to(typical_ids, embeddings, lambda text, tap: read(text.to(device), tap).cpu())

@@ -33,6 +33,9 @@ class Eagle(SequentialHead):
         self.embedding_scale = EmbeddingScale()
         self.fc = joining(2, target, FIRST_SHARPNESS, config.bias)
         self.layer = DecoderLayer(target, input_norm=False, qkv_bias=config.qkv_bias)
+        for name, weight in self.named_parameters():
+            if name.endswith(".bias"):
+                weight.data.zero_()
 
     def rescale_embeddings(self, factor: float) -> None:
         self.embedding_scale.change_to(factor, [self.fc.weight.data[:, : self.target.hidden_size]])

@@ -87,6 +87,7 @@ def head(target, scramble=True, **options):
     torch.manual_seed(1)
     made = build_head(head_config(**options), target.source.spec)
     made.load_released()
+    made.borrow(target.embed)
     made.start_from(torch.rand(len(target.lm_head.weight)), target.embed, target.output_matrix, target.read_one)
     for weight in made.parameters() if scramble else ():
         weight.data += (0.2 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)

@@ -121,9 +121,7 @@ class Fit:
         if ranks.count > (usual := sum(map(len, steps[0]))):
             log.print(f"A step has about {usual} samples for {ranks.count} ranks. Raise train.accumulate to use them.")
         for name, head in self.heads.items():
-            if recipes[name].train.warm_start:
-                head.borrow(target.embed)
-            else:
+            if not recipes[name].train.warm_start:
                 head.start_from(samples.label_counts, target.embed, target.output_matrix, target.read_one)
 
         module = HeadModule(self.heads, recipes, features, ranks, len(steps))

@@ -57,6 +57,7 @@ class Objective(nn.Module):
     def __init__(self, head: Head, target: Target, recipe: Recipe) -> None:
         super().__init__()
         self.head, self.recipe, self.config = head, recipe, recipe.loss
+        head.borrow(target.embed)
         self.depth, self.stride = recipe.depth, recipe.train.anchor_stride
         self.mixed = mixes_precision(recipe.target.dtype, target.device)
         self.token_ids = ids = head.token_ids.to(target.device)

@@ -37,7 +37,7 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[str, Any]]:
-    outputs = {output.weight for output in head.own_outputs()}
+    outputs = {weight for output in head.own_outputs() for weight in output.parameters()}
     by_token = {*head.logit_parameters(), *(m.weight for m in head.modules() if isinstance(m, nn.Embedding))}
 
     def group(key: str, weight: nn.Parameter) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def new_head(case, target, monkeypatch):
 def overfitted(case, target, tmp_path_factory):
     """The folder of a head that has learnt eight answers by heart."""
     module = learning.module_for(target, case | {"draft_vocab_size": None}, lr=1e-2)
-    learning.train(module, [learning.own_replies(target)] * 200)
+    learning.train(module, [learning.own_replies(target)] * (300 if "qkv_bias" in case else 200))
     folder = tmp_path_factory.mktemp("head")
     SavedHead(serving_copy(module.heads[SOLE_HEAD]), target.weights_hash, asdict(TREES["chain"])).save(folder)
     return folder
@@ -231,6 +231,7 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
     made = new_head()
     SavedHead(made, target.weights_hash, asdict(TREES["tree"]), TREES["static"]).save(tmp_path)
     saved = SavedHead.load(tmp_path)
+    saved.head.borrow(target.embed)
     torch.testing.assert_close(saved.head.state_dict(), made.state_dict(), atol=0, rtol=0)
     assert (saved.head.config, saved.head.target, saved.static_paths) == (made.config, made.target, TREES["static"])
     before, after = (trained_logits(head, target, tiny.PROMPTS[2], [7, 8])[0] for head in (made, saved.head))
