@@ -234,6 +234,7 @@ class ModelSource:
             max_positions=self.max_positions,
             rope=dict(rope),
             native_mtp=json.loads(self.config.to_json_string(use_diff=False)) if has_mtp else None,
+            family=self.config.model_type,
         )
 
     def chat_text(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:

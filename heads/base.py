@@ -68,6 +68,7 @@ class TargetSpec:
     max_positions: int
     rope: dict[str, Any]
     native_mtp: dict[str, Any] | None = None  # its whole config, if it was released with an MTP module
+    family: str | None = None  # its model_type
 
 
 @dataclass

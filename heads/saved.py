@@ -35,6 +35,14 @@ class SavedHead:
     training: dict[str, Any] | None = None  # its recipe and what it reached, for its model card
     target_embeddings: Tensor | None = None  # the first rows of a copy that a published head came with
 
+    def came_with_others(self, embed: Any) -> bool:
+        """Whether it came with embeddings that are not this target's, which it will be given all the same."""
+        if (copy := self.target_embeddings) is None:
+            return False
+        rows = embed(torch.arange(len(copy), device=next(embed.parameters()).device)).cpu()
+        # By direction, since some families scale their embeddings.
+        return bool(torch.cosine_similarity(rows.double().flatten(), copy.double().flatten(), dim=0) < 0.999)
+
     def description(self) -> dict[str, Any]:
         """All but the head itself."""
         known = {"target_weights_hash": self.target_weights_hash, "tree": self.tree, "static_paths": self.static_paths}

@@ -11,15 +11,13 @@ from typing import Any
 import yaml
 
 from decode.request import Acceptance
+from heads import Head
 from heads.formats.engines import FORMATS, OURS, serving_command
 from heads.formats.write import drafts_more_tokens
 from heads.saved import SavedHead
 from trainer.recipe import Recipe
 
-MORE_TOKENS = (
-    "The head was trained on {size:,} tokens, and in this format it drafts from the whole vocabulary, so its "
-    "acceptance will differ from ours. For the same, train with head.draft_vocab_size null."
-)
+MEDUSA_DEPTH = 5  # its authors' loader builds that many, whatever the config says
 
 
 def record(recipe: Recipe, acceptance: Acceptance, step: int) -> dict[str, Any]:
@@ -38,10 +36,31 @@ def generate_command(target: Mapping[str, Any], head: str | Path) -> str:
     return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
 
 
+def caveats(head: Head, engine: str, adapter: str | None) -> list[str]:
+    """Why an engine that loads the head may still accept other drafts than we do."""
+    found = []
+    if drafts_more_tokens(head, engine):
+        found.append(
+            f"The head was trained on {len(head.d2t):,} tokens, and in this format it drafts from the whole "
+            "vocabulary, so its acceptance will differ from ours. For the same, train with head.draft_vocab_size null."
+        )
+    if adapter and engine != OURS:
+        found.append("It was trained on the target with a LoRA adapter. Merge that, and name the result in --model.")
+    if engine == "medusa" and head.config.max_depth != MEDUSA_DEPTH:
+        found.append(f"That loader builds {MEDUSA_DEPTH} heads, and leaves missing ones random: use no deeper a tree.")
+    return found
+
+
+def target_of(saved: SavedHead) -> dict[str, Any]:
+    """As a recipe names it. An export may have put another model in the place of the recipe's."""
+    trained_on, name = saved.training["recipe"]["target"] if saved.training else {}, saved.head.target.name
+    return trained_on if trained_on.get("model") == name else {"model": name}
+
+
 def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
     """`place` is the head's name on the Hub, or its folder as seen from the card."""
     head, training = saved.head, saved.training
-    target = training["recipe"]["target"] if training else {"model": head.target.name}
+    target = target_of(saved)
     parts = [
         f"---\n{yaml.safe_dump(_metadata(saved, engine))}---",
         f"# Draft head ({head.config.kind})",
@@ -53,8 +72,7 @@ def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
     ]
     if engine != OURS:
         parts += [f"{FORMATS[engine].title} runs it with:", _literal(serving_command(head, engine, place))]
-    if drafts_more_tokens(head, engine):
-        parts.append(MORE_TOKENS.format(size=len(head.d2t)))
+    parts += caveats(head, engine, target.get("adapter"))
     parts += _training(training) if training else ["It was converted from another format, and not measured."]
     return "\n\n".join(parts) + "\n"
 

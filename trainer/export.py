@@ -1,7 +1,9 @@
 """`python -m trainer export`, and the exports that a recipe asks for."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,16 +17,18 @@ from decode.source import ModelSource
 from heads import Head
 from heads.checkpoint import find_file
 from heads.errors import InputError, first_line, require
-from heads.files import filling, write_text
-from heads.formats.engines import CHOICES, OURS, WEIGHT_FILES, route_for, serving_command
+from heads.files import filling, write_json, write_text
+from heads.formats.engines import CHOICES, OURS, route_for, serving_command
 from heads.formats.read import NOTES, load_head, named_target
-from heads.formats.write import drafts_more_tokens, write_head
-from heads.saved import CARD, CONFIG, SavedHead, locate, read_config
-from trainer.card import MORE_TOKENS, generate_command, model_card
+from heads.formats.write import write_head
+from heads.saved import CARD, SavedHead, locate, read_config
+from trainer.card import caveats, generate_command, model_card, target_of
 from trainer.recipe import Lineup, about_head
 
 if TYPE_CHECKING:
     from trainer.run_folder import RunFolder
+
+CONTENTS = ".exported"  # lists what an export wrote, which is all that a later one may replace
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,6 +53,9 @@ def run(args: Namespace) -> None:
     source = ModelSource(model) if model else None
     saved = load_head(place, source.spec if source else None)
     if source:
+        require(not source.adapter, f"{model} is an adapter. Merge it into its base, and name the result.")
+        if saved.target_weights_hash not in (None, source.weights_hash):
+            log.print(f"The head was trained on other weights than those of {model}, and may accept less with them.")
         saved.head.target = replace(saved.head.target, name=source.name)
     require(args.to.resolve() != Path(place).resolve(), f"--to is the head's own folder, {place}. Name a new one.")
     export(saved, args.format, args.to, args.push)
@@ -68,15 +75,16 @@ def export(saved: SavedHead, engine: str, folder: Path, repository: str | None =
     with filling(folder) as draft:
         write_head(saved, engine, draft, model)
         write_text(draft / CARD, model_card(saved, engine, repository or "."))
+        write_json(draft / CONTENTS, sorted(path.name for path in draft.iterdir()))
     log.print(f"Wrote {folder} for {engine}, and loaded it again: it is the same head.")
-    if drafts_more_tokens(head, engine):
-        log.print(MORE_TOKENS.format(size=len(head.d2t)))
+    for caveat in caveats(head, engine, target_of(saved).get("adapter")):
+        log.print(caveat)
+    if saved.target_embeddings is not None and saved.came_with_others(model().get_input_embeddings()):
+        log.print(f"The head came with other embeddings than those of {head.target.name}. They were not carried over.")
     if repository:
         _push(folder, repository)
     place = repository or str(folder.resolve())
-    out.print(
-        generate_command({"model": head.target.name}, place) if engine == OURS else serving_command(head, engine, place)
-    )
+    out.print(generate_command(target_of(saved), place) if engine == OURS else serving_command(head, engine, place))
 
 
 def check_asked(lineup: Lineup, heads: Mapping[str, Head]) -> None:
@@ -84,8 +92,8 @@ def check_asked(lineup: Lineup, heads: Mapping[str, Head]) -> None:
         with about_head(name):
             for engine in recipe.exports:
                 route_for(heads[name], engine)
-                if drafts_more_tokens(heads[name], engine):
-                    log.print(f"Export to {engine}: {MORE_TOKENS.format(size=len(heads[name].d2t))}")
+                for caveat in caveats(heads[name], engine, recipe.target.adapter):
+                    log.print(f"Export to {engine}: {caveat}")
 
 
 def export_asked(lineup: Lineup, run: "RunFolder") -> None:
@@ -99,8 +107,10 @@ def _check_replaceable(folder: Path) -> None:
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Give --to a folder.")
     require(not folder.exists() or not folder.samefile("."), "--to is the working folder. Name one inside it.")
     names = {path.name for path in folder.glob("*")}
+    with suppress(OSError, ValueError, TypeError):
+        names -= {CONTENTS, *json.loads((folder / CONTENTS).read_bytes())}
     require(
-        not names or (NOTES in names and names <= {NOTES, CONFIG, CARD, *WEIGHT_FILES}),
+        not names,
         f"{folder} holds files that an export must not replace. Give --to a new folder, or empty this one.",
     )
 
@@ -109,7 +119,9 @@ def _push(folder: Path, repository: str) -> None:
     try:
         hub = HfApi()
         url = hub.create_repo(repository, private=True, exist_ok=True)
-        hub.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Upload a draft head")
+        hub.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, ignore_patterns=[CONTENTS], commit_message="Upload a draft head"
+        )
     except Exception as error:  # the Hub client passes on the errors of its transport
         raise InputError(
             f"The export is whole in {folder}, but was not uploaded to {repository}: {first_line(error).rstrip('.')}. "

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from decode.doctor.measures import Measures
 from decode.target import Target
 from heads.saved import SavedHead
@@ -58,11 +56,9 @@ def _target(saved: SavedHead, target: Target) -> Iterator[Finding]:
             f"The head was trained on {made_for}, with other weights: another fine-tune, adapter or quantisation."
         )
         yield Finding("another target", evidence, advice)
-    elif (copy := saved.target_embeddings) is not None:
-        rows = target.embed(torch.arange(len(copy), device=target.device)).cpu()
-        # By direction, since some families scale their embeddings.
-        if torch.cosine_similarity(rows.double().flatten(), copy.double().flatten(), dim=0) < 0.999:
-            yield Finding("another target", f"The head came with the embeddings of {made_for}, not these.", advice)
+    elif saved.came_with_others(target.embed):
+        evidence = f"The head came with other embeddings: those of {made_for}, or ones that were trained with it."
+        yield Finding("another target", evidence, advice)
 
 
 def _vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
@@ -100,9 +96,9 @@ def _settings(measures: Measures) -> Iterator[Finding]:
     best = max(working, key=lambda variant: variant.acceptance_length, default=None)
     if best and best.acceptance_length - 1 > CLEARLY_BETTER * (stated - 1) + NOISE:
         numbering = (
-            " Those are the inputs of layers, as in vLLM's key; SGLang's and DFlash's keys are each one less."
-            * (best.setting == "taps")
-        )
+            " That is head.taps in our format, and eagle_aux_hidden_state_layer_ids or aux_hidden_state_layer_ids in "
+            "others. The lists under eagle_config and dflash_config hold numbers that are each one less."
+        ) * (best.setting == "taps")
         yield Finding(
             f"wrong {best.setting}",
             f"With {best.setting} {shown(best.tried)} it accepts {best.acceptance_length:.2f}, and with the stated "

@@ -23,6 +23,7 @@ from decode.target import Target
 from decode.tree import Tree, TreeShape, at_nodes
 from heads import Head, ParallelHead
 from heads.errors import require
+from heads.saved import SavedHead
 from spec_kernels import best_guesses
 
 Trees = TreeShape | Sequence[RankPath] | Mapping[int, TreeShape]  # the last for batches up to each size
@@ -30,9 +31,9 @@ BEST_CHILD = 0.6  # the usual chance of a node's best child, given the node
 
 
 class HeadDrafter(Drafter):
-    def __init__(self, head: Head, trees: Trees, trained_on: str | None = None) -> None:
-        """Takes `head` over, and changes its modules. `trained_on` is the hash of its target's weights."""
-        self.head, self.trained_on, self.taps, self.kv_shapes = head, trained_on, head.taps, [head.kv_shape]
+    def __init__(self, head: Head, trees: Trees, saved: SavedHead | None = None) -> None:
+        """Takes `head` over, and changes its modules. `saved` knows which target it was trained on."""
+        self.head, self.saved, self.taps, self.kv_shapes = head, saved, head.taps, [head.kv_shape]
         by_batch = trees if isinstance(trees, Mapping) else {1: trees}
         self.growths = {batch_size: _growth(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
         self.growth = self._growth_for(1)  # of the step under way
@@ -58,7 +59,10 @@ class HeadDrafter(Drafter):
         return self.growths[next((size for size in self.growths if batch_size <= size), max(self.growths))]
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        if self.trained_on is not None and self.trained_on != target.weights_hash:
+        trained_on = self.saved and self.saved.target_weights_hash
+        if (trained_on and trained_on != target.weights_hash) or (
+            self.saved and self.saved.came_with_others(target.embed)
+        ):
             logging.getLogger(__name__).warning(
                 f"This head was trained on {self.head.target.name}, with other weights than these "
                 "(another fine-tune, adapter or quantisation). "

@@ -35,7 +35,7 @@ class HeadDecodingConfig(ModelDecodingConfig):
     def build(self, target: TargetSpec) -> Drafter:
         check_takes_heads(target)
         saved = self.load(target)
-        return HeadDrafter(saved.head, self.trees(saved), saved.target_weights_hash)
+        return HeadDrafter(saved.head, self.trees(saved), saved)
 
     def load(self, target: TargetSpec) -> SavedHead:
         return load_head(self.model_name, target)

@@ -178,7 +178,10 @@ SPECULATORS_EAGLE3 = Contract(
     keys=[Key("taps", "eagle_aux_hidden_state_layer_ids"), *EAGLE3_SWITCHES],
     names=[(r"^midlayer\.", "layers.0.")],
     layer_keys=LAYER,
-    stated=lambda head: _speculators("Eagle3", "qwen3" if vars(head.config)["qk_norm"] else "llama", head),
+    stated=lambda head: (
+        _speculators("Eagle3", "qwen3" if vars(head.config)["qk_norm"] else "llama", head)
+        | {f"{LAYER}num_aux_hidden_states": len(head.taps)}  # or vLLM would expect three
+    ),
     carries_embeddings=True,  # or the package may leave them as whatever its memory held
     only={f"{LAYER}num_hidden_layers": 1, "embed_requires_grad": False},
     # The package always writes the key. Where it is missing, vLLM turns it on.

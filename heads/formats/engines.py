@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from heads.base import Head, HeadConfig
 from heads.errors import InputError, require
 from heads.formats import contracts
@@ -30,6 +32,7 @@ class Format:
     title: str
     command: Callable[[Route, Head, str, int], str]  # from the export's folder and the draft's length
     routes: Mapping[str, Route]  # by `variant`
+    families: Sequence[str] | None = None  # of the targets that it can load, where those are few
 
 
 def variant(config: HeadConfig) -> str:
@@ -51,6 +54,8 @@ def _sglang(route: Route, head: Head, folder: str, length: int) -> str:
     flags |= {"speculative-draft-model-path": folder} if route.contract else {}
     flags |= {} if route.method == "DFLASH" else {"speculative-num-steps": str(length), "speculative-eagle-topk": "1"}
     flags |= {"speculative-num-draft-tokens": str(length + 1)}
+    if route.contract:  # or target and head would each run in their own
+        flags["dtype"] = "float16" if next(head.parameters()).dtype == torch.float16 else "bfloat16"
     return shlex.join(["python", "-m", "sglang.launch_server", *(x for k, v in flags.items() for x in (f"--{k}", v))])
 
 
@@ -115,7 +120,7 @@ FORMATS = {
         lambda route, head, folder, length: shlex.join(["vllm", "serve", folder]),
         {
             "eagle3": Route(contracts.SPECULATORS_EAGLE3, "eagle3", maps_vocabulary=True),
-            "dflash": Route(contracts.SPECULATORS_DFLASH, "dflash", maps_vocabulary=True),
+            "dflash": Route(contracts.SPECULATORS_DFLASH, "dflash", maps_vocabulary=True, lacks=["anchor_predicts"]),
             "dspark": _DSPARK,
         },
     ),
@@ -126,10 +131,14 @@ FORMATS = {
             "eagle3": replace(_EAGLE3, lacks=[*_PLAIN_EAGLE3.lacks, "fc_norm", "norm_output", "norm_before_fc"]),
             "eagle": Route(contracts.EAGLE, "eagle", stated={"bias": True}),
         },
+        families=["llama", "qwen2", "qwen3", "mixtral"],
     ),
     # Both repeat one module for all blocks of the same shape, so that each would load over the one before.
     "medusa": Format(
-        "The Medusa authors' code", _from_pretrained, {"medusa": Route(contracts.MEDUSA, "MedusaModel", most_blocks=1)}
+        "The Medusa authors' code",
+        _from_pretrained,
+        {"medusa": Route(contracts.MEDUSA, "MedusaModel", most_blocks=1)},
+        families=["llama", "mistral"],
     ),
     "hydra": Format(
         "The Hydra authors' code",
@@ -138,10 +147,10 @@ FORMATS = {
             "hydra": Route(contracts.HYDRA, "HydraModel", most_blocks=2),
             "hydra++": Route(contracts.HYDRA_PREFIX, "HydraModel", most_blocks=2),
         },
+        families=["llama"],
     ),
 }
 CHOICES = (*FORMATS, OURS)
-WEIGHT_FILES = {route.contract.weights for one in FORMATS.values() for route in one.routes.values() if route.contract}
 
 
 def route_for(head: Head, name: str) -> Route:
@@ -154,6 +163,8 @@ def route_for(head: Head, name: str) -> Route:
         raise InputError(f"There is no {name} export for {subject}. {advice}.")
     route = engine.routes[method]
     reasons = _obstacles(head, route) + (_eagle_obstacles(head) if name == "eagle" else [])
+    if engine.families and head.target.family not in (None, *engine.families):
+        reasons.append(f"It loads only targets of the families {', '.join(engine.families)}. Choose another format.")
     require(not reasons, f"{engine.title} cannot run this head. {' '.join(reasons)}")
     return route
 
@@ -176,6 +187,10 @@ def _obstacles(head: Head, route: Route) -> list[str]:
         )
     if options.get("own_lm_head") and route.method in ("dflash", "dspark") and len(head.d2t) == head.target.vocab_size:
         reasons.append("With the whole vocabulary it may score with the target's matrix: set head.own_lm_head false.")
+    if head.config.kind in ("eagle", "dflash") and str(head.target.family).startswith("gemma"):
+        reasons.append("It would give the head Gemma's embeddings without their scale. Train an eagle3 head.")
+    if route.method == "dspark" and not options["markov_rank"]:
+        reasons.append("It has no confidence without a Markov table: train with head.markov_rank above 0.")
     if head.config.kind == "eagle3" and len(head.taps) == 1:
         reasons.append("Engines do not pass a single tap through fc: train with two or more head.taps.")
     return reasons

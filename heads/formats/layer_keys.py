@@ -45,18 +45,22 @@ def read_layer_keys(keys: dict[str, Any], target: TargetSpec) -> TargetSpec:
         "num_key_value_heads": keys["num_attention_heads"],
         "head_dim": keys["hidden_size"] // keys["num_attention_heads"],
         "rms_norm_eps": 1e-6,
-        "max_position_embeddings": 2048,
     }
     sizes = defaults | {key: value for key, value in keys.items() if value is not None}
+    # Rope has no table to outgrow here. A published 2,048 is only what it was trained on, and SGLang would refuse it.
+    sizes["max_position_embeddings"] = max(sizes.get("max_position_embeddings", 0), target.max_positions)
     return replace(target, rope=_rope(keys), **{ours: sizes[theirs] for ours, theirs in SIZES.items()})
 
 
 def _rope(keys: dict[str, Any]) -> dict[str, Any]:
-    rope = dict(keys.get("rope_parameters") or keys.get("rope_scaling") or {})
+    rope = dict(keys.get("rope_scaling") or keys.get("rope_parameters") or {})  # in transformers' order
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
     require(kind in STATIC_ROPES, f"its rope type is {kind}, and heads here have {', '.join(STATIC_ROPES)}")
     require((keys | rope).get("partial_rotary_factor") in (None, 1), "its rope turns only some channels")
-    outer = keys.get("rope_theta")
-    theta = rope.setdefault("rope_theta", outer or DEFAULT_THETA)
-    require(outer in (None, theta), f"its rope base is {outer} in rope_theta, and {theta} in rope_parameters")
+    outer, inner = keys.get("rope_theta"), (keys.get("rope_parameters") or rope).get("rope_theta")
+    require(
+        not (outer and inner) or outer == inner,
+        f"its rope base is {outer} in rope_theta, and {inner} in rope_parameters",
+    )
+    rope["rope_theta"] = inner or outer or DEFAULT_THETA
     return rope

@@ -1,6 +1,7 @@
 """Loads a head in whatever layout it has. Nothing but JSON and tensors is read: no code that came with it runs."""
 
 import json
+import logging
 import re
 from dataclasses import fields, replace
 from pathlib import Path
@@ -135,6 +136,13 @@ def _options(contract: Contract, settings: Settings, tensors: Tensors, target: T
     for key in reversed(contract.keys):
         if (value := settings.get(key.theirs)) is not None:
             options[key.ours] = [tap - key.shift for tap in value] if key.ours == "taps" else value
+    stated = {key: settings[key.theirs] for key in contract.keys if key.ours == "taps" and settings.get(key.theirs)}
+    if any([tap - key.shift for tap in taps] != options["taps"] for key, taps in stated.items()):
+        lists = " and ".join(f"{key.theirs} is {taps}" for key, taps in stated.items())
+        logging.getLogger(__name__).warning(
+            f"In this head's config, {lists}, which should each be one less. We and vLLM read the first, and SGLang "
+            "the second. `python -m decode doctor` tells which taps are right."
+        )
     # The z-lab code reads transformers' `hidden_states`, as we do.
     require(
         contract is contracts.DFLASH or target.num_layers not in options.get("taps", ()),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from decode import InputError
-from tests import exports
+from tests import exports, tiny
 from tests.exports import export, read_config, read_tensors
 
 D, V = 64, 300
@@ -92,7 +92,10 @@ PINNED = {
     ("speculators", "eagle3"): (
         eagle3("layers.0.") | {"embed_tokens.weight": [V, D]},
         {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": [1, 3, 5], **EAGLE3_SWITCHES}
-        | {"transformer_layer_config": LLAMA | {"model_type": "llama"}, "speculators_config": {"algorithm": "eagle3"}},
+        | {
+            "transformer_layer_config": LLAMA | {"model_type": "llama", "num_aux_hidden_states": 3},
+            "speculators_config": {"algorithm": "eagle3"},
+        },
     ),
     ("speculators", "dflash"): (DFLASH | MAPPED, BLOCK_KEYS),
     ("eagle", "eagle3"): (eagle3("midlayer.", fc_norms=0), LLAMA | {"draft_vocab_size": 200, "rope_scaling": None}),
@@ -140,6 +143,8 @@ def test_names_shapes_and_keys_are_the_engines(engine, method, target, tmp_path)
         ("sglang", "eagle3", {"norm_before_residual": True}, "SGLang cannot run.*norm_before_residual"),
         ("trtllm", "dflash", {"own_lm_head": True}, "own_lm_head false"),
         ("eagle", "eagle", {"kind": "eagle3"}, r"fc_norm false.*head.taps \[2, 4, 5\]"),
+        ("speculators", "dflash", {"anchor_predicts": True}, "anchor_predicts false"),
+        ("vllm", "dspark", {"markov_rank": 0}, "markov_rank above 0"),
         ("medusa", "medusa", {"blocks": 2}, "head.blocks 1"),
         ("hydra", "hydra++", {"blocks": 4}, "head.blocks 2"),
     ],
@@ -148,3 +153,11 @@ def test_a_pair_that_the_engine_cannot_run_is_refused(engine, method, changes, m
     with pytest.raises(InputError, match=message):
         export(tmp_path, target, engine, method, **changes)
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("engine", "method", "message"), [("hydra", "hydra", "only targets"), ("vllm", "eagle", "scale")]
+)
+def test_a_target_that_the_engine_would_misread_is_refused(engine, method, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        export(tmp_path / "out", tiny.load(tiny.save_model(tmp_path, "gemma2")), engine, method)

@@ -155,3 +155,21 @@ def test_a_head_loads_by_its_name_on_the_hub(engine, method, target, tmp_path, m
     export(repository / "snapshots" / commit, target, engine, method, as_published=True)
     (config,) = parse_drafter("acme/head")
     assert config.build(target.source.spec).head.config.kind == method
+
+
+def test_keys_that_disagree_are_read_as_transformers_and_vllm_read_them(published, load, tmp_path, caplog):
+    published("vllm", "eagle3")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
+    nested = {"eagle_aux_hidden_state_layer_ids": [1, 3, 5]}
+    edit_config(tmp_path, lambda config: config.update(rope_scaling=yarn, eagle_config=nested))
+    head = load()
+    assert (head.taps, head.target.rope) == ([1, 3, 5], yarn | {"rope_theta": 10000})
+    assert "should each be one less" in caplog.text
+
+
+def test_embeddings_that_are_not_the_targets_draw_a_warning(published, target, tmp_path, caplog):
+    published("speculators", "eagle3")
+    for warned in (False, True):
+        HeadDecodingConfig(speculative_model=tmp_path).build(target.source.spec).prepare(target, 1)
+        assert ("other weights" in caplog.text) == warned
+        edit_tensors(tmp_path, lambda tensors: tensors["embed_tokens.weight"].normal_())

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCard, RepoUrl
 from decode import InputError
 from heads.formats.read import load_head
 from heads.saved import SavedHead
-from tests import exports
+from tests import exports, tiny
 from tests.trainer.wandb_file import records
 from trainer import cli, export, fit
 
@@ -88,6 +88,7 @@ def test_push_uploads_the_folder_and_a_failure_keeps_it(run, tmp_path, monkeypat
 
 
 def test_nothing_but_an_earlier_export_is_replaced(run, tmp_path, monkeypatch):
+    exported(run, tmp_path / "out", "--format", "headstart")
     exported(run, tmp_path / "out")
     shutil.copytree(run / "head", tmp_path / "head")
     before = (tmp_path / "out/config.json").read_text()
@@ -113,3 +114,12 @@ def test_a_published_head_is_converted_for_another_engine(tmp_path, capsys):
 def test_it_says_when_the_engine_will_draft_other_tokens(llama, tmp_path, capsys):
     export.export(exports.saved_head(llama, "vllm", "eagle"), "vllm", tmp_path / "out")
     assert "trained on 200 tokens" in capsys.readouterr().err
+
+
+def test_it_says_when_the_engine_will_serve_other_weights(run, tmp_path, capsys):
+    saved = SavedHead.load(run)
+    saved.training["recipe"]["target"]["adapter"] = "acme/lora"
+    export.export(saved, "vllm", tmp_path / "out")
+    assert "LoRA adapter" in capsys.readouterr().err
+    exported(run, tmp_path / "out", "--model", str(tiny.save_model(tmp_path / "other", seed=3)))
+    assert "trained on other weights" in capsys.readouterr().err
