@@ -18,11 +18,12 @@ from rich.table import Table
 
 from decode.cache import KvCacheConfig
 from decode.console import out, run_command
+from decode.data.questions import read_questions
 from decode.drafters.base import Drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.names import build_drafter, parse_drafter
 from decode.engine import Engine
-from decode.questions import BUILT_IN, read_questions
+from decode.flags import QUESTIONS
 from decode.request import SamplingParams
 from decode.selfcheck import load_target
 from decode.source import DTYPES, ModelSource
@@ -75,13 +76,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--drafter", action="append", required=True)
     parser.add_argument("--dtype", default="auto", choices=DTYPES)
-    parser.add_argument("--questions", type=Path, default=BUILT_IN)
+    parser.add_argument("--questions", type=Path, default=QUESTIONS)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16, 32])
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
     target = load_target(ModelSource(args.model, args.dtype))
-    prompts = [target.source.chat_ids(question.messages()) for question in read_questions(args.questions)]
+    prompts = [question.prompt(target.source) for question in read_questions(args.questions)]
 
     table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Steps by tree size")
     for concurrency in args.concurrency:

@@ -1,52 +1,13 @@
-"""Headstart's speculative runtime. These names are its public API."""
+"""Headstart's speculative runtime. Its public names, those of `decode.api`, load on first use, so --help is quick."""
 
-from decode.cache import KvCacheConfig
-from decode.drafters.automaton import SuffixAutomatonDecodingConfig
-from decode.drafters.draft_model import DraftTargetDecodingConfig
-from decode.drafters.external import UserProvidedDecodingConfig
-from decode.drafters.head_configs import (
-    Eagle3DecodingConfig,
-    EagleDecodingConfig,
-    HeadDecodingConfig,
-    MedusaDecodingConfig,
-    MTPDecodingConfig,
-)
-from decode.drafters.lookahead import LookaheadDecodingConfig
-from decode.drafters.ngram import NGramDecodingConfig
-from decode.drafters.recycling import TokenRecyclingDecodingConfig
-from decode.drafters.rest import RESTDecodingConfig
-from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
-from decode.graphs import CudaGraphConfig
-from decode.llm import LLM
-from decode.outputs import CompletionOutput, RequestOutput
-from decode.params import SamplingParams
-from decode.rules.rejection import RejectionSampling
-from decode.rules.relaxed import RelaxedAcceptance
-from decode.rules.typical import TypicalAcceptance
-from heads.errors import InputError
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "CudaGraphConfig",
-    "DraftTargetDecodingConfig",
-    "Eagle3DecodingConfig",
-    "EagleDecodingConfig",
-    "HeadDecodingConfig",
-    "InputError",
-    "KvCacheConfig",
-    "LookaheadDecodingConfig",
-    "MTPDecodingConfig",
-    "MedusaDecodingConfig",
-    "NGramDecodingConfig",
-    "RESTDecodingConfig",
-    "RejectionSampling",
-    "RelaxedAcceptance",
-    "RequestOutput",
-    "SamplingParams",
-    "SelfSpeculativeDecodingConfig",
-    "SuffixAutomatonDecodingConfig",
-    "TokenRecyclingDecodingConfig",
-    "TypicalAcceptance",
-    "UserProvidedDecodingConfig",
-]
+if TYPE_CHECKING:
+    from decode.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name[0].isupper() or name == "__all__":
+        return getattr(import_module("decode.api"), name)
+    raise AttributeError(f"module 'decode' has no attribute {name!r}")

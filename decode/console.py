@@ -1,22 +1,40 @@
 """What both command lines share: plain output, progress with time left, and errors without a traceback."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import transformers
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 from heads.errors import InputError
 
-# Without markup, brackets in a user's text or path stay brackets.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-log = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would obey, such as an escape code in a user's data."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class PlainConsole(Console):
+    """A user's text stays text: its brackets are no markup, and its escape codes are shown."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+out, log = PlainConsole(), PlainConsole(stderr=True)
 
 
 class Advance(Protocol):
@@ -62,4 +80,4 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     except Exception as error:
         if explain(error) is None:
             raise
-        sys.exit(f"error: {explain(error)}")
+        sys.exit(printable(f"error: {explain(error)}"))

@@ -20,11 +20,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
+    GenerationConfig,
 )
 from transformers.quantizers import AutoHfQuantizer
 
 from decode.adapter import CONFIG as ADAPTER_CONFIG
 from decode.adapter import Adapter
+from decode.data.shapes import Message
+from decode.flags import DTYPES, WEIGHTS
 from decode.spread import device_map
 from heads import TargetSpec
 from heads.base import STATIC_ROPES
@@ -32,10 +35,6 @@ from heads.checkpoint import find_file, hash_json, hash_weights, weight_files
 from heads.errors import InputError, first_line, require
 from spec_kernels import native
 
-Message = dict[str, Any]
-
-DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
-WEIGHTS = ("bfloat16", "int8")
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
 DEFAULT_POSITIONS = 2048
 
@@ -203,6 +202,15 @@ class ModelSource:
         return hash_json(parts)
 
     @cached_property
+    def eos_ids(self) -> set[int]:
+        try:
+            generation = GenerationConfig.from_pretrained(self.name)
+        except OSError:
+            generation = GenerationConfig.from_model_config(self._whole_config)
+        stops: list[Any] = [generation.eos_token_id, self.tokenizer.eos_token_id]
+        return {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
+
+    @cached_property
     def max_positions(self) -> int:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # beyond this it rotates the keys already cached anew
@@ -237,23 +245,28 @@ class ModelSource:
             family=self.config.model_type,
         )
 
-    def chat_text(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+    def chat_text(self, messages: Sequence[Message], tools: Any = None, add_generation_prompt: bool = True) -> str:
         """A chat as the model should see it. One without a template gets the messages as plain text."""
         if self.tokenizer.chat_template is None:
             return "\n\n".join(message["content"] for message in messages)
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
+                list(messages), tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise InputError(
                 f"The chat template of {self.name} refuses a chat: {first_line(error)}. Change its roles."
             ) from error
 
-    def chat_ids(self, messages: Sequence[Message]) -> list[int]:
+    def chat_ids(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
         """The prompt for the next reply. A template writes its own special tokens."""
         untemplated = self.tokenizer.chat_template is None
-        return self.tokenizer.encode(self.chat_text(messages), add_special_tokens=untemplated)
+        return self.tokenizer.encode(self.chat_text(messages, tools), add_special_tokens=untemplated, verbose=False)
+
+    def text_ids(self, text: str) -> list[int]:
+        """A text that has been through a template has its first token already."""
+        templated = text.startswith(tuple(self.tokenizer.all_special_tokens))
+        return self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
 
     def _skeleton(self) -> Any:
         """The model's modules and shapes, without weights."""

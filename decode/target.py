@@ -84,8 +84,7 @@ class Target:
         self.lm_head: nn.Linear = model.get_output_embeddings()  # or a quantised stand-in: see `output_matrix`
         self.vocab_size: int = source.config.vocab_size
         self.device = next(self.embed.parameters()).device  # home: tokens come from it, and features return to it
-        stops = [model.generation_config.eos_token_id, source.tokenizer.eos_token_id]
-        self.eos_ids = {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
+        self.eos_ids = source.eos_ids
         if not (decoder := find_decoder(model, self.num_layers)):
             raise Unsupported(f"it has no stack of {self.num_layers} layers")
         self._body, self._layers = decoder

@@ -4,25 +4,24 @@ Acceptance is replayed, which needs no pass of the target. Steps are timed live,
 drifts slows all the trees of a round alike.
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import cycle, islice
-from pathlib import Path
 from statistics import median
 
 from rich.table import Table
 
 from decode.cache import KvCacheConfig
 from decode.console import log, out, progress
+from decode.data.questions import read_questions, take_evenly
 from decode.device import seconds
 from decode.drafters.base import Drafter
 from decode.drafters.growth import Growth
 from decode.drafters.head import HeadDrafter
 from decode.drafters.tuning import save_tuned_trees, tuned_trees
 from decode.engine import Engine
-from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.replay import Replay
 from decode.request import Acceptance, SamplingParams
 from decode.selfcheck import load_target
@@ -52,14 +51,6 @@ class Trial:
         return self.acceptance_length / self.cost
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--drafter", required=True, help="a head's folder, in which the result is saved")
-    add("--questions", type=Path, default=BUILT_IN, help="prompts like yours, in Spec-Bench's format (default: our 16)")
-    add("--limit", type=int, default=16, help="take this many of them (default: %(default)s)")
-    add("--batch-sizes", type=int, nargs="+", default=[1, 4, 16, 32], metavar="N", help="(default: 1 4 16 32)")
-
-
 def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     require_positive(args, "limit", prefix="--")
     require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
@@ -67,7 +58,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
     saved, earlier = load_head(folder, source.spec), tuned_trees(folder) or {}
     check_writable(folder / TUNING)
-    prompts = [source.chat_ids(q.messages()) for q in take_evenly(read_questions(args.questions), args.limit)]
+    prompts = [q.prompt(source) for q in take_evenly(read_questions(args.questions), args.limit)]
     for prompt in prompts:
         check_prompt(prompt, source.max_positions, source.config.vocab_size)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -18,6 +18,7 @@ from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
 from heads.tensors import tensor_faults
+from heads.values import typed
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TUNING, CARD = "config.json", "model.safetensors", "tuning.json", "README.md"
@@ -50,7 +51,17 @@ class SavedHead:
 
     @classmethod
     def described(cls, head: Head, about: dict[str, Any]) -> "SavedHead":
-        return cls(head, about["target_weights_hash"], about["tree"], about.get("static_paths"), about.get("training"))
+        hints, stored = get_type_hints(cls), {"static_paths": None, "training": None} | about
+        names = ("target_weights_hash", "tree", "static_paths", "training")
+        saved = cls(head, *(typed(stored[name], hints[name], f"The head's {name}") for name in names))
+        require(
+            saved.tree.keys() == {"depth", "top_k", "tokens"}, "The head's tree needs depth, top_k and tokens alone."
+        )
+        if saved.training:
+            typed(saved.training["acceptance_length"], float, "The head's acceptance_length")
+            for section in ("target", "train"):
+                typed(saved.training["recipe"][section], dict[str, Any], f"The {section} of the head's recipe")
+        return saved
 
     def save(self, folder: Path) -> None:
         with replacing(folder / WEIGHTS) as draft:
@@ -123,6 +134,12 @@ def filled_head(
     config: HeadConfig, target: TargetSpec, tensors: dict[str, Tensor], place: str, stored: Callable[[str], str] = str
 ) -> Head:
     """Every tensor must be there, and no other. `stored` gives the name that one of ours has in `tensors`."""
+    config, target = (typed(asdict(part), type(part), f"the {CONFIG} in {place}") for part in (config, target))
+    sizes = [value for value in vars(target).values() if isinstance(value, int)]
+    require(
+        min(sizes) > 0 and max(sizes) < 2**31 and target.num_heads % target.num_kv_heads == 0,
+        f"The sizes in the {CONFIG} in {place} are those of no model. Copy the head again, whole.",
+    )
     for count in ("depth", "blocks", "layers"):  # before that many modules are built
         require(
             getattr(config, count, 0) <= len(tensors),

@@ -1,1 +1,15 @@
-"""Trains draft heads for a frozen target."""
+"""Trains draft heads. `fit` and `prepare` are its public names, and load on first use, so that --help is quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.api import fit, prepare
+
+__all__ = ["fit", "prepare"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("trainer.api"), name)
+    raise AttributeError(f"module 'trainer' has no attribute {name!r}")

@@ -1,5 +1,8 @@
-from decode.console import run_command
-from trainer.cli import main
+from trainer.flags import build_parser
 
 if __name__ == "__main__":
+    build_parser().parse_known_args()  # help and typos are answered before torch is imported
+    from decode.console import run_command
+    from trainer.cli import main
+
     run_command(main)

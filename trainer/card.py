@@ -10,11 +10,12 @@ from typing import Any
 
 import yaml
 
+from decode.console import printable
 from decode.request import Acceptance
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, serving_command
 from heads.formats.write import drafts_more_tokens
-from heads.saved import SavedHead
+from heads.saved import SavedHead, explained
 from trainer.recipe import Recipe
 
 MEDUSA_DEPTH = 5  # its authors' loader builds that many, whatever the config says
@@ -57,6 +58,7 @@ def target_of(saved: SavedHead) -> dict[str, Any]:
     return trained_on if trained_on.get("model") == name else {"model": name}
 
 
+@explained("What was saved")
 def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
     """`place` is the head's name on the Hub, or its folder as seen from the card."""
     head, training = saved.head, saved.training
@@ -85,9 +87,13 @@ def _metadata(saved: SavedHead, engine: str) -> dict[str, object]:
     }
     if _is_on_the_hub(saved.head.target.name):  # which refuses a card that names anything else
         metadata["base_model"] = saved.head.target.name
-    if saved.training and _is_on_the_hub(data := saved.training["recipe"]["data"]["path"]):
-        metadata["datasets"] = [data]
+    if saved.training and (names := list(filter(_is_on_the_hub, _sources(saved.training["recipe"]["data"])))):
+        metadata["datasets"] = names
     return metadata
+
+
+def _sources(data: dict[str, Any]) -> list[str]:
+    return [data["path"]] if data["path"] else [source["path"] for source in data.get("mix") or ()]
 
 
 def _is_on_the_hub(name: Any) -> bool:
@@ -100,7 +106,7 @@ def _training(training: dict[str, Any]) -> list[str]:
     tree, validation, data = recipe["tree"], recipe["validation"], recipe["data"]
     by_depth = ", ".join(f"{share:.0%}" for share in training["acceptance_by_depth"])
     replies = "The target wrote the replies" if data["replies"] == "target" else "The replies are the data's own"
-    prompts = [f"{replies}, and the prompts too."]
+    prompts, sources = [f"{replies}, and the prompts too."], "\n".join(_sources(data))
     return [
         "## Acceptance",
         f"Acceptance length is **{training['acceptance_length']:.3f}** tokens a step, the bonus token included, after "
@@ -111,7 +117,7 @@ def _training(training: dict[str, Any]) -> list[str]:
         f"{'static' if tree['static'] else 'dynamic'} tree of {tree['tokens']} draft tokens, depth {tree['depth']} "
         f"and top-k {tree['top_k']}. A chain will accept less than a tree, as will prompts unlike the training data.",
         "## Data",
-        *([f"{replies}. The prompts are from:", _literal(str(data["path"]))] if data["path"] else prompts),
+        *([f"{replies}. The prompts are from:", _literal(sources)] if sources else prompts),
         "## Recipe",
         _literal(yaml.safe_dump(recipe, sort_keys=False)),
     ]
@@ -119,4 +125,4 @@ def _training(training: dict[str, Any]) -> list[str]:
 
 def _literal(text: str) -> str:
     """Users' names and paths stand only in indented blocks, where Markdown reads nothing into them."""
-    return indent(text.rstrip("\n"), "    ")
+    return indent(printable(text.rstrip("\n")), "    ")

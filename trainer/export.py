@@ -1,7 +1,7 @@
 """`python -m trainer export`, and the exports that a recipe asks for."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +18,7 @@ from heads import Head
 from heads.checkpoint import find_file
 from heads.errors import InputError, first_line, require
 from heads.files import filling, write_json, write_text
-from heads.formats.engines import CHOICES, OURS, route_for, serving_command
+from heads.formats.engines import OURS, route_for, serving_command
 from heads.formats.read import NOTES, load_head, named_target
 from heads.formats.write import write_head
 from heads.saved import CARD, SavedHead, locate, read_config
@@ -29,20 +29,6 @@ if TYPE_CHECKING:
     from trainer.run_folder import RunFolder
 
 CONTENTS = ".exported"  # lists what an export wrote, which is all that a later one may replace
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("head", metavar="RUN_OR_HEAD", help="a run's folder, or a head in any format: a folder or a Hub name")
-    add("--to", type=Path, required=True, metavar="DIR", help="a new folder, or an earlier export to replace")
-    add(
-        "--format",
-        default="vllm",
-        choices=CHOICES,
-        help=f"an engine, the layout of a method's authors, or {OURS} for our own (default: %(default)s)",
-    )
-    add("--model", help="the target, for a published head that does not name it, or a target that has moved")
-    add("--push", metavar="OWNER/NAME", help="also upload it to this Hub repository, which is made private if new")
 
 
 def run(args: Namespace) -> None:

@@ -22,7 +22,7 @@ class TargetConfig:
     """The frozen model that the head drafts for.
 
     Args:
-        model: A Hub name or a folder.
+        model: A Hub name or a folder. Another model resets the head.taps and head.mask_token_id of a base recipe.
         dtype: auto is float32 on a CPU and half precision on a GPU. With half precision, or with auto on a CPU
             that has instructions for it, the head computes in bfloat16. Its weights, moments and loss stay in float32.
         adapter: A LoRA adapter that the model is served with, as a Hub name or a folder.
@@ -40,13 +40,39 @@ class TargetConfig:
 
 
 @dataclass
+class SourceConfig:
+    """One entry of data.mix.
+
+    Args:
+        path: As data.path.
+        weight: Its share of the chats. Without weights, each source has the share that its size gives it.
+        subset: As data.subset.
+        split: As data.split.
+        rows: As data.rows.
+    """
+
+    path: str
+    weight: float | None = None
+    subset: str | None = None
+    split: str = "train"
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "weight", "rows", prefix=f"For {self.path}, ")
+
+
+@dataclass
 class DataConfig:
     """What the head learns from.
 
     Args:
-        path: A file, folder, glob or Hub data set of chats or prompts. Without it the target writes the prompts.
+        path: A file, folder, glob or Hub data set of chats, prompts, texts or tokens. Without it or a mix, the target
+            writes the prompts. Setting it resets the subset, split, rows, mix and chats of a base recipe.
         subset: The subset of a Hub data set.
         split: The split of a Hub data set.
+        rows: Read only so many of the first rows. A Hub data set is then streamed, not downloaded.
+        mix: Several sources in place of path, such as [{path: logs.jsonl, weight: 3}, {path: acme/chats, weight: 1}].
+        skip_bad_rows: Count the rows that are broken and go on, rather than stop at the first.
         chats: How many chats to draw from the data (default: all), or to have the target write.
         replies: Who writes the replies. A head should learn what the target says, so keep `target` unless the
             data's replies came from it.
@@ -62,6 +88,9 @@ class DataConfig:
     path: str | None = None
     subset: str | None = None
     split: str = "train"
+    rows: int | None = None
+    mix: list[SourceConfig] | None = None
+    skip_bad_rows: bool = False
     chats: int | None = None
     replies: Literal["target", "data"] = "target"
     temperature: float = 0.0
@@ -81,13 +110,22 @@ class DataConfig:
             not self.server or self.replies == "target",
             "With data.replies 'data', data.server has nothing to write. Remove one of the two.",
         )
-        if self.path is None:
+        require(not (self.path and self.mix), "data.path and data.mix are both set. Move the path into the mix.")
+        require(len({one.weight is None for one in self.sources}) < 2, "Give a weight to all of data.mix, or to none.")
+        require(
+            self.path or (self.subset, self.split, self.rows) == (None, "train", None),
+            "data.subset, data.split and data.rows apply to data.path. Set it, or reset them to null, train and null.",
+        )
+        if not self.sources:
             require(self.chats, "There is no data. Set data.path, or data.chats for the target to write that many.")
             require(
-                (self.replies, self.subset, self.split) == ("target", None, "train"),
-                "data.replies, data.subset and data.split apply to a data set. Set data.path, or reset them "
-                "to target, null and train.",
+                self.replies == "target" and not self.skip_bad_rows,
+                "data.replies and data.skip_bad_rows apply to a data set. Set data.path, or reset them.",
             )
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        return [SourceConfig(self.path, None, self.subset, self.split, self.rows)] if self.path else self.mix or []
 
 
 @dataclass

@@ -5,24 +5,25 @@ under `heads.NAME` wins over the same key for all heads, and that over the head'
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from types import NoneType
-from typing import Any, get_args, get_type_hints
-
-import yaml
-from jsonargparse import ArgumentError, ArgumentParser
+from typing import Any, get_type_hints
 
 from heads import HEADS
 from heads.errors import InputError, require
+from heads.values import typed
 from trainer.recipe import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, Recipe, about_head, flatten, is_head_key
+from trainer.recipe_yaml import parse_yaml, read_yaml
 
 # Found by path: in an editable install, a user's own recipes/ folder would answer an import.
 SHIPPED = Path(__file__).parent.with_name("recipes")
 DEFAULT_KIND = "eagle3"
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
+# Keys that describe one model or one data set, and so do not outlive it.
+OF_THE_DATA = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats")
+DEPENDANTS = {"target.model": ("head.taps", "head.mask_token_id"), "data.path": OF_THE_DATA, "data.mix": OF_THE_DATA}
 Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it stands
 
 
@@ -33,17 +34,28 @@ class Layer:
     files: tuple[Path, ...] = ()  # its own, after those that led to it
 
 
-def load_lineup(name: str, overrides: Sequence[str] = ()) -> Lineup:
-    layers = [*_file_layers(name), Layer(dict(_flags(overrides)), "the command line")]
+def load_lineup(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Lineup:
+    """`overrides` are words of the command line, or keys with their values."""
+    if isinstance(overrides, Mapping):
+        last = Layer(_keys(flatten(overrides)), "the overrides")
+    else:
+        last = Layer(_keys(_flags(overrides)), "the command line")
+    layers = [*_file_layers(name), last]
     return Lineup({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
 
 
-def key_help() -> str:
-    """Every key. Without the flags that would load a whole section from a file, which we do not take."""
-    parsers = [_parser({key: kind for key, kind in SECTIONS.items() if key != "head"}, seed=True)]
-    parsers += [_parser({"head": config}) for config, _ in HEADS.values()]
-    text = "\n".join(parser.format_help().partition("\n\n")[2] for parser in parsers)
-    return re.sub(r"(?m)^  --\w+ CONFIG\s.*\n", "", text)
+def default_output(recipe: str | Path) -> Path:
+    return Path("runs", Path(recipe).stem)
+
+
+def _keys(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    """In lower case, but for the name of a head."""
+    keys = {}
+    for key, value in pairs:
+        parts = key.split(".")
+        is_name = [n == 1 and parts[0].lower() == "heads" for n in range(len(parts))]
+        keys[".".join(part if kept else part.lower() for part, kept in zip(parts, is_name, strict=True))] = value
+    return keys
 
 
 def _find(name: str, folder: Path, unless: Sequence[Path]) -> Path:
@@ -58,15 +70,16 @@ def _find(name: str, folder: Path, unless: Sequence[Path]) -> Path:
 
 
 def _file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
-    require(isinstance(name, str), f"A recipe's base is {name!r}. Give the name or path of one recipe.")
+    require(
+        isinstance(name, str) and name.isprintable(),
+        f"A recipe's base is {name!r}. Give the name or path of one recipe.",
+    )
     path = _find(name, after[-1].parent if after else Path(), after)
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend it there.") from error
+    values = read_yaml(path)
     require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
+    values = _keys(flatten(values))
     bases = _file_layers(values.pop("base"), (*after, path)) if "base" in values else []
-    return [*bases, Layer(dict(flatten(values)), str(path), (*after, path))]
+    return [*bases, Layer(values, str(path), (*after, path))]
 
 
 def _flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -140,7 +153,11 @@ def _settings(name: str, layers: Sequence[Layer]) -> Settings:
                 f"tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
             )
         # An empty mapping sets nothing.
-        common = {k: (v, layer.place) for k, v in layer.values.items() if not k.startswith("heads.") and v != {}}
+        common = {
+            k: (v, layer.place)
+            for k, v in layer.values.items()
+            if not k.startswith("heads.") and v != {} and (v is not None or k not in SECTIONS)
+        }
         _override(for_all, common)
         _override(settings, common | {k: (v, layer.place) for k, v in own.items() if v != {}})
     return settings
@@ -151,6 +168,12 @@ def _override(settings: Settings, changes: Settings) -> None:
         known = _types(_kind(changes))
         for key in [key for key in settings if key.startswith("head.") and key not in known]:
             del settings[key]
+    for key, dependants in DEPENDANTS.items():
+        if key in changes and str(changes[key][0]) != str(settings.get(key, [None])[0]):
+            is_cleared = changes[key][0] in (None, "null")
+            for dependant in dependants if key in settings or key.startswith("data.") else ():
+                if not (is_cleared and dependant in ("data.chats", "data.path", "data.mix")):
+                    settings.pop(dependant, None)
     settings.update(changes)
 
 
@@ -158,14 +181,15 @@ def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
     with about_head(name):
         settings = _settings(name, layers)
         _check_keys(settings)
-        sections, values = _sections(_kind(settings)), {key: value for key, (value, _) in settings.items()}
-        try:
-            given = _parser(sections, seed=True).parse_object(values).as_dict()
-        except ArgumentError as error:
-            cause = " ".join(str(error).split("Errors:")[0].split())
-            raise InputError(f"{cause} (`python -m trainer fit --help` gives each key's type.)") from error
-        if "tree.depth" not in values and (most := sections["head"](**given["head"]).max_depth):
-            given["tree"]["depth"] = min(given["tree"]["depth"], most)
+        sections, types = _sections(_kind(settings)), _types(_kind(settings))
+        given: dict[str, Any] = {key: {} for key in sections}
+        for key, (value, place) in settings.items():
+            section, _, field = key.rpartition(".")
+            if isinstance(value, str) and value.startswith("[") and "list" in str(types[key]):  # a flag's
+                value = parse_yaml(value, key)
+            (given[section] if section else given)[field] = typed(value, types[key], f"{key}, in {place},")
+        if "depth" not in given["tree"] and (most := sections["head"](**given["head"]).max_depth):
+            given["tree"]["depth"] = min(sections["tree"].depth, most)
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
 
 
@@ -179,15 +203,6 @@ def _sections(kind: str) -> dict[str, Any]:
     return SECTIONS | {"head": HEADS[kind][0]}
 
 
-def _parser(sections: dict[str, Any], seed: bool = False) -> ArgumentParser:
-    parser = ArgumentParser(usage="", add_help=False, exit_on_error=False)
-    if seed:
-        parser.add_class_arguments(Recipe, skip=set(SECTIONS))
-    for key, section in sections.items():
-        parser.add_class_arguments(section, key)
-    return parser
-
-
 def _types(kind: str) -> dict[str, Any]:
     """Of every key that a recipe with that kind of head has."""
     types = {key: get_type_hints(section) for key, section in _sections(kind).items()}
@@ -197,11 +212,8 @@ def _types(kind: str) -> dict[str, Any]:
 def _check_keys(settings: Settings) -> None:
     kind = _kind(settings)
     known = _types(kind)
-    for key, (value, place) in settings.items():
+    for key, (_, place) in settings.items():
         if key in known:
-            # jsonargparse lets None through for any type.
-            allowed = value is not None or NoneType in get_args(known[key])
-            require(allowed, f"{key}, in {place}, is empty. Give it a value, or remove it for the default.")
             continue
         others = [other for other in HEADS if key in _types(other)]
         require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")

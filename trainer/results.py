@@ -7,8 +7,8 @@ from typing import Any
 from rich.table import Table
 
 from decode import bench
+from decode.data.questions import Question
 from decode.drafters.head_configs import HeadDecodingConfig
-from decode.questions import Question
 from decode.target import Target
 from heads.files import replacing
 from trainer.recipe import Lineup

@@ -37,6 +37,8 @@ class RunFolder:
         self.checkpoint = path / "last.ckpt"
         self.previous_checkpoint = path / "previous.ckpt"
         self.results = path / "results.json"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
         self.plot = path / "comparison.png"
         self.lock = path / ".lock"
 

@@ -1,15 +1,17 @@
-"""The W&B run. It never asks for a login: without one it records offline."""
+"""Where the curves go: a file, for the report, and W&B. That never asks for a login: without one it records offline."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from decode.bench.tracking import logged_in
 from decode.console import log
-from heads.errors import InputError, first_line
+from heads.errors import InputError, first_line, require
 from heads.files import write_text
 from trainer import results
 from trainer.recipe import Lineup, chart
@@ -18,17 +20,22 @@ STEP = "trainer/global_step"
 
 
 class Charts:
-    """Without a run, as on every rank but the leader, it drops what it is given."""
+    """Without a file and a run, as on every rank but the leader, it drops what it is given."""
 
-    def __init__(self, run: Any = None) -> None:
-        self.run = run
+    def __init__(self, file: Path | None = None, run: Any = None) -> None:
+        self.file, self.run = file, run
 
     def log(self, values: Mapping[str, float], step: int) -> None:
+        if self.file:
+            with self.file.open("a", encoding="utf-8") as lines:
+                lines.write(json.dumps([step, values]) + "\n")
         # Not W&B's own step, which refuses the ones that a resumed run takes again.
         if self.run:
             self.run.log({**values, STEP: step})
 
     def log_results(self, rows: Sequence[results.Row], plot: Path | None) -> None:
+        if not self.run:
+            return
         import wandb
 
         for row in rows:
@@ -45,7 +52,12 @@ class Charts:
 
 
 @contextmanager
-def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:
+def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Iterator[Charts]:
+    if not find_spec("wandb"):
+        require(not lineup.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
+        log.print("W&B is not installed, so the curves go only into the run's report.")
+        yield Charts(file)
+        return
     import wandb
 
     mode: Any = os.environ.get("WANDB_MODE") or "online"
@@ -76,7 +88,7 @@ def wandb_run(lineup: Lineup, folder: Path, resume: bool) -> Iterator[Charts]:
     run.define_metric("*", step_metric=STEP, step_sync=True)
     status = 1
     try:  # not `with run`, which prints a traceback for any error
-        yield Charts(run)
+        yield Charts(file, run)
         status = 0
     finally:
         run.finish(status)

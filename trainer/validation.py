@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from decode.console import log
+from decode.data.questions import Question
 from decode.drafters.head import HeadDrafter
-from decode.questions import Question
 from decode.replay import Replay, acceptance_by_context, static_tree
 from decode.request import Acceptance
 from decode.tree import TreeShape
@@ -41,7 +41,7 @@ class Validation(EveryStep):
         self.config, self.run, self.charts = next(iter(self.recipes.values())).validation, run, charts
         self.plain = {name: serving_copy(head) for name, head in module.heads.items()}
         self.questions = self.ranks.share(questions)
-        prompts = [self.target.source.chat_ids(question.messages()) for question in self.questions]
+        prompts = [question.prompt(self.target.source) for question in self.questions]
         taps = [tap for head in self.plain.values() for tap in head.taps]
         self.replay = Replay(self.target, prompts, self.config.params, taps) if prompts else None
         replies = [request.reply for request in self.replay.recorded] if self.replay else []

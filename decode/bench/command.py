@@ -1,54 +1,27 @@
-"""`python -m decode bench`: its flags, and all that can be refused before the weights load."""
+"""`python -m decode bench`: all that can be refused before the weights load."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from decode.bench.contender import Contender
-from decode.bench.plot import FORMATS, plot
+from decode.bench.plot import plot
 from decode.bench.race import bench, context_needed
 from decode.bench.server import Server
-from decode.bench.stock import MODES, Mode, Stock
+from decode.bench.stock import Mode, Stock
 from decode.bench.tables import describe
 from decode.bench.tracking import log_report
 from decode.console import out
+from decode.data.questions import by_task, read_questions, take_evenly
 from decode.device import Bandwidth
 from decode.drafters.base import Drafter
-from decode.questions import BUILT_IN, by_task, read_questions, take_evenly
+from decode.flags import PLOT_FORMATS
 from decode.request import SamplingParams
 from decode.selfcheck import load_target
 from decode.source import ModelSource
 from heads.errors import require, require_positive
 from heads.files import check_writable, write_json
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--questions", type=Path, default=BUILT_IN, help="a file in Spec-Bench's format (default: our 16)")
-    add("--limit", type=int, help="take this many questions, evenly from Spec-Bench's tasks or the file's categories")
-    add("--batch-size", type=int, default=1, help="prompts that are answered together (default: %(default)s)")
-    add("--adaptive-draft", action="store_true", help="shrink drafts where that is faster, as generate and serve do")
-    add(
-        "--transformers",
-        action="append",
-        nargs="?",
-        const="plain",
-        default=[],
-        metavar="MODE",
-        help=f"also time transformers' generate: {MODES}; may be repeated",
-    )
-    add(
-        "--server",
-        action="append",
-        default=[],
-        metavar="NAME=URL",
-        help="also time this OpenAI-compatible server of the model, with the key in OPENAI_API_KEY; may be repeated",
-    )
-    add("--json", type=Path, help="also write the results to this file")
-    add("--plot", type=Path, help=f"also draw them in this file: {', '.join(FORMATS)}")
-    add("--wandb", metavar="PROJECT", help="also log them to this W&B project")
 
 
 def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], params: SamplingParams) -> None:
@@ -86,8 +59,8 @@ def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], para
 
 def _check_outputs(args: Namespace) -> None:
     require(
-        args.plot is None or args.plot.suffix.lower() in FORMATS,
-        f"--plot is {args.plot}. End its name in one of {', '.join(FORMATS)}.",
+        args.plot is None or args.plot.suffix.lower() in PLOT_FORMATS,
+        f"--plot is {args.plot}. End its name in one of {', '.join(PLOT_FORMATS)}.",
     )
     require(args.wandb != "", "--wandb is empty. Name a project, or drop the flag.")
     for wanted, package in ((args.plot, "matplotlib"), (args.wandb, "wandb"), (args.server, "httpx")):

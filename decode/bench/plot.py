@@ -7,8 +7,6 @@ from decode.bench.stages import STAGES
 from decode.bench.tables import Report, rows_of, title
 from heads.files import replacing
 
-FORMATS = (".png", ".svg", ".pdf")
-
 
 def plot(report: Report, path: Path) -> None:
     from matplotlib import rc_context  # slow to import, and most runs need none

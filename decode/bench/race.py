@@ -13,9 +13,9 @@ from decode.bench.ours import Ours
 from decode.bench.record import Record
 from decode.cache import KvCacheConfig
 from decode.console import progress
+from decode.data.questions import Question
 from decode.drafters.base import Drafter
 from decode.engine import Engine
-from decode.questions import Question
 from decode.request import SamplingParams
 from decode.source import ModelSource, check_prompt
 from decode.target import Target
@@ -42,7 +42,7 @@ def bench(
         return Ours(name, engine, by_stage)
 
     ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
-    openings = [source.chat_ids(question.messages()) for question in questions]
+    openings = [question.prompt(source) for question in questions]
     _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
     # A peer samples with other noise, so only its greedy text is compared.
     records = [Record(one, isinstance(one, Ours) or not params.effective_temperature) for one in [*ours, *peers]]
@@ -81,7 +81,7 @@ def context_needed(source: ModelSource, questions: Sequence[Question], params: S
     """Enough context for every chat. One that cannot fit is refused now, not minutes into the run."""
     room = 0
     for question in questions:
-        prompt = source.chat_ids(question.messages([""] * (len(question.turns) - 1)))
+        prompt = question.prompt(source, [""] * (len(question.turns) - 1))
         replies = [0] * (len(question.turns) - 1) * params.max_tokens
         check_prompt(prompt + replies, source.max_positions, source.config.vocab_size)
         # A reply may take more tokens when it is encoded again as history.
@@ -126,8 +126,7 @@ def _race(
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
         for turn, numbers in _batches(questions, batch_size):
             between()
-            chats = [questions[n].messages([reply.text for reply in plain.replies[n]]) for n in numbers]
-            prompts = list(map(target.source.chat_ids, chats))
+            prompts = [questions[n].prompt(target.source, [reply.text for reply in plain.replies[n]]) for n in numbers]
             for record in order.sample(records, len(records)):  # so that none always runs in the same one's wake
                 record.add(numbers, record.contender.generate(prompts, params))
             for record in (record for record in records if record.compared):

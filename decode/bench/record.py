@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from decode.bench.contender import Contender, Reply
-from decode.questions import Question
+from decode.data.questions import Question
 from decode.request import Acceptance
 
 RESAMPLES = 4000

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from decode.bench.contender import Contender, Reply
+from decode.flags import TRANSFORMERS_MODES
 from decode.request import Acceptance, SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
 from heads.errors import require
 
-MODES = "plain, lookup, lookup:N for drafts of N tokens, or an assistant model"
 # Spec-Bench's settings for prompt lookup.
 LOOKUP_TOKENS, LOOKUP_NGRAM = 10, 3
 
@@ -22,7 +22,7 @@ class Mode:
     """What `--transformers` names. It is refused before any weights load."""
 
     def __init__(self, mode: str, source: ModelSource, batch_size: int) -> None:
-        require(mode, f"--transformers has an empty mode. Write {MODES}.")
+        require(mode, f"--transformers has an empty mode. Write {TRANSFORMERS_MODES}.")
         self.name = "transformers" if mode == "plain" else f"transformers {mode}"
         self.options: dict[str, Any] = {}
         self.assistant: ModelSource | None = None
@@ -32,7 +32,10 @@ class Mode:
         kind, colon, tokens = mode.partition(":")
         if kind == "lookup":
             tokens = tokens if colon else str(LOOKUP_TOKENS)
-            require(tokens.isdecimal() and int(tokens), f"--transformers {mode} has no length above 0. Write {MODES}.")
+            require(
+                tokens.isdecimal() and int(tokens),
+                f"--transformers {mode} has no length above 0. Write {TRANSFORMERS_MODES}.",
+            )
             self.options = {"prompt_lookup_num_tokens": int(tokens), "max_matching_ngram_size": LOOKUP_NGRAM}
             return
         self.assistant = ModelSource(mode, str(source.dtype).removeprefix("torch."), devices=[source.device])

@@ -1,18 +1,18 @@
-"""`python -m decode doctor`: its flags and its report."""
+"""`python -m decode doctor`: what it refuses, and its report."""
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from decode.console import log, out
+from decode.data.questions import read_questions, take_evenly
 from decode.doctor.findings import Finding, diagnose, shown
 from decode.doctor.measures import Measures, measure
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.drafters.names import parse_drafter
 from decode.drafters.tuning import tuned_trees
-from decode.questions import BUILT_IN, read_questions, take_evenly
 from decode.request import SamplingParams
 from decode.selfcheck import load_target
 from decode.source import ModelSource, check_prompt, check_takes_heads
@@ -21,14 +21,6 @@ from heads.errors import InputError, require, require_positive
 from heads.files import check_writable, write_json
 from heads.formats.read import OtherTarget
 from heads.saved import SavedHead, locate, read_config
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--drafter", required=True, help="a head in any format: a folder, a Hub name, or mtp for the target's own")
-    add("--questions", type=Path, default=BUILT_IN, help="prompts like yours, in Spec-Bench's format (default: our 16)")
-    add("--limit", type=int, default=16, help="take this many of them (default: %(default)s)")
-    add("--json", type=Path, help="also write the figures and findings to this file")
 
 
 def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
@@ -45,7 +37,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     questions = take_evenly(read_questions(args.questions), args.limit)
     require(params.max_tokens > 1, "One token takes no draft. Raise --max-tokens.")
     for question in questions:
-        check_prompt(source.chat_ids(question.messages()), source.max_positions, source.config.vocab_size)
+        check_prompt(question.prompt(source), source.max_positions, source.config.vocab_size)
 
     try:
         saved = config.load(source.spec)

@@ -81,7 +81,7 @@ def _vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
 def _rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
     """We train with the target's. A small head loses too little to a wrong one for the variants to show it."""
     stated, trained = saved.head.target.rope, target.source.spec.rope
-    inherited = saved.training and saved.training["recipe"]["train"]["warm_start"]
+    inherited = saved.training and saved.training["recipe"]["train"].get("warm_start")
     if saved.target_weights_hash == target.weights_hash and not inherited and stated != trained:
         yield Finding(
             "wrong rope",

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from decode.data.questions import Question
+from decode.data.shapes import Message
 from decode.drafters.head import HeadDrafter
-from decode.questions import Question
 from decode.replay import Replay, acceptance_by_context
 from decode.request import Acceptance, SamplingParams
-from decode.source import Message
 from decode.target import Target
 from decode.tree import TreeShape
 from decode.tune import step_costs
@@ -54,7 +54,7 @@ class Measures:
 def measure(
     target: Target, head: Head, tree: TreeShape, questions: Sequence[Question], params: SamplingParams
 ) -> Measures:
-    prompts = [target.source.chat_ids(question.messages()) for question in questions]
+    prompts = [question.prompt(target.source) for question in questions]
     others = list(_variants(head, target.source.spec))
     taps = [*head.taps, *(tap for setting, _, tried in others if setting == "taps" for tap in tried)]
     replays = [Replay(target, prompts, params, taps)]

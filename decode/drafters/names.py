@@ -20,6 +20,7 @@ from decode.drafters.ngram import NGramDecodingConfig
 from decode.drafters.recycling import TokenRecyclingDecodingConfig
 from decode.drafters.rest import RESTDecodingConfig
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
+from decode.flags import DRAFTERS
 from heads import TargetSpec
 from heads.checkpoint import find_file
 from heads.errors import require
@@ -36,7 +37,6 @@ BUILT_IN: dict[str, Callable[[], DecodingConfig]] = {
     "external": partial(UserProvidedDecodingConfig, max_draft_len=16),
     "mtp": MTPDecodingConfig,
 }
-CHOICES = f"a head, a draft model or a datastore; {', '.join(BUILT_IN)}; or several joined by +"
 FLAGS = {
     "max_draft_len": "--draft-depth",
     "dynamic_tree_max_topK": "--draft-top-k",
@@ -56,7 +56,7 @@ def parse_drafter(
 ) -> list[DecodingConfig]:
     """From the command line's `D` or `D+D2`, and its flags for the tree."""
     parts = [name] if Path(name).exists() else name.split("+")
-    require(all(parts), f"--drafter {name!r} has an empty name. Write {CHOICES}.")
+    require(all(parts), f"--drafter {name!r} has an empty name. Write {DRAFTERS}.")
     wishes = {field: value for field, value in zip(FLAGS, (depth, top_k, tokens), strict=True) if value is not None}
     configs, unused = [], set(wishes)
     for config in map(_named, parts):

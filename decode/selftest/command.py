@@ -1,11 +1,10 @@
 """`python -m decode selftest`: what it runs, and its report."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -26,12 +25,6 @@ from spec_kernels import dispatch, native
 
 BYTES_FOR_8B = 22 * 2**30
 Row = dict[str, Any]
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--shapes", choices=MODELS, help="default: 8b on a GPU that holds it, tiny if TRITON_INTERPRET=1, else 135m")
-    add("--json", type=Path, default=Path("selftest.json"), help="where to write the report (default: %(default)s)")
 
 
 def run(args: Namespace) -> None:

@@ -1,26 +1,25 @@
-"""`python -m decode serve`: its flags, and all that can be refused before the weights load."""
+"""`python -m decode serve`: all that can be refused before the weights load."""
 
 import ipaddress
 import os
 import socket
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from decode.console import log
+from decode.flags import DRAIN_SECONDS, KEY_VARIABLE, MAX_BODY_BYTES, MAX_QUEUE
 from decode.llm import LLM
 from heads.errors import InputError, require
-
-KEY_VARIABLE = "HEADSTART_API_KEY"
 
 
 @dataclass
 class Settings:
     served_model_name: str
     api_key: str | None = field(default=None, repr=False)
-    max_body_bytes: int = 2**21
-    max_queue: int = 256
-    drain_seconds: float = 25  # Kubernetes kills a pod 30 s after its SIGTERM
+    max_body_bytes: int = MAX_BODY_BYTES
+    max_queue: int = MAX_QUEUE
+    drain_seconds: float = DRAIN_SECONDS
 
     def __post_init__(self) -> None:
         require(self.served_model_name, "--served-model-name is empty. Give a name, or drop the flag.")
@@ -31,21 +30,6 @@ class Settings:
         require(self.max_body_bytes > 0, f"--max-body-bytes is {self.max_body_bytes}. Set it above 0.")
         require(self.max_queue >= 0, f"--max-queue is {self.max_queue}. Set it to 0 or more.")
         require(0 <= self.drain_seconds <= 86400, f"--drain-seconds is {self.drain_seconds}. Set it from 0 to 86400.")
-
-
-def add_arguments(parser: ArgumentParser) -> None:
-    """The parser must also have --model."""
-    add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s, this machine alone)")
-    add("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
-    add("--api-key", help=f"clients must send it; {KEY_VARIABLE} keeps it out of the list of processes")
-    add("--served-model-name", help="the model's name in the API (default: --model)")
-    for flag, kind, default, meaning in (
-        ("--max-body-bytes", int, Settings.max_body_bytes, "a larger request gets a 413"),
-        ("--max-queue", int, Settings.max_queue, "replies that may wait beyond a full batch; more get a 429"),
-        ("--drain-seconds", float, Settings.drain_seconds, "how long replies may go on after SIGTERM"),
-    ):
-        add(flag, type=kind, default=default, help=f"{meaning} (default: %(default)s)")
 
 
 def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:

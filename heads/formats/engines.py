@@ -150,7 +150,6 @@ FORMATS = {
         families=["llama"],
     ),
 }
-CHOICES = (*FORMATS, OURS)
 
 
 def route_for(head: Head, name: str) -> Route:

@@ -18,6 +18,7 @@ from heads.formats.layer_keys import read_layer_keys
 from heads.formats.refit import refit
 from heads.registry import HEADS
 from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_config
+from heads.values import typed
 
 # Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
 NOTES, NOTES_VERSION = "headstart.json", 1
@@ -103,7 +104,7 @@ def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> 
     notes = json.loads(path.read_bytes()) if (path := find_file(place, NOTES)) else None
     if notes:
         check_version(notes["format_version"], NOTES_VERSION, place)
-        target = TargetSpec(**notes["target"])
+        target = typed(notes["target"], TargetSpec, f"The target in {NOTES}")
     elif target is None:
         raise InputError(f"The head in {place} does not say which model it is for. Name it with --model.")
     else:
@@ -182,7 +183,8 @@ def _filled(contract: Contract, options: dict[str, Any], spec: TargetSpec, tenso
 def _restored(head: Head, notes: dict[str, Any]) -> SavedHead:
     """The head as it was before its export."""
     token_ids = head.token_ids if notes["token_ids"] is None else torch.tensor(notes["token_ids"])
-    return SavedHead.described(refit(head, notes["options"], token_ids, notes["embedding_scale"]), notes)
+    head = refit(head, notes["options"], token_ids, notes["embedding_scale"])
+    return SavedHead.described(filled_head(head.config, head.target, head.state_dict(), NOTES), notes)
 
 
 def _dotted(config: dict[str, Any], prefix: str = "") -> Settings:

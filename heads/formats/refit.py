@@ -27,8 +27,9 @@ def refit(
             values = have[name].clone()
         elif name.endswith(".bias"):
             values = torch.zeros(len(head.d2t) if name.startswith("lm_head") else len(like), dtype=dtype)
+        elif model is None:
+            raise ValueError(f"{name} is missing")
         else:
-            assert model is not None
             values = model().get_output_embeddings().weight[head.token_ids].to(dtype)
         return _rows_for(token_ids, values, head) if name.startswith("lm_head") else values
 

@@ -5,7 +5,7 @@ target:
 
 data:
   # Only the prompts and history are used: the target writes the replies that are learnt.
-  # Your own traffic is the best data, as in `--data.path logs.jsonl --data.split train`.
+  # Your own traffic is the best data, as in `--data.path logs.jsonl`.
   path: HuggingFaceH4/ultrachat_200k
   split: train_sft
   # Time grows in step with this, and acceptance with its logarithm. null takes all.

@@ -8,8 +8,9 @@ from decode import LLM, InputError
 from decode.bench import first_difference
 from decode.bench.record import interval
 from decode.cli import main
+from decode.data.questions import Question, by_task, read_questions, take_evenly, write_questions
+from decode.flags import QUESTIONS
 from decode.pass_cost import PassCost
-from decode.questions import BUILT_IN, Question, by_task, read_questions, take_evenly, write_questions
 from decode.trim import TrimmingPace
 from tests import tiny
 from tests.decode.test_server import serving
@@ -131,12 +132,17 @@ def test_a_difference_comes_with_its_logit_gap(llama):
 def test_a_limit_takes_evenly_from_the_categories():
     questions = [Question(category, (str(n),)) for n, category in enumerate("aaaabcc")]
     assert [question.turns[0] for question in take_evenly(questions, 5)] == ["0", "4", "5", "1", "6"]
-    assert len(take_evenly(read_questions(BUILT_IN), None)) == 16
+    assert len(take_evenly(read_questions(QUESTIONS), None)) == 16
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Cannot read"), ("\n", "no questions"), ('\n{"turns": "a"}', "line 2 has no list"), ("{", "line 1 is not")],
+    [
+        (None, "no file at"),
+        ("\n", "no questions"),
+        ('\n{"turns": "a"}', "line 2: turns is not a list"),
+        ("{", "line 1: it is not JSON"),
+    ],
 )
 def test_a_bad_question_file_is_explained(content, message, tmp_path):
     if content:

@@ -10,9 +10,10 @@ from decode import (
     RelaxedAcceptance,
     TypicalAcceptance,
 )
-from decode.cli import build_parser, main
+from decode.cli import main
 from decode.drafters.names import parse_drafter
-from decode.rules import flags
+from decode.flags import build_parser
+from decode.rules.names import chosen_rule
 from decode.tree import TreeShape
 
 PATHS = [[0], [1], [0, 0], [0, 1], [0, 0, 0]]
@@ -58,7 +59,7 @@ def test_fields_and_flags_choose_the_rule():
     assert Eagle3DecodingConfig(greedy_sampling=False, posterior_threshold=0.2).rule() == TypicalAcceptance(0.2)
     relaxed = MTPDecodingConfig(use_relaxed_acceptance_for_thinking=True, relaxed_topk=10, relaxed_delta=0.6).rule()
     words = "serve --model m --drafter mtp --acceptance relaxed --relaxed-topk 10 --relaxed-delta 0.6"
-    assert relaxed == flags.rule(build_parser().parse_args(words.split())) == RelaxedAcceptance(10, 0.6)
+    assert relaxed == chosen_rule(build_parser().parse_args(words.split())) == RelaxedAcceptance(10, 0.6)
 
 
 @pytest.mark.parametrize(

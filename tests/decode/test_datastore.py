@@ -1,7 +1,6 @@
 """REST's datastore, and the command that builds it."""
 
 import json
-from argparse import ArgumentParser
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decode import InputError, corpus
+from decode import InputError
+from decode.cli import main
 from decode.datastore import END, MANIFEST, Datastore, is_datastore
 from decode.drafters.rest import RESTDrafter
 from tests.decode.drafting import drafted
@@ -37,9 +37,8 @@ def command(llama, llama_folder, tmp_path):
         for name, content in files.items():
             if content is not None:
                 (tmp_path / name).write_bytes(content)
-        corpus.add_arguments(parser := ArgumentParser())
         words = ["--model", llama_folder, "--output", tmp_path / "store", "--corpus", *(tmp_path / n for n in files)]
-        corpus.run(parser.parse_args(map(str, words)))
+        main(["datastore", *map(str, words)])
         tokens = Datastore.load(tmp_path / "store", llama.source.spec).tokens
         documents = np.split(tokens, np.flatnonzero(tokens == END) + 1)[:-1]
         return [llama.source.tokenizer.decode(document[:-1].tolist()) for document in documents]
@@ -127,7 +126,7 @@ def test_the_command_reads_files_as_people_save_them(command):
 
 
 def test_a_long_file_is_cut_between_lines(command, monkeypatch):
-    monkeypatch.setattr(corpus, "DOCUMENT_CHARACTERS", 6)
+    monkeypatch.setattr("decode.data.files.CHUNK", 6)
     assert command({"a.txt": b"one\ntwo\nthree\n"}) == ["one\ntwo\n", "three\n"]
 
 
@@ -135,13 +134,13 @@ def test_a_long_file_is_cut_between_lines(command, monkeypatch):
     ("name", "content", "message"),
     [
         ("a.txt", None, "There is no file at"),
-        ("a.csv", b"a,b", "is not a .txt or .jsonl file"),
+        ("a.csv", b"a,b", "no header"),
         ("a.txt", b"", "has no text"),
-        ("a.txt", "Rain".encode("utf-16"), "a.txt.*UTF-8"),
+        ("a.txt", "Pluie d'été".encode("cp1252"), "a.txt.*UTF-8"),
         ("a.jsonl", b'{"text": "ab"}\n\n{"text": ', "a.jsonl, line 3: it is not JSON"),
         ("a.jsonl", b"[1]", "line 1: it is not an object"),
         ("a.jsonl", b'{"body": "ab"}', r"line 1: .*\(body\)"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*surrogates"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*half a character"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a turn has no text"),
     ],
 )

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from decode import InputError, SamplingParams, cli
+from decode.data.questions import Question, write_questions
 from decode.doctor import measures
-from decode.questions import Question, write_questions
 from decode.tree import TreeShape
 from heads.saved import SavedHead
 from tests import exports, tiny

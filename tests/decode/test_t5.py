@@ -9,8 +9,8 @@ from transformers import AutoConfig
 from decode import LLM, HeadDecodingConfig, InputError, MTPDecodingConfig, SamplingParams
 from decode.bench import first_difference
 from decode.cli import main
+from decode.data.questions import Question, write_questions
 from decode.drafters.self_speculative import SelfSpeculativeDrafter
-from decode.questions import Question, write_questions
 from decode.selfcheck import load_target
 from decode.source import ModelSource
 from decode.t5 import T5Target

@@ -7,9 +7,9 @@ import pytest
 
 from decode import HeadDecodingConfig, InputError, SamplingParams
 from decode.cli import main
+from decode.data.questions import Question, write_questions
 from decode.drafters.head import HeadDrafter
 from decode.drafters.tuning import save_tuned_trees, tuned_trees
-from decode.questions import Question, write_questions
 from decode.tree import TreeShape
 from decode.tune import Trial, climb, neighbours
 from tests import tiny

@@ -1,20 +1,22 @@
 import json
+import sys
+from collections import Counter
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from decode import InputError
-from decode.source import ModelSource
+from decode.data.shapes import Chat
 from tests import tiny
 from trainer.data import prepare, turns
-from trainer.data.chats import ChatFile
+from trainer.data.sources import UserData
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
-from trainer.recipe import DataConfig
 from trainer.recipe_files import load_lineup
 from trainer.run_folder import RunFolder
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
-DROPS_OLD_THINKING = tiny.CHATML.replace("m.content", "m.content if loop.last else m.content.split('|')[-1]")
 
 
 def write(path, rows):
@@ -26,63 +28,6 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
-@pytest.mark.parametrize(
-    ("row", "chat"),
-    [
-        ({"messages": CHAT}, CHAT),
-        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hey"}]}, CHAT),
-        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, CHAT[:1]),
-        ({"prompt": "Hi", "completion": "Hey"}, CHAT),
-        ({"prompt": "Hi"}, CHAT[:1]),
-    ],
-)
-def test_every_shape_gives_the_same_chat(row, chat, llama, tmp_path):
-    path = write(tmp_path / "chats[1].jsonl", [row])
-    for name in (path, str(tmp_path), str(tmp_path / "*.jsonl")):
-        assert list(ChatFile(DataConfig(name), llama.source, seed=0)) == [chat]
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        (None, "no file at"),
-        ([], "Cannot read"),
-        ([{"prompt": "2 + 3", "completion": 5}], "row 1: a turn has no text"),
-        ([{"messages": CHAT}, {"messages": [{"role": "robot", "content": "a"}]}], "row 2: the role 'robot'"),
-        ([{"question": "Hi"}], r"row 1: no chat or prompt is in its fields \(question\)"),
-        ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "not text"),
-    ],
-)
-def test_bad_data_is_named(rows, message, llama, tmp_path):
-    if rows is not None:
-        write(tmp_path / "a.jsonl", rows)
-    with pytest.raises(InputError, match=message):
-        ChatFile(DataConfig(str(tmp_path / "a.jsonl")), llama.source, seed=0)
-
-
-def test_a_missing_file_is_not_looked_for_on_the_hub(llama):
-    with pytest.raises(InputError, match=r"no file at chats\.csv"):
-        ChatFile(DataConfig("chats.csv"), llama.source, seed=0)
-
-
-def test_a_chat_that_the_template_refuses_is_named(tmp_path):
-    picky = "{% if messages[0].role != 'user' %}{{ raise_exception('Users first') }}{% endif %}" + tiny.CHATML
-    source = ModelSource(tiny.save_model(tmp_path, template=picky))
-    with pytest.raises(InputError, match=r"row 2: The chat template .* Users first"):
-        ChatFile(DataConfig(write(tmp_path / "a.jsonl", [{"messages": CHAT}, {"messages": CHAT[::-1]}])), source, 0)
-
-
-@pytest.mark.parametrize(("template", "samples"), [(tiny.CHATML, 1), (DROPS_OLD_THINKING, 2)])
-def test_labels_are_the_replies_and_their_end_marks(template, samples, tmp_path):
-    source = ModelSource(tiny.save_model(tmp_path, template=template))
-    roles, texts = (["system", *["user", "assistant"] * 2], ["Be kind", "<s>assistant\n?", "hm|One", "More", "Two"])
-    chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-    found = list(turns.transcripts(source, chat, {tiny.EOS}))
-    labels = [token for tokens, mask in found for token, label in zip(tokens, mask, strict=True) if label]
-    assert (len(found), source.tokenizer.decode(labels)) == (samples, "hm|One</s>Two</s>")
-    assert found[-1][0][:-4] == list(turns.prompts(source, chat))[-1]
-
-
 @pytest.fixture
 def make_samples(recipe_file, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
@@ -90,8 +35,13 @@ def make_samples(recipe_file, llama, tmp_path, monkeypatch):
     def make(chats, *overrides):
         recipe = load_lineup(recipe_file, overrides).shared
         preparation = prepare.Preparation(recipe, FeatureSource(llama, [6]), RunFolder(tmp_path), Ranks())
-        held_out = preparation.hold_out(chats)
-        samples = preparation.samples(chats, held_out)
+        if chats is None:
+            candidates = (contents := UserData(recipe, llama.source)).questions
+        else:
+            contents = list(map(Chat, chats))
+            candidates = [turns.opening(llama.source, chat) for chat in contents]
+        held_out = prepare.check_held_out(candidates, llama.source, recipe)
+        samples = preparation.samples(contents, held_out)
         return held_out, [(sample.tokens.tolist(), sample.supervised.tolist()) for sample in samples]
 
     return make
@@ -129,3 +79,79 @@ def test_a_sample_ends_at_its_last_label(make_samples, llama):
     chats = [user(f"Q{n}") for n in range(4)] + [CHAT + user("long" * 30) + CHAT[1:]]
     _, [(tokens, supervised)] = make_samples(chats, "--data.path", "given", "--data.replies", "data")
     assert supervised[-1] and llama.source.tokenizer.decode(tokens).endswith("Hey</s>")
+
+
+def texts_of(samples, llama):
+    return [llama.source.tokenizer.decode(tokens) for tokens, _ in samples]
+
+
+def test_no_copy_of_a_held_out_prompt_is_trained_on_wherever_it_stands(make_samples, llama, tmp_path):
+    rows = [
+        {"prompt": spelling.format(n), "completion": "ok"} for n in range(9) for spelling in ("Ask {}.", " ask  {}.")
+    ]
+    rows += [{"messages": [*user(f"Other {n}"), CHAT[1], *user(f"Ask {n}."), CHAT[1]]} for n in range(9)]
+    held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows), "--data.replies=data")
+    asked, texts = {turns.gist(question.turns[0]) for question in held_out}, texts_of(samples, llama)
+    assert len(asked) == 4 and any(prompt.startswith("ask") for prompt in asked) and len(texts) >= 15
+    assert not any(prompt in turns.gist(text) for prompt in asked for text in texts)
+
+
+def test_a_later_turn_follows_the_targets_own_reply(make_samples, llama, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"turns": [f"Q{n}", "And?"]} for n in range(5)])
+    _, (first, second) = make_samples(
+        None, "--data.path", path, "--data.max_reply_tokens=5", "--train.feature_cache_gib=1"
+    )
+    decode = llama.source.tokenizer.decode
+    reply = decode(first[0][-sum(first[1]) :], skip_special_tokens=True)
+    assert f"assistant\n{reply}</s>\n<s>user\nAnd?</s>" in decode(second[0]) and 0 < sum(second[1]) <= 5
+
+
+def test_a_long_text_goes_on_in_further_samples_beside_chats(make_samples, llama, tmp_path):
+    rows = [{"text": f"{n} " + "rain " * 50} for n in range(5)] + [{"prompt": f"Q{n}"} for n in range(5)]
+    held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows))
+    plain = [sample for sample in samples if all(sample[1])]
+    kept = [row["text"] for row in rows[:5] if not any(row["text"].startswith(one.turns[0]) for one in held_out)]
+    assert "".join(texts_of(plain, llama)) == "".join(kept) and len(plain) == 3 * len(kept)
+    assert len(samples) - len(plain) + len(kept) == 6
+
+
+def drawn(recipe_file, llama, **data):
+    recipe = load_lineup(recipe_file, {"data": data}).shared
+    given = UserData(recipe, llama.source)
+    prompts = [chat.messages[0]["content"] for chat in given]
+    assert len(set(prompts)) == len(given) and prompts == [chat.messages[0]["content"] for chat in given]
+    return Counter(prompt[0] for prompt in prompts), prompts
+
+
+def test_sources_mix_by_weight(recipe_file, llama, tmp_path, capsys):
+    a, b = (
+        write(tmp_path / f"{x}.jsonl", [{"prompt": f"{x}{n}"} for n in range(size)])
+        for x, size in (("a", 60), ("b", 200))
+    )
+    assert drawn(recipe_file, llama, mix=[{"path": a}, {"path": b, "rows": 9}])[0] == {"a": 60, "b": 9}
+    mix = [{"path": a, "weight": 3}, {"path": b, "weight": 1}]
+    assert drawn(recipe_file, llama, mix=mix)[0] == {"a": 60, "b": 20}
+    counts, prompts = drawn(recipe_file, llama, mix=mix, chats=40)
+    assert counts == {"a": 30, "b": 10} and max(int(prompt[1:]) for prompt in prompts) > 100
+    assert "Drawing 10 of the 200 rows" in capsys.readouterr().err
+
+
+def test_bad_rows_stop_the_run_unless_they_may_be_skipped_and_are_then_counted(recipe_file, llama, tmp_path, capsys):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a1"}\n{"prompt": \n\n{"x": 1}\n{"prompt": "a2"}\n')
+    with pytest.raises(InputError, match=r"a\.jsonl, line 2: it is not JSON.*data\.skip_bad_rows"):
+        drawn(recipe_file, llama, path=path)
+    assert drawn(recipe_file, llama, path=path, skip_bad_rows=True)[1] == ["a1", "a2"]
+    assert f"Bad rows skipped in {path}: 2" in capsys.readouterr().err
+
+
+def test_a_hub_data_set_is_streamed_if_only_its_first_rows_are_wanted(recipe_file, llama, monkeypatch):
+    def load_dataset(name, subset, split, streaming):
+        assert (name, subset, split, streaming) == ("acme/chats", "en", "train_sft", True)
+        return ({"prompt": f"a{n}", "completion": None} for n in count())
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    assert drawn(recipe_file, llama, path="acme/chats", subset="en", split="train_sft", rows=7)[0] == {"a": 7}
+    with pytest.raises(InputError, match=r"Cannot read acme/other.*hf auth login"):
+        drawn(recipe_file, llama, path="acme/other")
+    with pytest.raises(InputError, match=r"no file at chats\.csv"):
+        drawn(recipe_file, llama, path="chats.csv")

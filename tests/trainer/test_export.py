@@ -11,7 +11,7 @@ from heads.formats.read import load_head
 from heads.saved import SavedHead
 from tests import exports, tiny
 from tests.trainer.wandb_file import records
-from trainer import cli, export, fit
+from trainer import cli, export
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def test_the_best_head_becomes_an_artifact(run):
 
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])
 def test_fit_refuses_an_impossible_export_before_it_loads_weights(flags, recipe_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "load_target", None)
+    monkeypatch.setattr("trainer.run.load_target", None)
     with pytest.raises(InputError, match=r"SGLang cannot run.*head\.taps from 1 to 5"):
         cli.main(
             ["fit", "--recipe", recipe_file, "--export=sglang", "--head.taps=[0,3]", f"--output={tmp_path}", *flags]

@@ -102,7 +102,7 @@ def test_a_login_is_found_in_netrc(tmp_path, monkeypatch):
 )
 def test_bad_input_is_refused_before_the_weights_load(flags, message, finished, recipe_file, monkeypatch):
     monkeypatch.chdir(finished[0].parent.parent)
-    monkeypatch.setattr("trainer.fit.load_target", lambda *args: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("trainer.run.load_target", lambda *args: pytest.fail("weights were loaded"))
     with pytest.raises(InputError, match=message):
         cli.main(["fit", "--recipe", recipe_file, *flags])
 

@@ -7,7 +7,8 @@ from decode import InputError
 from heads import HEADS
 from heads.mtp import MTPConfig
 from trainer.cli import main
-from trainer.recipe_files import load_lineup
+from trainer.keys import key_help
+from trainer.recipe_files import _types, load_lineup
 
 
 def load_recipe(name, overrides):
@@ -147,7 +148,11 @@ def test_a_bad_override_of_several_heads_is_named(overrides, message, tmp_path, 
         ("heads: [medusa]", "does not name a head"),
         ("heads: {a: medusa}", "heads.a.base"),
         ("loss: {kl: null, ce: 1}", "loss.kl, in .* is empty"),
-        ("a: [", "not valid YAML"),
+        ("a: [", "line 1, is not valid YAML"),
+        ("train:\n  lr: 1\n  lr: 2", "line 3, is not valid YAML: lr is set twice"),
+        ("a: &a {b: *a}", "nested more than"),
+        ("data: {mix: [{weight: 1}]}", "has an entry with weight. Give it path"),
+        ("train: {epochs: 1.5}", "is 1.5. Give a whole number"),
         ("trian: {epochs: 1}", r"trian.epochs, in .*r.yaml, is not a recipe key"),
         ("data: {chats: 99}", "target.model is not set"),
     ],
@@ -159,9 +164,31 @@ def test_a_bad_file_is_named(content, message, tmp_path):
         load_recipe(str(tmp_path / "r.yaml"), [])
 
 
-def test_help_explains_the_keys(capsys):
+def test_help_explains_every_key_as_its_dataclass_does(capsys):
     with pytest.raises(SystemExit):
         main(["fit", "--help"])
-    text = " ".join(capsys.readouterr().out.split())
-    assert "--train.epochs" in text and "Passes over the data." in text and " CONFIG " not in text
-    assert "--head.markov_rank" in text and "--loss.lk_hybrid" in text and "--seed" in text
+    text = capsys.readouterr().out
+    assert key_help() in text, "run `make keys`"
+    assert all(f"--{key}: " in text for kind in HEADS for key in _types(kind)) and "Passes over the data." in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_recipe_is_read_as_people_save_it(encoding, tmp_path):
+    text = "# Résumé\r\nBase: eagle3_smollm135m.yaml\r\n\r\nTrain:\r\n  LR: 1e-4\r\ndata:\r\n  chats: 1e3\r\nloss:\r\n"
+    (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
+    assert load_recipe(str(tmp_path / "r.yaml"), []) == load_recipe(
+        "eagle3_smollm135m", {"train.lr": 0.0001, "data.chats": 1000}
+    )
+
+
+def test_another_model_or_data_set_drops_what_described_the_last():
+    recipe = load_recipe("dflash_qwen3_8b", ["--target.model", "acme/small", "--data.path", "logs.csv"])
+    assert (recipe.head.taps, recipe.head.mask_token_id, recipe.data.split, recipe.data.chats) == (
+        None,
+        None,
+        "train",
+        None,
+    )
+    same = ["--target.model", "Qwen/Qwen3-8B", "--data.path", "HuggingFaceH4/ultrachat_200k"]
+    assert load_recipe("dflash_qwen3_8b", same) == load_recipe("dflash_qwen3_8b", [])
+    assert load_recipe("dflash_qwen3_8b", ["--data.path", "null"]).data.chats == 50000

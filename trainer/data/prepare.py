@@ -3,20 +3,23 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from decode.chats import Chat
-from decode.console import log, progress
-from decode.questions import Question
+from decode.console import progress
+from decode.data.questions import Question
+from decode.data.shapes import Chat, Content
 from decode.request import SamplingParams
+from decode.source import ModelSource
 from heads.errors import require
 from trainer import host_memory
 from trainer.data import turns
+from trainer.data.encoding import encoded, log_counts
 from trainer.data.server import ReplyServer
-from trainer.data.shards import Sample, Samples, read_shard, write_shard
+from trainer.data.shards import Samples, read_shard, write_shard
+from trainer.data.sources import UserData
 from trainer.data.writer import Author, Shard, Writer, own_runtime
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
@@ -24,6 +27,28 @@ from trainer.recipe import Recipe
 from trainer.run_folder import RunFolder
 
 SHARD_CHATS = 64
+Contents = Sequence[Content] | UserData
+
+
+def hold_out(candidates: Iterable[Question | None], source: ModelSource, recipe: Recipe) -> list[Question]:
+    """The first that differ and fit. They may be too few."""
+    questions: dict[str, Question] = {}
+    for question in candidates:
+        if question and len(question.prompt(source)) < min(recipe.data.max_length, source.max_positions):
+            questions.setdefault(turns.gist(question.turns[0]), question)
+        if len(questions) == recipe.validation.prompts:
+            break
+    return list(questions.values())
+
+
+def check_held_out(candidates: Iterable[Question | None], source: ModelSource, recipe: Recipe) -> list[Question]:
+    questions, wanted = hold_out(candidates, source, recipe), recipe.validation.prompts
+    require(
+        len(questions) == wanted,
+        f"validation.prompts is {wanted}, but the data has only {len(questions)} different prompts that fit "
+        "data.max_length. Lower it, add data, or raise data.max_length.",
+    )
+    return questions
 
 
 class Preparation:
@@ -39,9 +64,9 @@ class Preparation:
         self.writer = Writer(author, self.target.weights_hash, self.max_length, trained_on=bool(run.checkpoints()))
         self.left_out: Counter[str] = Counter()
 
-    def invent_chats(self) -> list[Chat]:
+    def invent_chats(self, count: int | None = None) -> list[Chat]:
         """The target writes the user's turn, always at temperature 1: a colder model repeats itself."""
-        count, start = self.data.chats or 0, turns.user_turn_start(self.source)
+        count, start = count or self.data.chats or 0, turns.user_turn_start(self.source)
         require(
             len(start) < self.max_length,
             f"The chat template alone takes {len(start)} tokens. Raise data.max_length well above that.",
@@ -51,31 +76,23 @@ class Preparation:
         paths = self._write("Writing prompts", count, shards, params)
         written = (sample.tokens[sample.supervised] for path in paths for sample in read_shard(path))
         texts = {self.source.tokenizer.decode(ids, skip_special_tokens=True).strip(): None for ids in written}
-        chats = [[{"role": "user", "content": text}] for text in texts if text]
+        chats = [Chat([{"role": "user", "content": text}]) for text in texts if text]
         self.left_out["empty or repeated prompts dropped"] += (count - len(chats)) * self.ranks.leads
         return chats
 
-    def hold_out(self, chats: Sequence[Chat], category: Callable[[int], str | None] | None = None) -> list[Question]:
-        """`category` gives that of a chat by its index, where the data has one."""
-        questions: dict[Question, str] = {}
-        for index, question in enumerate(map(turns.opening, chats)):
-            if question and len(self.source.chat_ids(question.messages())) < self.max_length:
-                questions.setdefault(question, (category and category(index)) or question.category)
-            if len(questions) == self.recipe.validation.prompts:
-                break
-        require(
-            len(questions) == self.recipe.validation.prompts,
-            f"validation.prompts is {self.recipe.validation.prompts}, but the data has only {len(questions)} "
-            f"different prompts under {self.max_length} tokens. Lower it, add data, or raise data.max_length.",
-        )
-        return [replace(question, category=name) for question, name in questions.items()]
-
-    def samples(self, chats: Sequence[Chat], held_out: list[Question]) -> Samples:
-        make = self._own_replies if self.data.replies == "target" else self._given_replies
-        samples = make(chats, held_out)
+    def samples(self, contents: Contents, held_out: list[Question]) -> Samples:
+        """Only chats have replies to write. Texts and tokens are learnt as they are."""
+        rewrites = self.data.replies == "target" and (not isinstance(contents, UserData) or contents.has_chats)
+        as_given = self.data.replies == "data" or (isinstance(contents, UserData) and contents.has_others)
+        paths = self._given(contents, held_out) if as_given else []
+        samples = Samples(paths, self.source.spec.vocab_size)
+        if rewrites:
+            paths += self._own_replies(contents, held_out, sum(samples.lengths))
+            samples = Samples(paths, self.source.spec.vocab_size)
+        elif self.recipe.train.feature_cache_gib:
+            self._open_cache(samples.hash, sum(samples.lengths))
         left_out: Counter[str] = sum(map(Counter, self.ranks.gather(self.left_out)), Counter())
-        for what, count in left_out.items():
-            log.print(f"{what.capitalize()}: {count}")
+        log_counts(left_out)
         require(
             samples,
             f"No reply is left to train on, within {self.max_length} tokens and beside the held-out prompts. "
@@ -83,59 +100,72 @@ class Preparation:
         )
         return samples
 
-    def _own_replies(self, chats: Sequence[Chat], held_out: list[Question]) -> Samples:
-        def shards(left_out: Counter[str]) -> Iterator[Shard]:
-            for number, size, group in self._groups(chats, held_out, left_out):
-                prompts = [prompt for chat in group for prompt in turns.prompts(self.source, chat)]
+    def _own_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
+        """A chat's follow-ups wait for the reply before them, so they are written in rounds."""
+        params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=self.recipe.seed)
+        rounds = 1 + (contents.most_follow_ups if isinstance(contents, UserData) else 0)
+
+        def shards(round_: int, left_out: Counter[str]) -> Iterator[Shard]:
+            for number, size, group in self._groups(contents, held_out, Counter() if round_ else left_out):
+                chats = [chat for chat in group if isinstance(chat, Chat)]
+                for earlier in range(round_):
+                    chats = self._followed_up(chats, self._replies_path(earlier, number))
+                prompts = [p for chat in chats for p in list(turns.prompts(self.source, chat))[-1 if round_ else 0 :]]
                 fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
                 left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
-                yield Shard(self._path("replies", number), fitting, size)
+                yield Shard(self._replies_path(round_, number), fitting, size)
 
-        params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=self.recipe.seed)
         if self.recipe.train.feature_cache_gib:  # the space is checked first, for replies of full length
-            own = [self._summary(shard, params) for shard in shards(Counter())]
+            own = [self._summary(shard, params) for shard in shards(0, Counter())]
             summaries = sorted(summary for share in self.ranks.gather(own) for summary in share)
-            self._open_cache(_digest(summaries), sum(tokens for _, tokens in summaries))
-        paths = self._write("Writing replies", len(chats), shards(self.left_out), params)
-        return Samples(paths, self.source.spec.vocab_size)
+            later = contents.follow_ups * self.max_length if isinstance(contents, UserData) else 0
+            self._open_cache(_digest(summaries), sum(tokens for _, tokens in summaries) + later + other_tokens)
+        titles = ["Writing replies", *(f"Writing turn {n + 1}" for n in range(1, rounds))]
+        written = (
+            self._write(title, len(contents), shards(n, self.left_out), params) for n, title in enumerate(titles)
+        )
+        return [path for paths in written for path in paths]
+
+    def _followed_up(self, chats: list[Chat], path: Path) -> list[Chat]:
+        """Those with more to ask, each with its reply from the shard at `path`."""
+        replies = {}
+        for sample in read_shard(path) if path.exists() else ():
+            replies[*sample.tokens[~sample.supervised].tolist(),] = sample.tokens[sample.supervised]
+        asking = ((chat, tuple(self.source.chat_ids(chat.messages, chat.tools))) for chat in chats if chat.follow_ups)
+        decode = partial(self.source.tokenizer.decode, skip_special_tokens=True)
+        return [turns.followed_up(chat, decode(replies[prompt])) for chat, prompt in asking if prompt in replies]
+
+    def _replies_path(self, round_: int, number: int) -> Path:
+        return self._path(f"replies{round_ + 1}" if round_ else "replies", number)
 
     def _summary(self, shard: Shard, params: SamplingParams) -> tuple[str, int]:
         """What decides its samples, and the most tokens that they can have."""
         tokens = sum(min(len(prompt) + params.max_tokens, self.max_length) for prompt in shard.prompts)
         return _digest([shard.prompts, params.temperature, params.seed]), tokens
 
-    def _given_replies(self, chats: Sequence[Chat], held_out: list[Question]) -> Samples:
-        paths = []
-        with progress("Encoding chats", self._own_count(len(chats))) as advance:
-            for number, size, group in self._groups(chats, held_out, self.left_out):
-                if encoded := [sample for chat in group for sample in self._encode(chat)]:
+    def _given(self, contents: Contents, held_out: list[Question]) -> list[Path]:
+        paths, keeps_replies = [], self.data.replies == "data"
+        encode = partial(encoded, self.source, self.target.eos_ids, self.max_length, self.left_out)
+        with progress("Encoding", self._own_count(len(contents))) as advance:
+            rewrites_too = not keeps_replies and isinstance(contents, UserData) and contents.has_chats
+            for number, size, group in self._groups(contents, held_out, Counter() if rewrites_too else self.left_out):
+                if made := [x for one in group if keeps_replies or not isinstance(one, Chat) for x in encode(one)]:
                     paths.append(self._path("given", number))
-                    write_shard(paths[-1], encoded, key="")  # quick to make, so never reused
+                    write_shard(paths[-1], made, key="")  # quick to make, so never reused
                 advance(size)
-        samples = Samples(self._from_all(paths), self.source.spec.vocab_size)
-        if self.recipe.train.feature_cache_gib:
-            self._open_cache(samples.hash, sum(samples.lengths))
-        return samples
-
-    def _encode(self, chat: Chat) -> Iterator[Sample]:
-        found = list(turns.transcripts(self.source, chat, self.target.eos_ids))
-        self.left_out["chats without a reply dropped"] += not found
-        for tokens, supervised in found:
-            self.left_out["chats cut at data.max_length"] += len(tokens) > self.max_length
-            # The target need not read what follows the last label.
-            if end := max((at + 1 for at, flag in enumerate(supervised[: self.max_length]) if flag), default=0):
-                yield Sample.of(tokens[:end], supervised[:end])
+        return self._from_all(paths)
 
     def _groups(
-        self, chats: Sequence[Chat], held_out: list[Question], left_out: Counter[str]
-    ) -> Iterator[tuple[int, int, list[Chat]]]:
-        """For each of this rank's shards: its number, how many chats were read, and those of them to train on."""
-        asked = {question.turns for question in held_out}
-        for number, indices in self._shares(len(chats)):
-            group = [chats[index] for index in indices]
-            openings = [turns.opening(chat) for chat in group]
-            left_out["chats without a user turn dropped"] += openings.count(None)
-            yield number, len(group), [c for c, q in zip(group, openings, strict=True) if q and q.turns not in asked]
+        self, contents: Contents, held_out: list[Question], left_out: Counter[str]
+    ) -> Iterator[tuple[int, int, list[Content]]]:
+        """For each of this rank's shards: its number, how many rows were read, and those of them to train on."""
+        asked, stream = {turns.gist(question.turns[0]) for question in held_out}, iter(contents)
+        for number, group in enumerate(iter(lambda: list(islice(stream, SHARD_CHATS)), [])):
+            if number % self.ranks.count == self.ranks.rank:
+                prompts = [turns.asks(self.source, content) for content in group]
+                left_out["rows without a prompt dropped"] += prompts.count(set())
+                left_out["rows with a held-out prompt"] += sum(bool(own & asked) for own in prompts)
+                yield number, len(group), [x for x, own in zip(group, prompts, strict=True) if own and not own & asked]
 
     def _shares(self, chats: int) -> Sequence[tuple[int, range]]:
         """This rank's shards, each as its number and its chats."""

@@ -10,6 +10,7 @@ from threading import Event, Thread
 from time import time
 from typing import Any, TypeVar
 
+from decode.data.shapes import Chat
 from decode.remote import api_key, api_root, quote
 from decode.request import SamplingParams
 from decode.source import ModelSource
@@ -138,7 +139,7 @@ class ReplyServer:
     def _end_token(self, eos_ids: set[int]) -> list[int]:
         """For a server that does not say: the one that ends a turn, which need not be the tokenizer's EOS."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
-        tokens, _ = next(turns.transcripts(self.source, chat, eos_ids))
+        tokens, _ = next(turns.transcripts(self.source, Chat(chat), eos_ids))
         likely = (tokens[-1], self.source.tokenizer.eos_token_id, *sorted(eos_ids))
         return [token for token in likely if token in eos_ids][:1]
 

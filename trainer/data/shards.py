@@ -73,7 +73,7 @@ class Samples(Sequence[Sample]):
 
     def __init__(self, paths: Sequence[Path], vocab_size: int) -> None:
         self.paths = paths
-        self.shards, self.starts, self.lengths, self.labels = (array("q") for _ in range(4))
+        self.shards, self.starts, self.lengths, self.labels = (array("i") for _ in range(4))
         self.label_counts = torch.zeros(vocab_size, dtype=torch.int64)  # by token
         digest = hashlib.sha256()
         for number, path in enumerate(paths):

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
-from decode.chats import Chat
-from decode.questions import Question
+from decode.data.questions import Question
+from decode.data.shapes import Chat, Content, Message, Text
 from decode.source import ModelSource
 from heads.errors import require
 
+Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learnt
+OPENING_TOKENS = 64  # of a text, for validation to go on from
 CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
@@ -24,35 +28,67 @@ def pin_clock(source: ModelSource, moment: datetime) -> None:
         )
 
 
-def opening(chat: Chat) -> Question | None:
-    """A chat's first question, which is what validation asks."""
-    system = chat[0]["content"] if chat[0]["role"] == "system" else None
-    first = next((message["content"] for message in chat if message["role"] == "user"), None)
-    return None if first is None else Question("held-out", (first,), system)
+def opening(source: ModelSource, content: Content, category: str = "held-out") -> Question | None:
+    """What validation would ask: a chat's first question, or the beginning of a text."""
+    if isinstance(content, Chat):
+        question = Question.of(content, category)
+        return question and replace(question, turns=question.turns[:1])
+    if isinstance(content, Text):
+        ids = source.tokenizer.encode(content.text[: 16 * OPENING_TOKENS], add_special_tokens=False, verbose=False)
+        before = 0
+    else:
+        ids, before = content.ids, next((at for at, flag in enumerate(content.supervised) if flag), 0)
+    text = source.tokenizer.decode(ids[: before if before > 1 else min(OPENING_TOKENS, (len(ids) + 1) // 2)])
+    return Question(category, (text,), is_raw=True) if text.strip() else None
+
+
+def gist(text: str) -> str:
+    """The same for prompts that differ only in case and spacing."""
+    return " ".join(text.casefold().split())
+
+
+def asks(source: ModelSource, content: Content) -> set[str]:
+    """The gist of each of its prompts."""
+    question = Question.of(content, "") if isinstance(content, Chat) else opening(source, content)
+    return set(map(gist, question.turns)) if question else set()
 
 
 def prompts(source: ModelSource, chat: Chat) -> Iterator[list[int]]:
-    """One for each user turn, after the history that the chat gives it."""
-    for end, message in enumerate(chat, start=1):
-        if message["role"] == "user":
-            yield source.chat_ids(chat[:end])
+    """One wherever the assistant's turn comes, after the history that the chat gives it."""
+    roles = [message["role"] for message in chat.messages]
+    for end, (role, following) in enumerate(zip(roles, [*roles[1:], "assistant"], strict=True), start=1):
+        if role in ("user", "tool") and following == "assistant":
+            yield source.chat_ids(chat.messages[:end], chat.tools)
 
 
-def transcripts(source: ModelSource, chat: Chat, eos_ids: set[int]) -> Iterator[tuple[list[int], list[bool]]]:
-    """Tokens and labels for the chat's own replies, each after the very prompt that serving would build.
+def followed_up(chat: Chat, reply: str) -> Chat:
+    turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": chat.follow_ups[0]}]
+    return Chat([*chat.messages, *turns], chat.tools, chat.follow_ups[1:])
 
-    That is one sample, unless the template rewrites history, as those that drop old thinking do.
+
+def transcripts(source: ModelSource, content: Content, eos_ids: set[int]) -> Iterator[Transcript]:
+    """Of the data's own words. Each reply of a chat stands after the very prompt that serving would build.
+
+    That is one transcript, unless the template rewrites history, as those that drop old thinking do.
     """
+    if isinstance(content, Text):
+        yield (ids := source.text_ids(content.text)), [True] * len(ids)
+        return
+    if not isinstance(content, Chat):
+        yield list(content.ids), list(content.supervised)
+        return
     tokens: list[int] = []
     supervised: list[bool] = []
-    for turn, message in enumerate(chat):
-        if message["role"] != "assistant" or not any(earlier["role"] == "user" for earlier in chat[:turn]):
+    messages, asked = content.messages, False
+    for turn, message in enumerate(messages):
+        asked |= message["role"] == "user"
+        if message["role"] != "assistant" or not asked:
             continue
-        prompt = source.chat_ids(chat[:turn])
+        prompt = source.chat_ids(messages[:turn], content.tools)
         if prompt[: len(tokens)] != tokens:
             yield tokens, supervised
             supervised = []
-        reply = _reply(source, chat[: turn + 1], eos_ids)
+        reply = _reply(source, messages[: turn + 1], content.tools, eos_ids)
         tokens = prompt + reply
         supervised = supervised + [False] * (len(prompt) - len(supervised)) + [True] * len(reply)
     if tokens:
@@ -70,12 +106,16 @@ def user_turn_start(source: ModelSource) -> list[int]:
     return source.tokenizer.encode(before, add_special_tokens=False)
 
 
-def _reply(source: ModelSource, chat: Chat, eos_ids: set[int]) -> list[int]:
+def _reply(source: ModelSource, messages: Sequence[Message], tools: Any, eos_ids: set[int]) -> list[int]:
     """The last message as the model would write it, up to its end mark."""
-    text = chat[-1]["content"] + (source.tokenizer.eos_token or "")
+    text = "\n\n" * (not source.tokenizer.chat_template) + messages[-1]["content"] + (source.tokenizer.eos_token or "")
     if source.tokenizer.chat_template:
-        before, whole = source.chat_text(chat[:-1]), source.chat_text(chat, add_generation_prompt=False)
+        before = source.chat_text(messages[:-1], tools)
+        whole = source.chat_text(messages, tools, add_generation_prompt=False)
         if whole.startswith(before):
             text = whole[len(before) :]
-    ids = source.tokenizer.encode(text, add_special_tokens=False)
-    return ids[: next((end for end, token in enumerate(ids, start=1) if token in eos_ids), len(ids))]
+        elif thought := messages[-1].get("reasoning_content"):  # the prompt opens a thought that history leaves out
+            text = f"{thought}\n</think>\n\n{text}"
+    ids = source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    # The reply may quote an end mark, so it is the last one that ends it.
+    return ids[: max((end for end, token in enumerate(ids, start=1) if token in eos_ids), default=len(ids))]

@@ -1,6 +1,6 @@
 """The command line's choice of an acceptance rule."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from dataclasses import fields
 
 from decode.rules.base import Rule
@@ -13,19 +13,7 @@ RULES = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed"
 SETTINGS = {field.name: (name, field) for name, rule in RULES.items() for field in fields(rule)}
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("acceptance").add_argument
-    add(
-        "--acceptance",
-        choices=["match", *RULES],
-        default="match",
-        help="match gives the same text with any drafter; typical and relaxed change it (default: %(default)s)",
-    )
-    for setting, (name, field) in SETTINGS.items():
-        add(_flag(setting), type=type(field.default), metavar="N", help=f"for {name} (default: {field.default})")
-
-
-def rule(args: Namespace) -> Rule | None:
+def chosen_rule(args: Namespace) -> Rule | None:
     given = {setting: getattr(args, setting) for setting in SETTINGS if getattr(args, setting) is not None}
     for setting in given:
         name, _ = SETTINGS[setting]

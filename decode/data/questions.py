@@ -1,16 +1,18 @@
-"""Question files in Spec-Bench's format: a JSON object a line, with a `category` and the user's `turns`."""
+"""Prompts to measure with. They are written in Spec-Bench's format, and read from data of any shape."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from decode.source import Message
-from heads.errors import InputError, first_line, require
+from decode.console import log
+from decode.data.files import TEXT, find_files, read_rows, suffix
+from decode.data.shapes import COLUMNS, Chat, Content, Message, Text, at, understand
+from decode.source import ModelSource
+from heads.errors import InputError, require
 from heads.files import write_text
 
-BUILT_IN = Path(__file__).with_name("questions.jsonl")
 # Spec-Bench's six tasks. Its file names the first by MT-Bench's own categories.
 MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 OTHER_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}
@@ -21,6 +23,21 @@ class Question:
     category: str
     turns: tuple[str, ...]
     system: str | None = None
+    is_raw: bool = False  # its one turn is a text to go on with, and no chat
+
+    @classmethod
+    def of(cls, content: Content, category: str) -> "Question | None":
+        """The user's turns of a chat. Tokens, and a chat without a user, hold no question."""
+        if isinstance(content, Text):
+            return cls(category, (content.text,), is_raw=True) if content.text.strip() else None
+        if not isinstance(content, Chat):
+            return None
+        first, asked = content.messages[0], [one["content"] for one in content.messages if one["role"] == "user"]
+        system = first["content"] if first["role"] == "system" else None
+        return cls(category, (*asked, *content.follow_ups), system) if asked else None
+
+    def prompt(self, source: ModelSource, replies: Sequence[str] = ()) -> list[int]:
+        return source.text_ids(self.turns[0]) if self.is_raw else source.chat_ids(self.messages(replies))
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
         """The chat up to the first turn that has no reply yet."""
@@ -30,19 +47,16 @@ class Question:
         return [*messages, {"role": "user", "content": self.turns[len(replies)]}]
 
 
-def read_questions(path: Path) -> list[Question]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}. Name a UTF-8 file of questions.") from error
-    questions = [_parse(line, f"{path}, line {n}") for n, line in enumerate(lines, start=1) if line.strip()]
-    require(questions, f"{path} has no questions. Write one a line, or leave out --questions.")
+def read_questions(name: str | Path) -> list[Question]:
+    questions = [question for path in find_files(name, log.print) for question in _read(path)]
+    require(questions, f"{name} has no questions. Write one a row, or leave out --questions.")
     return questions
 
 
 def write_questions(path: Path, questions: Sequence[Question]) -> None:
     rows = (
-        {"question_id": n, "category": q.category, "turns": q.turns}
+        {"question_id": n, "category": q.category}
+        | ({"text": q.turns[0]} if q.is_raw else {"turns": q.turns})
         | ({} if q.system is None else {"system": q.system})
         for n, q in enumerate(questions, start=1)
     )
@@ -66,14 +80,13 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
     return [question for question in chain(*zip_longest(*categories.values())) if question][:limit]
 
 
-def _parse(line: str, place: str) -> Question:
-    advice = 'Write each line like {"category": "qa", "turns": ["Name a fish"]}.'
-    try:
-        row = json.loads(line)
-    except ValueError as error:
-        raise InputError(f"{place} is not JSON. {advice}") from error
-    turns = row.get("turns") if isinstance(row, dict) else None
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, str) for turn in turns)):
-        raise InputError(f"{place} has no list of texts under `turns`. {advice}")
-    require(isinstance(row.get("system"), str | None), f"{place} has a `system` that is not text. Mend it.")
-    return Question(str(row.get("category", "all")), tuple(turns), row.get("system"))
+def _read(path: Path) -> Iterator[Question]:
+    for row in read_rows(path, COLUMNS, log.print):
+        with at(row.place):
+            content, category = understand(row.read())
+            if not (question := Question.of(content, category or "all")):
+                raise InputError("it has no turn of a user")
+        if suffix(path) == TEXT:  # a question on each line
+            yield from (Question("all", (line.strip(),)) for line in question.turns[0].split("\n") if line.strip())
+        else:
+            yield question

@@ -1,0 +1,1 @@
+"""Users' files as they come: every container, and every shape of row."""

@@ -1,0 +1,46 @@
+"""`python -m decode generate`: streams one reply."""
+
+import sys
+import time
+from collections.abc import Iterator
+
+from decode.console import log, printable
+from decode.drafters.base import Drafter
+from decode.engine import Engine
+from decode.request import Request, SamplingParams
+from decode.rules.base import Rule
+from decode.target import Target
+
+GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
+
+
+def stream(
+    target: Target,
+    drafter: Drafter | None,
+    rule: Rule | None,
+    prompt: list[int],
+    params: SamplingParams,
+    fixed_draft: bool,
+    color: bool,
+) -> None:
+    room = len(prompt) + len(target.reply_start) + params.max_tokens
+    adaptive, overlap = not (fixed_draft or (rule and rule.depends_on_draft)), target.device.type != "cpu"
+    engine = Engine(target, drafter, max_batch_size=1, max_seq_len=room, rule=rule, adaptive=adaptive, overlap=overlap)
+    request, start = engine.request(prompt, params), time.perf_counter()
+    for text, drafted in drafted_pieces(engine, request):
+        text = printable(text) if color or sys.stdout.isatty() else text  # a pipe gets the very text
+        print(f"{GREEN}{text}{PLAIN}" if color and drafted else text, end="", flush=True)
+    speed = len(request.reply) / (time.perf_counter() - start)
+    print(flush=True)
+    log.print(f"{len(request.reply)} tokens, {speed:.1f} a second, acceptance length {request.acceptance.length:.2f}")
+
+
+def drafted_pieces(engine: Engine, request: Request) -> Iterator[tuple[str, bool]]:
+    """The reply as it comes, each piece with whether it was drafted. All of a step's tokens are, but its last."""
+    shown = counted = 0
+    for _ in engine.run([request]):
+        text, tokens = request.settled_text[shown:], request.reply[counted:]
+        shown, counted = shown + len(text), len(request.reply)
+        last = engine.target.source.tokenizer.decode(tokens[-1:], skip_special_tokens=True)
+        drafted = text.removesuffix(last) if len(tokens) > 1 else ""
+        yield from (piece for piece in ((drafted, True), (text[len(drafted) :], False)) if piece[0])

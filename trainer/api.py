@@ -1,0 +1,98 @@
+"""Training from Python: the whole run, or a Lightning module for a Trainer of the user's own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+
+from heads.errors import require
+from trainer.cluster import Cluster
+from trainer.data.batches import TrainBatch
+from trainer.module import HeadModule
+from trainer.ranks import Ranks
+from trainer.recipe_files import default_output, load_lineup
+from trainer.run import Fit, Prepared, run_to_the_end
+from trainer.run_folder import RunFolder
+from trainer.tracking import Charts
+from trainer.validation import Validation
+
+Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train.lr": 1e-3}
+
+
+def fit(
+    recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
+) -> Path:
+    """As `python -m trainer fit`. Gives the folder of the head, or of the fastest of several."""
+    return run_to_the_end(load_lineup(str(recipe), overrides or {}), Path(output or default_output(recipe)), resume)
+
+
+def prepare(
+    recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
+) -> L.LightningModule:
+    """Loads the target and makes the data. The module brings its own batches, and saves its best head in `output`."""
+    lineup = load_lineup(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
+    run, cluster = RunFolder(Path(output or default_output(recipe))), Cluster(lineup.shared)
+    require(cluster.zero is None, "The keys under parallel need our own Trainer. Remove them, or call `fit`.")
+    require(
+        not any(one.exports or one.wandb.log_head for one in lineup.recipes.values()),
+        "export and wandb.log_head act at the end of `fit`. Remove them, and run `python -m trainer export` later.",
+    )
+    with run.claimed():
+        run.check(lineup, resume)
+        fit = Fit(lineup, run, cluster, resume, None)
+        return SelfContainedModule(fit, fit.prepare(Ranks(device=cluster.devices[0])))
+
+
+class SelfContainedModule(HeadModule):
+    def __init__(self, fit: Fit, prepared: Prepared) -> None:
+        super().__init__(fit.heads, fit.recipes, prepared.features, prepared.ranks, len(prepared.steps))
+        self.prepared, self.accumulate = prepared, fit.recipe.train.accumulate
+        self.validation = Validation(self, prepared.held_out, fit.run, _ToLoggers(self))
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        require(trainer.world_size == 1, "This module trains on one device. Set devices=1, or call `trainer.fit`.")
+        require(
+            trainer.strategy.root_device.type == self.target.device.type,
+            f"The target is on {self.target.device}. Give the Trainer that accelerator.",
+        )
+        require(
+            trainer.accumulate_grad_batches == self.accumulate,
+            f"The recipe's train.accumulate is {self.accumulate}. Set accumulate_grad_batches to that too.",
+        )
+        require(
+            trainer.precision == "32-true" and not trainer.gradient_clip_val,
+            "The recipe decides precision and clipping. Leave the Trainer's precision and gradient_clip_val unset.",
+        )
+
+    def configure_callbacks(self) -> Sequence[L.Callback]:
+        return [self.validation]
+
+    def train_dataloader(self) -> Iterator[TrainBatch]:
+        """All of the recipe's epochs, as one of Lightning's."""
+        return self.prepared.batches(self, self.accumulate)
+
+    def training_step(self, batch: TrainBatch, index: int) -> dict[str, Any]:
+        outputs = super().training_step(batch, index)
+        self.log("train/loss", outputs["loss"].detach(), prog_bar=True, batch_size=1)
+        return outputs
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.should_stop = True
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["headstart"] = [self.step, self.optimizer.whole_moments(), self.validation.curves]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.step, self.optimizer.restored, self.validation.curves = checkpoint["headstart"]
+
+
+class _ToLoggers(Charts):
+    def __init__(self, module: L.LightningModule) -> None:
+        self.module = module
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        self.module.log_dict(dict(values), logger=False, batch_size=1)  # for callbacks that monitor one
+        for logger in self.module.loggers:  # at once, and not only in the steps at which the Trainer logs
+            logger.log_metrics(dict(values), step)

@@ -1,0 +1,135 @@
+"""`python -m trainer data`: what training will see.
+
+Writing replies takes as long as training, so the data's own stand in for the target's. The template and the mask
+are the same for both. The target writes only for a chat that has no reply.
+"""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, groupby, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rich.text import Text
+
+from decode.console import log, out, printable
+from decode.data.shapes import Chat, Content
+from decode.engine import Engine
+from decode.request import SamplingParams
+from decode.selfcheck import load_target
+from decode.source import ModelSource, first_gpus
+from decode.target import Target
+from trainer.data import turns
+from trainer.data.encoding import encoded, log_counts
+from trainer.data.prepare import Preparation, hold_out
+from trainer.data.shards import Sample
+from trainer.data.sources import UserData
+from trainer.features import FeatureSource
+from trainer.ranks import Ranks
+from trainer.recipe import Recipe
+from trainer.run_folder import RunFolder
+
+SHOWN, SHOWN_TOKENS, WRITTEN_AT_ONCE = 3, 400, 64
+
+
+def show(recipe: Recipe, as_json: bool) -> None:
+    preview = Preview(recipe)
+    if recipe.data.sources:
+        given = UserData(recipe, preview.source)
+        contents: Iterable[Content] = given
+        held_out = hold_out(given.questions, preview.source, recipe)
+        if recipe.data.replies == "target" and given.has_replies:
+            log.print("The data's replies stand in for those that the target will write. data.replies data keeps them.")
+    else:
+        contents = chats = preview.invented(recipe.data.chats if as_json else SHOWN)
+        held_out = hold_out((turns.opening(preview.source, chat) for chat in chats), preview.source, recipe) * as_json
+    asked = {turns.gist(question.turns[0]) for question in held_out}
+    lengths, labels = Counter[int](), Counter[int]()
+    for content, sample in preview.samples(contents, sys.maxsize if as_json else SHOWN):
+        if as_json:
+            row = {"input_ids": sample.tokens.tolist(), "loss_mask": sample.supervised.int().tolist()}
+            print(json.dumps(row | {"held_out": bool(asked & turns.asks(preview.source, content))}))
+        elif lengths.total() < SHOWN:
+            out.print(f"Sample {lengths.total() + 1}. What is learnt stands in colour, between [[ and ]].")
+            out.print(_coloured(sample, preview.source), "", sep="\n")
+        lengths[len(sample.tokens)] += 1
+        labels[int(sample.supervised.sum())] += 1
+    report = log if as_json else out
+    rows = len(given) if recipe.data.sources else recipe.data.chats
+    report.print(f"{rows:,} rows, of which {recipe.validation.prompts} different prompts are to be held out")
+    for what, counts in (("Tokens", lengths), ("Tokens learnt", labels)) if lengths else ():
+        report.print(f"{what} in {counts.total():,} samples: {_spread(counts)}")
+    log_counts(preview.left_out)
+
+
+class Preview:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, target = recipe, recipe.target
+        self.source = ModelSource(target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus"))
+        self.max_length = min(recipe.data.max_length, self.source.max_positions)
+        self.left_out: Counter[str] = Counter()
+
+    @cached_property
+    def target(self) -> Target:
+        return load_target(self.source)
+
+    def invented(self, count: int | None) -> list[Chat]:
+        turns.user_turn_start(self.source)
+        with TemporaryDirectory() as folder:
+            preparation = Preparation(self.recipe, FeatureSource(self.target, []), RunFolder(Path(folder)), Ranks())
+            return preparation.invent_chats(count)
+
+    def samples(self, contents: Iterable[Content], most_written: int) -> Iterator[tuple[Content, Sample]]:
+        stream = iter(contents)
+        while group := list(islice(stream, WRITTEN_AT_ONCE)):
+            unanswered = {n: chat for n, chat in enumerate(group) if isinstance(chat, Chat) and self._is_open(chat)}
+            chosen = dict(islice(unanswered.items(), most_written))
+            most_written -= len(chosen)
+            self.left_out["chats that wait for the target's reply, and are not counted"] += len(unanswered) - len(
+                chosen
+            )
+            answered = self._answered(chosen)
+            for n, content in enumerate(group):
+                if n in answered or n not in unanswered:
+                    made = encoded(
+                        self.source, self.source.eos_ids, self.max_length, self.left_out, answered.get(n, content)
+                    )
+                    yield from ((content, sample) for sample in made)
+
+    def _is_open(self, chat: Chat) -> bool:
+        roles = {message["role"] for message in chat.messages}
+        return self.recipe.data.replies == "target" and "user" in roles and "assistant" not in roles
+
+    def _answered(self, chats: dict[int, Chat]) -> dict[int, Chat]:
+        data, done = self.recipe.data, {}
+        while chats:
+            prompts = {n: self.source.chat_ids(chat.messages, chat.tools) for n, chat in chats.items()}
+            fitting = {n: prompt for n, prompt in prompts.items() if len(prompt) < self.max_length}
+            self.left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
+            engine = Engine(self.target, None, max_batch_size=len(chats), max_seq_len=self.max_length)
+            params = SamplingParams(data.max_reply_tokens, data.temperature, seed=self.recipe.seed)
+            requests = {n: engine.request(prompt, params) for n, prompt in fitting.items()}
+            list(engine.complete(requests.values()))
+            for n, request in requests.items():
+                done[n] = Chat([*chats[n].messages, {"role": "assistant", "content": request.text}], chats[n].tools)
+            chats = {n: turns.followed_up(chats[n], one.text) for n, one in requests.items() if chats[n].follow_ups}
+        return done
+
+
+def _coloured(sample: Sample, source: ModelSource) -> Text:
+    text, pairs = Text(), list(zip(sample.tokens.tolist(), sample.supervised.tolist(), strict=True))
+    for learnt, run in groupby(pairs[:SHOWN_TOKENS], key=lambda pair: pair[1]):
+        words = printable(source.tokenizer.decode([token for token, _ in run]))
+        text.append(f"[[{words}]]" if learnt else words, "green" if learnt else "dim")
+    return text.append(f" ... and {len(pairs) - SHOWN_TOKENS:,} more tokens" * (len(pairs) > SHOWN_TOKENS))
+
+
+def _spread(counts: Counter[int]) -> str:
+    values = sorted(counts)
+    below = list(accumulate(counts[value] for value in values))
+    median, most = (next(v for v, n in zip(values, below, strict=True) if n >= q * below[-1]) for q in (0.5, 0.95))
+    total = sum(value * count for value, count in counts.items())
+    return f"{total:,} in all; least {values[0]:,}, median {median:,}, 95% up to {most:,}, most {values[-1]:,}"

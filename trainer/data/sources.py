@@ -1,0 +1,166 @@
+"""A recipe's files and Hub data sets as one stream. No more than a row is ever in memory."""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from decode.console import log
+from decode.data.files import Row, Say, find_files, read_rows, suffix, table_rows
+from decode.data.questions import Question
+from decode.data.shapes import COLUMNS, Chat, Content, Tokens, at, understand
+from decode.source import ModelSource
+from heads.errors import InputError, first_line, require
+from trainer.data import turns
+from trainer.data.encoding import log_counts
+from trainer.recipe import Recipe, SourceConfig
+
+SPARE_QUESTIONS = 8  # times as many are kept as validation needs, since some may be too long
+SKIP = "Mend it, or set data.skip_bad_rows to true."
+
+
+class Source:
+    def __init__(self, config: SourceConfig) -> None:
+        self.config, path = config, Path(config.path).expanduser()
+        # A Hub name is owner/name. Anything else was meant as a path.
+        on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", config.path) and not (path.parent.exists() or suffix(path))
+        self.files = None if on_the_hub else find_files(config.path, log.print)
+        require(
+            on_the_hub or (config.subset, config.split) == (None, "train"),
+            f"A subset and a split choose within a Hub data set, and {config.path} is local. Remove them.",
+        )
+        self.good_rows = 0
+        self.bad_rows: set[int] = set()
+
+    def rows(self, say: Say = lambda _: None) -> Iterator[Row]:
+        if self.files is None:
+            return islice(table_rows(self.config.path, self._from_the_hub()), self.config.rows)
+        return islice((row for file in self.files for row in read_rows(file, COLUMNS, say)), self.config.rows)
+
+    def _from_the_hub(self) -> Iterable[Any]:
+        config = self.config
+        try:
+            import datasets  # slow to import, and local files need none
+
+            yield from datasets.load_dataset(
+                config.path, config.subset, split=config.split, streaming=bool(config.rows)
+            )
+        except ImportError as error:
+            raise InputError(f"A Hub data set such as {config.path} needs `pip install datasets`.") from error
+        except Exception as error:  # datasets passes on the errors of Arrow, pandas and the Hub client
+            raise InputError(
+                f"Cannot read {config.path} as a file or from the Hub: {first_line(error.__cause__ or error)} "
+                "Check its name, subset and split, and the network; if it is gated, run `hf auth login`."
+            ) from error
+
+
+@dataclass
+class Lottery:
+    """Keeps the few different questions with the lowest seeded hashes: a fair draw, in which repeats count once."""
+
+    seed: int
+    size: int
+    drawn: dict[bytes, Question] = field(default_factory=dict)
+    highest: bytes = b"\xff" * 9
+
+    def enter(self, question: Question) -> None:
+        ticket = blake2b(f"{self.seed} {turns.gist(question.turns[0])}".encode(), digest_size=8).digest()
+        if ticket < self.highest:
+            self.drawn.setdefault(ticket, question)
+        if len(self.drawn) > self.size:
+            self.highest = max(self.drawn)
+            del self.drawn[self.highest]
+
+
+class UserData:
+    """Every row is checked before any long work. The drawn ones then come in the order of their files, each time."""
+
+    def __init__(self, recipe: Recipe, model: ModelSource) -> None:
+        self.data, self.seed, self.model = recipe.data, recipe.seed, model
+        self.sources = list(map(Source, self.data.sources))
+        self.has_chats = self.has_others = self.has_replies = False
+        self.follow_ups = self.most_follow_ups = 0
+        self.notes: Counter[str] = Counter()
+        lottery = Lottery(recipe.seed, SPARE_QUESTIONS * recipe.validation.prompts)
+        for source in self.sources:
+            self._survey(source, lottery)
+        log_counts(self.notes)
+        require(
+            self.data.replies == "target" or self.has_replies or self.has_others,
+            "data.replies is 'data', but the data has no assistant turns. Set it to 'target'.",
+        )
+        self.questions = [lottery.drawn[ticket] for ticket in sorted(lottery.drawn)]  # to hold out, in that order
+        self.counts = _shares(self.sources, self.data.chats)
+        for source, count in zip(self.sources, self.counts, strict=True):
+            if count < source.good_rows:
+                why = "data.chats" + " and the weights" * bool(source.config.weight)
+                log.print(f"Drawing {count:,} of the {source.good_rows:,} rows in {source.config.path}, by {why}.")
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def __iter__(self) -> Iterator[Content]:
+        generator = random.Random(self.seed)
+        for source, wanted in zip(self.sources, self.counts, strict=True):
+            good = (row for number, row in enumerate(source.rows()) if number not in source.bad_rows)
+            # Each row is taken with the chance that leaves exactly as many as are wanted (Knuth's Algorithm S).
+            for left, row in zip(range(source.good_rows, 0, -1), good, strict=False):
+                if generator.random() * left < wanted:
+                    wanted -= 1
+                    with at(row.place, "The file has changed since it was checked. Start again."):
+                        content, _ = understand(row.read())
+                    yield content
+            require(not wanted, f"{source.config.path} has lost rows since it was checked. Start again.")
+
+    def _survey(self, source: Source, lottery: Lottery) -> None:
+        for number, row in enumerate(source.rows(log.print)):
+            try:
+                with at(row.place, "It is skipped." if self.data.skip_bad_rows else SKIP):
+                    content, category = understand(row.read())
+                    self._check(content)
+            except InputError as error:
+                if not self.data.skip_bad_rows:
+                    raise
+                if len(source.bad_rows) < 3:
+                    log.print(str(error))
+                source.bad_rows.add(number)
+                self.notes[f"bad rows skipped in {source.config.path}"] += 1
+                continue
+            source.good_rows += 1
+            name = re.sub(r"[^\w-]+", "_", category or "")[:64]  # it becomes part of a chart's name
+            if question := turns.opening(self.model, content, name or "held-out"):
+                lottery.enter(question)
+        require(source.good_rows, f"{source.config.path} has no rows to learn from. Check the file.")
+
+    def _check(self, content: Content) -> None:
+        if isinstance(content, Tokens):
+            size = self.model.spec.vocab_size
+            require(
+                content.ids and min(content.ids) >= 0 and max(content.ids) < size,
+                f"input_ids are not all from 0 to {size - 1}, the tokens of {self.model.name}",
+            )
+        if not isinstance(content, Chat):
+            self.has_others = True
+            return
+        text = self.model.chat_text(content.messages, content.tools, add_generation_prompt=False)
+        self.has_chats = True
+        self.has_replies |= any(message["role"] == "assistant" for message in content.messages)
+        self.follow_ups += len(content.follow_ups)
+        self.most_follow_ups = max(self.most_follow_ups, len(content.follow_ups))
+        calls = [call["function"]["name"] for message in content.messages for call in message.get("tool_calls", ())]
+        thought = str(content.messages[-1].get("reasoning_content", "")).strip()
+        self.notes["chats with tool calls that the template leaves out"] += any(name not in text for name in calls)
+        self.notes["chats with thinking that the template leaves out"] += thought not in text
+
+
+def _shares(sources: Sequence[Source], most: int | None) -> list[int]:
+    """As many rows as the weights allow without repeating any."""
+    weights = [source.config.weight or source.good_rows for source in sources]
+    scale = min(source.good_rows / weight for source, weight in zip(sources, weights, strict=True))
+    scale = min(scale, most / sum(weights)) if most else scale
+    return [min(source.good_rows, round(scale * weight)) for source, weight in zip(sources, weights, strict=True)]
