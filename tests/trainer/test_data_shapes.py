@@ -237,7 +237,7 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\n', "line 3: its quotes"),
         ("a.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: .*UTF-8"),
-        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99)[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "cut short"),
         ("a.parquet", "PAR1", r"a\.parquet"),
     ],
     ids=lambda value: str(value)[:24],

@@ -1,0 +1,54 @@
+"""Time and peak memory of preparing ever more chats, each amount in a process of its own.
+
+python -m benchmarks.prepare_data --chats 100000 1000000
+"""
+
+import json
+import time
+from argparse import ArgumentParser
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from decode.console import out
+from decode.selfcheck import load_target
+from decode.source import ModelSource
+from trainer.data.prepare import Preparation, check_held_out
+from trainer.data.sources import UserData
+from trainer.features import FeatureSource
+from trainer.meter import peak_memory
+from trainer.ranks import Ranks
+from trainer.recipe_files import load_lineup
+from trainer.run_folder import RunFolder
+
+
+def measure(chats: int) -> tuple[float, float, float]:
+    """Seconds from the file to the shards, and the peak GiB before and after."""
+    with TemporaryDirectory() as folder:
+        with (path := Path(folder, "chats.jsonl")).open("w") as file:
+            for n in range(chats):
+                texts = {"user": f"What comes after {n}?", "assistant": f"The number after {n} is {n + 1}."}
+                print(json.dumps({"messages": [{"role": x, "content": texts[x]} for x in texts]}), file=file)
+        overrides = {"data.path": path, "data.replies": "data", "train.feature_cache_gib": 0}
+        recipe = load_lineup("eagle3_smollm135m", overrides).shared
+        source = ModelSource(recipe.target.model)
+        preparation = Preparation(recipe, FeatureSource(load_target(source), []), RunFolder(Path(folder)), Ranks())
+        before, start = peak_memory(source.device), time.perf_counter()
+        data = UserData(recipe, source)
+        samples = preparation.samples(data, check_held_out(data.questions, source, recipe))
+        assert len(samples) == chats - recipe.validation.prompts
+        return time.perf_counter() - start, before / 2**30, peak_memory(source.device) / 2**30
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--chats", type=int, nargs="+", default=[100_000, 1_000_000])
+    for chats in parser.parse_args().chats:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            seconds, before, after = process.submit(measure, chats).result()
+        out.print(f"{chats:>10,} chats: {seconds:.0f} s, peak {after:.3f} GiB ({before:.3f} with the target alone)")
+
+
+if __name__ == "__main__":
+    main()
