@@ -33,7 +33,7 @@ def prepared(recipe_file, llama, tmp_path):
 
 
 def loss(features, batch):
-    module = module_for(features.target)
+    module = module_for(features.target, {"taps": tiny.TAPS, "fc_norm": False})  # which starts without a pass
     module.features = features
     return module.losses(batch)
 

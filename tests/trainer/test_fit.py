@@ -120,10 +120,11 @@ def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_f
     with serve(tiny.load(llama_folder), failures=[503], down_after=11, together=2) as served:
         with pytest.raises(InputError, match="--resume"):
             fit("remote", "--data.server", served.url)
-        kept, served.down_after, served.replies = len(list(tmp_path.glob("remote/data/replies-*"))), None, 0
+        kept = sum(len(list(read_shard(path))) for path in tmp_path.glob("remote/data/replies-*"))
+        served.down_after, served.replies = None, 0
         weights = fit("remote", "--data.server", served.url)
     # A retry of the failed run may still arrive.
-    assert kept and 20 - 4 * kept <= served.replies < 20 - 4 * (kept - 1) and served.peak > 1
+    assert kept and 20 - kept <= served.replies < 24 - kept and served.peak > 1
     assert "Traceback" not in capsys.readouterr().err
     torch.testing.assert_close(weights, fit("local"), atol=0, rtol=0)
 

@@ -45,6 +45,8 @@ def finished(recipe, tmp_path_factory):
     """The run, its last words, and how many passes the target made over training batches."""
     run, passes, read = tmp_path_factory.mktemp("run"), [], Target.read
     with pytest.MonkeyPatch.context() as patch:
+        # A head's first weights take a few passes over texts of their own.
+        patch.setattr(Target, "read_one", lambda target, text, tap: read(target, text, [len(text)], [tap])[tap])
         patch.setattr(Target, "read", lambda *args: passes.append(1) or read(*args))
         return run, fit(recipe, run), len(passes)
 
