@@ -13,6 +13,7 @@ TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
 LONG_MEMORY = 0.99  # the same for the long run, in which only steps that drafted count
+FLOOR = 0.7  # a trial counts as no cheaper than this share of what its size was thought to cost
 DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
 
 
@@ -160,7 +161,8 @@ class AdaptivePace(Pace):
         if streak is None or streak.load is not load:
             streak = self.streak = Streak(load, level)
         if level != streak.level:
-            load.timings[level].append(seconds / streak.unit)
+            # A trial at the end of a slow spell seems nearly free, and would make every other size look dear.
+            load.timings[level].append(max(seconds / streak.unit, FLOOR * load.cost(level)))
             if self.last_levels.count(level) < 3:
                 return
             streak = self.streak = Streak(load, level)

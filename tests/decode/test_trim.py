@@ -26,7 +26,7 @@ def chains(chance, batch_size=1):
     return Tree.chain(torch.zeros_like(scores, dtype=torch.int64), scores)
 
 
-def simulate(spells, batch_size=1, fixed=None, steps=1500, hiccup=None):
+def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
     """The speed-up and the sizes verified. For each step, `spells` gives the claimed and the true chance."""
     pace, rng = TrimmingPace(SIZE, pass_cost), random.Random(0)
     tokens, time, sizes = 0, 0.0, Counter()
@@ -38,7 +38,7 @@ def simulate(spells, batch_size=1, fixed=None, steps=1500, hiccup=None):
             while len(path) < size and rng.random() < true:
                 path.append(len(path))
         seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
-        pace.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step == hiccup else 1), ranks)
+        pace.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
         tokens, time = tokens + sum(map(len, ranks)), time + seconds
         sizes[size] += 1
     return tokens / time * pass_cost(batch_size) / batch_size, sizes
@@ -62,8 +62,15 @@ def test_it_beats_every_fixed_size_on_text_that_is_copied_in_spells():
 
 @pytest.mark.parametrize("hiccup", [None, *range(0, 24, 2)])
 def test_neither_a_hard_start_nor_one_slow_step_leaves_the_drafter_resting(hiccup):
-    _, sizes = simulate(lambda step: (0.4, 0.4 * (step > 16)), steps=200, hiccup=hiccup)
+    _, sizes = simulate(lambda step: (0.4, 0.4 * (step > 16)), steps=200, slow=[hiccup])
     assert sizes[1] < 40
+
+
+@pytest.mark.parametrize("start", [0, 40])
+def test_the_end_of_a_slow_spell_is_not_put_down_to_resting(start):
+    for length in range(1, 80):  # as while the weights are paged in. Some end just before a trial of a plain step.
+        _, sizes = simulate(lambda step: (0.6, 0.6), steps=300, slow=range(start, start + length))
+        assert sizes[1] < 60, length
 
 
 @pytest.mark.parametrize(("claimed", "true"), [(0.95, 0), (0.1, 0), (0.9, 0.4), (0.4, 0.8), (0.6, 0.6)])
