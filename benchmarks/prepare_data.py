@@ -12,9 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from decode.console import out
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
-from trainer.data.prepare import Preparation, check_held_out
+from trainer.data.held_out import hold_out
+from trainer.data.prepare import Preparation
 from trainer.data.sources import UserData
 from trainer.features import FeatureSource
 from trainer.meter import peak_memory
@@ -36,7 +37,7 @@ def measure(chats: int) -> tuple[float, float, float]:
         preparation = Preparation(recipe, FeatureSource(load_target(source), []), RunFolder(Path(folder)), Ranks())
         before, start = peak_memory(source.device), time.perf_counter()
         data = UserData(recipe, source)
-        samples = preparation.samples(data, check_held_out(data.questions, source, recipe))
+        samples = preparation.samples(data, hold_out(data.questions, source, recipe))
         assert len(samples) == chats - recipe.validation.prompts
         return time.perf_counter() - start, before / 2**30, peak_memory(source.device) / 2**30
 

@@ -24,12 +24,13 @@ from decode.drafters.head import HeadDrafter
 from decode.drafters.names import build_drafter, parse_drafter
 from decode.engine import Engine
 from decode.flags import QUESTIONS
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.source import DTYPES, ModelSource
 from decode.target import Target
 from heads.errors import InputError
 
+PLAIN = ("plain", "plain again")
 USELESS = "useless:"
 WAVES = 3  # requests for each place in the batch, so that most of the time is spent at full load
 
@@ -60,7 +61,7 @@ class Contender:
 
 
 def make_drafter(name: str, source: ModelSource) -> Drafter:
-    if name.startswith("plain"):
+    if name in PLAIN:
         return Drafter()
     drafter = build_drafter(parse_drafter(name.removeprefix(USELESS)), source.spec)
     if name.startswith(USELESS):
@@ -87,7 +88,7 @@ def main(argv: list[str]) -> None:
     table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Steps by tree size")
     for concurrency in args.concurrency:
         work = list(islice(cycle(prompts), max(len(prompts), WAVES * concurrency)))
-        names = ["plain", "plain again", *args.drafter]
+        names = [*PLAIN, *args.drafter]
         plain, *_ = contenders = [Contender(target, name, work, concurrency, args.max_tokens) for name in names]
         while busy := [contender for contender in contenders if contender.engine.busy]:
             min(busy, key=lambda contender: contender.tokens).take_turn()

@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
+from itertools import cycle
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from rich.table import Table
 
 from benchmarks.plain_step import plain_loss
 from decode.console import out, run_command
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
 from heads import SequentialHead
 from heads.errors import require
@@ -30,6 +31,7 @@ from trainer.data.batches import collate
 from trainer.data.plan import plan_steps
 from trainer.data.shards import Sample, Samples
 from trainer.features import FeatureSource
+from trainer.lineup import SOLE_HEAD
 from trainer.meter import peak_memory
 from trainer.module import HeadModule
 from trainer.objective import taps_needed
@@ -58,11 +60,12 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -
     head.start_from(samples.label_counts, *ends, target.read_one if target else read)
     head.to(device)
     if target:
-        module = HeadModule({"": head}, {"": recipe}, FeatureSource(target, taps_needed(head, recipe)), Ranks(), 1)
+        features = FeatureSource(target, taps_needed(head, recipe))
+        module = HeadModule({SOLE_HEAD: head}, {SOLE_HEAD: recipe}, features, Ranks(), 1)
     fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
-    groups = parameter_groups("", head, recipe.train)
+    groups = parameter_groups(SOLE_HEAD, head, recipe.train)
     optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
-    optimizer.gradient_scales, optimizer.share_of_peak = {"": 1.0}, 0.1
+    optimizer.gradient_scales, optimizer.share_of_peak = {SOLE_HEAD: 1.0}, 0.1
 
     def step(batch: list[Sample]) -> float:
         if target:
@@ -83,7 +86,7 @@ def contend(recipe: Recipe, shards: list[Path], ours: bool, copies: int, turns: 
     source = ModelSource(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
     samples = Samples(shards * copies, source.spec.vocab_size)
     step, plan = stepper(recipe, samples, source, ours), plan_steps(samples.lengths, samples.labels, recipe.train, 0)
-    batches: Iterator[list[int]] = (batch for planned in plan for batch in planned)
+    batches: Iterator[list[int]] = cycle(batch for planned in plan for batch in planned)
     host_memory.release()
     on_gpu = source.device.type == "cuda"
     turns.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)

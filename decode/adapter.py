@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from heads.checkpoint import find_file
-from heads.errors import InputError, require
+from heads.errors import InputError, require, require_package
+from heads.weights import find_file
 
 CONFIG = "adapter_config.json"
 
@@ -34,6 +34,7 @@ class Adapter:
         weights = find_file(name, "adapter_model.safetensors") or find_file(name, "adapter_model.bin")
         if weights is None:
             raise InputError(f"The adapter {name} has no adapter_model.safetensors. Save or fetch it again, whole.")
+        require_package("peft", f"The adapter {name}")
         self.weights = weights
 
     def check(self, skeleton: Any, base: str) -> None:

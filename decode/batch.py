@@ -10,13 +10,15 @@ from torch import Tensor
 
 from decode.cache import PagedCache
 from decode.pages import SPARE_PAGE
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.sampler import Sampler
 from decode.transfer import doubled_to, to_device
 from spec_kernels import Layout
 
 # A graph's page table covers this many tokens, times a power of two. The attention kernel reads only what is in use.
 SHORTEST_TABLE = 1024
+FEWEST_STOPS = 8  # so that most requests share their graphs and compiled kernels, whatever ends them
 
 
 def padded(rows: Sequence[Sequence[int]], width: int, fill: int, device: torch.device) -> Tensor:
@@ -56,7 +58,7 @@ class Batch:
     least_chance: float = 0.0  # above 0, a drafter may stop where its next nodes would be less likely than this
     needs_proposals: bool = False  # whether the rule can use `Tree.proposals`
     steady: bool = False  # whether it is staged for a graph, so that shapes should stay the same from step to step
-    blanks: int = 0  # the rows after those of `requests`. A step must ask `real`: a graph serves any number
+    blanks: int = 0  # rows of padding after `requests`. Inside a step use `real`, since one graph serves any count
 
     @classmethod
     def of(
@@ -73,6 +75,7 @@ class Batch:
         contexts = contexts or [request.cached for request in requests]
         reach = max(contexts) + new
         width = cache.pages_for(reach if blanks is None else doubled_to(reach, SHORTEST_TABLE))
+        stops = doubled_to(max(len(r.stop_ids) for r in requests), FEWEST_STOPS)
         fields = [
             _joined([r.pages for r in requests], width, SPARE_PAGE),
             [r.row for r in requests],
@@ -80,7 +83,7 @@ class Batch:
             [r.tokens[context] for r, context in zip(requests, contexts, strict=True)],
             [r.max_length - len(r.tokens) for r in requests],
             [r.encoded for r in requests],
-            _joined([list(r.stop_ids) for r in requests], max(1, *(len(r.stop_ids) for r in requests)), -1),
+            _joined([list(r.stop_ids) for r in requests], stops, -1),
         ]
         # One tensor, cut up on the device: to make or send one costs far more than its numbers do.
         numbers = to_device(torch.frombuffer(array("q", chain(*fields)), dtype=torch.int64), device)

@@ -12,23 +12,22 @@ from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.names import build_drafter, parse_drafter
 from decode.flags import build_parser
 from decode.generate import stream
+from decode.hardware import first_gpus
 from decode.llm import LLM
-from decode.request import SamplingParams
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.rules.names import chosen_rule
-from decode.selfcheck import load_target
 from decode.selftest import command as selftest
 from decode.server import command as server
-from decode.source import ModelSource, check_prompt, first_gpus
+from decode.source import ModelSource
 from heads.errors import require
 
 
 def run_generate(args: Namespace) -> None:
     params, rule, source = _params(args), chosen_rule(args), _source(args)
-    if args.raw:
-        prompt = source.tokenizer.encode(args.prompt)
-    else:
-        prompt = source.chat_ids([{"role": "user", "content": args.prompt}])
-    check_prompt(prompt, source.max_positions, source.config.vocab_size)
+    chat = [{"role": "user", "content": args.prompt}]
+    prompt = source.text_ids(args.prompt) if args.raw else source.chat_ids(chat)
+    source.check_prompt(prompt)
     _check_draft_flags(args)
     drafter = None if args.drafter is None else _drafter(args.drafter, args, source)
     require(drafter or not args.color, "--color shows what a drafter got right. Add --drafter, or drop it.")
@@ -43,7 +42,7 @@ def run_bench(args: Namespace) -> None:
 
 def run_serve(args: Namespace) -> None:
     _check_draft_flags(args)
-    first_gpus(args.gpus, "--gpus")
+    first_gpus(args.gpus, "--gpus")  # to refuse it before the port is taken
     make_llm = partial(
         LLM,
         args.model,

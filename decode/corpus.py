@@ -37,6 +37,7 @@ def _documents(paths: Sequence[Path], source: ModelSource) -> Iterator[list[int]
 def _ids(content: Content, source: ModelSource) -> Sequence[int]:
     """A chat comes as the target would see it, in its template."""
     if isinstance(content, Tokens):
+        content.check(source.config.vocab_size, source.name)
         return content.ids
     if isinstance(content, Chat):
         asked = [{"role": "user", "content": turn} for turn in content.follow_ups]

@@ -60,7 +60,7 @@ class Datastore:
     def save(self, folder: Path, target: TargetSpec) -> None:
         checksum = self._checksum()
         path = folder / ARRAYS.format(checksum)
-        with replacing(path) as draft, draft.open("wb") as file:
+        with replacing(path) as pending, pending.open("wb") as file:
             np.save(file, self.arrays)
         identity = {"model": target.name, "tokenizer_hash": target.tokenizer_hash, "checksum": checksum}
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **identity})

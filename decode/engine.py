@@ -9,12 +9,12 @@ from decode.flight import Flight, by_request
 from decode.graphs import CudaGraphConfig, graphs_for
 from decode.launcher import Launcher
 from decode.pace import AdaptivePace, Pace
+from decode.params import SamplingParams
 from decode.pass_cost import PassCost
-from decode.request import Request, SamplingParams
+from decode.request import Request
 from decode.rules.base import Rule
 from decode.runner import Runner
 from decode.scheduler import Scheduler, next_chunk
-from decode.source import check_prompt
 from decode.target import Target
 from decode.transfer import Span
 from decode.tree import MAX_DEPTH
@@ -68,7 +68,7 @@ class Engine:
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         """Refuses what could never run, so that nothing fails once decoding has begun."""
         source, start = self.target.source, self.target.reply_start
-        check_prompt(prompt, self.max_seq_len - len(start), source.config.vocab_size)
+        source.check_prompt(prompt, self.max_seq_len - len(start))
         params.check(source.config.vocab_size)
         if (offered := len(params.draft_tokens or ())) > self.drafter.given_tokens:
             raise DraftTooLong(
@@ -78,13 +78,22 @@ class Engine:
             )
         request = Request([*prompt, *start], params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
         request.encoded = len(prompt) if start else 0
-        needed, held = request.max_length + self.drafter.scratch, self.cache.pool.capacity * self.cache.page_size
+        needed, held = request.max_length + self.drafter.scratch, self._cache_tokens
         require(
             needed <= held,
             f"The prompt, reply and draft may take {needed} tokens, and the KV cache holds {held}. "
             "Lower max_tokens, or give KvCacheConfig more room.",
         )
         return request
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply may have."""
+        return min(self.max_seq_len, self._cache_tokens - self.drafter.scratch) - len(self.target.reply_start)
+
+    @property
+    def _cache_tokens(self) -> int:
+        return self.cache.pool.capacity * self.cache.page_size
 
     @property
     def busy(self) -> bool:
@@ -107,6 +116,7 @@ class Engine:
         """One turn. Returns the requests that gained tokens or ended."""
         self._advanced = {}
         self.scheduler.admit()
+        self._encode_prompts()
         self._read_prompts()
         self._step()
         return list(self._advanced)
@@ -134,15 +144,19 @@ class Engine:
         """Yields each request once, when it has finished."""
         return (request for request in self.run(requests) if request.finish_reason)
 
-    def _read_prompts(self) -> None:
-        """Up to `max_num_tokens`, so that a long prompt does not hold up the replies under way."""
+    def _encode_prompts(self) -> None:
+        """An encoder reads each prompt whole, and has a budget of its own."""
         budget, runner = self.max_num_tokens, self.runner
         for request in self.scheduler.running:
-            if budget > 0 and request.cached < request.encoded:  # an encoder reads its prompt whole
+            if budget > 0 and request.cached < request.encoded:
                 runner.encode(request, for_drafter=False)
                 request.cached, budget = request.encoded, budget - request.encoded
                 if not runner.backlog:
                     runner.encode(request, for_drafter=True)
+
+    def _read_prompts(self) -> None:
+        """Up to `max_num_tokens`, so that a long prompt does not hold up the replies under way."""
+        runner = self.runner
         budget, readable = self.max_num_tokens, [r for r in self.scheduler.running if r.cached >= r.encoded]
         # What is left of the budget is not worth a pass, unless a prompt fits in it.
         while (chunk := next_chunk(readable, _unread, self.max_num_tokens))[0] and chunk[1] <= budget:
@@ -188,7 +202,7 @@ class Engine:
         assert self.flight
         if size > 1 and (self.drafter.needs_tokens or (self.runner.backlog and self.flight.draft_size == 1)):
             return False
-        if any(request.params.needs_tokens for request in requests):
+        if any(request.params.penalizes for request in requests):  # penalties are staged from the tokens
             return False
         return self.scheduler.grow(requests, ahead=self.flight.most_tokens)
 

@@ -23,7 +23,7 @@ class Outcome:
 
 
 @dataclass
-class Report:
+class StepResults:
     """All that the host needs of a step, while it is still on the device."""
 
     # [B, 2 + 2 * most_tokens]: how many tokens were emitted and drafted, the tokens, and their nodes' ranks.
@@ -33,7 +33,7 @@ class Report:
     most_tokens: int
 
     @classmethod
-    def of(cls, tree: Tree, verdict: Verdict) -> "Report":
+    def of(cls, tree: Tree, verdict: Verdict) -> "StepResults":
         if tree.size == 1:
             return cls(verdict.tokens, verdict.logprobs, 1)
         emitted, drafted = verdict.lengths[:, None], tree.valid[:, 1:].sum(1, keepdim=True)
@@ -42,10 +42,10 @@ class Report:
 
 
 class Flight:
-    def __init__(self, batch: Batch, report: Report, span: Span, captured: bool) -> None:
-        """Sends for the report at once, for the next replay of any graph may overwrite it."""
-        self.requests, self.draft_size, self.most_tokens = batch.requests, batch.draft_size, report.most_tokens
-        self.span, self.captured = span.end(report.table, *(report.logprobs or ())), captured
+    def __init__(self, batch: Batch, results: StepResults, span: Span, captured: bool) -> None:
+        """Sends for the results at once, for the next replay of any graph may overwrite it."""
+        self.requests, self.draft_size, self.most_tokens = batch.requests, batch.draft_size, results.most_tokens
+        self.span, self.captured = span.end(results.table, *(results.logprobs or ())), captured
 
     def land(self) -> tuple[float, list[Outcome]]:
         """Waits for the step. Its seconds, and what it did for each request."""

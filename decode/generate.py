@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from decode.console import log, printable
 from decode.drafters.base import Drafter
 from decode.engine import Engine
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.rules.base import Rule
 from decode.target import Target
 

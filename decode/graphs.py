@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decode.flight import Report
+from decode.flight import StepResults
 from decode.target import Target
 from decode.transfer import Inbox
 from heads.errors import first_line, require
 
 MOST_GRAPHS = 128  # they share their tensors' memory, but the driver keeps a record of each one's launches
 
-Step = Callable[[], Report]
-Graph = tuple[Callable[[], None], Report]  # what replays it, and where that leaves the results
+StepFunction = Callable[[], StepResults]
+Graph = tuple[Callable[[], None], StepResults]  # what replays it, and where that leaves the results
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,17 @@ class CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
-    def __call__(self, step: Step) -> Graph:
+    def __call__(self, step: StepFunction) -> Graph:
         """Runs the step's Python, and none of its kernels."""
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` stays on its stream if the capture fails. By default it also forbids other threads CUDA.
         with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-            report = step()
-        return graph.replay, report
+            results = step()
+        return graph.replay, results
 
 
 # By type of device. Tests add an imitation for the CPU.
-CAPTURES: dict[str, Callable[[torch.device], Callable[[Step], Graph]]] = {"cuda": CudaCapture}
+CAPTURES: dict[str, Callable[[torch.device], Callable[[StepFunction], Graph]]] = {"cuda": CudaCapture}
 
 
 class Graphs:
@@ -81,18 +81,18 @@ class Graphs:
         """The rows of the graph that serves so many, if any does."""
         return next((size for size in self.sizes if size == requests or (self.pads and size > requests)), None)
 
-    def run(self, step: Step, variant: Hashable) -> tuple[Report, bool]:
+    def run(self, step: StepFunction, variant: Hashable) -> tuple[StepResults, bool]:
         """Takes the step whose inputs are in the inbox, and says whether it had to capture it."""
         if self.inbox.overflowed:
             return step(), False
         key = variant, *self.inbox.forms
         if key in self.kept:
-            replay, report = self.kept[key] = self.kept.pop(key)
+            replay, results = self.kept[key] = self.kept.pop(key)
             replay()
             self.replays += 1
-            return report, False
+            return results, False
         # The real step is the warm-up that builds the kernels. A capture runs none, so nothing is written twice.
-        report = step()
+        results = step()
         try:
             self.kept[key] = self.capture(partial(_without_waiting, step))
         except Exception as error:  # a family's own code may fail in any way
@@ -103,7 +103,7 @@ class Graphs:
             self.sizes, self.kept = [], {}
         if len(self.kept) > MOST_GRAPHS:
             del self.kept[next(iter(self.kept))]
-        return report, True
+        return results, True
 
 
 def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int) -> Graphs | None:
@@ -113,7 +113,7 @@ def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int
     return Graphs(target.device, wish if isinstance(wish, CudaGraphConfig) else CudaGraphConfig(), max_batch_size)
 
 
-def _without_waiting(step: Step) -> Report:
+def _without_waiting(step: StepFunction) -> StepResults:
     with _NoWaiting():
         return step()
 

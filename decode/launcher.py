@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.flight import Flight, Report
+from decode.flight import Flight, StepResults
 from decode.graphs import Graphs
 from decode.request import Request
 from decode.runner import Runner
@@ -32,14 +32,14 @@ class Launcher:
                 moved = set(unread.requests if unread else ())
                 behind = to_device([request in moved for request in requests] + [False] * batch.blanks, runner.device)
         step = partial(self._step, batch, behind)
-        report, captured = graphs.run(step, runner.variant(batch)) if graphs else (step(), False)
-        return Flight(batch, report, span, captured)
+        results, captured = graphs.run(step, runner.variant(batch)) if graphs else (step(), False)
+        return Flight(batch, results, span, captured)
 
     @torch.inference_mode()
-    def _step(self, batch: Batch, behind: Tensor | None) -> Report:
+    def _step(self, batch: Batch, behind: Tensor | None) -> StepResults:
         """What a graph holds. `behind` [B] marks the rows that were staged without their latest step's results."""
         if behind is None:
-            return Report.of(*self.runner.step(batch))
+            return StepResults.of(*self.runner.step(batch))
         emitted, last = self.latest[batch.rows].unbind(1)
         emitted, roots = emitted * behind, torch.where(behind, last, batch.roots)
         # A request that the unread step ends takes one more, whose tokens are dropped.
@@ -47,4 +47,4 @@ class Launcher:
         tree, verdict = self.runner.step(replace(batch, context=batch.context + emitted, roots=roots, budgets=budgets))
         lengths = verdict.lengths[:, None]
         self.latest[batch.rows] = torch.cat([lengths, verdict.tokens.gather(1, lengths - 1)], dim=1)
-        return Report.of(tree, verdict)
+        return StepResults.of(tree, verdict)

@@ -17,11 +17,13 @@ from decode.drafters.base import DecodingConfig
 from decode.drafters.names import build_drafter
 from decode.engine import DraftTooLong, Engine
 from decode.graphs import CudaGraphConfig
+from decode.hardware import first_gpus
+from decode.loading import load_target
 from decode.outputs import RequestOutput
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.rules.base import Rule
-from decode.selfcheck import load_target
-from decode.source import ModelSource, first_gpus
+from decode.source import ModelSource
 from decode.worker import Prompt, Worker
 from heads.errors import InputError, require
 
@@ -95,10 +97,6 @@ class LLM:
         if (worker := self._worker) is None:
             raise InputError("This LLM has been shut down. Make another.")
         return worker
-
-    @property
-    def _engine(self) -> Engine:
-        return self.worker.engine
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of them

@@ -10,7 +10,8 @@ from threading import Lock
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
-from decode.request import Acceptance, Logprob, Request
+from decode.acceptance import Acceptance
+from decode.request import Logprob, Request
 
 _request_ids = count()
 

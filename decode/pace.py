@@ -13,12 +13,12 @@ TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
 LONG_MEMORY = 0.99  # the same for the long run, in which only steps that drafted count
-FLOOR = 0.7  # a trial counts as no cheaper than this share of what its size was thought to cost
+LEAST_TRIAL = 0.7  # a trial counts as no cheaper than this share of what its size was thought to cost
 DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
 
 
 class Pace:
-    """As it stands, it drafts as much as `limit` allows for the batch size."""
+    """This base class drafts as much as `limit` allows for the batch size."""
 
     def __init__(self, size: int, limit: Callable[[int], int] | None = None) -> None:
         self.size, self.limit = size, limit
@@ -162,7 +162,7 @@ class AdaptivePace(Pace):
             streak = self.streak = Streak(load, level)
         if level != streak.level:
             # A trial at the end of a slow spell seems nearly free, and would make every other size look dear.
-            load.timings[level].append(max(seconds / streak.unit, FLOOR * load.cost(level)))
+            load.timings[level].append(max(seconds / streak.unit, LEAST_TRIAL * load.cost(level)))
             if self.last_levels.count(level) < 3:
                 return
             streak = self.streak = Streak(load, level)

@@ -11,13 +11,14 @@ import torch
 
 from heads.errors import InputError, first_line, require
 
+MAX_STOP_IDS, MAX_BIASES, MAX_LOGPROBS = 256, 1024, 20
 WHOLE_NUMBERS = {
     "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
     "top_k": (0, math.inf),
     "seed": (-math.inf, math.inf),
     "n": (1, 1024),
-    "logprobs": (0, 20),
+    "logprobs": (0, MAX_LOGPROBS),
     "end_id": (0, math.inf),
     "pad_id": (-math.inf, math.inf),
 }
@@ -31,7 +32,6 @@ REAL_NUMBERS = {
 }
 SWITCHES = ("ignore_eos", "include_stop_str_in_output", "add_special_tokens", "skip_special_tokens")
 # Every request of a batch is padded to the longest such list, in every step.
-MAX_STOP_IDS, MAX_BIASES = 256, 1024
 
 
 @dataclass
@@ -114,11 +114,6 @@ class SamplingParams:
     @property
     def penalizes(self) -> bool:
         return bool(self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty)
-
-    @property
-    def needs_tokens(self) -> bool:
-        """Whether staging a step reads the request's tokens, so that it must wait for the last one."""
-        return self.penalizes
 
     @property
     def stop_strings(self) -> list[str]:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
-from decode.device import seconds
+from decode.hardware import seconds
 from decode.solo import Solo
 from decode.target import Target
 from decode.tree import Tree

@@ -4,8 +4,7 @@ What the target writes does not depend on the draft. So once its replies and the
 recorded, the engine can look both up by position, and takes the very steps that it would take live.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,20 +14,19 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import KvCacheConfig, PlacedShape
-from decode.drafters.base import Committed, Drafter
-from decode.drafters.head import HeadDrafter
+from decode.drafters.base import Drafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
-from decode.request import Acceptance, Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.rules.base import Verdict, follow
 from decode.runner import Runner
 from decode.target import Target
-from decode.tree import Tree, TreeShape
-from heads import Head
+from decode.tree import Tree
 from heads.base import Features, KVShape
 from spec_kernels import Layout
 
-BATCH_SIZE, SHORTEST_CONTEXT = 64, 128
+BATCH_SIZE = 64
 CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)  # a head may be in training beside it
 
 
@@ -67,27 +65,6 @@ class Replay:
                 lengths[request] += emitted
         return steps
 
-    def accepted_paths(self, head: Head, shape: TreeShape) -> Counter[tuple[int, ...]]:
-        """How often each path of ranks is accepted, in a tree some times wider than `shape`."""
-        counter = _RankCounter(head, replace(shape, tokens=max(shape.tokens, min(4 * shape.tokens, 128))))
-        self.steps(counter)
-        return counter.paths
-
-
-def acceptance_by_context(steps: Iterable[tuple[int, int]]) -> dict[int, Acceptance]:
-    """From each step's context and emitted tokens. The keys are the powers of two that the contexts stay within."""
-    groups = defaultdict(list)
-    for context, emitted in steps:
-        groups[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(emitted)
-    return {bound: Acceptance.of(groups[bound]) for bound in sorted(groups)}
-
-
-def static_tree(accepted: Counter[tuple[int, ...]], size: int) -> list[list[int]]:
-    """The paths that are accepted most often, as Medusa chooses its tree."""
-    # A path is counted with all its beginnings, and those win ties, so the choice is a tree.
-    paths = sorted(accepted, key=lambda path: (-accepted[path], len(path), path))
-    return [list(path) for path in paths[:size]] or [[0]]
-
 
 class _ReplayRunner(Runner):
     """Nodes off the recorded text get its features and choices too. They are never accepted, so it is no matter."""
@@ -115,28 +92,3 @@ class _ReplayRunner(Runner):
 def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:
     rows = zip(recorded, positions.cpu(), strict=True)
     return torch.stack([values[wanted.clamp(max=len(values) - 1)] for values, wanted in rows]).to(positions.device)
-
-
-class _RankCounter(HeadDrafter):
-    def __init__(self, head: Head, shape: TreeShape) -> None:
-        super().__init__(head, shape)
-        self.paths: Counter[tuple[int, ...]] = Counter()
-        self.tree: Tree | None = None
-
-    def propose(self, batch: Batch) -> Tree:
-        self.tree = super().propose(batch)
-        return self.tree
-
-    def observe(self, batch: Batch, committed: Committed) -> None:
-        super().observe(batch, committed)
-        tree, self.tree = self.tree, None
-        if tree is None:  # a prompt
-            return
-        fields = (tree.tokens, tree.parents, committed.next_tokens, committed.lengths)
-        for tokens, parents, emitted, length in zip(*(field.tolist() for field in fields), strict=True):
-            node, ranks = 0, []
-            for token in emitted[: length - 1]:
-                children = [child for child in range(1, tree.size) if parents[child] == node]  # best first
-                ranks.append([tokens[child] for child in children].index(token))
-                node = children[ranks[-1]]
-                self.paths[tuple(ranks)] += 1

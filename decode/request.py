@@ -2,54 +2,19 @@
 
 import secrets
 from array import array
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from decode.acceptance import Acceptance
 from decode.params import SamplingParams
 from decode.text import ReplyText
-
-__all__ = ["Acceptance", "Logprob", "Request", "SamplingParams"]
 
 
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
     rank: int  # 1 for the likeliest token
-
-
-@dataclass
-class Acceptance:
-    """Counts verify steps by the tokens that they emitted. The token from the prompt's pass is no step."""
-
-    steps: Counter[int] = field(default_factory=Counter)
-    drafts: int = 0  # the steps that had one
-    drafted: int = 0  # their draft tokens
-
-    @classmethod
-    def of(cls, emitted: Iterable[int]) -> "Acceptance":
-        return cls(Counter(emitted))
-
-    def count(self, emitted: int, drafted: int) -> None:
-        self.steps[emitted] += 1
-        self.drafts += drafted > 0
-        self.drafted += drafted
-
-    @property
-    def accepted(self) -> int:
-        """Draft tokens."""
-        return sum((tokens - 1) * count for tokens, count in self.steps.items())
-
-    @property
-    def length(self) -> float:
-        """Tokens a step, the bonus token included, so plain decoding has 1."""
-        return 1 + self.accepted / max(self.steps.total(), 1)
-
-    def by_depth(self, max_depth: int) -> list[float]:
-        """For depths from 1: of the steps that got past the depth before, the share that got past this one."""
-        reached = [sum(n for tokens, n in self.steps.items() if tokens > d) for d in range(max_depth + 1)]
-        return [reached[d + 1] / max(reached[d], 1) for d in range(max_depth)]
 
 
 class Tally:
@@ -74,7 +39,7 @@ class Request:
         self, prompt: Sequence[int], params: SamplingParams, tokenizer: Any, eos_ids: set[int], room: int
     ) -> None:
         """`room` is the most tokens that prompt and reply may have together."""
-        self.params, self.tokenizer = params, tokenizer
+        self.params = params
         self.tokens, self.prompt_length = list(prompt), len(prompt)
         self.max_length = min(room, len(prompt) + params.max_tokens)
         self.min_length = min(room, len(prompt) + (params.min_tokens or 0))

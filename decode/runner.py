@@ -63,7 +63,8 @@ class Runner:
 
     def variant(self, batch: Batch) -> Hashable:
         """All that decides what `step` does, beside the tensors that were staged."""
-        return batch.draft_size, batch.sampler.variant, self.drafter.variant if batch.draft_size > 1 else None
+        cuts = batch.page_table.shape, batch.stop_ids.shape  # of one staged tensor, whose length alone does not tell
+        return cuts, batch.draft_size, batch.sampler.variant, self.drafter.variant if batch.draft_size > 1 else None
 
     @torch.inference_mode()
     def step(self, batch: Batch) -> tuple[Tree, Verdict]:

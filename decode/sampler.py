@@ -11,7 +11,7 @@ from torch import Tensor
 
 from decode.penalties import stage_penalties
 from decode.request import Request
-from decode.transfer import to_device
+from decode.transfer import doubled_to, to_device
 from decode.tree import Tree
 from spec_kernels import Noise, argmax, gumbel_argmax, log_chances
 
@@ -38,7 +38,8 @@ class Sampler:
             for p, hot in zip(params, temperatures, strict=True)
         ]
         top_k, top_p, min_p = zip(*filters, strict=True)
-        self.most_kept = max((k for k, p, _ in filters if k < NO_LIMIT or p < 1), default=0)
+        most_kept = max((k for k, p, _ in filters if k < NO_LIMIT or p < 1), default=0)
+        self.most_kept = most_kept and doubled_to(most_kept, 16)  # or every top_k would need graphs of its own
         self.min_p = to_device(min_p, device, torch.float32) if any(min_p) else None
         if self.most_kept:
             self.top_k, self.top_p = to_device(top_k, device), to_device(top_p, device, torch.float32)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.cache import PagedCache
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.target import Target
 from decode.transfer import to_device
 from decode.tree import Tree

@@ -1,6 +1,5 @@
 """A model on disk or on the Hub: all that can be known, and refused, before its weights load."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,16 +23,17 @@ from transformers import (
 )
 from transformers.quantizers import AutoHfQuantizer
 
+from decode import hardware
 from decode.adapter import CONFIG as ADAPTER_CONFIG
 from decode.adapter import Adapter
 from decode.data.shapes import Message
 from decode.flags import DTYPES, WEIGHTS
+from decode.hardware import can_round_weights, gpu_has_bf16
 from decode.spread import device_map
 from heads import TargetSpec
 from heads.base import STATIC_ROPES
-from heads.checkpoint import find_file, hash_json, hash_weights, weight_files
 from heads.errors import InputError, first_line, require
-from spec_kernels import native
+from heads.weights import find_file, hash_json, hash_weights, weight_files
 
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
 DEFAULT_POSITIONS = 2048
@@ -48,43 +48,6 @@ def check_takes_heads(target: TargetSpec) -> None:
         not isinstance(target, EncoderDecoderSpec),
         f"{target.name} is an encoder-decoder, and heads are for decoder-only models. "
         "Draft for it with a smaller model of its family, or with n-grams.",
-    )
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def gpu_has_bf16() -> bool:
-    """In hardware. By default torch also counts its slow emulation."""
-    return torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def can_round_weights(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and native.library() is not None
-
-
-def first_gpus(count: int, option: str) -> list[torch.device]:
-    """The devices for a target that `option` spreads over `count` GPUs. One may also be the CPU."""
-    require(count > 0, f"{option} is {count}. Set it above 0.")
-    found = torch.cuda.device_count()
-    require(
-        count <= max(found, 1),
-        f"{option} is {count}, and this machine shows {found} GPU{'s' * (found != 1)}. "
-        f"Set it to {max(found, 1)}, or check CUDA_VISIBLE_DEVICES.",
-    )
-    return [default_device()] if count == 1 else [torch.device("cuda", index) for index in range(count)]
-
-
-def check_prompt(prompt: Sequence[int], room: int, vocab_size: int) -> None:
-    require(prompt, "The prompt is empty. Give at least one token.")
-    require(
-        len(prompt) < room,
-        f"The prompt has {len(prompt)} tokens, and the context holds {room}, the reply included. Shorten it.",
-    )
-    require(
-        min(prompt) >= 0 and max(prompt) < vocab_size,
-        f"The prompt has token ids outside 0 to {vocab_size - 1}. Encode it with this model's tokenizer.",
     )
 
 
@@ -129,7 +92,7 @@ class ModelSource:
     ) -> None:
         """`name` may itself be an adapter. The first of `devices` is home: it holds all but the others' layers."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
-        self.devices = [default_device()] if devices is None else list(devices)
+        self.devices = [hardware.default_device()] if devices is None else list(devices)
         require(self.devices, "devices is empty. Give at least one, or None for the default.")
         self.device = self.devices[0]
         self.name, self._lora = _base_and_adapter(str(name), adapter)
@@ -227,10 +190,9 @@ class ModelSource:
         if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
         has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
-        vocabulary = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         return (EncoderDecoderSpec if self.has_encoder else TargetSpec)(
             name=self.name,
-            tokenizer_hash=hashlib.sha256(vocabulary.encode()).hexdigest()[:16],
+            tokenizer_hash=hash_json(sorted(self.tokenizer.get_vocab().items())),
             vocab_size=self.config.vocab_size,
             num_layers=self.num_layers,
             hidden_size=hidden_size,
@@ -262,6 +224,19 @@ class ModelSource:
         """The prompt for the next reply. A template writes its own special tokens."""
         untemplated = self.tokenizer.chat_template is None
         return self.tokenizer.encode(self.chat_text(messages, tools), add_special_tokens=untemplated, verbose=False)
+
+    def check_prompt(self, prompt: Sequence[int], room: int | None = None) -> None:
+        """`room` is the context, where it is less than the model's."""
+        room, vocab_size = self.max_positions if room is None else room, self.config.vocab_size
+        require(prompt, "The prompt is empty. Give at least one token.")
+        require(
+            len(prompt) < room,
+            f"The prompt has {len(prompt)} tokens, and the context holds {room}, the reply included. Shorten it.",
+        )
+        require(
+            min(prompt) >= 0 and max(prompt) < vocab_size,
+            f"The prompt has token ids outside 0 to {vocab_size - 1}. Encode it with this model's tokenizer.",
+        )
 
     def text_ids(self, text: str) -> list[int]:
         """A text that has been through a template has its first token already."""

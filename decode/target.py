@@ -73,7 +73,7 @@ class Unsupported(Exception):
 
 
 class Target:
-    """Built by `decode.selfcheck.load_target`, which proves it against the model's own forward pass."""
+    """Built by `decode.loading.load_target`, which proves it against the model's own forward pass."""
 
     reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
 

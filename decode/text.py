@@ -43,7 +43,7 @@ class Detokenizer:
         if not alone and not self._decode(token, token):  # skipped, where a lone space would show the second time
             return b""
         begun, self.begun = self.begun, True
-        if "\ufffd" in alone and (spelled := _spelled_bytes(self.tokenizer.convert_ids_to_tokens(token))):
+        if "\ufffd" in alone and (spelled := spelled_bytes(self.tokenizer.convert_ids_to_tokens(token))):
             return spelled
         previous, its_text = self.previous or (token, alone)
         self.previous = token, alone
@@ -54,7 +54,7 @@ class Detokenizer:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=skip, clean_up_tokenization_spaces=False)
 
 
-def _spelled_bytes(piece: str) -> bytes | None:
+def spelled_bytes(piece: str) -> bytes | None:
     """None for a piece that holds U+FFFD itself."""
     if fallback := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
         return bytes.fromhex(fallback[1])

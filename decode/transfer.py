@@ -30,7 +30,7 @@ def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
 
 def doubled_to(needed: int, least: int) -> int:
     """A width for what grows from step to step, so that its shape seldom changes."""
-    return least << ((needed - 1) // least).bit_length()
+    return least << (max(needed - 1, 0) // least).bit_length()
 
 
 class Inbox:

@@ -1,31 +1,26 @@
 """`python -m decode tune`: for each batch size, climbs to the tree that gives a head the most tokens a second.
 
-Acceptance is replayed, which needs no pass of the target. Steps are timed live, and in turn, so that a machine that
-drifts slows all the trees of a round alike.
+Acceptance is replayed, which needs no pass of the target. Steps are timed live.
 """
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import cycle, islice
-from statistics import median
 
 from rich.table import Table
 
-from decode.cache import KvCacheConfig
+from decode.acceptance import Acceptance
 from decode.console import log, out, progress
 from decode.data.questions import read_questions, take_evenly
-from decode.device import seconds
-from decode.drafters.base import Drafter
-from decode.drafters.growth import Growth
 from decode.drafters.head import HeadDrafter
 from decode.drafters.tuning import save_tuned_trees, tuned_trees
-from decode.engine import Engine
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.replay import Replay
-from decode.request import Acceptance, SamplingParams
-from decode.selfcheck import load_target
-from decode.source import ModelSource, check_prompt
+from decode.source import ModelSource
+from decode.step_cost import step_costs
 from decode.target import Target
 from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
@@ -36,7 +31,6 @@ from heads.saved import TUNING, head_folder
 
 TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)  # with the root, sizes that fill kernels' tiles
 TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16)
-TIMINGS = 9  # of each tree in a round
 GAIN = 1.01  # a smaller one would be noise
 
 
@@ -60,7 +54,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     check_writable(folder / TUNING)
     prompts = [q.prompt(source) for q in take_evenly(read_questions(args.questions), args.limit)]
     for prompt in prompts:
-        check_prompt(prompt, source.max_positions, source.config.vocab_size)
+        source.check_prompt(prompt)
 
     best = tune(load_target(source), saved.head, TreeShape(**saved.tree), prompts, params, args.batch_sizes)
     table = Table("Batch size", "Depth", "Top-k", "Tokens", "Acceptance length", "Step, in plain steps", "Speed-up")
@@ -128,50 +122,3 @@ def neighbours(shape: TreeShape, head: Head) -> list[TreeShape]:
         is_full = sum(children**level for level in range(1, depth + 1)) < n
         found.append(sound(min(depth + is_full, deepest), children, n))
     return [other for other in dict.fromkeys(found) if other != shape]
-
-
-def step_costs(
-    target: Target, head: Head, shapes: Sequence[TreeShape], prompts: Sequence[list[int]], params: SamplingParams
-) -> list[float]:
-    """Of a step over `prompts` with each tree, in plain steps."""
-    drafter = _Switching(head, dict(enumerate(shapes)))
-    # The first requests already take steps while the others' prompts are read.
-    most_tokens = (1 + TIMINGS + sum(map(len, prompts)) // 100) * sum(shape.depth + 1 for shape in shapes)
-    plain, drafting = (_Stepper(target, one, prompts, params, most_tokens) for one in (Drafter(), drafter))
-    ratios: list[list[float]] = [[] for _ in shapes]
-    for _ in range(1 + TIMINGS):  # the first may build kernels and capture graphs
-        unit = plain.time_a_step()
-        for drafter.chosen, its_ratios in enumerate(ratios):
-            its_ratios.append(drafting.time_a_step() / unit)
-    return [median(its_ratios[1:]) for its_ratios in ratios]
-
-
-class _Switching(HeadDrafter):
-    chosen = 0
-
-    def _growth_for(self, batch_size: int) -> Growth:
-        return self.growths[self.chosen]
-
-
-class _Stepper:
-    """An engine whose whole batch has read its prompts."""
-
-    def __init__(
-        self, target: Target, drafter: Drafter, prompts: Sequence[list[int]], params: SamplingParams, most_tokens: int
-    ) -> None:
-        params = replace(params, max_tokens=most_tokens, ignore_eos=True)
-        room, cache_config = max(map(len, prompts)) + most_tokens, KvCacheConfig(free_gpu_memory_fraction=0.4)
-        self.engine = Engine(target, drafter, cache_config, len(prompts), room)
-        self.requests = [self.engine.request(prompt, params) for prompt in prompts]
-        for request in self.requests:
-            self.engine.submit(request)
-        while self.engine.busy and not all(request.reply for request in self.requests):
-            self.engine.advance()
-
-    def time_a_step(self) -> float:
-        require(
-            len(self.engine.scheduler.running) == len(self.requests),
-            f"A batch of {len(self.requests)} such prompts outgrows the free memory or the model's context. "
-            "Choose smaller --batch-sizes, or shorter --questions.",
-        )
-        return seconds(self.engine.advance, self.engine.target.device)

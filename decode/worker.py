@@ -19,7 +19,8 @@ from weakref import WeakSet
 
 from decode.engine import Engine
 from decode.outputs import RequestOutput
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from heads.errors import InputError, require
 
 Prompt = str | list[int] | Mapping[str, Any]

@@ -1,27 +1,14 @@
-"""DeepSeek-V3's own MTP module: its layer of latent attention and experts, and its place in the checkpoint."""
+"""DeepSeek-V3's own MTP module: its layer of latent attention and experts."""
 
-import copy
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AttentionInterface, DeepseekV3Config
 
-from heads.base import Attend, Head, KVShape, TargetSpec
-from heads.errors import InputError, require
-from heads.tensors import read_under, tensor_faults
+from heads.base import Attend, KVShape, TargetSpec
+from heads.errors import InputError
 
 ATTENTION = "headstart_mtp"
-# The checkpoint repeats these two of the target's beside the module.
-COPIES = ("embed_tokens.weight", "shared_head.head.weight")
-# A tensor of all experts here, and its parts in the checkpoint, where each expert has its own.
-EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def _attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **options: Any) -> tuple[Tensor, None]:
@@ -52,103 +39,3 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.stock(x, position_embeddings=self.rope(x, positions), attend=attend)
-
-
-def load_module(head: Head) -> None:
-    """Fills an MTP head from the layer after the target's last, in the checkpoint's precision."""
-    target = head.target
-    prefix = f"model.layers.{target.num_layers}."
-    found = read_under(target.name, prefix)
-    require(
-        found,
-        f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
-        "Fine-tunes and conversions often drop it: use the original model, or train a head from nothing.",
-    )
-    found = _dequantised({name: found[name] for name in found if name.removeprefix(prefix) not in COPIES}, target)
-    _fill(head, found, prefix)
-
-
-def _fill(head: Head, found: dict[str, Tensor], prefix: str) -> None:
-    target, tensors = head.target, {name: tensor for name, tensor in head.state_dict().items() if name != "d2t"}
-    parts = {name: _parts(name, tensor, prefix) for name, tensor in tensors.items()}
-    faults = tensor_faults(found, {name: part for group in parts.values() for name, part in group.items()})
-    require(
-        not faults,
-        f"The MTP module of {target.name} does not match its config: {'; '.join(faults[:5])}. Fetch it again, whole.",
-    )
-    loaded = {name: torch.cat([found.pop(key) for key in parts[name]]).view_as(tensors[name]) for name in tensors}
-    head.load_state_dict({**loaded, "d2t": head.d2t}, assign=True)
-
-
-def save_checkpoint(head: Head, folder: Path) -> Head:
-    """Writes the target's checkpoint with `head` for its module, and gives the head as the stored types round it.
-
-    Shards without a part of the module are linked, not copied.
-    """
-    target = head.target
-    prefix, source = f"model.layers.{target.num_layers}.", Path(target.name)
-    source = source if source.is_dir() else Path(snapshot_download(target.name))
-    tensors = {name: tensor.clone() for name, tensor in head.state_dict().items()}
-    parts = {k: part for name in tensors if name != "d2t" for k, part in _parts(name, tensors[name], prefix).items()}
-    old = read_under(target.name, prefix)
-    new = {name: part.to(old[name].dtype, copy=True) for name, part in parts.items()}
-    for name in (name for name in parts if f"{name}_scale_inv" in old):
-        new[name], new[f"{name}_scale_inv"] = _quantised(parts[name], old[name].dtype, target)
-
-    for path in (path for path in source.iterdir() if path.is_file() and path.name != "README.md"):
-        if path.suffix != ".safetensors":
-            shutil.copyfile(path, folder / path.name)
-        elif changed := new.keys() & (shard := load_file(path)).keys():
-            save_file(shard | {name: new[name] for name in changed}, folder / path.name, {"format": "pt"})
-        else:
-            _link(path.resolve(), folder / path.name)
-    stored = copy.deepcopy(head)
-    _fill(stored, _dequantised(new, target), prefix)
-    return stored
-
-
-def _link(path: Path, link: Path) -> None:
-    try:
-        link.hardlink_to(path)
-    except OSError:  # another disk
-        link.symlink_to(path)
-
-
-def _parts(name: str, tensor: Tensor, prefix: str) -> dict[str, Tensor]:
-    """One of the head's tensors as the checkpoint holds it, in the order of its rows."""
-    name = prefix + ("shared_head.norm.weight" if name == "norm.weight" else name.removeprefix("layer.stock."))
-    stem, _, last = name.rpartition(".")
-    if last not in EXPERTS:
-        return {name: tensor}
-    return {
-        f"{stem}.{number}.{projection}.weight": part
-        for number, expert in enumerate(tensor)
-        for projection, part in zip(EXPERTS[last], expert.chunk(len(EXPERTS[last])), strict=True)
-    }
-
-
-def _dequantised(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, Tensor]:
-    """The released weights are FP8, with a scale for each block. One without its scales counts as missing."""
-    rows, columns = _block_size(target)
-    plain = {}
-    for name, tensor in tensors.items():
-        if (scales := tensors.get(f"{name}_scale_inv")) is not None:
-            scales = scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
-            plain[name] = (tensor.float() * scales[: tensor.shape[0], : tensor.shape[1]]).bfloat16()
-        elif tensor.itemsize > 1 and not name.endswith("_scale_inv"):
-            plain[name] = tensor
-    return plain
-
-
-def _quantised(weight: Tensor, dtype: torch.dtype, target: TargetSpec) -> tuple[Tensor, Tensor]:
-    rows, columns = block = _block_size(target)
-    largest = F.max_pool2d(weight.float().abs()[None], block, ceil_mode=True)[0]
-    scales = largest.clamp(min=1e-12) / torch.finfo(dtype).max
-    spread = scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
-    return (weight.float() / spread[: weight.shape[0], : weight.shape[1]]).to(dtype), scales
-
-
-def _block_size(target: TargetSpec) -> tuple[int, int]:
-    quantisation = (target.native_mtp or {}).get("quantization_config") or {}
-    rows, columns = quantisation.get("weight_block_size") or (128, 128)
-    return rows, columns

@@ -13,50 +13,60 @@ from safetensors import SafetensorError
 
 from heads.errors import InputError, first_line, require
 
-DRAFT_SUFFIX = ".partial"
+PENDING_SUFFIX = ".partial"
 
 
 @contextmanager
 def replacing(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
     """Gives a file to write, which takes the place of `path` once it is whole. The old one moves to `keep_as`."""
-    with _beside(path) as draft:
-        yield draft
-        _flush(draft)
+    with _beside(path) as pending:
+        yield pending
+        _flush(pending)
         if keep_as and path.exists():
             path.replace(keep_as)
-        draft.replace(path)
+        pending.replace(path)
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """As `replacing`, for a folder of files. All that the old one held is deleted."""
     folder = folder.resolve()
-    with _beside(folder) as draft, _beside(folder) as old:
-        draft.mkdir()
-        yield draft
-        for path in draft.iterdir():
+    with _beside(folder) as pending, _beside(folder) as old:
+        pending.mkdir()
+        yield pending
+        for path in pending.iterdir():
             _flush(path)
         if folder.exists():
             folder.replace(old)
-        draft.replace(folder)
+        pending.replace(folder)
 
 
 @contextmanager
 def _beside(path: Path) -> Iterator[Path]:
     # Not named by the process id, which nodes that share a folder may have in common.
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+    pending = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PENDING_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
+        yield pending
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
             "What was there is unchanged. Free some space or mend the folder, then run this again."
         ) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with suppress(OSError):
-            draft.unlink()
+        _discard(pending)
+
+
+def discard_pending(folder: Path) -> None:
+    """What a killed process has left there."""
+    for pending in folder.glob(f".*{PENDING_SUFFIX}"):
+        _discard(pending)
+
+
+def _discard(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _flush(path: Path) -> None:
@@ -75,8 +85,8 @@ def check_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with replacing(path) as pending:
+        pending.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: object) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from heads import deepseek
 from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
+from heads.formats.deepseek import load_module
 from heads.layers import DecoderLayer, Norm, joining, kv_shape
 
 
@@ -40,4 +41,4 @@ class MTP(SequentialHead):
 
     def load_released(self) -> None:
         if isinstance(self.layer, deepseek.Layer):
-            deepseek.load_module(self)
+            load_module(self)

@@ -13,12 +13,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from heads.base import Head, HeadConfig, TargetSpec
-from heads.checkpoint import find_file, read_weights
 from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
-from heads.tensors import tensor_faults
 from heads.values import typed
+from heads.weights import find_file, read_weights, tensor_faults
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TUNING, CARD = "config.json", "model.safetensors", "tuning.json", "README.md"
@@ -36,7 +35,7 @@ class SavedHead:
     training: dict[str, Any] | None = None  # its recipe and what it reached, for its model card
     target_embeddings: Tensor | None = None  # the first rows of a copy that a published head came with
 
-    def came_with_others(self, embed: Any) -> bool:
+    def has_other_embeddings(self, embed: Any) -> bool:
         """Whether it came with embeddings that are not this target's, which it will be given all the same."""
         if (copy := self.target_embeddings) is None:
             return False
@@ -64,8 +63,8 @@ class SavedHead:
         return saved
 
     def save(self, folder: Path) -> None:
-        with replacing(folder / WEIGHTS) as draft:
-            save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, draft)
+        with replacing(folder / WEIGHTS) as pending:
+            save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, pending)
         config = {"format_version": FORMAT_VERSION, "head": asdict(self.head.config), **self.description()}
         write_json(folder / CONFIG, config)
         (folder / TUNING).unlink(missing_ok=True)  # it was measured with other weights

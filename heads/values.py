@@ -1,5 +1,6 @@
-"""Gives a value the type that its dataclass declares, whether it comes from YAML, JSON, Python or a flag."""
+"""Settings from YAML, JSON, Python or a flag: their dotted keys, and the types that their dataclasses declare."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from os import PathLike, fspath
@@ -86,3 +87,24 @@ def _instance(value: Any, kind: Any, key: str) -> Any:
         f"{', '.join(name for name in hints if name not in needed)}.",
     )
     return kind(**{name: typed(item, hints[name], f"{name}, in {key}") for name, item in given.items()})
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested keys as the command line spells them, such as `train.lr`."""
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flatten`."""
+    config: dict[str, Any] = {}
+    for key, value in settings.items():
+        *path, last = key.split(".")
+        section = config
+        for name in path:
+            section = section.setdefault(name, {})
+        section[last] = value
+    return config

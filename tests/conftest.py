@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from decode import device, source
+from decode import hardware
 from spec_kernels import dispatch, native
 from tests import tiny
 
@@ -24,7 +24,7 @@ torch.set_num_threads(1)
 def models_on_the_cpu():
     """Exact equality is tested in float64 on the twins. Tests of the kernels ask for `kernel_device`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "default_device", lambda: torch.device("cpu"))
+        patch.setattr(hardware, "default_device", lambda: torch.device("cpu"))
         yield
 
 
@@ -32,7 +32,7 @@ def models_on_the_cpu():
 def little_to_read():
     """Each `bench` measures the bandwidth, and no test needs the true one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device, "BYTES", 2**22)
+        patch.setattr(hardware, "BYTES", 2**22)
         yield
 
 
@@ -42,7 +42,7 @@ def kernel_device(monkeypatch):
     pytest.importorskip("triton")
     found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     monkeypatch.setattr(dispatch, "TRITON_DEVICES", {found.type})
-    monkeypatch.setattr(source, "default_device", lambda: found)
+    monkeypatch.setattr(hardware, "default_device", lambda: found)
     return found
 
 

@@ -6,13 +6,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from decode.acceptance import Acceptance
 from decode.drafters.base import Drafter
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.names import build_drafter, parse_drafter
 from decode.engine import Engine
-from decode.request import Acceptance
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
 from decode.tree import Tree, TreeShape
 from heads import HEADS, build_head

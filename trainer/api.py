@@ -7,6 +7,7 @@ from typing import Any
 import lightning as L
 
 from heads.errors import require
+from trainer import host_memory
 from trainer.cluster import Cluster
 from trainer.data.batches import TrainBatch
 from trainer.module import HeadModule
@@ -31,6 +32,7 @@ def prepare(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> L.LightningModule:
     """Loads the target and makes the data. The module brings its own batches, and saves its best head in `output`."""
+    host_memory.limit_kernel_caches()
     lineup = load_lineup(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
     run, cluster = RunFolder(Path(output or default_output(recipe))), Cluster(lineup.shared)
     require(cluster.zero is None, "The keys under parallel need our own Trainer. Remove them, or call `fit`.")

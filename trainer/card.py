@@ -10,12 +10,14 @@ from typing import Any
 
 import yaml
 
+from decode.acceptance import Acceptance
 from decode.console import printable
-from decode.request import Acceptance
+from decode.data.files import suffix
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, serving_command
 from heads.formats.write import drafts_more_tokens
 from heads.saved import SavedHead, explained
+from trainer.lineup import without_server
 from trainer.recipe import Recipe
 
 MEDUSA_DEPTH = 5  # its authors' loader builds that many, whatever the config says
@@ -23,9 +25,7 @@ MEDUSA_DEPTH = 5  # its authors' loader builds that many, whatever the config sa
 
 def record(recipe: Recipe, acceptance: Acceptance, step: int) -> dict[str, Any]:
     """What a saved head keeps of its training."""
-    keys = asdict(recipe)
-    keys["data"]["server"] = None  # a card gets published, and a URL may hold a password
-    by_depth = acceptance.by_depth(recipe.tree.depth)
+    keys, by_depth = without_server(asdict(recipe)), acceptance.by_depth(recipe.tree.depth)
     return {"recipe": keys, "step": step, "acceptance_length": acceptance.length, "acceptance_by_depth": by_depth}
 
 
@@ -37,17 +37,17 @@ def generate_command(target: Mapping[str, Any], head: str | Path) -> str:
     return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
 
 
-def caveats(head: Head, engine: str, adapter: str | None) -> list[str]:
+def caveats(head: Head, format_name: str, adapter: str | None) -> list[str]:
     """Why an engine that loads the head may still accept other drafts than we do."""
     found = []
-    if drafts_more_tokens(head, engine):
+    if drafts_more_tokens(head, format_name):
         found.append(
             f"The head was trained on {len(head.d2t):,} tokens, and in this format it drafts from the whole "
             "vocabulary, so its acceptance will differ from ours. For the same, train with head.draft_vocab_size null."
         )
-    if adapter and engine != OURS:
+    if adapter and format_name != OURS:
         found.append("It was trained on the target with a LoRA adapter. Merge that, and name the result in --model.")
-    if engine == "medusa" and head.config.max_depth != MEDUSA_DEPTH:
+    if format_name == "medusa" and head.config.max_depth != MEDUSA_DEPTH:
         found.append(f"That loader builds {MEDUSA_DEPTH} heads, and leaves missing ones random: use no deeper a tree.")
     return found
 
@@ -59,12 +59,12 @@ def target_of(saved: SavedHead) -> dict[str, Any]:
 
 
 @explained("What was saved")
-def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
+def model_card(saved: SavedHead, format_name: str = OURS, place: str = ".") -> str:
     """`place` is the head's name on the Hub, or its folder as seen from the card."""
     head, training = saved.head, saved.training
     target = target_of(saved)
     parts = [
-        f"---\n{yaml.safe_dump(_metadata(saved, engine))}---",
+        f"---\n{yaml.safe_dump(_metadata(saved, format_name))}---",
         f"# Draft head ({head.config.kind})",
         "This head guesses its target's next tokens, so that the target writes the same text in fewer steps. "
         "It is no language model by itself. Its target is:",
@@ -72,22 +72,22 @@ def model_card(saved: SavedHead, engine: str = OURS, place: str = ".") -> str:
         "With Headstart:",
         _literal(generate_command(target, place)),
     ]
-    if engine != OURS:
-        parts += [f"{FORMATS[engine].title} runs it with:", _literal(serving_command(head, engine, place))]
-    parts += caveats(head, engine, target.get("adapter"))
+    if format_name != OURS:
+        parts += [f"{FORMATS[format_name].title} runs it with:", _literal(serving_command(head, format_name, place))]
+    parts += caveats(head, format_name, target.get("adapter"))
     parts += _training(training) if training else ["It was converted from another format, and not measured."]
     return "\n\n".join(parts) + "\n"
 
 
-def _metadata(saved: SavedHead, engine: str) -> dict[str, object]:
+def _metadata(saved: SavedHead, format_name: str) -> dict[str, object]:
     metadata: dict[str, object] = {
-        "library_name": "speculators" if engine == "speculators" else "headstart",
+        "library_name": "speculators" if format_name == "speculators" else "headstart",
         "pipeline_tag": "text-generation",
-        "tags": list(dict.fromkeys(["speculative-decoding", "draft-model", saved.head.config.kind, engine])),
+        "tags": list(dict.fromkeys(["speculative-decoding", "draft-model", saved.head.config.kind, format_name])),
     }
     if _is_on_the_hub(saved.head.target.name):  # which refuses a card that names anything else
         metadata["base_model"] = saved.head.target.name
-    if saved.training and (names := list(filter(_is_on_the_hub, _sources(saved.training["recipe"]["data"])))):
+    if saved.training and (names := list(filter(_is_a_hub_data_set, _sources(saved.training["recipe"]["data"])))):
         metadata["datasets"] = names
     return metadata
 
@@ -98,7 +98,11 @@ def _sources(data: dict[str, Any]) -> list[str]:
 
 def _is_on_the_hub(name: Any) -> bool:
     looks_so = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
-    return bool(looks_so) and not Path(name).exists() and not re.search(r"\.(jsonl?|csv|parquet|gz|txt)$", name)
+    return bool(looks_so) and not Path(name).exists()
+
+
+def _is_a_hub_data_set(name: Any) -> bool:
+    return _is_on_the_hub(name) and "/" in name and not suffix(Path(name))
 
 
 def _training(training: dict[str, Any]) -> list[str]:

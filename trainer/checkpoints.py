@@ -106,8 +106,9 @@ class Checkpoints(EveryStep):
             return
         try:
             # A damaged last one must not push out the whole one before it.
-            with replacing(self.run.checkpoint, self.run.previous_checkpoint if self.last_is_whole else None) as draft:
-                _write(checkpoint, draft)
+            keep_as = self.run.previous_checkpoint if self.last_is_whole else None
+            with replacing(self.run.checkpoint, keep_as) as pending:
+                _write(checkpoint, pending)
         except InputError as error:
             raise InputError(f"{error} With --resume it goes on from the last checkpoint.") from error
         self.last_is_whole = True

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from importlib.util import find_spec
 
 import lightning as L
 import torch
@@ -18,9 +17,9 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from decode import source
+from decode import hardware
 from decode.console import log
-from heads.errors import InputError, first_line, require
+from heads.errors import InputError, first_line, is_installed, require
 from trainer.ranks import Ranks
 from trainer.recipe import Recipe
 from trainer.watchdog import Watchdog
@@ -31,7 +30,7 @@ MEETING_TIMEOUT = timedelta(minutes=15)
 
 class Cluster:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.kind = recipe, source.default_device().type
+        self.recipe, self.kind = recipe, hardware.default_device().type
         gpus, each = torch.cuda.device_count() if self.kind == "cuda" else 0, recipe.target.gpus
         self.environment, self.per_node, self.count = _find_launcher(recipe.parallel.ranks, max(1, gpus // each))
         require(
@@ -46,9 +45,9 @@ class Cluster:
         self.devices = [torch.device("cuda", index) for index in indices] if gpus else [torch.device("cpu")]
         self.zero = zero_config(recipe, self.count)
         require(
-            self.zero is None or find_spec("deepspeed"),
+            self.zero is None or is_installed("deepspeed"),
             "Several ranks, and the keys under parallel, need DeepSpeed. Run `pip install deepspeed`, "
-            "or set --parallel.ranks 1.",
+            "or set --parallel.ranks 1 and remove the other keys under parallel.",
         )
 
     @contextmanager

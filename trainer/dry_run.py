@@ -8,12 +8,15 @@ from pathlib import Path
 import psutil
 import torch
 
-from decode import source as sources
+from decode import hardware
 from decode.console import out
+from decode.source import check_takes_heads
+from heads.errors import is_installed
 from trainer import export, memory
+from trainer.known_targets import shapes_of
+from trainer.lineup import Lineup
 from trainer.memory import GIB, Memory
-from trainer.published import shapes_of
-from trainer.recipe import Lineup, Recipe
+from trainer.recipe import Recipe
 from trainer.rehearsal import Rehearsal, rehearse, size_of
 
 USUAL_GPU_GIB = 80
@@ -26,7 +29,7 @@ Changes = dict[str, object]
 class Planner:
     def __init__(self, lineup: Lineup, gpu_gib: float | None) -> None:
         self.lineup, target = lineup, lineup.shared.target
-        gpus = torch.cuda.device_count() if sources.default_device().type == "cuda" else 0
+        gpus = torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0
         if gpus and not gpu_gib:
             gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
         elif not gpu_gib and (target.dtype in ("bfloat16", "float16") or target.gpus > 1):  # a recipe for GPUs
@@ -35,7 +38,7 @@ class Planner:
         self.room = gpu_gib * GIB if gpu_gib else psutil.virtual_memory().total / self.ranks(lineup.shared)
         self.for_all: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
         self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter)
-        sources.check_takes_heads(self.source.spec)
+        check_takes_heads(self.source.spec)
         self.rehearsals: dict[tuple, Rehearsal] = {}
 
     def ranks(self, recipe: Recipe) -> int:
@@ -92,6 +95,10 @@ def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
     export.check_asked(lineup, rehearsal.module.heads)
     module, place = rehearsal.module, "GPU" if planner.on_gpu else "process"
 
+    if any(own.train.warm_start for own in lineup.recipes.values()):
+        out.print("The plan is for the recipe's keys under head, and not for those that train.warm_start may bring.")
+    if planner.on_gpu and not is_installed("triton"):
+        out.print("Triton is not installed, so the plan is for plain torch, which takes other memory than our kernels.")
     counts = {"the target": module.target.model} | {name or "the head": head for name, head in module.heads.items()}
     counted = (f"{sum(weight.numel() for weight in x.parameters()) / 1e6:,.1f} M in {n}" for n, x in counts.items())
     out.print(f"Parameters: {', '.join(counted)}")

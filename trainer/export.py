@@ -15,15 +15,15 @@ from huggingface_hub import HfApi
 from decode.console import log, out
 from decode.source import ModelSource
 from heads import Head
-from heads.checkpoint import find_file
 from heads.errors import InputError, first_line, require
 from heads.files import filling, write_json, write_text
 from heads.formats.engines import OURS, route_for, serving_command
 from heads.formats.read import NOTES, load_head, named_target
 from heads.formats.write import write_head
 from heads.saved import CARD, SavedHead, locate, read_config
+from heads.weights import dtype_name, find_file
 from trainer.card import caveats, generate_command, model_card, target_of
-from trainer.recipe import Lineup, about_head
+from trainer.lineup import Lineup, about_head
 
 if TYPE_CHECKING:
     from trainer.run_folder import RunFolder
@@ -47,46 +47,48 @@ def run(args: Namespace) -> None:
     export(saved, args.format, args.to, args.push)
 
 
-def export(saved: SavedHead, engine: str, folder: Path, repository: str | None = None) -> None:
+def export(saved: SavedHead, format_name: str, folder: Path, repository: str | None = None) -> None:
     head = saved.head
-    if engine != OURS:
-        route_for(head, engine)
+    if format_name != OURS:
+        route_for(head, format_name)
     _check_replaceable(folder)
 
     @cache
     def model() -> Any:
-        dtype = str(next(head.parameters()).dtype).removeprefix("torch.")
+        dtype = dtype_name(next(head.parameters()).dtype)
         return ModelSource(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
 
-    with filling(folder) as draft:
-        write_head(saved, engine, draft, model)
-        write_text(draft / CARD, model_card(saved, engine, repository or "."))
-        write_json(draft / CONTENTS, sorted(path.name for path in draft.iterdir()))
-    log.print(f"Wrote {folder} for {engine}, and loaded it again: it is the same head.")
-    for caveat in caveats(head, engine, target_of(saved).get("adapter")):
+    with filling(folder) as pending:
+        write_head(saved, format_name, pending, model)
+        write_text(pending / CARD, model_card(saved, format_name, repository or "."))
+        write_json(pending / CONTENTS, sorted(path.name for path in pending.iterdir()))
+    log.print(f"Wrote {folder} for {format_name}, and loaded it again: it is the same head.")
+    for caveat in caveats(head, format_name, target_of(saved).get("adapter")):
         log.print(caveat)
-    if saved.target_embeddings is not None and saved.came_with_others(model().get_input_embeddings()):
+    if saved.target_embeddings is not None and saved.has_other_embeddings(model().get_input_embeddings()):
         log.print(f"The head came with other embeddings than those of {head.target.name}. They were not carried over.")
     if repository:
         _push(folder, repository)
     place = repository or str(folder.resolve())
-    out.print(generate_command(target_of(saved), place) if engine == OURS else serving_command(head, engine, place))
+    out.print(
+        generate_command(target_of(saved), place) if format_name == OURS else serving_command(head, format_name, place)
+    )
 
 
 def check_asked(lineup: Lineup, heads: Mapping[str, Head]) -> None:
     for name, recipe in lineup.recipes.items():
         with about_head(name):
-            for engine in recipe.exports:
-                route_for(heads[name], engine)
-                for caveat in caveats(heads[name], engine, recipe.target.adapter):
-                    log.print(f"Export to {engine}: {caveat}")
+            for format_name in recipe.exports:
+                route_for(heads[name], format_name)
+                for caveat in caveats(heads[name], format_name, recipe.target.adapter):
+                    log.print(f"Export to {format_name}: {caveat}")
 
 
 def export_asked(lineup: Lineup, run: "RunFolder") -> None:
     for name, recipe in lineup.recipes.items():
         with about_head(name):
-            for engine in recipe.exports:
-                export(SavedHead.load(run.head(name)), engine, run.export(name, engine))
+            for format_name in recipe.exports:
+                export(SavedHead.load(run.head(name)), format_name, run.export(name, format_name))
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -1,7 +1,5 @@
 """The target's features on disk, a file for each sample, which all ranks share and a resumed run finds again."""
 
-import hashlib
-import json
 import shutil
 from pathlib import Path
 
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from heads.errors import require
 from heads.files import replacing
+from heads.weights import hash_json
 from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1
@@ -25,7 +24,7 @@ class FeatureCache:
             most_bytes <= budget_gib * 2**30,
             f"{needed}, and train.feature_cache_gib is {budget_gib:g}. Raise it, or {advice}",
         )
-        self.folder = root / hashlib.sha256(json.dumps([FORMAT_VERSION, decided_by]).encode()).hexdigest()[:16]
+        self.folder = root / hash_json([FORMAT_VERSION, decided_by])
         if ranks.leads:
             self.folder.mkdir(parents=True, exist_ok=True)
             for stale in set(root.glob("[0-9a-f]" * 16)) - {self.folder}:
@@ -45,8 +44,8 @@ class FeatureCache:
             return None
 
     def put(self, key: bytes, features: Tensor) -> None:
-        with replacing(self._path(key)) as draft:
-            save_file({"features": features.cpu().contiguous()}, draft)
+        with replacing(self._path(key)) as pending:
+            save_file({"features": features.cpu().contiguous()}, pending)
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()[:32]}.safetensors"

@@ -1,12 +1,12 @@
 """The FLOPs that a step needs: its matrix products and causal attention, without what is computed twice."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch.utils.flop_counter import FlopCounterMode
 
+from decode.hardware import seconds
 from decode.target import Target
 from heads import Head, ParallelHead, build_head
 from spec_kernels.packed_attention import Spans
@@ -47,7 +47,7 @@ class Flops:
         self.head_row += passes * (one_more_row - least)
         self.label += passes * (one_more_chain - least) * chains
         self.label += (passes if head.own_outputs() else passes - 1) * logits * recipe.depth * chains
-        self.label += logits * recipe.loss.needs_teacher
+        self.label += logits * recipe.loss.needs_final_state
         self.head_pair += 0 if isinstance(head, ParallelHead) else pair
         self.label_pair += pair * chains * (head.slots if isinstance(head, ParallelHead) else recipe.depth - 1)
 
@@ -74,9 +74,5 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     if device.type == "cuda" and (known := get_available_flops(device, dtype)):
         return known
     size = 1024 if device.type == "cpu" else 8192
-    matrix, seconds = torch.ones(size, size, dtype=dtype, device=device), []
-    for _ in range(3):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(3))

@@ -31,7 +31,7 @@ class LossConfig:
     def __post_init__(self) -> None:
         require_not_negative(self, *vars(self), prefix="loss.")
         require(
-            self.ce or self.needs_teacher,
+            self.ce or self.needs_final_state,
             "Every weight under loss is 0, so nothing would be learnt. Set loss.kl to 1.",
         )
 
@@ -40,7 +40,7 @@ class LossConfig:
         return bool(self.tv or self.lk_alpha or self.lk_hybrid)
 
     @property
-    def needs_teacher(self) -> bool:
+    def needs_final_state(self) -> bool:
         return bool(self.kl or self.features or self.needs_overlap)
 
     @property

@@ -13,8 +13,8 @@ import torch
 from decode.console import progress
 from trainer.data.batches import TrainBatch
 from trainer.flops import Flops, peak_flops
+from trainer.lineup import chart
 from trainer.module import EveryStep, HeadModule
-from trainer.recipe import chart
 from trainer.stopwatch import BATCHES, CACHE, TARGET
 from trainer.tracking import Charts
 

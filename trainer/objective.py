@@ -29,7 +29,7 @@ def chunk_rows(width: int, device: torch.device) -> int:
 
 def taps_needed(head: Head, recipe: Recipe) -> set[int]:
     """Cross-entropy alone needs no final state, so the target can stop at the head's deepest tap."""
-    taught = recipe.loss.needs_teacher or head.confidence is not None
+    taught = recipe.loss.needs_final_state or head.confidence is not None
     return {*head.taps, head.target.num_layers} if taught else set(head.taps)
 
 
@@ -65,14 +65,14 @@ class Objective(nn.Module):
         self.output_in = cache(partial(target.output_for, ids, False))
         self.whole_vocabulary = len(ids) == target.vocab_size
 
-    def forward(self, teacher: Teacher, zero: Tensor) -> Tensor:
+    def forward(self, teacher: Teacher, stand_in: Tensor) -> Tensor:
         """The batch's part of its step's mean loss.
 
         ZeRO-3 takes a module's backward pass to be over when its inputs have their gradients. The teacher needs
-        none, so `zero` stands in: it is older than all that is computed here, and autograd comes to it last.
+        none, so `stand_in`, a 0, is added. It is older than all that is computed here, so autograd comes to it last.
         """
-        with autocast(zero.device, self.mixed):
-            return zero + self._loss(teacher)
+        with autocast(stand_in.device, self.mixed):
+            return stand_in + self._loss(teacher)
 
     def _loss(self, teacher: Teacher) -> Tensor:
         head, batch, train = self.head, teacher.batch, self.recipe.train

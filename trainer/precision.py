@@ -2,12 +2,12 @@
 
 import torch
 
-from decode.source import gpu_has_bf16
+from decode.hardware import gpu_has_bf16
 
 
 def has_fast_bf16(device: torch.device) -> bool:
     """A CPU with the instructions multiplies about three times as fast in it, and any other many times slower."""
-    if device.type != "cpu":  # a dry run may plan for a GPU where there is none
+    if device.type != "cpu":  # tests stand in for a GPU where there is none
         return not torch.cuda.is_available() or gpu_has_bf16()
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

@@ -1,20 +1,16 @@
 """Everything that decides a run. The docstrings are the text of `fit --help`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from decode.request import SamplingParams
+from decode.params import SamplingParams
 from decode.tree import TreeShape
 from heads import HeadConfig
-from heads.errors import InputError, require, require_not_negative, require_positive
+from heads.errors import require, require_not_negative, require_positive
 from heads.formats.engines import FORMATS
 from trainer.loss import LossConfig
 
-SOLE_HEAD = ""  # the name of the head in a recipe without `heads`
 UNROLLED_DEPTH = 7  # EAGLE-3's
-OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm_start")
 
 
 @dataclass
@@ -309,61 +305,3 @@ class Recipe:
     def depth(self) -> int:
         """How many depths are trained."""
         return self.head.max_depth or self.train.depth or UNROLLED_DEPTH
-
-
-@dataclass
-class Lineup:
-    """The heads of a run, by name. Each has a whole recipe, and those differ only where `is_head_key`."""
-
-    recipes: dict[str, Recipe]
-
-    @property
-    def shared(self) -> Recipe:
-        return next(iter(self.recipes.values()))
-
-    def as_dict(self) -> dict[str, Any]:
-        """As a recipe file would have it."""
-        if SOLE_HEAD in self.recipes:
-            return asdict(self.shared)
-        heads = {name: _pick(recipe, own=True) for name, recipe in self.recipes.items()}
-        return _pick(self.shared, own=False) | {"heads": heads}
-
-
-def is_head_key(key: str) -> bool:
-    """Whether the heads of one run may differ in it."""
-    section, _, name = key.partition(".")
-    return section in ("head", "tree", "loss", "export") or (section == "train" and name in OWN_TRAIN_KEYS)
-
-
-@contextmanager
-def about_head(name: str) -> Iterator[None]:
-    """Says in an error which of several heads it concerns."""
-    try:
-        yield
-    except InputError as error:
-        if name == SOLE_HEAD:
-            raise
-        raise InputError(f"For the head {name}: {error}") from error
-
-
-def chart(head: str, key: str) -> str:
-    """The name of one of a head's curves."""
-    return key if head == SOLE_HEAD else f"{head}/{key}"
-
-
-def _pick(recipe: Recipe, own: bool) -> dict[str, Any]:
-    picked: dict[str, Any] = {}
-    for key, value in flatten(asdict(recipe)):
-        if is_head_key(key) == own:
-            section, _, name = key.rpartition(".")
-            (picked.setdefault(section, {}) if section else picked)[name] = value
-    return picked
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested keys as the command line spells them, such as `train.lr`."""
-    for key, value in values.items():
-        if isinstance(value, Mapping) and value:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

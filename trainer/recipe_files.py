@@ -5,6 +5,7 @@ under `heads.NAME` wins over the same key for all heads, and that over the head'
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from difflib import get_close_matches
@@ -13,8 +14,9 @@ from typing import Any, get_type_hints
 
 from heads import HEADS
 from heads.errors import InputError, require
-from heads.values import typed
-from trainer.recipe import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, Recipe, about_head, flatten, is_head_key
+from heads.values import flatten, typed
+from trainer.lineup import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, about_head, is_head_key
+from trainer.recipe import Recipe
 from trainer.recipe_yaml import parse_yaml, read_yaml
 
 # Found by path: in an editable install, a user's own recipes/ folder would answer an import.
@@ -77,6 +79,8 @@ def _file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
     path = _find(name, after[-1].parent if after else Path(), after)
     values = read_yaml(path)
     require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
+    twice = [key for key, count in Counter(key for key, _ in flatten(values)).items() if count > 1]
+    require(not twice, f"{path} sets {', '.join(twice)} twice, with dots and without. Remove one.")
     values = _keys(flatten(values))
     bases = _file_layers(values.pop("base"), (*after, path)) if "base" in values else []
     return [*bases, Layer(values, str(path), (*after, path))]

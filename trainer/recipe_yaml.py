@@ -21,6 +21,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# Numbers stay as they were typed until their key's type is known: YAML would read 010 as 8, and a path 1.10 as 1.1.
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
 def read_yaml(path: Path) -> Any:
     with open_text(path) as file:
         text = file.read(MOST_CHARACTERS + 1)

@@ -23,10 +23,10 @@ from trainer.data.batches import collate
 from trainer.data.shards import Sample
 from trainer.features import FeatureSource
 from trainer.flops import Flops
+from trainer.lineup import Lineup, about_head
 from trainer.module import HeadModule
 from trainer.objective import taps_needed
 from trainer.ranks import Ranks
-from trainer.recipe import Lineup, about_head
 
 
 class Allocations(TorchDispatchMode):

@@ -18,7 +18,7 @@ from decode.engine import Engine
 from decode.generate import drafted_pieces
 from decode.target import Target
 from heads.files import write_text
-from trainer.recipe import Lineup, chart
+from trainer.lineup import Lineup, chart, without_server
 from trainer.results import Row
 from trainer.run_folder import RunFolder
 
@@ -43,7 +43,7 @@ def write_report(
         by_category=_table(curves, names, "val/acceptance_in_", "{:.2f}".format),
         by_context=_table(curves, names, "val/acceptance_to_context_", "{:.2f}".format),
         samples=_samples(lineup, target, questions[:SAMPLES], run.head(names[0])),
-        keys=yaml.safe_dump(_without_server(lineup), sort_keys=False, allow_unicode=True),
+        keys=yaml.safe_dump(without_server(lineup.as_dict()), sort_keys=False, allow_unicode=True),
     )
     write_text(run.report, text)
 
@@ -95,9 +95,3 @@ def _samples(lineup: Lineup, target: Target, questions: Sequence[Question], head
         {"prompt": question.turns[0], "pieces": list(drafted_pieces(engine, engine.request(prompt, params)))}
         for question, prompt in zip(questions, prompts, strict=True)
     ]
-
-
-def _without_server(lineup: Lineup) -> dict[str, Any]:
-    """A report gets passed on, and a URL may hold a password."""
-    keys = lineup.as_dict()
-    return keys | {"data": keys["data"] | {"server": None}}

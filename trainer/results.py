@@ -11,7 +11,7 @@ from decode.data.questions import Question
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.target import Target
 from heads.files import replacing
-from trainer.recipe import Lineup
+from trainer.lineup import Lineup
 from trainer.run_folder import RunFolder
 
 Row = dict[str, Any]
@@ -62,7 +62,7 @@ def table(rows: Sequence[Row]) -> Table:
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
-    from matplotlib.figure import Figure  # slow to import, and a run of one head needs none
+    from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     learning, speed = figure.subplots(1, 2)
@@ -75,5 +75,5 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     speed.axvline(1, color="grey", linestyle=":")
     speed.margins(x=0.15)
     speed.invert_yaxis()
-    with replacing(path) as draft:
-        figure.savefig(draft, format="png", dpi=130)
+    with replacing(path) as pending:
+        figure.savefig(pending, format="png", dpi=130)

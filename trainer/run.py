@@ -11,7 +11,7 @@ import lightning as L
 
 from decode.console import log, out
 from decode.data.questions import Question, write_questions
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource, check_takes_heads
 from heads import Head
 from heads.errors import require
@@ -22,17 +22,18 @@ from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
 from trainer.cluster import Cluster
 from trainer.data import turns
 from trainer.data.batches import TrainBatch
+from trainer.data.held_out import Prompts, hold_out
 from trainer.data.plan import Step, plan_steps, rank_batches
-from trainer.data.prepare import Preparation, check_held_out
+from trainer.data.prepare import Preparation
 from trainer.data.server import ReplyServer
 from trainer.data.shards import Samples
 from trainer.data.sources import UserData
 from trainer.features import FeatureSource
+from trainer.lineup import Lineup
 from trainer.meter import Meter
 from trainer.module import HeadModule
 from trainer.objective import taps_needed
 from trainer.ranks import Ranks
-from trainer.recipe import Lineup
 from trainer.report import write_report
 from trainer.run_folder import RunFolder
 from trainer.start import first_heads
@@ -120,7 +121,7 @@ class Fit:
         data = self.recipe.data
         server = ReplyServer(data.server, data.server_model, self.source, data.batch_size) if data.server else None
         given = UserData(self.recipe, self.source) if data.sources else None
-        held_out = [] if given is None else check_held_out(given.questions, self.source, self.recipe)
+        held_out = [] if given is None else hold_out(given.questions, self.source, self.recipe)
         if ranks.leads:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
@@ -133,7 +134,7 @@ class Fit:
         preparation = Preparation(self.recipe, features, self.run, ranks, server)
         if given is None:
             chats = preparation.invent_chats()
-            held_out = check_held_out((turns.opening(self.source, chat) for chat in chats), self.source, self.recipe)
+            held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
         samples = preparation.samples(chats if given is None else given, held_out)
         steps = plan_steps(samples.lengths, samples.labels, self.recipe.train, self.recipe.seed)
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")

@@ -13,9 +13,10 @@ import yaml
 
 from decode.console import log
 from heads.errors import InputError, require
-from heads.files import DRAFT_SUFFIX, check_writable, write_text
+from heads.files import check_writable, discard_pending, write_text
+from heads.values import flatten
+from trainer.lineup import SOLE_HEAD, Lineup
 from trainer.ranks import Ranks
-from trainer.recipe import SOLE_HEAD, Lineup, flatten
 
 # Keys that say where and how fast a run goes, and not what it learns.
 FREE_TO_CHANGE = (
@@ -45,8 +46,8 @@ class RunFolder:
     def head(self, name: str) -> Path:
         return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
 
-    def export(self, name: str, engine: str) -> Path:
-        return self.path / "export" / name / engine
+    def export(self, name: str, format_name: str) -> Path:
+        return self.path / "export" / name / format_name
 
     def checkpoints(self) -> list[Path]:
         """Those that exist, the newest first."""
@@ -64,11 +65,9 @@ class RunFolder:
                     error.errno not in (errno.EAGAIN, errno.EACCES),
                     f"Another fit is running in {self.path}. Wait for it, or choose another --output.",
                 )
-            for part in (self.data, self.features, self.head(SOLE_HEAD), self.path / "heads"):
-                for draft in part.rglob(f".*{DRAFT_SUFFIX}"):  # a killed run leaves them
-                    draft.unlink()
-            for draft in self.path.glob(f".*{DRAFT_SUFFIX}"):
-                draft.unlink()
+            heads = [self.head(SOLE_HEAD), *self.path.glob("heads/*")]
+            for folder in (self.path, self.data, *self.features.glob("*"), *heads):
+                discard_pending(folder)
             yield
 
     def check_shared(self, ranks: Ranks) -> None:

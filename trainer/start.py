@@ -1,4 +1,4 @@
-"""A head's first weights: the target's rows for the most frequent tokens, or an earlier head's."""
+"""Builds a run's heads, new or from an earlier head."""
 
 import json
 from dataclasses import asdict, replace
@@ -9,7 +9,8 @@ from decode.console import log
 from heads import HEADS, Head, TargetSpec, build_head
 from heads.errors import require
 from heads.formats.read import load_head
-from trainer.recipe import Lineup, Recipe, about_head
+from trainer.lineup import Lineup, about_head
+from trainer.recipe import Recipe
 
 
 def first_heads(lineup: Lineup, target: TargetSpec) -> dict[str, Head]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ class StopRequest:
 
     def listen(self) -> None:
         """In place of Lightning's handler, which starts a collective wherever the signal finds the process."""
+        if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+            return
         self.earlier_handlers = {
             number: signal.signal(number, self._heard) for number in (signal.SIGINT, signal.SIGTERM)
         }

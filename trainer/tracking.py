@@ -1,20 +1,19 @@
-"""Where the curves go: a file, for the report, and W&B. That never asks for a login: without one it records offline."""
+"""Where the curves go: a file, for the report, and W&B."""
 
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from decode.bench.tracking import logged_in
+from decode.bench.tracking import start_run
 from decode.console import log
-from heads.errors import InputError, first_line, require
+from heads.errors import is_installed, require
 from heads.files import write_text
 from trainer import results
-from trainer.recipe import Lineup, chart
+from trainer.lineup import Lineup, chart
 
 STEP = "trainer/global_step"
 
@@ -53,38 +52,24 @@ class Charts:
 
 @contextmanager
 def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Iterator[Charts]:
-    if not find_spec("wandb"):
+    if not is_installed("wandb"):
         require(not lineup.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
         log.print("W&B is not installed, so the curves go only into the run's report.")
         yield Charts(file)
         return
-    import wandb
-
-    mode: Any = os.environ.get("WANDB_MODE") or "online"
-    if mode == "online" and not logged_in():
-        mode = "offline"
-        log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
     # Not in the checkpoint, since a run may die before it has one.
     id_file = folder / "wandb" / "id"
     if not (resume and id_file.exists()):
         write_text(id_file, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
-    try:
-        run = wandb.init(
-            id=id_file.read_text().strip(),
-            resume="allow",  # offline too, where `wandb sync` reads it from the record
-            allow_val_change=True,
-            project=lineup.shared.wandb.project,
-            name=lineup.shared.wandb.name or folder.resolve().name,
-            dir=folder.resolve(),  # W&B's service may have been started in another folder
-            mode=mode,
-            config=lineup.as_dict(),
-            # Capturing the console would take the terminal from the progress bars.
-            settings=wandb.Settings(silent=True, console="off"),
-        )
-    except Exception as error:  # its service has errors of its own kinds
-        raise InputError(f"W&B did not start: {first_line(error)} Mend that, or set WANDB_MODE=offline.") from error
-    if mode == "online":
-        log.print(f"W&B: {run.url}")
+    run = start_run(
+        folder,
+        id=id_file.read_text().strip(),
+        resume="allow",  # offline too, where `wandb sync` reads it from the record
+        allow_val_change=True,
+        project=lineup.shared.wandb.project,
+        name=lineup.shared.wandb.name or folder.resolve().name,
+        config=lineup.as_dict(),
+    )
     run.define_metric("*", step_metric=STEP, step_sync=True)
     status = 1
     try:  # not `with run`, which prints a traceback for any error

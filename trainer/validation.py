@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 
+from decode.acceptance import Acceptance, acceptance_by_context
 from decode.console import log
 from decode.data.questions import Question
 from decode.drafters.head import HeadDrafter
-from decode.replay import Replay, acceptance_by_context, static_tree
-from decode.request import Acceptance
+from decode.replay import Replay
 from decode.tree import TreeShape
 from heads import Head
 from heads.files import write_text
 from heads.saved import CARD, SavedHead
 from trainer.card import model_card, record
+from trainer.lineup import chart
 from trainer.module import EveryStep, HeadModule
-from trainer.recipe import chart
 from trainer.run_folder import RunFolder
+from trainer.static_tree import accepted_paths, static_tree
 from trainer.tracking import Charts
 
 
@@ -91,7 +92,7 @@ class Validation(EveryStep):
         }
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
-        own = self.replay.accepted_paths(copy.deepcopy(head), shape) if self.replay else Counter()
+        own = accepted_paths(self.replay, copy.deepcopy(head), shape) if self.replay else Counter()
         return static_tree(Counter(map(tuple, self._from_all(list(own.elements())))), shape.tokens)
 
     def _from_all(self, items: list[Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections import Counter
-from importlib.util import find_spec
 from typing import Any
 
 from decode.bench.contender import Contender
@@ -14,13 +13,13 @@ from decode.bench.tables import describe
 from decode.bench.tracking import log_report
 from decode.console import out
 from decode.data.questions import by_task, read_questions, take_evenly
-from decode.device import Bandwidth
 from decode.drafters.base import Drafter
 from decode.flags import PLOT_FORMATS
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
+from decode.hardware import Bandwidth
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.source import ModelSource
-from heads.errors import require, require_positive
+from heads.errors import require, require_package, require_positive
 from heads.files import check_writable, write_json
 
 
@@ -63,8 +62,9 @@ def _check_outputs(args: Namespace) -> None:
         f"--plot is {args.plot}. End its name in one of {', '.join(PLOT_FORMATS)}.",
     )
     require(args.wandb != "", "--wandb is empty. Name a project, or drop the flag.")
-    for wanted, package in ((args.plot, "matplotlib"), (args.wandb, "wandb"), (args.server, "httpx")):
-        require(not wanted or find_spec(package), f"These flags need {package}. Run `pip install {package}`.")
+    for flag, package in (("plot", "matplotlib"), ("wandb", "wandb"), ("server", "httpx")):
+        if getattr(args, flag):
+            require_package(package, f"--{flag}")
     for path in filter(None, (args.json, args.plot)):
         check_writable(path)
 

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decode.request import Acceptance, SamplingParams
+from decode.acceptance import Acceptance
+from decode.params import SamplingParams
 
 
 @dataclass(kw_only=True)

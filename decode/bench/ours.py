@@ -8,7 +8,8 @@ from time import perf_counter
 from decode.bench.contender import Contender, Reply
 from decode.bench.stages import STAGES, StageClock
 from decode.engine import Engine
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 
 
 class Ours(Contender):
@@ -61,5 +62,5 @@ class Ours(Contender):
         with self.clock.adding_to(self.seconds) if self.clock else nullcontext():
             advanced = self.engine.advance()
         self.seconds["step"] += perf_counter() - start
-        self.steps += 1
+        self.steps += bool(advanced)  # with overlap, the first turn only launches one
         return advanced

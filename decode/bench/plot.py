@@ -19,8 +19,8 @@ def plot(report: Report, path: Path) -> None:
         _overall(overall, report)
         _by_category(by_category, report)
         _steps(steps, report)
-        with replacing(path) as draft:
-            figure.savefig(draft, format=path.suffix[1:].lower(), dpi=130)
+        with replacing(path) as pending:
+            figure.savefig(pending, format=path.suffix[1:].lower(), dpi=130)
 
 
 def _overall(axes: Any, report: Report) -> None:

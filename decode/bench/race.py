@@ -16,9 +16,10 @@ from decode.console import progress
 from decode.data.questions import Question
 from decode.drafters.base import Drafter
 from decode.engine import Engine
-from decode.request import SamplingParams
-from decode.source import ModelSource, check_prompt
+from decode.params import SamplingParams
+from decode.source import ModelSource
 from decode.target import Target
+from heads.weights import dtype_name
 
 CPU_WARM_UP_TOKENS = 8
 
@@ -31,7 +32,7 @@ def bench(
     room: int,  # the most tokens in a chat
     peers: Sequence[Contender] = (),
     batch_size: int = 1,
-    between: Callable[[], object] = lambda: None,  # is called before each batch
+    before_plain: Callable[[], object] = lambda: None,  # is called just before each turn of plain decoding
     adaptive: bool = False,  # whether drafts shrink as in serving; if not, they are drafted in full, as in validation
 ) -> dict[str, Any]:
     source, on_cpu = target.source, _steps_in_line(target)
@@ -46,7 +47,7 @@ def bench(
     _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
     # A peer samples with other noise, so only its greedy text is compared.
     records = [Record(one, isinstance(one, Ours) or not params.effective_temperature) for one in [*ours, *peers]]
-    _race(target, records, questions, params, batch_size, between)
+    _race(target, records, questions, params, batch_size, before_plain)
 
     rows = [record.summary(records[0], questions, batch_size) for record in records]
     for row, contender in zip(rows, ours, strict=False):
@@ -64,7 +65,7 @@ def bench(
         "adapter": source.adapter,
         "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
         "threads": torch.get_num_threads(),
-        "dtype": str(target.dtype).removeprefix("torch."),
+        "dtype": dtype_name(target.dtype),
         "weights": source.weights,
         "questions": len(questions),
         "max_tokens": params.max_tokens,
@@ -83,7 +84,7 @@ def context_needed(source: ModelSource, questions: Sequence[Question], params: S
     for question in questions:
         prompt = question.prompt(source, [""] * (len(question.turns) - 1))
         replies = [0] * (len(question.turns) - 1) * params.max_tokens
-        check_prompt(prompt + replies, source.max_positions, source.config.vocab_size)
+        source.check_prompt(prompt + replies)
         # A reply may take more tokens when it is encoded again as history.
         room = max(room, len(prompt) + 4 * len(question.turns) * params.max_tokens)
     return room
@@ -119,15 +120,16 @@ def _race(
     questions: Sequence[Question],
     params: SamplingParams,
     batch_size: int,
-    between: Callable[[], object],
+    before_plain: Callable[[], object],
 ) -> None:
     """The first record is plain decoding's, whose replies all later turns follow."""
     plain, order = records[0], Random(0)
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
         for turn, numbers in _batches(questions, batch_size):
-            between()
             prompts = [questions[n].prompt(target.source, [reply.text for reply in plain.replies[n]]) for n in numbers]
             for record in order.sample(records, len(records)):  # so that none always runs in the same one's wake
+                if record is plain:
+                    before_plain()
                 record.add(numbers, record.contender.generate(prompts, params))
             for record in (record for record in records if record.compared):
                 for number, prompt in zip(numbers, prompts, strict=True):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from decode.acceptance import Acceptance
 from decode.bench.contender import Contender, Reply
 from decode.data.questions import Question
-from decode.request import Acceptance
 
 RESAMPLES = 4000
 FEWEST_BATCHES = 5  # a bootstrap over fewer would claim far too much

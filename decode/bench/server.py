@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 import psutil
 
 from decode.bench.contender import Contender, Reply
+from decode.console import log
+from decode.params import SamplingParams
 from decode.remote import api_key, api_root, quote
-from decode.request import SamplingParams
 from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
 
@@ -53,6 +54,7 @@ class Server(Contender):
         try:
             self._complete(prompt, probe, time.perf_counter())
         except _BadRequest:
+            log.print(f"{self.name} takes only OpenAI's fields. Turn its prompt cache and sampling defaults off.")
             self.extended = False
             self._complete(prompt, probe, time.perf_counter())
 

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decode.acceptance import Acceptance
 from decode.bench.contender import Contender, Reply
 from decode.flags import TRANSFORMERS_MODES
-from decode.request import Acceptance, SamplingParams
+from decode.params import SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
 from heads.errors import require
+from heads.weights import dtype_name
 
 # Spec-Bench's settings for prompt lookup.
 LOOKUP_TOKENS, LOOKUP_NGRAM = 10, 3
@@ -38,7 +40,7 @@ class Mode:
             )
             self.options = {"prompt_lookup_num_tokens": int(tokens), "max_matching_ngram_size": LOOKUP_NGRAM}
             return
-        self.assistant = ModelSource(mode, str(source.dtype).removeprefix("torch."), devices=[source.device])
+        self.assistant = ModelSource(mode, dtype_name(source.dtype), devices=[source.device])
         ours, theirs = ((s.spec.tokenizer_hash, s.spec.vocab_size, s.has_encoder) for s in (source, self.assistant))
         require(ours == theirs, f"{mode} cannot assist {source.name}. Name a model of its family, with its vocabulary.")
 

@@ -16,7 +16,7 @@ Column = tuple[Callable[[Row], Any], str]
 
 def title(report: Report) -> str:
     setting = "{model}, {dtype} on {device}, {questions} questions, temperature {temperature:g}, batch {batch_size}"
-    setting += ", {weights} weights" * bool(report["weights"]) + ", adaptive draft" * report["adaptive_draft"]
+    setting += ", our weights in {weights}" * bool(report["weights"]) + ", adaptive draft" * report["adaptive_draft"]
     return setting.format(**report)
 
 

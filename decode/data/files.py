@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,10 +19,13 @@ from heads.errors import InputError, first_line, require
 
 MOST_CHARACTERS = 2**26  # in a row: some 16 million tokens
 TOO_LONG = f"it has over {MOST_CHARACTERS:,} characters, the limit for one row"
+QUOTES = 'its quotes do not pair up (a cell with a quote in it needs quotes around it, and that quote as "")'
 CHUNK = 2**16  # a tokenizer needs hundreds of bytes for each token, so long texts are read in pieces too
 TITLE_LINES, SEPARATORS = 20, ",;\t|"
 TABLES, TEXT = (".csv", ".tsv"), ".txt"
 SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet", TEXT)
+METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # `datasets` writes them
+HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 Say = Callable[[str], None]
 
 
@@ -42,8 +45,12 @@ def find_files(name: str | Path, say: Say) -> list[Path]:
     root = len(path.parts) if path.is_dir() else -1
     found = sorted(file for file in matches if file.is_file() and not any(p[0] == "." for p in file.parts[root:]))
     require(found or path.is_dir(), f"There is no file at {name}. Check the path.")
-    files = [file for file in found if suffix(file) not in (None, TEXT)] or list(filter(suffix, found))
+    known = [file for file in found if suffix(file) and file.name not in METADATA]
+    files = [file for file in known if suffix(file) != TEXT] or known
     require(files, f"{name} has no file of a type that we read: {', '.join(SUFFIXES)}. Name a folder or glob of those.")
+    if len(files) > 1:  # a test split or a second copy may be among them
+        names = ", ".join([file.name for file in files[:5]] + ["..."] * (len(files) > 5))
+        say(f"Reading {len(files)} files in {name}: {names}")
     if stray := sorted({*found} - {*files}):
         say(f"Not reading {len(stray)} other file{'s' * (len(stray) > 1)} in {name}, such as {stray[0].name}.")
     return files
@@ -111,8 +118,8 @@ def _given(value: Any) -> Callable[[], Any]:
 def _text(path: Path, file: TextIO) -> Iterator[Row]:
     number = 1
     while piece := file.read(CHUNK) + file.readline(CHUNK):
-        if piece.strip():
-            yield Row(f"{path}, line {number}", _given({"text": piece}))
+        parts = piece.split("\n") if HALF_A_CHARACTER.search(piece) else [piece]  # so that only its line is bad
+        yield from (Row(f"{path}, line {number + n}", _given({"text": x})) for n, x in enumerate(parts) if x.strip())
         number += piece.count("\n")
 
 
@@ -121,12 +128,19 @@ def _json(path: Path, file: TextIO) -> Iterator[Row]:
     start = file.read(CHUNK)
     file.seek(0)
     is_array = re.match(r'\s*\[(?!\s*\{\s*"(role|from|content|value)")', start, re.IGNORECASE)  # and no lone chat
-    if is_array or re.match(r"\s*[\[{]\s*\n", start):
+    if is_array or re.match(r"\s*[\[{]\s*\n", start) or _spans_lines(start.lstrip()):
         yield from _values(path, file, bool(is_array))
         return
     for number, line in enumerate(_lines(path, file), start=1):
         if line := line.lstrip("\ufeff").strip():  # files that were joined keep their marks
             yield Row(f"{path}, line {number}", partial(parse_json, line))
+
+
+def _spans_lines(text: str) -> bool:
+    try:
+        return "\n" in text[: json.JSONDecoder().raw_decode(text)[1]]
+    except (ValueError, RecursionError):
+        return False
 
 
 def _values(path: Path, file: TextIO, in_array: bool) -> Iterator[Row]:
@@ -167,41 +181,47 @@ def _table(path: Path, lines: Iterator[str], columns: Collection[str], say: Say)
     above, separator, header = _header(path, top, columns)
     if any(line.strip() for line in top[:above]):
         say(f"The header of {path} is on line {above + 1}. What stands above it is not read.")
-    # In a table of one column, a comma is part of the text.
-    reader = csv.reader(chain(top[above + 1 :], lines), delimiter=separator if len(header) > 1 else "\x1f", strict=True)
+    reader = csv.reader(
+        chain(top[above + 1 :], lines),
+        delimiter=separator if len(header) > 1 else "\x1f",  # in a table of one column, a comma is part of the text
+        skipinitialspace=f"{separator} " in top[above],
+        strict=True,
+    )
     while True:
-        place = f"{path}, line {above + 2 + reader.line_num}"
+        before = reader.line_num
+        place = f"{path}, line {above + 2 + before}"
         try:
             cells = next(reader, None)
-        except csv.Error as error:
-            raise InputError(
-                f'{place}: its quotes do not pair up ({error}). Put the cell in quotes, and write a quote in it as "".'
-            ) from None
+        except csv.Error:
+            # After a quote that stays open, nobody can tell where the next row begins.
+            require(reader.line_num == before + 1, f"{place}: {QUOTES}.")
+            yield Row(place, partial(require, False, QUOTES))
+            continue
         if cells is None:
             return
-        if (
-            "".join(cells).strip(f"{SEPARATORS} \n") and list(map(column_name, cells)) != header
-        ):  # joined files repeat it
+        is_header = list(map(column_name, cells)) == header  # files that were joined repeat it
+        if "".join(cells).strip(f"{SEPARATORS} \n") and not is_header:
             yield Row(place, partial(_cells, header, cells))
 
 
 def _header(path: Path, top: list[str], columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """Its line, separator and names. Of the first lines, it is the one that has most of `columns`."""
-
-    def readings() -> Iterator[tuple[int, str, list[str]]]:
-        for number, line in enumerate(top):
-            for separator in SEPARATORS:
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                yield number, separator, list(map(column_name, cells))
-
-    best = max(readings(), key=lambda reading: sum(name in columns for name in set(reading[2])))
+    """Its line, separator and names. A title above it, or a row below, may name one of `columns` too."""
+    readings = []
+    for number, separator in product(range(len(top)), SEPARATORS):
+        read = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+        names = list(map(column_name, next(read([top[number]]), [])))
+        if known := sum(name in columns for name in set(names)):
+            below = next(filter(any, read(top[number + 1 :])), [])
+            is_quoted = "".join(top[:number]).count('"') % 2
+            heads_a_table = sum(map(bool, names)) > 1 and len(below) == len(names) and not is_quoted
+            readings.append((not heads_a_table, number, -known, separator, names))
     require(
-        any(name in columns for name in best[2]),
-        f"{path}, line 1: no header names a column that we read. Add one, with `prompt` over the prompts.",
+        readings, f"{path}, line 1: no header names a column that we read. Add one, with `prompt` over the prompts."
     )
-    twice = [name for name in best[2] if name in columns and best[2].count(name) > 1]
-    require(not twice, f"{path}, line {best[0] + 1}: two columns are named {twice[:1]}. Rename one.")
-    return best
+    _, number, _, separator, names = min(readings, key=lambda reading: reading[:3])
+    twice = [name for name in names if name in columns and names.count(name) > 1]
+    require(not twice, f"{path}, line {number + 1}: two columns are named {twice[:1]}. Rename one.")
+    return number, separator, names
 
 
 def _cells(header: list[str], cells: list[str]) -> dict[str, str]:

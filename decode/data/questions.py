@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 from decode.console import log
 from decode.data.files import TEXT, find_files, read_rows, suffix
@@ -24,6 +25,7 @@ class Question:
     turns: tuple[str, ...]
     system: str | None = None
     is_raw: bool = False  # its one turn is a text to go on with, and no chat
+    tools: Sequence[dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, content: Content, category: str) -> "Question | None":
@@ -34,10 +36,10 @@ class Question:
             return None
         first, asked = content.messages[0], [one["content"] for one in content.messages if one["role"] == "user"]
         system = first["content"] if first["role"] == "system" else None
-        return cls(category, (*asked, *content.follow_ups), system) if asked else None
+        return cls(category, (*asked, *content.follow_ups), system, tools=content.tools) if asked else None
 
     def prompt(self, source: ModelSource, replies: Sequence[str] = ()) -> list[int]:
-        return source.text_ids(self.turns[0]) if self.is_raw else source.chat_ids(self.messages(replies))
+        return source.text_ids(self.turns[0]) if self.is_raw else source.chat_ids(self.messages(replies), self.tools)
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
         """The chat up to the first turn that has no reply yet."""
@@ -58,6 +60,7 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
         {"question_id": n, "category": q.category}
         | ({"text": q.turns[0]} if q.is_raw else {"turns": q.turns})
         | ({} if q.system is None else {"system": q.system})
+        | ({"tools": q.tools} if q.tools else {})
         for n, q in enumerate(questions, start=1)
     )
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))

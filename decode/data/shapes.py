@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from decode.data.files import column_name, parse_json
 from heads.errors import InputError, require
 
 Message = dict[str, Any]
-MOST_NESTING = 64
+MOST_NESTING, MOST_UNREAD = 64, 20
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -21,20 +22,13 @@ ROLES = {
 }
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "prompts", "instruction", "question", "query")
-REPLIES = ("completion", "response", "output", "answer")
-COLUMNS = {
-    *CHATS,
-    *PROMPTS,
-    *REPLIES,
-    "input",
-    "turns",
-    "text",
-    "input_ids",
-    "loss_mask",
-    "labels",
-    "category",
-    "system",
-}
+REPLIES = ("completion", "response", "output", "answer", "reply")
+TOKENS = ("input_ids", "loss_mask", "labels", "attention_mask")
+INPUTS = ("context", "input")  # what an instruction is about
+SYSTEMS = ("system", "system_prompt")
+COLUMNS = {*CHATS, *PROMPTS, *REPLIES, *INPUTS, *SYSTEMS, *TOKENS, "turns", "text", "category"}
+# A value as Python prints it, and any gap before the next. NumPy puts no comma there.
+PRINTED = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\]}\d])(\s++(?=['"\[{\d-]))?""", re.DOTALL)
 EXAMPLE = (
     'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, {"prompt": "Hi"} or {"text": "Rain fell."}'
 )
@@ -57,6 +51,12 @@ class Tokens:
     ids: Sequence[int]
     supervised: Sequence[bool]
 
+    def check(self, vocab_size: int, model: str) -> None:
+        require(
+            self.ids and min(self.ids) >= 0 and max(self.ids) < vocab_size,
+            f"input_ids are not all from 0 to {vocab_size - 1}, the tokens of {model}",
+        )
+
 
 Content = Chat | Text | Tokens
 
@@ -70,53 +70,58 @@ def at(place: str, advice: str = "Mend it.") -> Iterator[None]:
         raise InputError(f"{place}: {str(error).rstrip('.')}. {advice}") from None
 
 
-def understand(value: Any) -> tuple[Content, str | None]:
-    """What a row holds, and its category."""
+def understand(value: Any, unread: set[str] | None = None) -> tuple[Content, str | None]:
+    """What a row holds, and its category. The names of its other fields are added to `unread`."""
     row = _fields(
         {"messages": value} if isinstance(value, list) else {"prompt": value} if isinstance(value, str) else value
     )
     # A blank cell is an absent field. But corpora do have blank texts.
     row = {name: x for name, x in row.items() if name == "text" or not (isinstance(x, str) and not x.strip())}
-    category = row.get("category", row.get("source"))
-    return _content(row), None if category is None else _text(str(category), "category")
+    require(not {"image", "images"} & row.keys(), "it has an image, and heads learn only text")
+    content, category = _take_content(row), row.pop("category" if "category" in row else "source", None)
+    if unread is not None and len(unread) < MOST_UNREAD:
+        unread.update(row)
+    return content, None if category is None else _text(str(category), "category")
 
 
-def _content(row: dict[str, Any]) -> Content:
+def _take_content(row: dict[str, Any]) -> Content:
+    """Removes the fields that it reads."""
     if "input_ids" in row:
-        return _tokens(row)
+        return _tokens({column: row.pop(column) for column in TOKENS if column in row})
     follow_ups: list[str] = []
-    if column := _one_of(row, CHATS):
-        turns = _list(row[column], column)
+    if (chat := _take(row, CHATS)) is not None:
+        turns = _list(chat, "its chat")
     elif "turns" in row:
-        turns = _list(row["turns"], "turns")
+        turns = _list(row.pop("turns"), "turns")
         if not isinstance(turns[0], dict):
             first, *follow_ups = (_text(turn, "a turn") for turn in turns)
             turns = [{"role": "user", "content": first}]
-    elif "input" in row or _one_of(row, PROMPTS):
-        turns = _exchange(row)
+    elif row.keys() & {"input", *PROMPTS}:
+        turns = _take_prompt(row)
     elif "text" in row:
-        return Text(_text(row["text"], "text"))
+        return Text(_text(row.pop("text"), "text"))
     else:
         raise InputError(f"it has no chat, prompt or text in its fields ({', '.join(row)[:200] or 'none'}). {EXAMPLE}")
     messages = list(map(_message, turns))
-    if "system" in row and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    tools = _structure(row.get("tools")) or None
+    is_open = messages[-1]["role"] != "assistant" and not follow_ups
+    if is_open and (reply := _take(row, REPLIES)) is not None:
+        messages += map(_message, _turns(reply, "assistant"))
+    if messages[0]["role"] != "system" and (system := _take(row, SYSTEMS)) is not None:
+        messages.insert(0, {"role": "system", "content": _text(system, "system")})
+    tools = _structure(row.pop("tools", None)) or None
     require(tools is None or (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)), "tools is no list")
     _check_value([messages, tools])
     return Chat(messages, tools, follow_ups)
 
 
-def _exchange(row: dict[str, Any]) -> list[Any]:
-    """A prompt and its completion, or Alpaca's instruction, input and output."""
-    asked = [row[column] for column in (_one_of(row, PROMPTS), "input") if column in row]
-    prompt = (
-        _turns(asked[0], "user") if len(asked) == 1 else _turns("\n\n".join(_text(x, "input") for x in asked), "user")
-    )
-    history = _list(row["history"], "history") if row.get("history", "[]") != "[]" else []
+def _take_prompt(row: dict[str, Any]) -> list[Any]:
+    """A lone prompt, or Alpaca's history, instruction and input."""
+    asked = [x for x in (_take(row, PROMPTS), *(row.pop(column, None) for column in INPUTS)) if x is not None]
+    prompt = asked[0] if len(asked) == 1 else "\n\n".join(_text(x, "its instruction or input") for x in asked)
+    history = [] if (given := row.pop("history", "[]")) == "[]" else _list(given, "history")
     require(all(isinstance(pair, list) and len(pair) == 2 for pair in history), "history is not a list of pairs")
     earlier = [{"role": role, "content": pair[n]} for pair in history for n, role in enumerate(("user", "assistant"))]
-    return earlier + prompt + (_turns(row[column], "assistant") if (column := _one_of(row, REPLIES)) else [])
+    return earlier + _turns(prompt, "user")
 
 
 def _turns(value: Any, role: str) -> list[Any]:
@@ -135,14 +140,16 @@ def _message(turn: Any) -> Message:
     if role == "function_call":
         calls = _structure(content)
         fields["tool_calls"], content = calls if isinstance(calls, list) else [calls], None
+    elif "function_call" in fields:  # OpenAI's older name
+        fields.setdefault("tool_calls", [fields.pop("function_call")])
     if "tool_calls" in fields:
         fields["tool_calls"] = list(map(_call, _list(fields["tool_calls"], "tool_calls")))
     if isinstance(content, list):
         parts = [{"text": part} if isinstance(part, str) else _fields(part, "a part of a turn") for part in content]
         for part in parts:
-            kind = str(part.get("type", "text"))
+            kind = str(part.get("type", "text" if "text" in part else " and ".join(part)))
             require(kind.endswith("text"), f"a turn has a part of the type {kind[:40]}, and heads learn only text")
-        content = "".join(_text(part.get("text", ""), "a part of a turn") for part in parts)
+        content = "".join(_text(part.get("text"), "a part of a turn") for part in parts)
     elif isinstance(content, dict) and ROLES[role] == "tool":
         _check_value(content)
         content = json.dumps(content, ensure_ascii=False)
@@ -190,17 +197,17 @@ def _fields(value: Any, what: str = "it") -> dict[str, Any]:
     require(isinstance(value, dict), f"{what} is not an object")
     fields: dict[str, Any] = {}
     for key, item in value.items():
-        if item is not None and item != []:
-            require(
-                fields.setdefault(column_name(key), item) == item, f"{what} has two fields named {column_name(key)}"
-            )
+        if item is not None and item != [] and item == item:  # pandas writes NaN for an empty cell
+            name = column_name(key)
+            require(fields.setdefault(name, item) == item, f"{what} has two fields named {name}")
     return fields
 
 
-def _one_of(row: dict[str, Any], columns: Sequence[str]) -> str | None:
-    found = [column for column in columns if column in row]
-    require(all(row[column] == row[found[0]] for column in found), f"it has both {' and '.join(found)}: keep one")
-    return found[0] if found else None
+def _take(row: dict[str, Any], synonyms: Sequence[str]) -> Any:
+    found = {column: row.pop(column) for column in synonyms if column in row}
+    first = next(iter(found.values()), None)
+    require(all(value == first for value in found.values()), f"it has both {' and '.join(found)}: keep one")
+    return first
 
 
 def _structure(value: Any) -> Any:
@@ -211,7 +218,7 @@ def _structure(value: Any) -> Any:
         return parse_json(value)
     except InputError:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(value.strip())
+            return ast.literal_eval(PRINTED.sub(lambda found: found[1] + "," * bool(found[2]), value.strip()))
         raise
 
 

@@ -1,1 +1,1 @@
-"""Says why a head is slow. Its text is always right, so nothing else would."""
+"""Says why a head is slow. A bad head still gives the right text, so nothing else reports it."""

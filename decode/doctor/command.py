@@ -13,9 +13,9 @@ from decode.doctor.measures import Measures, measure
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.drafters.names import parse_drafter
 from decode.drafters.tuning import tuned_trees
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
-from decode.source import ModelSource, check_prompt, check_takes_heads
+from decode.loading import load_target
+from decode.params import SamplingParams
+from decode.source import ModelSource, check_takes_heads
 from decode.tree import TreeShape
 from heads.errors import InputError, require, require_positive
 from heads.files import check_writable, write_json
@@ -37,15 +37,15 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     questions = take_evenly(read_questions(args.questions), args.limit)
     require(params.max_tokens > 1, "One token takes no draft. Raise --max-tokens.")
     for question in questions:
-        check_prompt(question.prompt(source), source.max_positions, source.config.vocab_size)
+        source.check_prompt(question.prompt(source))
 
     try:
         saved = config.load(source.spec)
     except InputError as error:
         cause = "another target" if isinstance(error, OtherTarget) else "it does not load"
         return _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
-    tuned = tuned_trees(config.speculative_model)
-    tree, target = tuned[min(tuned)] if tuned else TreeShape(**saved.tree), load_target(source)
+    tuned = tuned_trees(config.speculative_model) or {}
+    tree, target = tuned.get(1, TreeShape(**saved.tree)), load_target(source)
     log.print(f"Answering {len(questions)} questions, and replaying them with the head and its variants")
     measures = measure(target, saved.head, tree, questions, params)
     for label, text in _figures(saved, target.weights_hash, measures):
@@ -66,7 +66,7 @@ def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterato
     yield "Draft vocabulary", f"{len(head.d2t):,} tokens, which cover {measures.vocabulary_coverage:.0%} of the replies"
     yield (
         "Acceptance length",
-        f"{measures.acceptance_length:.2f}, with {tree.tokens} draft tokens to depth {tree.depth}",
+        f"{measures.acceptance_length:.2f}, with a dynamic tree of {tree.tokens} tokens to depth {tree.depth}",
     )
     yield "  by depth", ", ".join(f"{share:.0%}" for share in measures.acceptance_by_depth)
     yield "  by context", ", ".join(f"{x:.2f} to {bound:,}" for bound, x in measures.acceptance_by_context.items())

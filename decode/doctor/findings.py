@@ -33,9 +33,8 @@ def diagnose(saved: SavedHead, target: Target, measures: Measures) -> list[Findi
 
 def shown(value: Any) -> str:
     if isinstance(value, dict):  # a rope
-        return f"base {value['rope_theta']:g}" + f" with {value['rope_type']} scaling" * (
-            value["rope_type"] != "default"
-        )
+        base, kind = value["rope_theta"], value["rope_type"]
+        return f"base {base:g}" if kind == "default" else f"base {base:g} with {kind} scaling"
     return str(value).lower()
 
 
@@ -47,16 +46,14 @@ def _weights(saved: SavedHead) -> Iterator[Finding]:
 
 
 def _target(saved: SavedHead, target: Target) -> Iterator[Finding]:
-    made_for, advice = (
-        saved.head.target.name,
-        f"Serve that model as it was, or adapt the head to this one: {FIT_AGAIN}.",
-    )
+    made_for = saved.head.target.name
+    advice = f"Serve that model as it was, or adapt the head to this one: {FIT_AGAIN}."
     if saved.target_weights_hash not in (None, target.weights_hash):
         evidence = (
             f"The head was trained on {made_for}, with other weights: another fine-tune, adapter or quantisation."
         )
         yield Finding("another target", evidence, advice)
-    elif saved.came_with_others(target.embed):
+    elif saved.has_other_embeddings(target.embed):
         evidence = f"The head came with other embeddings: those of {made_for}, or ones that were trained with it."
         yield Finding("another target", evidence, advice)
 

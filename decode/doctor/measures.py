@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
+from decode.acceptance import Acceptance, acceptance_by_context
 from decode.data.questions import Question
 from decode.data.shapes import Message
 from decode.drafters.head import HeadDrafter
-from decode.replay import Replay, acceptance_by_context
-from decode.request import Acceptance, SamplingParams
+from decode.params import SamplingParams
+from decode.replay import Replay
+from decode.step_cost import step_costs
 from decode.target import Target
 from decode.tree import TreeShape
-from decode.tune import step_costs
 from heads import Head, TargetSpec, build_head
 from heads.formats.layer_keys import DEFAULT_THETA
 

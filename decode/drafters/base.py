@@ -27,7 +27,7 @@ class Committed:
 
 
 class Drafter:
-    """As it stands it drafts nothing, which is plain decoding."""
+    """This base class drafts nothing, which is plain decoding."""
 
     size = 1  # the most nodes in its trees, the root included
     scratch = 1  # the most cache entries after a context that a step writes, the target's included
@@ -114,14 +114,14 @@ class ModelDecodingConfig(DecodingConfig):
     """For a drafter that has weights of its own."""
 
     speculative_model: str | Path | None = None  # a folder or a Hub name
-    speculative_model_dir: str | Path | None = None  # its older name
+    speculative_model_dir: str | Path | None = None  # its old name
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.speculative_model = self.speculative_model or self.speculative_model_dir
         require(
             self.speculative_model_dir in (None, self.speculative_model),
-            "speculative_model_dir is the older name of speculative_model, and they differ. Drop it.",
+            "speculative_model_dir is the old name of speculative_model, and they differ. Drop it.",
         )
 
     @property

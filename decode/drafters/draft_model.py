@@ -11,11 +11,13 @@ from decode.batch import Batch
 from decode.cache import KVStore
 from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.chain import ChainDecodingConfig, ChainDrafter
-from decode.selfcheck import load_target
-from decode.source import EncoderDecoderSpec, ModelSource, can_round_weights
+from decode.hardware import can_round_weights
+from decode.loading import load_target
+from decode.source import EncoderDecoderSpec, ModelSource
 from decode.target import Target
 from heads import TargetSpec
 from heads.errors import require
+from heads.weights import dtype_name
 
 
 class DraftModelDrafter(ChainDrafter):
@@ -27,7 +29,7 @@ class DraftModelDrafter(ChainDrafter):
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         super().prepare(target, max_batch_size)
-        dtype = str(target.dtype).removeprefix("torch.")
+        dtype = dtype_name(target.dtype)
         source = ModelSource(self.name, dtype, devices=[target.device])
         if can_round_weights(target.device, target.dtype) and not source.quantization:  # a draft cannot change the text
             source.weights = "int8"

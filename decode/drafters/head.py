@@ -15,8 +15,8 @@ from decode.cache import CachedAttention, KVStore
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.frontier import Frontier, ParallelFrontier, SequentialFrontier
 from decode.drafters.growth import DynamicGrowth, Growth, RankPath, StaticGrowth
+from decode.hardware import can_round_weights
 from decode.request import Request
-from decode.source import can_round_weights
 from decode.stack import fuse_head
 from decode.swaps import speed_up
 from decode.target import Target
@@ -32,7 +32,7 @@ BEST_CHILD = 0.6  # the usual chance of a node's best child, given the node
 
 class HeadDrafter(Drafter):
     def __init__(self, head: Head, trees: Trees, saved: SavedHead | None = None) -> None:
-        """Takes `head` over, and changes its modules. `saved` knows which target it was trained on."""
+        """Takes `head` over, and changes its modules. `saved` serves only to warn of another target."""
         self.head, self.saved, self.taps, self.kv_shapes = head, saved, head.taps, [head.kv_shape]
         by_batch = trees if isinstance(trees, Mapping) else {1: trees}
         self.growths = {batch_size: _growth(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
@@ -59,10 +59,9 @@ class HeadDrafter(Drafter):
         return self.growths[next((size for size in self.growths if batch_size <= size), max(self.growths))]
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        trained_on = self.saved and self.saved.target_weights_hash
-        if (trained_on and trained_on != target.weights_hash) or (
-            self.saved and self.saved.came_with_others(target.embed)
-        ):
+        trained_on = self.saved and self.saved.target_weights_hash  # the target's hash takes time, so only if needed
+        has_others = self.saved and self.saved.has_other_embeddings(target.embed)
+        if has_others or (trained_on and trained_on != target.weights_hash):
             logging.getLogger(__name__).warning(
                 f"This head was trained on {self.head.target.name}, with other weights than these "
                 "(another fine-tune, adapter or quantisation). "

@@ -42,8 +42,12 @@ class HeadDecodingConfig(ModelDecodingConfig):
 
     def trees(self, saved: SavedHead) -> Trees:
         wishes = (self.max_draft_len, self.use_dynamic_tree, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
-        own = None if any(wishes) else tuned_trees(self.speculative_model) or saved.static_paths
-        return own or self._shape(TreeShape(**saved.tree))
+        validated = TreeShape(**saved.tree)
+        if any(wishes):
+            return self._shape(validated)
+        if tuned := tuned_trees(self.speculative_model):
+            return {1: validated} | tuned  # a tree for large batches alone would be too small for one request
+        return saved.static_paths or self._shape(validated)
 
     def _shape(self, saved: TreeShape) -> TreeShape:
         top_k, tokens = self.dynamic_tree_max_topK, self.max_total_draft_tokens

@@ -37,7 +37,7 @@ class TokenRecyclingDrafter(Drafter):
 
     def propose(self, batch: Batch) -> Tree:
         root, most = Tree.root(batch.roots), min(self.size, batch.draft_size)
-        levels = [(root.tokens, root.parents, root.depths, root.scores)]
+        levels = [root.nodes]
         first, max_depth = 0, self.shape.depth_for(most)  # `first` is where the last level begins
         for depth in range(1, max_depth + 1):
             tokens, _, _, scores = levels[-1]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from decode import source
+from decode import hardware
 from decode.drafters.base import DecodingConfig
 from heads.errors import require_positive
 
@@ -21,6 +21,6 @@ class SizedTreeConfig(DecodingConfig):
         require_positive(self, "max_draft_len", "max_total_draft_tokens")
 
     def depth_and_tokens(self) -> tuple[int, int]:
-        usual = CPU_TOKENS if source.default_device().type == "cpu" else GPU_TOKENS
+        usual = CPU_TOKENS if hardware.default_device().type == "cpu" else GPU_TOKENS
         tokens = self.max_total_draft_tokens or max(usual, self.max_draft_len or 0)
         return self.max_draft_len or min(DEPTH, tokens), tokens

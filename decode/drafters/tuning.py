@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from decode import source
-from decode.device import device_name
+from decode import hardware
+from decode.hardware import device_name
 from decode.tree import TreeShape
-from heads.errors import InputError, first_line, require
+from heads.errors import InputError, first_line
 from heads.files import write_json
 from heads.saved import TUNING, head_folder
 
@@ -29,7 +29,7 @@ def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape]) -> Path:
 
 
 def _this_device() -> str:
-    return device_name(source.default_device())
+    return device_name(hardware.default_device())
 
 
 def _read(path: Path) -> dict[str, dict[int, TreeShape]]:
@@ -37,13 +37,13 @@ def _read(path: Path) -> dict[str, dict[int, TreeShape]]:
         return {}
     try:
         content = json.loads(path.read_bytes())
-        version = content["format_version"]
-        require(version <= FORMAT_VERSION, f"its format is {version}, and this release reads up to {FORMAT_VERSION}")
-        return {
-            name: {int(size): TreeShape(**shape) for size, shape in shapes.items()}
-            for name, shapes in content["devices"].items()
-        }
+        if (version := content["format_version"]) <= FORMAT_VERSION:
+            return {
+                name: {int(size): TreeShape(**shape) for size, shape in shapes.items()}
+                for name, shapes in content["devices"].items()
+            }
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} cannot be read ({first_line(error)}). Delete it, and run `python -m decode tune` again."
         ) from error
+    raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Headstart.")

@@ -42,7 +42,7 @@ class Verdict:
 
 
 class Rule:
-    """As it stands, a draft is accepted where it equals the target's own choice, so no draft changes the text."""
+    """This base class accepts a draft where it equals the target's own choice, so no draft changes the text."""
 
     lossy = False  # whether the text leaves the target's distribution
     depends_on_draft = False  # whether one seed gives other text with another draft

@@ -4,23 +4,23 @@ import os
 from argparse import Namespace
 from collections.abc import Callable
 from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from rich.table import Table
 
-from decode import source
+from decode import hardware
 from decode.cache import free_bytes
 from decode.console import log, out
-from decode.device import Bandwidth, device_name
+from decode.hardware import Bandwidth, device_name
 from decode.selftest.cases import Cases
 from decode.selftest.decoding import check_decoding, load_random_target
 from decode.selftest.kernels import check_kernels
 from decode.selftest.shapes import MODELS
-from heads.errors import require
+from heads.errors import is_installed, require
 from heads.files import check_writable, write_json
+from heads.weights import dtype_name
 from spec_kernels import dispatch, native
 
 BYTES_FOR_8B = 22 * 2**30
@@ -30,11 +30,11 @@ Row = dict[str, Any]
 def run(args: Namespace) -> None:
     check_writable(args.json)
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    device = torch.device("cpu") if interpreted else source.default_device()
+    device = torch.device("cpu") if interpreted else hardware.default_device()
     on_cuda = device.type == "cuda"
     language = "triton" if on_cuda or interpreted else "c"
     require(
-        find_spec("triton") if language == "triton" else native.library(),
+        is_installed("triton") if language == "triton" else native.library(),
         "There are no kernels to test here. Install Triton for a GPU, or gcc for a CPU.",
     )
     shapes = args.shapes or (
@@ -42,13 +42,13 @@ def run(args: Namespace) -> None:
     )
     dtype = torch.float32
     if on_cuda:
-        dtype = torch.bfloat16 if source.gpu_has_bf16() else torch.float16
+        dtype = torch.bfloat16 if hardware.gpu_has_bf16() else torch.float16
     packages = ["torch", "transformers", *["triton"] * (language == "triton")]
     report: Row = {
         "device": device_name(device),
         "kernel_language": f"{language}, interpreted" if interpreted else language,
         "shapes": shapes,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "versions": {package: version(package) for package in packages},
     }
     out.print("{device}: kernels in {kernel_language}, {shapes} shapes, {dtype}".format(**report))
@@ -56,7 +56,7 @@ def run(args: Namespace) -> None:
     torch.manual_seed(0)
     with patch.object(dispatch, "TRITON_DEVICES", {device.type} if language == "triton" else set()), torch.no_grad():
         report["kernels"] = list(check_kernels(Cases(MODELS[shapes], device, dtype), language, dtype, not interpreted))
-        report["bytes_per_second"] = _bandwidth(device)
+        report["bytes_per_second"] = Bandwidth(device).sample()
         out.print(_kernel_table(report))
         write_json(args.json, report)  # in case decoding takes the process down
         target = load_random_target(MODELS[shapes], dtype, device)
@@ -68,11 +68,6 @@ def run(args: Namespace) -> None:
     write_json(args.json, report | {"passed": not failed})
     require(not failed, f"These failed: {', '.join(dict.fromkeys(failed))}. Please report it, with {args.json}.")
     log.print(f"All passed. The report is in {args.json}.")
-
-
-def _bandwidth(device: torch.device) -> float:
-    bandwidth = Bandwidth(device)
-    return max(bandwidth.sample() for _ in range(10))
 
 
 def _kernel_table(report: Row) -> Table:

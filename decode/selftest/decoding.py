@@ -16,13 +16,14 @@ from decode.drafters.base import Drafter
 from decode.drafters.external import UserProvidedDecodingConfig
 from decode.drafters.head import HeadDrafter
 from decode.engine import Engine
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
 from decode.tree import TreeShape
 from heads import build_head
 from heads.eagle3 import Eagle3Config
+from heads.weights import dtype_name
 
 # How far a token's logit may lie below the best, in their spread. A token taken by mistake lies about 4 below.
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.5}
@@ -34,7 +35,7 @@ class RandomSource(ModelSource):
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
         with TemporaryDirectory() as folder:
             config.save_pretrained(Path(folder))
-            super().__init__(folder, str(dtype).removeprefix("torch."), devices=[device], tokenizer=tokenizer)
+            super().__init__(folder, dtype_name(dtype), devices=[device], tokenizer=tokenizer)
         self.name = "The random model"
 
     def load_model(self, **options: Any) -> Any:
@@ -67,21 +68,26 @@ def check_decoding(target: Target, tokens: int) -> Iterator[dict[str, Any]]:
             cache = KvCacheConfig(enable_block_reuse=False)
             engine = Engine(target, drafter, cache, 1, 3 * tokens, overlap=on_cuda, graphs=graphs)
             ours = Ours(name, engine, by_stage=False)
-            asked = replace(params, draft_tokens=known[: tokens // 2] if drafter.given_tokens else None)
-            for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs
+            for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs, and may flip a near-tie
                 ours.forget_steps()
-                (reply,) = ours.generate([prompt], asked)
-            assert reply.tokens and reply.acceptance
-            known, gap = known or reply.tokens, _worst_gap(target, prompt, reply.tokens)
-            replayed = not graphs or bool(engine.graphs and engine.graphs.replays)
+                draft = known[: tokens // 2] if drafter.given_tokens else None
+                (reply,) = ours.generate([prompt], replace(params, draft_tokens=draft))
+                assert reply.tokens
+                known = reply.tokens
+            assert reply.acceptance
+            gap, failure = _worst_gap(target, prompt, known), None
+            if graphs and not (engine.graphs and engine.graphs.replays):
+                failure = "no graph was replayed"
+            elif draft and reply.acceptance.length == 1:
+                failure = "no draft was accepted"
             yield {
                 "name": name,
                 "graphs": graphs,
                 "step_seconds": ours.step_seconds,
                 "acceptance_length": reply.acceptance.length,
                 "error": gap,
-                "passed": gap <= TOLERANCES[target.dtype] and replayed,
-            } | ({} if replayed else {"failure": "no graph was replayed"})
+                "passed": gap <= TOLERANCES[target.dtype] and not failure,
+            } | ({"failure": failure} if failure else {})
 
 
 def _worst_gap(target: Target, prompt: list[int], reply: list[int]) -> float:

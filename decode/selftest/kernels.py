@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from decode.device import seconds
+from decode.hardware import seconds
 from decode.selftest.cases import Case
 from heads.errors import first_line
 from spec_kernels.dispatch import kernel_of

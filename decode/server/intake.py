@@ -9,9 +9,7 @@ from decode.worker import Worker
 class Intake:
     def __init__(self, worker: Worker, model: str, most_replies: int) -> None:
         self.worker, self.model, self.most_replies = worker, model, most_replies
-        engine, self.source = worker.engine, worker.engine.target.source
-        held = engine.cache.pool.capacity * engine.cache.page_size - engine.drafter.scratch
-        self.context = min(engine.max_seq_len, held) - len(engine.target.reply_start)  # for prompt and reply
+        self.source, self.context = worker.engine.target.source, worker.engine.context
         # A longer text cannot fit, and to tokenize it would take seconds.
         self.most_characters = self.context * max(map(len, self.source.tokenizer.get_vocab()))
 

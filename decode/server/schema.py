@@ -6,10 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from decode.request import SamplingParams
+from decode.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, SamplingParams
 from decode.server.errors import ApiError
-
-MOST_LOGPROBS = 20
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -55,14 +53,14 @@ class Sampling(Strict):
     stop: Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[Bias, Field(max_length=1024)] | None = None
+    logit_bias: Annotated[Bias, Field(max_length=MAX_BIASES)] | None = None
     # Beyond OpenAI's, as vLLM names them.
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Share | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=256)] | None = None
+    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     draft_tokens: TokenIds | None = None
@@ -125,7 +123,7 @@ class CompletionBody(Body):
     default_max_tokens = 16
 
     prompt: list[Any]  # texts, or lists of ids
-    logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -185,7 +183,7 @@ class ChatBody(Body):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -1,12 +1,8 @@
 """The bytes of single tokens, for logprobs."""
 
-import re
 from typing import Any
 
-# Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = sorted(set(range(0x100)) - set(_PRINTABLE))
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): byte for n, byte in enumerate(_OTHERS)}
+from decode.text import spelled_bytes
 
 
 class Spelling(dict[int, bytes]):
@@ -22,11 +18,7 @@ class Spelling(dict[int, bytes]):
         text = self._decode([*self.before, token])[self.skipped :]
         spelled = text.encode()
         if "\ufffd" in text:  # part of a character
-            piece = self.tokenizer.convert_ids_to_tokens(token)
-            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-                spelled = bytes.fromhex(piece[3:5])
-            elif set(piece) <= BYTE_OF.keys():
-                spelled = bytes(BYTE_OF[character] for character in piece)
+            spelled = spelled_bytes(self.tokenizer.convert_ids_to_tokens(token)) or spelled
         self[token] = spelled
         return spelled
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from heads.base import Head, TargetSpec
-from heads.checkpoint import find_file, read_weights
 from heads.errors import InputError, require
 from heads.formats import contracts
 from heads.formats.contracts import Contract, Settings, Tensors, renamed
@@ -18,7 +17,8 @@ from heads.formats.layer_keys import read_layer_keys
 from heads.formats.refit import refit
 from heads.registry import HEADS
 from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_config
-from heads.values import typed
+from heads.values import flatten, typed
+from heads.weights import find_file, read_weights
 
 # Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
 NOTES, NOTES_VERSION = "headstart.json", 1
@@ -57,7 +57,7 @@ def is_head(name: str, config: Any) -> bool:
 
 def named_target(config: dict[str, Any]) -> str | None:
     """The model that a published head says that it is for."""
-    settings = _dotted(config)
+    settings = dict(flatten(config))
     return settings.get("speculators_config.verifier.name_or_path") or settings.get("base_model_name_or_path")
 
 
@@ -96,7 +96,7 @@ def _marked_contract(config: dict[str, Any]) -> Contract | None:
 
 
 def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> SavedHead:
-    contract, settings = _marked_contract(config), _dotted(config)
+    contract, settings = _marked_contract(config), dict(flatten(config))
     if contract is None:
         is_eagle = config.get("num_hidden_layers") == 1
         require(is_eagle, f"{place} is no draft head in a layout that we know. Name the head/ folder of a `fit` run.")
@@ -123,6 +123,7 @@ def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> 
     head = _filled(contract, options, spec, tensors, place)
     if notes:
         return _restored(head, notes)
+    # It names no tree, so it gets the default one.
     depth = min(head.config.max_depth or 6, 15)
     saved = SavedHead(head, None, {"depth": depth, "top_k": min(8, len(head.d2t)), "tokens": 47})
     if "embed_tokens.weight" in found:
@@ -144,7 +145,7 @@ def _options(contract: Contract, settings: Settings, tensors: Tensors, target: T
             f"In this head's config, {lists}, which should each be one less. We and vLLM read the first, and SGLang "
             "the second. `python -m decode doctor` tells which taps are right."
         )
-    # The z-lab code reads transformers' `hidden_states`, as we do.
+    # DFlash's authors' code reads transformers' `hidden_states`, as we do.
     require(
         contract is contracts.DFLASH or target.num_layers not in options.get("taps", ()),
         f"its taps {options.get('taps')} include the last layer's output before the norm, which we do not keep",
@@ -185,10 +186,3 @@ def _restored(head: Head, notes: dict[str, Any]) -> SavedHead:
     token_ids = head.token_ids if notes["token_ids"] is None else torch.tensor(notes["token_ids"])
     head = refit(head, notes["options"], token_ids, notes["embedding_scale"])
     return SavedHead.described(filled_head(head.config, head.target, head.state_dict(), NOTES), notes)
-
-
-def _dotted(config: dict[str, Any], prefix: str = "") -> Settings:
-    settings: Settings = {}
-    for key, value in config.items():
-        settings |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return settings

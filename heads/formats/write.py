@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from heads import deepseek
 from heads.base import Head
 from heads.files import write_json
+from heads.formats import deepseek
 from heads.formats.contracts import Contract, Settings, Tensors
 from heads.formats.engines import OURS, Route, route_for
 from heads.formats.layer_keys import write_layer_keys
@@ -17,6 +17,8 @@ from heads.formats.read import NOTES, NOTES_VERSION, load_head
 from heads.formats.refit import TargetModel, embedding_scale, refit
 from heads.registry import build_head
 from heads.saved import CONFIG, SavedHead
+from heads.values import nested
+from heads.weights import dtype_name
 
 # Our fields that an export may change, or may state in another way.
 REFITTED = ("draft_vocab_size", "own_lm_head", "bias", "intermediate_size")
@@ -48,7 +50,7 @@ def write_head(saved: SavedHead, name: str, folder: Path, model: TargetModel) ->
         save_file(tensors, folder / route.contract.weights, {"format": "pt"})
     else:
         torch.save(tensors, folder / route.contract.weights)
-    write_json(folder / CONFIG, _nested(_settings(fitted, route.contract) | dict(route.stated)))
+    write_json(folder / CONFIG, nested(_settings(fitted, route.contract) | dict(route.stated)))
     notes = {
         "format_version": NOTES_VERSION,
         **saved.description(),
@@ -87,7 +89,7 @@ def _tensors(head: Head, contract: Contract) -> Tensors:
 
 
 def _settings(head: Head, contract: Contract) -> Settings:
-    dtype = str(next(head.parameters()).dtype).removeprefix("torch.")
+    dtype = dtype_name(next(head.parameters()).dtype)
     settings = contract.stated(head) | {"dtype": dtype, "torch_dtype": dtype}
     if contract.layer_keys is not None:
         settings |= {contract.layer_keys + key: value for key, value in write_layer_keys(head).items()}
@@ -95,17 +97,6 @@ def _settings(head: Head, contract: Contract) -> Settings:
         if (value := getattr(head.config, key.ours)) is not None:
             settings[key.theirs] = [tap + key.shift for tap in value] if key.ours == "taps" else value
     return settings
-
-
-def _nested(settings: Settings) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key, value in settings.items():
-        *path, last = key.split(".")
-        section = config
-        for name in path:
-            section = section.setdefault(name, {})
-        section[last] = value
-    return config
 
 
 def _compare(head: Head, again: Head) -> None:

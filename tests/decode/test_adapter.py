@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.cli import main
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
 from tests import tiny
 from tests.decode.test_spread import CPUS

@@ -16,7 +16,7 @@ from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors
 from tests.trainer import learning
 from trainer.data.batches import collate
-from trainer.recipe import SOLE_HEAD
+from trainer.lineup import SOLE_HEAD
 from trainer.validation import serving_copy
 
 QUESTIONS, MAX_TOKENS = [Question("all", (text,)) for text in ("a", "Why", "7?", "so")], 24

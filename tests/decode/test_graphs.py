@@ -114,6 +114,24 @@ def test_other_rules(rule, target):
     assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, rule=rule)
 
 
+def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
+    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
+    live = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=False)
+    # 8 pages and 16 stop ids, then 16 pages and 8.
+    for prompt, stops in (([5, 9], list(range(30, 42))), ([5, 9] * 20, None)):
+        params = SamplingParams(8, ignore_eos=True, stop_token_ids=stops)
+        found, expected = (next(one.complete([one.request(prompt, params)])) for one in (engine, live))
+        assert found.tokens == expected.tokens
+    assert len(engine.graphs.kept) == 2
+
+
+def test_a_few_stop_ids_need_no_graph_of_their_own(target):
+    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
+    for stops in (None, [30, 31, 32]):
+        list(engine.run([engine.request([5, 9], SamplingParams(8, ignore_eos=True, stop_token_ids=stops))]))
+    assert len(engine.graphs.kept) == 1
+
+
 def test_an_encoder_decoder(tmp_path):
     assert_replays_equal_live_steps(tiny.load(tiny_t5.save_model(tmp_path)), "ngram", CudaGraphConfig([4]))
 

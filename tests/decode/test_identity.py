@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.drafters.names import build_drafter
 from decode.source import ModelSource
-from heads.checkpoint import hash_weights
 from heads.saved import SavedHead
+from heads.weights import hash_weights
 from tests import tiny
 
 

@@ -190,7 +190,7 @@ def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, mes
     ],
 )
 def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, limits, llama_folder):
-    engine = LLM(llama_folder, speculative_config=config, **options)._engine
+    engine = LLM(llama_folder, speculative_config=config, **options).worker.engine
     assert isinstance(engine.pace, AdaptivePace) == adaptive and not engine.overlap
     assert isinstance(engine.rule, Moody) == ("acceptance" in options or isinstance(config, WithRule))
     assert [engine.pace.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)

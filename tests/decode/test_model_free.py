@@ -213,7 +213,7 @@ def test_recycling_learns_a_repeated_token_from_its_likeliest_node_and_nothing_f
     ],
 )
 def test_a_tree_is_small_by_default_on_a_cpu(device, options, shape, monkeypatch):
-    monkeypatch.setattr("decode.source.default_device", lambda: torch.device(device))
+    monkeypatch.setattr("decode.hardware.default_device", lambda: torch.device(device))
     built = TokenRecyclingDecodingConfig(**options).build(None).shape
     assert (built.depth, built.tokens) == shape
 

@@ -12,7 +12,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
 from decode.swaps import is_plain, speed_up
 from tests import tiny
@@ -69,7 +69,7 @@ def test_a_head_warns_of_quantisation_and_the_text_is_the_targets(kind, folders,
     llm = LLM(folders[kind], dtype="float64", speculative_config=HeadDecodingConfig(speculative_model=head_folder))
     assert "other weights" in caplog.text
     reply = llm.generate(tiny.PROMPTS[0], SamplingParams(12, ignore_eos=True)).outputs[0].token_ids
-    assert [tiny.PROMPTS[0] + reply] == stock_generate(llm._engine.target, tiny.PROMPTS[:1], 12)
+    assert [tiny.PROMPTS[0] + reply] == stock_generate(llm.worker.engine.target, tiny.PROMPTS[:1], 12)
 
 
 def test_a_quantised_output_layer_gives_its_matrix_and_passes_a_gradient(folders):

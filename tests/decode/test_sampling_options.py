@@ -94,8 +94,8 @@ def test_an_encoders_text_is_not_penalized():
 
 
 def test_only_penalties_make_a_step_wait_for_the_last():
-    assert [params.needs_tokens for params in PARAMS] == [False] + [True] * 4 + [False] * 4
-    assert not SamplingParams(repetition_penalty=1, presence_penalty=0).needs_tokens
+    assert [params.penalizes for params in PARAMS] == [False] + [True] * 4 + [False] * 4
+    assert not SamplingParams(repetition_penalty=1, presence_penalty=0).penalizes
 
 
 def test_extreme_values_spoil_nothing_for_the_batch(llama):

@@ -78,7 +78,7 @@ def http(url):
 @pytest.fixture(autouse=True)
 def nothing_is_left(llm):
     yield
-    until(lambda: is_empty(llm._engine) and not llm.worker.load)
+    until(lambda: is_empty(llm.worker.engine) and not llm.worker.load)
 
 
 def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama):
@@ -141,7 +141,7 @@ def test_sampling_fields_reach_the_engine(options, http, llm):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_logprobs_come_in_both_shapes(stream, client, llm):
-    prompt = llm._engine.target.source.chat_ids(CHAT)
+    prompt = llm.worker.engine.target.source.chat_ids(CHAT)
     reply = llm.generate(prompt, SamplingParams(10, 1.0, seed=5, logprobs=2)).outputs[0]
     values = pytest.approx([e[token].logprob for token, e in zip(reply.token_ids, reply.logprobs, strict=True)])
     ask = {"model": MODEL, "max_tokens": 10, "seed": 5, "stream": stream}
@@ -280,7 +280,7 @@ def test_no_value_in_any_field_is_a_fault_of_the_servers(http, kind, data):
 
 def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
     body = {"prompt": "Hi", "max_tokens": 2}
-    with ThreadPoolExecutor(1) as pool, gated(llm._engine):
+    with ThreadPoolExecutor(1) as pool, gated(llm.worker.engine):
         held = pool.submit(http.post, "/v1/completions", json=body | {"n": BATCH + QUEUE - 1})
         until(lambda: llm.worker.load)
         refused = http.post("/v1/completions", json=body | {"n": 2})
@@ -293,10 +293,10 @@ def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
 def test_a_client_that_leaves_frees_its_request(stream, llm, url):
     before, body = read_metrics(url), json.dumps(ENDLESS | {"stream": stream})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
-    with gated(llm._engine):
+    with gated(llm.worker.engine):
         with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as sock:
             sock.sendall(f"{head}\r\n\r\n{body}".encode())
-            until(lambda: llm._engine.busy)
+            until(lambda: llm.worker.engine.busy)
         until(lambda: llm.worker._cancellations)
     until(lambda: (read_metrics(url) - before)["replies_total:cancelled"] == 1)
     assert not any(name.startswith("errors") for name in read_metrics(url) - before)
@@ -304,7 +304,9 @@ def test_a_client_that_leaves_frees_its_request(stream, llm, url):
 
 def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
     entered, done = Event(), Event()
-    monkeypatch.setattr(llm._engine.target.source, "chat_ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5]))
+    monkeypatch.setattr(
+        llm.worker.engine.target.source, "chat_ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
+    )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(http.post, "/v1/chat/completions", json={"messages": CHAT, "max_tokens": 1})
         assert (
@@ -315,8 +317,8 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
 
 
 def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(http, llm, monkeypatch):
-    monkeypatch.delattr(type(llm._engine.target.source), "chat_ids")
-    messages = [{"role": "user", "content": ""}] * (llm._engine.max_seq_len + 1)
+    monkeypatch.delattr(type(llm.worker.engine.target.source), "chat_ids")
+    messages = [{"role": "user", "content": ""}] * (llm.worker.engine.max_seq_len + 1)
     assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
         "context_length_exceeded"
     )
@@ -338,7 +340,7 @@ def test_a_failed_step_spares_the_queue(llm, monkeypatch):
         monkeypatch.undo()
         raise MemoryError
 
-    monkeypatch.setattr(llm._engine.launcher, "launch", fail_once)
+    monkeypatch.setattr(llm.worker.engine.launcher, "launch", fail_once)
     outputs = [llm.worker.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
     llm.worker.submit(outputs)
     until(lambda: all(output.finished for output in outputs))
@@ -349,7 +351,7 @@ def test_a_failed_step_spares_the_queue(llm, monkeypatch):
 def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(broken, client, http, llm, monkeypatch):
     with monkeypatch.context() as patch:
         owner, _, name = broken.rpartition(".")
-        patch.setattr(getattr(llm._engine, owner, llm._engine), name, lambda *_: {}["a secret"])
+        patch.setattr(getattr(llm.worker.engine, owner, llm.worker.engine), name, lambda *_: {}["a secret"])
         for stream in (False, True, False):
             assert http.get("/health").is_success
             with pytest.raises(openai.APIError, match="failed with KeyError") as raised:
@@ -371,7 +373,7 @@ def test_the_trainer_can_take_its_replies_from_it(url, llama, monkeypatch):
 def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
     llm = LLM(llama_folder)
     with serving(llm, drain_seconds=0) as (url, listener), connect(url) as client, ThreadPoolExecutor(1) as pool:
-        with gated(llm._engine):
+        with gated(llm.worker.engine):
             stream = client.completions.create(model=MODEL, prompt="Hi", stream=True)
             whole = pool.submit(client.completions.create, model=MODEL, prompt="Hi")
             until(lambda: llm.worker.load == 2)

@@ -13,8 +13,9 @@ from decode.cli import main
 from decode.drafters.head import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.engine import Engine
-from decode.selfcheck import load_target
-from decode.source import ModelSource, first_gpus
+from decode.hardware import first_gpus
+from decode.loading import load_target
+from decode.source import ModelSource
 from decode.spread import device_map, layer_devices
 from decode.swaps import speed_up
 from decode.target import Target

@@ -3,8 +3,8 @@ import torch
 
 from decode.drafters.head import HeadDrafter
 from decode.engine import Engine
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
+from decode.loading import load_target
+from decode.params import SamplingParams
 from decode.solo import Solo
 from decode.source import ModelSource
 from decode.tree import TreeShape

@@ -11,7 +11,7 @@ from decode.bench import first_difference
 from decode.cli import main
 from decode.data.questions import Question, write_questions
 from decode.drafters.self_speculative import SelfSpeculativeDrafter
-from decode.selfcheck import load_target
+from decode.loading import load_target
 from decode.source import ModelSource
 from decode.t5 import T5Target
 from tests import tiny, tiny_t5

@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from decode.text import BYTE_OF
 from tests import tiny
 

@@ -37,7 +37,7 @@ def test_no_tree_is_deeper_than_the_head_was_built(llama):
 
 
 def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("decode.tune.TIMINGS", 1)
+    monkeypatch.setattr("decode.step_cost.TIMINGS", 1)
     write_questions(tmp_path / "q", [Question("a", ("Hi",))])
     flags = ["--questions", str(tmp_path / "q"), "--max-tokens", "8", "--batch-sizes", "3", "1"]
     main(["tune", "--model", str(llama_folder), "--drafter", str(folder), *flags])
@@ -74,10 +74,21 @@ def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatc
     assert tuned_trees(tiny.save_head(folder, llama)) is None
 
 
-@pytest.mark.parametrize(
-    "text", ["", "[]", '{"format_version": 2}', '{"format_version": 1, "devices": {"a": {"1": 3}}}']
-)
+@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1, "devices": {"a": {"1": 3}}}'])
 def test_a_damaged_tuning_is_explained(text, folder):
     (folder / "tuning.json").write_text(text)
     with pytest.raises(InputError, match=r"cannot be read .* Delete it"):
         tuned_trees(folder)
+
+
+def test_a_later_releases_tuning_is_not_to_be_deleted(folder):
+    (folder / "tuning.json").write_text('{"format_version": 2}')
+    with pytest.raises(InputError, match="Upgrade Headstart"):
+        tuned_trees(folder)
+
+
+def test_tuning_for_a_large_batch_leaves_a_lone_request_its_tree(llama, folder):
+    config = HeadDecodingConfig(speculative_model=folder)
+    validated = config.build(llama.source.spec).size_for(1)
+    save_tuned_trees(folder, {16: TreeShape(1, 1, 1)})
+    assert [config.build(llama.source.spec).size_for(size) for size in (1, 16)] == [validated, 2] != [2, 2]

@@ -20,8 +20,8 @@ from tests.decode.test_tree import chances
 from tests.trainer import learning
 from trainer.data.plan import rank_batches
 from trainer.data.shards import Sample
+from trainer.lineup import SOLE_HEAD
 from trainer.ranks import Ranks
-from trainer.recipe import SOLE_HEAD
 from trainer.validation import serving_copy
 
 CASES = {

@@ -44,7 +44,7 @@ def test_it_drafts_as_it_is(folder, capsys):
     params = SamplingParams(12, ignore_eos=True)
     plain, drafted = (LLM(folder, speculative_config=config) for config in (None, MTPDecodingConfig(max_draft_len=2)))
     assert drafted.generate([5, 6], params).outputs == plain.generate([5, 6], params).outputs
-    assert drafted._engine.drafter.size == 3
+    assert drafted.worker.engine.drafter.size == 3
     decode_cli.main(["generate", "--model", str(folder), "--drafter", "mtp+ngram", "--max-tokens", "5", "Hi"])
     assert "acceptance length" in capsys.readouterr().err
 

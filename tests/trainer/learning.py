@@ -9,11 +9,12 @@ from tests import tiny
 from trainer.data.batches import collate
 from trainer.data.shards import Sample
 from trainer.features import FeatureSource
+from trainer.lineup import SOLE_HEAD
 from trainer.loss import LossConfig
 from trainer.module import HeadModule
 from trainer.objective import taps_needed
 from trainer.ranks import Ranks
-from trainer.recipe import SOLE_HEAD, DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
+from trainer.recipe import DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
 from trainer.unroll import unroll
 
 PROMPTS = [[10 + n, 50, 90 + n, 7][: 2 + n % 3] for n in range(8)]

@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from html import unescape
 
 import lightning as L
@@ -31,7 +32,8 @@ def overrides(tmp_path_factory):
 def head(recipe_file, overrides, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "wandb", None)  # as if it were not installed
-        return trainer.fit(recipe_file, tmp_path_factory.mktemp("run"), overrides)
+        with ThreadPoolExecutor(1) as thread:  # which may set no signal handler
+            return thread.submit(trainer.fit, recipe_file, tmp_path_factory.mktemp("run"), overrides).result()
 
 
 def test_the_report_stands_alone_and_users_text_stays_text(head):

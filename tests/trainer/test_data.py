@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from collections import Counter
 from itertools import count
@@ -9,7 +10,8 @@ import pytest
 from decode import InputError
 from decode.data.shapes import Chat
 from tests import tiny
-from trainer.data import prepare, turns
+from trainer.data import prepare
+from trainer.data.held_out import Prompts, gist, hold_out
 from trainer.data.sources import UserData
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
@@ -39,8 +41,8 @@ def make_samples(recipe_file, llama, tmp_path, monkeypatch):
             candidates = (contents := UserData(recipe, llama.source)).questions
         else:
             contents = list(map(Chat, chats))
-            candidates = [turns.opening(llama.source, chat) for chat in contents]
-        held_out = prepare.check_held_out(candidates, llama.source, recipe)
+            candidates = [Prompts(llama.source).opening(chat) for chat in contents]
+        held_out = hold_out(candidates, llama.source, recipe)
         samples = preparation.samples(contents, held_out)
         return held_out, [(sample.tokens.tolist(), sample.supervised.tolist()) for sample in samples]
 
@@ -91,9 +93,21 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on_wherever_it_stands(make_samp
     ]
     rows += [{"messages": [*user(f"Other {n}"), CHAT[1], *user(f"Ask {n}."), CHAT[1]]} for n in range(9)]
     held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows), "--data.replies=data")
-    asked, texts = {turns.gist(question.turns[0]) for question in held_out}, texts_of(samples, llama)
+    asked, texts = {gist(question.turns[0]) for question in held_out}, texts_of(samples, llama)
     assert len(asked) == 4 and any(prompt.startswith("ask") for prompt in asked) and len(texts) >= 15
-    assert not any(prompt in turns.gist(text) for prompt in asked for text in texts)
+    assert not any(prompt in gist(text) for prompt in asked for text in texts)
+
+
+def test_a_held_out_prompt_is_found_in_templated_texts_and_tokens_too(make_samples, llama, tmp_path):
+    source, rows = llama.source, []
+    for n in range(9):
+        chats = [[*user(f"Ask {n}."), {"role": "assistant", "content": "ok " * times}] for times in (1, 4, 9)]
+        texts = [source.chat_text(chat, add_generation_prompt=False) for chat in chats]
+        rows += [{"messages": chats[0]}, {"text": texts[1]}, {"input_ids": source.tokenizer.encode(texts[2])}]
+    held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows), "--data.replies=data")
+    asked = {re.search(r"Ask \d", question.turns[0])[0] for question in held_out}
+    assert len(asked) == 4 and any(question.turns[0].endswith("assistant\n") for question in held_out)
+    assert len(samples) == 15 and not any(prompt in text for prompt in asked for text in texts_of(samples, llama))
 
 
 def test_a_later_turn_follows_the_targets_own_reply(make_samples, llama, tmp_path):

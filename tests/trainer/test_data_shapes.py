@@ -5,11 +5,12 @@ import gzip
 import io
 import json
 
+import numpy
 import pytest
 
 from decode import InputError
 from decode.data import files
-from decode.data.questions import read_questions
+from decode.data.questions import read_questions, write_questions
 from decode.source import ModelSource
 from tests import tiny
 from tests.trainer.test_data import write
@@ -32,6 +33,8 @@ SHAPES = {
     "alpaca": lambda pair: {"instruction": pair[0], "input": "", "output": pair[1]},
     "prompt": lambda pair: {"prompt": pair[0], "completion": pair[1]},
     "response": lambda pair: {"Prompt": pair[0], "Response": pair[1], "messages": None},
+    "not a number": lambda pair: {"instruction": pair[0], "output": pair[1], "score": float("nan")},
+    "messages and a reply": lambda pair: {"messages": turns(pair)[:1], "reply": pair[1]},
     "message lists": lambda pair: {"prompt": turns(pair)[:1], "completion": turns(pair)[1:]},
 }
 
@@ -57,6 +60,7 @@ CONTAINERS = {
     "indented.json": lambda rows: lines(rows, indent=1),
     "a[1].csv": table,
     "pandas.csv": lambda rows: table([{"": n} | row for n, row in enumerate(rows)], cell=repr),
+    "numpy.csv": lambda rows: table(rows, cell=lambda items: str(numpy.array(items))),
     "semicolons.csv": lambda rows: "sep=;\n" + table(rows, ";"),
     "tabs.tsv": lambda rows: table(rows, "\t", quoting=csv.QUOTE_ALL),
     "titled.csv": lambda rows: "Our prompts, December,,\n\n" + table(rows) + ",,\n\n",
@@ -119,6 +123,47 @@ def test_every_shape_container_and_variant_gives_the_same_ids_and_mask(shape, se
     assert seen(tmp_path / "a.parquet") == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "asked"),
+    [
+        ("a.csv", 'id,prompt\n1,a\n2,"b\nquestion,answer\nc,d"\n', [("a",), ("b\nquestion,answer\nc,d",)]),
+        ("a.csv", 'prompt\n"b\nquestion,answer\nc,d"\n', [("b\nquestion,answer\nc,d",)]),
+        ("a.csv", "prompt\na\nquestion, answer\nb\n", [("a",), ("question, answer",), ("b",)]),
+        ("a.csv", "Prompts,\n\nid,prompt\n1,a\n", [("a",)]),
+        ("a.csv", 'id, prompt\n1, "a, b"\n', [("a, b",)]),
+        ("a.csv", "turns\n['a 1 2' \"b's\"]\n", [("a 1 2", "b's")]),
+        ("a.json", '{"prompt": "a",\n "id": 1}\n{"prompt": "b",\n "id": 2}', [("a",), ("b",)]),
+        ("a.jsonl", '{"instruction": "Sum up", "context": "Rain", "input": NaN}', [("Sum up\n\nRain",)]),
+    ],
+)
+def test_look_alikes_are_read_as_they_were_meant(name, content, asked, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert [question.turns for question in read_questions(tmp_path / name)] == asked
+
+
+def test_a_question_keeps_its_system_prompt_and_tools(tmp_path):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    asked = read_questions(write(tmp_path / "a.jsonl", [{"system_prompt": "Be kind", "query": "?", "tools": tools}]))
+    write_questions(tmp_path / "b.jsonl", asked)
+    (again,), model = (
+        read_questions(tmp_path / "b.jsonl"),
+        ModelSource(tiny.save_model(tmp_path, template=TEMPLATES["chatml"])),
+    )
+    assert model.tokenizer.decode(again.prompt(model)).startswith("<s>tools\nadd</s><s>system\nBe kind")
+
+
+def test_a_turn_of_no_weight_is_not_learnt(seen, source, tmp_path):
+    asked, reply = turns(["Hi", "Wrong"])
+    rows = [{"messages": [asked, reply | {"weight": 0}, *turns(["No", "Right"])]}]
+    assert learnt(seen(write(tmp_path / "a.jsonl", rows)), source) == ["Right</s>"]
+
+
+def test_a_stray_quote_is_one_bad_row_and_unread_fields_are_named(seen, tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\treply\tchosen\n"Hi" in French?\ta\tb\nHo\tc\td\n')
+    assert len(seen(tmp_path / "a.tsv", "--data.skip_bad_rows=true")) == 1
+    assert "a.tsv: chosen" in seen.log and "a.tsv: 1" in seen.log
+
+
 def test_labels_and_padding_give_a_mask(seen, tmp_path):
     row = {"input_ids": [0, 5, 6, 7, 8], "labels": [-100, -100, -100, 7, 8], "attention_mask": [0, 1, 1, 1, 1]}
     assert seen(write(tmp_path / "a.jsonl", [row])) == [([5, 6, 7, 8], [0, 0, 1, 1])]
@@ -167,6 +212,7 @@ def test_the_labels_are_the_replies_and_their_end_marks(template, seen, tmp_path
     ]
     after = [{"role": "assistant", "content": "One", "reasoning_content": "hm"}, *turns(["More", "Two"])]
     calls = (
+        [{"role": "assistant", "content": "", "function_call": call}, {"role": "function", "content": "4"}],
         [
             {"role": "assistant", "content": None, "tool_calls": [{"id": "c1", "function": call}]},
             {"role": "tool", "content": "4"},
@@ -178,12 +224,12 @@ def test_the_labels_are_the_replies_and_their_end_marks(template, seen, tmp_path
     )
     rows = [
         {"messages": before + one + after, "tools": given}
-        for one, given in zip(calls, (tools, json.dumps(tools)), strict=True)
+        for one, given in zip(calls, (tools, tools, json.dumps(tools)), strict=True)
     ]
     found = seen(write(tmp_path / "a.jsonl", rows), model=model)
-    first = found[: len(found) // 2]
+    first = found[: len(found) // 3]
     thought = "<think>hm</think>" * (template == "thinking")
-    assert found == first * 2 and "".join(learnt(first, model)) == f'add{{"a": 2}}</s>{thought}One</s>Two</s>'
+    assert found == first * 3 and "".join(learnt(first, model)) == f'add{{"a": 2}}</s>{thought}One</s>Two</s>'
     assert "tools\nadd" in model.tokenizer.decode(first[0][0]) and len(first) == 1 + bool(thought)
 
 
@@ -205,6 +251,13 @@ def test_samples_are_shown_with_counts_and_lengths_and_stay_text(recipe_file, tm
     shown = capsys.readouterr().out
     assert shown.count("[red]\\x1b[2J</s>\n<s>assistant\n[[ok</s>]]") == 3 and "\x1b" not in shown
     assert "Tokens learnt in 5 samples: 15 in all; least 3, median 3" in shown
+
+
+def test_held_out_rows_are_not_counted_and_too_few_are_foreseen(recipe_file, tmp_path, capsys):
+    for count, expected in ((10, "Tokens in 6 samples"), (3, "`fit` will refuse this: validation.prompts is 4")):
+        path = write(tmp_path / "a.jsonl", [{"prompt": f"Q{n}", "completion": "ok"} for n in range(count)])
+        cli.main(["data", "--recipe", recipe_file, "--data.path", path])
+        assert expected in "".join(capsys.readouterr())
 
 
 def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
@@ -237,6 +290,10 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\n', "line 3: its quotes"),
         ("a.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: .*UTF-8"),
+        ("a.txt", ("ok\n" * 500 + "café").encode("cp1252"), "line 501: .*UTF-8"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "a.png"}]}]}', "of the type image"),
+        ("a.jsonl", '{"prompt": "a", "images": ["a.png"]}', "has an image"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "text", "content": "a"}]}]}', "is not text"),
         ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "cut short"),
         ("a.parquet", "PAR1", r"a\.parquet"),
     ],

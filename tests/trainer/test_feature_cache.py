@@ -9,9 +9,9 @@ from decode.target import Target
 from tests import tiny
 from tests.trainer.learning import module_for
 from tests.trainer.test_data import CHAT, user
-from trainer.data import turns
 from trainer.data.batches import collate
-from trainer.data.prepare import Preparation, hold_out
+from trainer.data.held_out import Prompts, hold_out
+from trainer.data.prepare import Preparation
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
 from trainer.recipe_files import load_lineup
@@ -26,7 +26,7 @@ def prepared(recipe_file, llama, tmp_path):
         recipe = load_lineup(recipe_file, ["--train.feature_cache_gib=1", "--data.path=given", *flags]).shared
         preparation = Preparation(recipe, FeatureSource(target, taps), RunFolder(tmp_path), Ranks())
         chats = list(map(Chat, chats))
-        held_out = hold_out((turns.opening(target.source, chat) for chat in chats), target.source, recipe)
+        held_out = hold_out(map(Prompts(target.source).opening, chats), target.source, recipe)
         return preparation.features, collate(list(preparation.samples(chats, held_out)))
 
     return prepare

@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 from decode import LLM, InputError, SamplingParams
 from decode import cli as decode_cli
+from decode.bench.tracking import logged_in
 from heads.saved import SavedHead
 from tests import tiny
 from tests.trainer.reply_server import serve
@@ -20,7 +21,6 @@ from trainer import cli
 from trainer.data import prepare, server
 from trainer.data.shards import read_shard
 from trainer.module import HeadModule
-from trainer.tracking import logged_in
 
 
 @pytest.fixture(scope="module")

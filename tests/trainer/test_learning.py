@@ -19,7 +19,7 @@ from trainer import objective
 from trainer.checkpoints import Checkpoints
 from trainer.data.batches import collate
 from trainer.data.shards import Sample
-from trainer.recipe import SOLE_HEAD
+from trainer.lineup import SOLE_HEAD
 from trainer.run_folder import RunFolder
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}

@@ -152,7 +152,8 @@ def test_a_bad_override_of_several_heads_is_named(overrides, message, tmp_path, 
         ("train:\n  lr: 1\n  lr: 2", "line 3, is not valid YAML: lr is set twice"),
         ("a: &a {b: *a}", "nested more than"),
         ("data: {mix: [{weight: 1}]}", "has an entry with weight. Give it path"),
-        ("train: {epochs: 1.5}", "is 1.5. Give a whole number"),
+        ("train: {epochs: 1.5}", "is '1.5'. Give a whole number"),
+        ("train: {lr: 1}\ntrain.lr: 2", "sets train.lr twice"),
         ("trian: {epochs: 1}", r"trian.epochs, in .*r.yaml, is not a recipe key"),
         ("data: {chats: 99}", "target.model is not set"),
     ],
@@ -192,3 +193,9 @@ def test_another_model_or_data_set_drops_what_described_the_last():
     same = ["--target.model", "Qwen/Qwen3-8B", "--data.path", "HuggingFaceH4/ultrachat_200k"]
     assert load_recipe("dflash_qwen3_8b", same) == load_recipe("dflash_qwen3_8b", [])
     assert load_recipe("dflash_qwen3_8b", ["--data.path", "null"]).data.chats == 50000
+
+
+def test_yaml_changes_no_number_and_no_name(tmp_path):
+    (tmp_path / "r.yaml").write_text("base: eagle3_smollm135m.yaml\nseed: 010\ndata: {path: 1.10}\nwandb: {name: 1:30}")
+    recipe = load_lineup(str(tmp_path / "r.yaml")).shared
+    assert (recipe.seed, recipe.data.path, recipe.wandb.name) == (10, "1.10", "1:30")

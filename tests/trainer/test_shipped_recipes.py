@@ -8,7 +8,7 @@ import torch
 from decode.drafters.head import HeadDrafter
 from heads import build_head
 from trainer import cli
-from trainer.published import shapes_of
+from trainer.known_targets import shapes_of
 from trainer.recipe_files import SHIPPED, load_lineup
 from trainer.rehearsal import Allocations, rehearse
 

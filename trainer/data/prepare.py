@@ -11,12 +11,12 @@ from pathlib import Path
 from decode.console import progress
 from decode.data.questions import Question
 from decode.data.shapes import Chat, Content
-from decode.request import SamplingParams
-from decode.source import ModelSource
+from decode.params import SamplingParams
 from heads.errors import require
 from trainer import host_memory
 from trainer.data import turns
 from trainer.data.encoding import encoded, log_counts
+from trainer.data.held_out import Prompts
 from trainer.data.server import ReplyServer
 from trainer.data.shards import Samples, read_shard, write_shard
 from trainer.data.sources import UserData
@@ -28,27 +28,6 @@ from trainer.run_folder import RunFolder
 
 SHARD_CHATS = 64
 Contents = Sequence[Content] | UserData
-
-
-def hold_out(candidates: Iterable[Question | None], source: ModelSource, recipe: Recipe) -> list[Question]:
-    """The first that differ and fit. They may be too few."""
-    questions: dict[str, Question] = {}
-    for question in candidates:
-        if question and len(question.prompt(source)) < min(recipe.data.max_length, source.max_positions):
-            questions.setdefault(turns.gist(question.turns[0]), question)
-        if len(questions) == recipe.validation.prompts:
-            break
-    return list(questions.values())
-
-
-def check_held_out(candidates: Iterable[Question | None], source: ModelSource, recipe: Recipe) -> list[Question]:
-    questions, wanted = hold_out(candidates, source, recipe), recipe.validation.prompts
-    require(
-        len(questions) == wanted,
-        f"validation.prompts is {wanted}, but the data has only {len(questions)} different prompts that fit "
-        "data.max_length. Lower it, add data, or raise data.max_length.",
-    )
-    return questions
 
 
 class Preparation:
@@ -159,13 +138,13 @@ class Preparation:
         self, contents: Contents, held_out: list[Question], left_out: Counter[str]
     ) -> Iterator[tuple[int, int, list[Content]]]:
         """For each of this rank's shards: its number, how many rows were read, and those of them to train on."""
-        asked, stream = {turns.gist(question.turns[0]) for question in held_out}, iter(contents)
+        prompts, stream = Prompts(self.source), iter(contents)
+        asked = prompts.gists(held_out)
         for number, group in enumerate(iter(lambda: list(islice(stream, SHARD_CHATS)), [])):
             if number % self.ranks.count == self.ranks.rank:
-                prompts = [turns.asks(self.source, content) for content in group]
-                left_out["rows without a prompt dropped"] += prompts.count(set())
-                left_out["rows with a held-out prompt"] += sum(bool(own & asked) for own in prompts)
-                yield number, len(group), [x for x, own in zip(group, prompts, strict=True) if own and not own & asked]
+                objections = [prompts.objection(content, asked) for content in group]
+                left_out.update(filter(None, objections))
+                yield number, len(group), [x for x, why in zip(group, objections, strict=True) if not why]
 
     def _shares(self, chats: int) -> Sequence[tuple[int, range]]:
         """This rank's shards, each as its number and its chats."""

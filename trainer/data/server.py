@@ -11,10 +11,10 @@ from time import time
 from typing import Any, TypeVar
 
 from decode.data.shapes import Chat
+from decode.params import SamplingParams
 from decode.remote import api_key, api_root, quote
-from decode.request import SamplingParams
 from decode.source import ModelSource
-from heads.errors import InputError, first_line, require
+from heads.errors import InputError, first_line, require, require_package
 from trainer.data import turns
 
 Tag = TypeVar("Tag")
@@ -40,6 +40,7 @@ class ReplyServer:
     def __init__(self, url: str, model: str | None, source: ModelSource, concurrency: int) -> None:
         self.url, self.source, self.concurrency = api_root(url, "data.server"), source, concurrency
         self._key = api_key()
+        require_package("httpx", "data.server")
         with self._client() as client:
             self.model = self._choose(self._ask(client, "models"), model)
             self._dialect = self._probe(client)

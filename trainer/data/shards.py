@@ -44,8 +44,8 @@ def write_shard(path: Path, samples: Sequence[Sample], key: str) -> None:
         "supervised": torch.cat([sample.supervised for sample in samples]),
         "starts": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
     }
-    with replacing(path) as draft:
-        save_file(tensors, draft, {"format_version": str(FORMAT_VERSION), "key": key})
+    with replacing(path) as pending:
+        save_file(tensors, pending, {"format_version": str(FORMAT_VERSION), "key": key})
 
 
 def stored_key(path: Path) -> str | None:

@@ -8,7 +8,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,13 +18,16 @@ from rich.text import Text
 from decode.console import log, out, printable
 from decode.data.shapes import Chat, Content
 from decode.engine import Engine
-from decode.request import SamplingParams
-from decode.selfcheck import load_target
-from decode.source import ModelSource, first_gpus
+from decode.hardware import first_gpus
+from decode.loading import load_target
+from decode.params import SamplingParams
+from decode.source import ModelSource
 from decode.target import Target
+from heads.errors import InputError
 from trainer.data import turns
 from trainer.data.encoding import encoded, log_counts
-from trainer.data.prepare import Preparation, hold_out
+from trainer.data.held_out import HELD_OUT, Prompts, hold_out
+from trainer.data.prepare import Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
 from trainer.features import FeatureSource
@@ -36,29 +39,38 @@ SHOWN, SHOWN_TOKENS, WRITTEN_AT_ONCE = 3, 400, 64
 
 
 def show(recipe: Recipe, as_json: bool) -> None:
-    preview = Preview(recipe)
-    if recipe.data.sources:
-        given = UserData(recipe, preview.source)
-        contents: Iterable[Content] = given
-        held_out = hold_out(given.questions, preview.source, recipe)
-        if recipe.data.replies == "target" and given.has_replies:
-            log.print("The data's replies stand in for those that the target will write. data.replies data keeps them.")
-    else:
-        contents = chats = preview.invented(recipe.data.chats if as_json else SHOWN)
-        held_out = hold_out((turns.opening(preview.source, chat) for chat in chats), preview.source, recipe) * as_json
-    asked = {turns.gist(question.turns[0]) for question in held_out}
+    preview, data = Preview(recipe), recipe.data
+    prompts, asked = Prompts(preview.source), set[str]()
+    contents = UserData(recipe, preview.source) if data.sources else preview.invented(data.chats if as_json else SHOWN)
+    if isinstance(contents, UserData) and data.replies == "target" and contents.has_replies:
+        log.print("The data's replies stand in for those that the target will write. data.replies data keeps them.")
+    if data.sources or as_json:
+        openings = contents.questions if isinstance(contents, UserData) else map(prompts.opening, contents)
+        try:
+            asked = prompts.gists(hold_out(openings, preview.source, recipe))
+        except InputError as error:  # its samples are worth a look all the same
+            log.print(f"`fit` will refuse this: {error}")
+
+    def is_shown(content: Content) -> bool:
+        if objection := prompts.objection(content, asked):
+            preview.left_out[objection] += 1
+        return not objection or (as_json and objection == HELD_OUT)
+
     lengths, labels = Counter[int](), Counter[int]()
-    for content, sample in preview.samples(contents, sys.maxsize if as_json else SHOWN):
+    for content, sample in preview.samples(filter(is_shown, contents), sys.maxsize if as_json else SHOWN):
         if as_json:
             row = {"input_ids": sample.tokens.tolist(), "loss_mask": sample.supervised.int().tolist()}
-            print(json.dumps(row | {"held_out": bool(asked & turns.asks(preview.source, content))}))
+            is_held_out = bool(prompts.objection(content, asked))
+            print(json.dumps(row | {"held_out": is_held_out}))
+            if is_held_out:
+                continue
         elif lengths.total() < SHOWN:
             out.print(f"Sample {lengths.total() + 1}. What is learnt stands in colour, between [[ and ]].")
             out.print(_coloured(sample, preview.source), "", sep="\n")
         lengths[len(sample.tokens)] += 1
         labels[int(sample.supervised.sum())] += 1
     report = log if as_json else out
-    rows = len(given) if recipe.data.sources else recipe.data.chats
+    rows = len(contents) if data.sources else data.chats
     report.print(f"{rows:,} rows, of which {recipe.validation.prompts} different prompts are to be held out")
     for what, counts in (("Tokens", lengths), ("Tokens learnt", labels)) if lengths else ():
         report.print(f"{what} in {counts.total():,} samples: {_spread(counts)}")
@@ -84,20 +96,17 @@ class Preview:
 
     def samples(self, contents: Iterable[Content], most_written: int) -> Iterator[tuple[Content, Sample]]:
         stream = iter(contents)
+        encode = partial(encoded, self.source, self.source.eos_ids, self.max_length, self.left_out)
         while group := list(islice(stream, WRITTEN_AT_ONCE)):
             unanswered = {n: chat for n, chat in enumerate(group) if isinstance(chat, Chat) and self._is_open(chat)}
             chosen = dict(islice(unanswered.items(), most_written))
             most_written -= len(chosen)
-            self.left_out["chats that wait for the target's reply, and are not counted"] += len(unanswered) - len(
-                chosen
-            )
+            waiting = len(unanswered) - len(chosen)
+            self.left_out["chats that wait for the target's reply, and are not counted"] += waiting
             answered = self._answered(chosen)
             for n, content in enumerate(group):
                 if n in answered or n not in unanswered:
-                    made = encoded(
-                        self.source, self.source.eos_ids, self.max_length, self.left_out, answered.get(n, content)
-                    )
-                    yield from ((content, sample) for sample in made)
+                    yield from ((content, sample) for sample in encode(answered.get(n, content)))
 
     def _is_open(self, chat: Chat) -> bool:
         roles = {message["role"] for message in chat.messages}

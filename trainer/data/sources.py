@@ -4,20 +4,17 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from decode.console import log
 from decode.data.files import Row, Say, find_files, read_rows, suffix, table_rows
-from decode.data.questions import Question
 from decode.data.shapes import COLUMNS, Chat, Content, Tokens, at, understand
 from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
-from trainer.data import turns
 from trainer.data.encoding import log_counts
+from trainer.data.held_out import Lottery, Prompts
 from trainer.recipe import Recipe, SourceConfig
 
 SPARE_QUESTIONS = 8  # times as many are kept as validation needs, since some may be too long
@@ -45,11 +42,9 @@ class Source:
     def _from_the_hub(self) -> Iterable[Any]:
         config = self.config
         try:
-            import datasets  # slow to import, and local files need none
+            from datasets import load_dataset  # slow to import, and local files need none
 
-            yield from datasets.load_dataset(
-                config.path, config.subset, split=config.split, streaming=bool(config.rows)
-            )
+            yield from load_dataset(config.path, config.subset, split=config.split, streaming=bool(config.rows))
         except ImportError as error:
             raise InputError(f"A Hub data set such as {config.path} needs `pip install datasets`.") from error
         except Exception as error:  # datasets passes on the errors of Arrow, pandas and the Hub client
@@ -57,24 +52,6 @@ class Source:
                 f"Cannot read {config.path} as a file or from the Hub: {first_line(error.__cause__ or error)} "
                 "Check its name, subset and split, and the network; if it is gated, run `hf auth login`."
             ) from error
-
-
-@dataclass
-class Lottery:
-    """Keeps the few different questions with the lowest seeded hashes: a fair draw, in which repeats count once."""
-
-    seed: int
-    size: int
-    drawn: dict[bytes, Question] = field(default_factory=dict)
-    highest: bytes = b"\xff" * 9
-
-    def enter(self, question: Question) -> None:
-        ticket = blake2b(f"{self.seed} {turns.gist(question.turns[0])}".encode(), digest_size=8).digest()
-        if ticket < self.highest:
-            self.drawn.setdefault(ticket, question)
-        if len(self.drawn) > self.size:
-            self.highest = max(self.drawn)
-            del self.drawn[self.highest]
 
 
 class UserData:
@@ -97,6 +74,7 @@ class UserData:
         self.questions = [lottery.drawn[ticket] for ticket in sorted(lottery.drawn)]  # to hold out, in that order
         self.counts = _shares(self.sources, self.data.chats)
         for source, count in zip(self.sources, self.counts, strict=True):
+            require(count, f"No row of {source.config.path} would be drawn. Raise its weight, or data.chats.")
             if count < source.good_rows:
                 why = "data.chats" + " and the weights" * bool(source.config.weight)
                 log.print(f"Drawing {count:,} of the {source.good_rows:,} rows in {source.config.path}, by {why}.")
@@ -118,10 +96,11 @@ class UserData:
             require(not wanted, f"{source.config.path} has lost rows since it was checked. Start again.")
 
     def _survey(self, source: Source, lottery: Lottery) -> None:
+        prompts, unread = Prompts(self.model), set[str]()
         for number, row in enumerate(source.rows(log.print)):
             try:
                 with at(row.place, "It is skipped." if self.data.skip_bad_rows else SKIP):
-                    content, category = understand(row.read())
+                    content, category = understand(row.read(), unread)
                     self._check(content)
             except InputError as error:
                 if not self.data.skip_bad_rows:
@@ -133,17 +112,15 @@ class UserData:
                 continue
             source.good_rows += 1
             name = re.sub(r"[^\w-]+", "_", category or "")[:64]  # it becomes part of a chart's name
-            if question := turns.opening(self.model, content, name or "held-out"):
+            if question := prompts.opening(content, name or "held-out"):
                 lottery.enter(question)
+        if unread:
+            log.print(f"Not reading these fields of {source.config.path}: {', '.join(sorted(unread))[:400]}")
         require(source.good_rows, f"{source.config.path} has no rows to learn from. Check the file.")
 
     def _check(self, content: Content) -> None:
         if isinstance(content, Tokens):
-            size = self.model.spec.vocab_size
-            require(
-                content.ids and min(content.ids) >= 0 and max(content.ids) < size,
-                f"input_ids are not all from 0 to {size - 1}, the tokens of {self.model.name}",
-            )
+            content.check(self.model.spec.vocab_size, self.model.name)
         if not isinstance(content, Chat):
             self.has_others = True
             return

@@ -3,17 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from decode.data.questions import Question
 from decode.data.shapes import Chat, Content, Message, Text
 from decode.source import ModelSource
 from heads.errors import require
 
 Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learnt
-OPENING_TOKENS = 64  # of a text, for validation to go on from
 CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
@@ -26,31 +23,6 @@ def pin_clock(source: ModelSource, moment: datetime) -> None:
         source.tokenizer.chat_template = CLOCK_CALL.sub(
             lambda call: json.dumps(moment.strftime(call[2]), ensure_ascii=False), source.tokenizer.get_chat_template()
         )
-
-
-def opening(source: ModelSource, content: Content, category: str = "held-out") -> Question | None:
-    """What validation would ask: a chat's first question, or the beginning of a text."""
-    if isinstance(content, Chat):
-        question = Question.of(content, category)
-        return question and replace(question, turns=question.turns[:1])
-    if isinstance(content, Text):
-        ids = source.tokenizer.encode(content.text[: 16 * OPENING_TOKENS], add_special_tokens=False, verbose=False)
-        before = 0
-    else:
-        ids, before = content.ids, next((at for at, flag in enumerate(content.supervised) if flag), 0)
-    text = source.tokenizer.decode(ids[: before if before > 1 else min(OPENING_TOKENS, (len(ids) + 1) // 2)])
-    return Question(category, (text,), is_raw=True) if text.strip() else None
-
-
-def gist(text: str) -> str:
-    """The same for prompts that differ only in case and spacing."""
-    return " ".join(text.casefold().split())
-
-
-def asks(source: ModelSource, content: Content) -> set[str]:
-    """The gist of each of its prompts."""
-    question = Question.of(content, "") if isinstance(content, Chat) else opening(source, content)
-    return set(map(gist, question.turns)) if question else set()
 
 
 def prompts(source: ModelSource, chat: Chat) -> Iterator[list[int]]:
@@ -89,8 +61,8 @@ def transcripts(source: ModelSource, content: Content, eos_ids: set[int]) -> Ite
             yield tokens, supervised
             supervised = []
         reply = _reply(source, messages[: turn + 1], content.tools, eos_ids)
-        tokens = prompt + reply
-        supervised = supervised + [False] * (len(prompt) - len(supervised)) + [True] * len(reply)
+        tokens, is_learnt = prompt + reply, message.get("weight") != 0  # as in OpenAI's fine-tuning files
+        supervised = supervised + [False] * (len(prompt) - len(supervised)) + [is_learnt] * len(reply)
     if tokens:
         yield tokens, supervised
 

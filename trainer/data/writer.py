@@ -12,7 +12,8 @@ from decode.console import Advance
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
-from decode.request import Request, SamplingParams
+from decode.params import SamplingParams
+from decode.request import Request
 from heads.errors import require
 from trainer.data.shards import Sample, stored_key, write_shard
 from trainer.features import FeatureSource

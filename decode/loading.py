@@ -14,7 +14,7 @@ from decode.source import ModelSource
 from decode.t5 import T5Target
 from decode.target import Target, Unsupported
 from decode.tree import Tree
-from heads.errors import InputError, first_line
+from heads.errors import InputError, first_line, is_installed
 from spec_kernels import pack_paths
 
 # Real words: random tokens can drive a trained model to activations at which rounding alone is large.
@@ -58,6 +58,12 @@ def load_target(source: ModelSource) -> Target:
 
 def _check_kernels(device: torch.device) -> None:
     """First, so that a fault of the machine is not laid to the model."""
+    if device.type == "cuda" and not is_installed("triton"):
+        logging.getLogger(__name__).warning(
+            "Triton is not installed, so plain torch stands in for our GPU kernels, far more slowly. "
+            "Run `pip install triton`."
+        )
+        return
     one = torch.ones((1, 2), dtype=torch.int64, device=device)
     try:
         pack_paths(one, one[:, 0])

@@ -1,11 +1,8 @@
-"""A checkpoint's files, and a hash of the weights in them.
-
-The hash is of the files and not of the loaded model, so that dtype and placement cannot change it.
-"""
+"""Files of weights: finding, reading, checking and hashing them."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from pickle import UnpicklingError
 from zipfile import is_zipfile
@@ -17,7 +14,7 @@ from transformers.utils import cached_file
 
 from heads.errors import InputError, first_line
 
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
 # Of a large tensor, this many evenly spaced runs of this many values are read.
 RUNS, RUN_LENGTH = 4, 2048
 
@@ -31,32 +28,59 @@ def find_file(name: str, filename: str) -> Path | None:
     return Path(path) if path else None
 
 
-def weight_files(name: str, filenames: Sequence[str] = WEIGHTS) -> list[Path]:
-    """The first of `filenames` that there is, whole or in shards."""
+def weight_files(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> list[Path]:
+    """The first of `filenames` that there is: whole, or those of its shards that have a tensor under `prefix`."""
     for filename in filenames:
         if whole := find_file(name, filename):
             return [whole]
         if index := find_file(name, f"{filename}.index.json"):
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            places = json.loads(index.read_bytes())["weight_map"]
+            shards = {shard for key, shard in places.items() if key.startswith(prefix)}
             return [Path(str(cached_file(name, shard))) for shard in shards]
     raise InputError(f"{name} has no {' or '.join(dict.fromkeys(filenames))}. Fetch or save it again, whole.")
 
 
-def read_weights(name: str, filenames: Sequence[str] = WEIGHTS) -> dict[str, Tensor]:
+def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> dict[str, Tensor]:
     try:
+        found = (pair for path in weight_files(name, filenames, prefix) for pair in _tensors(path))
         # A pickle's tensors may share their memory.
-        return {key: tensor.clone() for path in weight_files(name, filenames) for key, tensor in _tensors(path)}
+        return {key: tensor.clone() for key, tensor in found if key.startswith(prefix)}
     except UnpicklingError as error:
         raise InputError(
             f"The weights of {name} are damaged, or are a pickle that would run code, which we never do. "
             "Fetch them again, or ask for them as safetensors."
         ) from error
-    except (SafetensorError, EOFError, RuntimeError) as error:
+    except (SafetensorError, EOFError, RuntimeError, OSError, KeyError, json.JSONDecodeError) as error:
         raise InputError(f"{name} is not whole: {first_line(error).rstrip('.')}. Fetch or copy it again.") from error
 
 
+def tensor_faults(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
+    """A head that lacks a tensor would still give the right text, only slowly."""
+    faults = [f"{key} is missing" for key in needed if key not in found]
+    for key, tensor in found.items():
+        if key not in needed:
+            faults.append(f"{key} is unknown")
+        elif tensor.shape != needed[key].shape:
+            faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
+        elif _is_real(tensor) != _is_real(needed[key]):
+            faults.append(f"{key} is of the type {dtype_name(tensor.dtype)}")
+    return faults
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """Not integers, and not quantised."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def hash_weights(files: Sequence[Path], sample: bool) -> str:
-    """The same however the tensors are sharded, and in any dtype that holds their values."""
+    """Of the files and not of a loaded model, so that placement cannot change it.
+
+    It is the same however the tensors are sharded, and in any dtype that holds their values.
+    """
     hashes = {}
     for path in files:
         for key, tensor in _tensors(path):
