@@ -6,10 +6,6 @@
 // whatever the number of rows, so a tree gives the very bits that a single token does.
 #include "linear.h"
 
-#include <string.h>
-
-#include "vector.h"
-
 enum {
     // 12 sums, 2 weights, an input and a mask fill AVX2's 16 registers. AVX-512 runs out of row pointers first.
     TILE_ROWS = LANES == 16 ? 8 : 6,
@@ -47,23 +43,12 @@ INLINE void tile(int rows, int storage, const float *x, const char *panel, long 
     }
 }
 
-INLINE void finish(const struct matrix *weight, long first, floats *sums, float *out, long add) {
-    long columns = MIN(weight->outputs - first, 2 * LANES);
-    for (int half = 0; half < 2; half++) {
-        if (weight->scales) sums[half] *= ((const floats *)(weight->scales + first))[half];
-        if (weight->bias) sums[half] += ((const floats *)(weight->bias + first))[half];
-        if (columns < 2 * LANES) continue;
-        if (add) sums[half] += ((floats *)out)[half];
-        ((floats *)out)[half] = sums[half];
-    }
-    for (long c = 0; c < columns % (2 * LANES); c++) out[c] = (add ? out[c] : 0) + ((float *)sums)[c];
-}
-
 #define TILE(n, storage) tile(MIN(n, TILE_ROWS), storage, x + row * inputs, panel, inputs, ahead, ahead_step, sums)
 #define CASE(n) case n: \
     storage == INT8 ? TILE(n, INT8) : storage == BFLOAT16 ? TILE(n, BFLOAT16) : TILE(n, FLOAT32); break
 
-void linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) {
+long linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) {
+    if (weight->storage == AMX_BFLOAT16) return amx_linear(weight, x, out, rows, add, threads);
     long inputs = weight->inputs, outputs = weight->outputs, storage = weight->storage;
     long step = input_bytes(storage), panel_bytes = inputs * step, panel_count = CEIL(outputs, 2 * LANES);
 #pragma omp parallel num_threads(threads)
@@ -82,4 +67,5 @@ void linear(const struct matrix *weight, const float *x, float *out, long rows, 
             }
         }
     }
+    return 1;
 }

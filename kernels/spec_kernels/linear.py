@@ -13,6 +13,7 @@ from spec_kernels import native
 
 Product = Callable[[Tensor], Tensor]
 STORAGES = (torch.float32, torch.bfloat16, torch.int8)  # in the order of linear.h
+AMX_STORAGE, AMX_BLOCK = len(STORAGES), 32
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None, storage: torch.dtype | None = None) -> Product:
@@ -30,7 +31,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None, storage: torch.dtype | None
 
 
 class Panels:
-    """The kernel of linear.c, which works in fp32 however the weights are stored."""
+    """The kernel of linear.c or amx.c, which works in fp32 however the weights are stored."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: torch.dtype | None = None) -> None:
         kernels, lanes = native.library(), native.LANES
@@ -40,9 +41,15 @@ class Panels:
         self.bias = None if bias is None else F.pad(bias.float(), (0, padding))
         stored, self.scales = _stored(F.pad(weight, (0, 0, 0, padding)) if padding else weight, storage)
         halves = stored.unflatten(0, (-1, 2, lanes))
-        self.panels = halves.permute((0, 3, 2, 1) if stored.dtype == torch.bfloat16 else (0, 3, 1, 2)).contiguous()
+        if stored.dtype == torch.bfloat16 and self.inputs % AMX_BLOCK == 0 and native.has_amx():
+            # A row of a tile holds two neighbouring inputs' weights for each output.
+            kind, ordered = AMX_STORAGE, halves.unflatten(3, (-1, AMX_BLOCK // 2, 2)).permute(0, 3, 1, 4, 2, 5)
+        else:
+            kind = STORAGES.index(stored.dtype)
+            ordered = halves.permute((0, 3, 2, 1) if stored.dtype == torch.bfloat16 else (0, 3, 1, 2))
+        self.panels = ordered.contiguous()
         addresses = map(native.address, (self.panels, self.scales, self.bias))
-        self.matrix = array("l", [*addresses, self.inputs, self.outputs, STORAGES.index(stored.dtype)])
+        self.matrix = array("l", [*addresses, self.inputs, self.outputs, kind])
         self.address = self.matrix.buffer_info()[0]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -51,7 +58,9 @@ class Panels:
         assert x.is_cpu and x.shape[-1] == self.inputs
         x = x.contiguous()
         out = x.new_empty((*x.shape[:-1], self.outputs))
-        self.kernel(self.address, x.data_ptr(), out.data_ptr(), x.numel() // self.inputs, 0, torch.get_num_threads())
+        rows = x.numel() // self.inputs
+        if not self.kernel(self.address, x.data_ptr(), out.data_ptr(), rows, 0, torch.get_num_threads()):
+            raise MemoryError
         return out
 
     def __deepcopy__(self, _: dict) -> "Panels":

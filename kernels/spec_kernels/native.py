@@ -20,6 +20,7 @@ SOURCES = Path(__file__).parent
 # For each function: how many addresses, then integers, then floats it takes.
 ARGUMENTS = {
     "linear": (3, 3, 0),
+    "enable_amx": (0, 0, 0),
     "attend": (3, 0, 0),
     "choose": (5, 3, 0),
     "guess": (8, 5, 1),
@@ -51,6 +52,10 @@ def library() -> ctypes.CDLL | None:
         kinds = [ctypes.c_void_p] * addresses + [ctypes.c_long] * integers + [ctypes.c_float] * floats
         getattr(kernels, name).argtypes = kinds
     return kernels
+
+
+def has_amx() -> bool:
+    return bool((kernels := library()) and kernels.enable_amx())
 
 
 def launch(name: str, tensors: Sequence[torch.Tensor], *sizes: int) -> bool:

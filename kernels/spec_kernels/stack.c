@@ -5,7 +5,6 @@
 
 #include "attention.h"
 #include "linear.h"
-#include "vector.h"
 
 // Both mirror stack_c.py.
 struct layer {
@@ -84,7 +83,7 @@ static void gated(const float *gate_up, float *out, long rows, long width, long 
 long run_layers(const struct pass *p, const struct layer *layers, float *states, long count) {
     struct attention attention = p->attention;
     long rows = attention.batch * attention.new, width = attention.key_width, threads = attention.threads;
-    long hidden = layers->out->outputs, attended = 1;
+    long hidden = layers->out->outputs, ok = 1;
     long joined = p->beside_width + hidden, inner = layers->down->inputs, qkv_width = layers->qkv->outputs;
     long widest = joined + qkv_width + 2 * inner;
     // Every product reads `x`; those that do not end in `states` write `y`.
@@ -98,21 +97,21 @@ long run_layers(const struct pass *p, const struct layer *layers, float *states,
             turns[r * width + width / 2 + e] = sinf(angle) * p->rope_gain;
         }
     }
-    for (const struct layer *layer = layers; attended && layer < layers + count; layer++) {
+    for (const struct layer *layer = layers; ok && layer < layers + count; layer++) {
         if (layer->tap) memcpy(layer->tap, states, rows * hidden * sizeof(float));
         if (p->beside) norm_rows(p->beside, NULL, x, rows, p->beside_width, joined, threads, 0);
         norm_rows(states, layer->input_norm, x + p->beside_width, rows, hidden, joined, threads, p->eps);
-        linear(layer->qkv, x, y, rows, 0, threads);
+        ok &= linear(layer->qkv, x, y, rows, 0, threads);
         rotate_and_store(&attention, layer, y, turns, p->eps);
         attention.keys = layer->keys, attention.values = layer->values;
-        attended = attend(&attention, y, x);
-        linear(layer->out, x, states, rows, 1, threads);
+        ok &= attend(&attention, y, x);
+        ok &= linear(layer->out, x, states, rows, 1, threads);
 
         norm_rows(states, layer->mlp_norm, x, rows, hidden, hidden, threads, p->eps);
-        linear(layer->gate_up, x, y, rows, 0, threads);
+        ok &= linear(layer->gate_up, x, y, rows, 0, threads);
         gated(y, x, rows, inner, threads);
-        linear(layer->down, x, states, rows, 1, threads);
+        ok &= linear(layer->down, x, states, rows, 1, threads);
     }
     free(x);
-    return attended;
+    return ok;
 }

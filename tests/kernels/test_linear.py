@@ -6,15 +6,23 @@ from spec_kernels import linear, native
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inputs", [38, 64])  # the second fills AMX's tiles, on a CPU that has them
 @pytest.mark.parametrize("outputs", [1, 64, 77])
-def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, stored, c_kernels):
+def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, inputs, stored, c_kernels):
     torch.manual_seed(0)
-    weight, bias, x = (torch.randn(outputs, 38).to(stored).float(), torch.randn(outputs), torch.randn(38, 150).T)
+    weight, bias = torch.randn(outputs, inputs).to(stored).float(), torch.randn(outputs)
+    x = torch.randn(inputs, 150).T
     product = linear.Panels(weight, bias)
     whole = product(x)
     torch.testing.assert_close(whole, F.linear(x, weight, bias))
-    for rows in [*range(14), 72, 73]:
+    for rows in [*range(19), 64, 65, 72, 73]:
         assert torch.equal(product(x[None, :rows]), whole[None, :rows])
+
+
+def test_inputs_keep_every_bit_beside_bfloat16_weights(c_kernels):
+    torch.manual_seed(0)
+    x = torch.randn(20, 64) * torch.logspace(-9, 9, 64)
+    assert torch.equal(linear.Panels(torch.eye(64), None)(x), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])

@@ -11,7 +11,8 @@ SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 0.3, 1e-3)
 
 def layer(beside=0, norms=True, inner=INNER, window=None):
     def product(outputs, inputs):
-        return Panels(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs))
+        # Two bytes a weight, so that `out`, with its 96 inputs, runs on AMX where there is any.
+        return Panels(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), torch.bfloat16)
 
     return Layer(
         torch.rand(HIDDEN) + 0.5 if norms else None,
