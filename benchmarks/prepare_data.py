@@ -25,7 +25,7 @@ from trainer.run_folder import RunFolder
 
 
 def measure(chats: int) -> tuple[float, float, float]:
-    """Seconds from the file to the shards, and the peak GiB before and after."""
+    """CPU seconds from the file to the shards, and the peak GiB before and after."""
     with TemporaryDirectory() as folder:
         with (path := Path(folder, "chats.jsonl")).open("w") as file:
             for n in range(chats):
@@ -35,11 +35,11 @@ def measure(chats: int) -> tuple[float, float, float]:
         recipe = load_lineup("eagle3_smollm135m", overrides).shared
         source = ModelSource(recipe.target.model)
         preparation = Preparation(recipe, FeatureSource(load_target(source), []), RunFolder(Path(folder)), Ranks())
-        before, start = peak_memory(source.device), time.perf_counter()
+        before, start = peak_memory(source.device), time.process_time()
         data = UserData(recipe, source)
         samples = preparation.samples(data, hold_out(data.questions, source, recipe))
         assert len(samples) == chats - recipe.validation.prompts
-        return time.perf_counter() - start, before / 2**30, peak_memory(source.device) / 2**30
+        return time.process_time() - start, before / 2**30, peak_memory(source.device) / 2**30
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     for chats in parser.parse_args().chats:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             seconds, before, after = process.submit(measure, chats).result()
-        out.print(f"{chats:>10,} chats: {seconds:.0f} s, peak {after:.3f} GiB ({before:.3f} with the target alone)")
+        out.print(f"{chats:>10,} chats: {seconds:.0f} s of CPU, peak {after:.3f} GiB ({before:.3f} with the target alone)")
 
 
 if __name__ == "__main__":

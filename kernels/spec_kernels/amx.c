@@ -15,8 +15,8 @@ enum {
     BLOCK = 32,  // the inputs that it holds
     BLOCK_BYTES = 2 * TILE_ROWS * LINE,  // their weights: a tile for each half of a panel's outputs
     PARTS = 3,
-    BAND_ROWS = 64,
-    AHEAD = 8192,
+    BAND_BYTES = 1 << 20,  // the inputs of a band stay in the L2 cache while the panels pass
+    AHEAD = 8192,  // bytes: how far a lone tile fetches ahead of itself
 };
 
 // GCC's tile intrinsics do not say that they read or write memory.
@@ -69,8 +69,9 @@ INLINE void multiply(const char *parts, const char *panel, long blocks, long hei
 long amx_linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) {
     if (!rows) return 1;
     long inputs = weight->inputs, outputs = weight->outputs, blocks = inputs / BLOCK, panel_bytes = blocks * BLOCK_BYTES;
-    long height = CEIL(rows, CEIL(rows, TILE_ROWS)), band_tiles = MIN(CEIL(rows, height), BAND_ROWS / height);
-    long tile_bytes = blocks * PARTS * height * LINE, ahead_step = CEIL(BLOCK_BYTES / LINE, band_tiles) * LINE;
+    long tiles = CEIL(rows, TILE_ROWS), height = CEIL(rows, tiles), tile_bytes = blocks * PARTS * height * LINE;
+    long band_tiles = CEIL(tiles, CEIL(tiles * tile_bytes, BAND_BYTES));
+    long ahead_step = CEIL(BLOCK_BYTES / LINE, band_tiles) * LINE;
     char *parts = aligned_alloc(LINE, band_tiles * tile_bytes);
     if (!parts) return 0;
 #pragma omp parallel num_threads(threads)

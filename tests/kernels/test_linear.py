@@ -15,14 +15,14 @@ def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, inp
     product = linear.Panels(weight, bias)
     whole = product(x)
     torch.testing.assert_close(whole, F.linear(x, weight, bias))
-    for rows in [*range(19), 64, 65, 72, 73]:
+    for rows in [*range(19), 72, 73]:
         assert torch.equal(product(x[None, :rows]), whole[None, :rows])
 
 
 def test_inputs_keep_every_bit_beside_bfloat16_weights(c_kernels):
     torch.manual_seed(0)
-    x = torch.randn(20, 64) * torch.logspace(-9, 9, 64)
-    assert torch.equal(linear.Panels(torch.eye(64), None)(x), x)
+    x = torch.randn(301, 2048) * torch.logspace(-9, 9, 2048)  # several bands, and a last tile with rows to spare
+    assert torch.equal(linear.Panels(torch.eye(2048)[::16], None)(x), x[:, ::16])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
