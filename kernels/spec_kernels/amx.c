@@ -1,7 +1,7 @@
 // linear.c's product on Intel's AMX tiles, where a tree costs little more than a single row.
 //
 // The tiles multiply only bf16, and sum in fp32. But an fp32 input is exactly the sum of three bf16
-// parts, so with bf16 weights three products lose nothing, and still take a fifth of the vectors' time.
+// parts, so with bf16 weights three products lose nothing, and many rows still take a third of the vectors' time.
 #include "linear.h"
 
 #if defined(__AMX_BF16__) && defined(__linux__) && defined(X86) && LANES == 16
@@ -15,8 +15,9 @@ enum {
     BLOCK = 32,  // the inputs that it holds
     BLOCK_BYTES = 2 * TILE_ROWS * LINE,  // their weights: a tile for each half of a panel's outputs
     PARTS = 3,
+    SHARES = PARTS + 1,
     BAND_BYTES = 1 << 20,  // the inputs of a band stay in the L2 cache while the panels pass
-    AHEAD = 8192,  // bytes: how far a lone tile fetches ahead of itself
+    AHEAD = 4096,  // bytes: how far a lone tile fetches ahead of itself
 };
 
 // GCC's tile intrinsics do not say that they read or write memory.
@@ -47,16 +48,21 @@ static void split(const float *x, char *parts, long inputs, long height) {
     }
 }
 
+// In one burst, a block's fetches would hold up the tiles' own loads.
+#define FETCH_A_SHARE() \
+    for (long at = 0; at < ahead_step; at += SHARES * LINE, ahead += LINE) __builtin_prefetch(ahead)
+#define PART(tile, n) \
+    _tile_loadd(tile, parts + n * size, LINE); _tile_dpbf16ps(0, tile, 5); _tile_dpbf16ps(1, tile, 6); FETCH_A_SHARE()
+
 INLINE void multiply(const char *parts, const char *panel, long blocks, long height,
                      const char *ahead, long ahead_step, floats (*sums)[2]) {
     FENCE();
     _tile_zero(0);
     _tile_zero(1);
     for (long b = 0, size = height * LINE; b < blocks; b++, parts += PARTS * size, panel += BLOCK_BYTES) {
-        for (long at = 0; at < ahead_step; at += LINE, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
+        FETCH_A_SHARE();
         _tile_loadd(5, panel, LINE);
         _tile_loadd(6, panel + BLOCK_BYTES / 2, LINE);
-#define PART(tile, n) _tile_loadd(tile, parts + n * size, LINE); _tile_dpbf16ps(0, tile, 5); _tile_dpbf16ps(1, tile, 6)
         PART(2, 0);
         PART(3, 1);
         PART(4, 2);
@@ -71,7 +77,7 @@ long amx_linear(const struct matrix *weight, const float *x, float *out, long ro
     long inputs = weight->inputs, outputs = weight->outputs, blocks = inputs / BLOCK, panel_bytes = blocks * BLOCK_BYTES;
     long tiles = CEIL(rows, TILE_ROWS), height = CEIL(rows, tiles), tile_bytes = blocks * PARTS * height * LINE;
     long band_tiles = CEIL(tiles, CEIL(tiles * tile_bytes, BAND_BYTES));
-    long ahead_step = CEIL(BLOCK_BYTES / LINE, band_tiles) * LINE;
+    long ahead_step = CEIL(BLOCK_BYTES / (SHARES * LINE), band_tiles) * SHARES * LINE;
     char *parts = aligned_alloc(LINE, band_tiles * tile_bytes);
     if (!parts) return 0;
 #pragma omp parallel num_threads(threads)
