@@ -48,7 +48,7 @@ def main() -> None:
     for chats in parser.parse_args().chats:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             seconds, before, after = process.submit(measure, chats).result()
-        out.print(f"{chats:>10,} chats: {seconds:.0f} s of CPU, peak {after:.3f} GiB ({before:.3f} with the target alone)")
+        out.print(f"{chats:>10,} chats: {seconds:.0f} s of CPU, peak {after:.3f} GiB ({before:.3f} for the target)")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // linear.c's product on Intel's AMX tiles, where a tree costs little more than a single row.
 //
 // The tiles multiply only bf16, and sum in fp32. But an fp32 input is exactly the sum of three bf16
-// parts, so with bf16 weights three products lose nothing, and many rows still take a third of the vectors' time.
+// parts, so with bf16 weights three products lose nothing, and many rows take under half the vectors' time.
 #include "linear.h"
 
 #if defined(__AMX_BF16__) && defined(__linux__) && defined(X86) && LANES == 16
