@@ -56,3 +56,11 @@ def test_selftest_needs_triton_and_a_gpu_only_misses_it(tmp_path, monkeypatch, c
         cli.main(["selftest", "--json", str(tmp_path / "a.json")])
     loading._check_kernels(torch.device("cuda"))
     assert "pip install triton" in caplog.text
+
+
+def test_selftest_names_an_interpreter_that_cannot_loop(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr("decode.selftest.command.version", {"triton": "3.6.0", "numpy": "2.10.1"}.get)
+    with pytest.raises(InputError, match=r"numpy<2\.4"):
+        cli.main(["selftest", "--json", str(tmp_path / "a.json")])

@@ -37,6 +37,10 @@ def run(args: Namespace) -> None:
         is_installed("triton") if language == "triton" else native.library(),
         "There are no kernels to test here. Install Triton for a GPU, or gcc for a CPU.",
     )
+    require(
+        not (interpreted and _release("triton") == (3, 6) and _release("numpy") >= (2, 4)),
+        "Triton 3.6's interpreter cannot run loops with this NumPy. Run `pip install 'numpy<2.4'`, or update Triton.",
+    )
     shapes = args.shapes or (
         "tiny" if interpreted else "8b" if on_cuda and free_bytes(device) > BYTES_FOR_8B else "135m"
     )
@@ -68,6 +72,10 @@ def run(args: Namespace) -> None:
     write_json(args.json, report | {"passed": not failed})
     require(not failed, f"These failed: {', '.join(dict.fromkeys(failed))}. Please report it, with {args.json}.")
     log.print(f"All passed. The report is in {args.json}.")
+
+
+def _release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, version(package).split(".")[:2]))
 
 
 def _kernel_table(report: Row) -> Table:
