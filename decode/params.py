@@ -11,7 +11,7 @@ import torch
 
 from heads.errors import InputError, first_line, require
 
-MAX_STOP_IDS, MAX_BIASES, MAX_LOGPROBS = 256, 1024, 20
+MAX_LOGPROBS = 20
 WHOLE_NUMBERS = {
     "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
@@ -32,6 +32,7 @@ REAL_NUMBERS = {
 }
 SWITCHES = ("ignore_eos", "include_stop_str_in_output", "add_special_tokens", "skip_special_tokens")
 # Every request of a batch is padded to the longest such list, in every step.
+MAX_STOP_IDS, MAX_BIASES = 256, 1024
 
 
 @dataclass

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from spec_kernels import Layout, native, stack_c
-from spec_kernels.linear import Panels
+from spec_kernels.linear import AMX_BLOCK, Panels
 from spec_kernels.stack import Layer, Settings, run_layers
 
 HIDDEN, HEADS, KV_HEADS, WIDTH, INNER, PAGE = 44, 6, 2, 16, 48, 4
@@ -11,8 +11,8 @@ SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 0.3, 1e-3)
 
 def layer(beside=0, norms=True, inner=INNER, window=None):
     def product(outputs, inputs):
-        # Two bytes a weight, so that `out`, with its 96 inputs, runs on AMX where there is any.
-        return Panels(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), torch.bfloat16)
+        storage = None if inputs % AMX_BLOCK else torch.bfloat16  # so `out` runs on AMX, where there is any
+        return Panels(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), storage)
 
     return Layer(
         torch.rand(HIDDEN) + 0.5 if norms else None,
