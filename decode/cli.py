@@ -26,7 +26,7 @@ from heads.errors import require
 def run_generate(args: Namespace) -> None:
     params, rule, source = _params(args), chosen_rule(args), _source(args)
     chat = [{"role": "user", "content": args.prompt}]
-    prompt = source.text_ids(args.prompt) if args.raw else source.chat_ids(chat)
+    prompt = source.chat.plain_text_ids(args.prompt) if args.raw else source.chat.ids(chat)
     source.check_prompt(prompt)
     _check_draft_flags(args)
     drafter = None if args.drafter is None else _drafter(args.drafter, args, source)

@@ -41,7 +41,7 @@ def _ids(content: Content, source: ModelSource) -> Sequence[int]:
         return content.ids
     if isinstance(content, Chat):
         asked = [{"role": "user", "content": turn} for turn in content.follow_ups]
-        text = source.chat_text([*content.messages, *asked], content.tools, add_generation_prompt=False)
+        text = source.chat.text([*content.messages, *asked], content.tools, add_generation_prompt=False)
     else:
         text = content.text
     return source.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
-from jinja2 import TemplateError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -18,7 +17,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     GenerationConfig,
 )
 from transformers.quantizers import AutoHfQuantizer
@@ -26,10 +24,10 @@ from transformers.quantizers import AutoHfQuantizer
 from decode import hardware
 from decode.adapter import CONFIG as ADAPTER_CONFIG
 from decode.adapter import Adapter
-from decode.data.shapes import Message
 from decode.flags import DTYPES, WEIGHTS
 from decode.hardware import can_round_weights, gpu_has_bf16
 from decode.spread import device_map
+from decode.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from heads import TargetSpec
 from heads.base import STATIC_ROPES
 from heads.errors import InputError, first_line, require
@@ -69,17 +67,6 @@ def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | No
     return base, lora
 
 
-def _given_tokenizer(tokenizer: Any) -> Any:
-    if tokenizer is None or hasattr(tokenizer, "get_vocab"):
-        return tokenizer
-    try:
-        return AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"There is no tokenizer at {tokenizer}. Give a folder, a Hub name or a transformers tokenizer."
-        ) from error
-
-
 class ModelSource:
     def __init__(
         self,
@@ -101,9 +88,8 @@ class ModelSource:
         words = self.adapter if self.adapter and find_file(self.adapter, "tokenizer.json") else self.name
         with self._explained():
             self._whole_config = config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            self.tokenizer: Any = _given_tokenizer(tokenizer) or AutoTokenizer.from_pretrained(
-                words, trust_remote_code=False
-            )
+            self.tokenizer: Any = given_tokenizer(tokenizer) or load_tokenizer(words)
+        self.chat = ChatFormat(self.name, self.tokenizer)
         self.has_encoder: bool = config.is_encoder_decoder
         like_t5 = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")
         require(
@@ -207,24 +193,6 @@ class ModelSource:
             family=self.config.model_type,
         )
 
-    def chat_text(self, messages: Sequence[Message], tools: Any = None, add_generation_prompt: bool = True) -> str:
-        """A chat as the model should see it. One without a template gets the messages as plain text."""
-        if self.tokenizer.chat_template is None:
-            return "\n\n".join(message["content"] for message in messages)
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise InputError(
-                f"The chat template of {self.name} refuses a chat: {first_line(error)}. Change its roles."
-            ) from error
-
-    def chat_ids(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
-        """The prompt for the next reply. A template writes its own special tokens."""
-        untemplated = self.tokenizer.chat_template is None
-        return self.tokenizer.encode(self.chat_text(messages, tools), add_special_tokens=untemplated, verbose=False)
-
     def check_prompt(self, prompt: Sequence[int], room: int | None = None) -> None:
         """`room` is the context, where it is less than the model's."""
         room, vocab_size = self.max_positions if room is None else room, self.config.vocab_size
@@ -237,11 +205,6 @@ class ModelSource:
             min(prompt) >= 0 and max(prompt) < vocab_size,
             f"The prompt has token ids outside 0 to {vocab_size - 1}. Encode it with this model's tokenizer.",
         )
-
-    def text_ids(self, text: str) -> list[int]:
-        """A text that has been through a template has its first token already."""
-        templated = text.startswith(tuple(self.tokenizer.all_special_tokens))
-        return self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
 
     def _skeleton(self) -> Any:
         """The model's modules and shapes, without weights."""

@@ -49,7 +49,7 @@ class Server(Contender):
             trust_env=urlsplit(self.url).hostname not in ("localhost", "127.0.0.1", "::1"),  # no proxy is timed
         )
         self.model, self.extended = self._find_model(source.name), True
-        prompt = source.chat_ids([{"role": "user", "content": "Hello"}])[::-1]
+        prompt = source.chat.ids([{"role": "user", "content": "Hello"}])[::-1]
         probe = SamplingParams(1, params.temperature, params.top_k, params.top_p)
         try:
             self._complete(prompt, probe, time.perf_counter())

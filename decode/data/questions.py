@@ -39,7 +39,7 @@ class Question:
         return cls(category, (*asked, *content.follow_ups), system, tools=content.tools) if asked else None
 
     def prompt(self, source: ModelSource, replies: Sequence[str] = ()) -> list[int]:
-        return source.text_ids(self.turns[0]) if self.is_raw else source.chat_ids(self.messages(replies), self.tools)
+        return source.chat.plain_text_ids(self.turns[0]) if self.is_raw else source.chat.ids(self.messages(replies), self.tools)
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
         """The chat up to the first turn that has no reply yet."""

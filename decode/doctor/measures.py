@@ -126,8 +126,8 @@ def _long_prompts(
     history: list[Message] = []
     prompts, turns = [], cycle(earlier)
     for length in LONG_CONTEXTS if earlier else ():
-        while not history or len(target.source.chat_ids(history)) < length:
+        while not history or len(target.source.chat.ids(history)) < length:
             question, reply = next(turns)
             history += [{"role": "user", "content": question.turns[0]}, {"role": "assistant", "content": reply}]
-        prompts += [target.source.chat_ids([*history, {"role": "user", "content": one.turns[0]}]) for one in asked]
+        prompts += [target.source.chat.ids([*history, {"role": "user", "content": one.turns[0]}]) for one in asked]
     return [prompt for prompt in prompts if len(prompt) + params.max_tokens <= target.max_positions]

@@ -33,7 +33,7 @@ class Intake:
             if len(body.messages) > self.context:  # even an empty one takes a token
                 raise self._too_long(f"The chat has {len(body.messages)} messages", "Shorten it.")
             self._check_length(sum(len(message.content) for message in body.messages))
-            return [self.source.chat_ids([message.for_template() for message in body.messages])]
+            return [self.source.chat.ids([message.for_template() for message in body.messages])]
         assert isinstance(body, CompletionBody)
         self._check_length(max(len(prompt) if isinstance(prompt, str) else 0 for prompt in body.prompt))
         return [self.worker.encode(prompt, add_special_tokens=True)[1] for prompt in body.prompt]

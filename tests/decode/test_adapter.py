@@ -98,7 +98,7 @@ def test_the_command_line_takes_an_adapter(lora, llama_folder, capsys):
 def test_an_adapters_own_chat_template_is_used(lora, llama_folder, tmp_path):
     shutil.copytree(lora[0], tmp_path, dirs_exist_ok=True)
     tiny.tokenizer("Q: {{ messages[0].content }}").save_pretrained(tmp_path)
-    assert ModelSource(llama_folder, adapter=str(tmp_path)).chat_text([{"role": "user", "content": "a"}]) == "Q: a"
+    assert ModelSource(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"
 
 
 def test_the_smallest_adapter_changes_the_hash(llama, llama_folder, tmp_path):

@@ -20,7 +20,7 @@ from trainer import flags as trainer_flags
 
 
 def test_generate_streams_the_same_reply_with_any_drafter(llama, llama_folder, head_folder, capsys):
-    prompt = llama.source.chat_ids([{"role": "user", "content": "[bold]Hi"}])
+    prompt = llama.source.chat.ids([{"role": "user", "content": "[bold]Hi"}])
     (expected,) = tiny.decode(llama, None, [prompt], SamplingParams(40, 0.7, seed=5))
     for drafter in ([], ["--drafter", f"{head_folder}+ngram", "--draft-tokens", "5"]):
         options = ["--dtype", "float64", "--max-tokens", "40", "--temperature", "0.7", "--seed", "5", *drafter]

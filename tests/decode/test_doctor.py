@@ -30,7 +30,7 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sound(target, tmp_path_factory):
     """A head that knows the answers to QUESTIONS by heart."""
-    prompts = [target.source.chat_ids(question.messages()) for question in QUESTIONS]
+    prompts = [target.source.chat.ids(question.messages()) for question in QUESTIONS]
     requests = tiny.decode(target, None, prompts, SamplingParams(MAX_TOKENS))
     module = learning.module_for(target, {"taps": [2, 4, 6], "draft_vocab_size": 250}, lr=1e-2, depth=2)
     head, written = module.heads[SOLE_HEAD], torch.tensor([token for one in requests for token in one.reply])

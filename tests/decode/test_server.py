@@ -82,7 +82,7 @@ def nothing_is_left(llm):
 
 
 def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama):
-    prompt = llama.source.chat_ids([{"role": "system", "content": "a\nb"}, *CHAT])
+    prompt = llama.source.chat.ids([{"role": "system", "content": "a\nb"}, *CHAT])
     (expected,) = tiny.decode(llama, None, [prompt], SamplingParams(20, temperature=1.0, seed=4))
     parts = [{"type": "text", "text": text} for text in "ab"]
     ask = {"model": MODEL, "messages": [{"role": "developer", "content": parts}, *CHAT], "seed": 4}
@@ -141,7 +141,7 @@ def test_sampling_fields_reach_the_engine(options, http, llm):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_logprobs_come_in_both_shapes(stream, client, llm):
-    prompt = llm.worker.engine.target.source.chat_ids(CHAT)
+    prompt = llm.worker.engine.target.source.chat.ids(CHAT)
     reply = llm.generate(prompt, SamplingParams(10, 1.0, seed=5, logprobs=2)).outputs[0]
     values = pytest.approx([e[token].logprob for token, e in zip(reply.token_ids, reply.logprobs, strict=True)])
     ask = {"model": MODEL, "max_tokens": 10, "seed": 5, "stream": stream}
@@ -305,7 +305,7 @@ def test_a_client_that_leaves_frees_its_request(stream, llm, url):
 def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
     entered, done = Event(), Event()
     monkeypatch.setattr(
-        llm.worker.engine.target.source, "chat_ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
+        llm.worker.engine.target.source.chat, "ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(http.post, "/v1/chat/completions", json={"messages": CHAT, "max_tokens": 1})
@@ -317,7 +317,7 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
 
 
 def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(http, llm, monkeypatch):
-    monkeypatch.delattr(type(llm.worker.engine.target.source), "chat_ids")
+    monkeypatch.delattr(type(llm.worker.engine.target.source.chat), "ids")
     messages = [{"role": "user", "content": ""}] * (llm.worker.engine.max_seq_len + 1)
     assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
         "context_length_exceeded"

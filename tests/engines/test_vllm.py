@@ -50,7 +50,7 @@ def test_vllm_accepts_what_we_accept(name, engine, in_vllm, heads, target, tmp_p
     cli.main(["export", str(heads / name), "--to", str(folder), "--format", engine])
     _, _, model, *flags = shlex.split(capsys.readouterr().out)
     llm = {"model": model} | ({"speculative_config": json.loads(flags[1])} if flags else {})
-    prompts = [target.source.chat_ids(question.messages()) for question in read_questions(QUESTIONS)]
+    prompts = [target.source.chat.ids(question.messages()) for question in read_questions(QUESTIONS)]
     job.write_text(json.dumps({"llm": llm, "prompts": prompts, "max_tokens": MAX_TOKENS}))
     in_vllm(job, answer)
     theirs = json.loads(answer.read_text())

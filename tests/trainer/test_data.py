@@ -53,7 +53,7 @@ def test_replies_are_the_targets_own_and_no_held_out_prompt_is_among_them(make_s
     chats = [user(f"Q{n}") + CHAT[1:] for n in [0, 1, 1, 2, 3, 4, 0, 5]] + [user("long" * 30)]
     held_out, samples = make_samples(chats)
     assert [question.turns for question in held_out] == [("Q0",), ("Q1",), ("Q2",), ("Q3",)]
-    prompts = [llama.source.chat_ids(user(text)) for text in ("Q4", "Q5")]
+    prompts = [llama.source.chat.ids(user(text)) for text in ("Q4", "Q5")]
     replies = tiny.decode(llama, None, prompts, prepare.SamplingParams(16))
     assert samples == [(r.tokens, [False] * r.prompt_length + [True] * len(r.reply)) for r in replies]
     assert "data.max_length dropped: 1" in capsys.readouterr().err
@@ -102,7 +102,7 @@ def test_a_held_out_prompt_is_found_in_templated_texts_and_tokens_too(make_sampl
     source, rows = llama.source, []
     for n in range(9):
         chats = [[*user(f"Ask {n}."), {"role": "assistant", "content": "ok " * times}] for times in (1, 4, 9)]
-        texts = [source.chat_text(chat, add_generation_prompt=False) for chat in chats]
+        texts = [source.chat.text(chat, add_generation_prompt=False) for chat in chats]
         rows += [{"messages": chats[0]}, {"text": texts[1]}, {"input_ids": source.tokenizer.encode(texts[2])}]
     held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows), "--data.replies=data")
     asked = {re.search(r"Ask \d", question.turns[0])[0] for question in held_out}

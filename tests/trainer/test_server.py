@@ -52,7 +52,7 @@ def letters(text):
 
 def with_tokenizer(source, tokenizer):
     source = copy.copy(source)
-    source.tokenizer = tokenizer
+    source.tokenizer = source.chat.tokenizer = tokenizer
     return source
 
 

@@ -69,7 +69,7 @@ class Prompts:
         mark = "\ue000"
         chat = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
         try:
-            first, after, later, _ = self.source.chat_text(chat).split(mark)
+            first, after, later, _ = self.source.chat.text(chat).split(mark)
         except ValueError:  # it takes no such chat, or does not write each turn once
             return "", ""
         return next(later[cut:] for cut in range(len(later) + 1) if first.endswith(later[cut:])), after

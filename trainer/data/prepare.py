@@ -110,7 +110,7 @@ class Preparation:
         replies = {}
         for sample in read_shard(path) if path.exists() else ():
             replies[*sample.tokens[~sample.supervised].tolist(),] = sample.tokens[sample.supervised]
-        asking = ((chat, tuple(self.source.chat_ids(chat.messages, chat.tools))) for chat in chats if chat.follow_ups)
+        asking = ((chat, tuple(self.source.chat.ids(chat.messages, chat.tools))) for chat in chats if chat.follow_ups)
         decode = partial(self.source.tokenizer.decode, skip_special_tokens=True)
         return [turns.followed_up(chat, decode(replies[prompt])) for chat, prompt in asking if prompt in replies]
 

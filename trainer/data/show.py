@@ -115,7 +115,7 @@ class Preview:
     def _answered(self, chats: dict[int, Chat]) -> dict[int, Chat]:
         data, done = self.recipe.data, {}
         while chats:
-            prompts = {n: self.source.chat_ids(chat.messages, chat.tools) for n, chat in chats.items()}
+            prompts = {n: self.source.chat.ids(chat.messages, chat.tools) for n, chat in chats.items()}
             fitting = {n: prompt for n, prompt in prompts.items() if len(prompt) < self.max_length}
             self.left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
             engine = Engine(self.target, None, max_batch_size=len(chats), max_seq_len=self.max_length)

@@ -124,7 +124,7 @@ class UserData:
         if not isinstance(content, Chat):
             self.has_others = True
             return
-        text = self.model.chat_text(content.messages, content.tools, add_generation_prompt=False)
+        text = self.model.chat.text(content.messages, content.tools, add_generation_prompt=False)
         self.has_chats = True
         self.has_replies |= any(message["role"] == "assistant" for message in content.messages)
         self.follow_ups += len(content.follow_ups)

@@ -30,7 +30,7 @@ def prompts(source: ModelSource, chat: Chat) -> Iterator[list[int]]:
     roles = [message["role"] for message in chat.messages]
     for end, (role, following) in enumerate(zip(roles, [*roles[1:], "assistant"], strict=True), start=1):
         if role in ("user", "tool") and following == "assistant":
-            yield source.chat_ids(chat.messages[:end], chat.tools)
+            yield source.chat.ids(chat.messages[:end], chat.tools)
 
 
 def followed_up(chat: Chat, reply: str) -> Chat:
@@ -44,7 +44,7 @@ def transcripts(source: ModelSource, content: Content, eos_ids: set[int]) -> Ite
     That is one transcript, unless the template rewrites history, as those that drop old thinking do.
     """
     if isinstance(content, Text):
-        yield (ids := source.text_ids(content.text)), [True] * len(ids)
+        yield (ids := source.chat.plain_text_ids(content.text)), [True] * len(ids)
         return
     if not isinstance(content, Chat):
         yield list(content.ids), list(content.supervised)
@@ -56,7 +56,7 @@ def transcripts(source: ModelSource, content: Content, eos_ids: set[int]) -> Ite
         asked |= message["role"] == "user"
         if message["role"] != "assistant" or not asked:
             continue
-        prompt = source.chat_ids(messages[:turn], content.tools)
+        prompt = source.chat.ids(messages[:turn], content.tools)
         if prompt[: len(tokens)] != tokens:
             yield tokens, supervised
             supervised = []
@@ -74,7 +74,7 @@ def user_turn_start(source: ModelSource) -> list[int]:
         f"{source.name} has no chat template, so it cannot write its own prompts. Give some in data.path.",
     )
     mark = "\ue000"
-    before = source.chat_text([{"role": "user", "content": mark}]).partition(mark)[0]
+    before = source.chat.text([{"role": "user", "content": mark}]).partition(mark)[0]
     return source.tokenizer.encode(before, add_special_tokens=False)
 
 
@@ -82,8 +82,8 @@ def _reply(source: ModelSource, messages: Sequence[Message], tools: Any, eos_ids
     """The last message as the model would write it, up to its end mark."""
     text = "\n\n" * (not source.tokenizer.chat_template) + messages[-1]["content"] + (source.tokenizer.eos_token or "")
     if source.tokenizer.chat_template:
-        before = source.chat_text(messages[:-1], tools)
-        whole = source.chat_text(messages, tools, add_generation_prompt=False)
+        before = source.chat.text(messages[:-1], tools)
+        whole = source.chat.text(messages, tools, add_generation_prompt=False)
         if whole.startswith(before):
             text = whole[len(before) :]
         elif thought := messages[-1].get("reasoning_content"):  # the prompt opens a thought that history leaves out
