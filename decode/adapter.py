@@ -2,7 +2,11 @@
 
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -64,12 +68,28 @@ class Adapter:
             )
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, TypeError, SafetensorError) as error:
+        except (RuntimeError, ValueError, TypeError, SafetensorError, UnpicklingError, EOFError) as error:
             fault = " ".join(" ".join(str(error).splitlines()[:2]).split())[:400].rstrip(".")
             raise InputError(
                 f"The adapter {self.name} cannot be put on {base}: {fault}. "
                 f"Check that its files are whole, and name the model that it was trained on ({self.base or 'unknown'})."
             ) from error
+
+
+@contextmanager
+def without_adapter(name: str) -> Iterator[str]:
+    """Yields a name under which transformers finds a model alone, even if an adapter lies in its folder.
+
+    It would otherwise attach the adapter, and report on that one's tensors in place of the model's.
+    """
+    if not (Path(name) / CONFIG).exists():
+        yield name
+        return
+    with TemporaryDirectory() as folder:
+        for path in Path(name).absolute().iterdir():
+            if path.name != CONFIG:
+                (Path(folder) / path.name).symlink_to(path)
+        yield folder
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decode.attention import Unsupported
 from decode.solo import Solo
 from decode.source import ModelSource
+from decode.support import ADVICE, refusal
 from decode.t5 import T5Target
-from decode.target import Target, Unsupported
+from decode.target import Target
 from decode.tree import Tree
 from heads.errors import InputError, first_line, is_installed
 from spec_kernels import pack_paths
@@ -20,6 +22,8 @@ from spec_kernels import pack_paths
 # Real words: random tokens can drive a trained model to activations at which rounding alone is large.
 TEXT = "A small head guesses the next few words, and the large model checks them all in a single pass."
 CONTEXT, BRANCH = 6, 3
+# The text is cut into the context with the root, two branches, and the tokens of the second step.
+PARTS = [CONTEXT + 1, BRANCH, BRANCH, BRANCH]
 
 
 @torch.no_grad()
@@ -29,26 +33,24 @@ def load_target(source: ModelSource) -> Target:
     # Eager attention is the reference: SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
     text = source.tokenizer.encode(TEXT)
-    ids = torch.tensor(text[: CONTEXT + 1 + 2 * BRANCH], device=source.device)
+    ids = torch.tensor(text[: sum(PARTS)], device=source.device)
     prompt = text[-CONTEXT:] if source.has_encoder else []
     try:
-        if getattr(model, "_is_stateful", False):
-            raise Unsupported("it has a recurrent state, which cannot be rewound")
         with source.must_fit():
-            expected = _own_logits(model, prompt, ids)
+            expected_tree, expected_next = _own_logits(model, prompt, ids)
             target = (T5Target if source.has_encoder else Target)(source, model)
+            if not source.has_encoder:
+                _check_output_layer(target)
             target.speed_up()
-            _compare(
-                _branch_logits(target, prompt, ids), expected, quantised=bool(source.quantization or source.weights)
-            )
+            found_tree, found_next = _our_logits(target, prompt, ids)
+            quantised = bool(source.quantization or source.weights)
+            _compare(found_tree, expected_tree, quantised, "in a tree")
+            _compare(found_next, expected_next, quantised, "after an accepted path")
     except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code
-        advice = "a model whose layers all use transformers' attention interface, such as Llama or Qwen3"
-        raise InputError(
-            f"{source.name} ({type(model).__name__}) cannot be decoded here: {first_line(error).rstrip('.')}. "
-            f"Choose {f'another quantisation, or {advice}' if source.quantization else advice}."
-        ) from error
+        advice = f"another quantisation, or {ADVICE}" if source.quantization else ADVICE
+        raise refusal(source.name, type(model).__name__, error, advice) from error
     if target.dtype != source.dtype:
         logging.getLogger(__name__).warning(
             f"{source.name} runs in {target.dtype}, not in {source.dtype}: its quantisation decides that."
@@ -74,26 +76,47 @@ def _check_kernels(device: torch.device) -> None:
         ) from error
 
 
-def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> Tensor:
-    """Of each branch as a text of its own. `prompt` is for the encoder, if there is one."""
-    trunk, *branches = ids.split([CONTEXT + 1, BRANCH, BRANCH])
-    paths = torch.stack([torch.cat([trunk, branch]) for branch in branches])
+def _check_output_layer(target: Target) -> None:
+    """Refuses a model that scales, caps or cuts its logits in a way that `Target.logits` does not.
+
+    The same states go both ways, so this check is strict in any dtype. The large ones show a soft cap.
+    """
+    states = torch.randn(1, 2, target.lm_head.in_features, generator=torch.Generator().manual_seed(0))
+    states[0, 1] *= 64
+    ours, own = target.logits_both_ways(states.to(target.device, target.dtype))
+    if ours.shape == own.shape:
+        errors = (ours.float() - own.float()).norm(dim=2) / own.float().norm(dim=2)
+        if not (errors > 0.02).any():
+            return
+    raise Unsupported("it transforms its logits around lm_head in a way that we do not implement")
+
+
+def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the logits on both branches, each read as a text of its own, and those on what follows the second.
+
+    `prompt` is for the encoder, if there is one.
+    """
+    trunk, *branches, following = ids.split(PARTS)
+    paths = torch.stack([torch.cat([trunk, branch, following]) for branch in branches])
     inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths} if prompt else {"input_ids": paths}
-    return model(**inputs, use_cache=False).logits[:, -BRANCH:].flatten(0, 1)
+    logits = model(**inputs, use_cache=False).logits
+    return logits[:, len(trunk) : -BRANCH].flatten(0, 1), logits[1, -BRANCH:]
 
 
-def _branch_logits(target: Target, prompt: list[int], ids: Tensor) -> Tensor:
-    """Caches the context, then scores two branches under one root in a single pass."""
+def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Caches the context, scores two branches under one root, commits the second, and takes another step."""
     solo = Solo(target, prompt + ids[:CONTEXT].tolist(), encoded=len(prompt), room=1 + 2 * BRANCH)
     parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
-    tree = Tree(ids[None, CONTEXT:], parents, depths, torch.zeros_like(depths).float(), BRANCH)
-    return solo.score(tree)[0, 1:]
+    tree = Tree(ids[None, CONTEXT:-BRANCH], parents, depths, torch.zeros_like(depths).float(), BRANCH)
+    in_tree = solo.score(tree)[0, 1:]
+    solo.commit([0, 4, 5, 6])
+    return in_tree, target.logits(solo.extend(ids[None, -BRANCH:]))[0]
 
 
-def _compare(found: Tensor, expected: Tensor, quantised: bool) -> None:
+def _compare(found: Tensor, expected: Tensor, quantised: bool, where: str) -> None:
     # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
     # So does a backend that rounds activations, in any dtype.
     tolerance = 0.15 if quantised or found.element_size() == 2 else 1e-3
     error = ((found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)).mean().item()
     if not error <= tolerance:
-        raise Unsupported(f"its logits in a tree differ from its own by {error:.1%} of their spread")
+        raise Unsupported(f"its logits {where} differ from its own by {error:.1%} of their spread")

@@ -11,6 +11,7 @@ from decode.request import Request
 from decode.target import Target
 from decode.transfer import to_device
 from decode.tree import Tree
+from spec_kernels import pack_paths
 
 PAGE_SIZE = 16
 
@@ -27,10 +28,20 @@ class Solo:
         if encoded:
             target.encode(self.batch, self.store)
             self.batch.context += encoded
-        text = to_device([tokens[encoded:]], target.device)
-        features = target.score(self.batch, text, self.batch.causal_layout(text.shape[1]), self.store)
-        self.batch.context += text.shape[1]
-        self.last_state = features[target.num_layers][0, -1]
+        self.last_state = self.extend(to_device([tokens[encoded:]], target.device))[0, -1]
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        """Appends tokens [1, T] to the text, and returns their final states."""
+        features = self.target.score(self.batch, tokens, self.batch.causal_layout(tokens.shape[1]), self.store)
+        self.batch.context += tokens.shape[1]
+        return features[self.target.num_layers]
+
+    def commit(self, path: Sequence[int]) -> None:
+        """Appends a path of the tree that was scored last, from its root, by moving its keys and values into place."""
+        paths = to_device([list(path)], self.target.device)
+        lengths = to_device([len(path)], self.target.device)
+        self.store.move(self.batch.page_table, self.batch.context, *pack_paths(paths, lengths))
+        self.batch.context += len(path)
 
     def score(self, tree: Tree) -> Tensor:
         """The logits [1, N, V] on a tree whose root follows the text."""

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -23,10 +24,13 @@ from transformers.quantizers import AutoHfQuantizer
 
 from decode import hardware
 from decode.adapter import CONFIG as ADAPTER_CONFIG
-from decode.adapter import Adapter
+from decode.adapter import Adapter, without_adapter
+from decode.checkpoint import check_not_modelopt, check_tensors, copy_mapped_tensors
 from decode.flags import DTYPES, WEIGHTS
 from decode.hardware import can_round_weights, gpu_has_bf16
 from decode.spread import device_map
+from decode.stack import FAMILIES
+from decode.support import check_config, check_decoder_only, check_t5, refusing
 from decode.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from heads import TargetSpec
 from heads.base import STATIC_ROPES
@@ -99,6 +103,7 @@ class ModelSource:
         self._auto_class: Any = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
         self.config: Any = config.get_text_config()
         self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
+        self._check_supported()
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
         self.quantization = self._read_quantization()
         self.weights = weights
@@ -119,17 +124,40 @@ class ModelSource:
         return getattr(torch, self.weights) if self.weights else None
 
     def load_model(self, **options: Any) -> Any:
-        """The stock transformers model, with the adapter."""
+        """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards."""
         with self.must_fit():
-            with self._explained(), self._backend_explained():
-                model = self._auto_class.from_pretrained(
-                    self.name, dtype=self.dtype, device_map=self._device_map, trust_remote_code=False, **options
-                )
-            # transformers has already attached an adapter that lies in the model's own folder.
-            if self._lora and self.adapter != self.name:
+            model = self._load_base(options)
+            if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
+        copy_mapped_tensors(model)
+        # These are cached now, while the files still hold what was loaded.
+        _ = self.eos_ids
+        with suppress(InputError):  # weights under an unusual file name have no hash, which only heads need
+            _ = self.weights_hash
         return model.eval().requires_grad_(False)
+
+    def _load_base(self, options: dict[str, Any]) -> Any:
+        if self.quantization and self.device.type == "cpu":
+            # A backend may keep tensors where `copy_mapped_tensors` does not find them.
+            options = {"disable_mmap": True} | options
+        with (
+            self._unreadable_explained(),
+            self._explained(),
+            self._backend_explained(),
+            without_adapter(self.name) as place,
+        ):
+            model, report = self._auto_class.from_pretrained(
+                place,
+                dtype=self.dtype,
+                device_map=self._device_map,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # `check_tensors` refuses them by name
+                **options,
+            )
+        check_tensors(self.name, model, report, (self.quantization or {}).get("quant_method"))
+        return model
 
     @contextmanager
     def must_fit(self) -> Iterator[None]:
@@ -161,18 +189,42 @@ class ModelSource:
 
     @cached_property
     def max_positions(self) -> int:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # beyond this it rotates the keys already cached anew
-            return rope.get("original_max_position_embeddings", self.config.max_position_embeddings)
+        """Returns the longest text that we decode, which may be less than the model states."""
+        limits = [self._stated_positions]
+        for rope in self._ropes.values():
+            if rope.get("rope_type") == "longrope":  # beyond this it rotates the keys already cached anew
+                limits.append(rope.get("original_max_position_embeddings", self._stated_positions))
+        if self.query_scaling_start:
+            limits.append(self.query_scaling_start)
+        return min(limits)
+
+    @property
+    def query_scaling_start(self) -> int | None:
+        """Llama 4 scales its queries from this many tokens on, and counts the rows of a pass, not the positions."""
+        return self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", False) else None
+
+    @property
+    def _stated_positions(self) -> int:
         return getattr(self.config, "max_position_embeddings", None) or DEFAULT_POSITIONS
+
+    @property
+    def _ropes(self) -> dict[str, dict[str, Any]]:
+        """Returns the RoPE settings by layer type. Most models state one for all layers."""
+        stated = getattr(self.config, "rope_parameters", None) or {}
+        by_type = {kind: rope for kind, rope in stated.items() if isinstance(rope, dict)}
+        return by_type or {"full_attention": stated}
 
     @cached_property
     def spec(self) -> TargetSpec:
         def setting(name: str, default: Any) -> Any:
-            return getattr(self.config, name, None) or default
+            """Where the layers differ, a head takes the largest value."""
+            layers = self.config.per_layer_config if self.config.is_heterogeneous else [self.config]
+            values = [getattr(layer, name, None) or default for layer in layers]
+            return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
-        hidden_size, heads = self.config.hidden_size, self.config.num_attention_heads
-        rope = setting("rope_parameters", {})
+        hidden_size, heads = self.config.hidden_size, setting("num_attention_heads", 1)
+        # A head attends to the whole text, as the full-attention layers do.
+        rope = self._ropes.get("full_attention") or next(iter(self._ropes.values()))
         if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
             rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
         has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
@@ -187,7 +239,7 @@ class ModelSource:
             num_kv_heads=setting("num_key_value_heads", heads),
             head_dim=setting("head_dim", hidden_size // heads),
             norm_eps=setting("rms_norm_eps", 1e-6),
-            max_positions=self.max_positions,
+            max_positions=self._stated_positions,  # SGLang refuses a head that states less than its target
             rope=dict(rope),
             native_mtp=json.loads(self.config.to_json_string(use_diff=False)) if has_mtp else None,
             family=self.config.model_type,
@@ -206,6 +258,15 @@ class ModelSource:
             f"The prompt has token ids outside 0 to {vocab_size - 1}. Encode it with this model's tokenizer.",
         )
 
+    def _check_supported(self) -> None:
+        models = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if self.has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
+        with self._explained(), refusing(self.name, models[type(self._whole_config)].__name__):
+            check_config(self.config)
+            if self.has_encoder:
+                check_t5(self._skeleton())
+            elif self.config.model_type not in FAMILIES:  # of these we know that the config tells all
+                check_decoder_only(self._skeleton(), self.num_layers)
+
     def _skeleton(self) -> Any:
         """The model's modules and shapes, without weights."""
         with torch.device("meta"):
@@ -214,6 +275,8 @@ class ModelSource:
     def _read_quantization(self) -> dict[str, Any] | None:
         configs = (self._whole_config, self.config)
         found = next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
+        if found is None:
+            check_not_modelopt(self.name)
         with self._explained():
             known = found is None or AutoHfQuantizer.supports_quant_method(found)
         # transformers would go on, and read the integers as weights or leave the layers random.
@@ -228,6 +291,18 @@ class ModelSource:
         if self.device.type == "cpu":
             return torch.float32
         return torch.bfloat16 if gpu_has_bf16() and self.config.dtype != torch.float16 else torch.float16
+
+    @contextmanager
+    def _unreadable_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, UnpicklingError, EOFError, KeyError) as error:
+            raise InputError(
+                f"The weights of {self.name} cannot be loaded: {first_line(error).rstrip('.')}. "
+                "Fetch or save the model again, whole, with the config that belongs to it."
+            ) from error
 
     @contextmanager
     def _backend_explained(self) -> Iterator[None]:
@@ -248,6 +323,9 @@ class ModelSource:
             yield
         except InputError:
             raise
+        except StrictDataclassError as error:
+            reason = " ".join(str(error).split()).rstrip(".")
+            raise InputError(f"The config of {self.name} is not valid: {reason}. Correct its config.json.") from error
         except (OSError, ValueError, SafetensorError) as error:
             if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
                 advice = f"is gated. Ask for access at https://huggingface.co/{self.name}, then run"

@@ -34,6 +34,7 @@ class Stack:
         config = body.config
         return (
             config.model_type in FAMILIES
+            and not config.is_heterogeneous  # we read the first layer's settings for all
             and config.hidden_act == "silu"
             and config.rope_parameters["rope_type"] in STATIC_ROPES
             and config.rope_parameters.get("partial_rotary_factor", 1) == 1

@@ -12,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from decode.attention import ATTENTION, Unsupported
 from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
 from decode.source import ModelSource
-from decode.target import ATTENTION, Target, Unsupported
+from decode.target import Target
 from decode.transfer import to_device
 from spec_kernels import Layout
 
 
 class T5Target(Target):
+    own_attention_options = ("position_bias", "is_causal")  # cross-attention is not causal
+
     def __init__(self, source: ModelSource, model: Any) -> None:
         config, blocks = source.config, model.get_decoder().block
         if (start := model.generation_config.decoder_start_token_id) is None:

@@ -1,16 +1,16 @@
 """An unmodified transformers model whose attention is handed in with each forward pass."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
+from decode.attention import ATTENTION, Probe, Unsupported, attending_with
 from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
 from decode.source import ModelSource
@@ -22,60 +22,16 @@ from spec_kernels import Layout
 from spec_kernels.linear import pack_linear
 from spec_kernels.packed_attention import Spans, packed_attention
 
-ATTENTION = "headstart"
-
-# Not a keyword argument of the forward pass, because some families drop those on the way down.
-_attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
-
-
-def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple:
-    scale = options.get("scaling") or q.shape[3] ** -0.5
-    out = _attend.get()(q, k, v, scale, options.get("sliding_window"), options.get("softcap"))
-    return out.contiguous(), None
-
-
-def _mask(*_: Any, local_size: int | None = None, **__: Any) -> None:
-    """No mask is built. The probe alone wants to know of the windows that the model asks for."""
-    if local_size and isinstance(probe := _attend.get(), _Probe):
-        probe.mask_windows.add(local_size)
-
-
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, _mask)
-
-
-class _Probe:
-    """An attention function that only notes how it is called."""
-
-    def __init__(self) -> None:
-        self.shapes: list[tuple[int, int, int]] = []
-        self.devices: list[torch.device] = []
-        self.windows: list[int | None] = []
-        self.mask_windows: set[int] = set()
-        self.extra_outputs: int | None = None  # in the tuple that some families' layers return
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
-        self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
-        self.devices.append(k.device)
-        self.windows.append(window)
-        return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
-
-    def note_output(self, layer: nn.Module, args: tuple, output: Any) -> None:
-        self.extra_outputs = len(output) - 1 if isinstance(output, tuple) else None
-
 
 class _FarEnough(Exception):
     """Ends a pass at its deepest tap."""
-
-
-class Unsupported(Exception):
-    """Why a model cannot be decoded as a tree."""
 
 
 class Target:
     """Built by `decode.loading.load_target`, which proves it against the model's own forward pass."""
 
     reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
+    own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         self.source, self.model = source, model
@@ -93,18 +49,16 @@ class Target:
 
         self._take_over_attention()
         self.max_positions = source.max_positions
-        probe, zero = _Probe(), torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        probe = Probe(self.own_attention_options)
+        zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with self._layers[0].register_forward_hook(probe.note_output):
             self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
         self._extra_outputs = probe.extra_outputs
-        if len(probe.shapes) < self.num_layers:
-            raise Unsupported(f"only {len(probe.shapes)} of its {self.num_layers} layers use our attention")
-        if len(set(probe.shapes)) > 1:
-            raise Unsupported("its layers have keys of different shapes")
+        probe.check_layers(self._layers)
         self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
         self.kv_devices = probe.devices  # of each layer
         # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
-        self.max_positions = min([self.max_positions, *probe.mask_windows.difference(probe.windows)])
+        self.max_positions = min([self.max_positions, *probe.context_limits])
         self._windows = probe.windows
         self._stack: Stack | None = None
         self._skipped: set[int] = set()
@@ -142,7 +96,7 @@ class Target:
                 raise _FarEnough
 
         with ExitStack() as stack, suppress(_FarEnough):
-            stack.callback(_attend.reset, _attend.set(attend))
+            stack.enter_context(attending_with(attend))
             for tap in wanted - {self.num_layers}:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
@@ -186,11 +140,15 @@ class Target:
         """In some families, later layers look up the keys and values that an earlier one made."""
         zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with self.skipping(layers), suppress(KeyError):
-            return self.num_layers in self.forward(zero, zero, _Probe())
+            return self.num_layers in self.forward(zero, zero, Probe(self.own_attention_options))
         return False
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
         """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
+        if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
+            taps = list(taps)
+            texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]
+            return {tap: torch.cat([features[tap] for features in texts]) for tap in texts[0]}
         spans = {device: Spans.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
@@ -201,6 +159,18 @@ class Target:
 
     def read_one(self, text: Tensor, tap: int) -> Tensor:
         return self.read(text, [len(text)], [tap])[tap]
+
+    @torch.no_grad()
+    def logits_both_ways(self, final_states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns our logits for some final states [1, T, D], and those that the model's own code makes of them."""
+
+        def replace_states(body: nn.Module, args: tuple, output: Any) -> None:
+            output.last_hidden_state = final_states
+
+        tokens = torch.zeros(final_states.shape[:2], dtype=torch.int64, device=self.device)
+        with self._body.register_forward_hook(replace_states), attending_with(Probe()):
+            own = self.model(input_ids=tokens, use_cache=False, **self._inputs(tokens, tokens)).logits
+        return self.logits(final_states), own
 
     def logits(self, final_states: Tensor) -> Tensor:
         return self._rescale(self.lm_head(final_states))

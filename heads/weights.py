@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from heads.errors import InputError, first_line
+from heads.errors import InputError, first_line, require
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
 # Of a large tensor, this many evenly spaced runs of this many values are read.
@@ -43,7 +43,7 @@ def weight_files(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
 def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> dict[str, Tensor]:
     try:
         found = (pair for path in weight_files(name, filenames, prefix) for pair in _tensors(path))
-        # A pickle's tensors may share their memory.
+        # The copies do not change with the file, and do not share memory as a pickle's tensors may.
         return {key: tensor.clone() for key, tensor in found if key.startswith(prefix)}
     except UnpicklingError as error:
         raise InputError(
@@ -104,7 +104,9 @@ def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
             keys = file.keys()
             yield from ((key, file.get_tensor(key)) for key in keys)
     else:
-        for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)).items():
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+        require(isinstance(tensors, Mapping), f"{path} does not hold named tensors. Save a state dict there.")
+        for key, tensor in tensors.items():
             yield from _plain_parts(key, tensor)
 
 

@@ -87,6 +87,24 @@ def test_an_adapter_may_be_named_as_the_model_lie_in_its_folder_or_be_spread(
     assert len({source.weights_hash for source in sources}) == 1
 
 
+def test_an_adapter_in_the_models_folder_does_not_hide_a_missing_weight(lora, llama_folder, tmp_path):
+    for part in (llama_folder, lora[0]):
+        shutil.copytree(part, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(llama_folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"missing: model\.norm\.weight"):
+        ModelSource(tmp_path).load_model()
+
+
+def test_an_adapted_model_does_not_change_with_the_adapters_file(llama_folder, tmp_path):
+    save_adapter(tmp_path, llama_folder, modules_to_save=["norm"])
+    target = load_target(ModelSource(llama_folder, "float32", str(tmp_path)))
+    before, path = logits(target), tmp_path / "adapter_model.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    assert torch.equal(logits(target), before)
+
+
 def test_the_command_line_takes_an_adapter(lora, llama_folder, capsys):
     texts = []
     for model in ([str(llama_folder)], [str(llama_folder), "--adapter", lora[0]], [lora[0]]):

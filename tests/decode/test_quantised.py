@@ -1,5 +1,6 @@
 """Quantised checkpoints, through a small backend of the tests' own."""
 
+import json
 from importlib.util import find_spec
 
 import pytest
@@ -118,6 +119,23 @@ def test_a_missing_backend_is_named(settings, package, tmp_path):
     change_config(tiny.save_model(tmp_path) / "config.json", quantization_config=settings)
     with pytest.raises(InputError, match=f"is quantised with .*cannot run here: .*{package}.*Install"):
         LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [({"quantization": {"quant_algo": "FP8"}}, "FP8"), ({"quant_algo": "NVFP4"}, "NVFP4"), ([], "an unknown format")],
+)
+def test_modelopt_is_refused_without_its_weights(settings, named, tmp_path):
+    (tiny.save_model(tmp_path, num_hidden_layers=1) / "model.safetensors").unlink()
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match=rf"ModelOpt \({named}, in hf_quant_config.json"):
+        ModelSource(tmp_path)
+
+
+def test_modelopt_that_leaves_the_weights_alone_is_not_refused(tmp_path):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tiny.save_model(tmp_path, num_hidden_layers=1) / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert ModelSource(tmp_path).quantization is None
 
 
 def test_an_unknown_method_is_refused(tmp_path):

@@ -72,8 +72,8 @@ def test_the_self_check_covers_cross_attention(folder, monkeypatch):
 def test_other_encoder_decoders_pass_or_are_refused_by_name(tmp_path):
     mt5 = tiny.load(tiny_t5.save_model(tmp_path / "mt5", family="mt5"))
     assert [r.tokens for r in tiny.decode(mt5, None, [[5, 9]], PARAMS)] == tiny_t5.stock_generate(mt5, [[5, 9]], 21)
-    with pytest.raises(InputError, match=r"\(UMT5ForConditionalGeneration\) cannot be decoded"):  # a bias in each layer
-        tiny.load(tiny_t5.save_model(tmp_path / "umt5", family="umt5"))
+    with pytest.raises(InputError, match=r"\(UMT5ForConditionalGeneration\) cannot be decoded.*own position bias"):
+        ModelSource(tiny_t5.save_model(tmp_path / "umt5", family="umt5"), "bfloat16")
     AutoConfig.for_model("bart").save_pretrained(tmp_path / "other")
     tiny.tokenizer().save_pretrained(tmp_path / "other")
     with pytest.raises(InputError, match="is a bart model"):
