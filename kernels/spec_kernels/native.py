@@ -1,14 +1,16 @@
 """Builds the C kernels for this CPU. Without a compiler, their callers fall back on torch."""
 
 import ctypes
+import fcntl
 import hashlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -76,15 +78,43 @@ def _load(compiler: list[str]) -> ctypes.CDLL:
     macros = subprocess.run([*compiler, "-E", "-dM", "-x", "c", os.devnull], check=True, capture_output=True).stdout
     texts = [macros, shlex.join(compiler).encode(), *(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))]
     caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    kept = caches / "headstart" / f"kernels-{hashlib.sha256(b''.join(texts)).hexdigest()[:16]}.so"
-    with suppress(OSError):
+    cache_folder = caches / "headstart"
+    stem = f"kernels-{_digest(b''.join(texts))}"
+    # A library's name ends with the digest of its contents, because loading a damaged one can kill the process.
+    for kept in cache_folder.glob(f"{stem}*.so"):
+        with suppress(OSError):
+            if kept.name == f"{stem}-{_digest(kept.read_bytes())}.so":
+                return ctypes.CDLL(str(kept))
+            kept.unlink()
+    # The cache may be full or read-only, or on a disk that does not allow programs.
+    with suppress(OSError, subprocess.CalledProcessError), _build_folder(cache_folder) as folder:
+        built = _build(compiler, folder)
+        kept = built.replace(cache_folder / f"{stem}-{_digest(built.read_bytes())}.so")
         return ctypes.CDLL(str(kept))
-    with suppress(OSError):  # a home that cannot be written, or may hold no programs
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
-            return ctypes.CDLL(str(_build(compiler, folder).replace(kept)))
     with tempfile.TemporaryDirectory() as folder:
         return ctypes.CDLL(str(_build(compiler, folder)))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+@contextmanager
+def _build_folder(cache_folder: Path) -> Iterator[str]:
+    """Yields a temporary folder in the cache. If no other build is running, it first removes those of killed builds."""
+    cache_folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(cache_folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Another build holds the lock, or the file system has no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for abandoned in cache_folder.glob("tmp*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        with tempfile.TemporaryDirectory(prefix="tmp", dir=cache_folder) as folder:
+            yield folder
+    finally:
+        os.close(lock)
 
 
 def _build(compiler: list[str], folder: str) -> Path:
