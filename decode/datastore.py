@@ -1,6 +1,7 @@
 """A tokenised corpus and its suffix array, in a folder from which they are mapped into memory."""
 
 import json
+import warnings
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from heads import TargetSpec
+from heads.checksums import MISMATCH, DamagedFileError
 from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 
@@ -65,7 +67,7 @@ class Datastore:
         identity = {"model": target.name, "tokenizer_hash": target.tokenizer_hash, "checksum": checksum}
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **identity})
         for earlier in set(folder.glob(ARRAYS.format("[0-9a-f]" * 8))) - {path}:
-            earlier.unlink()
+            earlier.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, name: str | Path, target: TargetSpec) -> "Datastore":
@@ -78,10 +80,9 @@ class Datastore:
                 f"The datastore in {name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade Headstart.",
             )
-            # As a plain array, since slices of a `memmap` are several times dearer.
-            store = cls(np.asarray(np.load(folder / ARRAYS.format(manifest["checksum"]), mmap_mode="r")))
+            store = cls(_map_arrays(folder / ARRAYS.format(manifest["checksum"])))
             if store.arrays.dtype != np.int32 or store._checksum() != manifest["checksum"]:
-                raise ValueError("its contents do not match their checksum")
+                raise DamagedFileError(MISMATCH)
             require(
                 manifest["tokenizer_hash"] == target.tokenizer_hash and store.tokens.max() < target.vocab_size,
                 f"The datastore in {name} was made for {manifest['model']}, which has another vocabulary than "
@@ -107,6 +108,17 @@ class Datastore:
 
     def _checksum(self) -> str:
         return f"{zlib.crc32(self.arrays.data):08x}"
+
+
+def _map_arrays(path: Path) -> np.ndarray:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            mapped = np.load(path, mmap_mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # numpy parses the header as Python source, so damage raises errors of many types.
+        raise DamagedFileError(f"{path.name} is cut short or has a damaged header") from error
+    return np.asarray(mapped)  # A slice of a plain array is several times cheaper than a slice of a memmap.
 
 
 def _sort_suffixes(tokens: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A run's two newest checkpoints. Each is one file of whole tensors, so any number of ranks can resume from it."""
 
-import pickle
 import random
 import zipfile
 from collections import Counter
@@ -19,18 +18,15 @@ from trainer.stop import StopRequest
 from trainer.validation import Validation
 
 FORMAT_VERSION = 3
+DIRECTORY_ATTRIBUTE = 0x10  # This bit marks an entry of a zip file as a directory.
 Checkpoint = dict[str, Any]
 
 
 def newest_checkpoint(run: RunFolder) -> Path | None:
-    """The newest that is whole."""
+    """Returns the newest checkpoint that is whole."""
     found = run.checkpoints()
     for path in found:
-        try:
-            with zipfile.ZipFile(path) as archive:  # torch reads past a wrong checksum
-                version = None if archive.testzip() else read_checkpoint(path)["format_version"]
-        except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, KeyError, pickle.UnpicklingError):
-            version = None
+        version = _version_if_whole(path)
         if version is not None:
             require(version <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade Headstart.")
             require(version == FORMAT_VERSION, f"{path} is older than the first release. Delete it, and its head.")
@@ -38,6 +34,23 @@ def newest_checkpoint(run: RunFolder) -> Path | None:
         log.print(f"{path} is damaged.")
     require(not found, f"No checkpoint is whole. Delete {' and '.join(map(str, found))} to train from the start.")
     return None
+
+
+def _version_if_whole(path: Path) -> int | None:
+    """Verifies the checksums of the zip file, which torch ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # For an entry that is marked as a directory, torch returns uninitialised memory.
+            has_directory = any(entry.external_attr & DIRECTORY_ATTRIBUTE for entry in archive.infolist())
+            if has_directory or archive.testzip() is not None:
+                return None
+        return int(read_checkpoint(path)["format_version"])
+    except PermissionError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Make it readable, then run this again.") from error
+    except MemoryError:
+        raise
+    except Exception:  # Damage makes zipfile, its decompressors and the unpickler raise errors of almost any type.
+        return None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -69,6 +82,8 @@ class Checkpoints(EveryStep):
         module.stopwatch.seconds.update(checkpoint["seconds"])
         self.validation.curves, self.last_is_whole = checkpoint["curves"], path == self.run.checkpoint
         self.random_state = checkpoint["random"][module.ranks.rank % len(checkpoint["random"])]
+        if module.ranks.leads:
+            self.run.restore_metrics(checkpoint.get("metrics"))
         log.print(f"Resuming after step {module.step} of {module.steps}, from {path}")
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
@@ -104,6 +119,7 @@ class Checkpoints(EveryStep):
         }
         if not module.ranks.leads:
             return
+        checkpoint["metrics"] = self.run.read_metrics()
         try:
             # A damaged last one must not push out the whole one before it.
             keep_as = self.run.previous_checkpoint if self.last_is_whole else None

@@ -3,16 +3,17 @@
 import shutil
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load, save_file
 from torch import Tensor
 
-from heads.errors import require
+from decode.console import log
+from heads.checksums import DamagedFileError, load_tensors, save_tensors
+from heads.errors import InputError, require
 from heads.files import replacing
 from heads.weights import hash_json
 from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1
+CUT_SHORT = "file not fully covered"  # safetensors says this of a file with a whole header and too little data.
 
 
 class FeatureCache:
@@ -37,15 +38,31 @@ class FeatureCache:
         ranks.gather()
 
     def get(self, key: bytes) -> Tensor | None:
-        """None also for a file that is cut short, which is then written again."""
+        """Returns None for a file that is missing or cut short, as after a copy that was interrupted.
+
+        Other damage is refused. Features that are computed again can differ in rounding, because they come from another
+        batch, or from a prefill in place of decoding. The user decides whether to accept that.
+        """
+        path = self._path(key)
         try:
-            return load(self._path(key).read_bytes())["features"]
-        except (FileNotFoundError, SafetensorError):
+            tensors, _ = load_tensors(path)
+            if "features" not in tensors:
+                raise DamagedFileError("it holds no features")
+        except FileNotFoundError:
             return None
+        except DamagedFileError as error:
+            if CUT_SHORT in str(error) or not path.stat().st_size:
+                log.print(f"{path} is cut short, so its features are computed again. They may differ in rounding.")
+                return None
+            raise InputError(
+                f"{path} is damaged: {error}. Delete it, or all of {self.folder.parent}, and add --resume. "
+                "The features are then computed again, and may differ in rounding."
+            ) from error
+        return tensors["features"]
 
     def put(self, key: bytes, features: Tensor) -> None:
-        with replacing(self._path(key)) as pending:
-            save_file({"features": features.cpu().contiguous()}, pending)
+        with replacing(self._path(key), tidy=False) as pending:
+            save_tensors(pending, {"features": features.cpu().contiguous()}, {})
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()[:32]}.safetensors"

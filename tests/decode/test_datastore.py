@@ -12,6 +12,7 @@ from decode import InputError
 from decode.cli import main
 from decode.datastore import END, MANIFEST, Datastore, is_datastore
 from decode.drafters.rest import RESTDrafter
+from tests.damage import with_each_bit_flipped
 from tests.decode.drafting import drafted
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
@@ -108,6 +109,17 @@ def test_a_damaged_or_newer_store_is_refused(pattern, change, message, saved, sp
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(InputError, match=message):
         Datastore.load(saved, spec)
+
+
+@pytest.mark.parametrize("pattern", ["*.npy", MANIFEST])
+def test_no_flipped_bit_gives_another_store(pattern, saved, spec):
+    expected = Datastore.load(saved, spec).arrays.tolist()
+    (path,) = saved.glob(pattern)
+    for _ in with_each_bit_flipped(path):
+        try:
+            assert Datastore.load(saved, spec).arrays.tolist() == expected
+        except InputError as error:
+            assert str(saved) in str(error)
 
 
 def test_another_token_map_is_refused_and_padding_is_not(saved, spec):

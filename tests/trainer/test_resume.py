@@ -80,9 +80,12 @@ def run(after_four, tmp_path):
 
 def test_ten_steps_equal_four_and_six_in_one_wandb_run(fit, run, unbroken, capsys):
     assert state(run)["step"] == 4
+    metrics = (run / "metrics.jsonl").read_bytes()
+    (run / "metrics.jsonl").write_bytes(b"\xff" + metrics.replace(b"1", b"3"))
     for _ in ("resumed", "already finished"):
         cli.main(fit(run))
         assert_same(run, unbroken)
+    assert metrics and (run / "metrics.jsonl").read_bytes().startswith(metrics)
     first, second = capsys.readouterr().out.split("What is a comet?")[:2]
     assert first.strip('"\n') == second.strip('"\n')
     for key in ("train/loss", "train/share_of_peak_lr", "val/acceptance_length"):
