@@ -50,7 +50,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
     folder = head_folder(args.drafter)
     require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
-    saved, earlier = load_head(folder, source.spec), tuned_trees(folder) or {}
+    saved, earlier = load_head(folder, source.spec), tuned_trees(folder, source) or {}
     check_writable(folder / TUNING)
     prompts = [q.prompt(source) for q in take_evenly(read_questions(args.questions), args.limit)]
     for prompt in prompts:
@@ -62,8 +62,11 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
         shape, figures = trial.shape, (trial.acceptance_length, trial.cost, trial.speedup)
         table.add_row(*map(str, (size, shape.depth, shape.top_k, shape.tokens)), *(f"{x:.2f}" for x in figures))
     out.print(table)
-    path = save_tuned_trees(folder, earlier | {size: trial.shape for size, trial in best.items()})
-    log.print(f"Saved in {path}. On this device, the head now drafts these trees unless you give another.")
+    path = save_tuned_trees(folder, earlier | {size: trial.shape for size, trial in best.items()}, source)
+    log.print(
+        f"Saved in {path}. On this device, with this --dtype and --weights, the head now drafts these trees unless "
+        "you give another."
+    )
 
 
 def tune(

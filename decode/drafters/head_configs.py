@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from decode.drafters.base import Drafter, ModelDecodingConfig
 from decode.drafters.growth import RankPath, StaticGrowth
 from decode.drafters.head import HeadDrafter, Trees
-from decode.drafters.tuning import tuned_trees
+from decode.drafters.tuning import ANY_PRECISION, TunedHeadDrafter, TunedTrees, tunings
 from decode.rules.base import Rule
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
@@ -35,19 +35,25 @@ class HeadDecodingConfig(ModelDecodingConfig):
     def build(self, target: TargetSpec) -> Drafter:
         check_takes_heads(target)
         saved = self.load(target)
-        return HeadDrafter(saved.head, self.trees(saved), saved)
+        trees = self.trees(saved)
+        if isinstance(trees, TunedTrees):
+            return TunedHeadDrafter(saved, trees)
+        return HeadDrafter(saved.head, trees, saved)
 
     def load(self, target: TargetSpec) -> SavedHead:
         return load_head(self.model_name, target)
 
-    def trees(self, saved: SavedHead) -> Trees:
+    def trees(self, saved: SavedHead) -> Trees | TunedTrees:
         wishes = (self.max_draft_len, self.use_dynamic_tree, self.dynamic_tree_max_topK, self.max_total_draft_tokens)
         validated = TreeShape(**saved.tree)
         if any(wishes):
             return self._shape(validated)
-        if tuned := tuned_trees(self.speculative_model):
-            return {1: validated} | tuned  # a tree for large batches alone would be too small for one request
-        return saved.static_paths or self._shape(validated)
+        untuned: Trees = saved.static_paths or self._shape(validated)
+        # A tree that was tuned for large batches alone would be too small for one request.
+        tuned = {precision: {1: validated} | trees for precision, trees in tunings(self.speculative_model).items()}
+        if not tuned:
+            return untuned
+        return TunedTrees(tuned, default=tuned.get(ANY_PRECISION, untuned))
 
     def _shape(self, saved: TreeShape) -> TreeShape:
         top_k, tokens = self.dynamic_tree_max_topK, self.max_total_draft_tokens
@@ -108,7 +114,7 @@ class EagleDecodingConfig(HeadDecodingConfig):
         )
         return saved
 
-    def trees(self, saved: SavedHead) -> Trees:
+    def trees(self, saved: SavedHead) -> Trees | TunedTrees:
         return super().trees(saved) if self.eagle_choices is None else self._static("eagle_choices", self.eagle_choices)
 
 
@@ -127,7 +133,7 @@ class MedusaDecodingConfig(HeadDecodingConfig):
         super().__post_init__()
         require_positive(self, "num_medusa_heads")
 
-    def trees(self, saved: SavedHead) -> Trees:
+    def trees(self, saved: SavedHead) -> Trees | TunedTrees:
         if self.medusa_choices is not None:
             paths = self._static("medusa_choices", self.medusa_choices)
             require(

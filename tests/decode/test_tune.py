@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from copy import copy
 
 import pytest
+import torch
 
 from decode import HeadDecodingConfig, InputError, SamplingParams
 from decode.cli import main
 from decode.data.questions import Question, write_questions
 from decode.drafters.head import HeadDrafter
-from decode.drafters.tuning import save_tuned_trees, tuned_trees
+from decode.drafters.tuning import _this_device, save_tuned_trees, tuned_trees
+from decode.source import ModelSource
 from decode.tree import TreeShape
 from decode.tune import Trial, climb, neighbours
 from tests import tiny
+from tests.damage import with_each_bit_flipped
 
 
 @pytest.fixture
@@ -41,12 +45,13 @@ def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_
     write_questions(tmp_path / "q", [Question("a", ("Hi",))])
     flags = ["--questions", str(tmp_path / "q"), "--max-tokens", "8", "--batch-sizes", "3", "1"]
     main(["tune", "--model", str(llama_folder), "--drafter", str(folder), *flags])
-    assert list(tuned_trees(folder)) == [1, 3] and "Speed-up" in capsys.readouterr().out
+    assert list(tuned_trees(folder, ModelSource(llama_folder))) == [1, 3] and "Speed-up" in capsys.readouterr().out
+    assert tuned_trees(folder, ModelSource(llama_folder, "bfloat16")) is None
 
 
 def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monkeypatch):
     trees, seen = {1: TreeShape(4, 3, 9), 3: TreeShape(2, 1, 2)}, set()
-    save_tuned_trees(folder, trees)
+    save_tuned_trees(folder, trees, llama.source)
     propose = HeadDrafter.propose
 
     def noted(self, batch):
@@ -92,3 +97,56 @@ def test_tuning_for_a_large_batch_leaves_a_lone_request_its_tree(llama, folder):
     validated = config.build(llama.source.spec).size_for(1)
     save_tuned_trees(folder, {16: TreeShape(1, 1, 1)})
     assert [config.build(llama.source.spec).size_for(size) for size in (1, 16)] == [validated, 2] != [2, 2]
+
+
+def write_without_checksum(folder, shape, size=1):
+    """Writes the file as the first release did."""
+    content = {"format_version": 1, "devices": {_this_device(): {size: shape}}}
+    (folder / "tuning.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("other", [{"dtype": torch.bfloat16}, {"weights": "int8"}])
+def test_a_tuning_holds_for_its_own_precision(other, llama, folder):
+    def served():
+        drafter = HeadDecodingConfig(speculative_model=folder).build(llama.source.spec)
+        drafter.prepare(llama, 1)
+        return drafter.shape
+
+    validated = served()
+    other_source = copy(llama.source)
+    vars(other_source).update(other)
+    save_tuned_trees(folder, {1: TreeShape(1, 1, 1)}, other_source)
+    assert served() == validated != TreeShape(1, 1, 1)
+
+    write_without_checksum(folder, {"depth": 2, "top_k": 1, "tokens": 2})
+    save_tuned_trees(folder, {1: TreeShape(1, 1, 1)}, other_source)
+    assert served() == TreeShape(2, 1, 2)
+
+    save_tuned_trees(folder, {1: TreeShape(5, 4, 99)}, llama.source)
+    assert served() == TreeShape(5, 4, 99)
+    assert HeadDecodingConfig(speculative_model=folder).build(llama.source.spec).size == 100
+    assert tuned_trees(folder, other_source) == {1: TreeShape(1, 1, 1)}
+
+
+def test_a_whole_number_may_be_written_as_a_float(folder):
+    write_without_checksum(folder, {"depth": 2, "top_k": 2.0, "tokens": 4})
+    assert repr(tuned_trees(folder)) == repr({1: TreeShape(2, 2, 4)})
+
+
+@pytest.mark.parametrize(("top_k", "size"), [(2.5, 1), (True, 1), (None, 1), (float("nan"), 1), (0, 1), (2, 0)])
+def test_a_tree_that_cannot_be_drafted_is_refused(top_k, size, folder):
+    write_without_checksum(folder, {"depth": 2, "top_k": top_k, "tokens": 4}, size)
+    with pytest.raises(InputError, match=r"tuning\.json cannot be read"):
+        tuned_trees(folder)
+
+
+def test_no_flipped_bit_gives_another_tree(llama, folder, monkeypatch):
+    monkeypatch.setattr("decode.drafters.tuning.device_name", lambda device: "a CPU")
+    trees = {2: TreeShape(4, 3, 9), 10: TreeShape(2, 1, 2)}
+    path = save_tuned_trees(folder, trees, llama.source)
+    assert tuned_trees(folder, llama.source) == trees
+    for _ in with_each_bit_flipped(path):
+        try:
+            assert tuned_trees(folder, llama.source) == trees
+        except InputError as error:
+            assert str(path) in str(error)
