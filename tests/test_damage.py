@@ -1,15 +1,17 @@
-"""Whatever is done to a file, it is either read or refused with an `InputError`."""
+"""Whatever is done to a file, it is either read or refused with an `InputError`.
+
+The same files must be read when they are whole, or when the damage is in a part that does not matter.
+"""
 
 import copy
 import gzip
 import json
 import shutil
 from collections import Counter
-from contextlib import suppress
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from decode import InputError, SamplingParams
@@ -48,11 +50,14 @@ ODD = st.sampled_from(
     ]
 )
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+PROMPTS_ONLY = {"turns": ["a", "b"]}
+MAX_LENGTH = 256
+UNREAD_FILES = ("README.md", ".exported")  # Loading a head does not depend on these.
 ROWS = [
     *(shape(PAIRS[2]) for shape in SHAPES.values()),
     {"messages": [{"role": "user", "content": "a"}, CALL], "tools": [{"type": "function"}], "system": "s"},
     {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "category": "f"},
-    {"turns": ["a", "b"]},
+    PROMPTS_ONLY,
     {"text": "a b"},
     {"input_ids": [4, 5, 6], "labels": [-100, 5, 6], "loss_mask": [0, 1, 1], "attention_mask": [1, 1, 1]},
 ]
@@ -91,33 +96,79 @@ def read_data(llama_folder):
     source = ModelSource(llama_folder)
 
     def read(path):
+        """Returns the text of each sample."""
         recipe = load_lineup("eagle3_smollm135m", {"data.path": path}).shared
-        with suppress(InputError):
-            for content in UserData(recipe, source):
-                assert all(len(sample.tokens) <= 64 for sample in encoded(source, {tiny.EOS}, 64, Counter(), content))
+        samples = []
+        for content in UserData(recipe, source):
+            samples += encoded(source, {tiny.EOS}, MAX_LENGTH, Counter(), content)
+        assert all(len(sample.tokens) <= MAX_LENGTH for sample in samples)
+        return [source.tokenizer.decode(sample.tokens) for sample in samples]
 
     return read
 
 
+def unless_refused(read, *args):
+    """Returns None if the input is refused, and lets any other error fail the test."""
+    try:
+        return read(*args)
+    except InputError as error:
+        assert str(error)
+        return None
+
+
+def data_file(name, encoding, compressed):
+    whole = CONTAINERS[name](list(map(SHAPES["openai"], PAIRS))).encode(encoding)
+    return gzip.compress(whole, mtime=0) if compressed else whole
+
+
+@pytest.mark.parametrize(("encoding", "compressed"), [("utf-8", False), ("utf-16", True)])
+def test_whole_data_is_read(encoding, compressed, read_data, scratch):
+    for name in CONTAINERS:
+        (scratch / name).write_bytes(data_file(name, encoding, compressed))
+        texts = read_data(scratch / name)
+        assert len(texts) == len(PAIRS)
+        assert all(any(question in text for text in texts) for question, _ in PAIRS)
+
+
 @settings(max_examples=250)
-@given(st.data(), st.sampled_from(list(CONTAINERS)), st.sampled_from([str.encode, lambda text: text.encode("utf-16")]))
-def test_damaged_bytes_of_data(read_data, scratch, data, name, encode):
-    whole = encode(CONTAINERS[name](list(map(SHAPES["openai"], PAIRS))))
-    (scratch / name).write_bytes(
-        data.draw(with_other_bytes(gzip.compress(whole, mtime=0) if len(name) % 3 == 0 else whole))
-    )
-    read_data(scratch / name)
+@given(st.data(), st.sampled_from(list(CONTAINERS)), st.sampled_from(["utf-8", "utf-16"]), st.booleans())
+def test_damaged_bytes_of_data(read_data, scratch, data, name, encoding, compressed):
+    (scratch / name).write_bytes(data.draw(with_other_bytes(data_file(name, encoding, compressed))))
+    unless_refused(read_data, scratch / name)
+
+
+def test_whole_rows_are_read(read_data, scratch):
+    for row in ROWS:
+        (scratch / "a.jsonl").write_text(json.dumps(row))
+        assert read_data(scratch / "a.jsonl") or row == PROMPTS_ONLY
+
+
+@given(ODD)
+def test_a_column_that_is_not_used_may_hold_a_value_of_any_type(read_data, scratch, value):
+    assume(value != "\ud800")  # Half a character is refused wherever it is.
+    (scratch / "a.jsonl").write_text(json.dumps(SHAPES["openai"](("2 + 3", "5")) | {"notes": value}))
+    assert read_data(scratch / "a.jsonl") == ["<s>user\n2 + 3</s>\n<s>assistant\n5</s>"]
 
 
 @settings(max_examples=400)
 @given(st.sampled_from(ROWS).flatmap(with_another_value))
 def test_damaged_rows(read_data, scratch, row):
     (scratch / "a.jsonl").write_text(json.dumps(row))
-    read_data(scratch / "a.jsonl")
+    unless_refused(read_data, scratch / "a.jsonl")
 
 
 RECIPES = [load_lineup(name).as_dict() for name in ("eagle3_smollm135m", "dflash_qwen3_8b", "compare_smollm135m")]
 RECIPES.append({"base": "eagle3_smollm135m", "export": ["vllm"], "data": {"mix": [{"path": "a", "weight": 1}]}})
+
+
+@pytest.mark.parametrize("keys", RECIPES)
+def test_whole_recipes_are_read(keys, scratch):
+    (scratch / "r.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
+    found = load_lineup(str(scratch / "r.yaml")).as_dict()
+    if "base" in keys:
+        assert (found["export"], found["data"]["mix"][0]["path"]) == (["vllm"], "a")
+    else:
+        assert found == keys
 
 
 @settings(max_examples=200)
@@ -125,8 +176,8 @@ RECIPES.append({"base": "eagle3_smollm135m", "export": ["vllm"], "data": {"mix":
 def test_damaged_recipes(scratch, data, keys, as_bytes):
     text = with_other_bytes(yaml.safe_dump(keys).encode()) if as_bytes else with_another_value(keys).map(yaml.safe_dump)
     (scratch / "r.yaml").write_bytes(drawn if isinstance(drawn := data.draw(text), bytes) else drawn.encode())
-    with suppress(InputError):
-        assert load_lineup(str(scratch / "r.yaml")).shared.train.epochs > 0
+    lineup = unless_refused(load_lineup, str(scratch / "r.yaml"))
+    assert lineup is None or lineup.shared.train.epochs > 0
 
 
 @pytest.fixture(scope="module")
@@ -145,9 +196,28 @@ def heads(tmp_path_factory):
     return target, [folder / engine for engine, _ in pairs]
 
 
+def generate(target, folder):
+    """Returns the tokens that the target generates with the head in `folder`, or with none."""
+    drafter = None
+    if folder:
+        assert model_card(load_head(folder))
+        drafter = build_drafter(parse_drafter(str(folder)), target.source.spec)
+    return tiny.decode(target, drafter, [[5, 6]], SamplingParams(3, ignore_eos=True))[0].tokens
+
+
+@pytest.fixture(scope="module")
+def plain_tokens(heads):
+    return generate(heads[0], None)
+
+
+def test_whole_heads_are_served(heads, plain_tokens):
+    target, folders = heads
+    assert [generate(target, folder) for folder in folders] == [plain_tokens] * len(folders)
+
+
 @settings(max_examples=300)
 @given(st.data())
-def test_damaged_heads(heads, scratch, data):
+def test_damaged_heads(heads, plain_tokens, scratch, data):
     target, folders = heads
     shutil.rmtree(scratch / "head", ignore_errors=True)
     folder = shutil.copytree(data.draw(st.sampled_from(folders)), scratch / "head")
@@ -156,7 +226,5 @@ def test_damaged_heads(heads, scratch, data):
         path.write_text(json.dumps(data.draw(with_another_value(json.loads(path.read_text())))))
     else:
         path.write_bytes(data.draw(with_other_bytes(path.read_bytes()[:600])) + path.read_bytes()[600:])
-    with suppress(InputError):
-        assert model_card(load_head(folder))
-        drafter = build_drafter(parse_drafter(str(folder)), target.source.spec)
-        assert tiny.decode(target, drafter, [[5, 6]], SamplingParams(3, ignore_eos=True))[0].finish_reason == "length"
+    tokens = unless_refused(generate, target, folder)
+    assert tokens == plain_tokens or (tokens is None and path.name not in UNREAD_FILES)
