@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainer import results
 from trainer.lineup import Lineup, chart
 
 STEP = "trainer/global_step"
+RUN_ID = re.compile(r"[^:;,#?/\\']{1,128}")  # W&B reserves these characters
 
 
 class Charts:
@@ -50,6 +52,31 @@ class Charts:
             self.run.log_artifact(str(folder), f"{name or 'head'}-{self.run.id}", type="model", aliases=["best"])
 
 
+def run_id(folder: Path, resume: bool) -> str:
+    """Returns the id of the W&B run, and keeps it in a file, since a run may die before it has a checkpoint."""
+    id_file = folder / "wandb" / "id"
+    chosen = _earlier_id(id_file) if resume else None
+    chosen = chosen or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+    write_text(id_file, chosen)
+    return chosen
+
+
+def _earlier_id(id_file: Path) -> str | None:
+    """Reads the saved id. If that is damaged, the name of the run that W&B recorded last still has it."""
+    with suppress(OSError, UnicodeError):
+        saved = id_file.read_text(encoding="utf-8").strip()
+        if saved.isprintable() and RUN_ID.fullmatch(saved):
+            return saved
+    if not id_file.exists():
+        return None
+    records = list(id_file.parent.glob("*run-*/run-*.wandb"))
+    if not records:
+        log.print(f"{id_file} is damaged, so the charts go on in a new W&B run.")
+        return None
+    newest = max(records, key=lambda record: record.stat().st_mtime)
+    return newest.stem.removeprefix("run-")
+
+
 @contextmanager
 def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Iterator[Charts]:
     if not is_installed("wandb"):
@@ -57,13 +84,9 @@ def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Itera
         log.print("W&B is not installed, so the curves go only into the run's report.")
         yield Charts(file)
         return
-    # Not in the checkpoint, since a run may die before it has one.
-    id_file = folder / "wandb" / "id"
-    if not (resume and id_file.exists()):
-        write_text(id_file, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
     run = start_run(
         folder,
-        id=id_file.read_text().strip(),
+        id=run_id(folder, resume),
         resume="allow",  # offline too, where `wandb sync` reads it from the record
         allow_val_change=True,
         project=lineup.shared.wandb.project,

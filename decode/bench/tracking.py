@@ -1,40 +1,55 @@
 """A report as a W&B run. W&B never asks for a login: without one it records offline."""
 
-import netrc
 import os
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from decode.bench.tables import Report, rows_of
 from decode.console import log
 from heads.errors import InputError, first_line
 
+LOCAL_MODES = ("offline", "dryrun", "disabled")  # in these, wandb uploads nothing and needs no login
+# wandb would otherwise wait without end for a server that has gone. `wandb sync` uploads what is left.
+FINISH_SECONDS = 1800
+
 
 def logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    """Asks wandb whether it has credentials for the server in its settings. Nobody is prompted, and nothing is sent."""
+    import wandb
+
+    if wandb.run is not None:  # the caller's own run is open, and wandb.login would only warn
+        return not wandb.run.offline
+    settings = wandb.setup().settings
+    was_silent = settings.silent
+    settings.silent = True  # otherwise wandb asks the server for the user's name, to print it
     try:
-        return host in netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+        return wandb.login(prompt=False, verify=False)
+    finally:
+        settings.silent = was_silent
 
 
 def start_run(folder: Path, **options: Any) -> Any:
+    """Starts a run with the server, mode and credentials of wandb's own settings, or offline if there is no login."""
     import wandb
 
-    mode: Any = os.environ.get("WANDB_MODE") or "online"
-    if mode == "online" and not logged_in():
-        mode = "offline"
-        log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
-    # Capturing the console would take the terminal from the progress bars.
-    settings = wandb.Settings(silent=True, console="off")
-    try:  # W&B's service may have been started in another folder
+    try:
+        configured = wandb.setup().settings
+        # wandb reads the environment only once, and a program may set WANDB_MODE between two runs.
+        mode: Any = os.environ.get("WANDB_MODE") or configured.mode
+        if mode not in LOCAL_MODES and not logged_in():
+            mode = "offline"
+            log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
+        settings = wandb.Settings(
+            silent=True,
+            console="off",  # capturing it would take the terminal from the progress bars
+            finish_timeout=configured.finish_timeout or FINISH_SECONDS,
+        )
+        # The path is absolute because W&B's service may have been started in another folder.
         run = wandb.init(dir=folder.resolve(), mode=mode, settings=settings, **options)
     except Exception as error:  # its service has errors of its own kinds
-        raise InputError(f"W&B did not start: {first_line(error)} Mend that, or set WANDB_MODE=offline.") from error
-    if mode == "online":
+        cause = first_line(error).rstrip(".")
+        raise InputError(f"W&B did not start: {cause}. Mend that, or set WANDB_MODE=offline.") from error
+    if mode not in LOCAL_MODES:
         log.print(f"W&B: {run.url}")
     return run
 

@@ -3,13 +3,15 @@
 import json
 from pathlib import Path
 
-from wandb.proto.wandb_internal_pb2 import Record
+import pytest
 
 BLOCK, HEADER = 32768, 7
 ENDS_A_RECORD = (1, 4)
 
 
 def records(data):
+    # It is imported here so that the other tests of a module run on a machine without wandb.
+    record_type = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
     parts = []
     for block_start in range(0, len(data), BLOCK):
         block, at = data[block_start : block_start + BLOCK], 0 if block_start else HEADER
@@ -18,12 +20,13 @@ def records(data):
             parts.append(block[at + HEADER : at + HEADER + size])
             at += HEADER + size
             if kind in ENDS_A_RECORD:
-                yield Record.FromString(b"".join(parts))
+                yield record_type.FromString(b"".join(parts))
                 parts = []
 
 
 def charts(run_folder):
     """The values logged under each key, in order."""
+    pytest.importorskip("wandb.sdk")
     values = {}
     for path in sorted(Path(run_folder).glob("wandb/offline-run-*/*.wandb")):
         for record in records(path.read_bytes()):
