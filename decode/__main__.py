@@ -1,8 +1,12 @@
 from decode.flags import build_parser
 
 if __name__ == "__main__":
-    build_parser().parse_args()  # help and typos are answered before torch is imported
+    parser = build_parser()
+    _, unknown = parser.parse_known_args()  # help and typos are answered before torch is imported
+    from decode.console import printable, run_command
+
+    if unknown:
+        parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}"))
     from decode.cli import main
-    from decode.console import run_command
 
     run_command(main)

@@ -1,6 +1,21 @@
-"""Draft heads: plain modules that know nothing of Lightning, caches or trees."""
+"""Draft heads: plain modules that know nothing of Lightning, caches or trees.
 
-from heads.base import Attend, Head, HeadConfig, ParallelHead, SequentialHead, TargetSpec
-from heads.registry import HEADS, build_head
+The names here load on first use, so that `heads.errors` can be imported without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from heads.base import Attend, Head, HeadConfig, ParallelHead, SequentialHead, TargetSpec
+    from heads.registry import HEADS, build_head
 
 __all__ = ["HEADS", "Attend", "Head", "HeadConfig", "ParallelHead", "SequentialHead", "TargetSpec", "build_head"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("HEADS", "build_head"):
+        return getattr(import_module("heads.registry"), name)
+    if name in __all__:
+        return getattr(import_module("heads.base"), name)
+    raise AttributeError(f"module 'heads' has no attribute {name!r}")

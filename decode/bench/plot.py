@@ -5,6 +5,7 @@ from typing import Any
 
 from decode.bench.stages import STAGES
 from decode.bench.tables import Report, rows_of, title
+from decode.console import printable
 from heads.files import replacing
 
 
@@ -12,15 +13,26 @@ def plot(report: Report, path: Path) -> None:
     from matplotlib import rc_context  # slow to import, and most runs need none
     from matplotlib.figure import Figure
 
-    with rc_context({"text.parse_math": False}):  # a name may hold dollar signs
+    with rc_context({"text.parse_math": False, "text.usetex": False}):  # a name may hold dollar signs
         figure = Figure(figsize=(15, 2.5 + 0.4 * len(rows_of(report))), layout="constrained")
-        figure.suptitle(title(report))
+        figure.suptitle(drawable(title(report)))
         overall, by_category, steps = figure.subplots(1, 3, sharey=True, width_ratios=(3, 4, 3))
         _overall(overall, report)
         _by_category(by_category, report)
         _steps(steps, report)
         with replacing(path) as pending:
             figure.savefig(pending, format=path.suffix[1:].lower(), dpi=130)
+
+
+def drawable(text: str) -> str:
+    """Spells out the characters that matplotlib's fonts lack, which it would draw as empty boxes."""
+    from matplotlib import rcParams
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+
+    in_fonts: set[int] = set()
+    for family in rcParams["font.family"]:
+        in_fonts.update(get_font(findfont(FontProperties(family=[family]))).get_charmap())
+    return "".join(char if ord(char) in in_fonts else ascii(char)[1:-1] for char in printable(text))
 
 
 def _overall(axes: Any, report: Report) -> None:
@@ -31,7 +43,7 @@ def _overall(axes: Any, report: Report) -> None:
         axes.hlines(place, low, high, color="black")
         axes.text(high, place, f" {row['speedup']:.2f}x", va="center")
     axes.axvline(1, color="grey", linestyle=":")
-    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set_yticks(range(len(rows)), [drawable(row["name"]) for row in rows])
     axes.set(xlabel="Speed against plain decoding, with a 95% interval", ylim=(len(rows) - 0.5, -0.5))
     axes.margins(x=0.2)
 
@@ -42,7 +54,8 @@ def _by_category(axes: Any, report: Report) -> None:
     for place, row in enumerate(speedups):
         for column, speedup in enumerate(row):
             axes.text(column, place, f"{speedup:.2f}", ha="center", va="center")
-    axes.set_xticks(range(len(speedups[0])), report["plain"]["speedup_by_category"], rotation=30, ha="right")
+    categories = [drawable(name) for name in report["plain"]["speedup_by_category"]]
+    axes.set_xticks(range(len(categories)), categories, rotation=30, ha="right")
 
 
 def _steps(axes: Any, report: Report) -> None:

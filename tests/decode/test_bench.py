@@ -85,6 +85,14 @@ def test_it_is_drawn_and_logged(bench, tmp_path, monkeypatch):
     assert charts(tmp_path)["ngram/speedup"] == [report["drafters"][0]["speedup"]]
 
 
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_category_stays_text_in_the_tables_and_the_plot(bench, tmp_path, capsys):
+    write_questions(tmp_path / "q.jsonl", [Question("$\\no$[b]\x1b[2J\u4e2d", ("Hi",))])
+    bench("--drafter", "ngram", "--plot", tmp_path / "plot.svg")
+    assert "$\\no$[b]\\x1b[2J\u4e2d" in capsys.readouterr().out
+    assert "$\\no$[b]\\x1b[2J\\u4e2d" in (tmp_path / "plot.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
