@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-import psutil
 import torch
 from torch import Tensor
 
+from decode.host_memory import host_memory
 from decode.pages import SPARE_PAGE, PagePool
 from decode.transfer import to_device
 from heads.base import KVShape
-from heads.errors import require, require_positive
+from heads.errors import InputError, require, require_positive
 from spec_kernels import Layout, move_kv, tree_attention
 
 # A model's keys and values, and the device of each of its layers.
@@ -24,7 +24,7 @@ PlacedShape = tuple[KVShape, Sequence[torch.device]]
 class KvCacheConfig:
     """The cache takes the smaller of the two limits, and never more than a full batch can use."""
 
-    free_gpu_memory_fraction: float = 0.9  # on a CPU, of the free RAM; only pages in use are resident
+    free_gpu_memory_fraction: float = 0.9  # on a CPU, of `host_memory()`; only pages in use are resident
     max_tokens: int | None = None
     tokens_per_block: int = 32
     enable_block_reuse: bool = True  # whether requests that begin alike share pages
@@ -44,14 +44,26 @@ class KvCacheConfig:
         for shape, devices in shapes:
             for device in devices:
                 token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
-        limits = [int(free_bytes(d) * self.free_gpu_memory_fraction) // size for d, size in token_bytes.items()]
+        limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items()]
         limits += [self.max_tokens] if self.max_tokens else []
         return min([most_pages, *(tokens // self.tokens_per_block for tokens in limits)])
+
+    def _tokens_that_fit(self, device: torch.device, token_bytes: int) -> int:
+        room = int(free_bytes(device) * self.free_gpu_memory_fraction)
+        page_bytes = token_bytes * self.tokens_per_block
+        if room < page_bytes:
+            limited_by = host_memory().limited_by if device.type == "cpu" else None
+            remedy = f"Raise {limited_by}" if limited_by else "Free some memory"
+            raise InputError(
+                f"There is no room for a KV cache on {device}: it may take {room:,} bytes, and one page takes "
+                f"{page_bytes:,}. {remedy}, raise free_gpu_memory_fraction, or choose a smaller model."
+            )
+        return room // token_bytes
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host_memory().free_bytes
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
@@ -136,6 +148,6 @@ class PagedCache:
 
 
 def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:
-    # The twin reads whole pages and gives unused entries a weight of 0, which a stray NaN would survive.
+    # The twin reads whole pages, and a stray NaN in an unused entry would send it down its slower path.
     for store in stores:
         store.clear(pages)

@@ -10,6 +10,7 @@ from statistics import fmean
 
 import torch
 
+from decode.host_memory import host_memory
 from heads.errors import require
 from spec_kernels import native
 
@@ -64,7 +65,8 @@ class Bandwidth:
     """A shared machine's changes from minute to minute, so it is sampled beside the work that it is compared with."""
 
     def __init__(self, device: torch.device) -> None:
-        self.values = torch.ones(BYTES // 4, dtype=torch.float32, device=device)
+        size = min(BYTES, host_memory().free_bytes // 2) if device.type == "cpu" else BYTES
+        self.values = torch.ones(size // 4, dtype=torch.float32, device=device)
         self.samples: list[float] = []
 
     def sample(self) -> float:
