@@ -19,6 +19,7 @@ Projection = Callable[[Tensor], Tensor]
 Reader = Callable[[Tensor, int], Tensor]  # the target's features [T, D] of one text [T], at one tap
 # Rope types whose angles depend on the position alone. The others change with the length of the pass.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+MOST_PADDING = 512  # rows by which two models with one tokenizer differ
 TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
 # An untrained head that is as sure as its target spends its first steps on learning to doubt.
 FIRST_SHARPNESS = 0.5
@@ -111,6 +112,8 @@ class Head(nn.Module, ABC):
         self.state_width = target.hidden_size  # W, of the states that `read` gives
         # From a readout, the log odds that its first guess is accepted. Without it, the logits say that.
         self.confidence: nn.Linear | None = None
+        # A published head may come with an embedding table [V, D]. It drafts with that, unless it is the target's.
+        self.own_embeddings: Tensor | None = None
         size = min(config.draft_vocab_size or target.vocab_size, target.vocab_size)
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
 

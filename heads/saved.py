@@ -1,7 +1,8 @@
 """A head's folder: `config.json` and `model.safetensors`."""
 
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import Any, get_type_hints
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from heads.base import Head, HeadConfig, TargetSpec
+from heads.base import STATIC_ROPES, Head, HeadConfig, TargetSpec
+from heads.checksums import DamagedFileError, load_tensors, save_tensors
+from heads.embeddings import is_copy_of
 from heads.errors import InputError, first_line, require
 from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
 from heads.values import typed
-from heads.weights import find_file, read_weights, tensor_faults
+from heads.weights import find_file, read_weights, tensor_faults, weight_files
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TUNING, CARD = "config.json", "model.safetensors", "tuning.json", "README.md"
@@ -33,15 +35,11 @@ class SavedHead:
     tree: dict[str, int]
     static_paths: list[list[int]] | None = None
     training: dict[str, Any] | None = None  # its recipe and what it reached, for its model card
-    target_embeddings: Tensor | None = None  # the first rows of a copy that a published head came with
 
     def has_other_embeddings(self, embed: Any) -> bool:
-        """Whether it came with embeddings that are not this target's, which it will be given all the same."""
-        if (copy := self.target_embeddings) is None:
-            return False
-        rows = embed(torch.arange(len(copy), device=next(embed.parameters()).device)).cpu()
-        # By direction, since some families scale their embeddings.
-        return bool(torch.cosine_similarity(rows.double().flatten(), copy.double().flatten(), dim=0) < 0.999)
+        """Tells whether the head came with embeddings that are not those of this target."""
+        table = self.head.own_embeddings
+        return table is not None and not is_copy_of(table, embed)
 
     def description(self) -> dict[str, Any]:
         """All but the head itself."""
@@ -57,14 +55,16 @@ class SavedHead:
             saved.tree.keys() == {"depth", "top_k", "tokens"}, "The head's tree needs depth, top_k and tokens alone."
         )
         if saved.training:
-            typed(saved.training["acceptance_length"], float, "The head's acceptance_length")
+            length = typed(saved.training["acceptance_length"], float, "The head's acceptance_length")
+            saved.training["acceptance_length"] = length
             for section in ("target", "train"):
                 typed(saved.training["recipe"][section], dict[str, Any], f"The {section} of the head's recipe")
         return saved
 
     def save(self, folder: Path) -> None:
+        tensors = {name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}
         with replacing(folder / WEIGHTS) as pending:
-            save_file({name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}, pending)
+            save_tensors(pending, tensors, {})
         config = {"format_version": FORMAT_VERSION, "head": asdict(self.head.config), **self.description()}
         write_json(folder / CONFIG, config)
         (folder / TUNING).unlink(missing_ok=True)  # it was measured with other weights
@@ -76,10 +76,11 @@ class SavedHead:
         config = read_config(place)
         with explained(name):
             check_version(config["format_version"], FORMAT_VERSION, place)
-            kind = config["head"]["kind"]
+            kind = typed(config["head"]["kind"], str, f"The kind in the {CONFIG} in {place}")
             require(kind in HEADS, f"The head in {name} is of the kind {kind!r}, unknown here. Upgrade Headstart.")
-            options, target = HEADS[kind][0](**config["head"]), TargetSpec(**config["target"])
-            return cls.described(filled_head(options, target, read_weights(place, [WEIGHTS]), place), config)
+            options = typed(config["head"], HEADS[kind][0], f"the head of the {CONFIG} in {place}")
+            target = typed(config["target"], TargetSpec, f"the target of the {CONFIG} in {place}")
+            return cls.described(filled_head(options, target, read_checked(place, [WEIGHTS]), place), config)
 
 
 def head_folder(name: str | Path) -> Path:
@@ -109,7 +110,26 @@ def read_config(place: str) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()).items())
 
 
+def read_checked(place: str, filenames: Sequence[str]) -> dict[str, Tensor]:
+    """Reads weights that we wrote, and verifies their checksum if they have one.
+
+    A user who loads the tensors and saves them again leaves the checksum behind, so an edited head still loads.
+    """
+    paths = weight_files(place, filenames)
+    if len(paths) != 1 or paths[0].suffix != ".safetensors":
+        return read_weights(place, filenames)
+    try:
+        tensors, _ = load_tensors(paths[0])
+    except DamagedFileError as error:
+        raise InputError(
+            f"{paths[0]} is damaged or not whole: {error}. Copy the head again. "
+            "If you changed its tensors on purpose, save them without the file's old metadata."
+        ) from error
+    return tensors
+
+
 def check_version(found: int, newest: int, place: str) -> None:
+    found = typed(found, int, f"The format_version of the head in {place}")
     require(
         found <= newest,
         f"The head in {place} has format {found}, and this release reads up to {newest}. Upgrade Headstart.",
@@ -138,6 +158,15 @@ def filled_head(
     require(
         min(sizes) > 0 and max(sizes) < 2**31 and target.num_heads % target.num_kv_heads == 0,
         f"The sizes in the {CONFIG} in {place} are those of no model. Copy the head again, whole.",
+    )
+    require(
+        0 <= target.norm_eps < math.inf,
+        f"The norm's epsilon in the {CONFIG} in {place} is {target.norm_eps}. Copy the head again, whole.",
+    )
+    require(
+        target.rope.get("rope_type", "default") in STATIC_ROPES
+        and target.rope.get("partial_rotary_factor") in (None, 1),
+        f"The rope in the {CONFIG} in {place} is {target.rope}, which no head here has. Copy the head again, whole.",
     )
     for count in ("depth", "blocks", "layers"):  # before that many modules are built
         require(

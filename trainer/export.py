@@ -42,6 +42,7 @@ def run(args: Namespace) -> None:
         require(not source.adapter, f"{model} is an adapter. Merge it into its base, and name the result.")
         if saved.target_weights_hash not in (None, source.weights_hash):
             log.print(f"The head was trained on other weights than those of {model}, and may accept less with them.")
+            saved.head.own_embeddings = None  # a head of ours holds only a copy of its earlier target's
         saved.head.target = replace(saved.head.target, name=source.name)
     require(args.to.resolve() != Path(place).resolve(), f"--to is the head's own folder, {place}. Name a new one.")
     export(saved, args.format, args.to, args.push)
@@ -58,6 +59,12 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
         dtype = dtype_name(next(head.parameters()).dtype)
         return ModelSource(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
 
+    if head.own_embeddings is not None:
+        require(
+            not saved.has_other_embeddings(model().get_input_embeddings()),
+            f"The head came with other embeddings than those of {head.target.name}, and an export would lose them. "
+            "Name the model that it was made for in --model, or adapt it with `fit --train.warm_start`.",
+        )
     with filling(folder) as pending:
         write_head(saved, format_name, pending, model)
         write_text(pending / CARD, model_card(saved, format_name, repository or "."))
@@ -65,8 +72,6 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     log.print(f"Wrote {folder} for {format_name}, and loaded it again: it is the same head.")
     for caveat in caveats(head, format_name, target_of(saved).get("adapter")):
         log.print(caveat)
-    if saved.target_embeddings is not None and saved.has_other_embeddings(model().get_input_embeddings()):
-        log.print(f"The head came with other embeddings than those of {head.target.name}. They were not carried over.")
     if repository:
         _push(folder, repository)
     place = repository or str(folder.resolve())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
@@ -22,6 +22,7 @@ from decode.swaps import speed_up
 from decode.target import Target
 from decode.tree import Tree, TreeShape, at_nodes
 from heads import Head, ParallelHead
+from heads.embeddings import is_copy_of
 from heads.errors import require
 from heads.saved import SavedHead
 from spec_kernels import best_guesses
@@ -60,15 +61,20 @@ class HeadDrafter(Drafter):
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         trained_on = self.saved and self.saved.target_weights_hash  # the target's hash takes time, so only if needed
-        has_others = self.saved and self.saved.has_other_embeddings(target.embed)
-        if has_others or (trained_on and trained_on != target.weights_hash):
+        self.embed = self._embeddings(target)
+        if trained_on and trained_on != target.weights_hash:
             logging.getLogger(__name__).warning(
                 f"This head was trained on {self.head.target.name}, with other weights than these "
                 "(another fine-tune, adapter or quantisation). "
                 "The text will be right, but fewer drafts may be accepted; `fit` a head for this model."
             )
+        elif self.saved and self.embed is not target.embed:
+            logging.getLogger(__name__).warning(
+                "This head came with embeddings that are not this model's, and drafts with its own. Unless they were "
+                "trained with it, it was made for other weights than these, and fewer drafts may be accepted."
+            )
         self.head.to(target.device).eval().requires_grad_(False)
-        self.head.borrow(target.embed)
+        self.head.borrow(self.embed)
         # Not `head.to(dtype)`, which would round the rope frequencies too.
         for weight in self.head.parameters():
             weight.data = weight.data.to(target.dtype)
@@ -79,11 +85,23 @@ class HeadDrafter(Drafter):
         for growth in self.growths.values():
             growth.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
-        self.embed, self.token_ids = target.embed, self.head.token_ids.clamp(max=target.vocab_size - 1)
+        self.token_ids = self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
         self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, True, storage)
         # For each request, the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
+
+    def _embeddings(self, target: Target) -> nn.Module:
+        """Gives the embeddings that the head was trained with: its own if it has any, or else the target's."""
+        table = self.head.own_embeddings
+        if table is None or is_copy_of(table, target.embed):
+            self.head.own_embeddings = None  # a second copy would only take memory
+            return target.embed
+        table = table.to(target.device, target.dtype)
+        if len(table) < target.vocab_size:  # this target pads its vocabulary further
+            table = F.pad(table, (0, 0, 0, target.vocab_size - len(table)))
+        self.head.own_embeddings = table
+        return nn.Embedding.from_pretrained(table)
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from heads.base import Head, TargetSpec
 from heads.dflash import spread_taps
+from heads.errors import require
+from heads.formats import sglang_taps
 
 Settings = dict[str, Any]  # a config.json, with dots in the keys where it nests
 Tensors = dict[str, Tensor]
@@ -23,6 +25,24 @@ class Key:
     ours: str
     theirs: str
     shift: int = 0  # for taps: -1 where a layer is named by its output
+
+    def written(self, value: Any, target: TargetSpec) -> Any:
+        """Gives our value as the layout states it."""
+        return [tap + self.shift for tap in value] if self.ours == "taps" else value
+
+    def read(self, value: Any, target: TargetSpec) -> Any:
+        """Gives the layout's value as we state it."""
+        return [number - self.shift for number in value] if self.ours == "taps" else value
+
+
+class SGLangTaps(Key):
+    """SGLang numbers an EAGLE-3 head's taps in a way that depends on the target's family."""
+
+    def written(self, value: Any, target: TargetSpec) -> Any:
+        return sglang_taps.to_layer_ids(value, target)
+
+    def read(self, value: Any, target: TargetSpec) -> Any:
+        return sglang_taps.from_layer_ids(value, target)
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,7 @@ class Contract:
     # For import.
     aliases: Renames = ()
     only: Mapping[str, Any] = field(default_factory=dict)  # with any other value, it is a method that we lack
+    also_known: Sequence[str] = ()  # keys that `implied` reads, that the tensors' shapes repeat, or that only train
     # Our fields where no key gives them. It may mend the tensors.
     implied: Callable[[Settings, Tensors, TargetSpec], dict[str, Any]] = lambda settings, tensors, target: {}
 
@@ -83,6 +104,7 @@ EAGLE = Contract(
     forced={"bias": True},  # SGLang has one, and would leave it random
     stated=lambda head: {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "bias": False},
     only={"num_hidden_layers": 1},
+    also_known=["bias"],
     implied=_eagle_implied,
 )
 
@@ -98,7 +120,7 @@ EAGLE3 = Contract(
     "eagle3",
     keys=[
         Key("taps", "eagle_aux_hidden_state_layer_ids"),  # vLLM's
-        Key("taps", "eagle_config.eagle_aux_hidden_state_layer_ids", shift=-1),  # SGLang's
+        SGLangTaps("taps", "eagle_config.eagle_aux_hidden_state_layer_ids"),
         Key("norm_before_fc", "eagle_config.norm_before_fc"),
         *EAGLE3_SWITCHES,
     ],
@@ -113,7 +135,15 @@ EAGLE3 = Contract(
         "num_hidden_layers": 1,
         "eagle_config.use_aux_hidden_state": True,
         "eagle_config.return_hidden_post_norm": False,
+        "eagle_config.use_input_layernorm_in_first_layer": True,
+        "eagle_config.use_last_layernorm": True,
+        "eagle_config.use_mtp_layernorm": False,
+        "eagle_config.parallel_draft_step": 1,
+        "bias": False,
+        "qkv_bias": False,
     },
+    # Both describe layers beyond the one that `only` allows.
+    also_known=["eagle_config.next_layer_regular", "eagle_config.parallel_draft_heads_num_layers"],
     implied=_eagle3_implied,
 )
 
@@ -145,6 +175,7 @@ DFLASH = Contract(
         **dict.fromkeys(("is_causal", "dflash_config.causal"), False),
         **dict.fromkeys(("sample_from_anchor", "dflash_config.sample_from_anchor"), False),
         "dflash_config.output_multiplier": 1,
+        "dflash_config.attention_mode": "gqa",
     },
     implied=lambda settings, tensors, target: {
         "own_lm_head": _has_own_output(tensors),
@@ -184,9 +215,23 @@ SPECULATORS_EAGLE3 = Contract(
     ),
     carries_embeddings=True,  # or the package may leave them as whatever its memory held
     only={f"{LAYER}num_hidden_layers": 1, "embed_requires_grad": False},
+    also_known=[f"{LAYER}num_aux_hidden_states"],
     # The package always writes the key. Where it is missing, vLLM turns it on.
     implied=lambda *found: _eagle3_implied(*found) | {"norm_before_residual": True},
 )
+
+
+def _speculators_dflash_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    """Gives the package's defaults, which are not ours."""
+    require(settings.get("aux_hidden_state_layer_ids"), "it names no aux_hidden_state_layer_ids")
+    return {"own_lm_head": _has_own_output(tensors), "block_size": 8}
+
+
+def _speculators_dspark_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    defaults = {"anchor_predicts": True, "markov_rank": 256, "confidence": True}
+    return _speculators_dflash_implied(settings, tensors, target) | defaults
+
+
 SPECULATORS_DFLASH = Contract(
     "dflash",
     keys=[
@@ -197,7 +242,8 @@ SPECULATORS_DFLASH = Contract(
     ],
     layer_keys=LAYER,
     stated=lambda head: _speculators("DFlash", "qwen3", head),
-    implied=lambda settings, tensors, target: {"own_lm_head": _has_own_output(tensors)},
+    also_known=["sliding_window_non_causal", "max_anchors"],  # the first acts only on a window, which is refused
+    implied=_speculators_dflash_implied,
 )
 SPECULATORS_DSPARK = replace(
     SPECULATORS_DFLASH,
@@ -211,19 +257,33 @@ SPECULATORS_DSPARK = replace(
         _speculators("DSpark", "qwen3", head) | {"confidence_head_with_markov": vars(head.config)["markov_rank"] > 0}
     ),
     only={"markov_head_type": "vanilla"},
+    also_known=[*SPECULATORS_DFLASH.also_known, "confidence_head_with_markov"],
+    implied=_speculators_dspark_implied,
 )
 
 # Medusa
 
 
 def _vllm_medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    if not settings.get("medusa_fc_bias"):  # vLLM would drop any that are there
+    if not settings.get("medusa_fc_bias"):
+        biases = [name for name in tensors if name.startswith("blocks.") and name.endswith(".bias")]
+        require(
+            not any(tensors[name].any() for name in biases),
+            "its blocks have biases, and its medusa_fc_bias is not true, so vLLM would drop them",
+        )
         blocks = [name for name in tensors if name.startswith("blocks.") and name.endswith(".weight")]
         tensors |= {name.replace("weight", "bias"): torch.zeros_like(tensors[name][0]) for name in blocks}
-    if settings.get("original_lm_head"):
-        for name in ("lm_head.weight", "lm_heads.0.weight"):
-            tensors.pop(name, None)
-    return {"own_lm_head": not settings.get("original_lm_head")}
+    if not settings.get("original_lm_head"):
+        return {"own_lm_head": True}
+    # All depths share one matrix. It is the target's only if the file holds none.
+    shared = [tensors.pop(name) for name in ("lm_head.weight", "lm_heads.0.weight") if name in tensors]
+    if not shared:
+        return {"own_lm_head": False}
+    require(torch.equal(shared[0], shared[-1]), "its lm_head.weight and lm_heads.0.weight differ")
+    for depth in {name.split(".")[1] for name in tensors if name.startswith("blocks.")}:
+        require(f"lm_heads.{depth}.weight" not in tensors, "it sets original_lm_head, and has several lm_heads")
+        tensors[f"lm_heads.{depth}.weight"] = shared[0].clone()
+    return {"own_lm_head": True}
 
 
 VLLM_MEDUSA = Contract(
@@ -240,6 +300,7 @@ VLLM_MEDUSA = Contract(
         "medusa_fc_bias": True,
         "original_lm_head": False,
     },
+    also_known=["medusa_fc_bias", "original_lm_head", "truncated_vocab_size", "max_paths", "topk", "max_seq_len"],
     implied=_vllm_medusa_implied,
 )
 
@@ -259,6 +320,7 @@ MEDUSA = Contract(
     weights="medusa_lm_head.pt",
     forced={"own_lm_head": True},
     stated=lambda head: {"medusa_num_heads": head.config.max_depth, "base_model_name_or_path": head.target.name},
+    also_known=["medusa_num_heads", "version"],
     implied=_medusa_implied,
 )
 
@@ -276,6 +338,7 @@ def _hydra(architecture: str, names: Renames) -> Contract:
         forced={"bias": True},
         stated=lambda head: {**only, "base_model_name_or_path": head.target.name},
         only=only,
+        also_known=["dropout_rate"],
         implied=lambda *_: {"bias": True, "prefix_attention": architecture != "mlp"},
     )
 

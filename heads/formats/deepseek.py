@@ -1,6 +1,7 @@
 """The place of an MTP module in a checkpoint of DeepSeek-V3's layout."""
 
 import copy
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +13,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from heads.base import Head, TargetSpec
+from heads.embeddings import ROWS_AT_ONCE, same_rows
 from heads.errors import require
 from heads.weights import read_weights, tensor_faults
 
 # The checkpoint repeats these two of the target's beside the module.
-COPIES = ("embed_tokens.weight", "shared_head.head.weight")
+COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
 # A tensor of all experts here, and its parts in the checkpoint, where each expert has its own.
 EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -31,8 +33,24 @@ def load_module(head: Head) -> None:
         f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
         "Fine-tunes and conversions often drop it: use the original model, or train a head from nothing.",
     )
+    for name, original in COPIES.items():
+        if prefix + name in found:
+            _compare_copy(prefix + name, found[prefix + name], original, target)
     found = _dequantised({name: found[name] for name in found if name.removeprefix(prefix) not in COPIES}, target)
     _fill(head, found, prefix)
+
+
+def _compare_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
+    """The module shares these matrices by design. A fine-tune of the target may have left its copies behind."""
+    original = read_weights(target.name, prefix=original_name).get(original_name)
+    if original is None:  # the target's output matrix is tied to its embeddings
+        return
+    pairs = zip(tensor.split(ROWS_AT_ONCE), original.split(ROWS_AT_ONCE), strict=False)
+    if tensor.shape != original.shape or not all(same_rows(ours.float(), theirs.float()) for ours, theirs in pairs):
+        logging.getLogger(__name__).warning(
+            f"In {target.name}, {name} is not a copy of {original_name}. The MTP module drafts with the second, so "
+            "fewer drafts may be accepted. `fit` with head.native adapts the module to it."
+        )
 
 
 def _fill(head: Head, found: dict[str, Tensor], prefix: str) -> None:

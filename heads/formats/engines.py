@@ -3,15 +3,19 @@
 import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig
 
 from heads.base import Head, HeadConfig
 from heads.errors import InputError, require
-from heads.formats import contracts
+from heads.formats import contracts, sglang_taps
 from heads.formats.contracts import Contract, papers_taps
+from heads.formats.layer_keys import write_layer_keys
 
 OURS = "headstart"
 CHAIN = 3  # the draft that engines' own guides begin with, where the head leaves the choice
@@ -33,6 +37,7 @@ class Format:
     command: Callable[[Route, Head, str, int], str]  # from the export's folder and the draft's length
     routes: Mapping[str, Route]  # by `variant`
     families: Sequence[str] | None = None  # of the targets that it can load, where those are few
+    drafts_chain: bool = True  # with our command; the authors' programs draft trees of their own
 
 
 def variant(config: HeadConfig) -> str:
@@ -43,14 +48,20 @@ def variant(config: HeadConfig) -> str:
     return "hydra++" if switches.get("prefix_attention") else "native mtp" if switches.get("native") else config.kind
 
 
+def as_argument(name: str) -> str:
+    """Keeps a model's or folder's name from being taken for a flag."""
+    return f"./{name}" if name.startswith("-") else name
+
+
 def _vllm(route: Route, head: Head, folder: str, length: int) -> str:
-    target, draft = (head.target.name, {"model": folder}) if route.contract else (folder, {})
+    target, draft = (as_argument(head.target.name), {"model": folder}) if route.contract else (folder, {})
     options = {"method": route.method, **draft, "num_speculative_tokens": length}
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(options)])
 
 
 def _sglang(route: Route, head: Head, folder: str, length: int) -> str:
-    flags = {"model-path": head.target.name if route.contract else folder, "speculative-algorithm": route.method}
+    target = as_argument(head.target.name) if route.contract else folder
+    flags = {"model-path": target, "speculative-algorithm": route.method}
     flags |= {"speculative-draft-model-path": folder} if route.contract else {}
     flags |= {} if route.method == "DFLASH" else {"speculative-num-steps": str(length), "speculative-eagle-topk": "1"}
     flags |= {"speculative-num-draft-tokens": str(length + 1)}
@@ -64,8 +75,10 @@ def _trtllm(route: Route, head: Head, folder: str, length: int) -> str:
     options |= {"speculative_model": folder} if route.contract else {}
     if route.method == "Eagle3":  # it reads no taps from the folder
         options["eagle3_layers_to_capture"] = [tap - 1 for tap in head.taps]
-    config, target = json.dumps({"speculative_config": options}), head.target.name if route.contract else folder
-    return f"echo {shlex.quote(config)} > draft.yaml && trtllm-serve {shlex.quote(target)} --config draft.yaml"
+    config = json.dumps({"speculative_config": options})
+    target = as_argument(head.target.name) if route.contract else folder
+    write = "printf %s" if "\\" in config else "echo"  # in some shells, echo obeys backslashes
+    return f"{write} {shlex.quote(config)} > draft.yaml && trtllm-serve {shlex.quote(target)} --config draft.yaml"
 
 
 def _eagle(route: Route, head: Head, folder: str, length: int) -> str:
@@ -132,6 +145,7 @@ FORMATS = {
             "eagle": Route(contracts.EAGLE, "eagle", stated={"bias": True}),
         },
         families=["llama", "qwen2", "qwen3", "mixtral"],
+        drafts_chain=False,
     ),
     # Both repeat one module for all blocks of the same shape, so that each would load over the one before.
     "medusa": Format(
@@ -139,6 +153,7 @@ FORMATS = {
         _from_pretrained,
         {"medusa": Route(contracts.MEDUSA, "MedusaModel", most_blocks=1)},
         families=["llama", "mistral"],
+        drafts_chain=False,
     ),
     "hydra": Format(
         "The Hydra authors' code",
@@ -148,6 +163,7 @@ FORMATS = {
             "hydra++": Route(contracts.HYDRA_PREFIX, "HydraModel", most_blocks=2),
         },
         families=["llama"],
+        drafts_chain=False,
     ),
 }
 
@@ -161,17 +177,25 @@ def route_for(head: Head, name: str) -> Route:
         subject = "an MTP head that did not come with its target" if method == "mtp" else f"{method} heads"
         raise InputError(f"There is no {name} export for {subject}. {advice}.")
     route = engine.routes[method]
-    reasons = _obstacles(head, route) + (_eagle_obstacles(head) if name == "eagle" else [])
+    reasons = _obstacles(head, route) + _config_obstacles(head, route)
+    if name == "eagle":
+        reasons += _eagle_obstacles(head)
+    if name == "sglang":
+        reasons += _sglang_obstacles(head)
     if engine.families and head.target.family not in (None, *engine.families):
         reasons.append(f"It loads only targets of the families {', '.join(engine.families)}. Choose another format.")
     require(not reasons, f"{engine.title} cannot run this head. {' '.join(reasons)}")
     return route
 
 
+def chain_length(config: HeadConfig) -> int:
+    """Gives the number of draft tokens in the chain that our commands have an engine serve."""
+    most = config.max_depth or CHAIN
+    return most if config.kind == "dflash" else min(most, CHAIN)  # a block is drafted whole
+
+
 def serving_command(head: Head, name: str, folder: str) -> str:
-    most = head.config.max_depth or CHAIN
-    length = most if head.config.kind == "dflash" else min(most, CHAIN)  # a block is drafted whole
-    return FORMATS[name].command(route_for(head, name), head, folder, length)
+    return FORMATS[name].command(route_for(head, name), head, as_argument(folder), chain_length(head.config))
 
 
 def _obstacles(head: Head, route: Route) -> list[str]:
@@ -193,6 +217,36 @@ def _obstacles(head: Head, route: Route) -> list[str]:
     if head.config.kind == "eagle3" and len(head.taps) == 1:
         reasons.append("Engines do not pass a single tap through fc: train with two or more head.taps.")
     return reasons
+
+
+def _config_obstacles(head: Head, route: Route) -> list[str]:
+    """Engines read the head's layer through transformers, so it must accept the config that we would write."""
+    contract = route.contract
+    if contract is None or contract.layer_keys is None:
+        return []
+    family = contract.stated(head)[f"{contract.layer_keys}model_type"]
+    try:
+        AutoConfig.for_model(family, **deepcopy(write_layer_keys(head)))
+    except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
+        cause = str(error.__cause__ or error).strip().rstrip(".")
+        other_kind = "" if head.config.kind == "dflash" else "Train with head.kind dflash, or serve it without export. "
+        return [
+            f"transformers refuses a {family} config with the sizes that the head takes from its target: {cause}. "
+            f"{other_kind}`python -m decode serve` runs it as it is."
+        ]
+    return []
+
+
+def _sglang_obstacles(head: Head) -> list[str]:
+    if head.config.kind != "eagle3" or sglang_taps.can_state(head.taps, head.target):
+        return []
+    taps = sorted({2, *head.taps[1:]})
+    if len(taps) == 1:
+        taps.append(3)
+    return [
+        f"For a {head.target.family} target it cannot be told to read tap 1, and would read other layers than "
+        f"{list(head.taps)}: train with head.taps {taps}."
+    ]
 
 
 def _eagle_obstacles(head: Head) -> list[str]:

@@ -3,22 +3,27 @@
 import json
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
+from torch import Tensor
 
-from heads.base import Head, TargetSpec
+from heads.base import MOST_PADDING, Head, TargetSpec
+from heads.embeddings import check_table
 from heads.errors import InputError, require
 from heads.formats import contracts
+from heads.formats.config_keys import check_keys, check_types
 from heads.formats.contracts import Contract, Settings, Tensors, renamed
 from heads.formats.layer_keys import read_layer_keys
 from heads.formats.refit import refit
 from heads.registry import HEADS
-from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_config
-from heads.values import flatten, typed
-from heads.weights import find_file, read_weights
+from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
+from heads.values import flatten, nested, typed
+from heads.weights import find_file, hash_weights, read_weights, weight_files
 
 # Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
 NOTES, NOTES_VERSION = "headstart.json", 1
@@ -27,10 +32,9 @@ SPECULATORS = {
     "dflash": contracts.SPECULATORS_DFLASH,
     "dspark": contracts.SPECULATORS_DSPARK,
 }
-# The target's own, or computed from the config.
-COPIES = r"(.*\.)?embed_tokens\.weight|input_embed_fn\.weight|verifier_(lm_head|norm)\.weight|.*\.inv_freq"
-MOST_PADDING = 512  # rows by which two models with one tokenizer differ
-SAMPLED_EMBEDDINGS = 1024
+EMBEDDINGS = ("embed_tokens.weight", "input_embed_fn.weight")  # the second is Hydra's
+# The authors' code does not draft with these: they serve training, are never called, or are computed from the config.
+UNUSED = r"verifier_(lm_head|norm)\.weight|prefix_embeding_layer\.embed_tokens\.weight|.*\.inv_freq"
 
 
 class OtherTarget(InputError):
@@ -88,7 +92,7 @@ def _marked_contract(config: dict[str, Any]) -> Contract | None:
         return contracts.MEDUSA
     if config.get("model_type") == "medusa":
         return contracts.VLLM_MEDUSA
-    if "dflash_config" in config or "dflash" in architectures:
+    if "dflash_config" in config or "dflash" in architectures or "dspark" in architectures:
         return contracts.DFLASH
     if "draft_vocab_size" in config or "eagle3" in architectures:
         return contracts.EAGLE3
@@ -110,41 +114,103 @@ def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> 
     else:
         target = replace(target, name=named_target(config) or "another model")
 
-    files = (contract.weights, str(Path(contract.weights).with_suffix(".safetensors")), "pytorch_model.bin")
-    found = read_weights(place, files)
-    found = {renamed(name.removeprefix("model."), contract.aliases): tensor for name, tensor in found.items()}
-    tensors = {name: tensor for name, tensor in found.items() if not re.fullmatch(COPIES, name)}
-    try:
-        options = _options(contract, settings, tensors, target)
+    check_types(contract, settings)
+    with _refusing(place):
+        check_keys(contract, settings, target)
+        spec = _spec(contract, nested(settings), target)
         require(not find_file(place, "mask_embedding.pt"), "it has a trained embedding for its mask")
-        spec = _spec(contract, config, target)
-    except InputError as error:
-        raise InputError(f"The head in {place} cannot run here: {error}. Choose another, or train one.") from error
+    tensors = _read_tensors(contract, place, is_ours=bool(notes))
+    with _refusing(place):
+        embeddings = _take_embeddings(tensors, spec)
+        options = _options(contract, settings, tensors, target)
     head = _filled(contract, options, spec, tensors, place)
-    if notes:
-        return _restored(head, notes)
-    # It names no tree, so it gets the default one.
-    depth = min(head.config.max_depth or 6, 15)
-    saved = SavedHead(head, None, {"depth": depth, "top_k": min(8, len(head.d2t)), "tokens": 47})
-    if "embed_tokens.weight" in found:
-        saved.target_embeddings = found["embed_tokens.weight"][:SAMPLED_EMBEDDINGS].clone()
+    if notes and _were_changed(contract, place, notes):
+        # Undoing the export would drop tensors that are no longer copies, and its measurements no longer hold.
+        saved = SavedHead.described(head, notes | {"training": None})
+    elif notes:
+        saved = _restored(head, notes)
+    else:
+        # It names no tree, so it gets the default one.
+        depth = min(head.config.max_depth or 6, 15)
+        saved = SavedHead(head, None, {"depth": depth, "top_k": min(8, len(head.d2t)), "tokens": 47})
+    saved.head.own_embeddings = embeddings
     return saved
 
 
-def _options(contract: Contract, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    for name, only in contract.only.items():
-        require(settings.get(name) in (None, only), f"its {name} is {settings.get(name)}, and we support only {only}")
-    options: dict[str, Any] = {"draft_vocab_size": None} | contract.implied(settings, tensors, target)
-    for key in reversed(contract.keys):
-        if (value := settings.get(key.theirs)) is not None:
-            options[key.ours] = [tap - key.shift for tap in value] if key.ours == "taps" else value
-    stated = {key: settings[key.theirs] for key in contract.keys if key.ours == "taps" and settings.get(key.theirs)}
-    if any([tap - key.shift for tap in taps] != options["taps"] for key, taps in stated.items()):
-        lists = " and ".join(f"{key.theirs} is {taps}" for key, taps in stated.items())
-        logging.getLogger(__name__).warning(
-            f"In this head's config, {lists}, which should each be one less. We and vLLM read the first, and SGLang "
-            "the second. `python -m decode doctor` tells which taps are right."
+@contextmanager
+def _refusing(place: str) -> Iterator[None]:
+    """Makes a whole message from a clause about the head."""
+    try:
+        yield
+    except InputError as error:
+        cause = str(error).rstrip(".")
+        raise InputError(f"The head in {place} cannot run here: {cause}. Choose another, or train one.") from error
+
+
+def weights_fingerprint(contract: Contract, place: str) -> str:
+    """Tells an export's weights from later ones in the same folder. A change of dtype alone does not change it."""
+    return hash_weights(weight_files(place, _filenames(contract)), sample=True)
+
+
+def _were_changed(contract: Contract, place: str, notes: dict[str, Any]) -> bool:
+    written = notes.get("weights_fingerprint")  # the first release stored none
+    return written is not None and written != weights_fingerprint(contract, place)
+
+
+def _filenames(contract: Contract) -> list[str]:
+    return [contract.weights, str(Path(contract.weights).with_suffix(".safetensors")), "pytorch_model.bin"]
+
+
+def _read_tensors(contract: Contract, place: str, is_ours: bool) -> Tensors:
+    read = read_checked if is_ours else read_weights
+    tensors: Tensors = {}
+    for stored_name, tensor in read(place, _filenames(contract)).items():
+        name = renamed(stored_name.removeprefix("model."), contract.aliases)
+        require(
+            name not in tensors or torch.equal(tensors[name], tensor),
+            f"The weights in {place} hold two different tensors for {name}. Remove the one that is not the head's.",
         )
+        if not re.fullmatch(UNUSED, name):
+            tensors[name] = tensor
+    return tensors
+
+
+def _take_embeddings(tensors: Tensors, spec: TargetSpec) -> Tensor | None:
+    """Removes the head's embedding table from `tensors`. A second one stays, and is refused as unknown."""
+    for name in EMBEDDINGS:
+        if name in tensors:
+            check_table(name, tensors[name], spec)
+            return tensors.pop(name)
+    return None
+
+
+def _stated_options(contract: Contract, settings: Settings, target: TargetSpec) -> dict[str, Any]:
+    """Gives the fields that the config states. Where it has several keys for one field, they must agree."""
+    hints = get_type_hints(HEADS[contract.kind][0])
+    options: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for key in contract.keys:
+        if settings.get(key.theirs) is None:
+            continue
+        value = typed(settings[key.theirs], hints[key.ours], f"its {key.theirs}")
+        if key.ours not in options:
+            options[key.ours] = key.read(value, target)
+            sources[key.ours] = key.theirs
+        elif key.ours != "taps":
+            require(value == options[key.ours], f"its {sources[key.ours]} and {key.theirs} differ")
+        elif options["taps"] and value != (expected := key.written(options["taps"], target)):
+            advice = "should each be one less" if expected != options["taps"] else "should be the same for this target"
+            logging.getLogger(__name__).warning(
+                f"In this head's config, {sources['taps']} is {options['taps']} and {key.theirs} is {value}, which "
+                f"{advice}. We and vLLM read the first, and SGLang the second. "
+                "`python -m decode doctor` tells which taps are right."
+            )
+    return options
+
+
+def _options(contract: Contract, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    stated = _stated_options(contract, settings, target)
+    options: dict[str, Any] = {"draft_vocab_size": None} | contract.implied(settings, tensors, target) | stated
     # DFlash's authors' code reads transformers' `hidden_states`, as we do.
     require(
         contract is contracts.DFLASH or target.num_layers not in options.get("taps", ()),
@@ -170,9 +236,14 @@ def _filled(contract: Contract, options: dict[str, Any], spec: TargetSpec, tenso
     config = config_class(**{one.name: options[one.name] for one in fields(config_class) if one.name in options})
     members = tensors.pop("t2d", None)
     if (config.draft_vocab_size or spec.vocab_size) >= spec.vocab_size:
+        offsets = tensors.get("d2t")
+        require(
+            offsets is None or not offsets.any(),
+            f"In {place}, d2t maps a draft vocabulary, and draft_vocab_size names none. Set that key to its length.",
+        )
         tensors["d2t"], members = torch.zeros(spec.vocab_size, dtype=torch.int64), None
     if contract.kind in ("eagle", "hydra"):
-        tensors["embedding_scale.factor"] = torch.ones(())
+        tensors.setdefault("embedding_scale.factor", torch.ones(()))
     head = filled_head(config, spec, tensors, place, contract.their_name)
     require(
         members is None or members.nonzero()[:, 0].tolist() == head.token_ids.tolist(),

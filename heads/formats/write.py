@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from heads.base import Head
+from heads.checksums import save_tensors
 from heads.files import write_json
 from heads.formats import deepseek
 from heads.formats.contracts import Contract, Settings, Tensors
 from heads.formats.engines import OURS, Route, route_for
 from heads.formats.layer_keys import write_layer_keys
-from heads.formats.read import NOTES, NOTES_VERSION, load_head
+from heads.formats.read import NOTES, NOTES_VERSION, load_head, weights_fingerprint
 from heads.formats.refit import TargetModel, embedding_scale, refit
 from heads.registry import build_head
 from heads.saved import CONFIG, SavedHead
@@ -47,7 +47,7 @@ def write_head(saved: SavedHead, name: str, folder: Path, model: TargetModel) ->
     if route.contract.carries_embeddings:
         tensors["embed_tokens.weight"] = model().get_input_embeddings().weight.to(next(head.parameters()).dtype)
     if route.contract.weights.endswith(".safetensors"):
-        save_file(tensors, folder / route.contract.weights, {"format": "pt"})
+        save_tensors(folder / route.contract.weights, tensors, {"format": "pt"})
     else:
         torch.save(tensors, folder / route.contract.weights)
     write_json(folder / CONFIG, nested(_settings(fitted, route.contract) | dict(route.stated)))
@@ -55,6 +55,7 @@ def write_head(saved: SavedHead, name: str, folder: Path, model: TargetModel) ->
         "format_version": NOTES_VERSION,
         **saved.description(),
         "options": {key: value for key, value in vars(head.config).items() if key in REFITTED},
+        "weights_fingerprint": weights_fingerprint(route.contract, str(folder)),
         "embedding_scale": embedding_scale(head),
         "token_ids": None if len(fitted.d2t) == len(head.d2t) else head.token_ids.tolist(),
     }
@@ -95,7 +96,7 @@ def _settings(head: Head, contract: Contract) -> Settings:
         settings |= {contract.layer_keys + key: value for key, value in write_layer_keys(head).items()}
     for key in contract.keys:
         if (value := getattr(head.config, key.ours)) is not None:
-            settings[key.theirs] = [tap + key.shift for tap in value] if key.ours == "taps" else value
+            settings[key.theirs] = key.written(value, head.target)
     return settings
 
 

@@ -1,11 +1,16 @@
 """Each engine's names, shapes and keys, written out by hand from its source. Only a real engine proves more."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from transformers import AutoConfig
 
 from decode import InputError
+from heads.formats.read import NOTES, load_head
+from heads.formats.write import write_head
 from tests import exports, tiny
-from tests.exports import export, read_config, read_tensors
+from tests.exports import edit_config, export, read_config, read_tensors
 
 D, V = 64, 300
 
@@ -161,3 +166,40 @@ def test_a_pair_that_the_engine_cannot_run_is_refused(engine, method, changes, m
 def test_a_target_that_the_engine_would_misread_is_refused(engine, method, message, tmp_path):
     with pytest.raises(InputError, match=message):
         export(tmp_path / "out", tiny.load(tiny.save_model(tmp_path, "gemma2")), engine, method)
+
+
+@pytest.fixture(scope="module")
+def six_heads(tmp_path_factory):
+    """Its width of 64 is no multiple of its head count, which Qwen3 allows and Llama does not."""
+    return exports.save_target(tmp_path_factory.mktemp("qwen3"), family="qwen3", num_attention_heads=6)
+
+
+@pytest.mark.parametrize(("engine", "method"), [pair for pair in exports.PAIRS if pair[1].startswith(("eagle", "d"))])
+def test_transformers_reads_an_exports_layer_or_the_export_is_refused(engine, method, six_heads, tmp_path):
+    if method.startswith("eagle"):
+        with pytest.raises(InputError, match="not a multiple of the number of attention heads"):
+            export(tmp_path, six_heads, engine, method)
+        return
+    export(tmp_path, six_heads, engine, method)
+    config = read_config(tmp_path)
+    assert AutoConfig.for_model(**config.get("transformer_layer_config", config)).num_attention_heads == 6
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite", "kimi_k2"])
+def test_sglang_is_told_the_taps_of_a_deepseek_like_target_in_its_own_way(family, target, tmp_path, caplog):
+    spec = replace(target.source.spec, family=family)
+
+    def written(engine, taps):
+        saved = exports.saved_head(target, engine, "eagle3", taps=taps)
+        saved.head.target = spec
+        write_head(saved, engine, tmp_path, target.source.load_model)
+        return read_config(tmp_path)["eagle_config"]["eagle_aux_hidden_state_layer_ids"]
+
+    with pytest.raises(InputError, match=r"train with head.taps \[2, 3, 5\]"):
+        written("sglang", [1, 3, 5])
+    for engine, taps, ids in [("sglang", [2, 4], [1, 3]), ("sglang", [3, 5], [3, 5]), ("vllm", [1, 3], [0, 2])]:
+        assert written(engine, taps) == ids
+        (tmp_path / NOTES).unlink()
+        edit_config(tmp_path, lambda config: config.pop("eagle_aux_hidden_state_layer_ids"))
+        assert load_head(tmp_path, spec).head.taps == taps
+    assert "SGLang" not in caplog.text

@@ -169,3 +169,10 @@ def test_a_head_never_inherits_rope_and_an_unknown_one_is_refused(engine, method
     assert with_keys(rope_theta=None, rope_parameters=None) == {"rope_type": "default", "rope_theta": 10000}
     with pytest.raises(InputError, match="rope type is dynamic"):
         with_keys(rope_scaling={"type": "dynamic", "factor": 2.0})
+
+
+def test_an_output_matrix_that_was_changed_after_the_export_is_kept(target, tmp_path):
+    export(tmp_path, target, "vllm", "dflash")
+    assert not load_head(tmp_path).head.own_outputs()  # the file holds only a copy of the target's rows
+    edit_tensors(tmp_path, lambda tensors: tensors["lm_head.weight"].neg_())
+    assert torch.equal(load_head(tmp_path).head.lm_head.weight, read_tensors(tmp_path)["lm_head.weight"])

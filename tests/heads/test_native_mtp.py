@@ -76,6 +76,18 @@ def test_a_damaged_module_is_named(damage, message, tmp_path):
         released(deepseek.save(tmp_path, tensors))
 
 
+def test_embeddings_in_the_module_that_are_not_the_targets_draw_a_warning(folder, tmp_path, caplog):
+    released(folder)
+    assert "embed_tokens.weight is not a copy" in caplog.text
+
+    caplog.clear()
+    own, tensors = load_file(folder / deepseek.SHARDS[0]), deepseek.module_tensors()
+    tensors[f"{deepseek.PREFIX}embed_tokens.weight"] = own["model.embed_tokens.weight"]
+    tensors[f"{deepseek.PREFIX}shared_head.head.weight"] = own["lm_head.weight"]
+    released(deepseek.save(tmp_path, tensors))
+    assert "is not a copy" not in caplog.text
+
+
 def test_a_target_without_one_is_told_how_to_train_one(llama_folder):
     with pytest.raises(InputError, match=r"no MTP module of its own.*head\.native false"):
         released(llama_folder)

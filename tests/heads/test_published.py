@@ -8,6 +8,7 @@ from decode import LLM, Eagle3DecodingConfig, InputError, SamplingParams
 from decode.drafters.draft_model import DraftTargetDecodingConfig
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.drafters.names import parse_drafter
+from heads.embeddings import is_copy_of
 from heads.formats.read import load_head
 from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors, export, logits, read_tensors
@@ -74,18 +75,22 @@ def test_a_medusa_for_vllm_may_have_no_biases_and_the_targets_output(published, 
     def strip(tensors):
         for name in [name for name in tensors if name.endswith("bias") or name.startswith("lm_heads")]:
             del tensors[name]
-        tensors["lm_head.weight"] = target.output_matrix
 
     published("vllm", "medusa")
     edit_config(tmp_path, lambda config: config.update(medusa_fc_bias=False, original_lm_head=True))
     edit_tensors(tmp_path, strip)
     assert not load().own_outputs() and not load().blocks[2][0].linear.bias.any()
 
+    shared = torch.randn(tiny.VOCAB_SIZE, 64)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"lm_head.weight": shared}))
+    assert [torch.equal(output.weight, shared) for output in load().own_outputs()] == [True] * 3
+
 
 def test_hydra_repeats_one_block_and_carries_the_embeddings(published, load, target, tmp_path):
     def repeat(tensors):
         tensors |= {name.replace(".3.", ".5."): tensor for name, tensor in tensors.items() if ".3.linear" in name}
-        tensors |= dict.fromkeys(("input_embed_fn.weight", "prefix_embeding_layer.embed_tokens.weight"), torch.ones(3))
+        tensors["input_embed_fn.weight"] = target.embed.weight.detach()
+        tensors["prefix_embeding_layer.embed_tokens.weight"] = torch.ones(3)
 
     published("hydra", "hydra++")
     edit_config(tmp_path, lambda config: config.update(hydra_num_layers=3))
@@ -128,6 +133,15 @@ def test_a_pickle_that_would_run_code_is_refused(published, load, tmp_path):
         ("speculators", "eagle3", {"speculators_model_type": "peagle"}, "type peagle"),
         ("speculators", "eagle3", {"embed_requires_grad": True}, "embed_requires_grad"),
         ("hydra", "hydra", {"hidden_state_offset": 2}, "hidden_state_offset is 2"),
+        ("vllm", "eagle3", {"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm is False"),
+        ("vllm", "eagle3", {"norm_before_fc": True, "fc_norm": False}, "norm_before_fc and norm_before_fc differ"),
+        ("vllm", "eagle3", {"norm_output": "perhaps"}, "norm_output is 'perhaps'"),
+        ("vllm", "eagle3", {"draft_vocab_size": None}, "d2t maps a draft vocabulary"),
+        ("vllm", "dflash", {"dflash_config": {"projector_type": "domino"}}, "dflash_config.projector_type"),
+        ("vllm", "medusa", {"logit_scale": 0.5}, "logit_scale is 0.5"),
+        ("vllm", "medusa", {"medusa_fc_bias": False}, "have biases"),
+        ("medusa", "medusa", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("hydra", "hydra++", {"sliding_window": 4}, "sliding_window is 4"),
     ],
 )
 def test_a_variant_that_we_lack_is_refused(engine, method, keys, message, published, load, tmp_path):
@@ -173,3 +187,127 @@ def test_embeddings_that_are_not_the_targets_draw_a_warning(published, target, t
         HeadDecodingConfig(speculative_model=tmp_path).build(target.source.spec).prepare(target, 1)
         assert ("other weights" in caplog.text) == warned
         edit_tensors(tmp_path, lambda tensors: tensors["embed_tokens.weight"].normal_())
+
+
+LAYOUTS = [("vllm", "eagle3"), ("vllm", "eagle"), ("sglang", "dflash"), ("speculators", "eagle3"), ("vllm", "dspark")]
+UNSUPPORTED = [
+    ({"sliding_window": 4, "use_sliding_window": True}, "sliding_window is 4"),
+    ({"sliding_window": 4, "layer_types": None}, "sliding_window is 4"),
+    ({"layer_types": ["linear_attention"]}, "linear_attention"),
+    ({"hidden_act": "gelu"}, "hidden_act is gelu"),
+    ({"attention_bias": True}, "attention_bias is True"),
+    ({"mlp_bias": True}, "mlp_bias is True"),
+    ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+    ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+    ({"rope_parameters": {"rope_type": "default", "interleaved": True}}, "rope has interleaved"),
+    ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    ({"model_type": "gemma2"}, "model_type is gemma2"),
+    ({"use_rope": False}, "use_rope"),
+    ({"rms_norm_eps": [1]}, "rms_norm_eps is"),
+]
+HARMLESS = [
+    {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 28},
+    {"sliding_window": 10**6, "use_sliding_window": True},
+    {"attention_dropout": 0.1, "_name_or_path": "x", "id2label": {"0": "a"}, "pruned_heads": {}, "top_k": 50},
+    {"attn_logit_softcapping": None},
+]
+
+
+@pytest.mark.parametrize(("engine", "method"), LAYOUTS)
+def test_every_key_of_the_layer_is_read_harmless_or_refused_by_name(engine, method, published, load, tmp_path):
+    head = published(engine, method)
+    original = (tmp_path / "config.json").read_text()
+
+    def load_with(keys):
+        (tmp_path / "config.json").write_text(original)
+        edit_config(tmp_path, lambda config: config.get("transformer_layer_config", config).update(keys))
+        return load()
+
+    for keys, message in UNSUPPORTED:
+        with pytest.raises(InputError, match=message):
+            load_with(keys)
+    for keys in HARMLESS:
+        assert load_with(keys).target.rope == head.target.rope
+
+
+def test_yarn_takes_its_original_length_from_the_head_and_not_from_the_target(published, load, tmp_path):
+    published("vllm", "eagle3")
+    keys = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, "max_position_embeddings": 32}
+    edit_config(tmp_path, lambda config: config.update(keys))
+    assert load().target.rope["original_max_position_embeddings"] == 32
+
+
+def test_dspark_has_the_speculators_defaults_for_keys_that_it_lacks(published, load, tmp_path):
+    head = published("speculators", "dspark")
+    edit_config(tmp_path, lambda config: (config.pop("sample_from_anchor"), config.pop("enable_confidence_head")))
+    assert load().config.anchor_predicts and load().config.confidence == head.config.confidence
+
+
+def drafts_of(folder, target):
+    """Gives the tokens of every tree that the head proposes in a short reply."""
+    drafter = HeadDecodingConfig(speculative_model=folder, max_draft_len=3).build(target.source.spec)
+    propose, drafts = drafter.propose, []
+
+    def recorded(batch):
+        tree = propose(batch)
+        drafts.append(tree.tokens.tolist())
+        return tree
+
+    drafter.propose = recorded
+    tiny.decode(target, drafter, [[5, 6, 7]], SamplingParams(6, ignore_eos=True))
+    return drafts
+
+
+@pytest.mark.parametrize(
+    ("engine", "method", "table", "readers"),
+    [
+        ("vllm", "eagle3", "embed_tokens.weight", lambda tensors: [tensors["midlayer.input_layernorm.weight"]]),
+        ("vllm", "eagle", "embed_tokens.weight", lambda tensors: [tensors["fc.weight"][:, :64]]),
+        (
+            "hydra",
+            "hydra",
+            "input_embed_fn.weight",
+            lambda tensors: [tensor[:, 64:] for tensor in tensors.values() if tensor.shape[1:] > (64,)],
+        ),
+    ],
+)
+def test_a_head_drafts_with_its_own_embeddings(engine, method, table, readers, published, target, tmp_path):
+    """Negating the embeddings and the weights that read them gives the same function."""
+
+    def negate_readers(tensors):
+        for weight in readers(tensors):
+            weight.neg_()
+
+    published(engine, method)
+    original = drafts_of(tmp_path, target)
+    edit_tensors(tmp_path, negate_readers)
+    assert drafts_of(tmp_path, target) != original
+    edit_tensors(tmp_path, lambda tensors: tensors.update({table: -target.embed.weight.detach()}))
+    assert drafts_of(tmp_path, target) == original
+
+
+def test_dflash_fills_its_masks_from_its_own_embeddings(published, target, tmp_path):
+    published("vllm", "dflash")
+    table = target.embed.weight.detach().clone()
+    table[7] = 1
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"embed_tokens.weight": table}))
+    drafter = HeadDecodingConfig(speculative_model=tmp_path).build(target.source.spec)
+    drafter.prepare(target, 1)
+    assert torch.equal(drafter.head.mask_embedding, table[7])
+
+
+def test_a_rounded_table_is_a_copy_and_a_scaled_one_is_not(target):
+    table = target.embed.weight.detach()
+    assert is_copy_of(table.bfloat16(), target.embed)
+    assert not is_copy_of(2 * table, target.embed)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("embed_tokens.weight", r"embed_tokens.weight is \[3\]"), ("midlayer.embed_tokens.weight", "is unknown")],
+)
+def test_embeddings_that_cannot_be_used_are_refused(name, message, published, load, tmp_path):
+    published("vllm", "eagle3")
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: torch.ones(3)}))
+    with pytest.raises(InputError, match=message):
+        load()

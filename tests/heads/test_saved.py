@@ -11,6 +11,7 @@ from heads.files import replacing
 from heads.layers import check_taps
 from heads.saved import SavedHead
 from tests import tiny
+from tests.exports import edit_config
 
 
 def test_default_taps_are_stored_explicitly(tmp_path):
@@ -77,3 +78,33 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
         draft.write_text("ne")
         raise OSError
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_flipped_bit_is_refused_and_an_edited_head_is_not(head_folder, tmp_path):
+    shutil.copytree(head_folder, tmp_path, dirs_exist_ok=True)
+    weights = tmp_path / "model.safetensors"
+    data = bytearray(weights.read_bytes())
+    data[-100] ^= 1
+    weights.write_bytes(data)
+    with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
+        SavedHead.load(tmp_path)
+
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors, weights)
+    assert torch.equal(SavedHead.load(tmp_path).head.norm.weight, tensors["norm.weight"])
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "value"),
+    [
+        ("head", "draft_vocab_size", "many"),
+        ("head", "sliding_window", 4),
+        ("target", "num_heads", [4]),
+        ("target", "rope", {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
+    ],
+)
+def test_a_wrong_value_in_the_config_is_named(section, key, value, head_folder, tmp_path):
+    shutil.copytree(head_folder, tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, lambda config: config[section].update({key: value}))
+    with pytest.raises(InputError, match=key):
+        SavedHead.load(tmp_path)

@@ -1,0 +1,45 @@
+"""Checks the embedding table that a published head came with, and compares it with the target's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from heads.base import MOST_PADDING, TargetSpec
+from heads.errors import require
+from heads.weights import dtype_name
+
+ROWS_AT_ONCE = 4096
+# A row that differs by less than this share of its norm is a copy that was stored in another precision.
+ROUNDING = 0.02
+
+
+def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
+    """Refuses a table that cannot stand in for the target's embeddings."""
+    needed = [target.vocab_size, target.hidden_size]
+    fits = table.ndim == 2 and table.shape[1] == needed[1] and abs(len(table) - needed[0]) <= MOST_PADDING
+    require(fits and len(table), f"its {name} is {list(table.shape)}, not {needed}")
+    is_real = table.is_floating_point() and table.itemsize > 1
+    require(is_real, f"its {name} is of the type {dtype_name(table.dtype)}")
+
+
+@torch.no_grad()
+def is_copy_of(table: Tensor, embed: Any) -> bool:
+    """Tells whether every row of `table` is what the target's embedding module gives for that token."""
+    weight = next(embed.parameters())
+    # Gemma scales its embeddings in the module, and a copy may have been taken before or after that.
+    scale = float(getattr(embed, "embed_scale", 1))
+    for ids in torch.arange(min(len(table), len(weight))).split(ROWS_AT_ONCE):
+        wanted = embed(ids.to(weight.device)).float().cpu()
+        found = table[ids.to(table.device)].float().cpu()
+        if not (same_rows(found, wanted) or same_rows(found * scale, wanted)):
+            return False
+    return True
+
+
+def same_rows(found: Tensor, wanted: Tensor) -> bool:
+    """Tells whether two matrices are equal but for rounding."""
+    norms = wanted.norm(dim=1)
+    # The rows of unused tokens can be so small that float16 stores them as zeros.
+    allowed = ROUNDING * norms.clamp(min=ROUNDING * norms.mean().item())
+    return bool(((found - wanted).norm(dim=1) <= allowed).all())
