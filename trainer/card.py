@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -14,26 +14,41 @@ from decode.acceptance import Acceptance
 from decode.console import printable
 from decode.data.files import suffix
 from heads import Head
-from heads.formats.engines import FORMATS, OURS, serving_command
+from heads.formats.engines import FORMATS, OURS, as_argument, chain_length, serving_command
 from heads.formats.write import drafts_more_tokens
 from heads.saved import SavedHead, explained
+from heads.values import typed
 from trainer.lineup import without_server
 from trainer.recipe import Recipe
 
 MEDUSA_DEPTH = 5  # its authors' loader builds that many, whatever the config says
 
 
-def record(recipe: Recipe, acceptance: Acceptance, step: int) -> dict[str, Any]:
-    """What a saved head keeps of its training."""
-    keys, by_depth = without_server(asdict(recipe)), acceptance.by_depth(recipe.tree.depth)
-    return {"recipe": keys, "step": step, "acceptance_length": acceptance.length, "acceptance_by_depth": by_depth}
+@dataclass(frozen=True)
+class Chain:
+    """The chain that an export's command serves, and its acceptance length on the held-out prompts."""
+
+    tokens: int
+    acceptance_length: float
 
 
-def generate_command(target: Mapping[str, Any], head: str | Path) -> str:
+def record(recipe: Recipe, acceptance: Acceptance, step: int, chain: Chain | None = None) -> dict[str, Any]:
+    """Gives what a saved head keeps of its training."""
+    return {
+        "recipe": without_server(asdict(recipe)),
+        "step": step,
+        "acceptance_length": acceptance.length,
+        "acceptance_by_depth": acceptance.by_depth(recipe.tree.depth),
+        "chain": asdict(chain) if chain else None,
+    }
+
+
+def generate_command(target: Mapping[str, Any], head: str | Path, fixed_draft: bool = False) -> str:
     """`target` is that section of a recipe."""
-    flags = ["--model", target["model"], "--drafter", str(head)]
-    flags += ["--adapter", target["adapter"]] if target.get("adapter") else []
+    flags = ["--model", as_argument(target["model"]), "--drafter", as_argument(str(head))]
+    flags += ["--adapter", as_argument(target["adapter"])] if target.get("adapter") else []
     flags += ["--gpus", str(target["gpus"])] if target.get("gpus", 1) > 1 else []
+    flags += ["--fixed-draft"] if fixed_draft else []
     return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
 
 
@@ -47,6 +62,8 @@ def caveats(head: Head, format_name: str, adapter: str | None) -> list[str]:
         )
     if adapter and format_name != OURS:
         found.append("It was trained on the target with a LoRA adapter. Merge that, and name the result in --model.")
+    if format_name == "vllm" and head.config.kind == "medusa":
+        found.append("vLLM 0.35 and later have no Medusa, and reject this command. Serve the head with vLLM 0.32.")
     if format_name == "medusa" and head.config.max_depth != MEDUSA_DEPTH:
         found.append(f"That loader builds {MEDUSA_DEPTH} heads, and leaves missing ones random: use no deeper a tree.")
     return found
@@ -69,13 +86,18 @@ def model_card(saved: SavedHead, format_name: str = OURS, place: str = ".") -> s
         "This head guesses its target's next tokens, so that the target writes the same text in fewer steps. "
         "It is no language model by itself. Its target is:",
         _literal(head.target.name),
-        "With Headstart:",
-        _literal(generate_command(target, place)),
     ]
     if format_name != OURS:
-        parts += [f"{FORMATS[format_name].title} runs it with:", _literal(serving_command(head, format_name, place))]
+        engine = FORMATS[format_name]
+        parts += [f"## In {engine.title.replace('The ', 'the ')}", _literal(serving_command(head, format_name, place))]
+        if training:
+            parts.append(_engine_acceptance(head, training, engine.drafts_chain))
     parts += caveats(head, format_name, target.get("adapter"))
-    parts += _training(training) if training else ["It was converted from another format, and not measured."]
+    parts += ["## In Headstart", _literal(generate_command(target, place, fixed_draft=bool(training)))]
+    if training:
+        parts += [_tree_acceptance(saved, training), *_training(training)]
+    else:
+        parts.append("It was converted from another format, and not measured.")
     return "\n\n".join(parts) + "\n"
 
 
@@ -105,21 +127,49 @@ def _is_a_hub_data_set(name: Any) -> bool:
     return _is_on_the_hub(name) and "/" in name and not suffix(Path(name))
 
 
+def _engine_acceptance(head: Head, training: dict[str, Any], drafts_chain: bool) -> str:
+    if not drafts_chain:
+        return "That code drafts a tree of its own, whose acceptance length was not measured."
+    tokens = chain_length(head.config)
+    served = f"That command drafts a chain of {tokens} tokens"
+    chain = typed(training.get("chain"), Chain | None, "the chain of the head's training")
+    if chain is None or chain.tokens != tokens:
+        return (
+            f"{served}, whose acceptance length was not measured. "
+            f"To measure it, give `python -m decode bench` the flags `--draft-depth {tokens} --fixed-draft`."
+        )
+    return f"{served}, with an acceptance length of **{chain.acceptance_length:.3f}** as Headstart measured it."
+
+
+def _tree_acceptance(saved: SavedHead, training: dict[str, Any]) -> str:
+    shares = typed(training["acceptance_by_depth"], list[float], "The head's acceptance_by_depth")
+    by_depth = ", ".join(f"{share:.0%}" for share in shares)
+    if saved.static_paths:
+        tree = f"a static tree of {len(saved.static_paths)} tokens"
+    else:
+        tree = "a dynamic tree of {tokens:d} tokens, depth {depth:d} and top-k {top_k:d}".format(**saved.tree)
+    return (
+        f"That command drafts {tree}, with an acceptance length of **{training['acceptance_length']:.3f}**. "
+        f"Depth by depth, drafts were accepted in {by_depth} of the steps that got that far. "
+        "Without `--fixed-draft`, Headstart drafts only as much as pays on your machine, and accepts less."
+    )
+
+
 def _training(training: dict[str, Any]) -> list[str]:
+    """Describes the run. Whatever a sentence takes from the head's config is first made a number."""
     recipe = training["recipe"]
-    tree, validation, data = recipe["tree"], recipe["validation"], recipe["data"]
-    by_depth = ", ".join(f"{share:.0%}" for share in training["acceptance_by_depth"])
+    validation, data = recipe["validation"], recipe["data"]
+    step = typed(training["step"], int, "The head's training step")
+    count = typed(validation["prompts"], int, "The head's validation.prompts")
+    max_tokens = typed(validation["max_tokens"], int, "The head's validation.max_tokens")
+    temperature = typed(validation["temperature"], float, "The head's validation.temperature")
     replies = "The target wrote the replies" if data["replies"] == "target" else "The replies are the data's own"
     prompts, sources = [f"{replies}, and the prompts too."], "\n".join(_sources(data))
     return [
-        "## Acceptance",
-        f"Acceptance length is **{training['acceptance_length']:.3f}** tokens a step, the bonus token included, after "
-        f"{training['step']} training steps. Depth by depth, drafts were accepted in {by_depth} of the steps that "
-        "got that far.",
-        f"Headstart measured it on the replies to {validation['prompts']} held-out prompts, of up to "
-        f"{validation['max_tokens']} tokens at temperature {validation['temperature']:g}, with a "
-        f"{'static' if tree['static'] else 'dynamic'} tree of {tree['tokens']} draft tokens, depth {tree['depth']} "
-        f"and top-k {tree['top_k']}. A chain will accept less than a tree, as will prompts unlike the training data.",
+        "## How it was measured",
+        f"Acceptance length is tokens a step, the bonus token included. It was measured after {step} training steps, "
+        f"on the replies to {count} held-out prompts, of up to {max_tokens} tokens at temperature {temperature:g}. "
+        "Prompts unlike the training data will accept less.",
         "## Data",
         *([f"{replies}. The prompts are from:", _literal(sources)] if sources else prompts),
         "## Recipe",

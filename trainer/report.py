@@ -52,7 +52,7 @@ def _curves(path: Path) -> Curves:
     """Of the steps that a resumed run took again, the last stands."""
     curves: Curves = {}
     for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
-        with suppress(ValueError):  # a kill may have cut the line
+        with suppress(ValueError, TypeError, AttributeError):  # a kill may have cut the line
             step, values = json.loads(line)
             for key, value in values.items():
                 curves.setdefault(key, {})[step] = value

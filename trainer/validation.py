@@ -13,11 +13,12 @@ from decode.console import log
 from decode.data.questions import Question
 from decode.drafters.head import HeadDrafter
 from decode.replay import Replay
-from decode.tree import TreeShape
+from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
 from heads.files import write_text
+from heads.formats.engines import chain_length
 from heads.saved import CARD, SavedHead
-from trainer.card import model_card, record
+from trainer.card import Chain, model_card, record
 from trainer.lineup import chart
 from trainer.module import EveryStep, HeadModule
 from trainer.run_folder import RunFolder
@@ -72,11 +73,13 @@ class Validation(EveryStep):
         steps = self._from_all([(self.questions[taken.prompt].category, taken.context, taken.emitted) for taken in own])
         acceptance = Acceptance.of(emitted for *_, emitted in steps)
 
-        if self.ranks.leads and all(acceptance.length > earlier for _, earlier in self.curves[name]):
-            folder = self.run.head(name)
-            saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, record(recipe, acceptance, step))
-            saved.save(folder)
-            write_text(folder / CARD, model_card(saved))
+        if all(acceptance.length > earlier for _, earlier in self.curves[name]):  # the same on every rank
+            chain = self._chain(head, None if paths else shape, acceptance)
+            if self.ranks.leads:
+                folder, training = self.run.head(name), record(recipe, acceptance, step, chain)
+                saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, training)
+                saved.save(folder)
+                write_text(folder / CARD, model_card(saved))
         self.curves[name].append((minutes, acceptance.length))
 
         groups = defaultdict(list)
@@ -90,6 +93,17 @@ class Validation(EveryStep):
             **{f"acceptance_to_context_{bound}": counts.length for bound, counts in by_context.items()},
             "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
         }
+
+    def _chain(self, head: Head, validated: TreeShape | None, acceptance: Acceptance) -> Chain | None:
+        """Measures the chain that an export's command serves, unless that is the tree that was just validated."""
+        tokens = chain_length(head.config)
+        if tokens > MAX_DEPTH:
+            return None
+        shape = TreeShape(tokens, 1, tokens)
+        if shape != validated:
+            own = self.replay.steps(HeadDrafter(copy.deepcopy(head), shape)) if self.replay else []
+            acceptance = Acceptance.of(self._from_all([step.emitted for step in own]))
+        return Chain(tokens, acceptance.length)
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
         own = accepted_paths(self.replay, copy.deepcopy(head), shape) if self.replay else Counter()

@@ -1,17 +1,24 @@
 import json
 import shlex
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import yaml
 from huggingface_hub import HfApi, ModelCard, RepoUrl
 
-from decode import InputError
+from decode import InputError, SamplingParams
+from decode.data.questions import read_questions
+from decode.drafters.head_configs import HeadDecodingConfig
 from heads.formats.read import load_head
 from heads.saved import SavedHead
+from heads.values import flatten, nested
 from tests import exports, tiny
 from tests.trainer.wandb_file import records
 from trainer import cli, export
+from trainer.card import model_card
+from trainer.run_folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +130,54 @@ def test_it_says_when_the_engine_will_serve_other_weights(run, tmp_path, capsys)
     assert "LoRA adapter" in capsys.readouterr().err
     exported(run, tmp_path / "out", "--model", str(tiny.save_model(tmp_path / "other", seed=3)))
     assert "trained on other weights" in capsys.readouterr().err
+
+
+def test_the_figure_beside_an_engines_command_is_that_of_its_chain(run, llama_folder):
+    saved, target = SavedHead.load(run), tiny.load(llama_folder, "float32")
+    prompts = [question.prompt(target.source) for question in read_questions(RunFolder(run).questions)]
+    drafter = HeadDecodingConfig(speculative_model=run, max_draft_len=3).build(target.source.spec)
+    chain = tiny.acceptance(tiny.decode(target, drafter, prompts, SamplingParams(16))).length
+    assert chain != saved.training["acceptance_length"]
+
+    def beside_the_command():
+        return model_card(saved, "vllm").partition("vllm serve")[2].partition("##")[0]
+
+    assert f"chain of 3 tokens, with an acceptance length of **{chain:.3f}**" in beside_the_command()
+    del saved.training["chain"]  # as the first release saved it
+    assert "not measured" in beside_the_command() and "**" not in beside_the_command()
+
+
+def test_no_value_in_a_heads_config_becomes_markup_in_its_card(run):
+    saved, markup = SavedHead.load(run), "\n\n<script>\r```\n---\n# <script>"
+    training = dict(flatten(saved.training))
+    shown = 0
+    for key in training:
+        saved.training = nested(training | {key: markup})
+        with suppress(InputError):
+            lines = model_card(saved, "vllm").splitlines()
+            assert all(line.startswith("    ") for line in lines if "<script>" in line or "```" in line), key
+            shown += 1
+    assert len(training) / 2 < shown < len(training)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_a_targets_name_is_one_argument_and_no_flag(engine, run):
+    saved = SavedHead.load(run)
+    saved.head.target = replace(saved.head.target, name="--unsafe $(id) 'a'")
+    lines = model_card(saved, engine).splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith(("    python", "    vllm", "    echo"))]
+    assert [words.count("./--unsafe $(id) 'a'") for words in commands] == [1, 1]
+
+
+def test_it_says_that_newer_vllm_has_no_medusa(llama, tmp_path, capsys):
+    export.export(exports.saved_head(llama, "vllm", "medusa"), "vllm", tmp_path / "out")
+    assert "have no Medusa" in capsys.readouterr().err
+
+
+def test_a_conversion_that_would_lose_a_heads_own_embeddings_is_refused(llama, tmp_path):
+    exports.export(tmp_path / "in", llama, "speculators", "eagle3", as_published=True)
+    exported(tmp_path / "in", tmp_path / "copy")
+    exports.edit_tensors(tmp_path / "in", lambda tensors: tensors["embed_tokens.weight"][-1].neg_())
+    with pytest.raises(InputError, match="other embeddings"):
+        exported(tmp_path / "in", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
