@@ -39,7 +39,9 @@ class Question:
         return cls(category, (*asked, *content.follow_ups), system, tools=content.tools) if asked else None
 
     def prompt(self, source: ModelSource, replies: Sequence[str] = ()) -> list[int]:
-        return source.chat.plain_text_ids(self.turns[0]) if self.is_raw else source.chat.ids(self.messages(replies), self.tools)
+        if self.is_raw:
+            return source.chat.plain_text_ids(self.turns[0])
+        return source.chat.ids(self.messages(replies), self.tools)
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
         """The chat up to the first turn that has no reply yet."""

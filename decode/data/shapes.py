@@ -61,6 +61,14 @@ class Tokens:
 Content = Chat | Text | Tokens
 
 
+class Arguments(dict[str, Any]):
+    """Holds a tool call's parsed arguments, and keeps the text that they came as for templates that need text."""
+
+    def __init__(self, parsed: dict[str, Any], given_as: str) -> None:
+        super().__init__(parsed)
+        self.given_as = given_as
+
+
 @contextmanager
 def at(place: str, advice: str = "Mend it.") -> Iterator[None]:
     """Gives a row's error its place."""
@@ -89,82 +97,144 @@ def _take_content(row: dict[str, Any]) -> Content:
     if "input_ids" in row:
         return _tokens({column: row.pop(column) for column in TOKENS if column in row})
     follow_ups: list[str] = []
-    if (chat := _take(row, CHATS)) is not None:
-        turns = _list(chat, "its chat")
+    if row.keys() & CHATS:
+        field, chat = _take(row, CHATS)
+        messages = _messages(_list(chat, field), field)
     elif "turns" in row:
         turns = _list(row.pop("turns"), "turns")
-        if not isinstance(turns[0], dict):
-            first, *follow_ups = (_text(turn, "a turn") for turn in turns)
-            turns = [{"role": "user", "content": first}]
+        if isinstance(turns[0], dict):
+            messages = _messages(turns, "turns")
+        else:
+            first, *follow_ups = _texts(turns, "turns")
+            messages = [{"role": "user", "content": first}]
     elif row.keys() & {"input", *PROMPTS}:
-        turns = _take_prompt(row)
+        messages, follow_ups = _take_prompt(row)
     elif "text" in row:
         return Text(_text(row.pop("text"), "text"))
     else:
         raise InputError(f"it has no chat, prompt or text in its fields ({', '.join(row)[:200] or 'none'}). {EXAMPLE}")
-    messages = list(map(_message, turns))
-    is_open = messages[-1]["role"] != "assistant" and not follow_ups
-    if is_open and (reply := _take(row, REPLIES)) is not None:
-        messages += map(_message, _turns(reply, "assistant"))
-    if messages[0]["role"] != "system" and (system := _take(row, SYSTEMS)) is not None:
-        messages.insert(0, {"role": "system", "content": _text(system, "system")})
-    tools = _structure(row.pop("tools", None)) or None
-    require(tools is None or (isinstance(tools, list) and all(isinstance(x, dict) for x in tools)), "tools is no list")
+    if messages[-1]["role"] != "assistant" and not follow_ups and row.keys() & REPLIES:
+        messages += _take_reply(row)
+    if messages[0]["role"] != "system" and row.keys() & SYSTEMS:
+        field, system = _take(row, SYSTEMS)
+        messages.insert(0, {"role": "system", "content": _text(system, field)})
+    tools = _take_tools(row)
     _check_value([messages, tools])
     return Chat(messages, tools, follow_ups)
 
 
-def _take_prompt(row: dict[str, Any]) -> list[Any]:
-    """A lone prompt, or Alpaca's history, instruction and input."""
-    asked = [x for x in (_take(row, PROMPTS), *(row.pop(column, None) for column in INPUTS)) if x is not None]
-    prompt = asked[0] if len(asked) == 1 else "\n\n".join(_text(x, "its instruction or input") for x in asked)
-    history = [] if (given := row.pop("history", "[]")) == "[]" else _list(given, "history")
-    require(all(isinstance(pair, list) and len(pair) == 2 for pair in history), "history is not a list of pairs")
-    earlier = [{"role": role, "content": pair[n]} for pair in history for n, role in enumerate(("user", "assistant"))]
-    return earlier + _turns(prompt, "user")
+def _take_prompt(row: dict[str, Any]) -> tuple[list[Message], list[str]]:
+    """Reads a prompt, or Alpaca's history, instruction and input. It returns the chat and the user's later turns."""
+    asked = [_take(row, PROMPTS)] if row.keys() & PROMPTS else []
+    asked += [(column, row.pop(column)) for column in INPUTS if column in row]
+    field, prompt = asked[0]
+    follow_ups: list[str] = []
+    if len(asked) > 1:
+        prompt = "\n\n".join(_text(value, column) for column, value in asked)
+    elif _is_list_of_texts(prompt):
+        prompt, *follow_ups = _texts(prompt, field)
+    return _take_history(row) + _turns(prompt, "user", field), follow_ups
 
 
-def _turns(value: Any, role: str) -> list[Any]:
+def _take_history(row: dict[str, Any]) -> list[Message]:
+    given = row.pop("history", "[]")
+    messages = []
+    for n, pair in enumerate([] if given == "[]" else _list(given, "history")):
+        require(isinstance(pair, list) and len(pair) == 2, f"history[{n}] is not a pair of a prompt and a reply")
+        for side, role in enumerate(("user", "assistant")):
+            messages.append({"role": role, "content": _content(pair[side], f"history[{n}][{side}]")})
+    return messages
+
+
+def _take_reply(row: dict[str, Any]) -> list[Message]:
+    """Reads the last reply. A list of texts holds alternatives, so all but the first stay in the row as unread."""
+    field, reply = _take(row, REPLIES)
+    if _is_list_of_texts(reply):
+        reply, *alternatives = reply
+        if alternatives:
+            row[f"{field}[1:]"] = alternatives
+    return _turns(reply, "assistant", field)
+
+
+def _take_tools(row: dict[str, Any]) -> list[dict[str, Any]] | None:
+    tools = row.pop("tools", None)
+    with suppress(InputError):
+        tools = _structure(tools)
+    if not tools:
+        return None
+    require(isinstance(tools, list) and all(isinstance(x, dict) for x in tools), "tools is not a list of objects")
+    return tools
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _turns(value: Any, role: str, field: str) -> list[Message]:
     if isinstance(value, str) and value.startswith(('[{"', "[{'")):  # a table's cell may hold messages
         with suppress(InputError):
-            return list(map(_message, _list(value, role)))
-    has_roles = isinstance(value, list) and all(isinstance(x, dict) and "type" not in x for x in value)
-    return value if has_roles else [{"role": role, "content": value}]
+            return _messages(_list(value, field), field)
+    if isinstance(value, list) and all(isinstance(x, dict) and "type" not in x for x in value):
+        return _messages(value, field)
+    return [{"role": role, "content": _content(value, field)}]
 
 
-def _message(turn: Any) -> Message:
-    fields = _fields(turn, "a turn")
+def _messages(turns: list[Any], field: str) -> list[Message]:
+    return [_message(turn, f"{field}[{n}]") for n, turn in enumerate(turns)]
+
+
+def _message(turn: Any, field: str) -> Message:
+    fields = _fields(turn, field)
+    content_field = f"{field}.value" if "value" in fields and "content" not in fields else f"{field}.content"
     named, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    require(named is not None, f"{field} has no role")
     role = column_name(named)
-    require(role in ROLES, f"the role {str(named)[:40]!r} is not one of {', '.join(ROLES)}")
+    require(role in ROLES, f"the role {str(named)[:40]!r} of {field} is not one of {', '.join(ROLES)}")
+    calls_field = f"{field}.tool_calls"
     if role == "function_call":
-        calls = _structure(content)
+        calls, calls_field = content, content_field
+        with suppress(InputError):
+            calls = _structure(content)
         fields["tool_calls"], content = calls if isinstance(calls, list) else [calls], None
     elif "function_call" in fields:  # OpenAI's older name
         fields.setdefault("tool_calls", [fields.pop("function_call")])
     if "tool_calls" in fields:
-        fields["tool_calls"] = list(map(_call, _list(fields["tool_calls"], "tool_calls")))
-    if isinstance(content, list):
-        parts = [{"text": part} if isinstance(part, str) else _fields(part, "a part of a turn") for part in content]
-        for part in parts:
-            kind = str(part.get("type", "text" if "text" in part else " and ".join(part)))
-            require(kind.endswith("text"), f"a turn has a part of the type {kind[:40]}, and heads learn only text")
-        content = "".join(_text(part.get("text"), "a part of a turn") for part in parts)
-    elif isinstance(content, dict) and ROLES[role] == "tool":
+        calls = _list(fields["tool_calls"], calls_field)
+        fields["tool_calls"] = [_call(call, f"{calls_field}[{n}]") for n, call in enumerate(calls)]
+        content = "" if content is None else content
+    if isinstance(content, dict) and ROLES[role] == "tool":
         _check_value(content)
         content = json.dumps(content, ensure_ascii=False)
-    require(content is not None or "tool_calls" in fields, "a turn has no text")
-    return {**fields, "role": ROLES[role], "content": "" if content is None else _text(content, "a turn")}
+    require(content is not None, f"{content_field} is missing")
+    return {**fields, "role": ROLES[role], "content": _content(content, content_field)}
 
 
-def _call(call: Any) -> dict[str, Any]:
-    """Templates want the arguments as an object, and OpenAI's API gives them as text."""
-    fields = _fields(call, "a tool call")
-    function = _fields(fields.pop("function"), "a function") if "function" in fields else {}
+def _content(content: Any, field: str) -> str:
+    """Returns a turn's text. Text parts are joined with line breaks, as the server joins them."""
+    if not isinstance(content, list):
+        return _text(content, field)
+    return "\n".join(_part(part, f"{field}[{n}]") for n, part in enumerate(content))
+
+
+def _part(part: Any, field: str) -> str:
+    if isinstance(part, str):
+        return _text(part, field)
+    fields = _fields(part, field)
+    kind = str(fields.get("type", "text" if "text" in fields else " and ".join(fields)))
+    require(kind.endswith("text"), f"{field} is a part of the type {kind[:40]}, and heads learn only text")
+    return _text(fields.get("text"), f"{field}.text")
+
+
+def _call(call: Any, field: str) -> dict[str, Any]:
+    """Most templates want the arguments as an object, and OpenAI's API gives them as text."""
+    fields = _fields(call, field)
+    function = _fields(fields.pop("function"), f"{field}.function") if "function" in fields else {}
     name, arguments = (function.get(key, fields.pop(key, None)) for key in ("name", "arguments"))
-    require(isinstance(name, str), "a tool call has no name")
-    with suppress(InputError):  # a model may have written broken JSON, and that is then what it wrote
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+    require(isinstance(name, str), f"{field} has no name")
+    if isinstance(arguments, str):
+        with suppress(InputError):  # a model may have written broken JSON, and that is then what it wrote
+            parsed = parse_json(arguments)
+            arguments = Arguments(parsed, arguments) if isinstance(parsed, dict) else parsed
     return {**fields, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
@@ -203,11 +273,12 @@ def _fields(value: Any, what: str = "it") -> dict[str, Any]:
     return fields
 
 
-def _take(row: dict[str, Any], synonyms: Sequence[str]) -> Any:
+def _take(row: dict[str, Any], synonyms: Sequence[str]) -> tuple[str, Any]:
+    """Removes a field that the row has under one of several names, and returns that name and its value."""
     found = {column: row.pop(column) for column in synonyms if column in row}
-    first = next(iter(found.values()), None)
+    name, first = next(iter(found.items()))
     require(all(value == first for value in found.values()), f"it has both {' and '.join(found)}: keep one")
-    return first
+    return name, first
 
 
 def _structure(value: Any) -> Any:
@@ -231,9 +302,15 @@ def _list(value: Any, what: str) -> list[Any]:
 
 def _text(value: Any, what: str) -> str:
     """A number is text too, as it would be in a table."""
-    require(isinstance(value, str | int | float), f"{what} is not text")
+    if not isinstance(value, str | int | float):
+        found = {dict: "an object", list: "a list", type(None): "missing"}.get(type(value), type(value).__name__)
+        raise InputError(f"{what} is not text: it is {found}")
     _check_value(value)
     return str(value)
+
+
+def _texts(values: list[Any], field: str) -> list[str]:
+    return [_text(value, f"{field}[{n}]") for n, value in enumerate(values)]
 
 
 def _check_value(value: Any, depth: int = 0) -> None:

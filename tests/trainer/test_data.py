@@ -158,6 +158,17 @@ def test_bad_rows_stop_the_run_unless_they_may_be_skipped_and_are_then_counted(r
     assert f"Bad rows skipped in {path}: 2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("bad", "good", "advice"),
+    [(1, 0, "Mend it."), (3, 0, "convert the whole file."), (200, 1, "convert the whole file."), (3, 1, "to true.")],
+)
+def test_skipping_is_advised_only_where_it_would_leave_rows(bad, good, advice, recipe_file, llama, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"prompt": {"en": "Hi"}}] * bad + [{"prompt": "Hi"}] * good)
+    with pytest.raises(InputError, match="line 1: prompt is not text") as caught:
+        drawn(recipe_file, llama, path=path)
+    assert str(caught.value).endswith(advice)
+
+
 def test_a_hub_data_set_is_streamed_if_only_its_first_rows_are_wanted(recipe_file, llama, monkeypatch):
     def load_dataset(name, subset, split, streaming):
         assert (name, subset, split, streaming) == ("acme/chats", "en", "train_sft", True)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import numpy
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from decode import InputError
 from decode.data import files
 from decode.data.questions import read_questions, write_questions
+from decode.data.shapes import understand
 from decode.source import ModelSource
 from tests import tiny
 from tests.trainer.test_data import write
@@ -133,6 +135,7 @@ def test_every_shape_container_and_variant_gives_the_same_ids_and_mask(shape, se
         ("a.csv", 'id, prompt\n1, "a, b"\n', [("a, b",)]),
         ("a.csv", "turns\n['a 1 2' \"b's\"]\n", [("a 1 2", "b's")]),
         ("a.json", '{"prompt": "a",\n "id": 1}\n{"prompt": "b",\n "id": 2}', [("a",), ("b",)]),
+        ("a.jsonl", '{"prompt": ["Write it.", "Shorten it."]}', [("Write it.", "Shorten it.")]),
         ("a.jsonl", '{"instruction": "Sum up", "context": "Rain", "input": NaN}', [("Sum up\n\nRain",)]),
     ],
 )
@@ -162,6 +165,38 @@ def test_a_stray_quote_is_one_bad_row_and_unread_fields_are_named(seen, tmp_path
     (tmp_path / "a.tsv").write_text('prompt\treply\tchosen\n"Hi" in French?\ta\tb\nHo\tc\td\n')
     assert len(seen(tmp_path / "a.tsv", "--data.skip_bad_rows=true")) == 1
     assert "a.tsv: chosen" in seen.log and "a.tsv: 1" in seen.log
+
+
+def test_text_parts_are_joined_as_the_server_joins_them_and_alternative_answers_are_not(seen, source, tmp_path):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    rows = [{"prompt": "Hi", "reply": parts}, {"question": "Where?", "answer": ["Oslo", "Norway"]}]
+    assert learnt(seen(write(tmp_path / "a.jsonl", rows)), source) == ["a\nb</s>", "Oslo</s>"]
+    assert "a.jsonl: answer[1:]" in seen.log
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": {"en": "Hi"}}, "prompt is not text: it is an object"),
+        ({"query": "Hi", "answer": {"text": ["a"]}}, "answer is not text"),
+        ({"instruction": "Add", "input": [1, 2]}, "input is not text: it is a list"),
+        ({"prompt": "Hi", "system_prompt": ["a"]}, "system_prompt is not text"),
+        ({"turns": ["Hi", None]}, "turns[1] is not text: it is missing"),
+        ({"prompt": "Hi", "history": [["a", {}]]}, "history[0][1] is not text"),
+        ({"prompt": "Hi", "tools": "add"}, "tools is not a list of objects"),
+        ({"conversation": "Hi"}, "conversation is not a list"),
+        ({"conversations": [{"from": "human", "value": {"a": 1}}]}, "conversations[0].value is not text"),
+        ({"conversations": [{"from": "function_call", "value": "add"}]}, "conversations[0].value[0] is not an object"),
+        ({"messages": [*turns("ab"), "Hi"]}, "messages[2] is not an object"),
+        ({"messages": [{"speaker": "user", "content": "Hi"}]}, "messages[0] has no role"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content is missing"),
+        ({"messages": [{"role": "user", "content": ["a", {"type": "text"}]}]}, "messages[0].content[1].text is not"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": 1}]}]}, "messages[0].tool_calls[0] has no name"),
+    ],
+)
+def test_an_error_names_its_field(row, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        understand(row)
 
 
 def test_labels_and_padding_give_a_mask(seen, tmp_path):

@@ -14,8 +14,12 @@ def encoded(
     source: ModelSource, eos_ids: set[int], max_length: int, left_out: Counter[str], content: Content
 ) -> Iterator[Sample]:
     """A chat is cut at `max_length`, since a reply needs its prompt. A text goes on in another sample."""
-    found = list(turns.transcripts(source, content, eos_ids))
+    losses: set[str] = set()
+    found = list(turns.transcripts(source, content, eos_ids, losses))
+    left_out.update(sorted(losses))
     left_out["chats without a reply dropped"] += not found
+    if found and isinstance(content, Chat):
+        left_out["last turns without a reply dropped"] += turns.awaits_reply(content)
     for tokens, supervised in found:
         is_cut = len(tokens) > max_length and (isinstance(content, Chat) or not all(supervised))
         left_out["rows cut at data.max_length"] += is_cut

@@ -66,6 +66,8 @@ class Prompts:
     @cached_property
     def _around_a_turn(self) -> tuple[str, str]:
         """What the template writes before a user's words, and from their end to the reply."""
+        if not self.source.chat.has_template:
+            return "", ""
         mark = "\ue000"
         chat = [{"role": role, "content": mark} for role in ("user", "assistant", "user")]
         try:

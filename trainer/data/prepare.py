@@ -8,19 +8,20 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from decode.console import progress
+from decode.console import log, progress
 from decode.data.questions import Question
 from decode.data.shapes import Chat, Content
 from decode.params import SamplingParams
 from heads.errors import require
 from trainer import host_memory
 from trainer.data import turns
+from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.encoding import encoded, log_counts
 from trainer.data.held_out import Prompts
 from trainer.data.server import ReplyServer
 from trainer.data.shards import Samples, read_shard, write_shard
 from trainer.data.sources import UserData
-from trainer.data.writer import Author, Shard, Writer, own_runtime
+from trainer.data.writer import KEY_PREFIX, Author, Shard, Writer, own_runtime
 from trainer.features import FeatureSource
 from trainer.ranks import Ranks
 from trainer.recipe import Recipe
@@ -41,7 +42,9 @@ class Preparation:
         if server:
             author = partial(server.complete, eos_ids=self.target.eos_ids)
         self.writer = Writer(author, self.target.weights_hash, self.max_length, trained_on=bool(run.checkpoints()))
+        self.reply_params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=recipe.seed)
         self.left_out: Counter[str] = Counter()
+        self.resumes_earlier_release = False  # whether `samples` gave those that an earlier release stored
 
     def invent_chats(self, count: int | None = None) -> list[Chat]:
         """The target writes the user's turn, always at temperature 1: a colder model repeats itself."""
@@ -63,6 +66,11 @@ class Preparation:
         """Only chats have replies to write. Texts and tokens are learnt as they are."""
         rewrites = self.data.replies == "target" and (not isinstance(contents, UserData) or contents.has_chats)
         as_given = self.data.replies == "data" or (isinstance(contents, UserData) and contents.has_others)
+        if (samples := self._samples_of_earlier_release()) is not None:
+            self.resumes_earlier_release = True
+            log.print(f"An earlier release began this run, so it goes on with the samples in {self.run.data}.")
+            self._open_cache_for_stored(samples, contents, held_out, rewrites)
+            return samples
         paths = self._given(contents, held_out) if as_given else []
         samples = Samples(paths, self.source.spec.vocab_size)
         if rewrites:
@@ -79,31 +87,51 @@ class Preparation:
         )
         return samples
 
+    def _samples_of_earlier_release(self) -> Samples | None:
+        if not self.writer.trained_on:
+            return None
+        samples = samples_of_earlier_release(self.run, self.target.weights_hash, self.source.spec.vocab_size)
+        return samples if all(self.ranks.gather(samples is not None)) else None
+
+    def _open_cache_for_stored(
+        self, samples: Samples, contents: Contents, held_out: list[Question], rewrites: bool
+    ) -> None:
+        """Opens the feature cache under the key that it had, as long as the prompts are rendered as before."""
+        if self.recipe.train.feature_cache_gib:
+            data_hash = _digest(self._summaries(contents, held_out)) if rewrites else samples.hash
+            self._open_cache(data_hash, sum(samples.lengths))
+
     def _own_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
         """A chat's follow-ups wait for the reply before them, so they are written in rounds."""
-        params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=self.recipe.seed)
-        rounds = 1 + (contents.most_follow_ups if isinstance(contents, UserData) else 0)
-
-        def shards(round_: int, left_out: Counter[str]) -> Iterator[Shard]:
-            for number, size, group in self._groups(contents, held_out, Counter() if round_ else left_out):
-                chats = [chat for chat in group if isinstance(chat, Chat)]
-                for earlier in range(round_):
-                    chats = self._followed_up(chats, self._replies_path(earlier, number))
-                prompts = [p for chat in chats for p in list(turns.prompts(self.source, chat))[-1 if round_ else 0 :]]
-                fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
-                left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
-                yield Shard(self._replies_path(round_, number), fitting, size)
-
         if self.recipe.train.feature_cache_gib:  # the space is checked first, for replies of full length
-            own = [self._summary(shard, params) for shard in shards(0, Counter())]
-            summaries = sorted(summary for share in self.ranks.gather(own) for summary in share)
+            summaries = self._summaries(contents, held_out)
             later = contents.follow_ups * self.max_length if isinstance(contents, UserData) else 0
             self._open_cache(_digest(summaries), sum(tokens for _, tokens in summaries) + later + other_tokens)
-        titles = ["Writing replies", *(f"Writing turn {n + 1}" for n in range(1, rounds))]
-        written = (
-            self._write(title, len(contents), shards(n, self.left_out), params) for n, title in enumerate(titles)
-        )
-        return [path for paths in written for path in paths]
+        rounds = 1 + (contents.most_follow_ups if isinstance(contents, UserData) else 0)
+        paths = []
+        for round_ in range(rounds):
+            title = f"Writing turn {round_ + 1}" if round_ else "Writing replies"
+            shards = self._reply_shards(contents, held_out, round_, self.left_out)
+            paths += self._write(title, len(contents), shards, self.reply_params)
+        return paths
+
+    def _reply_shards(
+        self, contents: Contents, held_out: list[Question], round_: int, left_out: Counter[str]
+    ) -> Iterator[Shard]:
+        for number, size, group in self._groups(contents, held_out, Counter() if round_ else left_out):
+            chats = [chat for chat in group if isinstance(chat, Chat)]
+            for earlier in range(round_):
+                chats = self._followed_up(chats, self._replies_path(earlier, number))
+            prompts = [p for chat in chats for p in list(turns.prompts(self.source, chat))[-1 if round_ else 0 :]]
+            fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
+            left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
+            yield Shard(self._replies_path(round_, number), fitting, size)
+
+    def _summaries(self, contents: Contents, held_out: list[Question]) -> list[tuple[str, int]]:
+        """Summarises the first round's shards of all ranks."""
+        shards = self._reply_shards(contents, held_out, 0, Counter())
+        own = [self._summary(shard, self.reply_params) for shard in shards]
+        return sorted(summary for share in self.ranks.gather(own) for summary in share)
 
     def _followed_up(self, chats: list[Chat], path: Path) -> list[Chat]:
         """Those with more to ask, each with its reply from the shard at `path`."""
@@ -130,7 +158,7 @@ class Preparation:
             for number, size, group in self._groups(contents, held_out, Counter() if rewrites_too else self.left_out):
                 if made := [x for one in group if keeps_replies or not isinstance(one, Chat) for x in encode(one)]:
                     paths.append(self._path("given", number))
-                    write_shard(paths[-1], made, key="")  # quick to make, so never reused
+                    write_shard(paths[-1], made, key=KEY_PREFIX)  # quick to make, so never reused
                 advance(size)
         return self._from_all(paths)
 

@@ -1,13 +1,14 @@
 """`python -m trainer data`: what training will see.
 
 Writing replies takes as long as training, so the data's own stand in for the target's. The template and the mask
-are the same for both. The target writes only for a chat that has no reply.
+are the same for both. The target writes only the replies that a chat still waits for.
 """
 
 import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby, islice
 from pathlib import Path
@@ -103,17 +104,19 @@ class Preview:
             most_written -= len(chosen)
             waiting = len(unanswered) - len(chosen)
             self.left_out["chats that wait for the target's reply, and are not counted"] += waiting
-            answered = self._answered(chosen)
+            written = self._written(chosen)
             for n, content in enumerate(group):
-                if n in answered or n not in unanswered:
-                    yield from ((content, sample) for sample in encode(answered.get(n, content)))
+                given = _up_to_last_reply(unanswered[n]) if n in unanswered else content
+                samples = [] if given is None else list(encode(given))
+                yield from ((content, sample) for sample in samples + written.get(n, []))
 
     def _is_open(self, chat: Chat) -> bool:
-        roles = {message["role"] for message in chat.messages}
-        return self.recipe.data.replies == "target" and "user" in roles and "assistant" not in roles
+        return self.recipe.data.replies == "target" and turns.awaits_reply(chat)
 
-    def _answered(self, chats: dict[int, Chat]) -> dict[int, Chat]:
-        data, done = self.recipe.data, {}
+    def _written(self, chats: dict[int, Chat]) -> dict[int, list[Sample]]:
+        """Has the target answer each chat and its follow-ups. As in `fit`, each reply is a sample of its own."""
+        data = self.recipe.data
+        samples: dict[int, list[Sample]] = {n: [] for n in chats}
         while chats:
             prompts = {n: self.source.chat.ids(chat.messages, chat.tools) for n, chat in chats.items()}
             fitting = {n: prompt for n, prompt in prompts.items() if len(prompt) < self.max_length}
@@ -123,9 +126,19 @@ class Preview:
             requests = {n: engine.request(prompt, params) for n, prompt in fitting.items()}
             list(engine.complete(requests.values()))
             for n, request in requests.items():
-                done[n] = Chat([*chats[n].messages, {"role": "assistant", "content": request.text}], chats[n].tools)
+                supervised = [False] * request.prompt_length + [True] * len(request.reply)
+                samples[n].append(Sample.of(request.tokens, supervised))
             chats = {n: turns.followed_up(chats[n], one.text) for n, one in requests.items() if chats[n].follow_ups}
-        return done
+        return samples
+
+
+def _up_to_last_reply(chat: Chat) -> Chat | None:
+    """Returns the part of a chat that has the data's own replies to learn, if there is one."""
+    for end in range(len(chat.messages), 0, -1):
+        message = chat.messages[end - 1]
+        if message["role"] == "assistant" and turns.is_learnt(message):
+            return replace(chat, messages=chat.messages[:end])
+    return None
 
 
 def _coloured(sample: Sample, source: ModelSource) -> Text:

@@ -5,27 +5,27 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from decode.console import log
-from decode.data.files import Row, Say, find_files, read_rows, suffix, table_rows
+from decode.data.bad_rows import SKIP, advice_for_first_row
+from decode.data.files import Row, Say, find_files, read_rows, table_rows
 from decode.data.shapes import COLUMNS, Chat, Content, Tokens, at, understand
 from decode.source import ModelSource
 from heads.errors import InputError, first_line, require
 from trainer.data.encoding import log_counts
 from trainer.data.held_out import Lottery, Prompts
+from trainer.data.turns import is_learnt
+from trainer.first_rows import is_hub_name
 from trainer.recipe import Recipe, SourceConfig
 
 SPARE_QUESTIONS = 8  # times as many are kept as validation needs, since some may be too long
-SKIP = "Mend it, or set data.skip_bad_rows to true."
 
 
 class Source:
     def __init__(self, config: SourceConfig) -> None:
-        self.config, path = config, Path(config.path).expanduser()
-        # A Hub name is owner/name. Anything else was meant as a path.
-        on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", config.path) and not (path.parent.exists() or suffix(path))
+        self.config = config
+        on_the_hub = is_hub_name(config.path)
         self.files = None if on_the_hub else find_files(config.path, log.print)
         require(
             on_the_hub or (config.subset, config.split) == (None, "train"),
@@ -97,20 +97,22 @@ class UserData:
 
     def _survey(self, source: Source, lottery: Lottery) -> None:
         prompts, unread = Prompts(self.model), set[str]()
-        for number, row in enumerate(source.rows(log.print)):
+        rows = source.rows(log.print)
+        for number, row in enumerate(rows):
             try:
-                with at(row.place, "It is skipped." if self.data.skip_bad_rows else SKIP):
-                    content, category = understand(row.read(), unread)
-                    self._check(content)
+                content, category = self._read(row, unread)
             except InputError as error:
+                fault = f"{row.place}: {str(error).rstrip('.')}."
                 if not self.data.skip_bad_rows:
-                    raise
+                    advice = SKIP if source.good_rows else advice_for_first_row(rows, self._read)
+                    raise InputError(f"{fault} {advice}") from None
                 if len(source.bad_rows) < 3:
-                    log.print(str(error))
+                    log.print(f"{fault} It is skipped.")
                 source.bad_rows.add(number)
                 self.notes[f"bad rows skipped in {source.config.path}"] += 1
                 continue
             source.good_rows += 1
+            self._count(content)
             name = re.sub(r"[^\w-]+", "_", category or "")[:64]  # it becomes part of a chart's name
             if question := prompts.opening(content, name or "held-out"):
                 lottery.enter(question)
@@ -118,21 +120,31 @@ class UserData:
             log.print(f"Not reading these fields of {source.config.path}: {', '.join(sorted(unread))[:400]}")
         require(source.good_rows, f"{source.config.path} has no rows to learn from. Check the file.")
 
-    def _check(self, content: Content) -> None:
+    def _read(self, row: Row, unread: set[str] | None = None) -> tuple[Content, str | None]:
+        """Returns a row's content and category, after checking that the target can take it."""
+        content, category = understand(row.read(), unread)
         if isinstance(content, Tokens):
             content.check(self.model.spec.vocab_size, self.model.name)
+        if isinstance(content, Chat):
+            self.model.chat.text(content.messages, content.tools, add_generation_prompt=False)
+        return content, category
+
+    def _count(self, content: Content) -> None:
         if not isinstance(content, Chat):
             self.has_others = True
             return
-        text = self.model.chat.text(content.messages, content.tools, add_generation_prompt=False)
+        replies = [message for message in content.messages if message["role"] == "assistant"]
         self.has_chats = True
-        self.has_replies |= any(message["role"] == "assistant" for message in content.messages)
+        self.has_replies |= bool(replies)
         self.follow_ups += len(content.follow_ups)
         self.most_follow_ups = max(self.most_follow_ups, len(content.follow_ups))
-        calls = [call["function"]["name"] for message in content.messages for call in message.get("tool_calls", ())]
-        thought = str(content.messages[-1].get("reasoning_content", "")).strip()
-        self.notes["chats with tool calls that the template leaves out"] += any(name not in text for name in calls)
-        self.notes["chats with thinking that the template leaves out"] += thought not in text
+        for reply in replies:
+            if not is_learnt(reply):
+                self.notes["replies with a weight of 0, which are context only"] += 1
+            elif reply.get("weight", 1) not in (1, "1"):
+                self.notes["replies with a weight other than 0 or 1, which counts as 1"] += 1
+        for kind in sorted(self.model.chat.omissions(content.messages, content.tools)):
+            self.notes[f"chats with {kind} that the template leaves out"] += 1
 
 
 def _shares(sources: Sequence[Source], most: int | None) -> list[int]:

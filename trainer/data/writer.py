@@ -19,6 +19,8 @@ from trainer.data.shards import Sample, stored_key, write_shard
 from trainer.features import FeatureSource
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag, which comes back with the reply, and a prompt
+# Every shard's key starts with this. The first release's keys do not, and it rendered some chats differently.
+KEY_PREFIX = "chats-2:"
 
 
 class Author(Protocol):
@@ -89,18 +91,20 @@ class Writer:
         defaults = asdict(SamplingParams())
         settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
         decided_by = [self.weights_hash, self.max_length, settings, shard.prompts]
-        key, stored = (
-            hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest(),
-            stored_key(shard.path),
-        )
+        digest = hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest()
+        key = KEY_PREFIX + digest
+        stored = stored_key(shard.path)
+        if stored in (key, digest):
+            return []
         require(
-            stored in (None, key) or not self.trained_on,
+            stored is None or not self.trained_on,
             f"The target or the data has changed since {shard.path} was written and trained on. "
             "Restore it, or choose another --output.",
         )
         jobs: list[Job] = []
-        for index, prompt in enumerate(shard.prompts if stored != key else ()):
-            # A seed that depends on the place alone gives the same text on any rank, and in a resumed run.
+        for index, prompt in enumerate(shard.prompts):
+            # The seed depends on the place alone, so the sampling noise is the same on any rank and after a resume.
+            # The text can still differ, mostly in half precision: another batch rounds differently and flips near-ties.
             seed = int.from_bytes(hashlib.sha256(f"{params.seed} {shard.path.name} {index}".encode()).digest()[:8])
             most = min(params.max_tokens, self.max_length - len(prompt))
             jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=most)))

@@ -1,0 +1,25 @@
+"""Lets a run that the first release stopped resume on the very samples that it was training on.
+
+That release rendered some chats differently, so the same rows may now give other samples than its checkpoint expects.
+"""
+
+from heads.errors import InputError
+from trainer.checkpoints import newest_checkpoint, read_checkpoint
+from trainer.data.shards import Samples, stored_key
+from trainer.data.writer import KEY_PREFIX
+from trainer.run_folder import RunFolder
+
+
+def samples_of_earlier_release(run: RunFolder, weights_hash: str, vocab_size: int) -> Samples | None:
+    """Returns the stored samples if that release wrote them, and the checkpoint was trained on exactly those."""
+    paths = sorted([*run.data.glob("given-*.safetensors"), *run.data.glob("replies*.safetensors")])
+    if not paths or (stored_key(paths[0]) or "").startswith(KEY_PREFIX):
+        return None
+    checkpoint = newest_checkpoint(run)
+    if checkpoint is None:
+        return None
+    try:
+        samples = Samples(paths, vocab_size)
+    except InputError:  # a damaged shard is written again from the data
+        return None
+    return samples if read_checkpoint(checkpoint)["data_hash"] == f"{weights_hash} {samples.hash}" else None
