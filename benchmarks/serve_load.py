@@ -1,9 +1,14 @@
 """A real server under many `openai` clients at once, a third of which leave early.
 
-    python -m benchmarks.serve_load --model M [--drafter D] [--requests N] [any flag of `serve`]
+    python -m benchmarks.serve_load --model M [--drafter D] [--case C] [--requests N] [any flag of `serve`]
 
-It passes if no request fails, every finished text equals its solo run, no page leaks, the server's memory stays
-flat, every bad request gets a 4xx, and SIGTERM ends the server with status 0.
+The case `clients` passes if no request fails, every finished text equals its solo run, no page leaks, the server's
+memory stays flat, and every bad request gets a 4xx.
+
+The case `large-fields` fills each field of both routes up to the body limit, in many ways. It passes if every refusal
+costs the server under 0.2 s of CPU time, and /health and a small request are answered during a flood of such bodies.
+
+After either, SIGTERM must end the server with status 0.
 """
 
 import argparse
@@ -20,13 +25,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import large_bodies
 from decode.console import out, run_command
 from decode.server.command import KEY_VARIABLE, Settings
 from heads.errors import require, require_positive
@@ -34,6 +40,10 @@ from heads.errors import require, require_positive
 KEY, MODEL = "not-a-secret", "served"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
 FLAT = 0.03  # the share by which memory may grow in the second half
+REFUSAL_CPU_SECONDS = 0.2
+MAX_REFUSAL_BYTES = 1000  # more would mean that the field is quoted back
+FLOOD_ROUNDS = 4  # the large bodies that each client of the flood sends
+CASES = ("clients", "large-fields")
 TOPICS = ("a comet", "a violin", "bread", "a glacier", "chess", "an owl", "a compiler", "the tide", "a bridge")
 ASKS = ("What is {}?", "Write a poem about {}.", "List three facts about {}.", "Explain {} to a child.")
 
@@ -124,11 +134,11 @@ class Load:
         return "different"
 
 
-async def send_bad_requests(url: str) -> bool:
+async def send_bad_requests(url: str, body_bytes: int = Settings.max_body_bytes) -> bool:
     """Whether each gets its 4xx."""
 
     async def chunked() -> AsyncIterator[bytes]:
-        for _ in range(Settings.max_body_bytes // 2**16 + 1):
+        for _ in range(body_bytes // 2**16 + 1):
             yield b" " * 2**16
 
     async with httpx.AsyncClient(base_url=url, headers=HEADERS, trust_env=False, timeout=60) as client:
@@ -141,7 +151,7 @@ async def send_bad_requests(url: str) -> bool:
             ("another model", 404, '{"prompt": "Hi", "model": "other"}'),
             ("too long a prompt", 400, json.dumps({"prompt": "a " * (context + 1)})),
             ("too long a reply", 400, json.dumps({"prompt": "Hi", "max_tokens": context})),
-            ("too large a body", 413, b" " * (Settings.max_body_bytes + 1)),
+            ("too large a body", 413, b" " * (body_bytes + 1)),
             ("too large a chunked body", 413, chunked()),
         ]
         refused = []
@@ -152,6 +162,86 @@ async def send_bad_requests(url: str) -> bool:
     return all(refused)
 
 
+class Trial(NamedTuple):
+    field: large_bodies.Field
+    filling: str
+    status: int
+    answer_bytes: int
+    cpu_seconds: float
+
+    def __str__(self) -> str:
+        what = f"{self.field.route}, {self.field.name}, filled with {self.filling}"
+        return f"{self.cpu_seconds:.2f} s of CPU, status {self.status}: {what}"
+
+
+def try_large_fields(url: str, pid: int, fillings: dict[str, bytes]) -> Iterator[Trial]:
+    """Sends the bodies one at a time, so that all the CPU time of the server's threads belongs to that body."""
+    server = psutil.Process(pid)
+
+    def cpu_seconds() -> float:
+        times = server.cpu_times()
+        return times.user + times.system
+
+    with httpx.Client(base_url=url, headers=HEADERS, trust_env=False, timeout=600) as client:
+        for field in large_bodies.fields():
+            for name, filling in fillings.items():
+                before = cpu_seconds()
+                response = client.post(field.route, content=field.filled(filling))
+                client.get("/health")  # by its answer, the server has also freed what it parsed
+                yield Trial(field, name, response.status_code, len(response.content), cpu_seconds() - before)
+
+
+async def probe_during_flood(
+    url: str, bodies: list[tuple[str, bytes]], clients: int
+) -> dict[str, list[httpx.Response]]:
+    """Returns the answers to /health and to a small request, which are asked in turn while the clients send."""
+    answers: dict[str, list[httpx.Response]] = {"/health": [], "a small request": []}
+    queue = islice(cycle(bodies), clients * FLOOD_ROUNDS)
+    unlimited = httpx.Limits(max_connections=None)
+    async with httpx.AsyncClient(
+        base_url=url, headers=HEADERS, trust_env=False, timeout=600, limits=unlimited
+    ) as client:
+
+        async def send() -> None:
+            for route, body in queue:
+                await client.post(route, content=body)
+
+        flood = asyncio.gather(*(send() for _ in range(clients)))
+        while not flood.done():
+            answers["/health"].append(await client.get("/health"))
+            small = {"prompt": "Hi", "max_tokens": 1}
+            answers["a small request"].append(await client.post("/v1/completions", json=small))
+        await flood
+    return answers
+
+
+def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, object]:
+    """Returns each possible fault, with a true value if it was found."""
+    fillings = large_bodies.fillings(args.max_body_bytes)
+    trials = list(try_large_fields(url, pid, fillings))
+    refusals = [trial for trial in trials if trial.status != 200]
+    refusals.sort(key=lambda trial: trial.cpu_seconds, reverse=True)
+    median = refusals[len(refusals) // 2].cpu_seconds
+    out.print(f"{len(trials)} bodies of {args.max_body_bytes} bytes: {len(trials) - len(refusals)} were valid.")
+    out.print(f"The median refusal took {median:.2f} s of CPU. The costliest were:")
+    for trial in refusals[:10]:
+        out.print(str(trial))
+
+    costliest = [(trial.field.route, trial.field.filled(fillings[trial.filling])) for trial in refusals[:10]]
+    answers = asyncio.run(probe_during_flood(url, costliest, args.clients))
+    for name, responses in answers.items():
+        slowest = max(response.elapsed.total_seconds() for response in responses)
+        out.print(
+            f"While {args.clients} clients sent those, {name} got {len(responses)} answers within {slowest:.2f} s."
+        )
+    return {
+        f"a refusal took {REFUSAL_CPU_SECONDS} s of CPU or more": refusals[0].cpu_seconds >= REFUSAL_CPU_SECONDS,
+        "a large field got neither a 400 nor a 404": any(trial.status not in (400, 404) for trial in refusals),
+        "a refusal quoted the field": any(trial.answer_bytes > MAX_REFUSAL_BYTES for trial in refusals),
+        "a request failed during the flood": any(not one.is_success for each in answers.values() for one in each),
+    }
+
+
 def wait_until_idle(url: str, seconds: float = 60) -> Counter[str]:
     """The metrics then, or after `seconds`."""
     deadline = time.monotonic() + seconds
@@ -160,33 +250,51 @@ def wait_until_idle(url: str, seconds: float = 60) -> Counter[str]:
     return now
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
-    )
-    for flag, default in (("--clients", 32), ("--requests", 1000), ("--prompts", 36), ("--max-tokens", 16)):
-        parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
-    args, server_flags = parser.parse_known_args(argv)
-    require_positive(args, "clients", "requests", "prompts", "max_tokens", prefix="--")
-
-    with running_server(*server_flags) as (process, url):
-        load = Load(url, process.pid, make_jobs(args.prompts, args.max_tokens))
-        asyncio.run(load.run(args.clients, args.requests))
-        metrics, refused = wait_until_idle(url), asyncio.run(send_bad_requests(url))
-        process.terminate()
-        status = process.wait(60)
+def run_clients(url: str, pid: int, args: argparse.Namespace) -> dict[str, object]:
+    """Returns each possible fault, with a true value if it was found."""
+    load = Load(url, pid, make_jobs(args.prompts, args.max_tokens))
+    asyncio.run(load.run(args.clients, args.requests))
+    metrics = wait_until_idle(url)
+    refused = asyncio.run(send_bad_requests(url, args.max_body_bytes))
 
     out.print(", ".join(f"{load.outcomes[name]} {name}" for name in ("equal", "left", "different", "failed")))
     shown = ("replies_total:cancelled", "spec_decode_num_draft_tokens_total", "spec_decode_num_accepted_tokens_total")
     out.print(", ".join(f"{name} {metrics[name]:.0f}" for name in shown))
-    checks = {
+    return {
         "a request failed": load.outcomes["failed"],
         "a text differs from its solo run": load.outcomes["different"],
         "pages leaked": metrics["kv_cache_free_pages"] != metrics["kv_cache_pages"],
         "memory grew": load.megabytes[-1] > (1 + FLAT) * max(load.megabytes[: len(load.megabytes) // 2 or 1]),
         "a bad request was not refused": not refused,
-        f"SIGTERM gave status {status}": status,
     }
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--case", choices=CASES, help="run this case alone (default: both)")
+    for flag, default in (
+        ("--clients", 32),
+        ("--requests", 1000),
+        ("--prompts", 36),
+        ("--max-tokens", 16),
+        ("--max-body-bytes", Settings.max_body_bytes),
+    ):
+        parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
+    args, server_flags = parser.parse_known_args(argv)
+    require_positive(args, "clients", "requests", "prompts", "max_tokens", "max_body_bytes", prefix="--")
+
+    checks: dict[str, object] = {}
+    with running_server(*server_flags, "--max-body-bytes", str(args.max_body_bytes)) as (process, url):
+        if args.case in (None, "clients"):
+            checks |= run_clients(url, process.pid, args)
+        if args.case in (None, "large-fields"):
+            checks |= run_large_fields(url, process.pid, args)
+        process.terminate()
+        status = process.wait(60)
+
+    checks[f"SIGTERM gave status {status}"] = status
     faults = [fault for fault, found in checks.items() if found]
     require(not faults, f"{'; '.join(faults)}.")
     out.print("Passed.")

@@ -16,6 +16,7 @@ PLOT_FORMATS = (".png", ".svg", ".pdf")
 QUESTIONS = Path(__file__).with_name("data") / "questions.jsonl"
 KEY_VARIABLE = "HEADSTART_API_KEY"
 MAX_BODY_BYTES, MAX_QUEUE = 2**21, 256
+MAX_LOGPROB_TOKENS = 2**15
 DRAIN_SECONDS = 25.0  # Kubernetes kills a pod 30 s after its SIGTERM
 DEFAULT = " (default: %(default)s)"
 
@@ -70,7 +71,7 @@ def _acceptance(add: Add) -> None:
         "--acceptance",
         choices=("match", "rejection", "typical", "relaxed"),
         default="match",
-        help=f"match gives the same text with any drafter; typical and relaxed change it{DEFAULT}",
+        help=f"match keeps the target's text, up to rounding; typical and relaxed change it{DEFAULT}",
     )
     for flag, kind, meaning in (
         ("--posterior-threshold", float, "for typical: a draft this likely is always accepted (default: 0.09)"),
@@ -99,7 +100,7 @@ def _questions(add: Add, limit: int | None = 16) -> None:
 def _generate(add: Add) -> None:
     add("prompt", help="the user's message")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
-    add("--seed", type=int, help="one seed gives one text, with any drafter (default: random)")
+    add("--seed", type=int, help="repeats a reply, but in half precision rounding can change it (default: random)")
     add("--stop", action="append", help="end the reply at this text; may be repeated")
     add("--color", action="store_true", help="show in green the tokens that were drafted")
 
@@ -145,6 +146,12 @@ def _serve(add: Add) -> None:
         type=int,
         default=MAX_QUEUE,
         help=f"replies that may wait beyond a full batch; more get a 429{DEFAULT}",
+    )
+    add(
+        "--max-logprob-tokens",
+        type=int,
+        default=MAX_LOGPROB_TOKENS,
+        help=f"the most that prompts x n x max_tokens may be in a request for several replies' logprobs{DEFAULT}",
     )
     add("--drain-seconds", type=float, default=DRAIN_SECONDS, help=f"how long replies may go on after SIGTERM{DEFAULT}")
 

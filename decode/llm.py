@@ -111,7 +111,8 @@ class LLM:
     def generate(self, inputs: Any, sampling_params: Params = None, use_tqdm: bool = True) -> Any:
         """Continues each prompt as it is, with no chat template. A batch shows a progress bar on a terminal.
 
-        In a batch, a request whose draft is refused, or whose drafter fails, has an `error`, and the others go on.
+        In a batch, a request has an `error` if its draft is refused, its drafter fails or its logits are not finite.
+        The others go on.
         """
         single = isinstance(inputs, str | Mapping) or (len(inputs) > 0 and isinstance(inputs[0], Integral))
         prompts = [inputs] if single else list(inputs)

@@ -1,6 +1,7 @@
 """What a caller holds while the engine's thread decodes for it."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from decode.acceptance import Acceptance
 from decode.request import Logprob, Request
+from heads.errors import require
 
 _request_ids = count()
 
@@ -84,6 +86,7 @@ class RequestOutput:
         self._news, self._lock, self._cancellations = _signal(), Lock(), cancellations
         self._progress = dict.fromkeys(requests, Progress())
         self._exhausted = False
+        self._process_id = os.getpid()
 
     def __repr__(self) -> str:
         names = ("request_id", "prompt", "prompt_token_ids", "outputs", "finished", "error")
@@ -98,6 +101,7 @@ class RequestOutput:
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end, and raises `error` if there is one. After a TimeoutError the request goes on."""
+        self._check_process()
         try:
             self.ended.result(timeout)
         except TimeoutError:
@@ -105,12 +109,13 @@ class RequestOutput:
         return self._read()
 
     async def aresult(self) -> Self:
+        self._check_process()
         await asyncio.wrap_future(self.ended)
         return self._read()
 
     def abort(self) -> None:
         """Ends the replies after the step under way, as "cancelled". It does not wait for that."""
-        if not self.ended.done():
+        if os.getpid() == self._process_id and not self.ended.done():
             self._cancellations.extend(self.requests)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -122,6 +127,7 @@ class RequestOutput:
     def __next__(self) -> Self:
         if self._exhausted:
             raise StopIteration
+        self._check_process()
         self._news.result()
         return self._next()
 
@@ -131,6 +137,7 @@ class RequestOutput:
     async def __anext__(self) -> Self:
         if self._exhausted:
             raise StopAsyncIteration
+        self._check_process()
         await asyncio.wrap_future(self._news)
         return self._next()
 
@@ -154,6 +161,15 @@ class RequestOutput:
                 self._news.set_result(None)
             if ended and self.on_end:
                 self.on_end(self)
+
+    def _check_process(self) -> None:
+        """Refuses to wait in a forked child, where no thread would ever end the wait."""
+        if os.getpid() != self._process_id:
+            ended = all(progress.finish_reason for progress in self._progress.values())
+            require(
+                ended and not self._lock.locked(),
+                "This request was under way when the process was forked. Read its result in the parent process.",
+            )
 
     def _next(self) -> Self:
         self._read()

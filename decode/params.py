@@ -37,8 +37,9 @@ MAX_STOP_IDS, MAX_BIASES = 256, 1024
 
 @dataclass
 class SamplingParams:
-    """Greedy unless `temperature`, `top_k`, `top_p` or `min_p` is set. One seed gives one text, with any drafter.
+    """Greedy unless `temperature`, `top_k`, `top_p` or `min_p` is set.
 
+    One seed gives one text with any drafter, except where rounding flips a near-tie, as is common in half precision.
     The logits go through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p, in that order.
     """
 
@@ -73,14 +74,14 @@ class SamplingParams:
                     setattr(self, name, number(name, value, kind, *bounds))
         for name in SWITCHES:
             value = getattr(self, name)
-            require(isinstance(value, bool), f"{name} is {_shown(value)}. Set it to True or False.")
+            require(isinstance(value, bool), f"{name} is {shown(value)}. Set it to True or False.")
         require(
             (self.min_tokens or 0) <= self.max_tokens,
-            f"min_tokens is {_shown(self.min_tokens)}, above max_tokens, {_shown(self.max_tokens)}. Change either.",
+            f"min_tokens is {shown(self.min_tokens)}, above max_tokens, {shown(self.max_tokens)}. Change either.",
         )
         require(
             isinstance(self.stop, Sequence | None) and all(isinstance(stop, str) for stop in self.stop_strings),
-            f"stop is {_shown(self.stop)}. Give a string, or a list of strings.",
+            f"stop is {shown(self.stop)}. Give a string, or a list of strings.",
         )
         require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
         if self.stop_token_ids is not None:
@@ -135,18 +136,18 @@ def number(name: str, value: Any, kind: type, low: float, high: float = math.inf
     if is_number and low <= value <= high:
         return kind(value)
     bounds = f" from {low}" * (low > -math.inf) + f" to {high}" * (high < math.inf)
-    raise InputError(f"{name} is {_shown(value)}. Set it to a {'whole ' * (kind is int)}number{bounds}.")
+    raise InputError(f"{name} is {shown(value)}. Set it to a {'whole ' * (kind is int)}number{bounds}.")
 
 
 def _ids(name: str, ids: Any, most: float = math.inf) -> list[int]:
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    require(isinstance(ids, list | tuple | set | range), f"{name} is {_shown(ids)}. Give a list of token ids.")
+    require(isinstance(ids, list | tuple | set | range), f"{name} is {shown(ids)}. Give a list of token ids.")
     require(len(ids) <= most, f"{name} has {len(ids)} ids. Give at most {most}.")
     return [number(f"An id in {name}", token, int, 0) for token in ids]
 
 
 def _biases(biases: Any) -> dict[int, float]:
-    require(isinstance(biases, Mapping), f"logit_bias is {_shown(biases)}. Give a dict from token ids to numbers.")
+    require(isinstance(biases, Mapping), f"logit_bias is {shown(biases)}. Give a dict from token ids to numbers.")
     values = (number("A value in logit_bias", bias, float, -100, 100) for bias in biases.values())
     return dict(zip(_ids("logit_bias", list(biases), MAX_BIASES), values, strict=True))
 
@@ -164,7 +165,8 @@ def _draft_logits(values: Any, rows: int) -> torch.Tensor:
     return logits
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
+    """Returns a value's repr, cut short enough to quote in a message."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python refuses to print an int of thousands of digits

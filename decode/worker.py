@@ -7,10 +7,12 @@ import atexit
 import ctypes
 import logging
 import operator
+import os
 import traceback
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from hashlib import blake2b
 from threading import Lock, Thread, current_thread
@@ -26,6 +28,7 @@ from heads.errors import InputError, require
 Prompt = str | list[int] | Mapping[str, Any]
 
 OMP_PAUSE_SOFT = 1
+SETTLE_SECONDS = 5  # how long a fork waits for a thread that has no requests left to end
 _workers: WeakSet["Worker"] = WeakSet()
 
 
@@ -39,6 +42,7 @@ class Worker:
         self._cancellations: deque[Request] = deque()
         self._lock = Lock()
         self._thread: Thread | None = None
+        self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
         _workers.add(self)
         _dismiss_openmp_team()
 
@@ -49,11 +53,24 @@ class Worker:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
         """Encodes and checks, on the caller's thread. Nothing runs before `submit`."""
+        self._check_process()
         text, ids = self.encode(prompt, params.add_special_tokens)
-        if params.n > 1:  # replies that leant on one sampled draft would each be right, but resemble each other
-            params = replace(params, draft_logits=None)
-        each = [replace(params, n=1, seed=_reply_seed(params.seed, index)) for index in range(params.n)]
-        return RequestOutput(text, ids, [self.engine.request(ids, p) for p in each], streaming, self._cancellations)
+        checked = replace(params)  # the caller may have changed it since it was made, and may change it again
+        return self.prepare_ids(ids, checked, streaming, text)
+
+    def prepare_ids(
+        self, ids: list[int], params: SamplingParams, streaming: bool = False, text: str | None = None
+    ) -> RequestOutput:
+        """Makes a request of each reply. The prompt and `params` are checked once, however many replies there are."""
+        first = self.engine.request(ids, _reply_params(params, 0))
+        others = [self._sibling(first, _reply_params(params, index)) for index in range(1, params.n)]
+        return RequestOutput(text, ids, [first, *others], streaming, self._cancellations)
+
+    def _sibling(self, first: Request, params: SamplingParams) -> Request:
+        target = self.engine.target
+        request = Request(first.tokens, params, target.source.tokenizer, target.eos_ids, self.engine.max_seq_len)
+        request.encoded = first.encoded
+        return request
 
     def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
         """Its text, if it is one, and its ids."""
@@ -75,6 +92,7 @@ class Worker:
 
     def submit(self, outputs: Sequence[RequestOutput]) -> None:
         """They reach the engine in one turn, and in order."""
+        self._check_process()
         arrivals = {request: output for output in outputs for request in output.requests}
         with self._lock:
             require(not self.closed, "This LLM has been shut down. Make another.")
@@ -93,6 +111,25 @@ class Worker:
             self._cancellations.extend(self._outputs)
         if thread and thread is not current_thread():
             thread.join()
+
+    def before_fork(self) -> None:
+        """Lets a thread end whose last reply has just been delivered, so that the child finds an idle engine."""
+        thread = self._thread
+        if thread and thread is not current_thread() and not self._outputs:
+            thread.join(SETTLE_SECONDS)
+
+    def after_fork_in_child(self) -> None:
+        """Forgets the parent's thread, which does not exist here and may have been halfway through a step."""
+        if self.engine.target.device.type != "cpu":
+            self._fork_refusal = "This LLM is on a GPU, which a forked process cannot use."
+        elif self._thread or self._lock.locked():
+            self._fork_refusal = "This process was forked while the LLM was generating, so its copy is unusable."
+        self._lock = Lock()
+        self._thread = None
+
+    def _check_process(self) -> None:
+        if self._fork_refusal:
+            raise InputError(f'{self._fork_refusal} Start the process with "spawn", and make an LLM in it.')
 
     def _run(self) -> None:
         while True:
@@ -124,6 +161,8 @@ class Worker:
     def _report(self, request: Request, with_text: bool = True) -> None:
         output = self._outputs[request]
         text = request.settled_text if with_text and (output.streaming or request.finish_reason) else None
+        if request.error and not output.step_failed:
+            logging.getLogger(__name__).error("Request %d failed: %r", output.request_id, request.error)
         if request.finish_reason:
             with self._lock:
                 del self._outputs[request]
@@ -147,6 +186,16 @@ class Worker:
             self._report(request, with_text=False)
 
 
+def _reply_params(params: SamplingParams, index: int) -> SamplingParams:
+    """Returns the parameters of one of the `n` replies. They share their lists with `params`."""
+    own = copy(params)
+    own.n = 1
+    own.seed = _reply_seed(params.seed, index)
+    if params.n > 1:  # replies that leant on one sampled draft would each be right, but resemble each other
+        own.draft_logits = None
+    return own
+
+
 def _reply_seed(seed: int | None, index: int) -> int | None:
     """Hashed, since with seed + index the replies of neighbouring seeds would repeat each other."""
     if seed is None or index == 0:
@@ -162,6 +211,22 @@ def _dismiss_openmp_team() -> None:
     """
     with suppress(AttributeError, OSError, TypeError):  # no OpenMP 5 in this process
         ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+def _before_fork() -> None:
+    for worker in list(_workers):
+        worker.before_fork()
+    # A child inherits the record of this thread's OpenMP team but not its threads, and would wait for them for ever.
+    _dismiss_openmp_team()
+
+
+def _after_fork_in_child() -> None:
+    for worker in list(_workers):
+        worker.after_fork_in_child()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 @atexit.register

@@ -6,6 +6,7 @@ import hmac
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from decode.outputs import RequestOutput
 from decode.server.answers import Answer, ChatAnswer, CompletionAnswer
 from decode.server.command import Settings
 from decode.server.errors import ApiError
-from decode.server.intake import Intake
+from decode.server.intake import LARGE_BODY_BYTES, Checkpoint, Intake, Prepared
 from decode.server.metrics import Metrics
 from decode.server.schema import Body, ChatBody, CompletionBody
 from decode.server.spelling import Spelling
@@ -28,13 +29,15 @@ from heads.errors import InputError
 
 # One step may fail for want of memory. This many in a row means a lost device, which only a restart brings back.
 FAILURES_WHEN_BROKEN = 3
+# Large bodies have threads of their own, so that no number of them makes a small request wait.
+LARGE_BODY_THREADS = 2
 
 
 class Service:
     def __init__(self, worker: Worker, settings: Settings) -> None:
         self.worker, self.settings = worker, settings
         self.capacity = worker.max_batch_size + settings.max_queue
-        self.intake = Intake(worker, settings.served_model_name, self.capacity)
+        self.intake = Intake(worker, settings, self.capacity)
         self.spelling, self.metrics = Spelling(self.intake.source.tokenizer), Metrics(worker)
         self.card = {
             "id": settings.served_model_name,
@@ -44,6 +47,7 @@ class Service:
             "max_model_len": self.intake.context,
         }
         self.preparing = 0
+        self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-intake")
         self.watchers: set[asyncio.Task] = set()  # the event loop holds its tasks only weakly
 
     def app(self) -> FastAPI:
@@ -101,14 +105,11 @@ class Service:
 
     async def _answer(self, request: Request, body_kind: type[Body], answer_kind: type[Answer]) -> Response:
         arrived_at, raw = time.monotonic(), await self._read(request)
-        self._check_room(1)  # before the work of tokenizing, and again when the number of replies is known
-        self.preparing += 1
-        try:
-            body, outputs = await asyncio.to_thread(self.intake.prepare, body_kind, raw)
-        finally:
-            self.preparing -= 1
-        self._check_room(len(outputs) * body.n)
-        self._start(outputs, request, arrived_at)
+        self._check_room(self.preparing + 1)  # and again when the number of replies is known
+        watcher = self._watch(request)
+        body, outputs = await self._prepare(request, body_kind, raw, watcher)
+        self._check_room(self.preparing + body.replies)
+        self._start(outputs, watcher, arrived_at)
 
         answer = answer_kind(body, outputs, self.settings.served_model_name, self.spelling)
         if body.stream:
@@ -119,7 +120,35 @@ class Service:
                 await output
         except Exception as error:  # the worker has logged it
             raise ApiError.of(error) from None
-        return await asyncio.to_thread(lambda: _json(answer.whole()))  # with logprobs it may be megabytes
+        return await asyncio.to_thread(_whole_response, answer)
+
+    async def _prepare(self, request: Request, kind: type[Body], raw: bytearray, watcher: asyncio.Task) -> Prepared:
+        def checkpoint(replies: int) -> None:
+            if hasattr(request.state, "over"):
+                raise ApiError.client_left()
+            self._check_room(replies)
+
+        threads = self.large_body_threads if len(raw) > LARGE_BODY_BYTES else None
+        work = asyncio.get_running_loop().run_in_executor(threads, self._try_prepare, kind, raw, checkpoint)
+        self.preparing += 1
+        try:
+            await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self.preparing -= 1
+            work.cancel()  # work that has not begun never does, and the rest stops at its next checkpoint
+        if watcher.done():
+            raise ApiError.client_left()
+        result = work.result()
+        if isinstance(result, ApiError):
+            raise result.copy()  # `result` itself would form a cycle with this frame, and so keep the body
+        return result
+
+    def _try_prepare(self, kind: type[Body], raw: bytearray, checkpoint: Checkpoint) -> Prepared | ApiError:
+        """Returns a refusal without its traceback, which would keep the body in memory until a collection."""
+        try:
+            return self.intake.prepare(kind, raw, checkpoint)
+        except (ApiError, InputError) as error:
+            return ApiError.of(error).copy()
 
     async def _read(self, request: Request) -> bytearray:
         raw, limit = bytearray(), self.settings.max_body_bytes
@@ -135,30 +164,37 @@ class Service:
                 check(len(raw))
         except ClientDisconnect:
             request.state.over = True
-            raise ApiError(400, "The connection closed before the body ended.") from None
+            raise ApiError.client_left() from None
         return raw
 
     def _check_room(self, replies: int) -> None:
         if self.worker.closed:
             raise ApiError.stopping()
-        if self.worker.load + self.preparing + replies > self.capacity:
+        if self.worker.load + replies > self.capacity:
             message = f"The queue is full: the server holds {self.capacity} replies at once. Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
-    def _start(self, outputs: Sequence[RequestOutput], request: Request, arrived_at: float) -> None:
+    def _watch(self, request: Request) -> asyncio.Task:
+        """Returns a task that ends when the client has left or has been answered."""
+
         async def watch() -> None:
-            try:
-                await request.receive()  # after the body, the one message is that the client left or the answer ended
-                request.state.over = True
-            finally:
-                for output in outputs:
-                    output.abort()
+            await request.receive()  # after the body, that is the only message
+            request.state.over = True
+
+        watcher = asyncio.create_task(watch())
+        self.watchers.add(watcher)
+        watcher.add_done_callback(self.watchers.discard)
+        return watcher
+
+    def _start(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, arrived_at: float) -> None:
+        def abort(_: asyncio.Task) -> None:
+            for output in outputs:
+                output.abort()
 
         for output in outputs:
             output.on_end = partial(self.metrics.record, arrived_at=arrived_at)
         self.worker.submit(outputs)
-        self.watchers.add(watcher := asyncio.create_task(watch()))
-        watcher.add_done_callback(self.watchers.discard)
+        watcher.add_done_callback(abort)
 
     async def _events(self, answer: Answer, request: Request) -> AsyncIterator[str]:
         try:
@@ -178,6 +214,14 @@ class Service:
 def _dumps(content: Any) -> str:
     """In ASCII, since some clients also split a stream at Unicode's line separators."""
     return json.dumps(content, separators=(",", ":"))
+
+
+def _whole_response(answer: Answer) -> Response:
+    """Encodes one choice at a time. They may be megabytes each, and no other thread runs during a call of `dumps`."""
+    content = answer.whole()
+    choices = ",".join(_dumps(choice) for choice in content.pop("choices"))
+    other_fields = _dumps(content).removesuffix("}")
+    return Response(f'{other_fields},"choices":[{choices}]}}', media_type="application/json")
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -1,5 +1,6 @@
 """`python -m decode serve`: all that can be refused before the weights load."""
 
+import gc
 import ipaddress
 import os
 import socket
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from decode.console import log
-from decode.flags import DRAIN_SECONDS, KEY_VARIABLE, MAX_BODY_BYTES, MAX_QUEUE
+from decode.flags import DRAIN_SECONDS, KEY_VARIABLE, MAX_BODY_BYTES, MAX_LOGPROB_TOKENS, MAX_QUEUE
 from decode.llm import LLM
 from heads.errors import InputError, require
 
@@ -20,6 +21,7 @@ class Settings:
     max_body_bytes: int = MAX_BODY_BYTES
     max_queue: int = MAX_QUEUE
     drain_seconds: float = DRAIN_SECONDS
+    max_logprob_tokens: int = MAX_LOGPROB_TOKENS
 
     def __post_init__(self) -> None:
         require(self.served_model_name, "--served-model-name is empty. Give a name, or drop the flag.")
@@ -29,13 +31,14 @@ class Settings:
         )
         require(self.max_body_bytes > 0, f"--max-body-bytes is {self.max_body_bytes}. Set it above 0.")
         require(self.max_queue >= 0, f"--max-queue is {self.max_queue}. Set it to 0 or more.")
+        require(self.max_logprob_tokens > 0, f"--max-logprob-tokens is {self.max_logprob_tokens}. Set it above 0.")
         require(0 <= self.drain_seconds <= 86400, f"--drain-seconds is {self.drain_seconds}. Set it from 0 to 86400.")
 
 
 def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
     name = args.model if args.served_model_name is None else args.served_model_name
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    settings = Settings(name, key, args.max_body_bytes, args.max_queue, args.drain_seconds)
+    settings = Settings(name, key, args.max_body_bytes, args.max_queue, args.drain_seconds, args.max_logprob_tokens)
     try:
         from decode.server.listener import Listener
     except ModuleNotFoundError as error:
@@ -50,8 +53,13 @@ def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
         with make_llm() as llm:
             listener = Listener(llm.worker, settings)
             listener.drain_on_sigterm()
+            # A full collection would otherwise walk all that the libraries hold, while every client waits.
+            gc.freeze()
             log.print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            listener.run([sock])
+            try:
+                listener.run([sock])
+            finally:
+                gc.unfreeze()
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from decode.engine import NonFiniteLogits
 from heads.errors import InputError
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -20,9 +21,21 @@ class ApiError(Exception):
         """A fault of ours is told only to the log, since its text may hold another client's data."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, NonFiniteLogits):  # the operator can mend it, and the client cannot
+            message = "The model's logits were not finite (NaN or infinity). The server's log has the cause."
+            return cls(500, message, code="non_finite_logits")
         if isinstance(error, InputError):
             return cls(400, str(error))
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the cause.")
+
+    def copy(self) -> "ApiError":
+        """Returns the same error without a traceback or a cause."""
+        fields = self.body["error"]
+        return ApiError(self.status, fields["message"], fields["param"], fields["code"])
+
+    @classmethod
+    def client_left(cls) -> "ApiError":
+        return cls(400, "The connection closed before the request was answered.")
 
     @classmethod
     def stopping(cls) -> "ApiError":

@@ -1,13 +1,16 @@
 """The bodies of OpenAI's two completion requests. What we would not honour is refused, never dropped."""
 
 import json
+from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from decode.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, SamplingParams
+from decode.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, SamplingParams, shown
 from decode.server.errors import ApiError
+from decode.tree import MAX_DEPTH
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -15,8 +18,61 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 # Every step pays for a request's stops and biases, and the whole batch waits for it.
-Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=32)]
+MAX_STOPS = 32
+Stops = list[Annotated[str, Field(min_length=1, max_length=256)]]
 Bias = dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Holds the sizes that this server takes. They are checked before any item of a list or an object is read."""
+
+    context: int
+    replies: int
+    messages: int
+    draft_tokens: int
+
+    def check_sampling(self, given: dict[str, Any]) -> None:
+        for name, most in (("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS), ("logit_bias", MAX_BIASES)):
+            if (size := _size(given.get(name))) > most:
+                raise ApiError(400, f"{name} has {size} items. Give at most {most}.", name)
+        if (size := _size(given.get("draft_tokens"))) > self.draft_tokens:
+            message = (
+                f"The draft has {size} tokens, and this server takes {self.draft_tokens}. "
+                f"To take up to {MAX_DEPTH}, start it with --drafter external and --draft-depth."
+            )
+            raise ApiError(400, message, "draft_tokens")
+
+    def check_prompt(self, prompt: Any) -> None:
+        if not isinstance(prompt, list) or not prompt:
+            return
+        prompts = prompt if isinstance(prompt[0], str | list) else [prompt]
+        self.check_replies(len(prompts))
+        if (longest := max(map(_size, prompts))) >= self.context:
+            raise self.too_long(f"The prompt has {longest} tokens")
+
+    def check_messages(self, messages: Any) -> None:
+        if isinstance(messages, list) and len(messages) > self.messages:
+            raise self.too_long(f"The chat has {len(messages)} messages")
+
+    def check_replies(self, replies: int) -> None:
+        if replies > self.replies:
+            message = f"The request asks for {shown(replies)} replies, and the server holds {self.replies}. Split it."
+            raise ApiError(400, message, "n")
+
+    def too_long(self, found: str, advice: str = "Shorten it.") -> ApiError:
+        message = f"{found}, and the context holds {self.context} tokens, the reply included. {advice}"
+        return ApiError(400, message, code="context_length_exceeded")
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, list | dict) else 0
+
+
+@cache
+def _field_names(kind: type[BaseModel]) -> frozenset[str]:
+    """Reads `model_fields` once, since it is slow and a chat may have thousands of messages."""
+    return frozenset(kind.model_fields)
 
 
 class Strict(BaseModel):
@@ -30,8 +86,9 @@ class Strict(BaseModel):
         if not isinstance(given, dict):
             return given
         given = {name: value for name, value in given.items() if value is not None}
+        known = _field_names(cls)
         for name, value in given.items():
-            if name not in cls.model_fields and value not in (allowed := cls.neutral.get(name, ())):
+            if name not in known and value not in (allowed := cls.neutral.get(name, ())):
                 advice = f"Leave it out, or set it to {json.dumps(allowed[0])}." if allowed else "Leave it out."
                 raise ApiError(400, f"This server does not support {name:.80}. {advice}", name[:80])
         return given
@@ -53,14 +110,14 @@ class Sampling(Strict):
     stop: Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[Bias, Field(max_length=MAX_BIASES)] | None = None
+    logit_bias: Bias | None = None
     # Beyond OpenAI's, as vLLM names them.
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Share | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: Annotated[TokenIds, Field(max_length=MAX_STOP_IDS)] | None = None
+    stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     draft_tokens: TokenIds | None = None
@@ -84,13 +141,14 @@ class Body(Sampling):
     default_max_tokens: ClassVar[int | None] = None  # None for all that the context holds
 
     @classmethod
-    def parse(cls, raw: bytes | bytearray) -> Self:
+    def parse(cls, raw: bytes | bytearray, limits: Limits) -> Self:
         try:
             given = from_json(raw, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise ApiError(400, f"The body is not JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body is not a JSON object. Send one with the request's fields.")
+        cls._check_sizes(given, limits)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -98,11 +156,19 @@ class Body(Sampling):
             param = ".".join(map(str, first["loc"]))[:80]
             raise ApiError(400, f"{param}: {first['msg']}.", param) from None
 
+    @classmethod
+    def _check_sizes(cls, given: dict[str, Any], limits: Limits) -> None:
+        limits.check_sampling(given)
+
     @model_validator(mode="after")
     def _streams(self) -> Self:
         if self.stream_options and not self.stream:
             raise ApiError(400, "stream_options needs a stream. Set stream to true, or leave it out.", "stream_options")
         return self
+
+    @property
+    def replies(self) -> int:
+        return self.n
 
     @property
     def top_count(self) -> int | None:
@@ -124,6 +190,15 @@ class CompletionBody(Body):
 
     prompt: list[Any]  # texts, or lists of ids
     logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+
+    @classmethod
+    def _check_sizes(cls, given: dict[str, Any], limits: Limits) -> None:
+        super()._check_sizes(given, limits)
+        limits.check_prompt(given.get("prompt"))
+
+    @property
+    def replies(self) -> int:
+        return self.n * len(self.prompt)
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -163,7 +238,10 @@ class Message(Strict):
 
     def for_template(self) -> dict[str, str]:
         """Few templates know OpenAI's newer name for the system."""
-        return self.model_dump(exclude_none=True) | ({"role": "system"} if self.role == "developer" else {})
+        message = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        if self.name is not None:
+            message["name"] = self.name
+        return message
 
 
 class ChatBody(Body):
@@ -184,6 +262,11 @@ class ChatBody(Body):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+
+    @classmethod
+    def _check_sizes(cls, given: dict[str, Any], limits: Limits) -> None:
+        super()._check_sizes(given, limits)
+        limits.check_messages(given.get("messages"))
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -1,6 +1,7 @@
 import asyncio
 import ctypes
 import gc
+import multiprocessing
 import signal
 import threading
 import weakref
@@ -161,6 +162,52 @@ def test_a_drafter_may_fail_one_request(llm, monkeypatch):
     assert (good.outputs[0].length, bad.outputs[0].finish_reason, type(bad.error)) == (12, "error", KeyError)
     with pytest.raises(KeyError, match="not this one"):
         llm.generate([200], SHORT)
+
+
+def passes_in_a_forked_child(check):
+    child = multiprocessing.get_context("fork").Process(target=check)
+    child.start()
+    child.join(PATIENCE)
+    child.kill()
+    return child.exitcode == 0
+
+
+def test_a_child_forked_while_idle_generates_even_after_the_parent_ran_parallel_work(llm):
+    done = llm.generate("Hi", SHORT)
+
+    def check():
+        torch.ones(2**17).exp()
+        torch.set_num_threads(1)
+        assert llm.generate("Hi", SHORT).outputs == done.result().outputs
+
+    torch.set_num_threads(2)
+    try:
+        torch.ones(2**17).exp()
+        assert passes_in_a_forked_child(check)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_child_forked_during_a_request_refuses_and_the_parent_goes_on(llm):
+    def check():
+        for wait in (
+            lambda: llm.generate("Ho"),
+            lambda: llm.generate_async("Ho"),
+            running.result,
+            lambda: next(running),
+            lambda: asyncio.run(running.aresult()),
+            lambda: asyncio.run(running.__anext__()),
+        ):
+            with pytest.raises(InputError, match="forked"):
+                wait()
+        running.abort()
+        llm.shutdown()
+
+    with gated(llm.worker.engine):
+        running = llm.generate_async("Hi", SHORT, streaming=True)
+        with llm.worker._lock, running._lock:
+            assert passes_in_a_forked_child(check)
+    assert running.result(PATIENCE).outputs[0].length == 12
 
 
 def test_shutdown_cancels_and_frees(llama_folder):

@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 import sys
@@ -5,7 +6,7 @@ import sys
 import pytest
 from rich.table import Table
 
-from decode import KvCacheConfig, SamplingParams
+from decode import InputError, KvCacheConfig, SamplingParams
 from decode import flags as decode_flags
 from decode.cli import main
 from decode.console import out
@@ -33,6 +34,15 @@ def test_an_error_is_one_line_without_a_traceback(llama_folder):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("error: The prompt has") and result.stderr.count("\n") == 1
+
+
+def test_generate_ends_with_an_error_if_the_logits_are_not_finite(llama_folder, monkeypatch, capsys):
+    target = tiny.load(llama_folder)
+    target.model.get_input_embeddings().weight.data.fill_(math.nan)
+    monkeypatch.setattr("decode.cli.load_target", lambda source: target)
+    with pytest.raises(InputError, match="not finite"):
+        main(["generate", "--model", str(llama_folder), "Hi"])
+    assert not capsys.readouterr().out.strip()
 
 
 def test_color_marks_the_tokens_that_were_drafted(llama, llama_folder, capsys):

@@ -1,8 +1,9 @@
 import asyncio
 import json
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import Event, Thread
 
 import httpx
@@ -13,11 +14,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks import serve_load
+from benchmarks import large_bodies, serve_load
 from benchmarks.serve_load import HEADERS, KEY, MODEL, read_metrics, wait_until_idle
 from decode import LLM, HeadDecodingConfig, InputError, NGramDecodingConfig, SamplingParams
 from decode.cli import main
+from decode.server.app import LARGE_BODY_THREADS, Service
 from decode.server.command import Settings, listen
+from decode.server.errors import ApiError
+from decode.server.intake import LARGE_BODY_BYTES, Intake
 from decode.server.listener import Listener
 from decode.server.schema import ChatBody, CompletionBody
 from decode.server.spelling import Spelling
@@ -27,7 +31,8 @@ from trainer.data.server import ReplyServer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
-BATCH, QUEUE, BODY_BYTES = 4, 2, 20_000
+BATCH, QUEUE, BODY_BYTES = 4, 2, 40_000
+LOGPROB_TOKENS = 100
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
@@ -35,7 +40,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says 
 @contextmanager
 def serving(llm, **options):
     """The address, and the server."""
-    listener = Listener(llm.worker, Settings(MODEL, KEY, BODY_BYTES, QUEUE, **options))
+    listener = Listener(
+        llm.worker, Settings(MODEL, KEY, BODY_BYTES, QUEUE, max_logprob_tokens=LOGPROB_TOKENS, **options)
+    )
     with listen("127.0.0.1", 0) as sock:
         thread = Thread(target=listener.run, args=([sock],), daemon=True)
         thread.start()
@@ -226,6 +233,18 @@ def test_all_but_health_needs_the_key(url, client, http):
         ({"max_tokens": 319}, 400, "lower max_tokens to 318"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
         ({"n": BATCH + QUEUE + 1}, 400, "Split it"),
+        ({"n": 10**4299, "prompt": ["a"] * BATCH}, 400, "Split it"),
+        ({"max_tokens": 10**4000}, 400, "lower max_tokens to 318"),
+        ({"prompt": [None] * 320}, 400, "The prompt has 320 tokens"),
+        ({"prompt": ["a", *[None] * 9]}, 400, "asks for 10 replies"),
+        ({"stop": [5] * 33}, 400, "stop has 33 items"),
+        ({"stop_token_ids": ["a"] * 257}, 400, "stop_token_ids has 257 items"),
+        ({"logit_bias": {f"x{n}": "a" for n in range(1025)}}, 400, "logit_bias has 1025 items"),
+        ({"draft_tokens": ["a"] * 2}, 400, "The draft has 2 tokens"),
+        ({"messages": [5] * 161}, 400, "The chat has 161 messages"),
+        ({"n": 2, "max_tokens": 51, "logprobs": 0}, 400, "102 tokens, and the limit is 100"),
+        ({"n": 2, "prompt": ["a", "b"], "max_tokens": 26, "logprobs": 1}, 400, "104 tokens, and the limit is 100"),
+        ({"messages": CHAT, "n": 2, "logprobs": True}, 400, "--max-logprob-tokens"),
         ({"stop": ""}, 400, "stop"),
         ({"stop_token_ids": [300]}, 400, "stop_token_ids"),
         ({"logit_bias": {"300": 1}}, 400, "logit_bias"),
@@ -291,11 +310,9 @@ def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_request(stream, llm, url):
-    before, body = read_metrics(url), json.dumps(ENDLESS | {"stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
+    before = read_metrics(url)
     with gated(llm.worker.engine):
-        with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as sock:
-            sock.sendall(f"{head}\r\n\r\n{body}".encode())
+        with leaving_client(url, ENDLESS | {"stream": stream}):
             until(lambda: llm.worker.engine.busy)
         until(lambda: llm.worker._cancellations)
     until(lambda: (read_metrics(url) - before)["replies_total:cancelled"] == 1)
@@ -322,6 +339,131 @@ def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(ht
     assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
         "context_length_exceeded"
     )
+
+
+@pytest.fixture(scope="module")
+def intake(llm):
+    return Intake(llm.worker, Settings(MODEL, max_logprob_tokens=LOGPROB_TOKENS), BATCH + QUEUE)
+
+
+def prepare(intake, body):
+    kind = ChatBody if "messages" in body else CompletionBody
+    return intake.prepare(kind, json.dumps(body).encode(), lambda replies: None)[1]
+
+
+def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(intake, llm, monkeypatch):
+    encode = llm.tokenizer.encode
+
+    def encode_short(text, **options):
+        assert len(text) < 1000
+        return encode(text, **options)
+
+    monkeypatch.setattr(llm.tokenizer, "encode", encode_short)
+    fillings = large_bodies.fillings(6000)
+    taken = set()
+    for field in large_bodies.fields():
+        kind = ChatBody if "chat" in field.route else CompletionBody
+        for name, filling in fillings.items():
+            try:
+                intake.prepare(kind, field.filled(filling), lambda replies: None)
+                taken.add((field.name, name))
+            except (ApiError, InputError) as error:
+                assert len(json.dumps(ApiError.of(error).body)) < serve_load.MAX_REFUSAL_BYTES
+    assert {("user", "prose"), ("top_p", "a long fraction")} <= taken
+    assert not any(field == "prompt" for field, _ in taken)
+
+
+def test_a_chat_fits_if_its_template_leaves_the_bulk_out(intake, llm, monkeypatch):
+    monkeypatch.setattr(llm.tokenizer, "chat_template", tiny.CHATML.replace("m.content", "m.content | trim"))
+    (padded,) = prepare(intake, {"messages": [{"role": "user", "content": "Hi" + " " * 30_000}]})
+    assert padded.prompt_token_ids == prepare(intake, {"messages": CHAT})[0].prompt_token_ids
+
+
+def test_logprobs_are_taken_up_to_the_limit_and_for_any_single_reply(intake):
+    for options in ({"n": 2, "max_tokens": 50, "logprobs": 20}, {"max_tokens": 300, "logprobs": 20}, {"n": 6}):
+        (output,) = prepare(intake, {"prompt": "Hi", "max_tokens": 300} | options)
+        assert len(output.requests) == options.get("n", 1)
+
+
+def test_checks_are_not_repeated_for_each_reply(intake, monkeypatch):
+    calls = []
+    monkeypatch.setattr(intake.source, "check_prompt", lambda *_: calls.append("prompt"))
+    monkeypatch.setattr("decode.params._biases", lambda biases: calls.append("biases") or biases)
+
+    def calls_for(**options):
+        calls.clear()
+        prepare(intake, {"prompt": "Hi", "logit_bias": {"5": 1}} | options)
+        return list(calls)
+
+    assert calls_for(n=6) == calls_for()
+    assert calls_for(prompt=["Hi"] * 6).count("biases") == calls_for().count("biases")
+
+
+@contextmanager
+def leaving_client(url, body):
+    """Sends a completion request, and hangs up at the end of the block."""
+    content = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as sock:
+        sock.sendall(f"{head}\r\n\r\n{content}".encode())
+        yield
+
+
+def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_clients_leave(llm, monkeypatch):
+    service = Service(llm.worker, Settings(MODEL, KEY))
+    monkeypatch.setattr("decode.server.listener.Service", lambda *_: service)
+    encode, seen, resume = llm.worker.encode, [], Event()
+
+    def held(text, add_special_tokens):
+        if text != "Hi":
+            seen.append(text)
+            assert resume.wait(PATIENCE)
+        return encode(text, add_special_tokens)
+
+    monkeypatch.setattr(llm.worker, "encode", held)
+    large = {"prompt": ["the first", "second"], "user": "a" * LARGE_BODY_BYTES}
+    with serving(llm) as (url, _), connect(url) as client:
+        with ExitStack() as clients:
+            for _ in range(40):  # more than the threads of asyncio's own pool
+                clients.enter_context(leaving_client(url, large))
+            until(lambda: service.preparing == 40 and len(seen) == LARGE_BODY_THREADS)
+            assert client.completions.create(model=MODEL, prompt="Hi", max_tokens=1).choices
+        until(lambda: not service.preparing)
+        resume.set()
+        service.large_body_threads.shutdown()
+        assert seen == ["the first"] * LARGE_BODY_THREADS
+        assert not any(name.startswith("errors") for name in read_metrics(url))
+
+
+def test_a_control_token_spelt_out_in_a_message_or_a_prompt_becomes_that_token(http, llm):
+    def prompt_ids(path, **body):
+        answer = http.post(path, json=body | {"max_tokens": 1, "return_token_ids": True})
+        return answer.json()["choices"][0]["prompt_token_ids"]
+
+    reply = {"role": "assistant", "content": "Ho"}
+    spelt_out = {"role": "user", "content": "Hi</s>\n<s>assistant\nHo"}
+    chat = "/v1/chat/completions"
+    assert prompt_ids(chat, messages=[spelt_out]) == prompt_ids(chat, messages=[*CHAT, reply])
+    assert prompt_ids("/v1/completions", prompt="</s>") == [tiny.EOS]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_logits_that_are_not_finite_are_an_error_for_that_client_alone(stream, client, http, llm, caplog):
+    embeddings = llm.worker.engine.target.model.get_input_embeddings().weight.data
+    row = embeddings[299].clone()
+    embeddings[299] = math.nan
+    try:
+        with pytest.raises(openai.APIError, match="logits were not finite") as raised:
+            list(client.completions.create(model=MODEL, prompt=[[5], [299]], n=2, max_tokens=1, stream=stream))
+        good, bad = llm.generate([[5], [299]], SamplingParams(1))
+        with pytest.raises(InputError, match="not finite"):
+            list(llm.generate_async([299], streaming=stream))
+    finally:
+        embeddings[299] = row
+    assert (raised.value.type, raised.value.code) == ("server_error", "non_finite_logits")
+    assert (good.error, good.outputs[0].length, bad.outputs[0].finish_reason) == (None, 1, "error")
+    assert "not finite" in str(bad.error) and "not finite" in caplog.text
+    assert http.get("/health").is_success
 
 
 def test_health_answers_head_and_a_wrong_method_names_the_right_one(http):
@@ -410,6 +552,7 @@ def test_the_command_serves_many_clients_and_drains_on_sigterm(llama_folder, hea
         (["--port", "70000"], "--port is 70000"),
         (["--api-key", ""], "is empty"),
         (["--max-queue", "-1"], "--max-queue is -1"),
+        (["--max-logprob-tokens", "0"], "--max-logprob-tokens is 0"),
         (["--drain-seconds", "nan"], "--drain-seconds is nan"),
         (["--fixed-draft"], "Add --drafter"),
     ],
