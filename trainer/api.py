@@ -12,7 +12,8 @@ from trainer.cluster import Cluster
 from trainer.data.batches import TrainBatch
 from trainer.module import HeadModule
 from trainer.ranks import Ranks
-from trainer.recipe_files import default_output, load_lineup
+from trainer.recipe_files import load_lineup
+from trainer.recipe_layers import default_output
 from trainer.run import Fit, Prepared, run_to_the_end
 from trainer.run_folder import RunFolder
 from trainer.tracking import Charts

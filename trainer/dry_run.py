@@ -11,8 +11,8 @@ import torch
 from decode import hardware
 from decode.console import out
 from decode.source import check_takes_heads
-from heads.errors import is_installed
-from trainer import export, memory
+from heads.errors import is_installed, require
+from trainer import dry_run_checks, export, memory
 from trainer.known_targets import shapes_of
 from trainer.lineup import Lineup
 from trainer.memory import GIB, Memory
@@ -30,10 +30,13 @@ class Planner:
     def __init__(self, lineup: Lineup, gpu_gib: float | None) -> None:
         self.lineup, target = lineup, lineup.shared.target
         gpus = torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0
+        plans_for_other_gpus = gpu_gib is not None
         if gpus and not gpu_gib:
             gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
         elif not gpu_gib and (target.dtype in ("bfloat16", "float16") or target.gpus > 1):  # a recipe for GPUs
             gpu_gib = USUAL_GPU_GIB
+            plans_for_other_gpus = True
+        self.for_this_machine = not plans_for_other_gpus
         self.on_gpu, self.gpus = gpu_gib is not None, gpus
         self.room = gpu_gib * GIB if gpu_gib else psutil.virtual_memory().total / self.ranks(lineup.shared)
         self.for_all: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
@@ -89,8 +92,15 @@ class Planner:
                 yield changes | {"train.batch_tokens": tokens, "train.accumulate": train.accumulate * times} | cut
 
 
-def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
+def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None, resume: bool = False) -> None:
+    """Prints the plan. It raises an `InputError` if `fit` would refuse the run, or if the run will not fit."""
+    dry_run_checks.check_output(lineup, output, resume)
     planner, recipe = Planner(lineup, gpu_gib), lineup.shared
+    if planner.for_this_machine:
+        dry_run_checks.check_machine(recipe)
+    dry_run_checks.check_warm_starts(lineup, planner.source)
+    chats = dry_run_checks.check_data(recipe, planner.source)
+
     rehearsal, needs, ranks = planner.rehearsal({}), planner.memory({}), planner.ranks(recipe)
     export.check_asked(lineup, rehearsal.module.heads)
     module, place = rehearsal.module, "GPU" if planner.on_gpu else "process"
@@ -109,7 +119,7 @@ def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
     further = {"each further GPU of the target": needs.further_gpu} if needs.further_gpu else {}
     for part, size in (needs.parts | further).items():
         out.print(f"  {size / GIB:6.1f}  {part}")
-    disk_advice = _print_work(recipe, rehearsal, output)
+    disk_advice = _print_work(recipe, rehearsal, output, chats or USUAL_CHATS)
 
     if not planner.fits({}):
         remedy = next(filter(planner.fits, planner.remedies()), None)
@@ -121,19 +131,21 @@ def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None) -> None:
             if "data.max_length" in remedy:
                 out.print("With another data.max_length, replies that a run has written are written again.")
     out.print(disk_advice or ("It fits." if planner.fits({}) else "The disk has room."))
+    require(planner.fits({}), "The run will not fit in memory. The plan above says what to change.")
+    require(not disk_advice, "The run may not fit on disk. The plan above says what to change.")
 
 
-def _print_work(recipe: Recipe, rehearsal: Rehearsal, output: Path) -> str | None:
+def _print_work(recipe: Recipe, rehearsal: Rehearsal, output: Path, chats: int) -> str | None:
     """Prints disk and FLOPs, and gives advice if the disk is too small."""
     data, train, flops = recipe.data, recipe.train, rehearsal.flops
-    chats, length = data.chats or USUAL_CHATS, memory.sample_tokens(recipe)
+    length = memory.sample_tokens(recipe)
     labels = min(length, data.max_reply_tokens) if data.replies == "target" else length
     weights = size_of(rehearsal.module)
     features = chats * length * rehearsal.module.features.token_bytes * bool(train.feature_cache_gib)
     # Two checkpoints are kept while a third is written. A token is stored as an int32 and a flag.
     disk = {"checkpoints": 3 * (weights + rehearsal.moments), "heads": weights / 2, "data": 5 * chats * length}
     disk["features"] = features
-    free = shutil.disk_usage(next(path for path in (output.resolve(), *output.resolve().parents) if path.exists())).free
+    free = shutil.disk_usage(dry_run_checks.nearest_existing(output)).free
     parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in disk.items() if size)
     out.print(f"If each of {chats:,} chats gives one sample of {length:,} tokens, {labels:,} of them a reply:")
     out.print(f"Disk: {sum(disk.values()) / GIB:.1f} GiB of {free / GIB:.0f} free ({parts})")

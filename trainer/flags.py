@@ -33,7 +33,7 @@ def build_parser() -> ArgumentParser:
     add = with_recipe("fit", "train a head, or several, from a recipe", "[--output DIR] [--resume] [--dry-run]", keys)
     add("--output", type=Path, help="the run's folder (default: runs/ and the recipe's name)")
     add("--resume", action="store_true", help="go on from the folder's checkpoint, if it has one")
-    add("--dry-run", action="store_true", help="load no weights and write nothing: say what the run would need")
+    add("--dry-run", action="store_true", help="check the run and say what it needs; fail if it will not fit")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
 
     keys = "It takes every key that `fit --help` lists, such as --data.path FILE."

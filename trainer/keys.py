@@ -10,8 +10,9 @@ from typing import Any, get_type_hints
 
 from heads import HEADS
 from heads.values import type_name
+from trainer.data_config import SourceConfig
 from trainer.flags import KEYS
-from trainer.recipe import Recipe, SourceConfig
+from trainer.recipe import Recipe
 
 WIDTH = 100
 

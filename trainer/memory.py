@@ -49,9 +49,9 @@ def on_cpu(recipe: Recipe, rehearsal: Rehearsal, ranks: int) -> Memory:
 
 
 def sample_tokens(recipe: Recipe) -> int:
-    """About the most that a sample has. A dry run reads no data."""
+    """Returns about the most tokens that a sample has. A dry run does not measure the data's."""
     data = recipe.data
-    return data.max_length if data.path else min(data.max_length, data.max_prompt_tokens + data.max_reply_tokens)
+    return data.max_length if data.sources else min(data.max_length, data.max_prompt_tokens + data.max_reply_tokens)
 
 
 def _training(recipe: Recipe, rehearsal: Rehearsal, ranks: int, offloads: bool) -> dict[str, float]:

@@ -5,96 +5,26 @@ under `heads.NAME` wins over the same key for all heads, and that over the head'
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from heads import HEADS
 from heads.errors import InputError, require
-from heads.values import flatten, typed
+from heads.values import flatten
 from trainer.lineup import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, about_head, is_head_key
 from trainer.recipe import Recipe
-from trainer.recipe_yaml import parse_yaml, read_yaml
+from trainer.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting
 
-# Found by path: in an editable install, a user's own recipes/ folder would answer an import.
-SHIPPED = Path(__file__).parent.with_name("recipes")
 DEFAULT_KIND = "eagle3"
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
-# Keys that describe one model or one data set, and so do not outlive it.
-OF_THE_DATA = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats")
-DEPENDANTS = {"target.model": ("head.taps", "head.mask_token_id"), "data.path": OF_THE_DATA, "data.mix": OF_THE_DATA}
-Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it stands
-
-
-@dataclass
-class Layer:
-    values: dict[str, Any]  # under keys as the command line spells them
-    place: str
-    files: tuple[Path, ...] = ()  # its own, after those that led to it
 
 
 def load_lineup(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Lineup:
     """`overrides` are words of the command line, or keys with their values."""
-    if isinstance(overrides, Mapping):
-        last = Layer(_keys(flatten(overrides)), "the overrides")
-    else:
-        last = Layer(_keys(_flags(overrides)), "the command line")
-    layers = [*_file_layers(name), last]
+    layers = read_layers(name, overrides)
     return Lineup({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
-
-
-def default_output(recipe: str | Path) -> Path:
-    return Path("runs", Path(recipe).stem)
-
-
-def _keys(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    """In lower case, but for the name of a head."""
-    keys = {}
-    for key, value in pairs:
-        parts = key.split(".")
-        is_name = [n == 1 and parts[0].lower() == "heads" for n in range(len(parts))]
-        keys[".".join(part if kept else part.lower() for part, kept in zip(parts, is_name, strict=True))] = value
-    return keys
-
-
-def _find(name: str, folder: Path, unless: Sequence[Path]) -> Path:
-    """A file of the user's comes before a shipped recipe of that name, but may build on it."""
-    places = [folder / Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml"]
-    found = [path for path in places if path.is_file()]
-    shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.yaml")))
-    require(found, f"There is no recipe {name}. Give the path of a YAML file, or one of: {shipped}.")
-    fresh = [path for path in found if path.resolve() not in map(Path.resolve, unless)]
-    require(fresh, f"{found[0]} is its own base, directly or through other recipes. Remove one of those keys.")
-    return fresh[0]
-
-
-def _file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
-    require(
-        isinstance(name, str) and name.isprintable(),
-        f"A recipe's base is {name!r}. Give the name or path of one recipe.",
-    )
-    path = _find(name, after[-1].parent if after else Path(), after)
-    values = read_yaml(path)
-    require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
-    twice = [key for key, count in Counter(key for key, _ in flatten(values)).items() if count > 1]
-    require(not twice, f"{path} sets {', '.join(twice)} twice, with dots and without. Remove one.")
-    values = _keys(flatten(values))
-    bases = _file_layers(values.pop("base"), (*after, path)) if "base" in values else []
-    return [*bases, Layer(values, str(path), (*after, path))]
-
-
-def _flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
-    words = iter(overrides)
-    for word in words:
-        require(word.startswith("--"), f"{word} belongs to no key. Write each as --KEY VALUE.")
-        key, equals, given = word[2:].partition("=")
-        value = given if equals else next(words, None)
-        if value is None or (not equals and value.startswith("--")):
-            raise InputError(f"{word} is no flag of fit, or is a recipe key without a value. See `fit --help`.")
-        yield key, value
 
 
 def _names(layers: Sequence[Layer]) -> list[str]:
@@ -141,7 +71,7 @@ def _settings(name: str, layers: Sequence[Layer]) -> Settings:
         if f"heads.{name}" in layer.values or "base" in own:  # the head starts afresh
             settings = dict(for_all)
         if "base" in own:
-            bases = _file_layers(own.pop("base"), layer.files)
+            bases = file_layers(own.pop("base"), layer.files)
             require(
                 not _names(bases),
                 f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
@@ -172,13 +102,7 @@ def _override(settings: Settings, changes: Settings) -> None:
         known = _types(_kind(changes))
         for key in [key for key in settings if key.startswith("head.") and key not in known]:
             del settings[key]
-    for key, dependants in DEPENDANTS.items():
-        if key in changes and str(changes[key][0]) != str(settings.get(key, [None])[0]):
-            is_cleared = changes[key][0] in (None, "null")
-            for dependant in dependants if key in settings or key.startswith("data.") else ():
-                if not (is_cleared and dependant in ("data.chats", "data.path", "data.mix")):
-                    settings.pop(dependant, None)
-    settings.update(changes)
+    override(settings, changes)
 
 
 def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
@@ -189,9 +113,7 @@ def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         given: dict[str, Any] = {key: {} for key in sections}
         for key, (value, place) in settings.items():
             section, _, field = key.rpartition(".")
-            if isinstance(value, str) and value.startswith("[") and "list" in str(types[key]):  # a flag's
-                value = parse_yaml(value, key)
-            (given[section] if section else given)[field] = typed(value, types[key], f"{key}, in {place},")
+            (given[section] if section else given)[field] = typed_setting(key, value, place, types[key])
         if "depth" not in given["tree"] and (most := sections["head"](**given["head"]).max_depth):
             given["tree"]["depth"] = min(sections["tree"].depth, most)
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})

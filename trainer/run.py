@@ -15,7 +15,6 @@ from decode.loading import load_target
 from decode.source import ModelSource, check_takes_heads
 from heads import Head
 from heads.errors import require
-from heads.files import write_json
 from trainer import export, host_memory, results
 from trainer.card import generate_command
 from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
@@ -113,7 +112,7 @@ class Fit:
         if self.recipe.wandb.log_head:
             self.charts.log_heads({name: self.run.head(name) for name in self.heads})
         write_report(self.lineup, target, held_out, self.run, rows)
-        write_json(self.run.results, {"heads": rows})
+        self.run.save_results(rows)
 
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
         self.run.check_shared(ranks)

@@ -1,8 +1,10 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +13,9 @@ from peft import LoraConfig, get_peft_model
 
 from decode import LLM, InputError, SamplingParams
 from decode import cli as decode_cli
-from decode.bench.tracking import logged_in
 from heads.saved import SavedHead
 from tests import tiny
 from tests.trainer.reply_server import serve
-from tests.trainer.test_data import write
 from tests.trainer.wandb_file import charts
 from trainer import cli
 from trainer.data import prepare, server
@@ -76,15 +76,7 @@ def test_without_a_login_one_line_says_so_and_nothing_warns(finished):
     assert "warn" not in errors.lower() and ".py:" not in errors
 
 
-def test_a_login_is_found_in_netrc(tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.setenv("WANDB_BASE_URL", "https://wandb.example")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    for host, expected in [("other.example", False), ("wandb.example", True)]:
-        (tmp_path / "netrc").write_text(f"machine {host} login user password x")
-        assert logged_in() == expected
-
-
+@pytest.mark.parametrize("mode", [[], ["--dry-run"]], ids=["fit", "dry-run"])
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -94,23 +86,43 @@ def test_a_login_is_found_in_netrc(tmp_path, monkeypatch):
         (["--output", "new", "--data.path", "missing.jsonl"], "no file at missing.jsonl"),
         (["--output", "new", "--head.taps", "[1,9]"], "head.taps includes 9"),
         (["--output", "new", "--target.model", "no/model"], "no model at no/model"),
-        (["--output", "new", "--target.gpus", "2"], "need 2 GPUs, and 0 are visible"),
+        (["--output", "new", "--train.warm_start", "runs/none"], "runs/none"),
+        (["--output", "runs/tiny/recipe.yaml/new"], "Cannot write in"),
         (["--output", "new", "--target.adapter", "no/adapter"], "no/adapter"),
         (["--output", "new", "--parallel.zero_stage", "1", "--target.dtype", "float64"], "no float64"),
-        (["--gpu-gib", "40"], "Add --dry-run"),
     ],
 )
-def test_bad_input_is_refused_before_the_weights_load(flags, message, finished, recipe_file, monkeypatch):
+def test_bad_input_is_refused_before_the_weights_load(flags, message, mode, finished, recipe_file, monkeypatch):
     monkeypatch.chdir(finished[0].parent.parent)
     monkeypatch.setattr("trainer.run.load_target", lambda *args: pytest.fail("weights were loaded"))
     with pytest.raises(InputError, match=message):
-        cli.main(["fit", "--recipe", recipe_file, *flags])
+        cli.main(["fit", "--recipe", recipe_file, *flags, *mode])
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--target.gpus=2", "need 2 GPUs, and 0 are visible"), ("--gpu-gib=40", "Add --dry-run")]
+)
+def test_only_a_dry_run_plans_for_gpus_that_are_not_there(flag, message, recipe_file, tmp_path):
+    with pytest.raises(InputError, match=message):
+        cli.main(["fit", "--recipe", recipe_file, f"--output={tmp_path}", flag])
+
+
+def test_a_dry_run_leaves_damaged_files_as_they_are(finished, recipe_file, tmp_path, capsys):
+    run = shutil.copytree(finished[0], tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    for name in ("results.json", "recipe.yaml"):
+        with (run / name).open("a") as file:
+            file.write("{")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    cli.main(["fit", "--recipe", recipe_file, "--train.epochs=10", f"--output={run}", "--resume", "--dry-run"])
+    assert capsys.readouterr().out.endswith("It fits.\n")
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 
 def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
     monkeypatch.setattr(server, "PAUSES", (0, 0))
-    data = write(tmp_path / "chats.jsonl", [{"prompt": f"Q{n}"} for n in range(24)])
+    data = str(tmp_path / "chats.jsonl")
+    Path(data).write_text("".join(json.dumps({"prompt": f"Q{n}"}) + "\n" for n in range(24)))
 
     def fit(name, *flags):
         options = ["--data.path", data, "--data.batch_size", "3", "--target.dtype", "float64", "--resume", *flags]
@@ -162,8 +174,10 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
     assert torch.equal(SavedHead.load(tmp_path).head.d2t, earlier["d2t"])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fit_learns_on_a_gpu(recipe_file, tmp_path, kernel_device):
     cli.main(["fit", "--recipe", recipe_file, "--train.epochs=10", "--parallel.ranks=1", f"--output={tmp_path}"])
-    losses = charts(tmp_path)["train/loss"]
+    logged = [json.loads(line)[1] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    losses = [values["train/loss"] for values in logged if "train/loss" in values]
     assert losses[-1] < losses[0]

@@ -1,15 +1,18 @@
 """Every shipped recipe at its real shapes, on tensors without storage, and the dry run that reports on them."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from decode import InputError
 from decode.drafters.head import HeadDrafter
 from heads import build_head
 from trainer import cli
 from trainer.known_targets import shapes_of
-from trainer.recipe_files import SHIPPED, load_lineup
+from trainer.recipe_files import load_lineup
+from trainer.recipe_layers import SHIPPED
 from trainer.rehearsal import Allocations, rehearse
 
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
@@ -39,8 +42,9 @@ def dry_run(capsys, tmp_path, monkeypatch):
     monkeypatch.setattr("decode.source.ModelSource.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 2**40}))
 
-    def run(*flags):
-        cli.main(["fit", "--dry-run", "--recipe", *flags])
+    def run(*flags, error=None):
+        with pytest.raises(InputError, match=error) if error else nullcontext():
+            cli.main(["fit", "--dry-run", "--recipe", *flags])
         assert not list(tmp_path.iterdir())
         return capsys.readouterr().out
 
@@ -54,7 +58,7 @@ def test_a_recipe_fits_the_gpu_that_it_names(name, dry_run):
 
 
 def test_the_figures_are_those_of_the_published_model(dry_run):
-    text = dry_run("eagle3_llama8b", "--parallel.ranks=8", "--train.feature_cache_gib=100")
+    text = dry_run("eagle3_llama8b", "--parallel.ranks=8", "--train.feature_cache_gib=100", error="not fit on disk")
     assert "8,030.3 M in the target, 424.7 M in the head" in text
     assert "15.0  target" in text and "0.5  optimizer" in text
     assert "1.50e+10 in the target" in text  # twice its 7.0e9 weights, and attention
@@ -69,7 +73,7 @@ def test_the_figures_are_those_of_the_published_model(dry_run):
     ],
 )
 def test_what_it_says_to_change_makes_the_run_fit(flags, remedy, dry_run):
-    advice = dry_run(*flags).partition("It will not fit")[2].splitlines()[1]
+    advice = dry_run(*flags, error="will not fit in memory").partition("It will not fit")[2].splitlines()[1]
     assert remedy in advice
     assert dry_run(*flags, *advice.split()).endswith("It fits.\n")
 
