@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from subprocess import Popen
+from typing import Any
 
 import lightning as L
 import torch
@@ -20,6 +22,7 @@ from lightning.pytorch.plugins.environments import (
 from decode import hardware
 from decode.console import log
 from heads.errors import InputError, first_line, is_installed, require
+from trainer.children import Children
 from trainer.ranks import Ranks
 from trainer.recipe import Recipe
 from trainer.watchdog import Watchdog
@@ -57,11 +60,10 @@ class Cluster:
         if self.zero is None:
             yield trainer, Ranks(device=self.devices[0])
             return
-        assert trainer.strategy.launcher is not None
-        trainer.strategy.launcher.launch(lambda: None)
-        ranks = self._meet()
-        with Watchdog(ranks, speaks=self.local_rank == 0).watching():
-            yield trainer, ranks
+        with Children(_launch(trainer.strategy.launcher)).watching():
+            ranks = self._meet()
+            with Watchdog(ranks, speaks=self.local_rank == 0).watching():
+                yield trainer, ranks
         dist.destroy_process_group()
 
     def _trainer(self) -> L.Trainer:
@@ -107,6 +109,16 @@ class Cluster:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count, timeout=MEETING_TIMEOUT)
         return Ranks(self.rank, self.count, device, store)
+
+
+def _launch(launcher: Any) -> list[Popen]:
+    """Has Lightning start the other ranks, unless torchrun or srun has, and returns the processes that it started."""
+    launcher.launch(lambda: None)
+    processes = list(launcher.procs)
+    # Lightning's observer holds this list, and would answer a rank's death by killing every rank without a word.
+    launcher.procs.clear()
+    launcher.procs = processes
+    return processes
 
 
 def _find_launcher(wanted: int | None, default: int) -> tuple[ClusterEnvironment, int, int]:

@@ -1,7 +1,6 @@
 """Ends every rank with the first error of any, rather than leave the others waiting in a collective."""
 
 import os
-import sys
 import threading
 import time
 import traceback
@@ -11,7 +10,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from decode.console import explain, log
+from decode.console import explain, print_last_words, printable
 from heads.errors import first_line
 from trainer.ranks import Ranks
 
@@ -20,6 +19,12 @@ POLL_SECONDS = 0.25
 LAST_WORDS_SECONDS = 5
 # Generous, since a rank's pulse stops while a library holds the interpreter's lock, or its node swaps.
 SILENCE_SECONDS = 300
+# A killed rank breaks the others' collectives. Whoever started it knows the true cause, and has this long to say so.
+LAUNCHER_SECONDS = 1
+LEADER_IS_GONE = (
+    "rank 0 is gone. If it printed no error it was killed, most often by SIGKILL when its machine ran out of memory. "
+    "Add --resume to go on."
+)
 
 
 class Pulse:
@@ -60,6 +65,8 @@ class Watchdog:
         except KeyboardInterrupt:
             self._end(f"rank {self.ranks.rank} was interrupted. Add --resume to go on.", status=130)
         except Exception as error:
+            if explain(error) is None:
+                time.sleep(LAUNCHER_SECONDS)
             cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
             self._end(f"on rank {self.ranks.rank}: {cause}", None if explain(error) else traceback.format_exc())
         self.done.set()
@@ -79,20 +86,21 @@ class Watchdog:
                         f"rank {pulse.neighbour} has been silent for {SILENCE_SECONDS} seconds. "
                         "Check whether its node is down or ran out of memory, then add --resume to go on."
                     )
-        self._end("rank 0 is gone. See its output, then add --resume to go on.")
+        self._end(LEADER_IS_GONE)
 
     def _end(self, message: str, details: str | None = None, status: int = 1) -> NoReturn:
         """`message` gives way to an earlier one, of which it is then only a consequence."""
         self.ending.acquire()
-        first = message
-        with suppress(dist.DistError):
-            first = self.store.compare_set("error", "", message).decode()
-        log.show_cursor()  # a progress bar hides it
-        log.quiet = True
-        if details and first == message:
-            print(details, file=sys.stderr, end="", flush=True)
-        if self.speaks:
-            print(f"error: {first}", file=sys.stderr, flush=True)
+        speaks = self.speaks
+        try:
+            first = self.store.compare_set("error", "", printable(message)).decode()
+        except dist.DistError:  # the store has gone with the leader, so rank 1 speaks for the leader's node
+            first = message if self.ranks.leads else LEADER_IS_GONE
+            speaks = speaks or self.ranks.rank == 1
+        if details and first == printable(message):
+            print_last_words(details.rstrip())
+        if speaks:
+            print_last_words(f"error: {first}")
         self._wait_for_all("ended", patient=True)
         time.sleep(POLL_SECONDS * self.ranks.leads)  # it may host the store, which the others are still asking
         os._exit(status)  # the main thread may be in a collective, which no exception reaches

@@ -149,3 +149,12 @@ def test_a_rank_that_is_killed_while_the_data_is_written_ends_the_other(recipe, 
     (first, text), (second, _) = ends_of_two_ranks(recipe, tmp_path, FAULT="SIGKILL", FAULT_STEP="0")
     assert (first, second) == (1, -signal.SIGKILL)
     assert "error: rank 1 has been silent" in text
+
+
+@pytest.mark.slow
+def test_a_rank_that_fit_started_is_named_with_the_signal_that_killed_it(recipe, tmp_path):
+    command = [WITH_FAULT, *recipe, "--output", tmp_path, "--parallel.ranks=2"]
+    with started(*command, FAULT="SIGKILL", FAULT_STEP="2") as process:
+        status, text = process.finish()
+    assert status == 1 and "Traceback" not in text, text
+    assert "error: rank 1 was killed by SIGKILL" in text

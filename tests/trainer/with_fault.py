@@ -21,7 +21,7 @@ def meet_fault(ranks, step):
 
 
 def samples(preparation, *args, stock=Preparation.samples):
-    if os.environ["FAULT"] == "SIGKILL":
+    if (os.environ["FAULT"], os.environ["FAULT_STEP"]) == ("SIGKILL", "0"):
         watchdog.SILENCE_SECONDS = 2
     meet_fault(preparation.ranks, 0)
     return stock(preparation, *args)

@@ -1,0 +1,61 @@
+"""Watches the ranks that `fit` started itself, and ends the run with the reason when one of them dies."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from subprocess import Popen
+
+from decode.console import print_last_words
+
+# A rank that exits with a status has reported an error, with which the watchdog ends the leader within this time.
+REPORTING_SECONDS = 10
+
+
+class Children:
+    """These are the processes of rank 1 and above. Under torchrun and srun there are none: those report a death."""
+
+    def __init__(self, processes: Sequence[Popen]) -> None:
+        self.processes = processes
+        self.done = threading.Event()
+        self.ending = threading.Lock()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        for rank, process in enumerate(self.processes, start=1):
+            threading.Thread(target=self._wait_for, args=(rank, process), daemon=True).start()
+        try:
+            yield
+        except BaseException:
+            self.done.set()
+            self._kill_all()  # they would go on waiting for the leader
+            raise
+        self.done.set()
+
+    def _wait_for(self, rank: int, process: Popen) -> None:
+        status = process.wait()
+        if status == 0 or self.done.wait(REPORTING_SECONDS if status > 0 else 0):
+            return
+        self.ending.acquire()  # it is never released, so only the first death is reported
+        print_last_words(f"error: {describe_death(rank, status)}")
+        self._kill_all()
+        os._exit(1)  # the main thread may be in a collective, which no exception reaches
+
+    def _kill_all(self) -> None:
+        for process in self.processes:
+            process.kill()
+
+
+def describe_death(rank: int, status: int) -> str:
+    """Says how a rank ended. `status` is Popen's, which is minus the number of a signal."""
+    if status > 0:
+        return f"rank {rank} exited with status {status}. See its output above, then add --resume to go on."
+    names = {known.value: known.name for known in signal.Signals}
+    name = names.get(-status, f"signal {-status}")
+    if name == "SIGKILL":
+        return (
+            f"rank {rank} was killed by SIGKILL, which most often means that the machine ran out of memory. "
+            "Free some or lower parallel.ranks, then add --resume to go on."
+        )
+    return f"rank {rank} was killed by {name}. Add --resume to go on."
