@@ -1,12 +1,16 @@
 """The host's share of decoding: requests come and go, and each turn reads some prompts and takes one step."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+
+import torch
 
 from decode.cache import KvCacheConfig
 from decode.drafters.base import Drafter
 from decode.flight import Flight, by_request
 from decode.graphs import CudaGraphConfig, graphs_for
+from decode.host_memory import host_memory
 from decode.launcher import Launcher
 from decode.pace import AdaptivePace, Pace
 from decode.params import SamplingParams
@@ -27,6 +31,10 @@ CPU_PROMPT_TOKENS, GPU_PROMPT_TOKENS = 288, 4096
 
 class DraftTooLong(InputError):
     """Refuses one request, and not the batch that it came in."""
+
+
+class NonFiniteLogits(InputError):
+    """Ends a request for which the target's logits held NaN or +inf, or were all -inf."""
 
 
 class Engine:
@@ -57,6 +65,8 @@ class Engine:
         self.graphs = graphs_for(target, graphs, max_batch_size)
         adapting = TrimmingPace if on_cpu and not (self.graphs or self.overlap) else AdaptivePace
         self.pace = adapting(size, PassCost.of(target), limit) if adaptive and size > 1 else Pace(size, limit)
+        limited_by = host_memory().limited_by if on_cpu else None
+        self._memory_advice = f" The memory of this process is capped by {limited_by}." if limited_by else ""
         self.runner = runner(target, self.drafter, self.rule, self.pace)
         self.cache = self.runner.allocate(config, max_batch_size, self.max_seq_len, adaptive or bool(draft_limit))
         self.scheduler = Scheduler(self.cache, max_batch_size, self.drafter.scratch, config.enable_block_reuse)
@@ -82,7 +92,7 @@ class Engine:
         require(
             needed <= held,
             f"The prompt, reply and draft may take {needed} tokens, and the KV cache holds {held}. "
-            "Lower max_tokens, or give KvCacheConfig more room.",
+            f"Lower max_tokens, or give KvCacheConfig more room.{self._memory_advice}",
         )
         return request
 
@@ -113,7 +123,7 @@ class Engine:
             self._release(request)
 
     def advance(self) -> list[Request]:
-        """One turn. Returns the requests that gained tokens or ended."""
+        """One turn. Returns the requests that gained tokens or ended. One that failed has its `error` set."""
         self._advanced = {}
         self.scheduler.admit()
         self._encode_prompts()
@@ -124,7 +134,8 @@ class Engine:
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields a request each time that it gains tokens; the last time, it has a `finish_reason`.
 
-        `requests` is read only as places come free, so it may be long, and lazy.
+        `requests` is read only as places come free, so it may be long, and lazy. If the target's logits for a
+        request are not finite, this raises `NonFiniteLogits` and cancels the rest. With `advance`, the rest go on.
         """
         queue, scheduler = iter(requests), self.scheduler
         assert not self.busy, "an engine does one run at a time"
@@ -134,14 +145,18 @@ class Engine:
                     self.submit(request)
                 if not self.busy:
                     return
-                yield from self.advance()
+                advanced = self.advance()
+                yield from (request for request in advanced if not isinstance(request.error, NonFiniteLogits))
+                for request in advanced:
+                    if isinstance(request.error, NonFiniteLogits):
+                        raise request.error
         finally:
             self.flight = None
             for request in [*scheduler.waiting, *scheduler.running]:
                 self.cancel(request)
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Request]:
-        """Yields each request once, when it has finished."""
+        """Yields each request once, when it has finished. It raises as `run` does."""
         return (request for request in self.run(requests) if request.finish_reason)
 
     def _encode_prompts(self) -> None:
@@ -163,11 +178,17 @@ class Engine:
             requests, width = chunk[0][: budget // chunk[1]], chunk[1]
             budget -= len(requests) * width
             verdict = runner.prefill(requests, width)
-            _, (tokens, *logprobs) = Span(runner.device).end(verdict.tokens, *(verdict.logprobs or ())).wait()
-            for request, first, its_logprobs in zip(requests, tokens, by_request(logprobs), strict=False):
+            assert verdict.top_logits is not None
+            span = Span(runner.device).end(verdict.tokens, verdict.top_logits, *(verdict.logprobs or ()))
+            _, (tokens, top_logits, *logprobs) = span.wait()
+            results = zip(requests, tokens, top_logits, by_request(logprobs), strict=False)
+            for request, first, (top_logit,), its_logprobs in results:
                 request.cached += min(width, _unread(request))
                 if request.cached == len(request.tokens):
-                    request.emit(first, its_logprobs)
+                    if math.isfinite(top_logit):
+                        request.emit(first, its_logprobs)
+                    else:
+                        request.fail(self._non_finite_logits(request))
                     self._advanced[request] = None
                 self._settle(request, observed=not runner.backlog)
             readable = [request for request in readable if not request.finish_reason]
@@ -234,9 +255,22 @@ class Engine:
             if not request.finish_reason:  # a user's drafter may have failed it
                 emitted = request.emit(outcome.tokens, outcome.logprobs)
                 request.cached += emitted
-                request.acceptance.count(emitted, outcome.drafted)
+                if emitted:
+                    request.acceptance.count(emitted, outcome.drafted)
+                if outcome.broken and not request.finish_reason:
+                    request.fail(self._non_finite_logits(request))
             self._advanced[request] = None
             self._settle(request, observed=flight.draft_size > 1 or not self.runner.backlog)
+
+    def _non_finite_logits(self, request: Request) -> NonFiniteLogits:
+        if self.target.dtype == torch.float16:
+            advice = "The model probably overflows in float16. Set dtype to bfloat16 or float32."
+        else:
+            advice = "Its weights may be damaged or badly quantised. Download or convert them again."
+        return NonFiniteLogits(
+            f"The logits of {self.target.source.name} are not finite (NaN or infinity) at token "
+            f"{len(request.reply) + 1} of a reply, so no token can be chosen. {advice}"
+        )
 
     def _settle(self, request: Request, observed: bool) -> None:
         if observed:

@@ -86,7 +86,9 @@ class _ReplayRunner(Runner):
 
     def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> Verdict:
         texts = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
-        return follow(batch, tree, _look_up(texts, batch.context[:, None] + tree.depths + 1))
+        verdict = follow(batch, tree, _look_up(texts, batch.context[:, None] + tree.depths + 1))
+        verdict.top_logits = torch.zeros_like(verdict.tokens)  # they were finite, or the recording would have failed
+        return verdict
 
 
 def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:

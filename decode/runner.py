@@ -70,7 +70,7 @@ class Runner:
     def step(self, batch: Batch) -> tuple[Tree, Verdict]:
         """Unless the pace trims, as only a CPU's does, no shape depends on a value and nothing is read back."""
         drafts = batch.draft_size > 1
-        tree = self.pace.trim(self.drafter.propose(batch).best(batch.draft_size)) if drafts else Tree.root(batch.roots)
+        tree = self._draft(batch) if drafts else Tree.root(batch.roots)
 
         layout = batch.layout(tree.depths, tree.ancestors) if tree.size > 1 else batch.causal_layout(1)
         features = self._score(batch, tree.tokens, layout)
@@ -119,6 +119,10 @@ class Runner:
         else:
             self.target.encode(batch, self.store)
 
+    def _draft(self, batch: Batch) -> Tree:
+        proposed = self.drafter.propose(batch).without_broken_scores()
+        return self.pace.trim(proposed.best(batch.draft_size))
+
     def _window(self, requests: Sequence[Request], spans: list[tuple[int, int]], width: int) -> tuple[Tensor, Tensor]:
         """Tokens [B, width + 1] from the start of each span, and how many [B] are read.
 
@@ -147,4 +151,7 @@ class Runner:
             # A drafter learns from every valid node, and those of blank rows mean nothing.
             scores = torch.where(batch.real[:, None], tree.scores, PADDING) if batch.steady else tree.scores
             self.drafter.review(batch, replace(tree, scores=scores), logits)
-        return self.rule.judge(batch, tree, logits)
+        top_logits = logits.amax(dim=2)  # the rule may overwrite the logits
+        verdict = self.rule.judge(batch, tree, logits)
+        verdict.top_logits = top_logits.gather(1, verdict.paths) if tree.size > 1 else top_logits
+        return verdict

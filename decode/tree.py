@@ -1,13 +1,14 @@
 """A batch of draft trees, as tensors whose shapes never depend on their contents."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from heads.errors import require, require_positive
+from spec_kernels.dispatch import can_read
 from spec_kernels.trees import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 MAX_DEPTH = 64
@@ -98,6 +99,18 @@ class Tree:
     def ranks(self) -> Tensor:
         """[B, N]: `best(size)` keeps the nodes that rank below `size`."""
         return rank_nodes(self.scores)
+
+    def without_broken_scores(self) -> "Tree":
+        """Turns the first node whose score is NaN or +inf into padding, along with the nodes that follow it.
+
+        Such a score cannot be ranked, so pruning could keep a child without its parent. The root always stays.
+        """
+        if can_read(self.scores) and self.scores.max().item() < math.inf:
+            return self
+        usable = (self.scores < math.inf).cumprod(dim=1).bool()
+        scores = torch.where(usable, self.scores, PADDING)
+        scores[:, 0].zero_()
+        return replace(self, scores=scores)
 
     def best(self, size: int) -> "Tree":
         """The `size` likeliest nodes. Pruning drops `proposals`: the samples that survive it no longer follow them."""

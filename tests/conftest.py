@@ -10,14 +10,24 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from decode import hardware
+from decode import graphs, hardware
 from spec_kernels import dispatch, native
 from tests import tiny
+from tests.tape import Tape
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and lose much when the machine is busy.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
+def pytest_collection_modifyitems(items):
+    """Marks the tests whose fixtures use the GPU where there is one."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if {"kernel_device", "graph_device"} & set(item.fixturenames) or params.get("any_device") == "triton":
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,6 +60,15 @@ def kernel_device(monkeypatch):
 def twins_only(monkeypatch):
     """For tests that watch torch's operations, which a C kernel goes around."""
     monkeypatch.setattr(native, "library", lambda: None)
+
+
+@pytest.fixture
+def graph_device(monkeypatch, twins_only):
+    """Captures steps: as CUDA graphs where there is a GPU, and else on a tape of torch's operations."""
+    found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(hardware, "default_device", lambda: found)
+    monkeypatch.setitem(graphs.CAPTURES, "cpu", lambda device: Tape.capture)
+    return found
 
 
 @pytest.fixture(params=["twin", "c", "triton"])

@@ -1,11 +1,13 @@
 """Tiny seeded models and drafters, which keep the tests offline and quick."""
 
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from decode import stack
 from decode.acceptance import Acceptance
 from decode.drafters.base import Drafter
 from decode.drafters.head import HeadDrafter
@@ -131,6 +133,22 @@ def next_batch(engine):
     requests = [request for request in engine.scheduler.running if request.reply]
     assert engine.scheduler.grow(requests)
     return engine.runner.stage(requests, engine.drafter.size)
+
+
+@contextmanager
+def fused_passes():
+    """Yields a set that gains "target" and "head" as each runs through the fused layers."""
+    passes, run_layers = set(), stack.run_layers
+
+    def watched(states, layers, *others):
+        passes.add("head" if len(layers) == 1 else "target")
+        return run_layers(states, layers, *others)
+
+    stack.run_layers = watched
+    try:
+        yield passes
+    finally:
+        stack.run_layers = run_layers
 
 
 def acceptance(requests):

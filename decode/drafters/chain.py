@@ -17,6 +17,7 @@ from decode.target import Target
 from decode.transfer import Span
 from decode.tree import Tree, TreeShape
 from heads.errors import require, require_positive
+from spec_kernels.sampling import HOPELESS
 from spec_kernels.trees import PADDING
 
 
@@ -94,6 +95,7 @@ class ChainDrafter(Drafter):
             # The target's own way of choosing, which also filters the logits for the lines below.
             tokens.append(batch.sampler.choose(logits, positions[:, None]))
             chance = batch.sampler.chances(logits, positions, self.token_ids)[:, 0].gather(1, tokens[-1])
+            chance = chance.nan_to_num(nan=HOPELESS, neginf=PADDING)  # logits near the largest float overflow here
             # A node's own chance never cuts it: to drop a sample for what it is would bias rejection sampling.
             scores.append((scores[-1] + chance).masked_fill(~sure, PADDING))
             sure = scores[-1] >= self.floor

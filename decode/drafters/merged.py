@@ -55,7 +55,8 @@ class MergedDrafter(Drafter):
         return tuple(drafter.variant for drafter in self.drafters)
 
     def propose(self, batch: Batch) -> Tree:
-        return reduce(Tree.merge, (drafter.propose(batch) for drafter in self.drafters)).best(self.size)
+        trees = [drafter.propose(batch).without_broken_scores() for drafter in self.drafters]
+        return reduce(Tree.merge, trees).best(self.size)
 
     def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         for drafter in self.drafters:

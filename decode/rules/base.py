@@ -39,6 +39,9 @@ class Verdict:
     lengths: Tensor  # [B]: how many of them are real
     tokens: Tensor  # [B, K + 1]: the token after each, which is emitted
     logprobs: Logprobs | None = None
+    # [B, K + 1]: the target's highest logit at each node, which the runner fills in. Where it is not finite, the
+    # logits held NaN or +inf or were all -inf, and the tokens from there on mean nothing.
+    top_logits: Tensor | None = None
 
 
 class Rule:
@@ -64,7 +67,10 @@ class Rule:
         """
 
     def judge(self, batch: Batch, tree: Tree, logits: Tensor) -> Verdict:
-        """From the target's logits [B, N, V], which it may overwrite."""
+        """From the target's logits [B, N, V], which it may overwrite.
+
+        A node's logits may not be finite. The token after that node may then be any id in the vocabulary.
+        """
         sampler, positions = batch.sampler, batch.context[:, None] + tree.depths + 1
         own = logits if sampler.logprobs is None else logits.clone()
         verdict = self.accept(batch, tree, sampler.penalize(own, tree, positions), positions)

@@ -87,6 +87,12 @@ INLINE void prefetch(const float *x, long width) {
     for (long e = 0; e < width; e += 16) __builtin_prefetch(x + e, 0, 2);
 }
 
+INLINE int is_finite(const float *x, long width) {
+    floats zeros = {0};
+    for (long e = 0; e < width; e += LANES) zeros += *(const floats *)(x + e) * 0.0f;
+    return !any((words)(zeros != zeros));
+}
+
 // Of the entries from `start` to `end`.
 static void attend_rows(const struct attention *p, long request, long kv_head, struct row *rows, long count,
                         long start, long end) {
@@ -95,6 +101,9 @@ static void attend_rows(const struct attention *p, long request, long kv_head, s
     floats transposed[key_width][VECTORS];
     const float *dims[key_width], *keys[2][TILE], *values[2][TILE];
     for (long e = 0; e < key_width; e++) dims[e] = (const float *)transposed[e];
+    float nan_key[key_width], zero_value[value_width];
+    for (long e = 0; e < key_width; e++) nan_key[e] = NAN;
+    memset(zero_value, 0, sizeof zero_value);
 
     // Each turn fetches the next tile, and works on the one before.
     for (long first = start - TILE, now = 0; first < end; first += TILE, now ^= 1) {
@@ -106,6 +115,11 @@ static void attend_rows(const struct attention *p, long request, long kv_head, s
         }
         if (first < start) continue;
         long entries = MIN(TILE, end - first);
+        // A hidden entry has a weight of 0, and 0 * NaN is NaN. So a value that is not finite is replaced by zeros,
+        // and its key by NaN, which the mask does remove. Every token sees the context, so that needs no check.
+        for (long i = first < context ? context - first : 0; i < entries; i++) {
+            if (!is_finite(values[now][i], value_width)) keys[now][i] = nan_key, values[now][i] = zero_value;
+        }
         for (int v = 0; v < VECTORS; v++) {
             for (long e = 0; e < key_width; e += LANES) transpose(keys[now] + v * LANES, e, transposed, v);
         }

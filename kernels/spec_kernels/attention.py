@@ -1,10 +1,12 @@
 """Attention of a tree of new tokens over a paged cache."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_kernels.dispatch import has_kernel
+from spec_kernels.dispatch import can_read, has_kernel
 from spec_kernels.layout import Layout
 
 # Pages are gathered for a few requests at a time, so that the copy is read back from the CPU's cache.
@@ -21,7 +23,10 @@ def tree_attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:  # [B, N, H, Ev]
-    """Each token attends to the context, its ancestors and itself, up to `window` positions in all."""
+    """Each token attends to the context, its ancestors and itself, up to `window` positions in all.
+
+    NaN or infinity in a cache entry reaches the tokens that attend to that entry, and no others.
+    """
     batch, heads, new, width = queries.shape
     _, page_size, kv_heads, _ = keys.shape
     # Heads that share keys become rows of one product, which reads those keys once.
@@ -32,9 +37,7 @@ def tree_attention(
         pages, shape = page_table.flatten(), (len(rows), bias.shape[3], kv_heads, -1)
         k = keys.index_select(0, pages).view(shape).transpose(1, 2)
         v = values.index_select(0, pages).view(shape).transpose(1, 2)
-        if softcap is None:
-            return F.scaled_dot_product_attention(rows, k, v, bias, scale=scale)
-        return (torch.tanh(rows @ k.mT * (scale / softcap)) * softcap + bias).softmax(3) @ v
+        return masked_attention(rows, k, v, bias, scale, softcap)
 
     request_bytes = layout.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
     size = max(1, GATHER_BYTES // request_bytes)
@@ -43,3 +46,32 @@ def tree_attention(
     else:
         out = torch.cat(list(map(attend, rows.split(size), layout.page_table.split(size), bias.split(size))))
     return out.reshape(batch, heads, new, -1).transpose(1, 2)
+
+
+def masked_attention(
+    queries: Tensor,  # [B, H, N, E]
+    keys: Tensor,  # [B, H, S, E]
+    values: Tensor,  # [B, H, S, Ev]
+    mask: Tensor,  # broadcasts to [B, H, N, S]; False, or a bias of -inf, hides an entry
+    scale: float,
+    softcap: float | None = None,  # needs a mask that is a bias
+) -> Tensor:  # [B, H, N, Ev]
+    """Computes attention in which a hidden entry has no effect, even if it holds NaN or infinity.
+
+    A mask alone does not ensure that, because NaN - inf and 0 * NaN are both NaN.
+    """
+
+    def attend(keys: Tensor, values: Tensor) -> Tensor:
+        if softcap is None:
+            return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        return (torch.tanh(queries @ keys.mT * (scale / softcap)) * softcap + mask).softmax(3) @ values
+
+    if can_read(queries):
+        out = attend(keys, values)
+        if math.isfinite(out.sum(dtype=torch.float32)):
+            return out
+    finite = keys.isfinite().all(dim=3) & values.isfinite().all(dim=3)
+    seen = mask if mask.dtype == torch.bool else mask > -torch.inf
+    affected = (seen & ~finite[:, :, None]).any(dim=3, keepdim=True)
+    out = attend(keys.nan_to_num(0.0, 0.0, 0.0), values.nan_to_num(0.0, 0.0, 0.0))
+    return out.masked_fill_(affected, torch.nan)

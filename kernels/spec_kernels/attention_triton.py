@@ -10,9 +10,45 @@ from torch import Tensor
 from spec_kernels.layout import Layout
 
 MAX_SPLITS = 32
+BLOCK_VECTORS = 32
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a tile in which a row sees nothing gives no inf - inf.
 NOTHING = tl.constexpr(-1e30)
+
+
+@triton.jit(do_not_specialize=["speculative", "table_width"])
+def isolate_broken_values(
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    contexts: tl.tensor,
+    speculative: int,
+    table_width: int,
+    KV_HEADS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    BLOCK_VECTORS: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr,
+) -> None:
+    """Replaces each speculative value that is not finite by zeros, and puts NaN into its key instead.
+
+    A hidden entry has a weight of 0, and 0 * NaN is NaN, whereas the mask does remove a key's NaN. The tokens that
+    see the entry still get NaN. This is a kernel of its own because `attend_split` has no registers to spare.
+    """
+    request = tl.program_id(0).to(tl.int64)
+    vectors = tl.program_id(1) * BLOCK_VECTORS + tl.arange(0, BLOCK_VECTORS)
+    inside = vectors < speculative * KV_HEADS
+    entries = tl.load(contexts + request) + vectors // KV_HEADS
+    pages = tl.load(page_table + request * table_width + entries // PAGE_SIZE, inside, 0)
+    slots = (pages * PAGE_SIZE + entries % PAGE_SIZE) * KV_HEADS + vectors % KV_HEADS
+    dims = tl.arange(0, BLOCK_VALUE)[None, :]
+    places = values + slots[:, None] * VALUE_WIDTH + dims
+    v = tl.load(places, inside[:, None] & (dims < VALUE_WIDTH), 0.0).to(tl.float32)
+    finite = tl.abs(v) < float("inf")
+    broken = tl.min(finite.to(tl.int32), 1) == 0
+    tl.store(keys + slots * KEY_WIDTH, tl.full([BLOCK_VECTORS], float("nan"), tl.float32), broken)
+    tl.store(places, tl.zeros_like(v), broken[:, None] & (dims < VALUE_WIDTH))
 
 
 @triton.jit(do_not_specialize=["new", "speculative", "table_width", "words", "splits"])
@@ -154,6 +190,10 @@ def tree_attention(
     if queries.stride(3) != 1:
         queries = queries.contiguous()
     batch, heads, new, key_width = queries.shape
+    request_stride, head_stride, token_stride, _ = queries.stride()
+    # int64 strides would make the kernel spill registers. This bound is some 200,000 tokens a pass for a 70B model.
+    farthest = max(request_stride, (heads - 1) * head_stride + (new - 1) * token_stride)
+    assert farthest < 2**31, "one request's queries must fit int32 offsets; lower max_num_tokens"
     _, page_size, kv_heads, value_width = values.shape
     group, table_width = heads // kv_heads, layout.page_table.shape[1]
     block_key, block_value = (max(16, triton.next_power_of_2(width)) for width in (key_width, value_width))
@@ -169,17 +209,35 @@ def tree_attention(
     log_sums = queries.new_empty((batch, new, heads, splits), dtype=torch.float32)
     parts = out if splits == 1 else log_sums.new_empty(*log_sums.shape, value_width)
     bitmask = None if layout.ancestors is None else layout.bitmask(window)
+    page_table, contexts = layout.page_table.contiguous(), layout.context.contiguous()
+    if layout.speculative > 1:  # a single new token has no other to hide from
+        isolate_broken_values[batch, triton.cdiv(layout.speculative * kv_heads, BLOCK_VECTORS)](
+            keys,
+            values,
+            page_table,
+            contexts,
+            layout.speculative,
+            table_width,
+            KV_HEADS=kv_heads,
+            PAGE_SIZE=page_size,
+            KEY_WIDTH=key_width,
+            VALUE_WIDTH=value_width,
+            BLOCK_VECTORS=BLOCK_VECTORS,
+            BLOCK_VALUE=block_value,
+        )
     attend_split[batch * kv_heads, row_blocks, splits](
         queries,
         keys,
         values,
-        layout.page_table.contiguous(),
-        layout.context.contiguous(),
+        page_table,
+        contexts,
         layout.positions.contiguous(),
         bitmask,
         parts,
         log_sums,
-        *queries.stride()[:3],
+        request_stride,
+        head_stride,
+        token_stride,
         new,
         layout.speculative,
         table_width,

@@ -33,7 +33,7 @@ def move(
     contexts: tl.tensor,
     starts: tl.tensor,
     offsets: tl.tensor,
-    layer_stride: int,
+    layer_stride: tl.int64,  # `int` would mean int32, and one layer's keys can have more elements than that
     table_width: int,
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 import torch
 
+from spec_kernels import native
+
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
@@ -21,6 +23,14 @@ TRITON_DEVICES = {"cuda"} if find_spec("triton") else set()
 def kernel_of(operation: Callable[..., Any], language: str) -> Callable[..., Any] | None:
     module = f"{operation.__module__}_{language}"
     return getattr(import_module(module), operation.__name__, None) if find_spec(module) else None
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Says whether code may branch on the tensor's values, which is free wherever the C kernels run.
+
+    Anywhere else a read would wait for the device, and would keep the step out of a CUDA graph.
+    """
+    return tensor.is_cpu and native.library() is not None
 
 
 def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:

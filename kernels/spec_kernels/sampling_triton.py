@@ -52,6 +52,8 @@ def best_of_block(
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         scores += temperature * gumbel(tl.load(seeds + row), tl.load(positions + row), tokens)
+    # With NaN among the scores, the index could be that of a lane past the vocabulary.
+    scores = tl.where(scores == scores, scores, float("-inf"))
     score, index = tl.max(scores, 0, return_indices=True)
     tl.store(best_scores + row * tl.num_programs(1) + block, score)
     tl.store(best_tokens + row * tl.num_programs(1) + block, block * BLOCK + index)

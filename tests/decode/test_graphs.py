@@ -1,11 +1,9 @@
 """A step that is replayed over the same buffers, with none of its Python, writes what a live step writes."""
 
 import logging
+from functools import cache
 
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from decode import CudaGraphConfig, InputError, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
 from decode import graphs as graphs_module
@@ -17,53 +15,33 @@ from tests.decode.test_engine import Erratic, assert_no_page_leaks
 LENGTHS = [21, 5, 14, 9, 17]  # so that the batch shrinks and fills again
 
 
-class Tape(TorchDispatchMode):
-    """What a CUDA graph is: operations on fixed memory. Capturing it leaves that memory as it was."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        for argument, value in zip(op._schema.arguments, args, strict=False):
-            if argument.alias_info and argument.alias_info.is_write:
-                self.overwritten.append((value, value.clone()))
-        result = op(*args, **(kwargs or {}))
-        self.calls.append((op, args, kwargs or {}, result))
-        return result
-
-    @torch.inference_mode()
-    def replay(self):
-        for op, args, kwargs, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.untyped_storage().copy_(new.untyped_storage())
-
-    @classmethod
-    def capture(cls, step):
-        with cls() as tape:
-            report = step()
-        with torch.inference_mode():
-            for tensor, before in reversed(tape.overwritten):
-                tensor.copy_(before)
-        return tape.replay, report
-
-
 @pytest.fixture(autouse=True)
-def taped(monkeypatch, twins_only):
-    monkeypatch.setitem(graphs_module.CAPTURES, "cpu", lambda device: Tape.capture)
+def short_tables(monkeypatch, graph_device):
     monkeypatch.setattr("decode.batch.SHORTEST_TABLE", 32)  # so that contexts outgrow a graph's page table
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return tiny.load(tiny.save_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2))
+def load(tmp_path_factory):
+    """Loads each model once, from inside a test, where `graph_device` has chosen the device."""
+
+    @cache
+    def load(family, dtype):
+        return tiny.load(tiny.save_model(tmp_path_factory.mktemp(family), family, num_hidden_layers=2), dtype)
+
+    return load
+
+
+@pytest.fixture
+def target(load, graph_device):
+    target = load("llama", "float64")
+    assert target.device.type == graph_device.type
+    return target
 
 
 def run(target, name, graphs, sampling=None, pace=None, **options):
     drafter = name and tiny.drafter(name, target)
-    cache = KvCacheConfig(max_tokens=400, tokens_per_block=4)
-    engine = Engine(target, drafter, cache, 4, graphs=graphs, adaptive=bool(pace), **options)
+    cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
+    engine = Engine(target, drafter, cache_config, 4, graphs=graphs, adaptive=bool(pace), **options)
     engine.pace = engine.runner.pace = pace(drafter.size, 0) if pace else engine.pace
     params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
     requests = list(map(engine.request, tiny.PROMPTS, params))
@@ -84,6 +62,18 @@ def assert_replays_equal_live_steps(target, name, graphs=True, **options):
 @pytest.mark.parametrize("name", [None, "head", "ngram", "head+suffix", "recycle"])
 def test_every_kind_of_drafter(name, overlap, target):
     assert_replays_equal_live_steps(target, name, CudaGraphConfig([2, 4]), overlap=overlap)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "overlap"), [("llama", None, True), ("llama", "head", True), ("qwen3", "head+ngram", False)]
+)
+def test_the_fused_layers(family, name, overlap, load, graph_device):
+    """A GPU runs these for Llama and Qwen. In float64, as in the other tests, the model's own code runs."""
+    target = load(family, "float32")
+    assert target.device.type == graph_device.type
+    with tiny.fused_passes() as passes:
+        assert_replays_equal_live_steps(target, name, CudaGraphConfig([2, 4]), overlap=overlap)
+    assert passes == ({"target", "head"} if name else {"target"})
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -133,6 +133,7 @@ def test_a_head_of_nans_is_only_slow(llama):
     assert [r.tokens for r in found] == [r.tokens for r in tiny.decode(llama, None, tiny.PROMPTS, GREEDY)]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_the_whole_engine_decodes_on_the_triton_kernels(temperature, tmp_path, request, monkeypatch):
     folder = tiny.save_model(tmp_path, "gemma2", num_hidden_layers=2, sliding_window=8, attn_logit_softcapping=2.0)

@@ -1,14 +1,19 @@
 """A step reads nothing back from the device and has fixed shapes, so that it can be captured as a graph."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from decode import SamplingParams
+from decode.drafters.head import HeadDrafter
+from decode.drafters.merged import MergedDrafter
+from decode.drafters.ngram import NGramDrafter
 from decode.engine import Engine
+from decode.tree import TreeShape
 from tests import tiny
-from tests.decode.test_lossless import DRAFTERS, HeadDrafter, MergedDrafter, NGramDrafter, TreeShape
 
 DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 COPIES = {"tolist", "cpu", "numpy", "item", "__bool__", "__int__", "__index__", "tensor", "new_tensor"}
@@ -33,16 +38,41 @@ class NoCopies(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+DRAFTERS = {
+    "plain": lambda target: None,
+    "head chain": lambda target: HeadDrafter(tiny.head(target), TreeShape(3, 1, 3)),
+    "head tree": lambda target: HeadDrafter(tiny.head(target), TreeShape(4, 3, 7)),
+    "head and ngram": lambda target: MergedDrafter([DRAFTERS["head tree"](target), NGramDrafter(4, 2)]),
+}
+
+
+@pytest.fixture(scope="module")
+def load(llama, tmp_path_factory):
+    """Loads each model once, from inside a test, so that `twins_only` decides how its weights are packed."""
+
+    @cache
+    def load(family, dtype):
+        if (family, dtype) == ("llama", "float64"):
+            return llama
+        return tiny.load(tiny.save_model(tmp_path_factory.mktemp(family), family), dtype)
+
+    return load
+
+
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9}], ids=["greedy", "sampled"])
-@pytest.mark.parametrize("name", ["plain", "head chain", "head tree", "head and ngram"])
-def test_step_has_no_host_sync(name, options, llama, twins_only):
-    merged = MergedDrafter([HeadDrafter(tiny.head(llama), TreeShape(3, 2, 6)), NGramDrafter(4, 2)])
-    engine = Engine(llama, DRAFTERS[name](llama, None) if name in DRAFTERS else merged)
+@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float64"), ("llama", "float32"), ("qwen3", "float32")])
+def test_step_has_no_host_sync(family, dtype, name, options, load, twins_only):
+    target = load(family, dtype)
+    engine = Engine(target, DRAFTERS[name](target))
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
     next(run)
     batch = tiny.next_batch(engine)
-    with NoCopies(), NoValueDependence():
+    with tiny.fused_passes() as passes, NoCopies(), NoValueDependence():
         _, verdict = engine.runner.step(batch)
+    # A GPU runs the fused layers, and float64 turns them off.
+    fused = {"target"} if name == "plain" else {"target", "head"}
+    assert passes == (fused if dtype == "float32" else set())
     assert verdict.lengths.min() >= 1
 
 

@@ -25,7 +25,8 @@ def launch_decoding(heads):
     def ints(*size):
         return torch.empty(size, dtype=torch.int64)
 
-    cache = torch.empty(32, 4096, 32, 8, 128, dtype=torch.bfloat16)
+    # One layer's keys have more elements than an int32 can count, as in a small model on a large GPU.
+    cache = torch.empty(32, 2**17, 32, 8, 128, dtype=torch.bfloat16)
     for batch, new, causal, window, softcap in [
         (1, 1, False, None, None),
         (1, 8, False, None, None),
@@ -90,6 +91,9 @@ def variants(launch, arch):
         _, signature, constants, aligned = kernel._pack_args(backend, keywords, values, kinds, options)
         # An annotation fixes a parameter's type, so this would compile and then fail at the launch.
         assert all(signature[name] == "constexpr" for name, value in values.items() if value is None), kernel
+        # The launcher would cut off the high bits without a word.
+        too_large = [name for name, value in values.items() if signature[name] == "i32" and value >= 2**31]
+        assert not too_large, (kernel, too_large)
         if (variant := (kernel, signature, constants, aligned, options)) not in found:
             found.append(variant)
 

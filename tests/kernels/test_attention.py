@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from spec_kernels import Layout, attention_c, tree_attention
+from spec_kernels.layout import find_slots
 from tests.tiny import random_tree
 
 twin = tree_attention.__wrapped__
@@ -77,3 +78,40 @@ def test_c_kernel_equals_twin_or_declines(case, sharpness, c_kernels):
         assert found is None
     else:
         torch.testing.assert_close(found, twin(queries * sharpness, *args), atol=3e-6 * sharpness, rtol=0)
+
+
+def check_broken_entries(operation, case, part, value, to=()):
+    """Breaks one channel of a new token's entry, and every entry that is not in use."""
+    args, _ = make(**CASES[case], to=to)
+    queries, keys, values, layout, _, window, _ = args
+    expected = operation(*args)
+    broken = {"keys": keys, "values": values}[part].flatten(0, 1)
+    entries = torch.arange(layout.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
+    slots = find_slots(layout.page_table, PAGE_SIZE, entries)
+    broken[slots[entries >= layout.context[:, None] + layout.speculative]] = value
+    entry = int(layout.context[-1]) + layout.speculative - 2
+    broken[slots[-1, entry], :, 3] = value
+
+    sees = torch.zeros(layout.positions.shape, dtype=torch.bool, device=keys.device)
+    sees[-1] = layout.bias(window, 1, queries.dtype)[-1, 0, :, entry] == 0
+    found = operation(*args)
+    assert sees[-1].any() and not sees[-1].all()
+    assert torch.equal(found[~sees], expected[~sees])
+    assert not found[sees].isfinite().flatten(1).all(dim=1).any()
+
+
+BROKEN = [("keys", torch.nan), ("values", torch.nan), ("values", torch.inf)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of 0 * inf
+@pytest.mark.parametrize(("part", "value"), BROKEN)
+@pytest.mark.parametrize("case", ["tree", "a head's later level", "prompt", "window inside the tree", "soft cap"])
+def test_a_broken_entry_reaches_only_the_tokens_that_see_it(case, part, value, any_device):
+    dtype = torch.float16 if case == "soft cap" else torch.float32
+    check_broken_entries(tree_attention, case, part, value, to=(any_device, dtype))
+
+
+@pytest.mark.parametrize(("part", "value"), BROKEN)
+@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt"])
+def test_a_broken_entry_reaches_only_the_tokens_that_see_it_in_c(case, part, value, c_kernels):
+    check_broken_entries(attention_c.tree_attention, case, part, value)

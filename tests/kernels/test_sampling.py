@@ -103,3 +103,13 @@ def test_a_broken_row_gives_hopeless_guesses(operation, kernel_device):
 
 def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
     check_broken_rows(sampling_c.best_guesses)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_broken_row_still_gives_an_id_in_the_vocabulary(temperature, any_device):
+    logits = torch.zeros(4, 5, device=any_device)
+    logits[0], logits[1], logits[2, 4], logits[3, 2] = torch.nan, -torch.inf, torch.nan, torch.inf
+    seeds = torch.arange(4, device=any_device)
+    chosen = gumbel_argmax(logits, torch.full((4,), temperature, device=any_device), seeds, seeds)
+    assert chosen.min() >= 0 and chosen.max() < 5

@@ -1,0 +1,37 @@
+"""Imitates a CUDA graph on the CPU."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Tape(TorchDispatchMode):
+    """What a CUDA graph is: operations on fixed memory. Capturing it leaves that memory as it was."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for argument, value in zip(op._schema.arguments, args, strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.overwritten.append((value, value.clone()))
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    @torch.inference_mode()
+    def replay(self):
+        for op, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.untyped_storage().copy_(new.untyped_storage())
+
+    @classmethod
+    def capture(cls, step):
+        with cls() as tape:
+            report = step()
+        with torch.inference_mode():
+            for tensor, before in reversed(tape.overwritten):
+                tensor.copy_(before)
+        return tape.replay, report
