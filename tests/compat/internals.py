@@ -1,0 +1,40 @@
+"""The only internal names that the compatibility tests import. When a module moves, change it here."""
+
+import decode.cli
+import decode.flags
+import trainer.cli
+import trainer.flags
+from decode.server.app import Service
+from decode.server.command import Settings
+from heads import HEADS
+from trainer.recipe import Recipe, SourceConfig
+
+
+def parsers():
+    """Returns the argument parser of each `python -m` program."""
+    return {"decode": decode.flags.build_parser(), "trainer": trainer.flags.build_parser()}
+
+
+def run_command(program, *arguments):
+    """Runs `python -m PROGRAM ARGUMENTS` in this process."""
+    main = {"decode": decode.cli.main, "trainer": trainer.cli.main}[program]
+    main([str(argument) for argument in arguments])
+
+
+def server_app(llm, model_name):
+    """Returns the ASGI app that `serve` would run for this LLM."""
+    return Service(llm.worker, Settings(model_name)).app()
+
+
+def recipe_class():
+    return Recipe
+
+
+def mix_entry_class():
+    """Returns the class of one entry of `data.mix`."""
+    return SourceConfig
+
+
+def head_config_classes():
+    """Returns the class of a recipe's `head` section, for each value of `head.kind`."""
+    return {kind: config for kind, (config, _) in HEADS.items()}
