@@ -43,9 +43,10 @@ def load_target(source: ModelSource) -> Target:
                 _check_output_layer(target)
             target.speed_up()
             found_tree, found_next = _our_logits(target, prompt, ids)
-            quantised = bool(source.quantization or source.weights)
-            _compare(found_tree, expected_tree, quantised, "in a tree")
-            _compare(found_next, expected_next, quantised, "after an accepted path")
+            tolerance = _tolerance(target)
+            _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")
+            # A wrong commit spoils every later token, while rounding may send a single one to another expert.
+            _require_close(_errors(found_next, expected_next).median(), tolerance, "after an accepted path")
     except InputError:
         raise
     except Exception as error:  # a family that does not fit can fail anywhere in its own code
@@ -113,10 +114,19 @@ def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor,
     return in_tree, target.logits(solo.extend(ids[None, -BRANCH:]))[0]
 
 
-def _compare(found: Tensor, expected: Tensor, quantised: bool, where: str) -> None:
+def _tolerance(target: Target) -> float:
     # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
     # So does a backend that rounds activations, in any dtype.
-    tolerance = 0.15 if quantised or found.element_size() == 2 else 1e-3
-    error = ((found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)).mean().item()
-    if not error <= tolerance:
-        raise Unsupported(f"its logits {where} differ from its own by {error:.1%} of their spread")
+    source = target.source
+    is_half = 2 in (source.dtype.itemsize, target.dtype.itemsize)
+    return 0.15 if is_half or source.quantization or source.weights else 1e-3
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """Returns each token's error as a share of the spread of its logits."""
+    return (found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)
+
+
+def _require_close(error: Tensor, tolerance: float, where: str) -> None:
+    if not error.item() <= tolerance:
+        raise Unsupported(f"its logits {where} differ from its own by {error.item():.1%} of their spread")
