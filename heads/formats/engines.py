@@ -229,11 +229,10 @@ def _config_obstacles(head: Head, route: Route) -> list[str]:
         AutoConfig.for_model(family, **deepcopy(write_layer_keys(head)))
     except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
         cause = str(error.__cause__ or error).strip().rstrip(".")
-        other_kind = "" if head.config.kind == "dflash" else "Train with head.kind dflash, or serve it without export. "
-        return [
-            f"transformers refuses a {family} config with the sizes that the head takes from its target: {cause}. "
-            f"{other_kind}`python -m decode serve` runs it as it is."
-        ]
+        advice = "Serve it with `python -m decode serve`"
+        if head.config.kind != "dflash":
+            advice += ", or train with head.kind dflash"
+        return [f"transformers refuses a {family} config with the sizes of this target: {cause}. {advice}."]
     return []
 
 
