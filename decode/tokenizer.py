@@ -133,7 +133,7 @@ class ChatFormat:
         return self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
 
     def omissions(self, messages: Sequence[Message], tools: Any = None) -> set[str]:
-        """Names what the template leaves out of a chat: its tools, tool calls, tool results or system prompts."""
+        """Names the parts of a chat that the template leaves out, such as its tools, tool calls or system prompts."""
         kinds: dict[str, str] = {}  # by marker
 
         def new_marker(kind: str) -> str:
@@ -145,6 +145,8 @@ class ChatFormat:
         for message in marked:
             if message["role"] in KINDS_OF_TURN and message["content"]:
                 message["content"] += new_marker(KINDS_OF_TURN[message["role"]])
+            if message.get("tool_calls") and message["content"]:
+                message["content"] += new_marker("text beside a tool call")
             if message.get("tool_calls"):
                 message["tool_calls"] = [_renamed(call, new_marker("tool calls")) for call in message["tool_calls"]]
         marked_tools = [_renamed(tool, new_marker("tools")) for tool in tools] if tools else None

@@ -205,7 +205,7 @@ def _message(turn: Any, field: str) -> Message:
     if isinstance(content, dict) and ROLES[role] == "tool":
         _check_value(content)
         content = json.dumps(content, ensure_ascii=False)
-    require(content is not None, f"{content_field} is missing")
+    require(content is not None, f"a turn has no text in {content_field}")
     return {**fields, "role": ROLES[role], "content": _content(content, content_field)}
 
 

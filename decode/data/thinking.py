@@ -12,6 +12,11 @@ def named_thinking(message: Message) -> str:
     return next((value for value in values if isinstance(value, str) and value.strip()), "")
 
 
+def has_structured_thinking(message: Message) -> bool:
+    """Some APIs give thinking as an object or a list, which holds no text that a template would write."""
+    return any(isinstance(message.get(field), dict | list) and message[field] for field in THINKING_FIELDS)
+
+
 def split_thinking(message: Message) -> tuple[str, Message]:
     """Returns a reply's thinking, whether it is named or inline, and the reply without it."""
     inline, answer = "", message["content"]

@@ -284,6 +284,11 @@ def test_all_that_a_template_leaves_out_is_counted(target_with, data):
     ]
     data.fitted(target_with(byte_level(tiny.CHATML)), rows)
     assert "Chats with tools that the template leaves out: 1" in data.log
+    data.fitted(target_with(byte_level(FAMILIES["llama3"].template)), rows)
+    assert "Chats with text beside a tool call that the template leaves out: 1" in data.log
+    reply = {"role": "assistant", "content": "Hey", "reasoning": {"summary": "Hm"}}
+    data.fitted(target_with(byte_level(FAMILIES["qwen3"].template)), [{"messages": [HI, reply]}])
+    assert "Chats with thinking that the template leaves out: 1" in data.log
 
 
 def test_the_target_writes_no_reply_where_the_weight_is_zero(target_with, data):

@@ -189,7 +189,7 @@ def test_text_parts_are_joined_as_the_server_joins_them_and_alternative_answers_
         ({"conversations": [{"from": "function_call", "value": "add"}]}, "conversations[0].value[0] is not an object"),
         ({"messages": [*turns("ab"), "Hi"]}, "messages[2] is not an object"),
         ({"messages": [{"speaker": "user", "content": "Hi"}]}, "messages[0] has no role"),
-        ({"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content is missing"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "no text in messages[0].content"),
         ({"messages": [{"role": "user", "content": ["a", {"type": "text"}]}]}, "messages[0].content[1].text is not"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": 1}]}]}, "messages[0].tool_calls[0] has no name"),
     ],

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decode.data.shapes import Message
-from decode.data.thinking import CLOSE, OPEN, split_thinking
+from decode.data.thinking import CLOSE, OPEN, has_structured_thinking, split_thinking
 from decode.tokenizer import MARKER, ChatFormat
 from heads.errors import InputError
 
@@ -48,7 +48,7 @@ class ReplyEncoder:
             ids = ids[: ends[quoted] + 1]
         else:
             ids += self._end_token_of_next_turn(reply)
-        return EncodedReply(ids, start, lost_thinking=thinking not in text)
+        return EncodedReply(ids, start, lost_thinking=thinking not in text or has_structured_thinking(reply))
 
     def _text(self, reply: Message) -> str:
         if not self.chat.has_template:
