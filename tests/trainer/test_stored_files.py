@@ -87,3 +87,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
     places = [70, whole.index(checkpoint["weights"].numpy().tobytes()), *range(entry, entry + 46), *range(-98, 0)]
     for _ in with_each_bit_flipped(run.checkpoint, places):
         torch.testing.assert_close(read_checkpoint(newest_checkpoint(run)), checkpoint, rtol=0, atol=0)
+
+    # torch may happen to read this one correctly, from memory that still holds an earlier copy.
+    marked_as_directory = bytearray(whole)
+    marked_as_directory[entry + 38] ^= 0x10
+    run.checkpoint.write_bytes(marked_as_directory)
+    assert newest_checkpoint(run) == run.previous_checkpoint
