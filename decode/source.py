@@ -39,6 +39,7 @@ from heads.weights import find_file, hash_json, hash_weights, weight_files
 
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
 DEFAULT_POSITIONS = 2048
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class EncoderDecoderSpec(TargetSpec):
@@ -89,10 +90,15 @@ class ModelSource:
         self.name, self._lora = _base_and_adapter(str(name), adapter)
         self.adapter = self._lora.name if self._lora else None
         # A fine-tune may have come with its own chat template or end of turn.
-        words = self.adapter if self.adapter and find_file(self.adapter, "tokenizer.json") else self.name
+        has_tokenizer = self.adapter and any(find_file(self.adapter, file) for file in TOKENIZER_FILES)
+        words = self.adapter if self.adapter and has_tokenizer else self.name
         with self._explained():
             self._whole_config = config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
             self.tokenizer: Any = given_tokenizer(tokenizer) or load_tokenizer(words)
+        if self.adapter and not has_tokenizer and (template := find_file(self.adapter, "chat_template.jinja")):
+            with self._explained():
+                self.tokenizer = deepcopy(self.tokenizer)  # The caller may have given it.
+                self.tokenizer.chat_template = template.read_text(encoding="utf-8")
         self.chat = ChatFormat(self.name, self.tokenizer)
         self.has_encoder: bool = config.is_encoder_decoder
         like_t5 = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")

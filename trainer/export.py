@@ -43,7 +43,9 @@ def run(args: Namespace) -> None:
         if saved.target_weights_hash not in (None, source.weights_hash):
             log.print(f"The head was trained on other weights than those of {model}, and may accept less with them.")
             saved.head.own_embeddings = None  # a head of ours holds only a copy of its earlier target's
-        saved.head.target = replace(saved.head.target, name=source.name)
+        # The first release stored a LongRoPE target's short context, and SGLang refuses a head that states less.
+        max_positions = max(saved.head.target.max_positions, source.spec.max_positions)
+        saved.head.target = replace(saved.head.target, name=source.name, max_positions=max_positions)
     require(args.to.resolve() != Path(place).resolve(), f"--to is the head's own folder, {place}. Name a new one.")
     export(saved, args.format, args.to, args.push)
 

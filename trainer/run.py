@@ -10,7 +10,7 @@ from pathlib import Path
 import lightning as L
 
 from decode.console import log, out
-from decode.data.questions import Question, write_questions
+from decode.data.questions import Question, read_questions, write_questions
 from decode.loading import load_target
 from decode.source import ModelSource, check_takes_heads
 from heads import Head
@@ -135,6 +135,8 @@ class Fit:
             chats = preparation.invent_chats()
             held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
         samples = preparation.samples(chats if given is None else given, held_out)
+        if preparation.resumes_earlier_release and self.run.questions.exists():
+            held_out = read_questions(self.run.questions)
         steps = plan_steps(samples.lengths, samples.labels, self.recipe.train, self.recipe.seed)
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
         if ranks.count > (usual := sum(map(len, steps[0]))):

@@ -29,6 +29,8 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
         head.load_released()
         return head
     earlier = load_head(name, target).head
+    if earlier.own_embeddings is not None:
+        log.print(f"{name} came with its own embeddings. Training uses the target's instead.")
     wanted, found, kind = asdict(recipe.head), asdict(earlier.config), recipe.head.kind
     defaults = asdict(HEADS[kind][0](kind))
     keys = (

@@ -44,7 +44,7 @@ def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
     except InputError as error:
         cause = "another target" if isinstance(error, OtherTarget) else "it does not load"
         return _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
-    tuned = tuned_trees(config.speculative_model) or {}
+    tuned = tuned_trees(config.speculative_model, source) or {}
     tree, target = tuned.get(1, TreeShape(**saved.tree)), load_target(source)
     log.print(f"Answering {len(questions)} questions, and replaying them with the head and its variants")
     measures = measure(target, saved.head, tree, questions, params)

@@ -115,6 +115,7 @@ def _with(head: Head, setting: str, value: Any) -> Head:
     else:
         other = build_head(replace(head.config, **{setting: value}), head.target)
     other.load_state_dict(head.state_dict(), assign=True)
+    other.own_embeddings = head.own_embeddings
     return other
 
 

@@ -169,3 +169,9 @@ def test_an_adapter_as_the_model_needs_its_base_and_no_second_adapter(lora, tmp_
     setting(base_model_name_or_path="/gone")(shutil.copytree(lora[0], tmp_path / "lora"))
     with pytest.raises(InputError, match=r"no model at the base that it names \(/gone\)"):
         ModelSource(tmp_path / "lora")
+
+
+def test_an_adapter_may_bring_only_a_chat_template(llama_folder, tmp_path):
+    save_adapter(tmp_path, llama_folder)
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    assert ModelSource(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"
