@@ -174,6 +174,11 @@ class BrokenScores(tiny.Oracle):
         broken = torch.rand(tree.scores.shape, generator=self.generator) < 0.3
         return replace(tree, scores=tree.scores.masked_fill(broken, self.value))
 
+    def review(self, batch, tree, logits):
+        """Checks that pruning has kept the root, and the parent of every node that it kept."""
+        assert torch.equal(tree.tokens[:, 0], batch.roots) and (tree.scores < torch.inf).all()
+        assert torch.equal(tree.depths.gather(1, tree.parents)[:, 1:] + 1, tree.depths[:, 1:])
+
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("use", ["pruned", "trimmed", "merged"])
