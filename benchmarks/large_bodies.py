@@ -98,6 +98,7 @@ def fillings(body_bytes: int) -> dict[str, bytes]:
         "null keys": keys(lambda n: f'"x{n}":null'),
         "one long key": b"{" + text("k") + b":1}",
         "empty messages": items(repeat(message)),
+        "short messages": items(repeat(json.dumps(MESSAGE | {"content": SENTENCE[:40]}))),
         "long messages": items(repeat(long_message)),
         "long messages, then a number": items(repeat(long_message), last="5"),
         "text parts": items(repeat(part)),

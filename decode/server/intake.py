@@ -14,7 +14,7 @@ from decode.outputs import RequestOutput
 from decode.params import SamplingParams, shown
 from decode.server.command import Settings
 from decode.server.errors import ApiError
-from decode.server.length import TextLength, tokens_per_message
+from decode.server.length import ChatLength, TextLength
 from decode.server.schema import Body, ChatBody, CompletionBody, Limits
 from decode.worker import Worker
 
@@ -36,7 +36,7 @@ class Intake:
         self.limits = Limits(
             context=self.context,
             replies=most_replies,
-            messages=self.context // tokens_per_message(self.source.chat),
+            chat_length=ChatLength(self.source.chat, self.length),
             draft_tokens=worker.engine.drafter.given_tokens,
         )
 

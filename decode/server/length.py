@@ -6,6 +6,7 @@ Everything here gives a lower bound on the number of tokens, so a prompt that fi
 import json
 import unicodedata
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from heads.errors import InputError
 PIECE_CHARACTERS = 8192
 # Cutting a text changes only the tokens beside the cut. This allowance is far more than the few that it can add.
 TOKENS_PER_CUT = 32
+# A message's first and last byte may merge with the template, and its text is counted once in the template's share.
+TOKENS_AT_MESSAGE_EDGES = 3
 SENTENCEPIECE_SPACE = "\u2581"
 LATIN1_OF = str.maketrans({letter: chr(byte) for letter, byte in BYTE_OF.items()})
 
@@ -26,7 +29,7 @@ class TextLength:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        added = _added_tokens(tokenizer).values()
         self.stripping_tokens = [token for token in added if token.lstrip or token.rstrip]
         self.pairs = BytePairs.of(tokenizer)
 
@@ -100,7 +103,7 @@ class BytePairs:
             )
         else:
             return None
-        tokens += [token.encode() for token in tokenizer.get_added_vocab()]
+        tokens += [token.content.encode() for token in _added_tokens(tokenizer).values()]
         return cls(tokens, dropped, composes="NFC" in kinds)
 
     def bound(self, text: str) -> int:
@@ -116,13 +119,38 @@ class BytePairs:
         return spelled.replace(SENTENCEPIECE_SPACE.encode(), b" ").translate(None, self.dropped)
 
 
+class ChatLength:
+    """Bounds the number of tokens in a chat from below, before its messages are validated or rendered."""
+
+    def __init__(self, chat: ChatFormat, text_length: TextLength) -> None:
+        self.per_message = tokens_per_message(chat)
+        self.text_length = text_length
+
+    def bound(self, messages: list[Any], enough: int) -> int:
+        """Counts the template's tokens and, if those are not `enough`, the users' texts.
+
+        Templates trim those texts but keep them, whereas they may leave out most of what another role says.
+        """
+        template_tokens = len(messages) * self.per_message
+        if template_tokens > enough or self.per_message == 1:  # in the second case, it may leave whole messages out
+            return template_tokens
+        from_users = [message for message in messages if isinstance(message, dict) and message.get("role") == "user"]
+        texts = [message["content"].strip() for message in from_users if isinstance(message.get("content"), str)]
+        text_tokens = self.text_length.quick_bound("".join(texts)) - TOKENS_AT_MESSAGE_EDGES * len(texts)
+        return template_tokens + max(0, text_tokens)
+
+
 def tokens_per_message(chat: ChatFormat) -> int:
-    """Returns the fewest control tokens that the template adds for a message of any role, or 1 if that is more."""
-    control_ids = set(chat.tokenizer.get_added_vocab().values())
+    """Returns the fewest tokens that the template adds for a message of any role, or 1 if that is more.
+
+    The text between two control tokens counts as one token, since a message's content might merge with it.
+    """
+    control_ids = set(_added_tokens(chat.tokenizer))
 
     def count(roles: list[str]) -> int:
         ids = chat.ids([{"role": role, "content": ""} for role in [*roles, "user"]])
-        return sum(token in control_ids for token in ids)
+        runs = groupby(ids, key=control_ids.__contains__)
+        return sum(len(list(run)) if is_control else 1 for is_control, run in runs)
 
     costs = []
     for roles in (["system"], ["user"], ["assistant"], ["user", "assistant"]):
@@ -132,6 +160,13 @@ def tokens_per_message(chat: ChatFormat) -> int:
             continue
         costs.append(added // len(roles))
     return max(1, min(costs, default=1))
+
+
+def _added_tokens(tokenizer: Any) -> dict[int, Any]:
+    try:
+        return tokenizer.added_tokens_decoder
+    except NotImplementedError:  # Mistral's own backend has none
+        return {}
 
 
 def _pair_codes(spelled: bytes) -> np.ndarray:

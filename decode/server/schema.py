@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from decode.params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, SamplingParams, shown
 from decode.server.errors import ApiError
+from decode.server.length import ChatLength
 from decode.tree import MAX_DEPTH
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -29,7 +30,7 @@ class Limits:
 
     context: int
     replies: int
-    messages: int
+    chat_length: ChatLength
     draft_tokens: int
 
     def check_sampling(self, given: dict[str, Any]) -> None:
@@ -52,8 +53,10 @@ class Limits:
             raise self.too_long(f"The prompt has {longest} tokens")
 
     def check_messages(self, messages: Any) -> None:
-        if isinstance(messages, list) and len(messages) > self.messages:
-            raise self.too_long(f"The chat has {len(messages)} messages")
+        if not isinstance(messages, list):
+            return
+        if (bound := self.chat_length.bound(messages, self.context)) > self.context:
+            raise self.too_long(f"The chat has {len(messages)} messages, which make at least {bound} tokens")
 
     def check_replies(self, replies: int) -> None:
         if replies > self.replies:
@@ -85,13 +88,15 @@ class Strict(BaseModel):
     def _known_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = {name: value for name, value in given.items() if value is not None}
         known = _field_names(cls)
         for name, value in given.items():
-            if name not in known and value not in (allowed := cls.neutral.get(name, ())):
+            if value is None or name in known:
+                continue
+            allowed = cls.neutral.get(name, ())
+            if value not in allowed:
                 advice = f"Leave it out, or set it to {json.dumps(allowed[0])}." if allowed else "Leave it out."
                 raise ApiError(400, f"This server does not support {name:.80}. {advice}", name[:80])
-        return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class StreamOptions(Strict):

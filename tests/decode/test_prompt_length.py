@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from decode.server.length import PIECE_CHARACTERS, TextLength, tokens_per_message
+from decode.server.length import PIECE_CHARACTERS, ChatLength, TextLength, tokens_per_message
 from decode.tokenizer import ChatFormat
 from tests import tiny
 
@@ -61,9 +61,26 @@ def test_the_bounds_of_prose_are_near_its_length(kind):
         assert length.quick_bound(text) > 0.9 * tokens
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_chats_bound_counts_the_users_texts_and_never_exceeds_its_tokens(kind):
+    tokenizer = train(kind)
+    tokenizer.chat_template = "{% for m in messages %}<t> the{{ m.content.split('12')[-1] | trim }}<t>{% endfor %}"
+    chat = ChatFormat("tiny", tokenizer)
+    length = ChatLength(chat, TextLength(tokenizer))
+    rng = random.Random(0)
+    for _ in range(50):
+        messages = []
+        for role in rng.choices(["user", "assistant"], k=rng.randrange(1, 9)):
+            words = [word for word in WORDS if word != "12" or role == "assistant"]
+            messages.append({"role": role, "content": "".join(rng.choices(words, k=rng.randrange(9)))})
+        assert length.bound(messages, enough=10**6) <= len(chat.ids(messages))
+    if kind != "collapses spaces":
+        assert length.bound([{"role": "user", "content": " tide" * 100}], enough=10**6) > 90
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
-    [(tiny.CHATML, 2), (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), 1), (None, 1)],
+    [(tiny.CHATML, 4), (tiny.CHATML.replace("in messages", "in messages if m.role != 'system'"), 1), (None, 1)],
 )
-def test_a_message_costs_the_control_tokens_of_its_cheapest_role(template, expected):
+def test_a_message_costs_the_template_tokens_of_its_cheapest_role(template, expected):
     assert tokens_per_message(ChatFormat("tiny", tiny.tokenizer(template))) == expected

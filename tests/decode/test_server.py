@@ -241,7 +241,7 @@ def test_all_but_health_needs_the_key(url, client, http):
         ({"stop_token_ids": ["a"] * 257}, 400, "stop_token_ids has 257 items"),
         ({"logit_bias": {f"x{n}": "a" for n in range(1025)}}, 400, "logit_bias has 1025 items"),
         ({"draft_tokens": ["a"] * 2}, 400, "The draft has 2 tokens"),
-        ({"messages": [5] * 161}, 400, "The chat has 161 messages"),
+        ({"messages": [5] * 81}, 400, "The chat has 81 messages"),
         ({"n": 2, "max_tokens": 51, "logprobs": 0}, 400, "102 tokens, and the limit is 100"),
         ({"n": 2, "prompt": ["a", "b"], "max_tokens": 26, "logprobs": 1}, 400, "104 tokens, and the limit is 100"),
         ({"messages": CHAT, "n": 2, "logprobs": True}, 400, "--max-logprob-tokens"),
