@@ -58,6 +58,9 @@ class _Stepper:
             self.engine.advance()
 
     def time_a_step(self) -> float:
+        for request in self.requests:
+            if request.error:
+                raise request.error
         require(
             len(self.engine.scheduler.running) == len(self.requests),
             f"A batch of {len(self.requests)} such prompts outgrows the free memory or the model's context. "

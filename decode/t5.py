@@ -19,6 +19,7 @@ from decode.source import ModelSource
 from decode.target import Target
 from decode.transfer import to_device
 from spec_kernels import Layout
+from spec_kernels.attention import masked_attention
 
 
 class T5Target(Target):
@@ -99,4 +100,4 @@ class _DecoderAttention:
                 pages[self.cached.layout.page_table].flatten(1, 2).transpose(1, 2) for pages in self.cached.pages
             ]
             (keys, values), mask = self.entries, self.own_bias
-        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale).transpose(1, 2)
+        return masked_attention(queries, keys, values, mask, scale).transpose(1, 2)

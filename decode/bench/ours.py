@@ -43,6 +43,8 @@ class Ours(Contender):
             while engine.busy:
                 is_step = len(first) == len(requests) and bool(engine.scheduler.running)
                 for request in self._step() if is_step else engine.advance():
+                    if request.error:
+                        raise request.error
                     last[request] = perf_counter() - start
                     first.setdefault(request, last[request])
         return [

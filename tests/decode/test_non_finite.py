@@ -11,7 +11,7 @@ from decode.drafters.merged import MergedDrafter
 from decode.engine import Engine, NonFiniteLogits
 from decode.replay import Replay
 from decode.rules.typical import TypicalAcceptance
-from tests import tiny
+from tests import tiny, tiny_t5
 
 GREEDY = SamplingParams(12, ignore_eos=True)
 SAMPLED = SamplingParams(12, 0.8, top_k=20, top_p=0.9, seed=5, logprobs=1, ignore_eos=True)
@@ -191,3 +191,13 @@ def test_a_drafter_whose_scores_are_not_finite_only_drafts_badly(use, value, loa
     options = {"pruned": {"draft_limit": lambda _: 4}, "trimmed": {"adaptive": True}, "merged": {}}[use]
     _, found = serve(target, drafter, PROMPTS, GREEDY, **options)
     assert texts(found) == texts(plain)
+
+
+def test_a_rejected_node_of_an_encoder_decoder_reaches_no_other(tmp_path, break_tokens):
+    target = tiny.load(tiny_t5.save_model(tmp_path, flan=True))
+    _, plain = serve(target, None, PROMPTS, GREEDY)
+    target.embed = target.model.get_decoder().embed_tokens
+    target.embed.weight = torch.nn.Parameter(target.embed.weight.clone())  # The output matrix may share it.
+    break_tokens(target, unused_tokens(plain))
+    _, drafted = serve(target, tiny.RandomDrafter(), PROMPTS, GREEDY)
+    assert texts(drafted) == texts(plain)
