@@ -15,6 +15,7 @@ from decode.params import SamplingParams, shown
 from decode.server.command import Settings
 from decode.server.errors import ApiError
 from decode.server.length import ChatLength, TextLength
+from decode.server.nesting import check_nesting
 from decode.server.schema import Body, ChatBody, CompletionBody, Limits
 from decode.worker import Worker
 
@@ -77,6 +78,7 @@ class Intake:
         """A large body may hold a million lists, which the garbage collector would walk many times as they are made."""
         if len(raw) <= LARGE_BODY_BYTES:
             return kind.parse(raw, self.limits)
+        check_nesting(raw, self.limits.replies)
         with _collector_paused():
             try:
                 return kind.parse(raw, self.limits)

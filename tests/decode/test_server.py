@@ -373,6 +373,15 @@ def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(inta
     assert not any(field == "prompt" for field, _ in taken)
 
 
+def test_countless_lists_are_refused_unparsed_unless_they_are_text_or_may_be_ignored(intake):
+    lists = [[]] * LARGE_BODY_BYTES
+    with pytest.raises(ApiError, match=f"has {LARGE_BODY_BYTES + 2} lists and objects"):
+        prepare(intake, {"prompt": '\\"[\\', "n": lists})
+    assert prepare(intake, {"prompt": "Hi\\", "user": '"' + "[{" * LARGE_BODY_BYTES})
+    part = {"type": "text", "text": "Hi", "other": lists}
+    assert prepare(intake, {"messages": [{"role": "user", "content": [part]}]})
+
+
 def test_a_chat_fits_if_its_template_leaves_the_bulk_out(intake, llm, monkeypatch):
     monkeypatch.setattr(llm.tokenizer, "chat_template", tiny.CHATML.replace("m.content", "m.content | trim"))
     (padded,) = prepare(intake, {"messages": [{"role": "user", "content": "Hi" + " " * 30_000}]})
