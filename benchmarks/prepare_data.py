@@ -11,9 +11,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from decode.console import out
 from decode.loading import load_target
 from decode.source import ModelSource
+from spec_common.console import out
 from trainer.data.held_out import hold_out
 from trainer.data.prepare import Preparation
 from trainer.data.sources import UserData

@@ -33,9 +33,9 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import large_bodies
-from decode.console import out, run_command
 from decode.server.command import KEY_VARIABLE, Settings
-from heads.errors import require, require_positive
+from spec_common.console import out, run_command
+from spec_common.errors import require, require_positive
 
 KEY, MODEL = "not-a-secret", "served"
 HEADERS = {"Authorization": f"Bearer {KEY}"}

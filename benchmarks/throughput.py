@@ -17,7 +17,6 @@ import torch
 from rich.table import Table
 
 from decode.cache import KvCacheConfig
-from decode.console import out, run_command
 from decode.data.questions import read_questions
 from decode.drafters.base import Drafter
 from decode.drafters.head import HeadDrafter
@@ -28,7 +27,8 @@ from decode.loading import load_target
 from decode.params import SamplingParams
 from decode.source import DTYPES, ModelSource
 from decode.target import Target
-from heads.errors import InputError
+from spec_common.console import out, run_command
+from spec_common.errors import InputError
 
 PLAIN = ("plain", "plain again")
 USELESS = "useless:"

@@ -21,11 +21,11 @@ from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
 from benchmarks.plain_step import plain_loss
-from decode.console import out, run_command
 from decode.loading import load_target
 from decode.source import ModelSource
 from heads import SequentialHead
-from heads.errors import require
+from spec_common.console import out, run_command
+from spec_common.errors import require
 from trainer import host_memory
 from trainer.data.batches import collate
 from trainer.data.plan import plan_steps

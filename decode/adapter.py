@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from heads.errors import InputError, require, require_package
 from heads.weights import find_file
+from spec_common.errors import InputError, require, require_package
 
 CONFIG = "adapter_config.json"
 

@@ -23,7 +23,7 @@ from decode.params import SamplingParams
 from decode.rules.rejection import RejectionSampling
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
-from heads.errors import InputError
+from spec_common.errors import InputError
 
 __all__ = [
     "LLM",

@@ -13,7 +13,7 @@ from decode.host_memory import host_memory
 from decode.pages import SPARE_PAGE, PagePool
 from decode.transfer import to_device
 from heads.base import KVShape
-from heads.errors import InputError, require, require_positive
+from spec_common.errors import InputError, require, require_positive
 from spec_kernels import Layout, move_kv, tree_attention
 
 # A model's keys and values, and the device of each of its layers.

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from heads.errors import InputError, require
 from heads.weights import find_file
+from spec_common.errors import InputError, require
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 MOST_NAMED = 3

@@ -20,7 +20,7 @@ from decode.rules.names import chosen_rule
 from decode.selftest import command as selftest
 from decode.server import command as server
 from decode.source import ModelSource
-from heads.errors import require
+from spec_common.errors import require
 
 
 def run_generate(args: Namespace) -> None:

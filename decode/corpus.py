@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from decode.console import log, out, progress
-from decode.data.files import find_files, read_rows
-from decode.data.shapes import COLUMNS, Chat, Content, Tokens, at, understand
-from decode.data.thinking import split_thinking
 from decode.datastore import END, MANIFEST, Datastore
 from decode.source import ModelSource
-from heads.files import check_writable
+from spec_common.atomic_io import check_writable
+from spec_common.console import log, out, progress
+from spec_common.data.readers import find_files, read_rows
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, understand
+from spec_common.data.thinking import split_thinking
 
 
 def run(args: Namespace) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from heads import TargetSpec
-from heads.checksums import MISMATCH, DamagedFileError
-from heads.errors import InputError, first_line, require
-from heads.files import replacing, write_json
+from spec_common.atomic_io import replacing, write_json
+from spec_common.checksums import MISMATCH, DamagedFileError
+from spec_common.errors import InputError, first_line, require
 
 FORMAT_VERSION = 1
 MANIFEST = "datastore.json"

@@ -23,7 +23,7 @@ from decode.target import Target
 from decode.transfer import Span
 from decode.tree import MAX_DEPTH
 from decode.trim import TrimmingPace
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 # A CPU is already at full speed on a short chunk, and the twin's square mask makes long ones dearer.
 CPU_PROMPT_TOKENS, GPU_PROMPT_TOKENS = 288, 4096

@@ -4,13 +4,13 @@ import sys
 import time
 from collections.abc import Iterator
 
-from decode.console import log, printable
 from decode.drafters.base import Drafter
 from decode.engine import Engine
 from decode.params import SamplingParams
 from decode.request import Request
 from decode.rules.base import Rule
 from decode.target import Target
+from spec_common.console import log, printable
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 

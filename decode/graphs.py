@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from decode.flight import StepResults
 from decode.target import Target
 from decode.transfer import Inbox
-from heads.errors import first_line, require
+from spec_common.errors import first_line, require
 
 MOST_GRAPHS = 128  # they share their tensors' memory, but the driver keeps a record of each one's launches
 

@@ -11,7 +11,7 @@ from statistics import fmean
 import torch
 
 from decode.host_memory import host_memory
-from heads.errors import require
+from spec_common.errors import require
 from spec_kernels import native
 
 BYTES = 2**30  # far more than a cache holds, even that of a server

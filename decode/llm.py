@@ -12,7 +12,6 @@ import torch
 from rich.progress import track
 
 from decode.cache import KvCacheConfig
-from decode.console import log
 from decode.drafters.base import DecodingConfig
 from decode.drafters.names import build_drafter
 from decode.engine import DraftTooLong, Engine
@@ -25,7 +24,8 @@ from decode.request import Request
 from decode.rules.base import Rule
 from decode.source import ModelSource
 from decode.worker import Prompt, Worker
-from heads.errors import InputError, require
+from spec_common.console import log
+from spec_common.errors import InputError, require
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -16,7 +16,7 @@ from decode.support import ADVICE, refusal
 from decode.t5 import T5Target
 from decode.target import Target
 from decode.tree import Tree
-from heads.errors import InputError, first_line, is_installed
+from spec_common.errors import InputError, first_line, is_installed
 from spec_kernels import pack_paths
 
 # Real words: random tokens can drive a trained model to activations at which rounding alone is large.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from decode.acceptance import Acceptance
 from decode.request import Logprob, Request
-from heads.errors import require
+from spec_common.errors import require
 
 _request_ids = count()
 

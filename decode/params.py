@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from heads.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require
 
 MAX_LOGPROBS = 20
 WHOLE_NUMBERS = {

@@ -34,8 +34,8 @@ from decode.support import check_config, check_decoder_only, check_t5, refusing
 from decode.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from heads import TargetSpec
 from heads.base import STATIC_ROPES
-from heads.errors import InputError, first_line, require
 from heads.weights import find_file, hash_json, hash_weights, weight_files
+from spec_common.errors import InputError, first_line, require
 
 # For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
 DEFAULT_POSITIONS = 2048

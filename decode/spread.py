@@ -8,7 +8,7 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 # The home device's share of layers, where each other's is 1. It also holds the embedding, the output
 # layer and the head, and in training the head's optimizer and activations.

@@ -14,7 +14,7 @@ from decode.params import SamplingParams
 from decode.target import Target
 from decode.tree import TreeShape
 from heads import Head
-from heads.errors import require
+from spec_common.errors import require
 
 TIMINGS = 9  # of each tree
 

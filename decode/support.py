@@ -8,7 +8,7 @@ import torch
 
 from decode.attention import ATTENTION, Probe, Unsupported, attending_with
 from decode.spread import find_decoder
-from heads.errors import InputError, first_line
+from spec_common.errors import InputError, first_line
 
 ADVICE = "a model whose layers all use plain causal attention, such as Llama or Qwen3"
 LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")

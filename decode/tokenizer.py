@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from decode.console import log
-from decode.data.shapes import Arguments, Message
-from decode.data.thinking import THINKING_FIELDS, named_thinking
-from heads.errors import InputError, first_line, require, require_package
 from heads.weights import find_file
+from spec_common.console import log
+from spec_common.data.row_formats import Arguments, Message
+from spec_common.data.thinking import THINKING_FIELDS, named_thinking
+from spec_common.errors import InputError, first_line, require, require_package
 
 # A multimodal model may keep its template with its processor, where AutoTokenizer does not look.
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")

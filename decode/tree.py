@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from heads.errors import require, require_positive
+from spec_common.errors import require, require_positive
 from spec_kernels.dispatch import can_read
 from spec_kernels.trees import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 

@@ -12,7 +12,6 @@ from itertools import cycle, islice
 from rich.table import Table
 
 from decode.acceptance import Acceptance
-from decode.console import log, out, progress
 from decode.data.questions import read_questions, take_evenly
 from decode.drafters.head import HeadDrafter
 from decode.drafters.tuning import save_tuned_trees, tuned_trees
@@ -24,10 +23,11 @@ from decode.step_cost import step_costs
 from decode.target import Target
 from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
-from heads.errors import require, require_positive
-from heads.files import check_writable
 from heads.formats.read import load_head
 from heads.saved import TUNING, head_folder
+from spec_common.atomic_io import check_writable
+from spec_common.console import log, out, progress
+from spec_common.errors import require, require_positive
 
 TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)  # with the root, sizes that fill kernels' tiles
 TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16)

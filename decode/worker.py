@@ -23,7 +23,7 @@ from decode.engine import Engine
 from decode.outputs import RequestOutput
 from decode.params import SamplingParams
 from decode.request import Request
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 Prompt = str | list[int] | Mapping[str, Any]
 

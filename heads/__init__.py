@@ -1,6 +1,6 @@
 """Draft heads: plain modules that know nothing of Lightning, caches or trees.
 
-The names here load on first use, so that `heads.errors` can be imported without torch.
+The names here load on first use, so that `spec_common.errors` can be imported without torch.
 """
 
 from importlib import import_module

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from heads.errors import require_positive
+from spec_common.errors import require_positive
 
 Features = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]

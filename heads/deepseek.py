@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, DeepseekV3Config
 
 from heads.base import Attend, KVShape, TargetSpec
-from heads.errors import InputError
+from spec_common.errors import InputError
 
 ATTENTION = "headstart_mtp"
 

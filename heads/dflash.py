@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, TargetSpec
-from heads.errors import require, require_not_negative, require_positive
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
+from spec_common.errors import require, require_not_negative, require_positive
 
 
 @dataclass

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from heads.base import Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
 from heads.copying import embedding_from, start_copying
-from heads.errors import require, require_positive
 from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
+from spec_common.errors import require, require_positive
 
 
 @dataclass

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from heads.base import MOST_PADDING, TargetSpec
-from heads.errors import require
 from heads.weights import dtype_name
+from spec_common.errors import require
 
 ROWS_AT_ONCE = 4096
 # A row that differs by less than this share of its norm is a copy that was stored in another precision.

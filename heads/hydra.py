@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from heads.base import Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
-from heads.errors import require_positive
 from heads.layers import DecoderLayer, EmbeddingScale, Norm, kv_shape, residual_blocks
+from spec_common.errors import require_positive
 
 
 @dataclass

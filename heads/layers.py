@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
 from heads.base import Attend, KVShape, TargetSpec
-from heads.errors import require
+from spec_common.errors import require
 
 
 def check_taps(taps: list[int], layers: int) -> list[int]:

@@ -13,13 +13,13 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from heads.base import STATIC_ROPES, Head, HeadConfig, TargetSpec
-from heads.checksums import DamagedFileError, load_tensors, save_tensors
 from heads.embeddings import is_copy_of
-from heads.errors import InputError, first_line, require
-from heads.files import replacing, write_json
 from heads.registry import HEADS, build_head
-from heads.values import typed
 from heads.weights import find_file, read_weights, tensor_faults, weight_files
+from spec_common.atomic_io import replacing, write_json
+from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
+from spec_common.errors import InputError, first_line, require
+from spec_common.typed_config import typed
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, TUNING, CARD = "config.json", "model.safetensors", "tuning.json", "README.md"

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from heads.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
 # Of a large tensor, this many evenly spaced runs of this many values are read.

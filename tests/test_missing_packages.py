@@ -9,7 +9,7 @@ import torch
 import trainer
 from decode import InputError, cli, loading
 from decode.source import ModelSource
-from heads.errors import is_installed
+from spec_common.errors import is_installed
 from trainer.data.server import ReplyServer
 
 RECIPE = "eagle3_smollm135m"

@@ -2,7 +2,7 @@ from trainer.flags import build_parser
 
 if __name__ == "__main__":
     build_parser().parse_known_args()  # help and typos are answered before torch is imported
-    from decode.console import run_command
+    from spec_common.console import run_command
     from trainer.cli import main
 
     run_command(main)

@@ -6,7 +6,7 @@ from typing import Any
 
 import lightning as L
 
-from heads.errors import require
+from spec_common.errors import require
 from trainer import host_memory
 from trainer.cluster import Cluster
 from trainer.data.batches import TrainBatch

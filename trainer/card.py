@@ -11,13 +11,13 @@ from typing import Any
 import yaml
 
 from decode.acceptance import Acceptance
-from decode.console import printable
-from decode.data.files import suffix
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, as_argument, chain_length, serving_command
 from heads.formats.write import drafts_more_tokens
 from heads.saved import SavedHead, explained
-from heads.values import typed
+from spec_common.console import printable
+from spec_common.data.readers import suffix
+from spec_common.typed_config import typed
 from trainer.lineup import without_server
 from trainer.recipe import Recipe
 

@@ -9,9 +9,9 @@ from typing import Any
 import lightning as L
 import torch
 
-from decode.console import log
-from heads.errors import InputError, require
-from heads.files import replacing
+from spec_common.atomic_io import replacing
+from spec_common.console import log
+from spec_common.errors import InputError, require
 from trainer.module import EveryStep, HeadModule
 from trainer.run_folder import RunFolder
 from trainer.stop import StopRequest

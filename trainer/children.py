@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from subprocess import Popen
 
-from decode.console import print_last_words
+from spec_common.console import print_last_words
 
 # A rank that exits with a status has reported an error, with which the watchdog ends the leader within this time.
 REPORTING_SECONDS = 10

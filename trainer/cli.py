@@ -6,7 +6,7 @@ torch and Lightning take seconds to import, so each step imports what it needs o
 import math
 from argparse import Namespace
 
-from heads.errors import require
+from spec_common.errors import require
 from trainer.first_rows import check_first_rows
 from trainer.flags import build_parser
 from trainer.recipe_layers import data_section, default_output, read_layers

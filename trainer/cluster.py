@@ -20,8 +20,8 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from decode import hardware
-from decode.console import log
-from heads.errors import InputError, first_line, is_installed, require
+from spec_common.console import log
+from spec_common.errors import InputError, first_line, is_installed, require
 from trainer.children import Children
 from trainer.ranks import Ranks
 from trainer.recipe import Recipe

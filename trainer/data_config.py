@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from heads.errors import require, require_not_negative, require_positive
+from spec_common.errors import require, require_not_negative, require_positive
 
 
 @dataclass

@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from decode import hardware
-from decode.console import out
 from decode.source import check_takes_heads
-from heads.errors import is_installed, require
+from spec_common.console import out
+from spec_common.errors import is_installed, require
 from trainer import dry_run_checks, export, memory
 from trainer.known_targets import shapes_of
 from trainer.lineup import Lineup

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from decode.console import out
 from decode.source import ModelSource
-from heads.errors import require, require_package
+from spec_common.console import out
+from spec_common.errors import require, require_package
 from trainer.checkpoints import newest_checkpoint
 from trainer.cluster import Cluster
 from trainer.data import turns

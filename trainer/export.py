@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from huggingface_hub import HfApi
 
-from decode.console import log, out
 from decode.source import ModelSource
 from heads import Head
-from heads.errors import InputError, first_line, require
-from heads.files import filling, write_json, write_text
 from heads.formats.engines import OURS, route_for, serving_command
 from heads.formats.read import NOTES, load_head, named_target
 from heads.formats.write import write_head
 from heads.saved import CARD, SavedHead, locate, read_config
 from heads.weights import dtype_name, find_file
+from spec_common.atomic_io import filling, write_json, write_text
+from spec_common.console import log, out
+from spec_common.errors import InputError, first_line, require
 from trainer.card import caveats, generate_command, model_card, target_of
 from trainer.lineup import Lineup, about_head
 

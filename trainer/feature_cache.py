@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from decode.console import log
-from heads.checksums import DamagedFileError, load_tensors, save_tensors
-from heads.errors import InputError, require
-from heads.files import replacing
 from heads.weights import hash_json
+from spec_common.atomic_io import replacing
+from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
+from spec_common.console import log
+from spec_common.errors import InputError, require
 from trainer.ranks import Ranks
 
 FORMAT_VERSION = 1

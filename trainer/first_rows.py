@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from decode.data.bad_rows import SKIP, advice_for_first_row
-from decode.data.files import Row, find_files, read_rows, suffix
-from decode.data.shapes import COLUMNS, understand
-from heads.errors import InputError, require
+from spec_common.data.bad_rows import SKIP, advice_for_first_row
+from spec_common.data.readers import Row, find_files, read_rows, suffix
+from spec_common.data.row_formats import COLUMNS, understand
+from spec_common.errors import InputError, require
 from trainer.data_config import DataConfig, SourceConfig
 
 FIRST_ROWS = 100

@@ -9,7 +9,7 @@ from textwrap import fill
 from typing import Any, get_type_hints
 
 from heads import HEADS
-from heads.values import type_name
+from spec_common.typed_config import type_name
 from trainer.data_config import SourceConfig
 from trainer.flags import KEYS
 from trainer.recipe import Recipe

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from heads.errors import InputError
-from heads.values import flatten, nested
+from spec_common.errors import InputError
+from spec_common.typed_config import flatten, nested
 from trainer.recipe import Recipe
 
 SOLE_HEAD = ""  # the name of the head in a recipe without `heads`

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from heads.errors import require, require_not_negative
+from spec_common.errors import require, require_not_negative
 from spec_kernels.distillation import Terms
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import lightning as L
 import torch
 
-from decode.console import progress
+from spec_common.console import progress
 from trainer.data.batches import TrainBatch
 from trainer.flops import Flops, peak_flops
 from trainer.lineup import chart

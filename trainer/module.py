@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from decode.target import Target
 from heads import Head
-from heads.errors import require
+from spec_common.errors import require
 from trainer.data.batches import TrainBatch
 from trainer.features import FeatureSource
 from trainer.objective import Objective, Teacher

@@ -6,8 +6,8 @@ from typing import Literal
 from decode.params import SamplingParams
 from decode.tree import TreeShape
 from heads import HeadConfig
-from heads.errors import require, require_not_negative, require_positive
 from heads.formats.engines import FORMATS
+from spec_common.errors import require, require_not_negative, require_positive
 from trainer.data_config import DataConfig
 from trainer.data_config import SourceConfig as SourceConfig
 from trainer.loss import LossConfig

@@ -11,8 +11,8 @@ from difflib import get_close_matches
 from typing import Any, get_type_hints
 
 from heads import HEADS
-from heads.errors import InputError, require
-from heads.values import flatten
+from spec_common.errors import InputError, require
+from spec_common.typed_config import flatten
 from trainer.lineup import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, about_head, is_head_key
 from trainer.recipe import Recipe
 from trainer.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting

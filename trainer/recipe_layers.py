@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from heads.errors import InputError, require
-from heads.values import flatten, typed
+from spec_common.errors import InputError, require
+from spec_common.typed_config import flatten, typed
 from trainer.data_config import DataConfig
 from trainer.recipe_yaml import parse_yaml, read_yaml
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import yaml
 
-from decode.data.files import open_text
-from heads.errors import InputError, require
+from spec_common.data.readers import open_text
+from spec_common.errors import InputError, require
 
 MOST_CHARACTERS, MOST_VALUES, MOST_NESTING = 2**20, 10_000, 16
 

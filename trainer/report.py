@@ -11,13 +11,13 @@ from typing import Any
 import yaml
 from jinja2 import Environment, StrictUndefined
 
-from decode.console import printable
 from decode.data.questions import Question
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.engine import Engine
 from decode.generate import drafted_pieces
 from decode.target import Target
-from heads.files import write_text
+from spec_common.atomic_io import write_text
+from spec_common.console import printable
 from trainer.lineup import Lineup, chart, without_server
 from trainer.results import Row
 from trainer.run_folder import RunFolder

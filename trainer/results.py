@@ -10,7 +10,7 @@ from decode import bench
 from decode.data.questions import Question
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.target import Target
-from heads.files import replacing
+from spec_common.atomic_io import replacing
 from trainer.lineup import Lineup
 from trainer.run_folder import RunFolder
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import lightning as L
 
-from decode.console import log, out
 from decode.data.questions import Question, read_questions, write_questions
 from decode.loading import load_target
 from decode.source import ModelSource, check_takes_heads
 from heads import Head
-from heads.errors import require
+from spec_common.console import log, out
+from spec_common.errors import require
 from trainer import export, host_memory, results
 from trainer.card import generate_command
 from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint

@@ -14,11 +14,11 @@ from typing import Any
 
 import yaml
 
-from decode.console import log
-from heads.checksums import json_checksum, verify_json, with_checksum
-from heads.errors import InputError, require
-from heads.files import check_writable, discard_pending, write_json, write_text
-from heads.values import flatten
+from spec_common.atomic_io import check_writable, discard_pending, write_json, write_text
+from spec_common.checksums import json_checksum, verify_json, with_checksum
+from spec_common.console import log
+from spec_common.errors import InputError, require
+from spec_common.typed_config import flatten
 from trainer.lineup import SOLE_HEAD, Lineup
 from trainer.ranks import Ranks
 

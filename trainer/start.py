@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 
 import torch
 
-from decode.console import log
 from heads import HEADS, Head, TargetSpec, build_head
-from heads.errors import require
 from heads.formats.read import load_head
+from spec_common.console import log
+from spec_common.errors import require
 from trainer.lineup import Lineup, about_head
 from trainer.recipe import Recipe
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from decode.bench.tracking import start_run
-from decode.console import log
-from heads.errors import is_installed, require
-from heads.files import write_text
+from spec_common.atomic_io import write_text
+from spec_common.console import log
+from spec_common.errors import is_installed, require
 from trainer import results
 from trainer.lineup import Lineup, chart
 

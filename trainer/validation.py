@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from decode.acceptance import Acceptance, acceptance_by_context
-from decode.console import log
 from decode.data.questions import Question
 from decode.drafters.head import HeadDrafter
 from decode.replay import Replay
 from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
-from heads.files import write_text
 from heads.formats.engines import chain_length
 from heads.saved import CARD, SavedHead
+from spec_common.atomic_io import write_text
+from spec_common.console import log
 from trainer.card import Chain, model_card, record
 from trainer.lineup import chart
 from trainer.module import EveryStep, HeadModule

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from decode.console import explain, print_last_words, printable
-from heads.errors import first_line
+from spec_common.console import explain, print_last_words, printable
+from spec_common.errors import first_line
 from trainer.ranks import Ranks
 
 POLL_SECONDS = 0.25

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins.environments import ClusterEnvironment
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from torch import Tensor, nn
 
-from heads.errors import InputError
+from spec_common.errors import InputError
 from trainer.objective import Objective
 
 

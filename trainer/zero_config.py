@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from heads.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require
 from trainer.recipe import ParallelConfig, Recipe
 
 DEFAULT_STAGE = 2

@@ -11,7 +11,6 @@ from decode.bench.server import Server
 from decode.bench.stock import Mode, Stock
 from decode.bench.tables import describe
 from decode.bench.tracking import log_report
-from decode.console import out
 from decode.data.questions import by_task, read_questions, take_evenly
 from decode.drafters.base import Drafter
 from decode.flags import PLOT_FORMATS
@@ -19,8 +18,9 @@ from decode.hardware import Bandwidth
 from decode.loading import load_target
 from decode.params import SamplingParams
 from decode.source import ModelSource
-from heads.errors import require, require_package, require_positive
-from heads.files import check_writable, write_json
+from spec_common.atomic_io import check_writable, write_json
+from spec_common.console import out
+from spec_common.errors import require, require_package, require_positive
 
 
 def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], params: SamplingParams) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from decode.bench.stages import STAGES
 from decode.bench.tables import Report, rows_of, title
-from decode.console import printable
-from heads.files import replacing
+from spec_common.atomic_io import replacing
+from spec_common.console import printable
 
 
 def plot(report: Report, path: Path) -> None:

@@ -12,7 +12,6 @@ from decode.bench.differences import difference
 from decode.bench.ours import Ours
 from decode.bench.record import Record
 from decode.cache import KvCacheConfig
-from decode.console import progress
 from decode.data.questions import Question
 from decode.drafters.base import Drafter
 from decode.engine import Engine
@@ -20,6 +19,7 @@ from decode.params import SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
 from heads.weights import dtype_name
+from spec_common.console import progress
 
 CPU_WARM_UP_TOKENS = 8
 

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import psutil
 
 from decode.bench.contender import Contender, Reply
-from decode.console import log
 from decode.params import SamplingParams
-from decode.remote import api_key, api_root, quote
 from decode.source import ModelSource
-from heads.errors import InputError, first_line, require
+from spec_common.console import log
+from spec_common.errors import InputError, first_line, require
+from spec_common.openai_client import api_key, api_root, quote
 
 TIMEOUT = 600.0
 # After a reply, a server's threads spin on the cores that the next contender needs: vLLM's for a whole second.

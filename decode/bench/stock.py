@@ -13,8 +13,8 @@ from decode.flags import TRANSFORMERS_MODES
 from decode.params import SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
-from heads.errors import require
 from heads.weights import dtype_name
+from spec_common.errors import require
 
 # Spec-Bench's settings for prompt lookup.
 LOOKUP_TOKENS, LOOKUP_NGRAM = 10, 3

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from decode.bench.tables import Report, rows_of
-from decode.console import log
-from heads.errors import InputError, first_line
+from spec_common.console import log
+from spec_common.errors import InputError, first_line
 
 LOCAL_MODES = ("offline", "dryrun", "disabled")  # in these, wandb uploads nothing and needs no login
 # wandb would otherwise wait without end for a server that has gone. `wandb sync` uploads what is left.

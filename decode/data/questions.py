@@ -7,12 +7,12 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from decode.console import log
-from decode.data.files import TEXT, find_files, read_rows, suffix
-from decode.data.shapes import COLUMNS, Chat, Content, Message, Text, at, understand
 from decode.source import ModelSource
-from heads.errors import InputError, require
-from heads.files import write_text
+from spec_common.atomic_io import write_text
+from spec_common.console import log
+from spec_common.data.readers import TEXT, find_files, read_rows, suffix
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, at, understand
+from spec_common.errors import InputError, require
 
 # Spec-Bench's six tasks. Its file names the first by MT-Bench's own categories.
 MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from decode.console import log, out
 from decode.data.questions import read_questions, take_evenly
 from decode.doctor.findings import Finding, diagnose, shown
 from decode.doctor.measures import Measures, measure
@@ -17,10 +16,11 @@ from decode.loading import load_target
 from decode.params import SamplingParams
 from decode.source import ModelSource, check_takes_heads
 from decode.tree import TreeShape
-from heads.errors import InputError, require, require_positive
-from heads.files import check_writable, write_json
 from heads.formats.read import OtherTarget
 from heads.saved import SavedHead, locate, read_config
+from spec_common.atomic_io import check_writable, write_json
+from spec_common.console import log, out
+from spec_common.errors import InputError, require, require_positive
 
 
 def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:

@@ -10,7 +10,6 @@ import torch
 
 from decode.acceptance import Acceptance, acceptance_by_context
 from decode.data.questions import Question
-from decode.data.shapes import Message
 from decode.drafters.head import HeadDrafter
 from decode.params import SamplingParams
 from decode.replay import Replay
@@ -19,6 +18,7 @@ from decode.target import Target
 from decode.tree import TreeShape
 from heads import Head, TargetSpec, build_head
 from heads.formats.layer_keys import DEFAULT_THETA
+from spec_common.data.row_formats import Message
 
 LONG_CONTEXTS = (700, 1400, 2800)  # the last is past 2,048, where a wrong rope tends to show
 PROMPTS_A_CONTEXT = 2

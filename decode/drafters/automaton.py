@@ -7,7 +7,7 @@ from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.matches import LONGEST_MATCH, Match, continuation, vote
 from decode.request import Request
 from heads import TargetSpec
-from heads.errors import require_positive
+from spec_common.errors import require_positive
 
 DRAFTED_PER_MATCHED = 4  # beyond this, the tokens after a short match are not worth their place in the pass
 

@@ -14,7 +14,7 @@ from decode.rules.base import Rule
 from decode.target import Target
 from decode.tree import MAX_NODES, Tree
 from heads.base import Features, KVShape, TargetSpec
-from heads.errors import require, require_positive
+from spec_common.errors import require, require_positive
 
 
 @dataclass

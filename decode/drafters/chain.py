@@ -16,7 +16,7 @@ from decode.request import Request
 from decode.target import Target
 from decode.transfer import Span
 from decode.tree import Tree, TreeShape
-from heads.errors import require, require_positive
+from spec_common.errors import require, require_positive
 from spec_kernels.sampling import HOPELESS
 from spec_kernels.trees import PADDING
 

@@ -16,8 +16,8 @@ from decode.loading import load_target
 from decode.source import EncoderDecoderSpec, ModelSource
 from decode.target import Target
 from heads import TargetSpec
-from heads.errors import require
 from heads.weights import dtype_name
+from spec_common.errors import require
 
 
 class DraftModelDrafter(ChainDrafter):

@@ -13,7 +13,7 @@ from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.user import UserDrafter
 from decode.request import Request
 from heads import TargetSpec
-from heads.errors import require, require_positive
+from spec_common.errors import require, require_positive
 
 
 @dataclass

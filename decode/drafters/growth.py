@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from decode.tree import TreeShape
-from heads.errors import require
+from spec_common.errors import require
 
 RankPath = Sequence[int]  # (0, 2) is the best first token, and after it the third best
 

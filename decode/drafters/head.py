@@ -23,8 +23,8 @@ from decode.target import Target
 from decode.tree import Tree, TreeShape, at_nodes
 from heads import Head, ParallelHead
 from heads.embeddings import is_copy_of
-from heads.errors import require
 from heads.saved import SavedHead
+from spec_common.errors import require
 from spec_kernels import best_guesses
 
 Trees = TreeShape | Sequence[RankPath] | Mapping[int, TreeShape]  # the last for batches up to each size

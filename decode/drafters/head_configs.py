@@ -13,10 +13,10 @@ from decode.rules.typical import TypicalAcceptance
 from decode.source import check_takes_heads
 from decode.tree import TreeShape
 from heads import TargetSpec
-from heads.errors import require, require_positive
 from heads.formats.read import load_head
 from heads.mtp import MTP, MTPConfig
 from heads.saved import SavedHead
+from spec_common.errors import require, require_positive
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,7 @@ from decode.drafters.matches import Match, vote
 from decode.request import Request
 from decode.tree import MAX_DEPTH, MAX_NODES, Tree
 from heads import TargetSpec
-from heads.errors import require, require_positive
+from spec_common.errors import require, require_positive
 
 CELL_CHANCE = 0.04  # that a cell is right, if the one above it is
 DOUBT = 2.5  # an n-gram is found by one token, but often matches more

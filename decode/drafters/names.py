@@ -22,10 +22,10 @@ from decode.drafters.rest import RESTDecodingConfig
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
 from decode.flags import DRAFTERS
 from heads import TargetSpec
-from heads.errors import require
 from heads.formats.read import is_head
 from heads.saved import MALFORMED
 from heads.weights import find_file
+from spec_common.errors import require
 
 BUILT_IN: dict[str, Callable[[], DecodingConfig]] = {
     # A pool of its own for each request, so that one user's text does not show in another's timing.

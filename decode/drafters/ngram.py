@@ -8,7 +8,7 @@ from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.matches import LONGEST_MATCH, Match, continuation, vote
 from decode.request import Request
 from heads import TargetSpec
-from heads.errors import require_positive
+from spec_common.errors import require_positive
 
 Place = tuple[list[int], int]  # a text, and the position after an occurrence in it
 

@@ -12,7 +12,7 @@ from decode.drafters.base import Drafter
 from decode.drafters.chain import ChainDecodingConfig, ChainDrafter
 from decode.target import Target
 from heads import TargetSpec
-from heads.errors import require
+from spec_common.errors import require
 
 
 class SelfSpeculativeDrafter(ChainDrafter):

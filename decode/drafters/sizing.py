@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from decode import hardware
 from decode.drafters.base import DecodingConfig
-from heads.errors import require_positive
+from spec_common.errors import require_positive
 
 DEPTH = 8
 # A CPU pays for every node, and a GPU hardly notices the first few dozen.

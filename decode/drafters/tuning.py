@@ -16,12 +16,12 @@ from decode.hardware import device_name
 from decode.source import ModelSource
 from decode.target import Target
 from decode.tree import TreeShape
-from heads.checksums import verify_json, with_checksum
-from heads.errors import InputError, first_line
-from heads.files import write_json
 from heads.saved import TUNING, SavedHead, head_folder
-from heads.values import typed
 from heads.weights import dtype_name
+from spec_common.atomic_io import write_json
+from spec_common.checksums import verify_json, with_checksum
+from spec_common.errors import InputError, first_line
+from spec_common.typed_config import typed
 
 FORMAT_VERSION = 1
 SEPARATOR = " | "  # It stands between the device and the precision in an entry's name.

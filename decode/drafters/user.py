@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from decode.request import Request
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 
 class RequestView:

@@ -7,7 +7,7 @@ from decode.rules.base import Rule
 from decode.rules.rejection import RejectionSampling
 from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
-from heads.errors import require
+from spec_common.errors import require
 
 RULES = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed": RelaxedAcceptance}
 SETTINGS = {field.name: (name, field) for name, rule in RULES.items() for field in fields(rule)}

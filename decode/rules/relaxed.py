@@ -14,7 +14,7 @@ from decode.rules.paths import at_parents, follow_longest
 from decode.sampler import widened
 from decode.transfer import to_device
 from decode.tree import Tree
-from heads.errors import require
+from spec_common.errors import require
 
 
 @dataclass

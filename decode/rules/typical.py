@@ -11,7 +11,7 @@ from decode.rules.base import Rule, Verdict
 from decode.rules.paths import at_parents, follow_longest
 from decode.sampler import COLDEST
 from decode.tree import Tree
-from heads.errors import require_positive
+from spec_common.errors import require_positive
 from spec_kernels import typical_floor
 
 

@@ -12,15 +12,15 @@ from rich.table import Table
 
 from decode import hardware
 from decode.cache import free_bytes
-from decode.console import log, out
 from decode.hardware import Bandwidth, device_name
 from decode.selftest.cases import Cases
 from decode.selftest.decoding import check_decoding, load_random_target
 from decode.selftest.kernels import check_kernels
 from decode.selftest.shapes import MODELS
-from heads.errors import is_installed, require
-from heads.files import check_writable, write_json
 from heads.weights import dtype_name
+from spec_common.atomic_io import check_writable, write_json
+from spec_common.console import log, out
+from spec_common.errors import is_installed, require
 from spec_kernels import dispatch, native
 
 BYTES_FOR_8B = 22 * 2**30

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from decode.hardware import seconds
 from decode.selftest.cases import Case
-from heads.errors import first_line
+from spec_common.errors import first_line
 from spec_kernels.dispatch import kernel_of
 
 # Of the difference's norm against the result's. Half precision rounds a twin's every step.

@@ -25,7 +25,7 @@ from decode.server.metrics import Metrics
 from decode.server.schema import Body, ChatBody, CompletionBody
 from decode.server.spelling import Spelling
 from decode.worker import Worker
-from heads.errors import InputError
+from spec_common.errors import InputError
 
 # One step may fail for want of memory. This many in a row means a lost device, which only a restart brings back.
 FAILURES_WHEN_BROKEN = 3

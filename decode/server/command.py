@@ -8,10 +8,10 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from decode.console import log
 from decode.flags import DRAIN_SECONDS, KEY_VARIABLE, MAX_BODY_BYTES, MAX_LOGPROB_TOKENS, MAX_QUEUE
 from decode.llm import LLM
-from heads.errors import InputError, require
+from spec_common.console import log
+from spec_common.errors import InputError, require
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from typing import Any
 
 from decode.engine import NonFiniteLogits
-from heads.errors import InputError
+from spec_common.errors import InputError
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

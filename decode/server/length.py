@@ -13,7 +13,7 @@ import numpy as np
 
 from decode.text import BYTE_OF
 from decode.tokenizer import ChatFormat
-from heads.errors import InputError
+from spec_common.errors import InputError
 
 PIECE_CHARACTERS = 8192
 # Cutting a text changes only the tokens beside the cut. This allowance is far more than the few that it can add.

@@ -6,10 +6,10 @@ import socket
 
 import uvicorn
 
-from decode.console import log
 from decode.server.app import Service
 from decode.server.command import Settings
 from decode.worker import Worker
+from spec_common.console import log
 
 # Longer than clients and load balancers keep an idle connection, or one of theirs would meet a closed one.
 KEEP_ALIVE_SECONDS = 75

@@ -6,10 +6,10 @@ A head that runs without one of its settings still gives the right text, so noth
 import re
 
 from heads.base import TargetSpec
-from heads.errors import InputError, require
 from heads.formats.contracts import LAYER, Contract, Settings
 from heads.formats.layer_keys import ROPE_KEYS, SIZES
-from heads.values import typed
+from spec_common.errors import InputError, require
+from spec_common.typed_config import typed
 
 # These keys may have only the value that describes Llama's layer.
 FIXED = {

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from heads.base import Head, TargetSpec
 from heads.dflash import spread_taps
-from heads.errors import require
 from heads.formats import sglang_taps
+from spec_common.errors import require
 
 Settings = dict[str, Any]  # a config.json, with dots in the keys where it nests
 Tensors = dict[str, Tensor]

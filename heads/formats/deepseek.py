@@ -14,8 +14,8 @@ from torch import Tensor
 
 from heads.base import Head, TargetSpec
 from heads.embeddings import ROWS_AT_ONCE, same_rows
-from heads.errors import require
 from heads.weights import read_weights, tensor_faults
+from spec_common.errors import require
 
 # The checkpoint repeats these two of the target's beside the module.
 COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}

@@ -12,10 +12,10 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from heads.base import Head, HeadConfig
-from heads.errors import InputError, require
 from heads.formats import contracts, sglang_taps
 from heads.formats.contracts import Contract, papers_taps
 from heads.formats.layer_keys import write_layer_keys
+from spec_common.errors import InputError, require
 
 OURS = "headstart"
 CHAIN = 3  # the draft that engines' own guides begin with, where the head leaves the choice

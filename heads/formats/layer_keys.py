@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from heads.base import STATIC_ROPES, Head, TargetSpec
-from heads.errors import require
 from heads.formats.contracts import Settings
+from spec_common.errors import require
 
 SIZES = {
     "vocab_size": "vocab_size",

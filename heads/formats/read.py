@@ -14,7 +14,6 @@ from torch import Tensor
 
 from heads.base import MOST_PADDING, Head, TargetSpec
 from heads.embeddings import check_table
-from heads.errors import InputError, require
 from heads.formats import contracts
 from heads.formats.config_keys import check_keys, check_types
 from heads.formats.contracts import Contract, Settings, Tensors, renamed
@@ -22,8 +21,9 @@ from heads.formats.layer_keys import read_layer_keys
 from heads.formats.refit import refit
 from heads.registry import HEADS
 from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
-from heads.values import flatten, nested, typed
 from heads.weights import find_file, hash_weights, read_weights, weight_files
+from spec_common.errors import InputError, require
+from spec_common.typed_config import flatten, nested, typed
 
 # Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
 NOTES, NOTES_VERSION = "headstart.json", 1

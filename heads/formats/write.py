@@ -7,8 +7,6 @@ from typing import Any
 import torch
 
 from heads.base import Head
-from heads.checksums import save_tensors
-from heads.files import write_json
 from heads.formats import deepseek
 from heads.formats.contracts import Contract, Settings, Tensors
 from heads.formats.engines import OURS, Route, route_for
@@ -17,8 +15,10 @@ from heads.formats.read import NOTES, NOTES_VERSION, load_head, weights_fingerpr
 from heads.formats.refit import TargetModel, embedding_scale, refit
 from heads.registry import build_head
 from heads.saved import CONFIG, SavedHead
-from heads.values import nested
 from heads.weights import dtype_name
+from spec_common.atomic_io import write_json
+from spec_common.checksums import save_tensors
+from spec_common.typed_config import nested
 
 # Our fields that an export may change, or may state in another way.
 REFITTED = ("draft_vocab_size", "own_lm_head", "bias", "intermediate_size")

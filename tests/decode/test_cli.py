@@ -9,13 +9,13 @@ from rich.table import Table
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode import flags as decode_flags
 from decode.cli import main
-from decode.console import out
 from decode.drafters.names import BUILT_IN
 from decode.engine import Engine
 from decode.generate import drafted_pieces
 from decode.rules.names import RULES, SETTINGS
 from decode.selftest.shapes import MODELS
 from heads.formats.engines import FORMATS, OURS
+from spec_common.console import out
 from tests import tiny
 from trainer import flags as trainer_flags
 

@@ -7,8 +7,8 @@ import warnings
 
 import pytest
 
-from decode import console
-from heads.errors import InputError
+from spec_common import console
+from spec_common.errors import InputError
 
 NASTY, SPELT_OUT = "a\x1b[2J\x07\r\x9b", r"a\x1b[2J\x07\r\x9b"
 

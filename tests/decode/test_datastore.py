@@ -138,7 +138,7 @@ def test_the_command_reads_files_as_people_save_them(command):
 
 
 def test_a_long_file_is_cut_between_lines(command, monkeypatch):
-    monkeypatch.setattr("decode.data.files.CHUNK", 6)
+    monkeypatch.setattr("spec_common.data.readers.CHUNK", 6)
     assert command({"a.txt": b"one\ntwo\nthree\n"}) == ["one\ntwo\n", "three\n"]
 
 

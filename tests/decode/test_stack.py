@@ -8,7 +8,7 @@ from decode.params import SamplingParams
 from decode.solo import Solo
 from decode.source import ModelSource
 from decode.tree import TreeShape
-from heads.errors import InputError
+from spec_common.errors import InputError
 from spec_kernels import native
 from tests import tiny
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from heads.errors import InputError
-from heads.files import discard_pending, filling, replacing, write_text
+from spec_common.atomic_io import discard_pending, filling, replacing, write_text
+from spec_common.errors import InputError
 
 
 def names(folder):

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from heads.base import FIRST_SHARPNESS
-from heads.errors import InputError
-from heads.files import replacing
 from heads.layers import check_taps
 from heads.saved import SavedHead
+from spec_common.atomic_io import replacing
+from spec_common.errors import InputError
 from tests import tiny
 from tests.exports import edit_config
 

@@ -13,12 +13,12 @@ import sentencepiece
 import torch
 
 from decode import LLM, InputError
-from decode.data.shapes import understand
 from decode.server.command import Settings
 from decode.server.errors import ApiError
 from decode.server.intake import Intake
 from decode.server.schema import ChatBody
 from decode.tokenizer import ChatFormat, load_tokenizer
+from spec_common.data.row_formats import understand
 from tests import tiny
 from tests.chat_templates import FAMILIES, TOKENIZERS, byte_level
 from trainer.data import show, turns
@@ -363,6 +363,6 @@ def test_a_model_with_only_a_sentencepiece_file_loads_or_names_the_cause(tmp_pat
     (tmp_path / "tokenizer.model").write_bytes(b"\xff cut short")
     with pytest.raises(InputError, match="cannot be read as a SentencePiece model"):
         load_tokenizer(str(tmp_path))
-    monkeypatch.setattr("heads.errors.is_installed", lambda _: False)
+    monkeypatch.setattr("spec_common.errors.is_installed", lambda _: False)
     with pytest.raises(InputError, match="pip install sentencepiece"):
         load_tokenizer(str(tmp_path))

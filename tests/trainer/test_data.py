@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from decode import InputError
-from decode.data.shapes import Chat
+from spec_common.data.row_formats import Chat
 from tests import tiny
 from trainer.data import prepare
 from trainer.data.held_out import Prompts, gist, hold_out

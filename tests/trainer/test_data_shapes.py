@@ -10,10 +10,10 @@ import numpy
 import pytest
 
 from decode import InputError
-from decode.data import files
 from decode.data.questions import read_questions, write_questions
-from decode.data.shapes import understand
 from decode.source import ModelSource
+from spec_common.data import readers
+from spec_common.data.row_formats import understand
 from tests import tiny
 from tests.trainer.test_data import write
 from trainer import cli
@@ -99,7 +99,7 @@ def learnt(samples, source):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_shape_container_and_variant_gives_the_same_ids_and_mask(shape, seen, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "CHUNK", 40)  # so that rows straddle what is read at once
+    monkeypatch.setattr(readers, "CHUNK", 40)  # so that rows straddle what is read at once
     rows, encode, expected = list(map(SHAPES[shape], PAIRS)), source.tokenizer.encode, []
     for asked, reply in PAIRS:
         prompt, labels = encode(f"<s>user\n{asked}</s>\n<s>assistant\n"), encode(f"{reply}</s>")
@@ -335,7 +335,7 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
     ids=lambda value: str(value)[:24],
 )
 def test_a_broken_or_ambiguous_file_is_named_with_its_line(name, content, message, seen, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MOST_CHARACTERS", 8000)
+    monkeypatch.setattr(readers, "MOST_CHARACTERS", 8000)
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         seen(tmp_path / name)

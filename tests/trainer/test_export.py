@@ -13,7 +13,7 @@ from decode.data.questions import read_questions
 from decode.drafters.head_configs import HeadDecodingConfig
 from heads.formats.read import load_head
 from heads.saved import SavedHead
-from heads.values import flatten, nested
+from spec_common.typed_config import flatten, nested
 from tests import exports, tiny
 from tests.trainer.wandb_file import records
 from trainer import cli, export

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from decode import InputError
-from decode.data.shapes import Chat
 from decode.target import Target
+from spec_common.data.row_formats import Chat
 from tests import tiny
 from tests.trainer.learning import module_for
 from tests.trainer.test_data import CHAT, user

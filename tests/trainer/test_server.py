@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from decode.params import SamplingParams
-from heads.errors import InputError
+from spec_common.errors import InputError
 from tests import tiny
 from tests.trainer.reply_server import DROP, HANG, serve
 from trainer.data import server

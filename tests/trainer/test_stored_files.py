@@ -27,7 +27,7 @@ def shard(tmp_path):
 
 @pytest.fixture(autouse=True)
 def quiet(monkeypatch):
-    monkeypatch.setattr("decode.console.log.print", lambda *_: None)
+    monkeypatch.setattr("spec_common.console.log.print", lambda *_: None)
 
 
 def test_a_damaged_shard_is_written_again_or_refused(shard):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from decode.console import log
+from spec_common.console import log
 from trainer import children, watchdog
 from trainer.ranks import Ranks
 from trainer.watchdog import POLL_SECONDS, SILENCE_SECONDS, Pulse

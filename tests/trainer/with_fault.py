@@ -6,7 +6,7 @@ Step 0 is the writing of the data.
 import os
 import signal
 
-from decode.console import run_command
+from spec_common.console import run_command
 from trainer import watchdog
 from trainer.cli import main
 from trainer.data.prepare import Preparation

@@ -3,7 +3,7 @@
 That release rendered some chats differently, so the same rows may now give other samples than its checkpoint expects.
 """
 
-from heads.errors import InputError
+from spec_common.errors import InputError
 from trainer.checkpoints import newest_checkpoint, read_checkpoint
 from trainer.data.shards import Samples, stored_key
 from trainer.data.writer import KEY_PREFIX

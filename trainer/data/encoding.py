@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from decode.console import log
-from decode.data.shapes import Chat, Content
 from decode.source import ModelSource
+from spec_common.console import log
+from spec_common.data.row_formats import Chat, Content
 from trainer.data import turns
 from trainer.data.shards import Sample
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from hashlib import blake2b
 
 from decode.data.questions import Question
-from decode.data.shapes import Chat, Content, Text, Tokens
 from decode.source import ModelSource
-from heads.errors import InputError
+from spec_common.data.row_formats import Chat, Content, Text, Tokens
+from spec_common.errors import InputError
 from trainer.recipe import Recipe
 
 OPENING_TOKENS = 64  # of a text, for validation to go on from

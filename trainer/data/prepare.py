@@ -8,11 +8,11 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from decode.console import log, progress
 from decode.data.questions import Question
-from decode.data.shapes import Chat, Content
 from decode.params import SamplingParams
-from heads.errors import require
+from spec_common.console import log, progress
+from spec_common.data.row_formats import Chat, Content
+from spec_common.errors import require
 from trainer import host_memory
 from trainer.data import turns
 from trainer.data.earlier_release import samples_of_earlier_release

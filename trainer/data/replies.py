@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from decode.data.shapes import Message
-from decode.data.thinking import CLOSE, OPEN, has_structured_thinking, split_thinking
 from decode.tokenizer import MARKER, ChatFormat
-from heads.errors import InputError
+from spec_common.data.row_formats import Message
+from spec_common.data.thinking import CLOSE, OPEN, has_structured_thinking, split_thinking
+from spec_common.errors import InputError
 
 # The marks with which a prompt may open a thought, and the mark that closes each.
 THOUGHT_MARKS = {OPEN: CLOSE, "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}

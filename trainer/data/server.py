@@ -10,11 +10,11 @@ from threading import Event, Thread
 from time import time
 from typing import Any, TypeVar
 
-from decode.data.shapes import Chat
 from decode.params import SamplingParams
-from decode.remote import api_key, api_root, quote
 from decode.source import ModelSource
-from heads.errors import InputError, first_line, require, require_package
+from spec_common.data.row_formats import Chat
+from spec_common.errors import InputError, first_line, require, require_package
+from spec_common.openai_client import api_key, api_root, quote
 from trainer.data import turns
 
 Tag = TypeVar("Tag")

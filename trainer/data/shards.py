@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from decode.console import log
-from heads.checksums import MISMATCH, DamagedFileError, load_tensors, save_tensors
-from heads.errors import InputError, first_line, require
-from heads.files import replacing
+from spec_common.atomic_io import replacing
+from spec_common.checksums import MISMATCH, DamagedFileError, load_tensors, save_tensors
+from spec_common.console import log
+from spec_common.errors import InputError, first_line, require
 
 FORMAT_VERSION = 1
 DTYPES = {"tokens": torch.int32, "supervised": torch.bool, "starts": torch.int64}

@@ -16,15 +16,15 @@ from tempfile import TemporaryDirectory
 
 from rich.text import Text
 
-from decode.console import log, out, printable
-from decode.data.shapes import Chat, Content
 from decode.engine import Engine
 from decode.hardware import first_gpus
 from decode.loading import load_target
 from decode.params import SamplingParams
 from decode.source import ModelSource
 from decode.target import Target
-from heads.errors import InputError
+from spec_common.console import log, out, printable
+from spec_common.data.row_formats import Chat, Content
+from spec_common.errors import InputError
 from trainer.data import turns
 from trainer.data.encoding import encoded, log_counts
 from trainer.data.held_out import HELD_OUT, Prompts, hold_out

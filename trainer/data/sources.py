@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from decode.console import log
-from decode.data.bad_rows import SKIP, advice_for_first_row
-from decode.data.files import Row, Say, find_files, read_rows, table_rows
-from decode.data.shapes import COLUMNS, Chat, Content, Tokens, at, understand
 from decode.source import ModelSource
-from heads.errors import InputError, first_line, require
+from spec_common.console import log
+from spec_common.data.bad_rows import SKIP, advice_for_first_row
+from spec_common.data.readers import Row, Say, find_files, read_rows, table_rows
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, understand
+from spec_common.errors import InputError, first_line, require
 from trainer.data.encoding import log_counts
 from trainer.data.held_out import Lottery, Prompts
 from trainer.data.turns import is_learnt

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from decode.data.shapes import Chat, Content, Message, Text
 from decode.source import ModelSource
-from heads.errors import require
+from spec_common.data.row_formats import Chat, Content, Message, Text
+from spec_common.errors import require
 from trainer.data.replies import ReplyEncoder
 
 Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learnt

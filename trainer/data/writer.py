@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from decode.cache import KvCacheConfig
-from decode.console import Advance
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import Recorder
 from decode.engine import Engine
 from decode.params import SamplingParams
 from decode.request import Request
-from heads.errors import require
+from spec_common.console import Advance
+from spec_common.errors import require
 from trainer.data.shards import Sample, stored_key, write_shard
 from trainer.features import FeatureSource
 

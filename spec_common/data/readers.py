@@ -15,7 +15,7 @@ from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any, TextIO
 
-from heads.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require
 
 MOST_CHARACTERS = 2**26  # in a row: some 16 million tokens
 TOO_LONG = f"it has over {MOST_CHARACTERS:,} characters, the limit for one row"

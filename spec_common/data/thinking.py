@@ -1,6 +1,6 @@
 """Finds a reply's thinking, which data sets and chat templates keep under several names."""
 
-from decode.data.shapes import Message
+from spec_common.data.row_formats import Message
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 OPEN, CLOSE = "<think>", "</think>"

@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "null"}
 PLURALS = {int: "whole numbers", float: "numbers", str: "names"}

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from heads.errors import first_line
+from spec_common.errors import first_line
 
 CHECKSUM = "checksum"
 MISMATCH = "its contents do not match their checksum"

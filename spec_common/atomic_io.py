@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError
 
-from heads.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require
 
 PENDING_SUFFIX = ".partial"
 STAGING_NAME = re.compile(rf"\.(?P<destination>.+)\.[0-9a-f]{{8}}{re.escape(PENDING_SUFFIX)}", re.DOTALL)

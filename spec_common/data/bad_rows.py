@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from itertools import islice
 
-from decode.data.files import Row
-from heads.errors import InputError
+from spec_common.data.readers import Row
+from spec_common.errors import InputError
 
 ROWS_TRIED = 100
 SKIP = "Mend it, or set data.skip_bad_rows to true."

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from heads.errors import InputError, require
+from spec_common.errors import InputError, require
 
 
 def api_root(url: str, option: str) -> str:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from decode.data.files import column_name, parse_json
-from heads.errors import InputError, require
+from spec_common.data.readers import column_name, parse_json
+from spec_common.errors import InputError, require
 
 Message = dict[str, Any]
 MOST_NESTING, MOST_UNREAD = 64, 20
