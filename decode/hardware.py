@@ -12,7 +12,7 @@ import torch
 
 from decode.host_memory import host_memory
 from spec_common.errors import require
-from spec_kernels import native
+from spec_kernels import cpu_build
 
 BYTES = 2**30  # far more than a cache holds, even that of a server
 
@@ -27,7 +27,7 @@ def gpu_has_bf16() -> bool:
 
 
 def can_round_weights(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and native.library() is not None
+    return device.type == "cpu" and dtype == torch.float32 and cpu_build.library() is not None
 
 
 def first_gpus(count: int, option: str) -> list[torch.device]:

@@ -18,7 +18,7 @@ from decode.transfer import to_device
 from decode.tree import Tree, at_nodes
 from heads.base import Features
 from spec_kernels import Layout, pack_paths
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 
 class Runner:

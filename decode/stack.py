@@ -13,9 +13,9 @@ from heads.base import STATIC_ROPES
 from heads.eagle3 import Eagle3Layer
 from heads.layers import DecoderLayer, Norm
 from spec_kernels import Layout
-from spec_kernels.fused import add_norm
-from spec_kernels.linear import Product
-from spec_kernels.stack import Layer, Settings, run_layers
+from spec_kernels.inference.layers.linear import Product
+from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
+from spec_kernels.inference.layers.norm_rope_silu import add_norm
 
 # By name, because relatives differ in ways that a short check cannot see, such as a scale that grows with position.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")

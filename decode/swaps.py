@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.pytorch_utils import Conv1D
 
-from spec_kernels.linear import Panels, Product, pack_linear
+from spec_kernels.inference.layers.linear import Panels, Product, pack_linear
 
 # Sibling projections that read the same input.
 MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q", "k", "v"), ("wi_0", "wi_1"))

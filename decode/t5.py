@@ -19,7 +19,7 @@ from decode.source import ModelSource
 from decode.target import Target
 from decode.transfer import to_device
 from spec_kernels import Layout
-from spec_kernels.attention import masked_attention
+from spec_kernels.inference.attention.tree_attention import masked_attention
 
 
 class T5Target(Target):

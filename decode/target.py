@@ -19,8 +19,8 @@ from decode.stack import Stack
 from decode.swaps import bytes_read, is_plain, speed_up
 from heads.base import KVShape, Projection
 from spec_kernels import Layout
-from spec_kernels.linear import pack_linear
-from spec_kernels.packed_attention import Spans, packed_attention
+from spec_kernels.inference.layers.linear import pack_linear
+from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 
 class _FarEnough(Exception):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spec_common.errors import require, require_positive
 from spec_kernels.dispatch import can_read
-from spec_kernels.trees import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
+from spec_kernels.inference.tree.tree_ops import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 MAX_DEPTH = 64
 MAX_NODES = 256

@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 from hypothesis import settings
 
 from decode import graphs, hardware
-from spec_kernels import dispatch, native
+from spec_kernels import cpu_build, dispatch
 from tests import tiny
 from tests.tape import Tape
 
@@ -59,7 +59,7 @@ def kernel_device(monkeypatch):
 @pytest.fixture
 def twins_only(monkeypatch):
     """For tests that watch torch's operations, which a C kernel goes around."""
-    monkeypatch.setattr(native, "library", lambda: None)
+    monkeypatch.setattr(cpu_build, "library", lambda: None)
 
 
 @pytest.fixture

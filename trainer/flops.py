@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from decode.hardware import seconds
 from decode.target import Target
 from heads import Head, ParallelHead, build_head
-from spec_kernels.packed_attention import Spans
+from spec_kernels.training.varlen_attention import Spans
 from trainer.recipe import Recipe
 from trainer.unroll import unroll
 

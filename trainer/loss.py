@@ -1,9 +1,9 @@
-"""The recipe's choice among the losses. `spec_kernels.distillation` computes them."""
+"""The recipe's choice among the losses. `spec_kernels.training.distill_loss` computes them."""
 
 from dataclasses import dataclass
 
 from spec_common.errors import require, require_not_negative
-from spec_kernels.distillation import Terms
+from spec_kernels.training.distill_loss import Terms
 
 
 @dataclass

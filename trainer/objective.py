@@ -10,8 +10,8 @@ from decode.target import Target
 from heads import Head
 from heads.base import Features
 from spec_kernels import dispatch
-from spec_kernels.distillation import Lesson
-from spec_kernels.linear_distillation import linear_distillation
+from spec_kernels.training.distill_loss import Lesson
+from spec_kernels.training.fused_linear_distill import linear_distillation
 from trainer.data.batches import Labels, TrainBatch
 from trainer.precision import autocast, mixes_precision
 from trainer.recipe import Recipe

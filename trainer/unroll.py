@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
 from heads.base import Features
-from spec_kernels.packed_attention import Spans, packed_attention
+from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
 

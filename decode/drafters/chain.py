@@ -17,8 +17,8 @@ from decode.target import Target
 from decode.transfer import Span
 from decode.tree import Tree, TreeShape
 from spec_common.errors import require, require_positive
-from spec_kernels.sampling import HOPELESS
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.sampling.gumbel import HOPELESS
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from decode.drafters.base import Drafter
 from decode.request import Request
 from decode.transfer import to_device
 from decode.tree import Tree, TreeShape
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 Branch = tuple[int, ...]  # the tokens from below the root down to a node
 # The log chance that each branch is accepted. A branch comes after its parent, and never outscores it.

@@ -13,7 +13,7 @@ from decode.request import Request
 from decode.target import Target
 from decode.tree import Tree, TreeShape
 from heads import TargetSpec
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 SUCCESSORS = 8
 # The target's probabilities were those of another context. They are flattened, and hold only in part.

@@ -8,7 +8,7 @@ from torch import Tensor
 from decode.batch import Batch
 from decode.rules.base import Verdict, follow
 from decode.tree import Tree
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 
 def at_parents(tree: Tree, values: Tensor) -> Tensor:

@@ -22,11 +22,11 @@ from spec_kernels import (
     tree_attention,
     typical_floor,
 )
-from spec_kernels.distillation import Lesson, Terms, distil
-from spec_kernels.fused import add_norm, gated, rotate_and_store
-from spec_kernels.layout import slots_after
-from spec_kernels.packed_attention import Spans, packed_attention
-from spec_kernels.trees import best_nodes, mark_ancestors, merge_trees, rank_nodes
+from spec_kernels.inference.attention.metadata import slots_after
+from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
+from spec_kernels.inference.tree.tree_ops import best_nodes, mark_ancestors, merge_trees, rank_nodes
+from spec_kernels.training.distill_loss import Lesson, Terms, distil
+from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 PAGE_SIZE = 32
 

@@ -21,7 +21,7 @@ from heads.weights import dtype_name
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import log, out
 from spec_common.errors import is_installed, require
-from spec_kernels import dispatch, native
+from spec_kernels import cpu_build, dispatch
 
 BYTES_FOR_8B = 22 * 2**30
 Row = dict[str, Any]
@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     on_cuda = device.type == "cuda"
     language = "triton" if on_cuda or interpreted else "c"
     require(
-        is_installed("triton") if language == "triton" else native.library(),
+        is_installed("triton") if language == "triton" else cpu_build.library(),
         "There are no kernels to test here. Install Triton for a GPU, or gcc for a CPU.",
     )
     require(

@@ -11,12 +11,12 @@ Shape letters, here and in the rest of the project:
     H heads       Hkv KV heads  E head width     P pages of one request
 """
 
-from spec_kernels.accept import longest_path
-from spec_kernels.attention import tree_attention
-from spec_kernels.commit import move_kv, pack_paths
-from spec_kernels.layout import Layout
-from spec_kernels.sampling import Noise, argmax, best_guesses, gumbel_argmax, gumbel_noise, log_chances
-from spec_kernels.typical import typical_floor
+from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.tree_attention import tree_attention
+from spec_kernels.inference.sampling.gumbel import Noise, argmax, best_guesses, gumbel_argmax, gumbel_noise, log_chances
+from spec_kernels.inference.sampling.typical import typical_floor
+from spec_kernels.inference.tree.accept import longest_path
+from spec_kernels.inference.tree.commit import move_kv, pack_paths
 
 __all__ = [
     "Layout",

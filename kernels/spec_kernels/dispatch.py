@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 
-from spec_kernels import native
+from spec_kernels import cpu_build
 
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
@@ -30,7 +30,7 @@ def can_read(tensor: torch.Tensor) -> bool:
 
     Anywhere else a read would wait for the device, and would keep the step out of a CUDA graph.
     """
-    return tensor.is_cpu and native.library() is not None
+    return tensor.is_cpu and cpu_build.library() is not None
 
 
 def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:

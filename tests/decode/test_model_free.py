@@ -14,7 +14,7 @@ from decode.drafters.lookahead import LookaheadDecodingConfig, LookaheadDrafter
 from decode.drafters.ngram import NGramDrafter
 from decode.drafters.recycling import TokenRecyclingDecodingConfig, TokenRecyclingDrafter
 from decode.tree import Tree
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 from tests import tiny
 from tests.decode.drafting import branches, drafted, leaves, request, staged
 

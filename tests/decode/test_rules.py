@@ -19,7 +19,7 @@ from decode.rules.relaxed import RelaxedAcceptance
 from decode.rules.typical import TypicalAcceptance
 from decode.sampler import Sampler
 from decode.tree import Tree, TreeShape
-from spec_kernels.trees import PADDING
+from spec_kernels.inference.tree.tree_ops import PADDING
 from tests import tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 from tests.decode.test_sampling_options import PARAMS, PROMPTS

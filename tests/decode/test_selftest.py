@@ -48,7 +48,7 @@ def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):
 
 
 def test_every_operation_with_a_kernel_has_a_case():
-    sources = "".join(path.read_text() for path in Path(spec_kernels.__file__).parent.glob("*.py"))
+    sources = "".join(path.read_text() for path in Path(spec_kernels.__file__).parent.rglob("*.py"))
     covered = {case.operation.__name__ for case in Cases(MODELS["tiny"], torch.device("cpu"), torch.float32)}
     # Decoding goes through run_layers, and is held against the model's own layers.
     assert set(re.findall(r"@has_kernel\ndef (\w+)", sources)) == covered | {"run_layers"}

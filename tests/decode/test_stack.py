@@ -9,7 +9,7 @@ from decode.solo import Solo
 from decode.source import ModelSource
 from decode.tree import TreeShape
 from spec_common.errors import InputError
-from spec_kernels import native
+from spec_kernels import cpu_build
 from tests import tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 80}
@@ -57,7 +57,7 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
     torch.testing.assert_close(fused.scores, own.scores, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.skipif(not native.library(), reason="no C compiler with OpenMP")
+@pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
 @pytest.mark.parametrize(("weights", "share"), [("bfloat16", 0.5), ("int8", 0.25)])
 def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, llama_folder):
     whole, target = (load_target(ModelSource(llama_folder, "float32", weights=w)) for w in (None, weights))

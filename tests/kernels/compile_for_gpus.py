@@ -16,9 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
-from spec_kernels import Layout, dispatch, fused, packed_tiles_triton
-from spec_kernels.distillation import Lesson, Terms, distil
-from spec_kernels.packed_attention import Spans, packed_attention
+from spec_kernels import Layout, dispatch
+from spec_kernels.inference.layers import norm_rope_silu
+from spec_kernels.training import varlen_attention_tiles_triton
+from spec_kernels.training.distill_loss import Lesson, Terms, distil
+from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 
 def launch_decoding(heads):
@@ -40,10 +42,10 @@ def launch_decoding(heads):
         spec_kernels.tree_attention(queries, cache[0], cache[1], layout, 0.1, window, softcap)
     states, weight = cache.new_empty(48, heads * 128), cache.new_empty(heads * 128)
     for update, norms in [(None, None), (states, cache.new_empty(2, 128))]:
-        fused.add_norm(states, update, weight, 1e-5)
+        norm_rope_silu.add_norm(states, update, weight, 1e-5)
         turns, slots = cache.new_empty(2, 48, 128), cache[:2].flatten(1, 2)
-        fused.rotate_and_store(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
-    fused.gated(cache.new_empty(48, 7 * heads * 128))
+        norm_rope_silu.rotate_and_store(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
+    norm_rope_silu.gated(cache.new_empty(48, 7 * heads * 128))
     for noise in (None, spec_kernels.Noise(torch.empty(4), ints(4), ints(4), ints(32000))):
         spec_kernels.best_guesses(cache.new_empty(4, 8, 32000), 8, noise)
     spec_kernels.gumbel_argmax(cache.new_empty(48, 128256), torch.empty(48), ints(48), ints(48))
@@ -98,7 +100,7 @@ def variants(launch, arch):
             found.append(variant)
 
     JITFunction.run = record
-    packed_tiles_triton.is_hopper = lambda device: arch == 90
+    varlen_attention_tiles_triton.is_hopper = lambda device: arch == 90
     dispatch.TRITON_DEVICES.add("meta")
     with torch.device("meta"):
         launch()

@@ -3,14 +3,14 @@ import sys
 import pytest
 import torch
 
-from spec_kernels import native
+from spec_kernels import cpu_build
 
 
 @pytest.fixture(scope="session", params=[8, 16], ids="{} lanes".format)
 def built(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "LANES", request.param)
-        return request.param, native.library.__wrapped__()
+        patch.setattr(cpu_build, "LANES", request.param)
+        return request.param, cpu_build.library.__wrapped__()
 
 
 @pytest.fixture
@@ -20,6 +20,6 @@ def c_kernels(built, monkeypatch):
     if library is None and sys.platform != "linux":
         pytest.skip("no C compiler with OpenMP")
     assert library, "the C kernels do not build"
-    monkeypatch.setattr(native, "LANES", lanes)
-    monkeypatch.setattr(native, "library", lambda: library)
+    monkeypatch.setattr(cpu_build, "LANES", lanes)
+    monkeypatch.setattr(cpu_build, "library", lambda: library)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from spec_kernels import Layout, attention_c, tree_attention
-from spec_kernels.layout import find_slots
+from spec_kernels import Layout, tree_attention
+from spec_kernels.inference.attention import tree_attention_c
+from spec_kernels.inference.attention.metadata import find_slots
 from tests.tiny import random_tree
 
 twin = tree_attention.__wrapped__
@@ -45,7 +46,7 @@ def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, hea
 
 @pytest.mark.parametrize("case", CASES)
 def test_twin_equals_attention_written_out(case, monkeypatch):
-    monkeypatch.setattr("spec_kernels.attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
+    monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
     args, depths = make(**CASES[case])
     queries, keys, values, layout, scale, window, softcap = args
     found, group = twin(*args), queries.shape[1] // 2
@@ -73,7 +74,7 @@ def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
 @pytest.mark.parametrize("case", CASES)
 def test_c_kernel_equals_twin_or_declines(case, sharpness, c_kernels):
     (queries, *args), _ = make(**CASES[case])
-    found = attention_c.tree_attention(queries * sharpness, *args)
+    found = tree_attention_c.tree_attention(queries * sharpness, *args)
     if any(word in case for word in ("window", "cap", "odd")):
         assert found is None
     else:
@@ -114,4 +115,4 @@ def test_a_broken_entry_reaches_only_the_tokens_that_see_it(case, part, value, a
 @pytest.mark.parametrize(("part", "value"), BROKEN)
 @pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt"])
 def test_a_broken_entry_reaches_only_the_tokens_that_see_it_in_c(case, part, value, c_kernels):
-    check_broken_entries(attention_c.tree_attention, case, part, value)
+    check_broken_entries(tree_attention_c.tree_attention, case, part, value)

@@ -22,7 +22,7 @@ def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
     assert result.returncode == 0, result.stderr
     builds = list(map(json.loads, result.stdout.splitlines()))
 
-    sources = "".join(path.read_text() for path in package.glob("*_triton.py"))
+    sources = "".join(path.read_text() for path in package.rglob("*_triton.py"))
     launched = set(re.findall(r"^ +(\w+)\[.*\]\(", sources, re.MULTILINE))
     assert {(build["kernel"], build["arch"]) for build in builds} == {(k, a) for k in launched for a in (80, 90)}
     for build in builds:

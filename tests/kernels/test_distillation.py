@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spec_kernels.distillation import HYBRID_ETA, Lesson, Terms, distil
+from spec_kernels.training.distill_loss import HYBRID_ETA, Lesson, Terms, distil
 
 # The interpreter's numpy warns of inf - inf, also in lanes that are masked afterwards.
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spec_kernels.fused import add_norm, gated, rotate_and_store
+from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spec_kernels import linear, native
+from spec_kernels import cpu_build
+from spec_kernels.inference.layers import linear
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -29,7 +30,7 @@ def test_inputs_keep_every_bit_beside_bfloat16_weights(c_kernels):
 @pytest.mark.parametrize("rows", [1, 5])
 def test_works_without_a_compiler(rows, dtype, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    monkeypatch.setattr(cpu_build, "library", cpu_build.library.__wrapped__)
     torch.manual_seed(0)
     weight, bias, x = (torch.randn(size, dtype=dtype) for size in ((20, 16), (20,), (1, rows, 16)))
     torch.testing.assert_close(linear.pack_linear(weight, bias)(x), F.linear(x, weight, bias))
@@ -53,11 +54,11 @@ def test_rounded_weights_are_within_half_a_step(storage, size, steps, c_kernels)
 
 def test_a_build_is_kept_until_its_source_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(native, "SOURCES", tmp_path)
-    monkeypatch.setattr(native, "ARGUMENTS", {})
+    monkeypatch.setattr(cpu_build, "SOURCES", tmp_path)
+    monkeypatch.setattr(cpu_build, "ARGUMENTS", {})
     for answer, builds in [(1, 1), (1, 1), (2, 2)]:
         (tmp_path / "only.c").write_text(f"int answer(void) {{ return {answer}; }}")
-        assert native.library.__wrapped__().answer() == answer
+        assert cpu_build.library.__wrapped__().answer() == answer
         assert len(list((tmp_path / "headstart").iterdir())) == builds
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "only.c"))  # no folder can be made there
-    assert native.library.__wrapped__().answer() == 2
+    assert cpu_build.library.__wrapped__().answer() == 2

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spec_kernels.packed_attention import Spans, packed_attention
+from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 twin = packed_attention.__wrapped__
 # A text is its length, with a chain at every row, or its length and the positions of its chains.
@@ -106,5 +106,5 @@ def test_kernel_refuses_a_gradient_that_it_lacks(option, kernel_device):
 def test_kernel_equals_twin_with_the_tiles_of_an_h100(case, kernel_device, monkeypatch):
     if kernel_device.type == "cuda":
         pytest.skip("a GPU takes its own tiles")
-    monkeypatch.setattr("spec_kernels.packed_tiles_triton.is_hopper", lambda device: True)
+    monkeypatch.setattr("spec_kernels.training.varlen_attention_tiles_triton.is_hopper", lambda device: True)
     test_kernel_equals_twin(case, torch.float16, 4e-3, kernel_device)

@@ -2,8 +2,9 @@ import pytest
 import torch
 from scipy import stats
 
-from spec_kernels import Noise, best_guesses, gumbel_argmax, gumbel_noise, log_chances, sampling_c
-from spec_kernels.sampling import HOPELESS
+from spec_kernels import Noise, best_guesses, gumbel_argmax, gumbel_noise, log_chances
+from spec_kernels.inference.sampling import gumbel_c
+from spec_kernels.inference.sampling.gumbel import HOPELESS
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["seeds", "positions", "tokens"])
@@ -50,8 +51,8 @@ def test_kernel_equals_twin(vocab_size, dtype, kernel_device):
 @pytest.mark.parametrize("vocab_size", [5, 4500])
 def test_c_kernel_equals_twin(vocab_size, c_kernels):
     args = rows_of(900, vocab_size, torch.float32)
-    assert torch.equal(sampling_c.gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
-    assert torch.equal(sampling_c.argmax(args[0].bfloat16()), args[0].bfloat16().argmax(1))
+    assert torch.equal(gumbel_c.gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
+    assert torch.equal(gumbel_c.argmax(args[0].bfloat16()), args[0].bfloat16().argmax(1))
 
 
 def check_guesses(operation, vocab_size, top_k, noisy, device="cpu", dtype=torch.float32):
@@ -92,7 +93,7 @@ def test_guesses_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, k
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize(("vocab_size", "top_k"), [*GUESSES, (255, 255), (49152, 10)])
 def test_c_guesses_are_the_likeliest_tokens(vocab_size, top_k, noisy, c_kernels):
-    check_guesses(sampling_c.best_guesses, vocab_size, top_k, noisy)
+    check_guesses(gumbel_c.best_guesses, vocab_size, top_k, noisy)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of inf - inf
@@ -102,7 +103,7 @@ def test_a_broken_row_gives_hopeless_guesses(operation, kernel_device):
 
 
 def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
-    check_broken_rows(sampling_c.best_guesses)
+    check_broken_rows(gumbel_c.best_guesses)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

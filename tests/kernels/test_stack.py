@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from spec_kernels import Layout, native, stack_c
-from spec_kernels.linear import AMX_BLOCK, Panels
-from spec_kernels.stack import Layer, Settings, run_layers
+from spec_kernels import Layout, cpu_build
+from spec_kernels.inference.layers import llama_layers_c
+from spec_kernels.inference.layers.linear import AMX_BLOCK, Panels
+from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
 
 HIDDEN, HEADS, KV_HEADS, WIDTH, INNER, PAGE = 44, 6, 2, 16, 48, 4
 SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 0.3, 1e-3)
@@ -41,8 +42,8 @@ def test_the_c_kernel_equals_the_twin(new, earlier, beside, norms, c_kernels, mo
     torch.manual_seed(0)
     layers, (states, cache, layout) = [layer(beside, norms), layer(beside)], inputs(new, earlier)
     extra, twins_cache, given = torch.randn(2, new, beside) if beside else None, cache.clone(), states.clone()
-    found = stack_c.run_layers(states, layers, list(map(tuple, cache)), layout, SETTINGS, extra, [0, 1])
-    monkeypatch.setattr(native, "library", lambda: None)
+    found = llama_layers_c.run_layers(states, layers, list(map(tuple, cache)), layout, SETTINGS, extra, [0, 1])
+    monkeypatch.setattr(cpu_build, "library", lambda: None)
     expected = run_layers(states, layers, list(map(tuple, twins_cache)), layout, SETTINGS, extra, [0, 1])
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cache, twins_cache, atol=1e-4, rtol=1e-4)
@@ -52,4 +53,4 @@ def test_the_c_kernel_equals_the_twin(new, earlier, beside, norms, c_kernels, mo
 @pytest.mark.parametrize("odd", [{"inner": 42}, {"window": 5}])
 def test_what_the_kernel_does_not_cover_is_left_to_the_twin(odd, c_kernels):
     states, cache, layout = inputs(3, 0)
-    assert stack_c.run_layers(states, [layer(), layer(**odd)], list(map(tuple, cache)), layout, SETTINGS) is None
+    assert llama_layers_c.run_layers(states, [layer(), layer(**odd)], list(map(tuple, cache)), layout, SETTINGS) is None

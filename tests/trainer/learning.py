@@ -4,7 +4,7 @@ import lightning as L
 import torch
 
 from decode import SamplingParams
-from spec_kernels.packed_attention import Spans
+from spec_kernels.training.varlen_attention import Spans
 from tests import tiny
 from trainer.data.batches import collate
 from trainer.data.shards import Sample

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spec_kernels.packed_attention import Spans
+from spec_kernels.training.varlen_attention import Spans
 from trainer.data.shards import FIRST_LABEL, Sample
 
 # A rank with no sample of its own must still take part in the step.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spec_kernels.attention import tree_attention
 from spec_kernels.dispatch import has_kernel
-from spec_kernels.fused import add_norm, gated, rotate_and_store
-from spec_kernels.layout import Layout
-from spec_kernels.linear import Product
+from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.tree_attention import tree_attention
+from spec_kernels.inference.layers.linear import Product
+from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_kernels.dispatch import can_read, has_kernel
-from spec_kernels.layout import Layout
+from spec_kernels.inference.attention.metadata import Layout
 
 # Pages are gathered for a few requests at a time, so that the copy is read back from the CPU's cache.
 GATHER_BYTES = 2**21

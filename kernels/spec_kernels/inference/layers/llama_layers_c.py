@@ -1,4 +1,4 @@
-"""Launches stack.c."""
+"""Launches llama_layers.c."""
 
 import struct
 from collections.abc import Collection, Sequence
@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from spec_kernels import attention_c, native
-from spec_kernels.layout import Layout
-from spec_kernels.linear import Panels
-from spec_kernels.stack import Layer, Settings
+from spec_kernels import cpu_build
+from spec_kernels.inference.attention import tree_attention_c
+from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.layers.linear import Panels
+from spec_kernels.inference.layers.llama_layers import Layer, Settings
 
 # Of `struct layer`, all but the addresses of the cache and the tap. Empty for a layer that the kernel does not cover.
 _described: WeakKeyDictionary[Layer, bytes] = WeakKeyDictionary()
@@ -27,18 +28,18 @@ def run_layers(
 ) -> dict[int, Tensor] | None:
     """None for what the kernel does not cover."""
     described, (kv_heads, width) = [_describe(layer) for layer in layers], pages[0][0].shape[2:]
-    if not attention_c.covers(*pages[0]) or not all(described) or not (kernels := native.library()):
+    if not tree_attention_c.covers(*pages[0]) or not all(described) or not (kernels := cpu_build.library()):
         return None
     qkv, beside_width = layers[0].qkv, 0 if beside is None else beside.shape[2]
     assert isinstance(qkv, Panels) and qkv.inputs == beside_width + states.shape[2]
     assert states.dtype == settings.frequencies.dtype == torch.float32 and layout.positions.dtype == torch.int64
     strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
     tensors = layout.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
-    whole_pass = attention_c.describe(*pages[0], layout, strides, heads, settings.scale)
-    whole_pass += struct.pack("3Pl2f", *map(native.address, tensors), beside_width, settings.rope_gain, settings.eps)
+    whole_pass = tree_attention_c.describe(*pages[0], layout, strides, heads, settings.scale)
+    whole_pass += struct.pack("3Pl2f", *map(cpu_build.address, tensors), beside_width, settings.rope_gain, settings.eps)
     tapped = {count: states.new_empty(states.shape) for count in taps if count < len(layers)}
     each_layer = b"".join(
-        weights + struct.pack("3P", keys.data_ptr(), values.data_ptr(), native.address(tapped.get(count)))
+        weights + struct.pack("3P", keys.data_ptr(), values.data_ptr(), cpu_build.address(tapped.get(count)))
         for count, (weights, (keys, values)) in enumerate(zip(described, pages, strict=True))
     )
     states = states.clone(memory_format=torch.contiguous_format)
@@ -50,7 +51,7 @@ def run_layers(
 def _describe(layer: Layer) -> bytes:
     if (known := _described.get(layer)) is None:
         panels = [p for p in (layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(p, Panels)]
-        covered = len(panels) == 4 and panels[3].inputs % native.LANES == 0 and layer.window is None
-        norms = map(native.address, (layer.input_norm, layer.head_norms, layer.mlp_norm))
+        covered = len(panels) == 4 and panels[3].inputs % cpu_build.LANES == 0 and layer.window is None
+        norms = map(cpu_build.address, (layer.input_norm, layer.head_norms, layer.mlp_norm))
         known = _described[layer] = struct.pack("7P", *(p.address for p in panels), *norms) if covered else b""
     return known

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels.packed_tiles_triton import (
+from spec_kernels.training.varlen_attention_tiles_triton import (
     LOG2_E,
     VARYING,
     load_run,

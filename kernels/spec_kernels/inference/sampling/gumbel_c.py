@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from spec_kernels import native
-from spec_kernels.sampling import HOPELESS, Noise
+from spec_kernels import cpu_build
+from spec_kernels.inference.sampling.gumbel import HOPELESS, Noise
 
 WIDEST_BLOCK = 64
 
@@ -19,7 +19,7 @@ def gumbel_argmax(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions
 
 
 def best_guesses(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor, Tensor] | None:
-    if logits.dtype == torch.float64 or not (kernels := native.library()):
+    if logits.dtype == torch.float64 or not (kernels := cpu_build.library()):
         return None
     logits, (batch, nodes, vocab_size) = logits.float().contiguous(), logits.shape
     assert 0 < top_k <= vocab_size
@@ -29,14 +29,14 @@ def best_guesses(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tenso
         assert [x.shape for x in noise] == [*[(batch,)] * 3, (vocab_size,)]
         noisy = [*(x.contiguous() for x in noise), logits.new_empty(batch, vocab_size + WIDEST_BLOCK)]
     chances, drafts = logits.new_empty(batch, nodes, top_k), logits.new_empty((batch, nodes, top_k), dtype=torch.int64)
-    addresses = map(native.address, (logits, *noisy, chances, drafts))
+    addresses = map(cpu_build.address, (logits, *noisy, chances, drafts))
     kernels.guess(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), HOPELESS)
     return chances, drafts
 
 
 def _choose(logits: Tensor, *noise: Tensor | None) -> Tensor | None:
-    if logits.dtype == torch.float64 or not (kernels := native.library()):
+    if logits.dtype == torch.float64 or not (kernels := cpu_build.library()):
         return None
     logits, choices = logits.float().contiguous(), logits.new_empty(len(logits), dtype=torch.int64)
-    kernels.choose(*map(native.address, (logits, *noise, choices)), *logits.shape, torch.get_num_threads())
+    kernels.choose(*map(cpu_build.address, (logits, *noise, choices)), *logits.shape, torch.get_num_threads())
     return choices

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_kernels import native
+from spec_kernels import cpu_build
 
 Product = Callable[[Tensor], Tensor]
 STORAGES = (torch.float32, torch.bfloat16, torch.int8)  # in the order of linear.h
@@ -23,7 +23,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None, storage: torch.dtype | None
     """
     if weight.device.type == "cpu" and weight.dtype != torch.float64:
         has_instructions = weight.dtype != torch.float32 and _onednn_supports(weight.dtype)
-        if weight.shape[1] % 2 == 0 and native.library() and (storage or not has_instructions):
+        if weight.shape[1] % 2 == 0 and cpu_build.library() and (storage or not has_instructions):
             return Panels(weight, bias, storage)
         if _onednn_supports(weight.dtype):
             return onednn_product(weight, bias, plain_single_row=_plain_wins_single_row(weight.dtype))
@@ -31,24 +31,24 @@ def pack_linear(weight: Tensor, bias: Tensor | None, storage: torch.dtype | None
 
 
 class Panels:
-    """The kernel of linear.c or amx.c, which works in fp32 however the weights are stored."""
+    """The kernel of linear.c or linear_amx.c, which works in fp32 however the weights are stored."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, storage: torch.dtype | None = None) -> None:
-        kernels, lanes = native.library(), native.LANES
+        kernels, lanes = cpu_build.library(), cpu_build.LANES
         assert kernels is not None and weight.shape[1] % 2 == 0
         self.kernel, (self.outputs, self.inputs) = kernels.linear, weight.shape
         padding = -self.outputs % (2 * lanes)
         self.bias = None if bias is None else F.pad(bias.float(), (0, padding))
         stored, self.scales = _stored(F.pad(weight, (0, 0, 0, padding)) if padding else weight, storage)
         halves = stored.unflatten(0, (-1, 2, lanes))
-        if stored.dtype == torch.bfloat16 and self.inputs % AMX_BLOCK == 0 and native.has_amx():
+        if stored.dtype == torch.bfloat16 and self.inputs % AMX_BLOCK == 0 and cpu_build.has_amx():
             # A row of a tile holds two neighbouring inputs' weights for each output.
             kind, ordered = AMX_STORAGE, halves.unflatten(3, (-1, AMX_BLOCK // 2, 2)).permute(0, 3, 1, 4, 2, 5)
         else:
             kind = STORAGES.index(stored.dtype)
             ordered = halves.permute((0, 3, 2, 1) if stored.dtype == torch.bfloat16 else (0, 3, 1, 2))
         self.panels = ordered.contiguous()
-        addresses = map(native.address, (self.panels, self.scales, self.bias))
+        addresses = map(cpu_build.address, (self.panels, self.scales, self.bias))
         self.matrix = array("l", [*addresses, self.inputs, self.outputs, kind])
         self.address = self.matrix.buffer_info()[0]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spec_kernels import native
-from spec_kernels.layout import Layout
+from spec_kernels import cpu_build
+from spec_kernels.inference.attention.metadata import Layout
 
 
 def tree_attention(
@@ -20,7 +20,7 @@ def tree_attention(
     softcap: float | None = None,
 ) -> Tensor | None:
     """None for what the kernel does not cover."""
-    if not covers(keys, values) or window or softcap or not (kernels := native.library()):
+    if not covers(keys, values) or window or softcap or not (kernels := cpu_build.library()):
         return None
     queries = queries if queries.stride(3) == 1 else queries.contiguous()
     batch, heads, new, _ = queries.shape
@@ -32,7 +32,7 @@ def tree_attention(
 
 
 def covers(keys: Tensor, values: Tensor) -> bool:
-    return keys.dtype == torch.float32 and keys.shape[3] % native.LANES == values.shape[3] % native.LANES == 0
+    return keys.dtype == torch.float32 and keys.shape[3] % cpu_build.LANES == values.shape[3] % cpu_build.LANES == 0
 
 
 def describe(keys: Tensor, values: Tensor, layout: Layout, strides: Sequence[int], heads: int, scale: float) -> bytes:
@@ -43,7 +43,7 @@ def describe(keys: Tensor, values: Tensor, layout: Layout, strides: Sequence[int
     batch, new = layout.positions.shape
     return struct.pack(
         "5P13lf0l",
-        *map(native.address, (keys, values, layout.page_table, layout.context, layout.ancestors)),
+        *map(cpu_build.address, (keys, values, layout.page_table, layout.context, layout.ancestors)),
         *(*strides, batch, heads, new, layout.speculative, layout.page_table.shape[1]),
         *(*keys.shape[1:], values.shape[3], torch.get_num_threads(), scale),
     )

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_kernels.dispatch import has_kernel
-from spec_kernels.layout import find_slots
+from spec_kernels.inference.attention.metadata import find_slots
 
 
 @has_kernel

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels import typical
+from spec_kernels.inference.sampling import typical
 
 NEGLIGIBLE = tl.constexpr(typical.NEGLIGIBLE)
 BLOCK_TOKENS = 4096

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels import sampling
+from spec_kernels.inference.sampling import gumbel as sampling
 
 MIX_A, MIX_B = tl.constexpr(sampling.MIX_A), tl.constexpr(sampling.MIX_B)
 GOLDEN, BELOW_ONE = tl.constexpr(sampling.GOLDEN), tl.constexpr(sampling.BELOW_ONE)

@@ -18,7 +18,7 @@ import torch
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).with_name("csrc")
 # For each function: how many addresses, then integers, then floats it takes.
 ARGUMENTS = {
     "linear": (3, 3, 0),

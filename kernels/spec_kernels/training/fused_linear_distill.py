@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_kernels.distillation import Lesson, Terms, distil
+from spec_kernels.training.distill_loss import Lesson, Terms, distil
 
 
 def linear_distillation(

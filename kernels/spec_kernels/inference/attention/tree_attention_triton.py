@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels.layout import Layout
+from spec_kernels.inference.attention.metadata import Layout
 
 MAX_SPLITS = 32
 BLOCK_VECTORS = 32

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels import distillation
-from spec_kernels.distillation import Lesson, Terms
+from spec_kernels.training import distill_loss
+from spec_kernels.training.distill_loss import Lesson, Terms
 
-HYBRID_ETA, LEAST_OVERLAP = tl.constexpr(distillation.HYBRID_ETA), tl.constexpr(distillation.LEAST_OVERLAP)
+HYBRID_ETA, LEAST_OVERLAP = tl.constexpr(distill_loss.HYBRID_ETA), tl.constexpr(distill_loss.LEAST_OVERLAP)
 # Finite, so that a block of -inf gives no inf - inf.
 NOTHING = tl.constexpr(-1e30)
 # Two 16-byte loads of bf16 for each thread.

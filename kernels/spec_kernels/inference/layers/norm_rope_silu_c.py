@@ -1,14 +1,14 @@
-"""Launches the norm of stack.c. That kernel has the other operations inside it."""
+"""Launches the norm of llama_layers.c. That kernel has the other operations inside it."""
 
 import torch
 from torch import Tensor
 
-from spec_kernels import native
+from spec_kernels import cpu_build
 
 
 def add_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor] | None:
     """None for what the kernel does not cover."""
-    if not states.dtype == weight.dtype == torch.float32 or not (kernels := native.library()):
+    if not states.dtype == weight.dtype == torch.float32 or not (kernels := cpu_build.library()):
         return None
     states = (states if update is None else states + update).contiguous()
     normed, (rows, width) = torch.empty_like(states), states.shape

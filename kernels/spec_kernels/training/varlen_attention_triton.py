@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spec_kernels.packed_attention import Spans
-from spec_kernels.packed_backward_triton import gradients
-from spec_kernels.packed_tiles_triton import (
+from spec_kernels.training.varlen_attention import Spans
+from spec_kernels.training.varlen_attention_bwd_triton import gradients
+from spec_kernels.training.varlen_attention_tiles_triton import (
     LOG2_E,
     VARYING,
     load_run,
