@@ -6,7 +6,7 @@ import torch
 
 from decode.batch import Batch
 from decode.cache import KVStore
-from heads.base import Features, KVShape
+from heads.spec import Features, KVShape
 from spec_kernels import Layout
 
 

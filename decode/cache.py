@@ -12,7 +12,7 @@ from torch import Tensor
 from decode.host_memory import host_memory
 from decode.pages import SPARE_PAGE, PagePool
 from decode.transfer import to_device
-from heads.base import KVShape
+from heads.spec import KVShape
 from spec_common.errors import InputError, require, require_positive
 from spec_kernels import Layout, move_kv, tree_attention
 

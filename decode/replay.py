@@ -23,7 +23,7 @@ from decode.rules.base import Verdict, follow
 from decode.runner import Runner
 from decode.target import Target
 from decode.tree import Tree
-from heads.base import Features, KVShape
+from heads.spec import Features, KVShape
 from spec_kernels import Layout
 
 BATCH_SIZE = 64

@@ -16,7 +16,7 @@ from decode.rules.base import Rule, Verdict
 from decode.target import Target
 from decode.transfer import to_device
 from decode.tree import Tree, at_nodes
-from heads.base import Features
+from heads.spec import Features
 from spec_kernels import Layout, pack_paths
 from spec_kernels.inference.tree.tree_ops import PADDING
 

@@ -33,7 +33,7 @@ from decode.stack import FAMILIES
 from decode.support import check_config, check_decoder_only, check_t5, refusing
 from decode.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from heads import TargetSpec
-from heads.base import STATIC_ROPES
+from heads.spec import STATIC_ROPES
 from heads.weights import find_file, hash_json, hash_weights, weight_files
 from spec_common.errors import InputError, first_line, require
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from decode.cache import CachedAttention, KVStore
-from heads.base import STATIC_ROPES
-from heads.eagle3 import Eagle3Layer
 from heads.layers import DecoderLayer, Norm
+from heads.models.eagle3 import Eagle3Layer
+from heads.spec import STATIC_ROPES
 from spec_kernels import Layout
 from spec_kernels.inference.layers.linear import Product
 from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers

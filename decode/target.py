@@ -17,7 +17,7 @@ from decode.source import ModelSource
 from decode.spread import drop_inner_hooks, find_decoder
 from decode.stack import Stack
 from decode.swaps import bytes_read, is_plain, speed_up
-from heads.base import KVShape, Projection
+from heads.spec import KVShape, Projection
 from spec_kernels import Layout
 from spec_kernels.inference.layers.linear import pack_linear
 from spec_kernels.training.varlen_attention import Spans, packed_attention

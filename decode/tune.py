@@ -23,8 +23,8 @@ from decode.step_cost import step_costs
 from decode.target import Target
 from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
-from heads.formats.read import load_head
-from heads.saved import TUNING, head_folder
+from heads.formats.load import load_head
+from heads.formats.native import TUNING, head_folder
 from spec_common.atomic_io import check_writable
 from spec_common.console import log, out, progress
 from spec_common.errors import require, require_positive

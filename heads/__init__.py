@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from heads.base import Attend, Head, HeadConfig, ParallelHead, SequentialHead, TargetSpec
+    from heads.base import Head, HeadConfig, ParallelHead, SequentialHead
     from heads.registry import HEADS, build_head
+    from heads.spec import Attend, TargetSpec
 
 __all__ = ["HEADS", "Attend", "Head", "HeadConfig", "ParallelHead", "SequentialHead", "TargetSpec", "build_head"]
 

@@ -5,71 +5,21 @@ and L is the last layer's output after the final norm.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from heads.spec import Attend, Features, KVShape, Projection, TargetSpec
 from spec_common.errors import require_positive
 
-Features = Mapping[int, Tensor]  # each [B, T, D]
-Projection = Callable[[Tensor], Tensor]
 Reader = Callable[[Tensor, int], Tensor]  # the target's features [T, D] of one text [T], at one tap
-# Rope types whose angles depend on the position alone. The others change with the length of the pass.
-STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 MOST_PADDING = 512  # rows by which two models with one tokenizer differ
 TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
 # An untrained head that is as sure as its target spends its first steps on learning to doubt.
 FIRST_SHARPNESS = 0.5
-
-
-class Attend(Protocol):
-    """Attention as a driver supplies it. A pass calls it once for each layer, in order."""
-
-    def __call__(
-        self,
-        queries: Tensor,  # [B, H, T, E]
-        keys: Tensor,  # [B, Hkv, T, E]: of the new tokens alone, after RoPE
-        values: Tensor,  # [B, Hkv, T, Ev]
-        scale: float,
-    ) -> Tensor: ...  # [B, T, H, Ev]
-
-    def store(self, keys: Tensor, values: Tensor) -> None:
-        """In place of a call, for tokens that others attend to and that ask nothing themselves."""
-
-
-@dataclass(frozen=True)
-class KVShape:
-    layers: int
-    heads: int
-    key_width: int
-    value_width: int
-
-    @property
-    def elements_per_token(self) -> int:
-        return self.layers * self.heads * (self.key_width + self.value_width)
-
-
-@dataclass(frozen=True)
-class TargetSpec:
-    """A target's identity, and the sizes that a head's own layers take from it."""
-
-    name: str
-    tokenizer_hash: str
-    vocab_size: int
-    num_layers: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    norm_eps: float
-    max_positions: int
-    rope: dict[str, Any]
-    native_mtp: dict[str, Any] | None = None  # its whole config, if it was released with an MTP module
-    family: str | None = None  # its model_type
 
 
 @dataclass

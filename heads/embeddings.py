@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heads.base import MOST_PADDING, TargetSpec
+from heads.base import MOST_PADDING
+from heads.spec import TargetSpec
 from heads.weights import dtype_name
 from spec_common.errors import require
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from heads.base import Attend, KVShape, TargetSpec
+from heads.spec import Attend, KVShape, TargetSpec
 from spec_common.errors import require
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from heads import dflash, eagle, eagle3, hydra, medusa, mtp
-from heads.base import Head, HeadConfig, TargetSpec
+from heads.base import Head, HeadConfig
+from heads.models import dflash, eagle, eagle3, hydra, medusa, mtp
+from heads.spec import TargetSpec
 
 HEADS: dict[str, tuple[type[HeadConfig], Callable[..., Head]]] = {
     "medusa": (medusa.MedusaConfig, medusa.Medusa),

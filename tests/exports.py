@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from decode.tree import TreeShape
 from heads.formats.engines import FORMATS
-from heads.formats.read import NOTES
-from heads.formats.write import write_head
-from heads.saved import SavedHead
+from heads.formats.export import write_head
+from heads.formats.load import NOTES
+from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer import learning
 from trainer.validation import serving_copy

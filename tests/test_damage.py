@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from decode import InputError, SamplingParams
 from decode.drafters.names import build_drafter, parse_drafter
 from decode.source import ModelSource
-from heads.formats.read import load_head
+from heads.formats.load import load_head
 from tests import exports, tiny
 from tests.trainer.test_data_shapes import CONTAINERS, PAIRS, SHAPES
 from trainer.card import model_card

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from decode.pace import Pace
 from decode.tree import TreeShape
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))

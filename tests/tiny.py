@@ -18,7 +18,7 @@ from decode.loading import load_target
 from decode.source import ModelSource
 from decode.tree import Tree, TreeShape
 from heads import HEADS, build_head
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"

@@ -13,8 +13,8 @@ import yaml
 from decode.acceptance import Acceptance
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, as_argument, chain_length, serving_command
-from heads.formats.write import drafts_more_tokens
-from heads.saved import SavedHead, explained
+from heads.formats.export import drafts_more_tokens
+from heads.formats.native import SavedHead, explained
 from spec_common.console import printable
 from spec_common.data.readers import suffix
 from spec_common.typed_config import typed

@@ -15,9 +15,9 @@ from huggingface_hub import HfApi
 from decode.source import ModelSource
 from heads import Head
 from heads.formats.engines import OURS, route_for, serving_command
-from heads.formats.read import NOTES, load_head, named_target
-from heads.formats.write import write_head
-from heads.saved import CARD, SavedHead, locate, read_config
+from heads.formats.export import write_head
+from heads.formats.load import NOTES, load_head, named_target
+from heads.formats.native import CARD, SavedHead, locate, read_config
 from heads.weights import dtype_name, find_file
 from spec_common.atomic_io import filling, write_json, write_text
 from spec_common.console import log, out

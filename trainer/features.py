@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decode.target import Target
-from heads.base import Features
+from heads.spec import Features
 from trainer.data.batches import TrainBatch
 from trainer.feature_cache import FeatureCache
 from trainer.ranks import Ranks

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from decode.target import Target
 from heads import Head
-from heads.base import Features
+from heads.spec import Features
 from spec_kernels import dispatch
 from spec_kernels.training.distill_loss import Lesson
 from spec_kernels.training.fused_linear_distill import linear_distillation

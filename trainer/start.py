@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import torch
 
 from heads import HEADS, Head, TargetSpec, build_head
-from heads.formats.read import load_head
+from heads.formats.load import load_head
 from spec_common.console import log
 from spec_common.errors import require
 from trainer.lineup import Lineup, about_head

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
-from heads.base import Features
+from heads.spec import Features
 from spec_kernels.training.varlen_attention import Spans, packed_attention
 
 Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]

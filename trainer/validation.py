@@ -15,7 +15,7 @@ from decode.replay import Replay
 from decode.tree import MAX_DEPTH, TreeShape
 from heads import Head
 from heads.formats.engines import chain_length
-from heads.saved import CARD, SavedHead
+from heads.formats.native import CARD, SavedHead
 from spec_common.atomic_io import write_text
 from spec_common.console import log
 from trainer.card import Chain, model_card, record

@@ -16,8 +16,8 @@ from decode.loading import load_target
 from decode.params import SamplingParams
 from decode.source import ModelSource, check_takes_heads
 from decode.tree import TreeShape
-from heads.formats.read import OtherTarget
-from heads.saved import SavedHead, locate, read_config
+from heads.formats.load import OtherTarget
+from heads.formats.native import SavedHead, locate, read_config
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import log, out
 from spec_common.errors import InputError, require, require_positive

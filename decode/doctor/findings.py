@@ -7,7 +7,7 @@ from typing import Any
 
 from decode.doctor.measures import Measures
 from decode.target import Target
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 
 # A variant is blamed if it has this many times the stated setting's accepted drafts, and a little more than noise.
 CLEARLY_BETTER, NOISE = 1.02, 0.01

@@ -17,7 +17,7 @@ from decode.step_cost import step_costs
 from decode.target import Target
 from decode.tree import TreeShape
 from heads import Head, TargetSpec, build_head
-from heads.formats.layer_keys import DEFAULT_THETA
+from heads.formats.llama_config import DEFAULT_THETA
 from spec_common.data.row_formats import Message
 
 LONG_CONTEXTS = (700, 1400, 2800)  # the last is past 2,048, where a wrong rope tends to show

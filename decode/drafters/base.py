@@ -13,7 +13,7 @@ from decode.request import Request
 from decode.rules.base import Rule
 from decode.target import Target
 from decode.tree import MAX_NODES, Tree
-from heads.base import Features, KVShape, TargetSpec
+from heads.spec import Features, KVShape, TargetSpec
 from spec_common.errors import require, require_positive
 
 

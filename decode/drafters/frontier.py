@@ -9,7 +9,7 @@ from decode.batch import Batch
 from decode.cache import CachedAttention, KVStore
 from decode.tree import at_nodes
 from heads import ParallelHead, SequentialHead
-from heads.base import Projection
+from heads.spec import Projection
 
 
 class Frontier(Protocol):

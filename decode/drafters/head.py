@@ -23,7 +23,7 @@ from decode.target import Target
 from decode.tree import Tree, TreeShape, at_nodes
 from heads import Head, ParallelHead
 from heads.embeddings import is_copy_of
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from spec_common.errors import require
 from spec_kernels import best_guesses
 

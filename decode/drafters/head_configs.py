@@ -13,9 +13,9 @@ from decode.rules.typical import TypicalAcceptance
 from decode.source import check_takes_heads
 from decode.tree import TreeShape
 from heads import TargetSpec
-from heads.formats.read import load_head
-from heads.mtp import MTP, MTPConfig
-from heads.saved import SavedHead
+from heads.formats.load import load_head
+from heads.formats.native import SavedHead
+from heads.models.mtp import MTP, MTPConfig
 from spec_common.errors import require, require_positive
 
 

@@ -22,8 +22,8 @@ from decode.drafters.rest import RESTDecodingConfig
 from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
 from decode.flags import DRAFTERS
 from heads import TargetSpec
-from heads.formats.read import is_head
-from heads.saved import MALFORMED
+from heads.formats.load import is_head
+from heads.formats.native import MALFORMED
 from heads.weights import find_file
 from spec_common.errors import require
 

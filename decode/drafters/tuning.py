@@ -16,7 +16,7 @@ from decode.hardware import device_name
 from decode.source import ModelSource
 from decode.target import Target
 from decode.tree import TreeShape
-from heads.saved import TUNING, SavedHead, head_folder
+from heads.formats.native import TUNING, SavedHead, head_folder
 from heads.weights import dtype_name
 from spec_common.atomic_io import write_json
 from spec_common.checksums import verify_json, with_checksum

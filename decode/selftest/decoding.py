@@ -22,7 +22,7 @@ from decode.source import ModelSource
 from decode.target import Target
 from decode.tree import TreeShape
 from heads import build_head
-from heads.eagle3 import Eagle3Config
+from heads.models.eagle3 import Eagle3Config
 from heads.weights import dtype_name
 
 # How far a token's logit may lie below the best, in their spread. A token taken by mistake lies about 4 below.

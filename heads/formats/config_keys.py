@@ -5,9 +5,9 @@ A head that runs without one of its settings still gives the right text, so noth
 
 import re
 
-from heads.base import TargetSpec
-from heads.formats.contracts import LAYER, Contract, Settings
-from heads.formats.layer_keys import ROPE_KEYS, SIZES
+from heads.formats.llama_config import ROPE_KEYS, SIZES
+from heads.formats.mappings import LAYER, Contract, Settings
+from heads.spec import TargetSpec
 from spec_common.errors import InputError, require
 from spec_common.typed_config import typed
 

@@ -12,9 +12,9 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from heads.base import Head, HeadConfig
-from heads.formats import contracts, sglang_taps
-from heads.formats.contracts import Contract, papers_taps
-from heads.formats.layer_keys import write_layer_keys
+from heads.formats import mappings, sglang_taps
+from heads.formats.llama_config import write_layer_keys
+from heads.formats.mappings import Contract, papers_taps
 from spec_common.errors import InputError, require
 
 OURS = "headstart"
@@ -90,19 +90,19 @@ def _from_pretrained(route: Route, head: Head, folder: str, length: int) -> str:
     return f"{route.method}.from_pretrained({folder!r})"
 
 
-_EAGLE3 = Route(contracts.EAGLE3, "eagle3", maps_vocabulary=True, lacks=["qk_norm"])
+_EAGLE3 = Route(mappings.EAGLE3, "eagle3", maps_vocabulary=True, lacks=["qk_norm"])
 _PLAIN_EAGLE3 = replace(_EAGLE3, lacks=["qk_norm", "norm_before_residual"])
-_PLAIN_DFLASH = Route(contracts.DFLASH, "DFLASH", lacks=["anchor_predicts", "own_lm_head"])
-_DSPARK = Route(contracts.SPECULATORS_DSPARK, "dspark", maps_vocabulary=True)
+_PLAIN_DFLASH = Route(mappings.DFLASH, "DFLASH", lacks=["anchor_predicts", "own_lm_head"])
+_DSPARK = Route(mappings.SPECULATORS_DSPARK, "dspark", maps_vocabulary=True)
 FORMATS = {
     "vllm": Format(
         "vLLM",
         _vllm,
         {
             "eagle3": _EAGLE3,
-            "eagle": Route(contracts.EAGLE, "eagle", lacks=["bias"]),
-            "medusa": Route(contracts.VLLM_MEDUSA, "medusa"),
-            "dflash": Route(contracts.DFLASH, "dflash", maps_vocabulary=True, lacks=["anchor_predicts"]),
+            "eagle": Route(mappings.EAGLE, "eagle", lacks=["bias"]),
+            "medusa": Route(mappings.VLLM_MEDUSA, "medusa"),
+            "dflash": Route(mappings.DFLASH, "dflash", maps_vocabulary=True, lacks=["anchor_predicts"]),
             "dspark": _DSPARK,
             "native mtp": Route(None, "mtp"),
         },
@@ -113,7 +113,7 @@ FORMATS = {
         {
             "eagle3": replace(_PLAIN_EAGLE3, method="EAGLE3"),
             "eagle": Route(
-                contracts.EAGLE, "EAGLE", lacks=["qkv_bias"], stated={"architectures": ["LlamaForCausalLMEagle"]}
+                mappings.EAGLE, "EAGLE", lacks=["qkv_bias"], stated={"architectures": ["LlamaForCausalLMEagle"]}
             ),
             "dflash": _PLAIN_DFLASH,
             "native mtp": Route(None, "NEXTN"),
@@ -132,8 +132,8 @@ FORMATS = {
         "speculators",
         lambda route, head, folder, length: shlex.join(["vllm", "serve", folder]),
         {
-            "eagle3": Route(contracts.SPECULATORS_EAGLE3, "eagle3", maps_vocabulary=True),
-            "dflash": Route(contracts.SPECULATORS_DFLASH, "dflash", maps_vocabulary=True, lacks=["anchor_predicts"]),
+            "eagle3": Route(mappings.SPECULATORS_EAGLE3, "eagle3", maps_vocabulary=True),
+            "dflash": Route(mappings.SPECULATORS_DFLASH, "dflash", maps_vocabulary=True, lacks=["anchor_predicts"]),
             "dspark": _DSPARK,
         },
     ),
@@ -142,7 +142,7 @@ FORMATS = {
         _eagle,
         {
             "eagle3": replace(_EAGLE3, lacks=[*_PLAIN_EAGLE3.lacks, "fc_norm", "norm_output", "norm_before_fc"]),
-            "eagle": Route(contracts.EAGLE, "eagle", stated={"bias": True}),
+            "eagle": Route(mappings.EAGLE, "eagle", stated={"bias": True}),
         },
         families=["llama", "qwen2", "qwen3", "mixtral"],
         drafts_chain=False,
@@ -151,7 +151,7 @@ FORMATS = {
     "medusa": Format(
         "The Medusa authors' code",
         _from_pretrained,
-        {"medusa": Route(contracts.MEDUSA, "MedusaModel", most_blocks=1)},
+        {"medusa": Route(mappings.MEDUSA, "MedusaModel", most_blocks=1)},
         families=["llama", "mistral"],
         drafts_chain=False,
     ),
@@ -159,8 +159,8 @@ FORMATS = {
         "The Hydra authors' code",
         _from_pretrained,
         {
-            "hydra": Route(contracts.HYDRA, "HydraModel", most_blocks=2),
-            "hydra++": Route(contracts.HYDRA_PREFIX, "HydraModel", most_blocks=2),
+            "hydra": Route(mappings.HYDRA, "HydraModel", most_blocks=2),
+            "hydra++": Route(mappings.HYDRA_PREFIX, "HydraModel", most_blocks=2),
         },
         families=["llama"],
         drafts_chain=False,

@@ -6,7 +6,7 @@ it runs with DeepSeek's code, it does so only if the first id is 1, and otherwis
 
 from collections.abc import Sequence
 
-from heads.base import TargetSpec
+from heads.spec import TargetSpec
 
 DEEPSEEK_LIKE = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "kimi_k25")
 

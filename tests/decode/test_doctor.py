@@ -11,7 +11,7 @@ from decode import InputError, SamplingParams, cli
 from decode.data.questions import Question, write_questions
 from decode.doctor import measures
 from decode.tree import TreeShape
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors
 from tests.trainer import learning

@@ -6,7 +6,7 @@ from decode.drafters.names import parse_drafter
 from decode.engine import Engine
 from decode.sampler import Sampler
 from decode.tree import TreeShape
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import tiny
 
 

@@ -16,7 +16,7 @@ from decode.drafters.self_speculative import SelfSpeculativeDrafter
 from decode.engine import Engine
 from decode.source import ModelSource
 from decode.tree import TreeShape
-from heads.formats.layer_keys import write_layer_keys
+from heads.formats.llama_config import write_layer_keys
 from tests import tiny
 from tests.decode.test_lossless import stock_generate
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.drafters.names import build_drafter
 from decode.source import ModelSource
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from heads.weights import hash_weights
 from tests import tiny
 

@@ -21,7 +21,7 @@ from decode.swaps import speed_up
 from decode.target import Target
 from decode.tree import TreeShape
 from heads import build_head
-from heads.base import KVShape
+from heads.spec import KVShape
 from spec_kernels import Layout, dispatch
 from tests import tiny
 from tests.decode.test_families import SUPPORTED

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from heads.formats.read import load_head
+from heads.formats.load import load_head
 from tests import exports
 
 pytestmark = pytest.mark.engine

@@ -12,7 +12,7 @@ from decode import SamplingParams
 from decode.data.questions import read_questions
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.flags import QUESTIONS
-from heads.formats.read import NOTES, load_head
+from heads.formats.load import NOTES, load_head
 from tests import exports, tiny
 from trainer import cli
 

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig
 
 from decode import InputError
-from heads.formats.read import NOTES, load_head
-from heads.formats.write import write_head
+from heads.formats.export import write_head
+from heads.formats.load import NOTES, load_head
 from tests import exports, tiny
 from tests.exports import edit_config, export, read_config, read_tensors
 

@@ -13,7 +13,7 @@ from decode.engine import Engine
 from decode.replay import Replay, Step
 from decode.tree import Tree, TreeShape
 from heads import HEADS, ParallelHead
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 from tests.decode.test_tree import chances

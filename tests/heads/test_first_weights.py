@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from heads.base import FIRST_SHARPNESS
-from heads.copying import embedding_from
+from heads.models.eagle3_init import embedding_from
 from tests import tiny
 from tests.trainer import learning
 

@@ -7,9 +7,9 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from decode import InputError, SamplingParams
 from decode.drafters.names import build_drafter, parse_drafter
-from heads.formats import contracts
-from heads.formats.read import load_head
-from heads.formats.write import ExportFault, drafts_more_tokens
+from heads.formats import mappings
+from heads.formats.export import ExportFault, drafts_more_tokens
+from heads.formats.load import load_head
 from heads.layers import Attention
 from tests import exports, tiny
 from tests.exports import PAIRS, edit_config, edit_tensors, export, logits, read_config, read_tensors
@@ -82,7 +82,7 @@ def test_a_missing_extra_or_misshapen_tensor_is_named(engine, method, target, tm
 
 
 def test_an_export_that_comes_back_changed_is_not_reported_done(target, tmp_path, monkeypatch):
-    monkeypatch.setitem(contracts.EAGLE3.__dict__, "keys", [k for k in contracts.EAGLE3.keys if k.ours != "taps"])
+    monkeypatch.setitem(mappings.EAGLE3.__dict__, "keys", [k for k in mappings.EAGLE3.keys if k.ours != "taps"])
     with pytest.raises(ExportFault, match="taps"):
         export(tmp_path, target, "vllm", "eagle3")
 

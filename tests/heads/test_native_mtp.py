@@ -8,7 +8,7 @@ from transformers import modeling_layers
 from decode import LLM, InputError, MTPDecodingConfig, SamplingParams
 from decode import cli as decode_cli
 from decode.source import ModelSource
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 from tests.trainer import learning
 from tests.trainer.wandb_file import charts

@@ -9,7 +9,7 @@ from decode.drafters.draft_model import DraftTargetDecodingConfig
 from decode.drafters.head_configs import HeadDecodingConfig
 from decode.drafters.names import parse_drafter
 from heads.embeddings import is_copy_of
-from heads.formats.read import load_head
+from heads.formats.load import load_head
 from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors, export, logits, read_tensors
 

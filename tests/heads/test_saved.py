@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from heads.base import FIRST_SHARPNESS
+from heads.formats.native import SavedHead
 from heads.layers import check_taps
-from heads.saved import SavedHead
 from spec_common.atomic_io import replacing
 from spec_common.errors import InputError
 from tests import tiny

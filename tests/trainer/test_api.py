@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import trainer
 from decode import InputError
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer.test_data import write
 

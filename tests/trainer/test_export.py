@@ -11,8 +11,8 @@ from huggingface_hub import HfApi, ModelCard, RepoUrl
 from decode import InputError, SamplingParams
 from decode.data.questions import read_questions
 from decode.drafters.head_configs import HeadDecodingConfig
-from heads.formats.read import load_head
-from heads.saved import SavedHead
+from heads.formats.load import load_head
+from heads.formats.native import SavedHead
 from spec_common.typed_config import flatten, nested
 from tests import exports, tiny
 from tests.trainer.wandb_file import records

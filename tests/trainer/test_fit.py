@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 
 from decode import LLM, InputError, SamplingParams
 from decode import cli as decode_cli
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer.reply_server import serve
 from tests.trainer.wandb_file import charts

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from decode import LLM, HeadDecodingConfig, SamplingParams
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests.trainer.processes import TRAINER, free_port, started
 from tests.trainer.test_data import CHAT, user, write
 from tests.trainer.test_resume import stopped_fit

@@ -5,7 +5,7 @@ import yaml
 
 from decode import InputError
 from heads import HEADS
-from heads.mtp import MTPConfig
+from heads.models.mtp import MTPConfig
 from trainer.cli import main
 from trainer.keys import key_help
 from trainer.recipe_files import _types, load_lineup
@@ -126,7 +126,7 @@ def test_a_bad_override_is_named(overrides, message, recipe_file):
         ("--heads.medussa null", "none of the heads so far"),
         ("--heads.a/b.head.kind mtp", "does not name a head"),
         ("--heads.MTP.head.kind mtp", "only in case"),
-        ("--heads.mtp.train.epochs 3", "For the head mtp: heads.mtp.train.epochs.* no key of a single"),
+        ("--heads.mtp.train.epochs 3", "For the head mtp: heads.models.mtp.train.epochs.* no key of a single"),
         ("--heads.a.base compare_smollm135m", "a recipe of several heads"),
         ("--heads.a.base typo.yaml", "train.lrr, in typo.yaml, is not a recipe key"),
     ],

@@ -11,7 +11,7 @@ from decode import cli as decode_cli
 from decode.drafters.growth import DynamicGrowth, StaticGrowth
 from decode.drafters.names import parse_drafter
 from decode.target import Target
-from heads.saved import SavedHead
+from heads.formats.native import SavedHead
 from tests.trainer.test_data import write
 from tests.trainer.wandb_file import charts
 from trainer import cli

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from heads.base import Head
-from heads.formats import deepseek
-from heads.formats.contracts import Contract, Settings, Tensors
+from heads.formats import deepseek_mtp
+from heads.formats.convert import TargetModel, embedding_scale, refit
 from heads.formats.engines import OURS, Route, route_for
-from heads.formats.layer_keys import write_layer_keys
-from heads.formats.read import NOTES, NOTES_VERSION, load_head, weights_fingerprint
-from heads.formats.refit import TargetModel, embedding_scale, refit
+from heads.formats.llama_config import write_layer_keys
+from heads.formats.load import NOTES, NOTES_VERSION, load_head, weights_fingerprint
+from heads.formats.mappings import Contract, Settings, Tensors
+from heads.formats.native import CONFIG, SavedHead
 from heads.registry import build_head
-from heads.saved import CONFIG, SavedHead
 from heads.weights import dtype_name
 from spec_common.atomic_io import write_json
 from spec_common.checksums import save_tensors
@@ -36,7 +36,7 @@ def write_head(saved: SavedHead, name: str, folder: Path, model: TargetModel) ->
         return _compare(head, load_head(folder).head)
     route = route_for(head, name)
     if route.contract is None:
-        stored = deepseek.save_checkpoint(head, folder)
+        stored = deepseek_mtp.save_checkpoint(head, folder)
         again = build_head(head.config, replace(head.target, name=str(folder)))
         again.load_released()
         again.d2t = head.d2t

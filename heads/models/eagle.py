@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
+from heads.base import FIRST_SHARPNESS, HeadConfig, Reader, SequentialHead
 from heads.layers import DecoderLayer, EmbeddingScale, joining, kv_shape
+from heads.spec import Attend, Features, TargetSpec
 
 
 @dataclass

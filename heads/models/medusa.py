@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, ParallelHead, TargetSpec
+from heads.base import HeadConfig, ParallelHead
 from heads.layers import residual_blocks
+from heads.spec import Attend, Features, TargetSpec
 from spec_common.errors import require_positive
 
 

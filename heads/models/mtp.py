@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from heads import deepseek
-from heads.base import Attend, Features, HeadConfig, SequentialHead, TargetSpec
-from heads.formats.deepseek import load_module
+from heads.base import HeadConfig, SequentialHead
+from heads.formats.deepseek_mtp import load_module
 from heads.layers import DecoderLayer, Norm, joining, kv_shape
+from heads.models import deepseek_layer
+from heads.spec import Attend, Features, TargetSpec
 
 
 @dataclass
@@ -28,8 +29,8 @@ class MTP(SequentialHead):
         super().__init__(config, target)
         self.enorm, self.hnorm, self.norm = Norm(target), Norm(target), Norm(target)
         self.eh_proj = joining(2, target)
-        self.layer = deepseek.Layer(target) if config.native else DecoderLayer(target)
-        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, deepseek.Layer) else kv_shape(target)
+        self.layer = deepseek_layer.Layer(target) if config.native else DecoderLayer(target)
+        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, deepseek_layer.Layer) else kv_shape(target)
 
     def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.step(features[self.target.num_layers], embeddings, positions, attend)
@@ -40,5 +41,5 @@ class MTP(SequentialHead):
         return self.norm(self.layer(self.eh_proj(joined), positions, attend))
 
     def load_released(self) -> None:
-        if isinstance(self.layer, deepseek.Layer):
+        if isinstance(self.layer, deepseek_layer.Layer):
             load_module(self)

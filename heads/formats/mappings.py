@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heads.base import Head, TargetSpec
-from heads.dflash import spread_taps
+from heads.base import Head
 from heads.formats import sglang_taps
+from heads.models.dflash import spread_taps
+from heads.spec import TargetSpec
 from spec_common.errors import require
 
 Settings = dict[str, Any]  # a config.json, with dots in the keys where it nests

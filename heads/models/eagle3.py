@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from heads.base import Attend, Features, HeadConfig, Reader, SequentialHead, TargetSpec
-from heads.copying import embedding_from, start_copying
+from heads.base import HeadConfig, Reader, SequentialHead
 from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
+from heads.models.eagle3_init import embedding_from, start_copying
+from heads.spec import Attend, Features, TargetSpec
 from spec_common.errors import require, require_positive
 
 

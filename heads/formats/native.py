@@ -12,9 +12,10 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
-from heads.base import STATIC_ROPES, Head, HeadConfig, TargetSpec
+from heads.base import Head, HeadConfig
 from heads.embeddings import is_copy_of
 from heads.registry import HEADS, build_head
+from heads.spec import STATIC_ROPES, TargetSpec
 from heads.weights import find_file, read_weights, tensor_faults, weight_files
 from spec_common.atomic_io import replacing, write_json
 from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
@@ -71,7 +72,7 @@ class SavedHead:
 
     @classmethod
     def load(cls, name: str | Path) -> "SavedHead":
-        """One in our own format. `heads.formats.read.load_head` takes any."""
+        """One in our own format. `heads.formats.load.load_head` takes any."""
         place = locate(name)
         config = read_config(place)
         with explained(name):

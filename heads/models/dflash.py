@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.base import FIRST_SHARPNESS, Attend, Features, HeadConfig, Markov, ParallelHead, TargetSpec
+from heads.base import FIRST_SHARPNESS, HeadConfig, Markov, ParallelHead
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
+from heads.spec import Attend, Features, TargetSpec
 from spec_common.errors import require, require_not_negative, require_positive
 
 

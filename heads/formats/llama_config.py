@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from heads.base import STATIC_ROPES, Head, TargetSpec
-from heads.formats.contracts import Settings
+from heads.base import Head
+from heads.formats.mappings import Settings
+from heads.spec import STATIC_ROPES, TargetSpec
 from spec_common.errors import require
 
 SIZES = {

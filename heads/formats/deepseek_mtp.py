@@ -12,8 +12,9 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from heads.base import Head, TargetSpec
+from heads.base import Head
 from heads.embeddings import ROWS_AT_ONCE, same_rows
+from heads.spec import TargetSpec
 from heads.weights import read_weights, tensor_faults
 from spec_common.errors import require
 

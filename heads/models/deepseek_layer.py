@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, DeepseekV3Config
 
-from heads.base import Attend, KVShape, TargetSpec
+from heads.spec import Attend, KVShape, TargetSpec
 from spec_common.errors import InputError
 
 ATTENTION = "headstart_mtp"

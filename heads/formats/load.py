@@ -12,15 +12,16 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from heads.base import MOST_PADDING, Head, TargetSpec
+from heads.base import MOST_PADDING, Head
 from heads.embeddings import check_table
-from heads.formats import contracts
+from heads.formats import mappings
 from heads.formats.config_keys import check_keys, check_types
-from heads.formats.contracts import Contract, Settings, Tensors, renamed
-from heads.formats.layer_keys import read_layer_keys
-from heads.formats.refit import refit
+from heads.formats.convert import refit
+from heads.formats.llama_config import read_layer_keys
+from heads.formats.mappings import Contract, Settings, Tensors, renamed
+from heads.formats.native import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
 from heads.registry import HEADS
-from heads.saved import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
+from heads.spec import TargetSpec
 from heads.weights import find_file, hash_weights, read_weights, weight_files
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten, nested, typed
@@ -28,9 +29,9 @@ from spec_common.typed_config import flatten, nested, typed
 # Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
 NOTES, NOTES_VERSION = "headstart.json", 1
 SPECULATORS = {
-    "eagle3": contracts.SPECULATORS_EAGLE3,
-    "dflash": contracts.SPECULATORS_DFLASH,
-    "dspark": contracts.SPECULATORS_DSPARK,
+    "eagle3": mappings.SPECULATORS_EAGLE3,
+    "dflash": mappings.SPECULATORS_DFLASH,
+    "dspark": mappings.SPECULATORS_DSPARK,
 }
 EMBEDDINGS = ("embed_tokens.weight", "input_embed_fn.weight")  # the second is Hydra's
 # The authors' code does not draft with these: they serve training, are never called, or are computed from the config.
@@ -87,16 +88,16 @@ def _marked_contract(config: dict[str, Any]) -> Contract | None:
         require(method in SPECULATORS, f"A speculators head of the type {method} cannot run here. Choose another.")
         return SPECULATORS[method]
     if "hydra_num_heads" in config:
-        return contracts.HYDRA_PREFIX if config.get("hydra_head_arch") == "prefix-mlp" else contracts.HYDRA
+        return mappings.HYDRA_PREFIX if config.get("hydra_head_arch") == "prefix-mlp" else mappings.HYDRA
     if "medusa_num_layers" in config:
-        return contracts.MEDUSA
+        return mappings.MEDUSA
     if config.get("model_type") == "medusa":
-        return contracts.VLLM_MEDUSA
+        return mappings.VLLM_MEDUSA
     if "dflash_config" in config or "dflash" in architectures or "dspark" in architectures:
-        return contracts.DFLASH
+        return mappings.DFLASH
     if "draft_vocab_size" in config or "eagle3" in architectures:
-        return contracts.EAGLE3
-    return contracts.EAGLE if "eagle" in architectures else None
+        return mappings.EAGLE3
+    return mappings.EAGLE if "eagle" in architectures else None
 
 
 def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> SavedHead:
@@ -104,7 +105,7 @@ def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> 
     if contract is None:
         is_eagle = config.get("num_hidden_layers") == 1
         require(is_eagle, f"{place} is no draft head in a layout that we know. Name the head/ folder of a `fit` run.")
-        contract = contracts.EAGLE
+        contract = mappings.EAGLE
     notes = json.loads(path.read_bytes()) if (path := find_file(place, NOTES)) else None
     if notes:
         check_version(notes["format_version"], NOTES_VERSION, place)
@@ -213,7 +214,7 @@ def _options(contract: Contract, settings: Settings, tensors: Tensors, target: T
     options: dict[str, Any] = {"draft_vocab_size": None} | contract.implied(settings, tensors, target) | stated
     # DFlash's authors' code reads transformers' `hidden_states`, as we do.
     require(
-        contract is contracts.DFLASH or target.num_layers not in options.get("taps", ()),
+        contract is mappings.DFLASH or target.num_layers not in options.get("taps", ()),
         f"its taps {options.get('taps')} include the last layer's output before the norm, which we do not keep",
     )
     if contract.kind == "dflash":

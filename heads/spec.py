@@ -1,0 +1,59 @@
+"""Describes a target to a head: its sizes, its hidden states and its attention function."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+Features = Mapping[int, Tensor]  # each [B, T, D]
+Projection = Callable[[Tensor], Tensor]
+# Rope types whose angles depend on the position alone. The others change with the length of the pass.
+STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+
+
+class Attend(Protocol):
+    """Attention as a driver supplies it. A pass calls it once for each layer, in order."""
+
+    def __call__(
+        self,
+        queries: Tensor,  # [B, H, T, E]
+        keys: Tensor,  # [B, Hkv, T, E]: of the new tokens alone, after RoPE
+        values: Tensor,  # [B, Hkv, T, Ev]
+        scale: float,
+    ) -> Tensor: ...  # [B, T, H, Ev]
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        """In place of a call, for tokens that others attend to and that ask nothing themselves."""
+
+
+@dataclass(frozen=True)
+class KVShape:
+    layers: int
+    heads: int
+    key_width: int
+    value_width: int
+
+    @property
+    def elements_per_token(self) -> int:
+        return self.layers * self.heads * (self.key_width + self.value_width)
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """A target's identity, and the sizes that a head's own layers take from it."""
+
+    name: str
+    tokenizer_hash: str
+    vocab_size: int
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    rope: dict[str, Any]
+    native_mtp: dict[str, Any] | None = None  # its whole config, if it was released with an MTP module
+    family: str | None = None  # its model_type
