@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
-from decode.server.schema import ChatBody, CompletionBody, Message, StreamOptions
+from decode.server.protocol import ChatBody, CompletionBody, Message, StreamOptions
 
 HOLE = "the filling goes here"
 ROOM_FOR_THE_REST = 256  # bytes, for the fields around the large one

@@ -11,8 +11,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from decode.loading import load_target
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
 from spec_common.console import out
 from trainer.data.held_out import hold_out
 from trainer.data.prepare import Preparation

@@ -33,7 +33,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import large_bodies
-from decode.server.command import KEY_VARIABLE, Settings
+from decode.cli.serve import KEY_VARIABLE
+from decode.server.config import Settings
 from spec_common.console import out, run_command
 from spec_common.errors import require, require_positive
 

@@ -16,17 +16,17 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
-from decode.cache import KvCacheConfig
-from decode.data.questions import read_questions
+from decode.constants import QUESTIONS
+from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
-from decode.drafters.head import HeadDrafter
-from decode.drafters.names import build_drafter, parse_drafter
-from decode.engine import Engine
-from decode.flags import QUESTIONS
-from decode.loading import load_target
-from decode.params import SamplingParams
-from decode.source import DTYPES, ModelSource
-from decode.target import Target
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.registry import build_drafter, parse_drafter
+from decode.engine.engine import Engine
+from decode.eval.prompts import read_questions
+from decode.kv_cache.cache import KvCacheConfig
+from decode.model.checkpoint import DTYPES, ModelSource
+from decode.model.loader import load_target
+from decode.model.target import Target
 from spec_common.console import out, run_command
 from spec_common.errors import InputError
 

@@ -21,8 +21,8 @@ from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
 from benchmarks.plain_step import plain_loss
-from decode.loading import load_target
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
 from heads import SequentialHead
 from spec_common.console import out, run_command
 from spec_common.errors import require

@@ -1,4 +1,4 @@
-from decode.flags import build_parser
+from decode.cli.args import build_parser
 
 if __name__ == "__main__":
     parser = build_parser()
@@ -7,6 +7,6 @@ if __name__ == "__main__":
 
     if unknown:
         parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}"))
-    from decode.cli import main
+    from decode.cli.main import main
 
     run_command(main)

@@ -1,28 +1,28 @@
 """The public names of `decode`."""
 
-from decode.cache import KvCacheConfig
-from decode.drafters.automaton import SuffixAutomatonDecodingConfig
-from decode.drafters.draft_model import DraftTargetDecodingConfig
-from decode.drafters.external import UserProvidedDecodingConfig
-from decode.drafters.head_configs import (
+from decode.core.sampling_params import SamplingParams
+from decode.drafters.head.configs import (
     Eagle3DecodingConfig,
     EagleDecodingConfig,
     HeadDecodingConfig,
     MedusaDecodingConfig,
     MTPDecodingConfig,
 )
-from decode.drafters.lookahead import LookaheadDecodingConfig
-from decode.drafters.ngram import NGramDecodingConfig
-from decode.drafters.recycling import TokenRecyclingDecodingConfig
-from decode.drafters.rest import RESTDecodingConfig
-from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig
-from decode.graphs import CudaGraphConfig
+from decode.drafters.lm.draft_model import DraftTargetDecodingConfig
+from decode.drafters.lm.layer_skip import SelfSpeculativeDecodingConfig
+from decode.drafters.model_free.lookahead import LookaheadDecodingConfig
+from decode.drafters.model_free.ngram import NGramDecodingConfig
+from decode.drafters.model_free.rest import RESTDecodingConfig
+from decode.drafters.model_free.suffix_automaton import SuffixAutomatonDecodingConfig
+from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingConfig
+from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.cuda_graphs import CudaGraphConfig
+from decode.engine.outputs import CompletionOutput, RequestOutput
+from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
-from decode.outputs import CompletionOutput, RequestOutput
-from decode.params import SamplingParams
-from decode.rules.rejection import RejectionSampling
-from decode.rules.relaxed import RelaxedAcceptance
-from decode.rules.typical import TypicalAcceptance
+from decode.verify.rejection import RejectionSampling
+from decode.verify.relaxed import RelaxedAcceptance
+from decode.verify.typical import TypicalAcceptance
 from spec_common.errors import InputError
 
 __all__ = [

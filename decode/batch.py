@@ -8,12 +8,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from decode.cache import PagedCache
-from decode.pages import SPARE_PAGE
-from decode.params import SamplingParams
-from decode.request import Request
-from decode.sampler import Sampler
-from decode.transfer import doubled_to, to_device
+from decode.core.request import Request
+from decode.core.sampling_params import SamplingParams
+from decode.core.staging import doubled_to, to_device
+from decode.kv_cache.cache import PagedCache
+from decode.kv_cache.page_pool import SPARE_PAGE
+from decode.sampling.sampler import Sampler
 from spec_kernels import Layout
 
 # A graph's page table covers this many tokens, times a power of two. The attention kernel reads only what is in use.

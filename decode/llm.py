@@ -11,19 +11,19 @@ from typing import Any, Self, overload
 import torch
 from rich.progress import track
 
-from decode.cache import KvCacheConfig
+from decode.core.hardware import first_gpus
+from decode.core.request import Request
+from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig
-from decode.drafters.names import build_drafter
-from decode.engine import DraftTooLong, Engine
-from decode.graphs import CudaGraphConfig
-from decode.hardware import first_gpus
-from decode.loading import load_target
-from decode.outputs import RequestOutput
-from decode.params import SamplingParams
-from decode.request import Request
-from decode.rules.base import Rule
-from decode.source import ModelSource
-from decode.worker import Prompt, Worker
+from decode.drafters.registry import build_drafter
+from decode.engine.cuda_graphs import CudaGraphConfig
+from decode.engine.engine import DraftTooLong, Engine
+from decode.engine.engine_thread import Prompt, Worker
+from decode.engine.outputs import RequestOutput
+from decode.kv_cache.cache import KvCacheConfig
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
+from decode.verify.base import Rule
 from spec_common.console import log
 from spec_common.errors import InputError, require
 

@@ -10,7 +10,8 @@ if not torch.cuda.is_available():
 
 from hypothesis import settings
 
-from decode import graphs, hardware
+from decode.core import hardware
+from decode.engine import cuda_graphs
 from spec_kernels import cpu_build, dispatch
 from tests import tiny
 from tests.tape import Tape
@@ -67,7 +68,7 @@ def graph_device(monkeypatch, twins_only):
     """Captures steps: as CUDA graphs where there is a GPU, and else on a tape of torch's operations."""
     found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     monkeypatch.setattr(hardware, "default_device", lambda: found)
-    monkeypatch.setitem(graphs.CAPTURES, "cpu", lambda device: Tape.capture)
+    monkeypatch.setitem(cuda_graphs.CAPTURES, "cpu", lambda device: Tape.capture)
     return found
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import torch
 from safetensors.torch import load_file, save_file
 
-from decode.tree import TreeShape
+from decode.core.tree import TreeShape
 from heads.formats.engines import FORMATS
 from heads.formats.export import write_head
 from heads.formats.load import NOTES

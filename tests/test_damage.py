@@ -15,8 +15,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from decode import InputError, SamplingParams
-from decode.drafters.names import build_drafter, parse_drafter
-from decode.source import ModelSource
+from decode.drafters.registry import build_drafter, parse_drafter
+from decode.model.checkpoint import ModelSource
 from heads.formats.load import load_head
 from tests import exports, tiny
 from tests.trainer.test_data_shapes import CONTAINERS, PAIRS, SHAPES

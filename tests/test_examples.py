@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from decode.pace import Pace
-from decode.tree import TreeShape
+from decode.core.tree import TreeShape
+from decode.engine.draft_size.policy import Pace
 from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 
@@ -55,7 +55,7 @@ def flags_for(example, llama_folder, tmp_path):
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
 def test_example(script, llama_folder, tmp_path, monkeypatch, capsys):
     # An adaptive draft size follows this machine's timings, and might never draft for so small a model.
-    monkeypatch.setattr("decode.engine.TrimmingPace", lambda size, pass_cost, limit: Pace(size, limit))
+    monkeypatch.setattr("decode.engine.engine.TrimmingPace", lambda size, pass_cost, limit: Pace(size, limit))
     flags = flags_for(script.stem, llama_folder, tmp_path)
     monkeypatch.setattr("sys.argv", [str(argument) for argument in (script, *flags)])
     runpy.run_path(str(script), run_name="__main__")

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import trainer
-from decode import InputError, cli, loading
-from decode.source import ModelSource
+from decode import InputError
+from decode.cli import main
+from decode.model import loader
+from decode.model.checkpoint import ModelSource
 from spec_common.errors import is_installed
 from trainer.data.server import ReplyServer
 
@@ -53,14 +55,14 @@ def test_selftest_needs_triton_and_a_gpu_only_misses_it(tmp_path, monkeypatch, c
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(InputError, match="Install Triton"):
-        cli.main(["selftest", "--json", str(tmp_path / "a.json")])
-    loading._check_kernels(torch.device("cuda"))
+        main.main(["selftest", "--json", str(tmp_path / "a.json")])
+    loader._check_kernels(torch.device("cuda"))
     assert "pip install triton" in caplog.text
 
 
 def test_selftest_names_an_interpreter_that_cannot_loop(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr("decode.selftest.command.version", {"triton": "3.6.0", "numpy": "2.10.1"}.get)
+    monkeypatch.setattr("decode.cli.selftest.version", {"triton": "3.6.0", "numpy": "2.10.1"}.get)
     with pytest.raises(InputError, match=r"numpy<2\.4"):
-        cli.main(["selftest", "--json", str(tmp_path / "a.json")])
+        main.main(["selftest", "--json", str(tmp_path / "a.json")])

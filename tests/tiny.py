@@ -7,16 +7,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from decode import stack
-from decode.acceptance import Acceptance
+from decode.core.stats import Acceptance
+from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
-from decode.drafters.head import HeadDrafter
+from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.names import build_drafter, parse_drafter
-from decode.engine import Engine
-from decode.loading import load_target
-from decode.source import ModelSource
-from decode.tree import Tree, TreeShape
+from decode.drafters.registry import build_drafter, parse_drafter
+from decode.engine.engine import Engine
+from decode.model import fused_llama
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
 from heads import HEADS, build_head
 from heads.formats.native import SavedHead
 
@@ -138,17 +138,17 @@ def next_batch(engine):
 @contextmanager
 def fused_passes():
     """Yields a set that gains "target" and "head" as each runs through the fused layers."""
-    passes, run_layers = set(), stack.run_layers
+    passes, run_layers = set(), fused_llama.run_layers
 
     def watched(states, layers, *others):
         passes.add("head" if len(layers) == 1 else "target")
         return run_layers(states, layers, *others)
 
-    stack.run_layers = watched
+    fused_llama.run_layers = watched
     try:
         yield passes
     finally:
-        stack.run_layers = run_layers
+        fused_llama.run_layers = run_layers
 
 
 def acceptance(requests):

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from decode.acceptance import Acceptance
+from decode.core.stats import Acceptance
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, as_argument, chain_length, serving_command
 from heads.formats.export import drafts_more_tokens

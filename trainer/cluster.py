@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from decode import hardware
+from decode.core import hardware
 from spec_common.console import log
 from spec_common.errors import InputError, first_line, is_installed, require
 from trainer.children import Children

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from decode import hardware
-from decode.source import check_takes_heads
+from decode.core import hardware
+from decode.model.checkpoint import check_takes_heads
 from spec_common.console import out
 from spec_common.errors import is_installed, require
 from trainer import dry_run_checks, export, memory

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from spec_common.console import out
 from spec_common.errors import require, require_package
 from trainer.checkpoints import newest_checkpoint

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from huggingface_hub import HfApi
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from heads import Head
 from heads.formats.engines import OURS, route_for, serving_command
 from heads.formats.export import write_head

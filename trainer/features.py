@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from decode.target import Target
+from decode.model.target import Target
 from heads.spec import Features
 from trainer.data.batches import TrainBatch
 from trainer.feature_cache import FeatureCache

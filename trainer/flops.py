@@ -6,8 +6,8 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 from torch.utils.flop_counter import FlopCounterMode
 
-from decode.hardware import seconds
-from decode.target import Target
+from decode.core.hardware import seconds
+from decode.model.target import Target
 from heads import Head, ParallelHead, build_head
 from spec_kernels.training.varlen_attention import Spans
 from trainer.recipe import Recipe

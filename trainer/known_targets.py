@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from tokenizers import Tokenizer, models
 from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 
 SMOLLM_2: dict = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 LLAMA_3: dict = {

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from decode.spread import layer_devices
+from decode.model.device_map import layer_devices
 from trainer.recipe import Recipe
 from trainer.rehearsal import Rehearsal, size_of
 from trainer.zero_config import zero_config

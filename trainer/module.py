@@ -15,7 +15,7 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
-from decode.target import Target
+from decode.model.target import Target
 from heads import Head
 from spec_common.errors import require
 from trainer.data.batches import TrainBatch

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from decode.target import Target
+from decode.model.target import Target
 from heads import Head
 from heads.spec import Features
 from spec_kernels import dispatch

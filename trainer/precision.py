@@ -2,7 +2,7 @@
 
 import torch
 
-from decode.hardware import gpu_has_bf16
+from decode.core.hardware import gpu_has_bf16
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from decode.params import SamplingParams
-from decode.tree import TreeShape
+from decode.core.sampling_params import SamplingParams
+from decode.core.tree import TreeShape
 from heads import HeadConfig
 from heads.formats.engines import FORMATS
 from spec_common.errors import require, require_not_negative, require_positive

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from decode.source import ModelSource
-from decode.target import Target
+from decode.model.checkpoint import ModelSource
+from decode.model.target import Target
 from heads import build_head
 from spec_kernels.dispatch import without_launches
 from trainer.data.batches import collate

@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 from jinja2 import Environment, StrictUndefined
 
-from decode.data.questions import Question
-from decode.drafters.head_configs import HeadDecodingConfig
-from decode.engine import Engine
-from decode.generate import drafted_pieces
-from decode.target import Target
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.engine.engine import Engine
+from decode.eval.drafted_text import drafted_pieces
+from decode.eval.prompts import Question
+from decode.model.target import Target
 from spec_common.atomic_io import write_text
 from spec_common.console import printable
 from trainer.lineup import Lineup, chart, without_server

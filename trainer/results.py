@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.table import Table
 
-from decode import bench
-from decode.data.questions import Question
-from decode.drafters.head_configs import HeadDecodingConfig
-from decode.target import Target
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.eval import bench
+from decode.eval.prompts import Question
+from decode.model.target import Target
 from spec_common.atomic_io import replacing
 from trainer.lineup import Lineup
 from trainer.run_folder import RunFolder

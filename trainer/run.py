@@ -9,9 +9,9 @@ from pathlib import Path
 
 import lightning as L
 
-from decode.data.questions import Question, read_questions, write_questions
-from decode.loading import load_target
-from decode.source import ModelSource, check_takes_heads
+from decode.eval.prompts import Question, read_questions, write_questions
+from decode.model.checkpoint import ModelSource, check_takes_heads
+from decode.model.loader import load_target
 from heads import Head
 from spec_common.console import log, out
 from spec_common.errors import require

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import replace
 
 from decode.batch import Batch
+from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Committed
-from decode.drafters.head import HeadDrafter
-from decode.replay import Replay
-from decode.tree import Tree, TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.eval.replay import Replay
 from heads import Head
 
 

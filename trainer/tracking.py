@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from decode.bench.tracking import start_run
 from spec_common.atomic_io import write_text
 from spec_common.console import log
 from spec_common.errors import is_installed, require
+from spec_common.wandb_run import start_run
 from trainer import results
 from trainer.lineup import Lineup, chart
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from decode.acceptance import Acceptance, acceptance_by_context
-from decode.data.questions import Question
-from decode.drafters.head import HeadDrafter
-from decode.replay import Replay
-from decode.tree import MAX_DEPTH, TreeShape
+from decode.core.stats import Acceptance, acceptance_by_context
+from decode.core.tree import MAX_DEPTH, TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.eval.prompts import Question
+from decode.eval.replay import Replay
 from heads import Head
 from heads.formats.engines import chain_length
 from heads.formats.native import CARD, SavedHead

@@ -8,11 +8,11 @@ from pathlib import Path
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.cache import KVStore
-from decode.request import Request
-from decode.rules.base import Rule
-from decode.target import Target
-from decode.tree import MAX_NODES, Tree
+from decode.core.request import Request
+from decode.core.tree import MAX_NODES, Tree
+from decode.kv_cache.cache import KVStore
+from decode.model.target import Target
+from decode.verify.base import Rule
 from heads.spec import Features, KVShape, TargetSpec
 from spec_common.errors import require, require_positive
 

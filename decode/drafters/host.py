@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 import torch
 
 from decode.batch import Batch
+from decode.core.request import Request
+from decode.core.staging import to_device
+from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
-from decode.request import Request
-from decode.transfer import to_device
-from decode.tree import Tree, TreeShape
 from spec_kernels.inference.tree.tree_ops import PADDING
 
 Branch = tuple[int, ...]  # the tokens from below the root down to a node

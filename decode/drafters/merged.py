@@ -7,11 +7,11 @@ from itertools import islice
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.cache import KVStore
+from decode.core.request import Request
+from decode.core.tree import Tree
 from decode.drafters.base import Committed, Drafter
-from decode.request import Request
-from decode.target import Target
-from decode.tree import Tree
+from decode.kv_cache.cache import KVStore
+from decode.model.target import Target
 
 
 class MergedDrafter(Drafter):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from decode.batch import Batch
+from decode.core.request import Request
 from decode.drafters.base import Committed, Drafter
-from decode.request import Request
 
 
 class Recorder(Drafter):

@@ -16,15 +16,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from decode.outputs import RequestOutput
-from decode.server.answers import Answer, ChatAnswer, CompletionAnswer
-from decode.server.command import Settings
+from decode.engine.engine_thread import Worker
+from decode.engine.outputs import RequestOutput
+from decode.server.config import Settings
 from decode.server.errors import ApiError
-from decode.server.intake import LARGE_BODY_BYTES, Checkpoint, Intake, Prepared
 from decode.server.metrics import Metrics
-from decode.server.schema import Body, ChatBody, CompletionBody
-from decode.server.spelling import Spelling
-from decode.worker import Worker
+from decode.server.preprocess import LARGE_BODY_BYTES, Checkpoint, Intake, Prepared
+from decode.server.protocol import Body, ChatBody, CompletionBody
+from decode.server.responses import Answer, ChatAnswer, CompletionAnswer
+from decode.server.token_bytes import Spelling
 from spec_common.errors import InputError
 
 # One step may fail for want of memory. This many in a row means a lost device, which only a restart brings back.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from decode.engine import NonFiniteLogits
+from decode.engine.engine import NonFiniteLogits
 from spec_common.errors import InputError
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}

@@ -4,8 +4,8 @@ from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from decode.outputs import RequestOutput
-from decode.worker import Worker
+from decode.engine.engine_thread import Worker
+from decode.engine.outputs import RequestOutput
 
 PREFIX = "headstart"
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)

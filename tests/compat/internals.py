@@ -1,23 +1,23 @@
 """The only internal names that the compatibility tests import. When a module moves, change it here."""
 
-import decode.cli
-import decode.flags
+import decode.cli.args
+import decode.cli.main
 import trainer.cli
 import trainer.flags
 from decode.server.app import Service
-from decode.server.command import Settings
+from decode.server.config import Settings
 from heads import HEADS
 from trainer.recipe import Recipe, SourceConfig
 
 
 def parsers():
     """Returns the argument parser of each `python -m` program."""
-    return {"decode": decode.flags.build_parser(), "trainer": trainer.flags.build_parser()}
+    return {"decode": decode.cli.args.build_parser(), "trainer": trainer.flags.build_parser()}
 
 
 def run_command(program, *arguments):
     """Runs `python -m PROGRAM ARGUMENTS` in this process."""
-    main = {"decode": decode.cli.main, "trainer": trainer.cli.main}[program]
+    main = {"decode": decode.cli.main.main, "trainer": trainer.cli.main}[program]
     main([str(argument) for argument in arguments])
 
 

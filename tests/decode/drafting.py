@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from decode import SamplingParams
-from decode.request import Request
+from decode.core.request import Request
 
 
 def request(tokens, max_tokens=99, **options):

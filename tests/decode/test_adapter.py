@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.cli import main
-from decode.loading import load_target
-from decode.source import ModelSource
+from decode.cli.main import main
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
 from tests import tiny
 from tests.decode.test_spread import CPUS
 

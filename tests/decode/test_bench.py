@@ -5,13 +5,13 @@ import pytest
 
 from benchmarks.serve_load import KEY
 from decode import LLM, InputError
-from decode.bench import first_difference
-from decode.bench.record import interval
-from decode.cli import main
-from decode.data.questions import Question, by_task, read_questions, take_evenly, write_questions
-from decode.flags import QUESTIONS
-from decode.pass_cost import PassCost
-from decode.trim import TrimmingPace
+from decode.cli.main import main
+from decode.constants import QUESTIONS
+from decode.engine.draft_size.cost_model import PassCost
+from decode.engine.draft_size.pruning import TrimmingPace
+from decode.eval.bench import first_difference
+from decode.eval.bench.metrics import interval
+from decode.eval.prompts import Question, by_task, read_questions, take_evenly, write_questions
 from tests import tiny
 from tests.decode.test_server import serving
 from tests.trainer.wandb_file import charts
@@ -70,7 +70,7 @@ def test_an_adaptive_draft_is_trimmed_as_in_serving(bench, head_folder, monkeypa
 
 
 def test_a_server_is_timed_on_the_same_prompts(bench, url, monkeypatch):
-    monkeypatch.setattr("decode.bench.server.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("decode.eval.bench.openai_backend.SETTLE_SECONDS", 0)
     with pytest.raises(InputError, match="Set OPENAI_API_KEY"):
         bench("--server", f"ours={url}")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
@@ -106,7 +106,7 @@ def test_a_category_stays_text_in_the_tables_and_the_plot(bench, tmp_path, capsy
     ],
 )
 def test_a_bad_flag_is_refused_before_the_weights_load(flags, message, bench, monkeypatch):
-    monkeypatch.delattr("decode.bench.command.load_target")
+    monkeypatch.delattr("decode.cli.bench.load_target")
     with pytest.raises(InputError, match=message):
         bench(*flags)
 
@@ -125,8 +125,8 @@ def test_spec_benchs_categories_are_its_six_tasks():
 
 
 def test_bench_shows_where_a_text_differs(llama_folder, monkeypatch, capsys):
-    monkeypatch.setattr("decode.cache.KVStore.move", lambda *args: None)
-    monkeypatch.setattr("decode.cli._drafter", lambda *args: tiny.RandomDrafter(200))
+    monkeypatch.setattr("decode.kv_cache.cache.KVStore.move", lambda *args: None)
+    monkeypatch.setattr("decode.cli.main._drafter", lambda *args: tiny.RandomDrafter(200))
     main(["bench", "--model", str(llama_folder), "--drafter", "broken", "--limit", "2", "--max-tokens", "120"])
     assert "broken first differs from plain decoding at question" in capsys.readouterr().out
 

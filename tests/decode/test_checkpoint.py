@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from decode import InputError
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from heads.weights import read_weights
 from tests import tiny
 

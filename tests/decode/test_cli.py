@@ -7,13 +7,13 @@ import pytest
 from rich.table import Table
 
 from decode import InputError, KvCacheConfig, SamplingParams
-from decode import flags as decode_flags
-from decode.cli import main
-from decode.drafters.names import BUILT_IN
-from decode.engine import Engine
-from decode.generate import drafted_pieces
-from decode.rules.names import RULES, SETTINGS
-from decode.selftest.shapes import MODELS
+from decode.cli import args as decode_flags
+from decode.cli.main import main
+from decode.cli.verifier_flags import RULES, SETTINGS
+from decode.drafters.registry import BUILT_IN
+from decode.engine.engine import Engine
+from decode.eval.drafted_text import drafted_pieces
+from decode.eval.selftest.model_sizes import MODELS
 from heads.formats.engines import FORMATS, OURS
 from spec_common.console import out
 from tests import tiny
@@ -39,7 +39,7 @@ def test_an_error_is_one_line_without_a_traceback(llama_folder):
 def test_generate_ends_with_an_error_if_the_logits_are_not_finite(llama_folder, monkeypatch, capsys):
     target = tiny.load(llama_folder)
     target.model.get_input_embeddings().weight.data.fill_(math.nan)
-    monkeypatch.setattr("decode.cli.load_target", lambda source: target)
+    monkeypatch.setattr("decode.cli.main.load_target", lambda source: target)
     with pytest.raises(InputError, match="not finite"):
         main(["generate", "--model", str(llama_folder), "Hi"])
     assert not capsys.readouterr().out.strip()

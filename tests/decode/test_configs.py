@@ -10,11 +10,11 @@ from decode import (
     RelaxedAcceptance,
     TypicalAcceptance,
 )
-from decode.cli import main
-from decode.drafters.names import parse_drafter
-from decode.flags import build_parser
-from decode.rules.names import chosen_rule
-from decode.tree import TreeShape
+from decode.cli.args import build_parser
+from decode.cli.main import main
+from decode.cli.verifier_flags import chosen_rule
+from decode.core.tree import TreeShape
+from decode.drafters.registry import parse_drafter
 
 PATHS = [[0], [1], [0, 0], [0, 1], [0, 0, 0]]
 

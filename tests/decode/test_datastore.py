@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decode import InputError
-from decode.cli import main
-from decode.datastore import END, MANIFEST, Datastore, is_datastore
-from decode.drafters.rest import RESTDrafter
+from decode.cli.main import main
+from decode.drafters.model_free.datastore import END, MANIFEST, Datastore, is_datastore
+from decode.drafters.model_free.rest import RESTDrafter
 from tests.damage import with_each_bit_flipped
 from tests.decode.drafting import drafted
 
@@ -81,7 +81,7 @@ def test_a_store_is_mapped_and_not_copied(saved, spec):
 def test_a_rebuild_replaces_a_store_wholly_or_not_at_all(saved, spec, monkeypatch):
     in_use, new = Datastore.load(saved, spec), Datastore.build([[1, 9]])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("decode.datastore.write_json", lambda *_: 1 / 0)
+        patch.setattr("decode.drafters.model_free.datastore.write_json", lambda *_: 1 / 0)
         new.save(saved, spec)
     assert Datastore.load(saved, spec).search([1], 1, 5) == (1, [[2]])
     new.save(saved, spec)

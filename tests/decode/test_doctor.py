@@ -7,10 +7,11 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from decode import InputError, SamplingParams, cli
-from decode.data.questions import Question, write_questions
-from decode.doctor import measures
-from decode.tree import TreeShape
+from decode import InputError, SamplingParams
+from decode.cli import main
+from decode.core.tree import TreeShape
+from decode.eval.doctor import measures
+from decode.eval.prompts import Question, write_questions
 from heads.formats.native import SavedHead
 from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors
@@ -57,7 +58,7 @@ def doctor(target, head, tmp_path, monkeypatch):
         flags = {"model": model, "drafter": drafter, "max-tokens": MAX_TOKENS}
         flags |= {"questions": tmp_path / "questions.jsonl", "json": tmp_path / "report.json"}
         try:
-            cli.main(["doctor", *(f"--{key}={value}" for key, value in flags.items())])
+            main.main(["doctor", *(f"--{key}={value}" for key, value in flags.items())])
             status = 0
         except SystemExit as exit:
             status = exit.code

@@ -8,14 +8,14 @@ import torch
 from scipy import stats
 
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
-from decode.drafters.draft_model import DraftModelDrafter, DraftTargetDecodingConfig
-from decode.drafters.head import HeadDrafter
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.lm.draft_model import DraftModelDrafter, DraftTargetDecodingConfig
+from decode.drafters.lm.layer_skip import SelfSpeculativeDecodingConfig, SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.self_speculative import SelfSpeculativeDecodingConfig, SelfSpeculativeDrafter
-from decode.engine import Engine
-from decode.rules.base import Rule
-from decode.rules.rejection import RejectionSampling
-from decode.tree import TreeShape
+from decode.engine.engine import Engine
+from decode.verify.base import Rule
+from decode.verify.rejection import RejectionSampling
 from tests import tiny, tiny_t5
 from tests.decode.test_llm import no_weights  # noqa: F401
 from tests.decode.test_lossless import SMALL_PAGES, stock_generate

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
-from decode.drafters.names import parse_drafter
-from decode.engine import Engine
-from decode.sampler import Sampler
-from decode.tree import TreeShape
+from decode.core.tree import TreeShape
+from decode.drafters.registry import parse_drafter
+from decode.engine.engine import Engine
+from decode.sampling.sampler import Sampler
 from heads.formats.native import SavedHead
 from tests import tiny
 

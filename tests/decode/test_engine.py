@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from decode import KvCacheConfig, SamplingParams
-from decode.drafters.head import HeadDrafter
-from decode.engine import Engine
-from decode.pace import Pace
-from decode.tree import TreeShape
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.draft_size.policy import Pace
+from decode.engine.engine import Engine
 from tests import tiny
 
 PAGE = 4

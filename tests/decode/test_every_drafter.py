@@ -3,8 +3,8 @@
 import pytest
 
 from decode import SamplingParams
-from decode.datastore import Datastore
-from decode.drafters.names import BUILT_IN
+from decode.drafters.model_free.datastore import Datastore
+from decode.drafters.registry import BUILT_IN
 from tests import tiny, tiny_t5
 from tests.decode.test_families import SUPPORTED
 from tests.decode.test_lossless import stock_generate

@@ -9,10 +9,10 @@ import torch
 from scipy import stats
 
 from decode import LLM, InputError, SamplingParams
-from decode.drafters.external import UserProvidedDecodingConfig
 from decode.drafters.merged import MergedDrafter
-from decode.engine import Engine
-from decode.rules.rejection import RejectionSampling
+from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.engine import Engine
+from decode.verify.rejection import RejectionSampling
 from tests import tiny
 from tests.decode.drafting import drafted, leaves, request, staged
 

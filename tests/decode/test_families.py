@@ -9,13 +9,13 @@ from transformers import AutoConfig
 from transformers.models.gemma import modeling_gemma
 
 from decode import InputError, SamplingParams
-from decode.cache import KVStore
-from decode.drafters.head import HeadDrafter
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.self_speculative import SelfSpeculativeDrafter
-from decode.engine import Engine
-from decode.source import ModelSource
-from decode.tree import TreeShape
+from decode.engine.engine import Engine
+from decode.kv_cache.cache import KVStore
+from decode.model.checkpoint import ModelSource
 from heads.formats.llama_config import write_layer_keys
 from tests import tiny
 from tests.decode.test_lossless import stock_generate

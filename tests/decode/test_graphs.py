@@ -6,9 +6,9 @@ from functools import cache
 import pytest
 
 from decode import CudaGraphConfig, InputError, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
-from decode import graphs as graphs_module
-from decode.drafters.chain import ChainDrafter
-from decode.engine import Engine
+from decode.drafters.lm.base import ChainDrafter
+from decode.engine import cuda_graphs as graphs_module
+from decode.engine.engine import Engine
 from tests import tiny, tiny_t5
 from tests.decode.test_engine import Erratic, assert_no_page_leaks
 

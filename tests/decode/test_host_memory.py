@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from decode import InputError, KvCacheConfig, SamplingParams
-from decode import host_memory as host_memory_module
-from decode.engine import Engine
-from decode.host_memory import host_memory
+from decode.core import host_memory as host_memory_module
+from decode.core.host_memory import host_memory
+from decode.engine.engine import Engine
 
 MIB = 2**20
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.drafters.names import build_drafter
-from decode.source import ModelSource
+from decode.drafters.registry import build_drafter
+from decode.model.checkpoint import ModelSource
 from heads.formats.native import SavedHead
 from heads.weights import hash_weights
 from tests import tiny

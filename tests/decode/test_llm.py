@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from decode import LLM, Eagle3DecodingConfig, InputError, KvCacheConfig, NGramDecodingConfig, SamplingParams
-from decode.pace import AdaptivePace
-from decode.rules.base import Rule
+from decode.engine.draft_size.policy import AdaptivePace
+from decode.verify.base import Rule
 from tests import tiny
 
 
@@ -35,7 +35,9 @@ def llm(llama_folder, head_folder):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("decode.source.ModelSource.load_model", lambda *a, **k: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(
+        "decode.model.checkpoint.ModelSource.load_model", lambda *a, **k: pytest.fail("weights were loaded")
+    )
 
 
 def test_one_prompt_gives_one_output_and_a_batch_a_list(llm, llama):
@@ -69,7 +71,7 @@ def test_sampling_without_a_seed_varies(llm):
     ],
 )
 def test_a_prompt_that_cannot_run_is_refused_before_any_runs(prompt, max_tokens, message, llm, monkeypatch):
-    monkeypatch.setattr("decode.worker.Worker.submit", lambda *a: pytest.fail("decoding began"))
+    monkeypatch.setattr("decode.engine.engine_thread.Worker.submit", lambda *a: pytest.fail("decoding began"))
     with pytest.raises(InputError, match=message):
         llm.generate(["Hi", prompt], SamplingParams(max_tokens))
 
@@ -205,5 +207,5 @@ def test_the_tokenizer_may_come_from_elsewhere(llama_folder, tmp_path):
 
 def test_importing_decode_loads_no_training_or_serving_library():
     heavy = {"lightning", "deepspeed", "datasets", "wandb", "fastapi", "pydantic", "uvicorn", "prometheus_client"}
-    code = f"import decode.cli, sys; sys.exit(str({heavy} & set(sys.modules)))"
+    code = f"import decode.cli.main, sys; sys.exit(str({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.endswith("set()\n")

@@ -7,11 +7,11 @@ import torch
 from scipy import stats
 
 from decode import KvCacheConfig, SamplingParams
-from decode.drafters.head import HeadDrafter
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.ngram import NGramDrafter
-from decode.engine import Engine
-from decode.tree import TreeShape
+from decode.drafters.model_free.ngram import NGramDrafter
+from decode.engine.engine import Engine
 from tests import tiny
 
 GREEDY = SamplingParams(max_tokens=21, ignore_eos=True)
@@ -58,7 +58,7 @@ def test_greedy_text_equals_generate(name, batch, known):
 
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_one_seed_gives_one_text_in_any_batch(name, llama, monkeypatch):
-    monkeypatch.setattr("decode.sampler.SORTED_AT_ONCE", 700)
+    monkeypatch.setattr("decode.sampling.sampler.SORTED_AT_ONCE", 700)
     options = [{"temperature": 1.5}, {"top_k": 5}, {}, {"top_p": 0.6}, {"temperature": 0.5, "top_k": 9, "top_p": 0.9}]
     params = [SamplingParams(16, seed=2**40 + n, ignore_eos=True, **o) for n, o in enumerate(options)]
     alone = tiny.decode(llama, None, tiny.PROMPTS, params, max_batch_size=1)

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from decode import InputError, NGramDecodingConfig
-from decode.drafters.automaton import SuffixAutomaton, SuffixAutomatonDecodingConfig
-from decode.drafters.lookahead import LookaheadDecodingConfig, LookaheadDrafter
-from decode.drafters.ngram import NGramDrafter
-from decode.drafters.recycling import TokenRecyclingDecodingConfig, TokenRecyclingDrafter
-from decode.tree import Tree
+from decode.core.tree import Tree
+from decode.drafters.model_free.lookahead import LookaheadDecodingConfig, LookaheadDrafter
+from decode.drafters.model_free.ngram import NGramDrafter
+from decode.drafters.model_free.suffix_automaton import SuffixAutomaton, SuffixAutomatonDecodingConfig
+from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingConfig, TokenRecyclingDrafter
 from spec_kernels.inference.tree.tree_ops import PADDING
 from tests import tiny
 from tests.decode.drafting import branches, drafted, leaves, request, staged
@@ -65,7 +65,7 @@ def test_a_public_pool_outlives_its_requests(public, draft):
 
 @pytest.mark.parametrize("oldest", [False, True])
 def test_a_public_pool_forgets_old_texts(oldest, monkeypatch):
-    monkeypatch.setattr("decode.drafters.ngram.PUBLIC_NGRAMS", 50)
+    monkeypatch.setattr("decode.drafters.model_free.ngram.PUBLIC_NGRAMS", 50)
     drafter = NGramDrafter(2, 2, oldest=oldest, public=True)
     for start in range(10, 1000, 10):
         staged(drafter, one := request([1, 2, *range(start, start + 10)]))
@@ -213,7 +213,7 @@ def test_recycling_learns_a_repeated_token_from_its_likeliest_node_and_nothing_f
     ],
 )
 def test_a_tree_is_small_by_default_on_a_cpu(device, options, shape, monkeypatch):
-    monkeypatch.setattr("decode.hardware.default_device", lambda: torch.device(device))
+    monkeypatch.setattr("decode.core.hardware.default_device", lambda: torch.device(device))
     built = TokenRecyclingDecodingConfig(**options).build(None).shape
     assert (built.depth, built.tokens) == shape
 

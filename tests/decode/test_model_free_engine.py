@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from decode import KvCacheConfig, NGramDecodingConfig, SamplingParams
-from decode.datastore import Datastore
-from decode.drafters.automaton import SuffixAutomatonDecodingConfig
-from decode.drafters.external import UserProvidedDecodingConfig
-from decode.drafters.lookahead import LookaheadDecodingConfig
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.recycling import TokenRecyclingDecodingConfig
-from decode.drafters.rest import RESTDecodingConfig
-from decode.engine import Engine
+from decode.drafters.model_free.datastore import Datastore
+from decode.drafters.model_free.lookahead import LookaheadDecodingConfig
+from decode.drafters.model_free.rest import RESTDecodingConfig
+from decode.drafters.model_free.suffix_automaton import SuffixAutomatonDecodingConfig
+from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingConfig
+from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.engine import Engine
 from tests import tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 

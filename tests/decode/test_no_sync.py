@@ -8,11 +8,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from decode import SamplingParams
-from decode.drafters.head import HeadDrafter
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.drafters.ngram import NGramDrafter
-from decode.engine import Engine
-from decode.tree import TreeShape
+from decode.drafters.model_free.ngram import NGramDrafter
+from decode.engine.engine import Engine
 from tests import tiny
 
 DEPENDS_ON_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -8,9 +8,9 @@ import torch
 
 from decode import CudaGraphConfig, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
 from decode.drafters.merged import MergedDrafter
-from decode.engine import Engine, NonFiniteLogits
-from decode.replay import Replay
-from decode.rules.typical import TypicalAcceptance
+from decode.engine.engine import Engine, NonFiniteLogits
+from decode.eval.replay import Replay
+from decode.verify.typical import TypicalAcceptance
 from tests import tiny, tiny_t5
 
 GREEDY = SamplingParams(12, ignore_eos=True)

@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from decode import SamplingParams
-from decode.drafters.head_configs import HeadDecodingConfig
-from decode.engine import Engine
-from decode.pace import AdaptivePace
-from decode.pass_cost import PassCost
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.engine.draft_size.cost_model import PassCost
+from decode.engine.draft_size.policy import AdaptivePace
+from decode.engine.engine import Engine
 from tests import tiny
 
 SIZE = 8
@@ -118,7 +118,7 @@ def test_a_schedule_limits_the_draft_by_batch_size():
 
 
 def test_a_pass_is_timed_until_its_arithmetic_rules(llama, monkeypatch):
-    monkeypatch.setattr("decode.pass_cost._seconds", lambda solo, rows: max(rows, 8) / 1000)
+    monkeypatch.setattr("decode.engine.draft_size.cost_model._seconds", lambda solo, rows: max(rows, 8) / 1000)
     cost = PassCost.measure(llama)
     assert cost.rows == [1, 2, 4, 8, 16, 32]
     assert [cost(rows) / cost(1) for rows in (7, 12, 320)] == pytest.approx([1, 1.5, 40])

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from decode.server.length import PIECE_CHARACTERS, ChatLength, TextLength, tokens_per_message
-from decode.tokenizer import ChatFormat
+from decode.model.tokenizer import ChatFormat
+from decode.server.prompt_length import PIECE_CHARACTERS, ChatLength, TextLength, tokens_per_message
 from tests import tiny
 
 WORDS = ["the", " tide", " comet", "a" * 40, " " * 70, "\n", "漢字", "é", "e\u0301", "\x04", "12", "▁", "<t>", "<eat>"]

@@ -13,9 +13,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.loading import load_target
-from decode.source import ModelSource
-from decode.swaps import is_plain, speed_up
+from decode.model.checkpoint import ModelSource
+from decode.model.linear import is_plain, speed_up
+from decode.model.loader import load_target
 from tests import tiny
 from tests.decode.test_adapter import TOKENS, change_config, logits, save_adapter
 from tests.decode.test_lossless import stock_generate

@@ -10,15 +10,15 @@ from scipy import stats
 
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.batch import Batch
-from decode.drafters.head import HeadDrafter
-from decode.engine import Engine
-from decode.request import Request
-from decode.rules.base import Rule
-from decode.rules.rejection import RejectionSampling
-from decode.rules.relaxed import RelaxedAcceptance
-from decode.rules.typical import TypicalAcceptance
-from decode.sampler import Sampler
-from decode.tree import Tree, TreeShape
+from decode.core.request import Request
+from decode.core.tree import Tree, TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.engine import Engine
+from decode.sampling.sampler import Sampler
+from decode.verify.base import Rule
+from decode.verify.rejection import RejectionSampling
+from decode.verify.relaxed import RelaxedAcceptance
+from decode.verify.typical import TypicalAcceptance
 from spec_kernels.inference.tree.tree_ops import PADDING
 from tests import tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence

@@ -9,10 +9,10 @@ import torch
 from transformers import generation
 
 from decode import InputError, KvCacheConfig, SamplingParams
-from decode.drafters.head import HeadDrafter
-from decode.request import Request
-from decode.sampler import Sampler
-from decode.tree import TreeShape
+from decode.core.request import Request
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.sampling.sampler import Sampler
 from spec_kernels import gumbel_noise
 from tests import tiny
 

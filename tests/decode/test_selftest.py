@@ -7,10 +7,10 @@ import torch
 
 import spec_kernels
 from decode import InputError
-from decode.cli import main
-from decode.rules.base import follow
-from decode.selftest.cases import Cases
-from decode.selftest.shapes import MODELS
+from decode.cli.main import main
+from decode.eval.selftest.cases import Cases
+from decode.eval.selftest.model_sizes import MODELS
+from decode.verify.base import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked lanes
 
@@ -35,8 +35,8 @@ def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "broken", "named"),
     [
-        ("decode.selftest.kernels.kernel_of", lambda *_: lambda *args: args[0] * 2, "tree_attention"),
-        ("decode.rules.base.Rule.accept", None, "plain"),
+        ("decode.eval.selftest.kernels.kernel_of", lambda *_: lambda *args: args[0] * 2, "tree_attention"),
+        ("decode.verify.base.Rule.accept", None, "plain"),
     ],
 )
 def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):

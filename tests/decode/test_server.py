@@ -17,14 +17,15 @@ from transformers import PreTrainedTokenizerFast
 from benchmarks import large_bodies, serve_load
 from benchmarks.serve_load import HEADERS, KEY, MODEL, read_metrics, wait_until_idle
 from decode import LLM, HeadDecodingConfig, InputError, NGramDecodingConfig, SamplingParams
-from decode.cli import main
+from decode.cli.main import main
+from decode.cli.serve import listen
 from decode.server.app import LARGE_BODY_THREADS, Service
-from decode.server.command import Settings, listen
+from decode.server.config import Settings
 from decode.server.errors import ApiError
-from decode.server.intake import LARGE_BODY_BYTES, Intake
-from decode.server.listener import Listener
-from decode.server.schema import ChatBody, CompletionBody
-from decode.server.spelling import Spelling
+from decode.server.launch import Listener
+from decode.server.preprocess import LARGE_BODY_BYTES, Intake
+from decode.server.protocol import ChatBody, CompletionBody
+from decode.server.token_bytes import Spelling
 from tests import tiny
 from tests.decode.gate import PATIENCE, gated, is_empty, until
 from trainer.data.server import ReplyServer
@@ -397,7 +398,7 @@ def test_logprobs_are_taken_up_to_the_limit_and_for_any_single_reply(intake):
 def test_checks_are_not_repeated_for_each_reply(intake, monkeypatch):
     calls = []
     monkeypatch.setattr(intake.source, "check_prompt", lambda *_: calls.append("prompt"))
-    monkeypatch.setattr("decode.params._biases", lambda biases: calls.append("biases") or biases)
+    monkeypatch.setattr("decode.core.sampling_params._biases", lambda biases: calls.append("biases") or biases)
 
     def calls_for(**options):
         calls.clear()
@@ -420,7 +421,7 @@ def leaving_client(url, body):
 
 def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_clients_leave(llm, monkeypatch):
     service = Service(llm.worker, Settings(MODEL, KEY))
-    monkeypatch.setattr("decode.server.listener.Service", lambda *_: service)
+    monkeypatch.setattr("decode.server.launch.Service", lambda *_: service)
     encode, seen, resume = llm.worker.encode, [], Event()
 
     def held(text, add_special_tokens):

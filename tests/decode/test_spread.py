@@ -9,17 +9,17 @@ from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
-from decode.cli import main
-from decode.drafters.head import HeadDrafter
+from decode.cli.main import main
+from decode.core.hardware import first_gpus
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.engine import Engine
-from decode.hardware import first_gpus
-from decode.loading import load_target
-from decode.source import ModelSource
-from decode.spread import device_map, layer_devices
-from decode.swaps import speed_up
-from decode.target import Target
-from decode.tree import TreeShape
+from decode.engine.engine import Engine
+from decode.model.checkpoint import ModelSource
+from decode.model.device_map import device_map, layer_devices
+from decode.model.linear import speed_up
+from decode.model.loader import load_target
+from decode.model.target import Target
 from heads import build_head
 from heads.spec import KVShape
 from spec_kernels import Layout, dispatch
@@ -68,7 +68,7 @@ def test_a_spread_target_decodes_and_reads_as_a_whole_one(family, tmp_path, weig
 @pytest.fixture
 def on_fake_gpus(llama_folder, monkeypatch, weights_stay):
     """Fake tensors fail, as real ones do, on an operation that mixes devices."""
-    monkeypatch.setattr("decode.cache.free_bytes", lambda device: 2**20)
+    monkeypatch.setattr("decode.kv_cache.cache.free_bytes", lambda device: 2**20)
     source = ModelSource(llama_folder, "float32", devices=FAKES)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = AutoModelForCausalLM.from_config(source.config).eval().requires_grad_(False)
@@ -115,7 +115,7 @@ def test_a_swapped_linear_still_fetches_its_input(on_fake_gpus):
 
 def test_the_tightest_device_sizes_the_cache(monkeypatch):
     free = dict.fromkeys(GPUS, 64_000)
-    monkeypatch.setattr("decode.cache.free_bytes", free.get)
+    monkeypatch.setattr("decode.kv_cache.cache.free_bytes", free.get)
     config = KvCacheConfig(free_gpu_memory_fraction=0.5, tokens_per_block=10)
     shapes = [(KVShape(3, 1, 4, 4), [GPUS[0], GPUS[1], GPUS[1]]), (KVShape(1, 1, 2, 2), GPUS[:1])]
     assert config.pages(shapes, torch.bfloat16, 1000) == 100  # 32 bytes a token on the second
@@ -165,7 +165,9 @@ def test_too_many_gpus_are_refused(llama_folder, monkeypatch):
         ModelSource(llama_folder, devices=CPUS[:1] * 7)
 
 
-@pytest.mark.parametrize("step", ["decode.source.AutoModelForCausalLM.from_pretrained", "decode.target.speed_up"])
+@pytest.mark.parametrize(
+    "step", ["decode.model.checkpoint.AutoModelForCausalLM.from_pretrained", "decode.model.target.speed_up"]
+)
 def test_running_out_of_memory_while_loading_points_to_more_gpus(step, llama_folder, monkeypatch):
     def run_out(*args, **kwargs):
         raise torch.OutOfMemoryError

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from decode.drafters.head import HeadDrafter
-from decode.engine import Engine
-from decode.loading import load_target
-from decode.params import SamplingParams
-from decode.solo import Solo
-from decode.source import ModelSource
-from decode.tree import TreeShape
+from decode.core.sampling_params import SamplingParams
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.engine import Engine
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
+from decode.model.single_sequence import Solo
 from spec_common.errors import InputError
 from spec_kernels import cpu_build
 from tests import tiny
@@ -51,7 +51,7 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
             return engine.drafter.propose(tiny.next_batch(engine))
 
     fused = tree()
-    monkeypatch.setattr("decode.drafters.head.fuse_head", lambda head: None)
+    monkeypatch.setattr("decode.drafters.head.drafter.fuse_head", lambda head: None)
     own = tree()
     assert torch.equal(fused.tokens, own.tokens)
     torch.testing.assert_close(fused.scores, own.scores, atol=1e-3, rtol=1e-3)

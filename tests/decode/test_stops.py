@@ -7,7 +7,7 @@ import pytest
 from tokenizers import decoders
 
 from decode import SamplingParams
-from decode.engine import Engine
+from decode.engine.engine import Engine
 from tests import tiny
 
 PROMPT, LENGTH = [5, 9, 77], 11

@@ -7,13 +7,13 @@ import torch
 from transformers import AutoConfig
 
 from decode import LLM, HeadDecodingConfig, InputError, MTPDecodingConfig, SamplingParams
-from decode.bench import first_difference
-from decode.cli import main
-from decode.data.questions import Question, write_questions
-from decode.drafters.self_speculative import SelfSpeculativeDrafter
-from decode.loading import load_target
-from decode.source import ModelSource
-from decode.t5 import T5Target
+from decode.cli.main import main
+from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
+from decode.eval.bench import first_difference
+from decode.eval.prompts import Question, write_questions
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
+from decode.model.t5 import T5Target
 from tests import tiny, tiny_t5
 from tests.decode.test_llm import no_weights  # noqa: F401
 from tests.decode.test_lossless import SMALL_PAGES

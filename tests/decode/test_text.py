@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from decode.params import SamplingParams
-from decode.request import Request
-from decode.text import BYTE_OF
+from decode.core.detokenizer import BYTE_OF
+from decode.core.request import Request
+from decode.core.sampling_params import SamplingParams
 from tests import tiny
 
 TEXT = "naïve 漢字 🙂 a  la\n漢 \ufffd end"

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decode.tree import Tree
+from decode.core.tree import Tree
 from spec_kernels.inference.tree.tree_ops import PADDING, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 path_sets = st.lists(st.lists(st.integers(0, 2), max_size=4).map(tuple), max_size=6)

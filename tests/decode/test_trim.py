@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from decode import SamplingParams
-from decode.engine import Engine
-from decode.pass_cost import PassCost
-from decode.tree import Tree
-from decode.trim import TrimmingPace
+from decode.core.tree import Tree
+from decode.engine.draft_size.cost_model import PassCost
+from decode.engine.draft_size.pruning import TrimmingPace
+from decode.engine.engine import Engine
 from tests import tiny
 
 SIZE = 11

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from decode import HeadDecodingConfig, InputError, SamplingParams
-from decode.cli import main
-from decode.data.questions import Question, write_questions
-from decode.drafters.head import HeadDrafter
-from decode.drafters.tuning import _this_device, save_tuned_trees, tuned_trees
-from decode.source import ModelSource
-from decode.tree import TreeShape
-from decode.tune import Trial, climb, neighbours
+from decode.cli.main import main
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.head.tuned_trees import _this_device, save_tuned_trees, tuned_trees
+from decode.eval.prompts import Question, write_questions
+from decode.eval.tune import Trial, climb, neighbours
+from decode.model.checkpoint import ModelSource
 from tests import tiny
 from tests.damage import with_each_bit_flipped
 
@@ -41,7 +41,7 @@ def test_no_tree_is_deeper_than_the_head_was_built(llama):
 
 
 def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("decode.step_cost.TIMINGS", 1)
+    monkeypatch.setattr("decode.eval.step_timing.TIMINGS", 1)
     write_questions(tmp_path / "q", [Question("a", ("Hi",))])
     flags = ["--questions", str(tmp_path / "q"), "--max-tokens", "8", "--batch-sizes", "3", "1"]
     main(["tune", "--model", str(llama_folder), "--drafter", str(folder), *flags])
@@ -71,7 +71,7 @@ def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monk
 
 def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("decode.drafters.tuning.device_name", lambda device: "another")
+        patch.setattr("decode.drafters.head.tuned_trees.device_name", lambda device: "another")
         save_tuned_trees(folder, {1: TreeShape()})
     assert tuned_trees(folder) is None
     path = save_tuned_trees(folder, {1: TreeShape(1, 1, 1)})
@@ -141,7 +141,7 @@ def test_a_tree_that_cannot_be_drafted_is_refused(top_k, size, folder):
 
 
 def test_no_flipped_bit_gives_another_tree(llama, folder, monkeypatch):
-    monkeypatch.setattr("decode.drafters.tuning.device_name", lambda device: "a CPU")
+    monkeypatch.setattr("decode.drafters.head.tuned_trees.device_name", lambda device: "a CPU")
     trees = {2: TreeShape(4, 3, 9), 10: TreeShape(2, 1, 2)}
     path = save_tuned_trees(folder, trees, llama.source)
     assert tuned_trees(folder, llama.source) == trees

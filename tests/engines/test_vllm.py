@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from decode import SamplingParams
-from decode.data.questions import read_questions
-from decode.drafters.head_configs import HeadDecodingConfig
-from decode.flags import QUESTIONS
+from decode.constants import QUESTIONS
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.eval.prompts import read_questions
 from heads.formats.load import NOTES, load_head
 from tests import exports, tiny
 from trainer import cli

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from decode import LLM, HeadDecodingConfig, SamplingParams
-from decode.drafters.head import HeadDrafter
+from decode.core.tree import Tree, TreeShape
+from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.engine import Engine
-from decode.replay import Replay, Step
-from decode.tree import Tree, TreeShape
+from decode.engine.engine import Engine
+from decode.eval.replay import Replay, Step
 from heads import HEADS, ParallelHead
 from heads.formats.native import SavedHead
 from tests import deepseek, tiny
@@ -71,7 +71,9 @@ def target(case, targets):
 
 @pytest.fixture
 def new_head(case, target, monkeypatch):
-    monkeypatch.setattr("decode.drafters.head.can_round_weights", lambda *_: False)  # int8 would hide a small fault
+    monkeypatch.setattr(
+        "decode.drafters.head.drafter.can_round_weights", lambda *_: False
+    )  # int8 would hide a small fault
     return lambda: tiny.head(target, **case).to(target.dtype)
 
 

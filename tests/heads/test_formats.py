@@ -6,7 +6,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from decode import InputError, SamplingParams
-from decode.drafters.names import build_drafter, parse_drafter
+from decode.drafters.registry import build_drafter, parse_drafter
 from heads.formats import mappings
 from heads.formats.export import ExportFault, drafts_more_tokens
 from heads.formats.load import load_head

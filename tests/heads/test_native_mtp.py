@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from transformers import modeling_layers
 
 from decode import LLM, InputError, MTPDecodingConfig, SamplingParams
-from decode import cli as decode_cli
-from decode.source import ModelSource
+from decode.cli import main as decode_cli
+from decode.model.checkpoint import ModelSource
 from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 from tests.trainer import learning

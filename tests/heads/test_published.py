@@ -5,9 +5,9 @@ import torch
 from huggingface_hub import constants
 
 from decode import LLM, Eagle3DecodingConfig, InputError, SamplingParams
-from decode.drafters.draft_model import DraftTargetDecodingConfig
-from decode.drafters.head_configs import HeadDecodingConfig
-from decode.drafters.names import parse_drafter
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.drafters.lm.draft_model import DraftTargetDecodingConfig
+from decode.drafters.registry import parse_drafter
 from heads.embeddings import is_copy_of
 from heads.formats.load import load_head
 from tests import exports, tiny

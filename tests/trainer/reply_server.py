@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from decode.params import SamplingParams
+from decode.core.sampling_params import SamplingParams
 from tests import tiny
 
 DROP, HANG = "drop", "hang"

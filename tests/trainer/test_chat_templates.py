@@ -13,11 +13,11 @@ import sentencepiece
 import torch
 
 from decode import LLM, InputError
-from decode.server.command import Settings
+from decode.model.tokenizer import ChatFormat, load_tokenizer
+from decode.server.config import Settings
 from decode.server.errors import ApiError
-from decode.server.intake import Intake
-from decode.server.schema import ChatBody
-from decode.tokenizer import ChatFormat, load_tokenizer
+from decode.server.preprocess import Intake
+from decode.server.protocol import ChatBody
 from spec_common.data.row_formats import understand
 from tests import tiny
 from tests.chat_templates import FAMILIES, TOKENIZERS, byte_level

@@ -42,7 +42,7 @@ IN_SALLOC = {
 
 @pytest.fixture
 def cluster(monkeypatch):
-    monkeypatch.setattr("decode.hardware.default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("decode.core.hardware.default_device", lambda: torch.device("cuda"))
 
     def make(*flags, gpus=8, at_prompt=False, **variables):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)

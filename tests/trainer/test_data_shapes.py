@@ -10,8 +10,8 @@ import numpy
 import pytest
 
 from decode import InputError
-from decode.data.questions import read_questions, write_questions
-from decode.source import ModelSource
+from decode.eval.prompts import read_questions, write_questions
+from decode.model.checkpoint import ModelSource
 from spec_common.data import readers
 from spec_common.data.row_formats import understand
 from tests import tiny

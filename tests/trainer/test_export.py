@@ -9,8 +9,8 @@ import yaml
 from huggingface_hub import HfApi, ModelCard, RepoUrl
 
 from decode import InputError, SamplingParams
-from decode.data.questions import read_questions
-from decode.drafters.head_configs import HeadDecodingConfig
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.eval.prompts import read_questions
 from heads.formats.load import load_head
 from heads.formats.native import SavedHead
 from spec_common.typed_config import flatten, nested

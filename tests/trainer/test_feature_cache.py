@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from decode import InputError
-from decode.target import Target
+from decode.model.target import Target
 from spec_common.data.row_formats import Chat
 from tests import tiny
 from tests.trainer.learning import module_for

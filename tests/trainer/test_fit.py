@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from peft import LoraConfig, get_peft_model
 
 from decode import LLM, InputError, SamplingParams
-from decode import cli as decode_cli
+from decode.cli import main as decode_cli
 from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer.reply_server import serve

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from decode.params import SamplingParams
+from decode.core.sampling_params import SamplingParams
 from spec_common.errors import InputError
 from tests import tiny
 from tests.trainer.reply_server import DROP, HANG, serve

@@ -7,10 +7,10 @@ import torch
 import yaml
 
 from decode import HeadDecodingConfig, InputError, MTPDecodingConfig
-from decode import cli as decode_cli
-from decode.drafters.growth import DynamicGrowth, StaticGrowth
-from decode.drafters.names import parse_drafter
-from decode.target import Target
+from decode.cli import main as decode_cli
+from decode.drafters.head.tree_builder import DynamicGrowth, StaticGrowth
+from decode.drafters.registry import parse_drafter
+from decode.model.target import Target
 from heads.formats.native import SavedHead
 from tests.trainer.test_data import write
 from tests.trainer.wandb_file import charts

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from decode import InputError
-from decode.drafters.head import HeadDrafter
+from decode.drafters.head.drafter import HeadDrafter
 from heads import build_head
 from trainer import cli
 from trainer.known_targets import shapes_of
@@ -39,7 +39,9 @@ def test_no_head_leaves_a_tensor_on_the_host():
 @pytest.fixture
 def dry_run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("decode.source.ModelSource.load_model", lambda *_, **__: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(
+        "decode.model.checkpoint.ModelSource.load_model", lambda *_, **__: pytest.fail("weights were loaded")
+    )
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 2**40}))
 
     def run(*flags, error=None):

@@ -6,7 +6,7 @@ from urllib.parse import urlparse
 
 import pytest
 
-from decode.bench.tracking import logged_in
+from spec_common.wandb_run import logged_in
 from tests.trainer.wandb_file import charts
 from tests.trainer.wandb_server import serve_wandb
 from trainer.recipe_files import load_lineup

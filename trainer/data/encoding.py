@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from spec_common.console import log
 from spec_common.data.row_formats import Chat, Content
 from trainer.data import turns

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 
-from decode.data.questions import Question
-from decode.source import ModelSource
+from decode.eval.prompts import Question
+from decode.model.checkpoint import ModelSource
 from spec_common.data.row_formats import Chat, Content, Text, Tokens
 from spec_common.errors import InputError
 from trainer.recipe import Recipe

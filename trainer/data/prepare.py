@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from decode.data.questions import Question
-from decode.params import SamplingParams
+from decode.core.sampling_params import SamplingParams
+from decode.eval.prompts import Question
 from spec_common.console import log, progress
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import require

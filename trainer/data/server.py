@@ -10,8 +10,8 @@ from threading import Event, Thread
 from time import time
 from typing import Any, TypeVar
 
-from decode.params import SamplingParams
-from decode.source import ModelSource
+from decode.core.sampling_params import SamplingParams
+from decode.model.checkpoint import ModelSource
 from spec_common.data.row_formats import Chat
 from spec_common.errors import InputError, first_line, require, require_package
 from spec_common.openai_client import api_key, api_root, quote

@@ -16,12 +16,12 @@ from tempfile import TemporaryDirectory
 
 from rich.text import Text
 
-from decode.engine import Engine
-from decode.hardware import first_gpus
-from decode.loading import load_target
-from decode.params import SamplingParams
-from decode.source import ModelSource
-from decode.target import Target
+from decode.core.hardware import first_gpus
+from decode.core.sampling_params import SamplingParams
+from decode.engine.engine import Engine
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
+from decode.model.target import Target
 from spec_common.console import log, out, printable
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import InputError

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from spec_common.console import log
 from spec_common.data.bad_rows import SKIP, advice_for_first_row
 from spec_common.data.readers import Row, Say, find_files, read_rows, table_rows

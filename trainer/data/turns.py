@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from decode.source import ModelSource
+from decode.model.checkpoint import ModelSource
 from spec_common.data.row_formats import Chat, Content, Message, Text
 from spec_common.errors import require
 from trainer.data.replies import ReplyEncoder

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from decode.cache import KvCacheConfig
+from decode.core.request import Request
+from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import Recorder
-from decode.engine import Engine
-from decode.params import SamplingParams
-from decode.request import Request
+from decode.engine.engine import Engine
+from decode.kv_cache.cache import KvCacheConfig
 from spec_common.console import Advance
 from spec_common.errors import require
 from trainer.data.shards import Sample, stored_key, write_shard

@@ -1,6 +1,0 @@
-"""Times drafters and peers against plain decoding, by Spec-Bench's method."""
-
-from decode.bench.differences import first_difference
-from decode.bench.race import bench, context_needed
-
-__all__ = ["bench", "context_needed", "first_difference"]

@@ -1,0 +1,88 @@
+"""`python -m decode doctor`: what it refuses, and its report."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from decode.core.sampling_params import SamplingParams
+from decode.core.tree import TreeShape
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.drafters.head.tuned_trees import tuned_trees
+from decode.drafters.registry import parse_drafter
+from decode.eval.doctor.findings import Finding, diagnose, shown
+from decode.eval.doctor.measures import Measures, measure
+from decode.eval.prompts import read_questions, take_evenly
+from decode.model.checkpoint import ModelSource, check_takes_heads
+from decode.model.loader import load_target
+from heads.formats.load import OtherTarget
+from heads.formats.native import SavedHead, locate, read_config
+from spec_common.atomic_io import check_writable, write_json
+from spec_common.console import log, out
+from spec_common.errors import InputError, require, require_positive
+
+
+def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
+    """Ends with status 1 if it finds a fault."""
+    require_positive(args, "limit", prefix="--")
+    check_takes_heads(source.spec)
+    config, *others = parse_drafter(args.drafter)
+    if others or not isinstance(config, HeadDecodingConfig):
+        raise InputError(f"{args.drafter} is not a single head. Name one, or time other drafters with `bench`.")
+    if config.speculative_model:
+        read_config(locate(config.speculative_model))  # a mistyped name is no finding
+    if args.json:
+        check_writable(args.json)
+    questions = take_evenly(read_questions(args.questions), args.limit)
+    require(params.max_tokens > 1, "One token takes no draft. Raise --max-tokens.")
+    for question in questions:
+        source.check_prompt(question.prompt(source))
+
+    try:
+        saved = config.load(source.spec)
+    except InputError as error:
+        cause = "another target" if isinstance(error, OtherTarget) else "it does not load"
+        return _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
+    tuned = tuned_trees(config.speculative_model, source) or {}
+    tree, target = tuned.get(1, TreeShape(**saved.tree)), load_target(source)
+    log.print(f"Answering {len(questions)} questions, and replaying them with the head and its variants")
+    measures = measure(target, saved.head, tree, questions, params)
+    for label, text in _figures(saved, target.weights_hash, measures):
+        out.print(f"{label:<20}{text}")
+    _report(args.json, measures, diagnose(saved, target, measures))
+
+
+def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterator[tuple[str, str]]:
+    head, tree = saved.head, measures.tree
+    yield "Head", f"{head.config.kind}, on taps {list(head.taps)}"
+    if saved.target_weights_hash is None:
+        yield "Fingerprints", "the head has none, so only its sizes were compared with the target's"
+    else:
+        same = saved.target_weights_hash == weights_hash
+        yield "Fingerprints", f"the same tokenizer, and {'the same' if same else 'other'} weights"
+    if head.kv_shape.layers:
+        yield "Rope", shown(head.target.rope)
+    yield "Draft vocabulary", f"{len(head.d2t):,} tokens, which cover {measures.vocabulary_coverage:.0%} of the replies"
+    yield (
+        "Acceptance length",
+        f"{measures.acceptance_length:.2f}, with a dynamic tree of {tree.tokens} tokens to depth {tree.depth}",
+    )
+    yield "  by depth", ", ".join(f"{share:.0%}" for share in measures.acceptance_by_depth)
+    yield "  by context", ", ".join(f"{x:.2f} to {bound:,}" for bound, x in measures.acceptance_by_context.items())
+    yield "  first guess", f"right {measures.first_guess:.0%} of the time"
+    for number, variant in enumerate(measures.variants):
+        if not number:
+            yield "Variants", f"{measures.with_long_chats:.2f} as stated, the long contexts included"
+        yield "", f"{variant.acceptance_length:.2f} with {variant.setting} {shown(variant.tried)}"
+    yield "A step", f"costs {measures.step_cost:.2f} plain steps, so decoding is {measures.speedup:.2f} times as fast"
+
+
+def _report(path: Path | None, measures: Measures | None, findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        out.print(f"\nFinding: {finding.cause}\n  {finding.evidence}\n  {finding.advice}")
+    if path:
+        write_json(path, {"findings": list(map(asdict, findings)), "measures": measures and asdict(measures)})
+    if findings:
+        sys.exit(1)
+    out.print("\nNothing is wrong with this head.")

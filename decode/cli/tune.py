@@ -1,0 +1,42 @@
+"""The `tune` command."""
+
+from argparse import Namespace
+
+from rich.table import Table
+
+from decode.core.sampling_params import SamplingParams
+from decode.core.tree import TreeShape
+from decode.drafters.head.tuned_trees import save_tuned_trees, tuned_trees
+from decode.eval.prompts import read_questions, take_evenly
+from decode.eval.tune import tune
+from decode.model.checkpoint import ModelSource
+from decode.model.loader import load_target
+from heads.formats.load import load_head
+from heads.formats.native import TUNING, head_folder
+from spec_common.atomic_io import check_writable
+from spec_common.console import log, out
+from spec_common.errors import require, require_positive
+
+
+def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
+    require_positive(args, "limit", prefix="--")
+    require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
+    folder = head_folder(args.drafter)
+    require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
+    saved, earlier = load_head(folder, source.spec), tuned_trees(folder, source) or {}
+    check_writable(folder / TUNING)
+    prompts = [q.prompt(source) for q in take_evenly(read_questions(args.questions), args.limit)]
+    for prompt in prompts:
+        source.check_prompt(prompt)
+
+    best = tune(load_target(source), saved.head, TreeShape(**saved.tree), prompts, params, args.batch_sizes)
+    table = Table("Batch size", "Depth", "Top-k", "Tokens", "Acceptance length", "Step, in plain steps", "Speed-up")
+    for size, trial in best.items():
+        shape, figures = trial.shape, (trial.acceptance_length, trial.cost, trial.speedup)
+        table.add_row(*map(str, (size, shape.depth, shape.top_k, shape.tokens)), *(f"{x:.2f}" for x in figures))
+    out.print(table)
+    path = save_tuned_trees(folder, earlier | {size: trial.shape for size, trial in best.items()}, source)
+    log.print(
+        f"Saved in {path}. On this device, with this --dtype and --weights, the head now drafts these trees unless "
+        "you give another."
+    )

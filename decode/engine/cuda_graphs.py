@@ -1,0 +1,136 @@
+"""Replays a step as one CUDA graph, in place of its hundreds of launches.
+
+A graph holds addresses, and none of the Python that chose them. So a step's inputs lie in one `Inbox`, its batch
+is padded to one of a few sizes, and each Python value that it acts on is part of the graph's key.
+"""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from decode.core.staging import Inbox
+from decode.engine.step_output import StepResults
+from decode.model.target import Target
+from spec_common.errors import first_line, require
+
+MOST_GRAPHS = 128  # they share their tensors' memory, but the driver keeps a record of each one's launches
+
+StepFunction = Callable[[], StepResults]
+Graph = tuple[Callable[[], None], StepResults]  # what replays it, and where that leaves the results
+
+
+@dataclass(frozen=True)
+class CudaGraphConfig:
+    """The batch sizes that get graphs. Each graph is captured when it is first needed."""
+
+    batch_sizes: Sequence[int] | None = None  # by default 1, 2, 3, 4, 6, 8, 12 and so on; without padding, all
+    max_batch_size: int = 0  # 0 for the engine's
+    enable_padding: bool = True  # whether a batch between two sizes takes the larger one's graph, or none
+
+    def __post_init__(self) -> None:
+        sizes, most = self.batch_sizes, self.max_batch_size
+        require(type(most) is int and most >= 0, f"CudaGraphConfig's max_batch_size is {most!r}. Set it to 0 or more.")
+        require(
+            sizes is None or (isinstance(sizes, Sequence) and all(type(size) is int and size > 0 for size in sizes)),
+            f"batch_sizes is {sizes!r:.80}. Give a list of whole numbers above 0.",
+        )
+        require(
+            not sizes or most in (0, max(sizes)),
+            f"CudaGraphConfig's max_batch_size is {most}, which is not the largest of its batch_sizes. Drop it.",
+        )
+
+    def sizes(self, largest_batch: int) -> list[int]:
+        most = min(self.max_batch_size or largest_batch, largest_batch)
+        ladder = [first << n for n in range(most.bit_length()) for first in (1, 3)]
+        sizes = self.batch_sizes or ([*ladder, most] if self.enable_padding else range(1, most + 1))
+        return sorted({min(size, most) for size in sizes})
+
+
+class CudaCapture:
+    """All that only CUDA can run. The graphs of one of these share a pool of memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, step: StepFunction) -> Graph:
+        """Runs the step's Python, and none of its kernels."""
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` stays on its stream if the capture fails. By default it also forbids other threads CUDA.
+        with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+            results = step()
+        return graph.replay, results
+
+
+# By type of device. Tests add an imitation for the CPU.
+CAPTURES: dict[str, Callable[[torch.device], Callable[[StepFunction], Graph]]] = {"cuda": CudaCapture}
+
+
+class Graphs:
+    def __init__(self, device: torch.device, config: CudaGraphConfig, max_batch_size: int) -> None:
+        self.sizes, self.pads = config.sizes(max_batch_size), config.enable_padding
+        self.inbox, self.capture = Inbox(device), CAPTURES[device.type](device)
+        self.kept: dict[Hashable, Graph] = {}  # the longest unused first
+        self.replays = 0
+
+    def rows_for(self, requests: int) -> int | None:
+        """The rows of the graph that serves so many, if any does."""
+        return next((size for size in self.sizes if size == requests or (self.pads and size > requests)), None)
+
+    def run(self, step: StepFunction, variant: Hashable) -> tuple[StepResults, bool]:
+        """Takes the step whose inputs are in the inbox, and says whether it had to capture it."""
+        if self.inbox.overflowed:
+            return step(), False
+        key = variant, *self.inbox.forms
+        if key in self.kept:
+            replay, results = self.kept[key] = self.kept.pop(key)
+            replay()
+            self.replays += 1
+            return results, False
+        # The real step is the warm-up that builds the kernels. A capture runs none, so nothing is written twice.
+        results = step()
+        try:
+            self.kept[key] = self.capture(partial(_without_waiting, step))
+        except Exception as error:  # a family's own code may fail in any way
+            logging.getLogger(__name__).warning(
+                f"A step cannot be captured as a CUDA graph: {first_line(error).rstrip('.')}. Decoding goes on "
+                "without graphs, to the same text but more slowly. LLM(cuda_graph_config=None) does not try."
+            )
+            self.sizes, self.kept = [], {}
+        if len(self.kept) > MOST_GRAPHS:
+            del self.kept[next(iter(self.kept))]
+        return results, True
+
+
+def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int) -> Graphs | None:
+    """A graph belongs to one device, so a target that is spread over several has none."""
+    if not wish or target.device.type not in CAPTURES or {*target.kv_devices} != {target.device}:
+        return None
+    return Graphs(target.device, wish if isinstance(wish, CudaGraphConfig) else CudaGraphConfig(), max_batch_size)
+
+
+def _without_waiting(step: StepFunction) -> StepResults:
+    with _NoWaiting():
+        return step()
+
+
+class _NoWaiting(TorchDispatchMode):
+    """Ends a capture before an operation that reads a value back, as some experts and rotary embeddings do.
+
+    CUDA would refuse it too, but torch does not then restore all of its own state.
+    """
+
+    WAITS = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.index.Tensor:  # its tag holds only for masks
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            waits = op is torch.ops.aten.is_nonzero.default or not self.WAITS.isdisjoint(op.tags)
+        if waits:
+            raise RuntimeError(f"{op} waits for the device")
+        return op(*args, **(kwargs or {}))

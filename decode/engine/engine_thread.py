@@ -1,0 +1,236 @@
+"""The thread that drives an engine, for callers on any other.
+
+It lives only while there are requests. So an idle engine is plain data, which is freed when it is dropped.
+"""
+
+import atexit
+import ctypes
+import logging
+import operator
+import os
+import traceback
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from hashlib import blake2b
+from threading import Lock, Thread, current_thread
+from typing import Any
+from weakref import WeakSet
+
+from decode.core.request import Request
+from decode.core.sampling_params import SamplingParams
+from decode.engine.engine import Engine
+from decode.engine.outputs import RequestOutput
+from spec_common.errors import InputError, require
+
+Prompt = str | list[int] | Mapping[str, Any]
+
+OMP_PAUSE_SOFT = 1
+SETTLE_SECONDS = 5  # how long a fork waits for a thread that has no requests left to end
+_workers: WeakSet["Worker"] = WeakSet()
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.max_batch_size = engine, len(engine.scheduler.free_rows)
+        self.closed = False
+        self.failures = 0  # the turns that have raised since a step last gave tokens
+        self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
+        self._arrivals: list[Request] = []
+        self._cancellations: deque[Request] = deque()
+        self._lock = Lock()
+        self._thread: Thread | None = None
+        self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
+        _workers.add(self)
+        _dismiss_openmp_team()
+
+    @property
+    def load(self) -> int:
+        """The replies that run or wait."""
+        return len(self._outputs)
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
+        """Encodes and checks, on the caller's thread. Nothing runs before `submit`."""
+        self._check_process()
+        text, ids = self.encode(prompt, params.add_special_tokens)
+        checked = replace(params)  # the caller may have changed it since it was made, and may change it again
+        return self.prepare_ids(ids, checked, streaming, text)
+
+    def prepare_ids(
+        self, ids: list[int], params: SamplingParams, streaming: bool = False, text: str | None = None
+    ) -> RequestOutput:
+        """Makes a request of each reply. The prompt and `params` are checked once, however many replies there are."""
+        first = self.engine.request(ids, _reply_params(params, 0))
+        others = [self._sibling(first, _reply_params(params, index)) for index in range(1, params.n)]
+        return RequestOutput(text, ids, [first, *others], streaming, self._cancellations)
+
+    def _sibling(self, first: Request, params: SamplingParams) -> Request:
+        target = self.engine.target
+        request = Request(first.tokens, params, target.source.tokenizer, target.eos_ids, self.engine.max_seq_len)
+        request.encoded = first.encoded
+        return request
+
+    def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
+        """Its text, if it is one, and its ids."""
+        if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
+            (prompt,) = prompt.values()
+        if isinstance(prompt, str):
+            try:
+                prompt.encode()
+            except UnicodeEncodeError:
+                raise InputError("The prompt has a lone surrogate, which is no character. Remove it.") from None
+            return prompt, self.engine.target.source.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        try:
+            return None, list(map(operator.index, prompt))
+        except TypeError:
+            raise InputError(
+                f"The prompt is {prompt!r:.80}. Give a text, a list of token ids, "
+                'or a dict with just "prompt" or "prompt_token_ids".'
+            ) from None
+
+    def submit(self, outputs: Sequence[RequestOutput]) -> None:
+        """They reach the engine in one turn, and in order."""
+        self._check_process()
+        arrivals = {request: output for output in outputs for request in output.requests}
+        with self._lock:
+            require(not self.closed, "This LLM has been shut down. Make another.")
+            self._outputs |= arrivals
+            self._arrivals += arrivals
+            if self._thread is None:
+                _dismiss_openmp_team()
+                thread = Thread(target=self._run, name="headstart-engine", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def shutdown(self) -> None:
+        """Cancels every request, and waits for the step under way."""
+        with self._lock:
+            self.closed, thread = True, self._thread
+            self._cancellations.extend(self._outputs)
+        if thread and thread is not current_thread():
+            thread.join()
+
+    def before_fork(self) -> None:
+        """Lets a thread end whose last reply has just been delivered, so that the child finds an idle engine."""
+        thread = self._thread
+        if thread and thread is not current_thread() and not self._outputs:
+            thread.join(SETTLE_SECONDS)
+
+    def after_fork_in_child(self) -> None:
+        """Forgets the parent's thread, which does not exist here and may have been halfway through a step."""
+        if self.engine.target.device.type != "cpu":
+            self._fork_refusal = "This LLM is on a GPU, which a forked process cannot use."
+        elif self._thread or self._lock.locked():
+            self._fork_refusal = "This process was forked while the LLM was generating, so its copy is unusable."
+        self._lock = Lock()
+        self._thread = None
+
+    def _check_process(self) -> None:
+        if self._fork_refusal:
+            raise InputError(f'{self._fork_refusal} Start the process with "spawn", and make an LLM in it.')
+
+    def _run(self) -> None:
+        while True:
+            with self._lock:
+                if self._thread is not current_thread():  # Ctrl-C came while it was being started
+                    return
+                if not self._outputs:
+                    self._thread = None
+                    return
+                arrivals, self._arrivals = self._arrivals, []
+                cancellations = [self._cancellations.popleft() for _ in range(len(self._cancellations))]
+            try:
+                self._turn(arrivals, cancellations)
+            except BaseException as error:  # a user's drafter may raise anything, and callers are waiting
+                self._fail_all(error)
+
+    def _turn(self, arrivals: list[Request], cancellations: list[Request]) -> None:
+        for request in arrivals:
+            self.engine.submit(request)
+        for request in cancellations:
+            if request in self._outputs:
+                self.engine.cancel(request)
+                self._report(request)
+        for request in self.engine.advance():
+            if request.acceptance.steps:  # a prompt that was read says nothing of steps
+                self.failures = 0
+            self._report(request)
+
+    def _report(self, request: Request, with_text: bool = True) -> None:
+        output = self._outputs[request]
+        text = request.settled_text if with_text and (output.streaming or request.finish_reason) else None
+        if request.error and not output.step_failed:
+            logging.getLogger(__name__).error("Request %d failed: %r", output.request_id, request.error)
+        if request.finish_reason:
+            with self._lock:
+                del self._outputs[request]
+        output.publish(request, text)
+
+    def _fail_all(self, error: Any) -> None:
+        """No one can say whose fault it was. The batch is left empty, for the requests that come next."""
+        logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
+        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        self.failures, self.engine.flight = self.failures + 1, None
+        scheduler = self.engine.scheduler
+        with self._lock:
+            # The queue had no part in it, unless nothing ran: then the next turn would fail as this one did.
+            spared = {*self._arrivals, *(scheduler.waiting if scheduler.running else ())}
+            failed = [(request, output) for request, output in self._outputs.items() if request not in spared]
+        for request, output in failed:
+            request.fail(error)
+            with suppress(Exception):  # the drafter may raise again, by when the pages are free
+                self.engine.cancel(request)
+            output.step_failed = True
+            self._report(request, with_text=False)
+
+
+def _reply_params(params: SamplingParams, index: int) -> SamplingParams:
+    """Returns the parameters of one of the `n` replies. They share their lists with `params`."""
+    own = copy(params)
+    own.n = 1
+    own.seed = _reply_seed(params.seed, index)
+    if params.n > 1:  # replies that leant on one sampled draft would each be right, but resemble each other
+        own.draft_logits = None
+    return own
+
+
+def _reply_seed(seed: int | None, index: int) -> int | None:
+    """Hashed, since with seed + index the replies of neighbouring seeds would repeat each other."""
+    if seed is None or index == 0:
+        return seed
+    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
+def _dismiss_openmp_team() -> None:
+    """Ends the calling thread's helpers, which come back when it next needs them.
+
+    GNU OpenMP keeps a team for each thread that has run parallel work. Once the teams together outnumber the
+    cores, its threads sleep at every barrier instead of spinning, and a step has hundreds of barriers.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # no OpenMP 5 in this process
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+def _before_fork() -> None:
+    for worker in list(_workers):
+        worker.before_fork()
+    # A child inherits the record of this thread's OpenMP team but not its threads, and would wait for them for ever.
+    _dismiss_openmp_team()
+
+
+def _after_fork_in_child() -> None:
+    for worker in list(_workers):
+        worker.after_fork_in_child()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+@atexit.register
+def _shut_down_all() -> None:
+    """A daemon thread that is inside torch when Python ends aborts the process."""
+    for worker in list(_workers):
+        worker.shutdown()

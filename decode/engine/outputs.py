@@ -1,0 +1,199 @@
+"""What a caller holds while the engine's thread decodes for it."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import count
+from threading import Lock
+from time import monotonic
+from typing import Any, NamedTuple, Self
+
+from decode.core.request import Logprob, Request
+from decode.core.stats import Acceptance
+from spec_common.errors import require
+
+_request_ids = count()
+
+
+class Progress(NamedTuple):
+    """How far a request had got. Its tokens and logprobs only grow, so a length stands for them."""
+
+    text: str = ""
+    length: int = 0
+    finish_reason: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One reply so far. Each `_diff` is what the latest iteration added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # up to and including the token that ended the reply
+    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
+    stop_reason: str | int | None = None  # the stop string or id that was met; None for the model's own EOS
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # for each token, if they are asked for
+    text_diff: str = field(default="", compare=False, repr=False)
+    token_ids_diff: list[int] = field(default_factory=list, compare=False, repr=False)
+    logprobs_diff: list[dict[int, Logprob]] = field(default_factory=list, compare=False, repr=False)
+    cumulative_logprob: float | None = field(default=None, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    def _move_to(self, progress: Progress, request: Request) -> None:
+        start, end, offset = self.length, progress.length, request.prompt_length
+        self.text_diff, self.text = progress.text[len(self.text) :], progress.text
+        self.token_ids_diff = request.tokens[offset + start : offset + end]
+        self.logprobs_diff = request.logprobs[start:end]
+        # New lists, so that those which a caller kept stay as they were.
+        self.token_ids, self.logprobs = self.token_ids + self.token_ids_diff, self.logprobs + self.logprobs_diff
+        for token, entries in zip(self.token_ids_diff, self.logprobs_diff, strict=False):
+            self.cumulative_logprob = (self.cumulative_logprob or 0.0) + entries[token].logprob
+        if progress.finish_reason:
+            self.finish_reason, self.stop_reason = progress.finish_reason, request.stop_reason
+
+
+class RequestOutput:
+    """The replies to one prompt.
+
+    Without streaming, they are filled in once, when all have ended. With it, they change only when the caller
+    iterates or takes the result, and a caller that is slow gets several steps at once.
+    """
+
+    def __init__(
+        self,
+        prompt: str | None,
+        prompt_token_ids: list[int],
+        requests: Sequence[Request],
+        streaming: bool,
+        cancellations: deque[Request],  # the worker's; a finished output must not keep the worker's model alive
+    ) -> None:
+        self.request_id, self.prompt, self.prompt_token_ids = next(_request_ids), prompt, prompt_token_ids
+        self.outputs = [CompletionOutput(index) for index in range(len(requests))]
+        self.finished = False
+        self.error: BaseException | None = None
+        # The worker's and the server's share.
+        self.requests, self.streaming = requests, streaming
+        self.first_token_at: float | None = None
+        self.step_failed = False  # whether `error` is the engine's, and not this request's own
+        self.on_end: Callable[[RequestOutput], None] | None = None  # called on the engine's thread
+        self.ended = _signal()
+        self._news, self._lock, self._cancellations = _signal(), Lock(), cancellations
+        self._progress = dict.fromkeys(requests, Progress())
+        self._exhausted = False
+        self._process_id = os.getpid()
+
+    def __repr__(self) -> str:
+        names = ("request_id", "prompt", "prompt_token_ids", "outputs", "finished", "error")
+        return f"RequestOutput({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @property
+    def avg_decoded_tokens_per_iter(self) -> float:
+        """The acceptance length."""
+        # `dict` copies in one operation, so the engine's thread cannot add a key halfway.
+        counts = [dict(request.acceptance.steps) for request in self.requests]
+        return Acceptance.of(tokens for steps in counts for tokens in steps for _ in range(steps[tokens])).length
+
+    def result(self, timeout: float | None = None) -> Self:
+        """Waits for the end, and raises `error` if there is one. After a TimeoutError the request goes on."""
+        self._check_process()
+        try:
+            self.ended.result(timeout)
+        except TimeoutError:
+            raise TimeoutError(f"The reply has not ended after {timeout} s. Wait again, or call abort().") from None
+        return self._read()
+
+    async def aresult(self) -> Self:
+        self._check_process()
+        await asyncio.wrap_future(self.ended)
+        return self._read()
+
+    def abort(self) -> None:
+        """Ends the replies after the step under way, as "cancelled". It does not wait for that."""
+        if os.getpid() == self._process_id and not self.ended.done():
+            self._cancellations.extend(self.requests)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Self:
+        if self._exhausted:
+            raise StopIteration
+        self._check_process()
+        self._news.result()
+        return self._next()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Self:
+        if self._exhausted:
+            raise StopAsyncIteration
+        self._check_process()
+        await asyncio.wrap_future(self._news)
+        return self._next()
+
+    def publish(self, request: Request, text: str | None) -> None:
+        """For the engine's thread. Without `text`, the last one stands."""
+        length = len(request.tokens) - request.prompt_length
+        if length and self.first_token_at is None:
+            self.first_token_at = monotonic()
+        if not (self.streaming or request.finish_reason):  # to wake a caller takes the GIL from the engine
+            return
+        with self._lock:
+            text = self._progress[request].text if text is None else text
+            self._progress[request] = Progress(text, length, request.finish_reason)
+            self.error = self.error or request.error
+            ended = all(progress.finish_reason for progress in self._progress.values())
+            if ended and not self.streaming:
+                self._catch_up()
+            if ended:
+                self.ended.set_result(None)
+            if (ended or self.streaming) and not self._news.done():
+                self._news.set_result(None)
+            if ended and self.on_end:
+                self.on_end(self)
+
+    def _check_process(self) -> None:
+        """Refuses to wait in a forked child, where no thread would ever end the wait."""
+        if os.getpid() != self._process_id:
+            ended = all(progress.finish_reason for progress in self._progress.values())
+            require(
+                ended and not self._lock.locked(),
+                "This request was under way when the process was forked. Read its result in the parent process.",
+            )
+
+    def _next(self) -> Self:
+        self._read()
+        self._exhausted = self.finished
+        return self
+
+    def _read(self) -> Self:
+        with self._lock:
+            if not self.finished:
+                self._catch_up()
+        if self.finished and self.error:
+            raise self.error
+        return self
+
+    def _catch_up(self) -> None:
+        for output, (request, progress) in zip(self.outputs, self._progress.items(), strict=True):
+            output._move_to(progress, request)
+        self.finished = all(output.finish_reason for output in self.outputs)
+        if not self.finished:
+            self._news = _signal()
+
+
+def _signal() -> Future[None]:
+    """For threads and event loops alike. It counts as running, so a task that gives up cannot cancel it for others."""
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -1,0 +1,153 @@
+"""The paged KV cache. One table of pages serves the target's layers and the heads'."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from decode.core.host_memory import host_memory
+from decode.core.staging import to_device
+from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
+from heads.spec import KVShape
+from spec_common.errors import InputError, require, require_positive
+from spec_kernels import Layout, move_kv, tree_attention
+
+# A model's keys and values, and the device of each of its layers.
+PlacedShape = tuple[KVShape, Sequence[torch.device]]
+
+
+@dataclass
+class KvCacheConfig:
+    """The cache takes the smaller of the two limits, and never more than a full batch can use."""
+
+    free_gpu_memory_fraction: float = 0.9  # on a CPU, of `host_memory()`; only pages in use are resident
+    max_tokens: int | None = None
+    tokens_per_block: int = 32
+    enable_block_reuse: bool = True  # whether requests that begin alike share pages
+    dtype: str = "auto"
+
+    def __post_init__(self) -> None:
+        require(self.dtype == "auto", f"The KV cache's dtype is {self.dtype!r}, and it takes the model's. Use 'auto'.")
+        require_positive(self, "free_gpu_memory_fraction", "max_tokens", "tokens_per_block")
+        require(
+            self.free_gpu_memory_fraction < 1,
+            f"free_gpu_memory_fraction is {self.free_gpu_memory_fraction}. Set it below 1: a step needs room.",
+        )
+
+    def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, most_pages: int) -> int:
+        """A page has a part on every device, so the tightest one decides."""
+        token_bytes: Counter[torch.device] = Counter()
+        for shape, devices in shapes:
+            for device in devices:
+                token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
+        limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items()]
+        limits += [self.max_tokens] if self.max_tokens else []
+        return min([most_pages, *(tokens // self.tokens_per_block for tokens in limits)])
+
+    def _tokens_that_fit(self, device: torch.device, token_bytes: int) -> int:
+        room = int(free_bytes(device) * self.free_gpu_memory_fraction)
+        page_bytes = token_bytes * self.tokens_per_block
+        if room < page_bytes:
+            limited_by = host_memory().limited_by if device.type == "cpu" else None
+            remedy = f"Raise {limited_by}" if limited_by else "Free some memory"
+            raise InputError(
+                f"There is no room for a KV cache on {device}: it may take {room:,} bytes, and one page takes "
+                f"{page_bytes:,}. {remedy}, raise free_gpu_memory_fraction, or choose a smaller model."
+            )
+        return room // token_bytes
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return host_memory().free_bytes
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+class KVStore:
+    """The keys and values of one model: for each run of layers on one device, two of [L, pages, page_size, Hkv, E]."""
+
+    def __init__(self, placed: PlacedShape, pages: int, page_size: int, dtype: torch.dtype) -> None:
+        shape, devices = placed
+        self.runs: list[tuple[Tensor, Tensor]] = []
+        for device, layers in groupby(devices):
+            size = (len(list(layers)), pages, page_size, shape.heads)
+            keys = torch.empty(*size, shape.key_width, dtype=dtype, device=device)
+            self.runs.append((keys, keys.new_empty(*size, shape.value_width)))
+        # Views made once: a step would otherwise spend a hundred small operations on them.
+        self.layers = [
+            (k.device, k, v, k.flatten(0, 1), v.flatten(0, 1)) for run in self.runs for k, v in zip(*run, strict=True)
+        ]
+
+    def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
+        for keys, values in self.runs:
+            where = [indices.to(keys.device) for indices in (page_table, context, starts, offsets)]
+            move_kv(keys, *where)
+            move_kv(values, *where)
+
+    def clear(self, pages: list[int]) -> None:
+        for keys, values in self.runs:
+            index = to_device(pages, keys.device)
+            keys.index_fill_(1, index, 0)
+            values.index_fill_(1, index, 0)
+
+
+class CachedAttention:
+    """The attention function of one forward pass: each call writes and reads the store's next layer."""
+
+    def __init__(self, store: KVStore, layout: Layout) -> None:
+        self.layers, self.layout = iter(store.layers), layout
+        self.device = layout.context.device
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        self.store(keys, values)
+        return tree_attention(queries, *self.pages, self.layout, scale, window, softcap)
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        device, key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        if device != self.device:  # layers lie in order, so this is once for each device
+            self.device, self.layout = device, self.layout.to(device)
+        self.pages = key_pages, value_pages
+        key_slots.index_copy_(0, self.layout.slots, keys.transpose(1, 2).flatten(0, 1))
+        value_slots.index_copy_(0, self.layout.slots, values.transpose(1, 2).flatten(0, 1))
+
+    def next_pages(self) -> tuple[Tensor, Tensor]:
+        """In place of a call, for a layer on this device that writes and reads its keys and values itself."""
+        return next(self.layers)[1:3]
+
+
+class PagedCache:
+    def __init__(
+        self,
+        shapes: Sequence[PlacedShape],
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        most_idle: int | None = None,
+    ) -> None:
+        """One store for each shape."""
+        self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
+        # A method would make a cycle, and a dropped cache would wait for the garbage collector.
+        self.page_size, self.pool = page_size, PagePool(pages, partial(_clear, self.stores), most_idle)
+        _clear(self.stores, [SPARE_PAGE])
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+
+def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:
+    # The twin reads whole pages, and a stray NaN in an unused entry would send it down its slower path.
+    for store in stores:
+        store.clear(pages)

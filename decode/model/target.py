@@ -1,0 +1,235 @@
+"""An unmodified transformers model whose attention is handed in with each forward pass."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from decode.batch import Batch
+from decode.kv_cache.cache import CachedAttention, KVStore
+from decode.model.checkpoint import ModelSource
+from decode.model.device_map import drop_inner_hooks, find_decoder
+from decode.model.fused_llama import Stack
+from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
+from decode.model.linear import bytes_read, is_plain, speed_up
+from heads.spec import KVShape, Projection
+from spec_kernels import Layout
+from spec_kernels.inference.layers.linear import pack_linear
+from spec_kernels.training.varlen_attention import Spans, packed_attention
+
+
+class _FarEnough(Exception):
+    """Ends a pass at its deepest tap."""
+
+
+class Target:
+    """Built by `decode.model.loader.load_target`, which proves it against the model's own forward pass."""
+
+    reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
+    own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
+
+    def __init__(self, source: ModelSource, model: Any) -> None:
+        self.source, self.model = source, model
+        self.num_layers = source.num_layers
+        self.embed: nn.Module = model.get_input_embeddings()
+        self.lm_head: nn.Linear = model.get_output_embeddings()  # or a quantised stand-in: see `output_matrix`
+        self.vocab_size: int = source.config.vocab_size
+        self.device = next(self.embed.parameters()).device  # home: tokens come from it, and features return to it
+        self.eos_ids = source.eos_ids
+        if not (decoder := find_decoder(model, self.num_layers)):
+            raise Unsupported(f"it has no stack of {self.num_layers} layers")
+        self._body, self._layers = decoder
+        if len(source.devices) > 1:
+            drop_inner_hooks(self._layers)
+
+        self._take_over_attention()
+        self.max_positions = source.max_positions
+        probe = Probe(self.own_attention_options)
+        zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        with self._layers[0].register_forward_hook(probe.note_output):
+            self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
+        self._extra_outputs = probe.extra_outputs
+        probe.check_layers(self._layers)
+        self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
+        self.kv_devices = probe.devices  # of each layer
+        # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
+        self.max_positions = min([self.max_positions, *probe.context_limits])
+        self._windows = probe.windows
+        self._stack: Stack | None = None
+        self._skipped: set[int] = set()
+
+    def speed_up(self) -> None:
+        speed_up(self.model, self.source.storage)
+        if len(self.source.devices) == 1 and Stack.fits(self._body):
+            self._stack = Stack(self._body, self._windows)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a step reads, if it uses every expert."""
+        return bytes_read(self._body, self.lm_head)
+
+    @property
+    def weights_hash(self) -> str:
+        return self.source.weights_hash
+
+    @torch.no_grad()
+    def forward(
+        self,
+        tokens: Tensor,  # [B, T]
+        positions: Tensor,  # [B, T]
+        attend: Callable[..., Tensor],  # a head's `Attend`, which also takes a window and a soft cap
+        taps: Iterable[int] = (),
+        to_the_end: bool = True,
+    ) -> dict[int, Tensor]:  # each [B, T, D]
+        """The features at `taps`, and the final state under the key `num_layers` if the pass gets there."""
+        features: dict[int, Tensor] = {}
+        wanted = {*taps, self.num_layers} if to_the_end else set(taps)
+
+        def keep_input(tap: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
+            features[tap] = args[0] if args else kwargs["hidden_states"]
+            if tap == max(wanted):
+                raise _FarEnough
+
+        with ExitStack() as stack, suppress(_FarEnough):
+            stack.enter_context(attending_with(attend))
+            for tap in wanted - {self.num_layers}:
+                hook = partial(keep_input, tap)
+                stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
+            inputs = self._inputs(tokens, positions)
+            features[self.num_layers] = self._body(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
+        # Only now, since a copy makes each of its two devices wait for the other.
+        return {tap: states.to(self.device) for tap, states in features.items()}
+
+    def score(
+        self, batch: Batch, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int] = ()
+    ) -> dict[int, Tensor]:
+        """`forward` over the cache."""
+        if self._stack:
+            return self._stack(tokens, layout, store, taps, self._skipped)
+        return self.forward(tokens, layout.positions, CachedAttention(store, layout), taps)
+
+    def encode(self, batch: Batch, store: KVStore) -> None:
+        """Caches what an encoder makes of the prompt of the batch's one request."""
+        raise NotImplementedError("a decoder-only model has no encoder")
+
+    @contextmanager
+    def skipping(self, layers: Iterable[int]) -> Iterator[None]:
+        """Inside it, these layers hand their input on, and call no attention function.
+
+        They keep their places, since some families choose a layer's rope or window by its index.
+        """
+
+        def hand_on(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+            return hidden_states if self._extra_outputs is None else (hidden_states, *[None] * self._extra_outputs)
+
+        with ExitStack() as stack:
+            stack.callback(self._skipped.clear)
+            for index in layers:
+                self._skipped.add(index)
+                layer = self._layers[index]
+                stack.callback(setattr, layer, "forward", layer.forward)
+                layer.forward = hand_on
+            yield
+
+    def can_skip(self, layers: Iterable[int]) -> bool:
+        """In some families, later layers look up the keys and values that an earlier one made."""
+        zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
+        with self.skipping(layers), suppress(KeyError):
+            return self.num_layers in self.forward(zero, zero, Probe(self.own_attention_options))
+        return False
+
+    def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
+        """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
+        if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
+            taps = list(taps)
+            texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]
+            return {tap: torch.cat([features[tap] for features in texts]) for tap in texts[0]}
+        spans = {device: Spans.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
+            return packed_attention(q[0], k[0], v[0], spans[q.device], scale, None, window, softcap)[None]
+
+        features = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
+        return {tap: states[0] for tap, states in features.items()}
+
+    def read_one(self, text: Tensor, tap: int) -> Tensor:
+        return self.read(text, [len(text)], [tap])[tap]
+
+    @torch.no_grad()
+    def logits_both_ways(self, final_states: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns our logits for some final states [1, T, D], and those that the model's own code makes of them."""
+
+        def replace_states(body: nn.Module, args: tuple, output: Any) -> None:
+            output.last_hidden_state = final_states
+
+        tokens = torch.zeros(final_states.shape[:2], dtype=torch.int64, device=self.device)
+        with self._body.register_forward_hook(replace_states), attending_with(Probe()):
+            own = self.model(input_ids=tokens, use_cache=False, **self._inputs(tokens, tokens)).logits
+        return self.logits(final_states), own
+
+    def logits(self, final_states: Tensor) -> Tensor:
+        return self._rescale(self.lm_head(final_states))
+
+    @property
+    def output_matrix(self) -> Tensor:
+        """[V, D], with the scale that some families apply after it."""
+        scale, _ = self._logit_scale_and_cap
+        weight, _ = self._output_weights
+        return weight if scale == 1 else weight * scale
+
+    def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
+        """`logits` for some ascending tokens. Packed weights are faster and pass no gradient.
+
+        Their `dtype` is how they may be stored.
+        """
+        if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.storage):
+            return self.logits
+        weight, bias = self._output_weights
+        if len(token_ids) != self.vocab_size:
+            weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
+        if not packed:
+            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        product = pack_linear(weight, bias, dtype) if packed else partial(F.linear, weight=weight, bias=bias)
+        return lambda states: self._rescale(product(states.to(weight.dtype)))
+
+    def _take_over_attention(self) -> None:
+        self.model.set_attn_implementation(ATTENTION)
+
+    def _inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
+        """What the stack of layers takes beside the tokens."""
+        return {
+            # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
+            "position_ids": positions.clamp(max=self.max_positions - 1),
+            # Given no mask, transformers looks for packed documents in the positions: a host sync.
+            "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
+        }
+
+    def _rescale(self, logits: Tensor) -> Tensor:
+        """What some families do after their output matrix."""
+        scale, cap = self._logit_scale_and_cap
+        if scale != 1:
+            logits = logits * scale
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    @cached_property
+    def _logit_scale_and_cap(self) -> tuple[float, float | None]:
+        settings = self.source.config.to_dict()
+        scale = (settings.get("logit_scale") or 1) / (settings.get("logits_scaling") or 1)
+        return scale, settings.get("final_logit_softcapping")
+
+    @cached_property
+    def _output_weights(self) -> tuple[Tensor, Tensor | None]:
+        """Of a quantised or adapted layer, they are read off what it does to unit vectors, whatever its format."""
+        if is_plain(self.lm_head):
+            return self.lm_head.weight, self.lm_head.bias
+        # The first caller may be validating or training, and the result must serve both.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            units = torch.eye(self.lm_head.in_features, dtype=self.dtype, device=self.device)
+            bias = None if self.lm_head.bias is None else self.lm_head.bias.to(self.dtype)
+            columns = self.lm_head(units)
+            return (columns if bias is None else columns - bias).T.contiguous(), bias

@@ -1,0 +1,97 @@
+"""What a request changes in the target's logits before a token is chosen, at each node for that node's own path.
+
+Only the logits of the tokens concerned are touched, so the device's work does not grow with the vocabulary.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from decode.core.request import Request
+from decode.core.staging import doubled_to, to_device
+from decode.core.tree import Tree
+
+SHORTEST_TALLY = 256
+
+
+class LogitBias:
+    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+        biases = [request.params.logit_bias or {} for request in requests]
+        self.token_ids = to_device(_filled([list(bias) for bias in biases]), device, torch.int64)
+        self.values = to_device(_filled([list(bias.values()) for bias in biases]), device, torch.float32)
+
+    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
+        _add(logits, self.token_ids, self.values[:, None])
+
+
+class Repeats:
+    """The repetition, presence and frequency penalties."""
+
+    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+        params = [request.params for request in requests]
+        strengths = [(p.repetition_penalty or 1, p.presence_penalty or 0, p.frequency_penalty or 0) for p in params]
+        self.strengths = to_device(strengths, device, torch.float32)
+        tallies = {row: request.tally() for row, request in enumerate(requests) if request.params.penalizes}
+        longest = max(len(tally.token_ids) for tally in tallies.values())
+        table = torch.zeros(3, len(requests), doubled_to(longest, SHORTEST_TALLY), dtype=torch.int32)
+        token_ids, counts, present = table.numpy()
+        for row, tally in tallies.items():
+            width = len(tally.token_ids)
+            token_ids[row, :width], counts[row, :width], present[row, :width] = tally.token_ids, tally.in_reply, 1
+        self.token_ids, self.counts, self.present = to_device(table, device)
+
+    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
+        # A token may be listed twice. It is given the same value both times.
+        known = self.token_ids.long()
+        token_ids = torch.cat([known, tree.tokens[:, 1:]], dim=1)
+        counts, present = (
+            x.new_zeros(len(x), logits.shape[2]).scatter_add_(1, known, x).gather(1, token_ids)[:, None]
+            for x in (self.counts, self.present)
+        )
+        # The root is in the tally already.
+        drafted = tree.ancestors[:, :, 1:].float() @ (tree.tokens[:, 1:, None] == token_ids[:, None]).float()
+        counts, present = counts + drafted, present + drafted > 0
+
+        repetition, presence, frequency = self.strengths.T[:, :, None, None]
+        index = token_ids[:, None].expand_as(counts)
+        values = logits.gather(2, index)
+        values = torch.where(present, torch.where(values < 0, values * repetition, values / repetition), values)
+        logits.scatter_(2, index, values - presence * (counts > 0) - frequency * counts)
+
+
+class MinTokens:
+    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+        stops = [list(request.stop_ids) for request in requests]
+        self.token_ids = to_device(_filled(stops), device, torch.int64)
+        # The first position that each may take. It is 0 for the padding.
+        firsts = [[request.min_length] * len(request.stop_ids) for request in requests]
+        self.firsts = to_device(_filled(firsts), device, torch.int64)
+
+    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
+        # A model's config may name an EOS id that it has no logit for.
+        early = (positions[:, :, None] < self.firsts[:, None]) & (self.token_ids[:, None] < logits.shape[2])
+        _add(logits, self.token_ids.clamp(0, logits.shape[2] - 1), torch.where(early, -torch.inf, 0.0))
+
+
+def stage_penalties(requests: Sequence[Request], device: torch.device) -> list[LogitBias | Repeats | MinTokens]:
+    """Those that any of the requests needs, in the order in which they apply."""
+    penalties: list[LogitBias | Repeats | MinTokens] = []
+    if any(request.params.logit_bias for request in requests):
+        penalties.append(LogitBias(requests, device))
+    if any(request.params.penalizes for request in requests):
+        penalties.append(Repeats(requests, device))
+    if any(len(request.tokens) < request.min_length for request in requests):
+        penalties.append(MinTokens(requests, device))
+    return penalties
+
+
+def _filled(rows: list[list]) -> list[list]:
+    width = max(map(len, rows))
+    return [row + [0] * (width - len(row)) for row in rows]
+
+
+def _add(logits: Tensor, token_ids: Tensor, values: Tensor) -> None:
+    """Adds values [B, N or 1, W] to the logits of tokens [B, W]."""
+    index = token_ids[:, None].expand(-1, logits.shape[1], -1)
+    logits.scatter_add_(2, index, values.to(logits.dtype).expand_as(index))
