@@ -21,7 +21,7 @@ lint: .venv/installed
 
 # After a change to a recipe key or its docstring.
 keys: .venv/installed
-	$(BIN)/python -m trainer.keys
+	$(BIN)/python -m trainer.cli.gen_help
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from heads import SequentialHead
+from trainer.config.schema import Recipe
 from trainer.data.shards import Sample
-from trainer.precision import autocast, mixes_precision
-from trainer.recipe import Recipe
+from trainer.training.precision import autocast, mixes_precision
 
 
 class SquareAttention:

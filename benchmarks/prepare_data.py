@@ -14,14 +14,14 @@ from tempfile import TemporaryDirectory
 from decode.model.checkpoint import ModelSource
 from decode.model.loader import load_target
 from spec_common.console import out
-from trainer.data.held_out import hold_out
+from trainer.callbacks.progress import peak_memory
+from trainer.config.loader import load_lineup
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.prepare import Preparation
 from trainer.data.sources import UserData
-from trainer.features import FeatureSource
-from trainer.meter import peak_memory
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.run_folder import RunFolder
+from trainer.data.split import hold_out
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 
 def measure(chats: int) -> tuple[float, float, float]:

@@ -27,20 +27,20 @@ from heads import SequentialHead
 from spec_common.console import out, run_command
 from spec_common.errors import require
 from trainer import host_memory
-from trainer.data.batches import collate
-from trainer.data.plan import plan_steps
+from trainer.callbacks.progress import peak_memory
+from trainer.config.loader import load_lineup
+from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.schema import Recipe
+from trainer.data.collate import collate
+from trainer.data.hidden_states import FeatureSource
+from trainer.data.sampler import plan_steps
 from trainer.data.shards import Sample, Samples
-from trainer.features import FeatureSource
-from trainer.lineup import SOLE_HEAD
-from trainer.meter import peak_memory
-from trainer.module import HeadModule
-from trainer.objective import taps_needed
-from trainer.optimizer import Muon, parameter_groups
-from trainer.precision import has_fast_bf16, mixes_precision
-from trainer.ranks import Ranks
-from trainer.recipe import Recipe
-from trainer.recipe_files import load_lineup
-from trainer.start import first_head
+from trainer.distributed.collectives import Ranks
+from trainer.training.head_init import first_head
+from trainer.training.loss import taps_needed
+from trainer.training.module import HeadModule
+from trainer.training.optimizer import Muon, parameter_groups
+from trainer.training.precision import has_fast_bf16, mixes_precision
 
 # For each: whether the step is ours, and how many times over it has the data.
 CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 10)}

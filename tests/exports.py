@@ -13,7 +13,7 @@ from heads.formats.load import NOTES
 from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer import learning
-from trainer.validation import serving_copy
+from trainer.callbacks.validation import serving_copy
 
 DFLASH = {"kind": "dflash", "layers": 2, "block_size": 4, "taps": [1, 3, 5], "mask_token_id": 7}
 OPTIONS = {

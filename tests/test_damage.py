@@ -20,10 +20,10 @@ from decode.model.checkpoint import ModelSource
 from heads.formats.load import load_head
 from tests import exports, tiny
 from tests.trainer.test_data_shapes import CONTAINERS, PAIRS, SHAPES
-from trainer.card import model_card
-from trainer.data.encoding import encoded
+from trainer.config.loader import load_lineup
 from trainer.data.sources import UserData
-from trainer.recipe_files import load_lineup
+from trainer.data.tokenize import encoded
+from trainer.reporting.model_card import model_card
 
 ODD = st.sampled_from(
     [

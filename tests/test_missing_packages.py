@@ -12,7 +12,7 @@ from decode.cli import main
 from decode.model import loader
 from decode.model.checkpoint import ModelSource
 from spec_common.errors import is_installed
-from trainer.data.server import ReplyServer
+from trainer.data.regenerate_remote import ReplyServer
 
 RECIPE = "eagle3_smollm135m"
 

@@ -1,8 +1,8 @@
-from trainer.flags import build_parser
+from trainer.cli.args import build_parser
 
 if __name__ == "__main__":
     build_parser().parse_known_args()  # help and typos are answered before torch is imported
     from spec_common.console import run_command
-    from trainer.cli import main
+    from trainer.cli.main import main
 
     run_command(main)

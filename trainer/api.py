@@ -8,16 +8,16 @@ import lightning as L
 
 from spec_common.errors import require
 from trainer import host_memory
-from trainer.cluster import Cluster
-from trainer.data.batches import TrainBatch
-from trainer.module import HeadModule
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.recipe_layers import default_output
+from trainer.callbacks.validation import Validation
+from trainer.config.loader import load_lineup
+from trainer.config.recipe_layers import default_output
+from trainer.data.collate import TrainBatch
+from trainer.distributed.collectives import Ranks
+from trainer.distributed.launch import Cluster
+from trainer.reporting.logger import Charts
 from trainer.run import Fit, Prepared, run_to_the_end
-from trainer.run_folder import RunFolder
-from trainer.tracking import Charts
-from trainer.validation import Validation
+from trainer.run_dir import RunFolder
+from trainer.training.module import HeadModule
 
 Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train.lr": 1e-3}
 

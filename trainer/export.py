@@ -22,11 +22,11 @@ from heads.weights import dtype_name, find_file
 from spec_common.atomic_io import filling, write_json, write_text
 from spec_common.console import log, out
 from spec_common.errors import InputError, first_line, require
-from trainer.card import caveats, generate_command, model_card, target_of
-from trainer.lineup import Lineup, about_head
+from trainer.config.multi_head import Lineup, about_head
+from trainer.reporting.model_card import caveats, generate_command, model_card, target_of
 
 if TYPE_CHECKING:
-    from trainer.run_folder import RunFolder
+    from trainer.run_dir import RunFolder
 
 CONTENTS = ".exported"  # lists what an export wrote, which is all that a later one may replace
 

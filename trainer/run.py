@@ -15,30 +15,31 @@ from decode.model.loader import load_target
 from heads import Head
 from spec_common.console import log, out
 from spec_common.errors import require
-from trainer import export, host_memory, results
-from trainer.card import generate_command
-from trainer.checkpoints import Checkpoints, newest_checkpoint, read_checkpoint
-from trainer.cluster import Cluster
-from trainer.data import turns
-from trainer.data.batches import TrainBatch
-from trainer.data.held_out import Prompts, hold_out
-from trainer.data.plan import Step, plan_steps, rank_batches
+from trainer import export, host_memory
+from trainer.callbacks.checkpoint import Checkpoints, newest_checkpoint, read_checkpoint
+from trainer.callbacks.progress import Meter
+from trainer.callbacks.validation import Validation
+from trainer.config.multi_head import Lineup
+from trainer.data import chat_samples
+from trainer.data.collate import TrainBatch
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.prepare import Preparation
-from trainer.data.server import ReplyServer
+from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.sampler import Step, plan_steps, rank_batches
 from trainer.data.shards import Samples
 from trainer.data.sources import UserData
-from trainer.features import FeatureSource
-from trainer.lineup import Lineup
-from trainer.meter import Meter
-from trainer.module import HeadModule
-from trainer.objective import taps_needed
-from trainer.ranks import Ranks
-from trainer.report import write_report
-from trainer.run_folder import RunFolder
-from trainer.start import first_heads
-from trainer.stopwatch import BATCHES
-from trainer.tracking import Charts, open_charts
-from trainer.validation import Validation
+from trainer.data.split import Prompts, hold_out
+from trainer.distributed.collectives import Ranks
+from trainer.distributed.launch import Cluster
+from trainer.reporting import results
+from trainer.reporting.html_report import write_report
+from trainer.reporting.logger import Charts, open_charts
+from trainer.reporting.model_card import generate_command
+from trainer.run_dir import RunFolder
+from trainer.training.head_init import first_heads
+from trainer.training.loss import taps_needed
+from trainer.training.module import HeadModule
+from trainer.training.timers import BATCHES
 
 
 def run_to_the_end(lineup: Lineup, output: Path, resume: bool = False) -> Path:
@@ -92,7 +93,7 @@ class Fit:
         self.recipes = {name: replace(lineup.recipes[name], head=head.config) for name, head in self.heads.items()}
         export.check_asked(lineup, self.heads)
         if not data.sources:
-            turns.user_turn_start(self.source)
+            chat_samples.user_turn_start(self.source)
 
     def to_the_end(self, leader_only: ExitStack) -> None:
         with self.cluster.running() as (trainer, ranks):
@@ -116,7 +117,7 @@ class Fit:
 
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
         self.run.check_shared(ranks)
-        turns.pin_clock(self.source, self.run.start_time(ranks, self.resume))
+        chat_samples.pin_clock(self.source, self.run.start_time(ranks, self.resume))
         data = self.recipe.data
         server = ReplyServer(data.server, data.server_model, self.source, data.batch_size) if data.server else None
         given = UserData(self.recipe, self.source) if data.sources else None

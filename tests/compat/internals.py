@@ -2,22 +2,22 @@
 
 import decode.cli.args
 import decode.cli.main
-import trainer.cli
-import trainer.flags
+import trainer.cli.args
+import trainer.cli.main
 from decode.server.app import Service
 from decode.server.config import Settings
 from heads import HEADS
-from trainer.recipe import Recipe, SourceConfig
+from trainer.config.schema import Recipe, SourceConfig
 
 
 def parsers():
     """Returns the argument parser of each `python -m` program."""
-    return {"decode": decode.cli.args.build_parser(), "trainer": trainer.flags.build_parser()}
+    return {"decode": decode.cli.args.build_parser(), "trainer": trainer.cli.args.build_parser()}
 
 
 def run_command(program, *arguments):
     """Runs `python -m PROGRAM ARGUMENTS` in this process."""
-    main = {"decode": decode.cli.main.main, "trainer": trainer.cli.main}[program]
+    main = {"decode": decode.cli.main.main, "trainer": trainer.cli.main.main}[program]
     main([str(argument) for argument in arguments])
 
 

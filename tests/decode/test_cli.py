@@ -17,7 +17,7 @@ from decode.eval.selftest.model_sizes import MODELS
 from heads.formats.engines import FORMATS, OURS
 from spec_common.console import out
 from tests import tiny
-from trainer import flags as trainer_flags
+from trainer.cli import args as trainer_flags
 
 
 def test_generate_streams_the_same_reply_with_any_drafter(llama, llama_folder, head_folder, capsys):

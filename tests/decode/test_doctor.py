@@ -16,9 +16,9 @@ from heads.formats.native import SavedHead
 from tests import exports, tiny
 from tests.exports import edit_config, edit_tensors
 from tests.trainer import learning
-from trainer.data.batches import collate
-from trainer.lineup import SOLE_HEAD
-from trainer.validation import serving_copy
+from trainer.callbacks.validation import serving_copy
+from trainer.config.multi_head import SOLE_HEAD
+from trainer.data.collate import collate
 
 QUESTIONS, MAX_TOKENS = [Question("all", (text,)) for text in ("a", "Why", "7?", "so")], 24
 

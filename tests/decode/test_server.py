@@ -28,7 +28,7 @@ from decode.server.protocol import ChatBody, CompletionBody
 from decode.server.token_bytes import Spelling
 from tests import tiny
 from tests.decode.gate import PATIENCE, gated, is_empty, until
-from trainer.data.server import ReplyServer
+from trainer.data.regenerate_remote import ReplyServer
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}

@@ -18,7 +18,7 @@ from tests import tiny, tiny_t5
 from tests.decode.test_llm import no_weights  # noqa: F401
 from tests.decode.test_lossless import SMALL_PAGES
 from tests.decode.test_spread import CPUS
-from trainer import cli as trainer_cli
+from trainer.cli import main as trainer_cli
 
 PARAMS = SamplingParams(21, ignore_eos=True)
 

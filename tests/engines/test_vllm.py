@@ -14,7 +14,7 @@ from decode.drafters.head.configs import HeadDecodingConfig
 from decode.eval.prompts import read_questions
 from heads.formats.load import NOTES, load_head
 from tests import exports, tiny
-from trainer import cli
+from trainer.cli import main
 
 pytestmark = pytest.mark.engine
 MODEL, MAX_TOKENS, CHAIN, COMPARED_DRAFTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 3, 100
@@ -47,7 +47,7 @@ def target(heads):
 )
 def test_vllm_accepts_what_we_accept(name, engine, in_vllm, heads, target, tmp_path, capsys):
     folder, job, answer = tmp_path / "export", tmp_path / "job.json", tmp_path / "answer.json"
-    cli.main(["export", str(heads / name), "--to", str(folder), "--format", engine])
+    main.main(["export", str(heads / name), "--to", str(folder), "--format", engine])
     _, _, model, *flags = shlex.split(capsys.readouterr().out)
     llm = {"model": model} | ({"speculative_config": json.loads(flags[1])} if flags else {})
     prompts = [target.source.chat.ids(question.messages()) for question in read_questions(QUESTIONS)]

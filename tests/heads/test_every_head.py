@@ -18,11 +18,11 @@ from tests import deepseek, tiny
 from tests.decode.test_no_sync import NoCopies, NoValueDependence
 from tests.decode.test_tree import chances
 from tests.trainer import learning
-from trainer.data.plan import rank_batches
+from trainer.callbacks.validation import serving_copy
+from trainer.config.multi_head import SOLE_HEAD
+from trainer.data.sampler import rank_batches
 from trainer.data.shards import Sample
-from trainer.lineup import SOLE_HEAD
-from trainer.ranks import Ranks
-from trainer.validation import serving_copy
+from trainer.distributed.collectives import Ranks
 
 CASES = {
     "medusa": {"kind": "medusa", "blocks": 4},

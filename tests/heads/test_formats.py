@@ -13,8 +13,8 @@ from heads.formats.load import load_head
 from heads.layers import Attention
 from tests import exports, tiny
 from tests.exports import PAIRS, edit_config, edit_tensors, export, logits, read_config, read_tensors
-from trainer.recipe_files import load_lineup
-from trainer.start import first_head
+from trainer.config.loader import load_lineup
+from trainer.training.head_init import first_head
 
 every_pair = pytest.mark.parametrize(("engine", "method"), PAIRS)
 with_taps = pytest.mark.parametrize(("engine", "method"), [p for p in PAIRS if "taps" in exports.OPTIONS[p[1]]])

@@ -12,7 +12,7 @@ from heads.formats.native import SavedHead
 from tests import deepseek, tiny
 from tests.trainer import learning
 from tests.trainer.wandb_file import charts
-from trainer import cli
+from trainer.cli import main
 
 EXPERT = f"{deepseek.PREFIX}mlp.experts.2.up_proj.weight"
 
@@ -100,7 +100,7 @@ def test_the_shipped_recipe_fine_tunes_it(folder, tmp_path):
         **{"train.batch_tokens": 256, "train.accumulate": 1, "train.epochs": 4, "train.lr": 1e-3},
         **{"validation.prompts": 2, "validation.max_tokens": 8, "validation.times": 1, "output": tmp_path},
     }
-    cli.main(["fit", "--recipe", "mtp_deepseek.yaml", *(f"--{key}={value}" for key, value in small.items())])
+    main.main(["fit", "--recipe", "mtp_deepseek.yaml", *(f"--{key}={value}" for key, value in small.items())])
     losses = charts(tmp_path)["train/loss"]
     assert losses[-1] < losses[0]
     before, after = (
@@ -120,7 +120,7 @@ def tuned(folder, head_folder):
 
 def test_a_fine_tuned_module_goes_back_into_its_checkpoint(folder, tmp_path, capsys):
     head, exported = tuned(folder, tmp_path / "head"), tmp_path / "model"
-    cli.main(["export", str(tmp_path / "head"), "--to", str(exported), "--format", "sglang"])
+    main.main(["export", str(tmp_path / "head"), "--to", str(exported), "--format", "sglang"])
     assert f"--model-path {exported} --speculative-algorithm NEXTN" in capsys.readouterr().out
     before, after = (load_file(place / deepseek.SHARDS[1]) for place in (folder, exported))
     assert before.keys() == after.keys() and torch.equal(after[EXPERT], 1.25 * before[EXPERT])
@@ -136,7 +136,7 @@ def test_fp8_weights_go_back_as_fp8(tmp_path):
     quantised = '{"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 128]},'
     config.write_text(config.read_text().replace("{", quantised, 1))
     head = tuned(config.parent, tmp_path / "head")
-    cli.main(["export", str(tmp_path / "head"), "--to", str(tmp_path / "out")])
+    main.main(["export", str(tmp_path / "head"), "--to", str(tmp_path / "out")])
     assert load_file(tmp_path / "out" / deepseek.SHARDS[1])[name].dtype == torch.float8_e4m3fn
     found, wanted = (one.layer.stock.self_attn.q_b_proj.weight for one in (released(tmp_path / "out"), head))
     torch.testing.assert_close(found, wanted, rtol=2**-4, atol=1e-3)

@@ -6,16 +6,16 @@ import torch
 from decode import SamplingParams
 from spec_kernels.training.varlen_attention import Spans
 from tests import tiny
-from trainer.data.batches import collate
+from trainer.config.loss import LossConfig
+from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.schema import DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
+from trainer.data.collate import collate
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.shards import Sample
-from trainer.features import FeatureSource
-from trainer.lineup import SOLE_HEAD
-from trainer.loss import LossConfig
-from trainer.module import HeadModule
-from trainer.objective import taps_needed
-from trainer.ranks import Ranks
-from trainer.recipe import DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
-from trainer.unroll import unroll
+from trainer.distributed.collectives import Ranks
+from trainer.training.loss import taps_needed
+from trainer.training.module import HeadModule
+from trainer.training.unroll import unroll
 
 PROMPTS = [[10 + n, 50, 90 + n, 7][: 2 + n % 3] for n in range(8)]
 PARAMS = SamplingParams(max_tokens=21, ignore_eos=True)

@@ -21,14 +21,15 @@ from decode.server.protocol import ChatBody
 from spec_common.data.row_formats import understand
 from tests import tiny
 from tests.chat_templates import FAMILIES, TOKENIZERS, byte_level
-from trainer.data import show, turns
+from trainer.cli import show_data
+from trainer.config.loader import load_lineup
+from trainer.data import chat_samples
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.prepare import Preparation
 from trainer.data.shards import Sample, read_shard, write_shard
 from trainer.data.sources import UserData
-from trainer.features import FeatureSource
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.run_folder import RunFolder
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 CHATS = 12
 WORDS = ("cod", "eel", "café", "reef?", '"tide"', "a\nb", "12")
@@ -141,8 +142,8 @@ def target_with(llm, monkeypatch):
         source.eos_ids = set(tokenizer.convert_tokens_to_ids(list(end_tokens)))
         monkeypatch.setattr(target, "source", source)
         monkeypatch.setattr(target, "eos_ids", source.eos_ids)
-        monkeypatch.setattr(show, "ModelSource", lambda *_: source)
-        monkeypatch.setattr(show, "load_target", lambda _: target)
+        monkeypatch.setattr(show_data, "ModelSource", lambda *_: source)
+        monkeypatch.setattr(show_data, "load_target", lambda _: target)
         return target
 
     return change
@@ -159,7 +160,7 @@ def data(recipe_file, tmp_path, capsys):
         return load_lineup(recipe_file, {"data": settings, "train": {"batch_tokens": 1000}}).shared
 
     def shown(rows, replies="data"):
-        show.show(recipe_for(rows, replies), as_json=True)
+        show_data.show(recipe_for(rows, replies), as_json=True)
         printed, made.log = capsys.readouterr()
         return [(row["input_ids"], row["loss_mask"]) for row in map(json.loads, printed.splitlines())]
 
@@ -239,7 +240,7 @@ def learnt_texts(family, *messages):
     tokenizer = byte_level(FAMILIES[family].template, merges=())
     source = SimpleNamespace(chat=ChatFormat(family, tokenizer))
     eos_ids = set(tokenizer.convert_tokens_to_ids(list(FAMILIES[family].end_tokens)))
-    found = turns.transcripts(source, understand(list(messages))[0], eos_ids)
+    found = chat_samples.transcripts(source, understand(list(messages))[0], eos_ids)
     return [[tokenizer.decode(ids[start:]) for ids, start in learnt_spans([sample])] for sample in found]
 
 
@@ -326,7 +327,7 @@ def test_a_run_of_the_first_release_resumes_on_its_own_shards(replies, target_wi
 def test_pinning_the_clock_keeps_every_named_template():
     dated = "{{ strftime_now('%Y') }} "
     tokenizer = byte_level({"default": dated + "plain", "tool_use": dated + "tools"})
-    turns.pin_clock(SimpleNamespace(tokenizer=tokenizer), datetime(1999, 1, 1))
+    chat_samples.pin_clock(SimpleNamespace(tokenizer=tokenizer), datetime(1999, 1, 1))
     chat = ChatFormat("named", tokenizer)
     assert (chat.text([HI]), chat.text([HI], TOOLS)) == ("1999 plain", "1999 tools")
 

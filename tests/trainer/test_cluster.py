@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from decode import InputError
-from trainer.cluster import Cluster
-from trainer.recipe_files import load_lineup
+from trainer.config.loader import load_lineup
+from trainer.distributed.launch import Cluster
 
 TORCHRUN = {
     "TORCHELASTIC_RUN_ID": "x",

@@ -10,13 +10,13 @@ import pytest
 from decode import InputError
 from spec_common.data.row_formats import Chat
 from tests import tiny
+from trainer.config.loader import load_lineup
 from trainer.data import prepare
-from trainer.data.held_out import Prompts, gist, hold_out
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.sources import UserData
-from trainer.features import FeatureSource
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.run_folder import RunFolder
+from trainer.data.split import Prompts, gist, hold_out
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hey"}]
 

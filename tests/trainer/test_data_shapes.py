@@ -16,7 +16,7 @@ from spec_common.data import readers
 from spec_common.data.row_formats import understand
 from tests import tiny
 from tests.trainer.test_data import write
-from trainer import cli
+from trainer.cli import main
 
 PAIRS = [('Say "hi", twice;\tplease', "hi,\n\nhi"), ("naïve 漢字 🙂\u2028on", "[1] ok"), ("2 + 3", "5")]
 ROLES = ("user", "assistant")
@@ -84,9 +84,9 @@ def source(llama_folder):
 @pytest.fixture
 def seen(recipe_file, source, capsys, monkeypatch):
     def run(path, *flags, model=source):
-        monkeypatch.setattr("trainer.data.show.ModelSource", lambda *_: model)
+        monkeypatch.setattr("trainer.cli.show_data.ModelSource", lambda *_: model)
         roomy = ["--data.max_length=256", "--json"]
-        cli.main(["data", "--recipe", recipe_file, "--data.path", str(path), *roomy, *flags])
+        main.main(["data", "--recipe", recipe_file, "--data.path", str(path), *roomy, *flags])
         printed, run.log = capsys.readouterr()
         return [(row["input_ids"], row["loss_mask"]) for row in map(json.loads, printed.splitlines())]
 
@@ -282,7 +282,7 @@ def test_what_is_left_out_is_counted(seen, tmp_path):
 
 def test_samples_are_shown_with_counts_and_lengths_and_stay_text(recipe_file, tmp_path, capsys):
     path = write(tmp_path / "a.jsonl", [{"prompt": "[red]\x1b[2J", "completion": "ok"}] * 5)
-    cli.main(["data", "--recipe", recipe_file, "--data.path", path])
+    main.main(["data", "--recipe", recipe_file, "--data.path", path])
     shown = capsys.readouterr().out
     assert shown.count("[red]\\x1b[2J</s>\n<s>assistant\n[[ok</s>]]") == 3 and "\x1b" not in shown
     assert "Tokens learnt in 5 samples: 15 in all; least 3, median 3" in shown
@@ -291,12 +291,12 @@ def test_samples_are_shown_with_counts_and_lengths_and_stay_text(recipe_file, tm
 def test_held_out_rows_are_not_counted_and_too_few_are_foreseen(recipe_file, tmp_path, capsys):
     for count, expected in ((10, "Tokens in 6 samples"), (3, "`fit` will refuse this: validation.prompts is 4")):
         path = write(tmp_path / "a.jsonl", [{"prompt": f"Q{n}", "completion": "ok"} for n in range(count)])
-        cli.main(["data", "--recipe", recipe_file, "--data.path", path])
+        main.main(["data", "--recipe", recipe_file, "--data.path", path])
         assert expected in "".join(capsys.readouterr())
 
 
 def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
-    cli.main(["data", "--recipe", recipe_file, "--json"])
+    main.main(["data", "--recipe", recipe_file, "--json"])
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
     assert len(rows) > 15 and sum(row["held_out"] for row in rows) == 4
 

@@ -16,25 +16,26 @@ from heads.formats.native import SavedHead
 from spec_common.typed_config import flatten, nested
 from tests import exports, tiny
 from tests.trainer.wandb_file import records
-from trainer import cli, export
-from trainer.card import model_card
-from trainer.run_folder import RunFolder
+from trainer import export
+from trainer.cli import main
+from trainer.reporting.model_card import model_card
+from trainer.run_dir import RunFolder
 
 
 @pytest.fixture(scope="module")
 def run(recipe_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("a run")
     flags = ["--export", "[vllm, speculators]", "--wandb.log_head", "true", "--output", str(folder)]
-    cli.main(["fit", "--recipe", recipe_file, *flags])
+    main.main(["fit", "--recipe", recipe_file, *flags])
     return folder
 
 
 def exported(head, folder, *flags):
-    cli.main(["export", str(head), "--to", str(folder), *flags])
+    main.main(["export", str(head), "--to", str(folder), *flags])
 
 
 def test_a_recipe_exports_at_the_end_and_a_finished_run_can_add_one(run, recipe_file):
-    cli.main(["fit", "--recipe", recipe_file, "--export", "trtllm", "--output", str(run), "--resume"])
+    main.main(["fit", "--recipe", recipe_file, "--export", "trtllm", "--output", str(run), "--resume"])
     assert sorted(path.name for path in (run / "export").iterdir()) == ["speculators", "trtllm", "vllm"]
     assert load_head(run / "export/trtllm").training == SavedHead.load(run).training
 
@@ -49,7 +50,7 @@ def test_the_best_head_becomes_an_artifact(run):
 def test_fit_refuses_an_impossible_export_before_it_loads_weights(flags, recipe_file, tmp_path, monkeypatch):
     monkeypatch.setattr("trainer.run.load_target", None)
     with pytest.raises(InputError, match=r"SGLang cannot run.*head\.taps from 1 to 5"):
-        cli.main(
+        main.main(
             ["fit", "--recipe", recipe_file, "--export=sglang", "--head.taps=[0,3]", f"--output={tmp_path}", *flags]
         )
 

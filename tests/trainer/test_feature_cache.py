@@ -9,13 +9,13 @@ from spec_common.data.row_formats import Chat
 from tests import tiny
 from tests.trainer.learning import module_for
 from tests.trainer.test_data import CHAT, user
-from trainer.data.batches import collate
-from trainer.data.held_out import Prompts, hold_out
+from trainer.config.loader import load_lineup
+from trainer.data.collate import collate
+from trainer.data.hidden_states import FeatureSource
 from trainer.data.prepare import Preparation
-from trainer.features import FeatureSource
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.run_folder import RunFolder
+from trainer.data.split import Prompts, hold_out
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 CHATS = [user(f"Q{n}") + CHAT[1:] for n in range(10)]
 

@@ -9,11 +9,11 @@ from contextlib import suppress
 import pytest
 
 from decode import InputError
-from trainer import cli
-from trainer.data_config import DataConfig, SourceConfig
-from trainer.first_rows import FIRST_ROWS, check_first_rows
-from trainer.recipe_files import load_lineup
-from trainer.recipe_layers import SHIPPED, data_section, read_layers
+from trainer.cli import main
+from trainer.config.data_config import DataConfig, SourceConfig
+from trainer.config.first_rows import FIRST_ROWS, check_first_rows
+from trainer.config.loader import load_lineup
+from trainer.config.recipe_layers import SHIPPED, data_section, read_layers
 
 GOOD, BAD = '{"prompt": "Hi"}\n', '{"colour": "red"}\n'
 # It runs `python -m trainer` on each command line, and prints the errors and the large libraries that were imported.
@@ -99,7 +99,7 @@ def test_a_dry_run_checks_every_local_row(text, message, has_tokenizer, recipe_f
     (tmp_path / "a.jsonl").write_text(text)
     recipe = recipe_file if has_tokenizer else "eagle3_llama8b"
     with pytest.raises(InputError, match=message):
-        cli.main(
+        main.main(
             ["fit", "--dry-run", "--recipe", recipe, f"--data.path={tmp_path}/a.jsonl", f"--output={tmp_path}/run"]
         )
     assert not (tmp_path / "run").exists()

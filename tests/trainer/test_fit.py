@@ -17,10 +17,10 @@ from heads.formats.native import SavedHead
 from tests import tiny
 from tests.trainer.reply_server import serve
 from tests.trainer.wandb_file import charts
-from trainer import cli
-from trainer.data import prepare, server
+from trainer.cli import main
+from trainer.data import prepare, regenerate_remote
 from trainer.data.shards import read_shard
-from trainer.module import HeadModule
+from trainer.training.module import HeadModule
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_bad_input_is_refused_before_the_weights_load(flags, message, mode, fini
     monkeypatch.chdir(finished[0].parent.parent)
     monkeypatch.setattr("trainer.run.load_target", lambda *args: pytest.fail("weights were loaded"))
     with pytest.raises(InputError, match=message):
-        cli.main(["fit", "--recipe", recipe_file, *flags, *mode])
+        main.main(["fit", "--recipe", recipe_file, *flags, *mode])
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_bad_input_is_refused_before_the_weights_load(flags, message, mode, fini
 )
 def test_only_a_dry_run_plans_for_gpus_that_are_not_there(flag, message, recipe_file, tmp_path):
     with pytest.raises(InputError, match=message):
-        cli.main(["fit", "--recipe", recipe_file, f"--output={tmp_path}", flag])
+        main.main(["fit", "--recipe", recipe_file, f"--output={tmp_path}", flag])
 
 
 def test_a_dry_run_leaves_damaged_files_as_they_are(finished, recipe_file, tmp_path, capsys):
@@ -113,20 +113,20 @@ def test_a_dry_run_leaves_damaged_files_as_they_are(finished, recipe_file, tmp_p
         with (run / name).open("a") as file:
             file.write("{")
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    cli.main(["fit", "--recipe", recipe_file, "--train.epochs=10", f"--output={run}", "--resume", "--dry-run"])
+    main.main(["fit", "--recipe", recipe_file, "--train.epochs=10", f"--output={run}", "--resume", "--dry-run"])
     assert capsys.readouterr().out.endswith("It fits.\n")
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 
 def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
-    monkeypatch.setattr(server, "PAUSES", (0, 0))
+    monkeypatch.setattr(regenerate_remote, "PAUSES", (0, 0))
     data = str(tmp_path / "chats.jsonl")
     Path(data).write_text("".join(json.dumps({"prompt": f"Q{n}"}) + "\n" for n in range(24)))
 
     def fit(name, *flags):
         options = ["--data.path", data, "--data.batch_size", "3", "--target.dtype", "float64", "--resume", *flags]
-        cli.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / name), *options])
+        main.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / name), *options])
         return torch.load(tmp_path / name / "last.ckpt")["heads"]
 
     with serve(tiny.load(llama_folder), failures=[503], down_after=11, together=2) as served:
@@ -145,7 +145,7 @@ def test_a_head_is_trained_on_the_adapter_that_it_will_serve(recipe_file, llama_
     adapter = str(tmp_path / "lora")
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     get_peft_model(tiny.load(llama_folder).source.load_model(), config).save_pretrained(adapter)
-    cli.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / "run"), "--target.adapter", adapter])
+    main.main(["fit", "--recipe", recipe_file, "--output", str(tmp_path / "run"), "--target.adapter", adapter])
     command = [*shlex.split(capsys.readouterr().out.splitlines()[-1])[3:], "--max-tokens", "5"]
 
     (prompts, supervised), *_ = read_shard(next(tmp_path.glob("run/data/replies-*")))
@@ -168,7 +168,7 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
 
     monkeypatch.setattr(HeadModule, "training_step", spy)
     options = ["--train.warm_start", str(finished[0] / "head"), "--seed", "1", "--output", str(tmp_path)]
-    cli.main(["fit", "--recipe", recipe_file, *options])
+    main.main(["fit", "--recipe", recipe_file, *options])
     earlier = SavedHead.load(finished[0]).head.state_dict()
     torch.testing.assert_close(first, earlier, atol=0, rtol=0, check_dtype=False)
     assert torch.equal(SavedHead.load(tmp_path).head.d2t, earlier["d2t"])
@@ -177,7 +177,7 @@ def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_fit_learns_on_a_gpu(recipe_file, tmp_path, kernel_device):
-    cli.main(["fit", "--recipe", recipe_file, "--train.epochs=10", "--parallel.ranks=1", f"--output={tmp_path}"])
+    main.main(["fit", "--recipe", recipe_file, "--train.epochs=10", "--parallel.ranks=1", f"--output={tmp_path}"])
     logged = [json.loads(line)[1] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     losses = [values["train/loss"] for values in logged if "train/loss" in values]
     assert losses[-1] < losses[0]

@@ -15,12 +15,12 @@ from decode import InputError
 from spec_kernels import dispatch
 from tests import tiny
 from tests.trainer.learning import module_for, own_replies, readouts, train
-from trainer import objective
-from trainer.checkpoints import Checkpoints
-from trainer.data.batches import collate
+from trainer.callbacks.checkpoint import Checkpoints
+from trainer.config.multi_head import SOLE_HEAD
+from trainer.data.collate import collate
 from trainer.data.shards import Sample
-from trainer.lineup import SOLE_HEAD
-from trainer.run_folder import RunFolder
+from trainer.run_dir import RunFolder
+from trainer.training import loss as objective
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 WEIGHTS = {"kl": 0.3, "ce": 0.1, "tv": 1.8, "lk_alpha": 0.7, "lk_hybrid": 0.4, "features": 2.0}

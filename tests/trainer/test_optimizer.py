@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from trainer.optimizer import Muon, orthogonalise
-from trainer.ranks import Ranks
+from trainer.distributed.collectives import Ranks
+from trainer.training.optimizer import Muon, orthogonalise
 
 
 @pytest.mark.parametrize("rule", ["adamw", "muon", "sgd"])

@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.data.batches import FILLER
-from trainer.data.plan import plan_steps, rank_batches
+from trainer.config.schema import TrainConfig
+from trainer.data.collate import FILLER
+from trainer.data.sampler import plan_steps, rank_batches
 from trainer.data.shards import Sample
-from trainer.ranks import Ranks
-from trainer.recipe import TrainConfig
+from trainer.distributed.collectives import Ranks
 
 SIZES = st.lists(st.tuples(st.integers(2, 25), st.integers(1, 25)), min_size=1, max_size=60)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainer.precision import mixes_precision
+from trainer.training.precision import mixes_precision
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.trainer.processes import TRAINER, free_port, started
 from tests.trainer.test_data import CHAT, user, write
 from tests.trainer.test_resume import stopped_fit
 from tests.trainer.wandb_file import charts
-from trainer import cli
+from trainer.cli import main
 
 pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 SGD = {"optimizer": "sgd", "lr": 0.05}  # AdamW and Muon would hide a gradient of the wrong size
@@ -48,7 +48,7 @@ def recipe(recipe_file, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(recipe, tmp_path_factory):
     run = tmp_path_factory.mktemp("alone")
-    cli.main([*recipe, "--output", str(run)])
+    main.main([*recipe, "--output", str(run)])
     return run
 
 
@@ -99,7 +99,7 @@ def test_stage_1_under_slurm_on_seven_rows_of_which_one_has_no_label(recipe, tmp
     rows = [{"messages": user(f"Q{n}" * n) + CHAT[1:] * (n != 3)} for n in range(1, 9)]
     recipe = [*recipe, "--data.path", write(tmp_path / "rows.jsonl", rows), "--data.replies=data"]
     recipe += ["--validation.prompts=1", "--data.max_length=48", "--train.batch_tokens=48", "--train.accumulate=5"]
-    cli.main([*recipe, "--output", str(tmp_path / "alone")])
+    main.main([*recipe, "--output", str(tmp_path / "alone")])
 
     job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_JOB_NAME": "interactive"}
     job |= {"SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -117,7 +117,7 @@ def test_a_run_moves_from_one_process_to_two_with_offload_and_back(recipe, alone
         status, text = process.finish()
     assert status == 128 + signal.SIGTERM and "Saved after step 5" in text, text
     assert "parallel.ranks was None and is now 2" in text
-    cli.main(recipe)
+    main.main(recipe)
     assert_same_run(tmp_path, alone)
 
 

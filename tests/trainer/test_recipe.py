@@ -6,9 +6,9 @@ import yaml
 from decode import InputError
 from heads import HEADS
 from heads.models.mtp import MTPConfig
-from trainer.cli import main
-from trainer.keys import key_help
-from trainer.recipe_files import _types, load_lineup
+from trainer.cli.gen_help import key_help
+from trainer.cli.main import main
+from trainer.config.loader import _types, load_lineup
 
 
 def load_recipe(name, overrides):

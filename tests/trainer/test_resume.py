@@ -17,11 +17,11 @@ from tests import tiny
 from tests.trainer.processes import PATIENCE, TRAINER, started
 from tests.trainer.test_data import CHAT, write
 from tests.trainer.wandb_file import charts
-from trainer import cli
-from trainer.checkpoints import Checkpoints
+from trainer.callbacks.checkpoint import Checkpoints
+from trainer.cli import main
 from trainer.data.shards import read_shard
-from trainer.module import HeadModule
-from trainer.run_folder import RunFolder
+from trainer.run_dir import RunFolder
+from trainer.training.module import HeadModule
 
 ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(26)]
 
@@ -36,7 +36,7 @@ def stopped_fit(arguments, step, number=signal.SIGTERM):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as end:
         patch.setattr(HeadModule, "on_train_batch_end", send)
-        cli.main(arguments)
+        main.main(arguments)
     assert end.value.code == 128 + number
 
 
@@ -62,7 +62,7 @@ def fit(recipe_file, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(fit, tmp_path_factory):
-    cli.main(fit(run := tmp_path_factory.mktemp("unbroken")))
+    main.main(fit(run := tmp_path_factory.mktemp("unbroken")))
     assert state(run)["step"] == 10
     return run
 
@@ -83,7 +83,7 @@ def test_ten_steps_equal_four_and_six_in_one_wandb_run(fit, run, unbroken, capsy
     metrics = (run / "metrics.jsonl").read_bytes()
     (run / "metrics.jsonl").write_bytes(b"\xff" + metrics.replace(b"1", b"3"))
     for _ in ("resumed", "already finished"):
-        cli.main(fit(run))
+        main.main(fit(run))
         assert_same(run, unbroken)
     assert metrics and (run / "metrics.jsonl").read_bytes().startswith(metrics)
     first, second = capsys.readouterr().out.split("What is a comet?")[:2]
@@ -110,7 +110,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, fit, run, unb
     stopped_fit(fit(run), step=5)
     assert "Resuming after step 3" in capsys.readouterr().err
     assert torch.load(run / "previous.ckpt")["step"] == 3
-    cli.main(fit(run))
+    main.main(fit(run))
     assert_same(run, unbroken)
 
 
@@ -118,7 +118,7 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(fit, run):
     for checkpoint in run.glob("*.ckpt"):
         checkpoint.write_bytes(b"PK")
     with pytest.raises(InputError, match="No checkpoint is whole"):
-        cli.main(fit(run))
+        main.main(fit(run))
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(fit, run, unbroken, monkeypatch):
@@ -137,15 +137,15 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(fit, run, unbroken, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"Cannot write .*last.ckpt.*--resume"):
         patch.setattr(Checkpoints, "save", save)
-        cli.main(fit(run))
+        main.main(fit(run))
     assert (run / "last.ckpt").read_bytes() == before and not list(run.rglob("*.partial"))
-    cli.main(fit(run))
+    main.main(fit(run))
     assert_same(run, unbroken)
 
 
 def test_changes_are_named_and_refused_if_they_change_what_is_learnt(fit, run, capsys):
     with pytest.raises(InputError, match=r"train.lr was 0.01 and is now 0.5; seed was 0 and is now 1\.") as refused:
-        cli.main(fit(run, "--train.lr=0.5", "--seed=1", "--train.checkpoint_steps=1", "--validation.timed_prompts=7"))
+        main.main(fit(run, "--train.lr=0.5", "--seed=1", "--train.checkpoint_steps=1", "--validation.timed_prompts=7"))
     assert f"--recipe {run / 'recipe.yaml'} --output {run}," in str(refused.value)
     stopped_fit(fit(run, "--train.checkpoint_steps=1"), step=6)
     assert "train.checkpoint_steps was 3 and is now 1" in capsys.readouterr().err
@@ -156,7 +156,7 @@ def test_changed_data_is_refused_and_the_run_keeps_its_own(fit, run, after_four,
     request.addfinalizer(lambda: write(Path(data), ROWS))
     write(Path(data), ROWS[1:])
     with pytest.raises(InputError, match="data has changed"):
-        cli.main(fit(run))
+        main.main(fit(run))
     for kept in [*after_four.glob("data/*"), after_four / "validation.jsonl"]:
         assert (run / kept.relative_to(after_four)).read_bytes() == kept.read_bytes()
 
@@ -165,7 +165,7 @@ def test_a_template_that_writes_the_date_keeps_that_of_the_first_start(fit, tmp_
     model = tiny.save_model(tmp_path / "model", template="{{ strftime_now('%d %b') }}" + tiny.CHATML)
     for step, day in [(2, 24), (4, 25)]:
         clock = type("Clock", (datetime,), {"now": lambda day=day: datetime(2024, 3, day)})
-        for module in ("trainer.run_folder", "transformers.utils.chat_template_utils"):
+        for module in ("trainer.run_dir", "transformers.utils.chat_template_utils"):
             monkeypatch.setattr(f"{module}.datetime", clock)
         stopped_fit(fit(tmp_path / "run", f"--target.model={model}"), step)
     sample, *_ = read_shard(next(tmp_path.glob("run/data/replies-*")))
@@ -174,11 +174,11 @@ def test_a_template_that_writes_the_date_keeps_that_of_the_first_start(fit, tmp_
 
 def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
     with RunFolder(run).claimed(), pytest.raises(InputError, match="Another fit is running"):
-        cli.main(fit(run))
+        main.main(fit(run))
     for checkpoint in run.glob("*.ckpt"):
         checkpoint.unlink()
     with pytest.raises(InputError, match="Add --resume"):
-        cli.main([word for word in fit(run) if word != "--resume"])
+        main.main([word for word in fit(run) if word != "--resume"])
 
 
 def test_five_kills_at_random_moments(recipe_file, tmp_path):

@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from decode import InputError
 from tests.damage import with_each_bit_flipped
-from trainer.ranks import Ranks
-from trainer.recipe_files import load_lineup
-from trainer.run_folder import RunFolder
+from trainer.config.loader import load_lineup
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 ROWS = [{"name": "", "training_minutes": 1.5, "acceptance_length": 2.25, "tokens_per_second": 80.0, "speedup": 1.25}]
 

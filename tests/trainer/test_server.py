@@ -14,8 +14,8 @@ from decode.core.sampling_params import SamplingParams
 from spec_common.errors import InputError
 from tests import tiny
 from tests.trainer.reply_server import DROP, HANG, serve
-from trainer.data import server
-from trainer.data.server import ReplyServer
+from trainer.data import regenerate_remote
+from trainer.data.regenerate_remote import ReplyServer
 
 JOBS = [(n, prompt, SamplingParams(5, 1.0, seed=2**64 - 1 - n)) for n, prompt in enumerate(tiny.PROMPTS)]
 KEY = "sk-very-secret"
@@ -23,7 +23,7 @@ KEY = "sk-very-secret"
 
 @pytest.fixture(autouse=True)
 def no_pauses_key_or_proxy(monkeypatch):
-    monkeypatch.setattr(server, "PAUSES", (0,) * 5)
+    monkeypatch.setattr(regenerate_remote, "PAUSES", (0,) * 5)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("no_proxy", "*")
 
@@ -169,18 +169,20 @@ def test_passing_failures_are_retried(served):
 
 def test_a_timeout_is_retried(served, monkeypatch):
     client = connect(served)
-    monkeypatch.setattr(server, "TIMEOUT", 0.3)
+    monkeypatch.setattr(regenerate_remote, "TIMEOUT", 0.3)
     served.failures = [HANG, *[answer(token_ids=[1])] * 5]
     assert dict(client.complete(JOBS[:1], {1})) == {0: [1]}
 
 
 def test_retry_after_is_followed_up_to_a_cap(served, monkeypatch):
     pauses = []
-    monkeypatch.setattr(server, "Event", type("Instant", (threading.Event,), {"wait": lambda _, s: pauses.append(s)}))
-    monkeypatch.setattr(server, "time", lambda: 1e9)
+    monkeypatch.setattr(
+        regenerate_remote, "Event", type("Instant", (threading.Event,), {"wait": lambda _, s: pauses.append(s)})
+    )
+    monkeypatch.setattr(regenerate_remote, "time", lambda: 1e9)
     served.failures = [(429, "", {"Retry-After": value}) for value in (7, 9999, formatdate(1e9 + 9), "soon")]
     replies(served)
-    assert pauses == [7, server.LONGEST_PAUSE, 9, 0]
+    assert pauses == [7, regenerate_remote.LONGEST_PAUSE, 9, 0]
 
 
 def test_a_server_that_goes_down_leaves_its_replies_and_says_to_resume(served):

@@ -14,8 +14,8 @@ from decode.model.target import Target
 from heads.formats.native import SavedHead
 from tests.trainer.test_data import write
 from tests.trainer.wandb_file import charts
-from trainer import cli
-from trainer.module import HeadModule
+from trainer.cli import main
+from trainer.training.module import HeadModule
 
 HEADS = {
     "eagle3": {"train": {"lr": 0.02}},
@@ -36,7 +36,7 @@ def recipe(recipe_file, tmp_path_factory):
 
 def fit(recipe, output, *flags):
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        cli.main(["fit", "--recipe", recipe, "--output", str(output), *flags])
+        main.main(["fit", "--recipe", recipe, "--output", str(output), *flags])
     return text.getvalue()
 
 
@@ -87,7 +87,7 @@ def test_a_head_ends_as_it_would_alone_also_after_an_interruption(finished, reci
         patch.setattr(HeadModule, "training_step", lambda self, *args: step(self, *args) | {"": 0 / (self.step - 5)})
         fit(recipe, tmp_path, *flags)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("trainer.results.measure", lambda *args: 0 / 0)
+        patch.setattr("trainer.reporting.results.measure", lambda *args: 0 / 0)
         fit(recipe, tmp_path, *flags)
     fit(recipe, tmp_path, *flags)
     alone, beside = (SavedHead.load(run / "heads/block").head.state_dict() for run in (tmp_path, finished[0]))

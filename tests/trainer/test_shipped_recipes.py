@@ -9,11 +9,11 @@ import torch
 from decode import InputError
 from decode.drafters.head.drafter import HeadDrafter
 from heads import build_head
-from trainer import cli
-from trainer.known_targets import shapes_of
-from trainer.recipe_files import load_lineup
-from trainer.recipe_layers import SHIPPED
-from trainer.rehearsal import Allocations, rehearse
+from trainer.cli import main
+from trainer.config.loader import load_lineup
+from trainer.config.recipe_layers import SHIPPED
+from trainer.dry_run.fake_step import Allocations, rehearse
+from trainer.dry_run.known_targets import shapes_of
 
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
@@ -46,7 +46,7 @@ def dry_run(capsys, tmp_path, monkeypatch):
 
     def run(*flags, error=None):
         with pytest.raises(InputError, match=error) if error else nullcontext():
-            cli.main(["fit", "--dry-run", "--recipe", *flags])
+            main.main(["fit", "--dry-run", "--recipe", *flags])
         assert not list(tmp_path.iterdir())
         return capsys.readouterr().out
 

@@ -6,11 +6,11 @@ from safetensors.torch import load_file, save_file
 
 from decode import InputError
 from tests.damage import with_each_bit_flipped
-from trainer.checkpoints import FORMAT_VERSION, newest_checkpoint, read_checkpoint
+from trainer.callbacks.checkpoint import FORMAT_VERSION, newest_checkpoint, read_checkpoint
+from trainer.data.hidden_state_cache import FeatureCache
 from trainer.data.shards import Sample, Samples, read_shard, stored_key, write_shard
-from trainer.feature_cache import FeatureCache
-from trainer.ranks import Ranks
-from trainer.run_folder import RunFolder
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 TEXTS = [([1, 2, 3], [False, False, True]), ([4, 5, 6, 7], [False, True, True, True])]
 

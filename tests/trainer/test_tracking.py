@@ -9,8 +9,8 @@ import pytest
 from spec_common.wandb_run import logged_in
 from tests.trainer.wandb_file import charts
 from tests.trainer.wandb_server import serve_wandb
-from trainer.recipe_files import load_lineup
-from trainer.tracking import open_charts, run_id
+from trainer.config.loader import load_lineup
+from trainer.reporting.logger import open_charts, run_id
 
 KEY = "a" * 40
 

@@ -7,9 +7,9 @@ import pytest
 import torch.distributed as dist
 
 from spec_common.console import log
-from trainer import children, watchdog
-from trainer.ranks import Ranks
-from trainer.watchdog import POLL_SECONDS, SILENCE_SECONDS, Pulse
+from trainer.distributed import children, watchdog
+from trainer.distributed.collectives import Ranks
+from trainer.distributed.watchdog import POLL_SECONDS, SILENCE_SECONDS, Pulse
 
 
 def test_only_an_unbroken_silence_counts_as_a_death():

@@ -7,10 +7,10 @@ import os
 import signal
 
 from spec_common.console import run_command
-from trainer import watchdog
-from trainer.cli import main
+from trainer.cli.main import main
 from trainer.data.prepare import Preparation
-from trainer.module import HeadModule
+from trainer.distributed import watchdog
+from trainer.training.module import HeadModule
 
 
 def meet_fault(ranks, step):

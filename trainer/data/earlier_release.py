@@ -4,10 +4,10 @@ That release rendered some chats differently, so the same rows may now give othe
 """
 
 from spec_common.errors import InputError
-from trainer.checkpoints import newest_checkpoint, read_checkpoint
+from trainer.callbacks.checkpoint import newest_checkpoint, read_checkpoint
+from trainer.data.regenerate import KEY_PREFIX
 from trainer.data.shards import Samples, stored_key
-from trainer.data.writer import KEY_PREFIX
-from trainer.run_folder import RunFolder
+from trainer.run_dir import RunFolder
 
 
 def samples_of_earlier_release(run: RunFolder, weights_hash: str, vocab_size: int) -> Samples | None:

@@ -14,18 +14,18 @@ from spec_common.console import log, progress
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import require
 from trainer import host_memory
-from trainer.data import turns
+from trainer.config.schema import Recipe
+from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
-from trainer.data.encoding import encoded, log_counts
-from trainer.data.held_out import Prompts
-from trainer.data.server import ReplyServer
+from trainer.data.hidden_states import FeatureSource
+from trainer.data.regenerate import KEY_PREFIX, Author, Shard, Writer, own_runtime
+from trainer.data.regenerate_remote import ReplyServer
 from trainer.data.shards import Samples, read_shard, write_shard
 from trainer.data.sources import UserData
-from trainer.data.writer import KEY_PREFIX, Author, Shard, Writer, own_runtime
-from trainer.features import FeatureSource
-from trainer.ranks import Ranks
-from trainer.recipe import Recipe
-from trainer.run_folder import RunFolder
+from trainer.data.split import Prompts
+from trainer.data.tokenize import encoded, log_counts
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
 
 SHARD_CHATS = 64
 Contents = Sequence[Content] | UserData
@@ -48,7 +48,7 @@ class Preparation:
 
     def invent_chats(self, count: int | None = None) -> list[Chat]:
         """The target writes the user's turn, always at temperature 1: a colder model repeats itself."""
-        count, start = count or self.data.chats or 0, turns.user_turn_start(self.source)
+        count, start = count or self.data.chats or 0, chat_samples.user_turn_start(self.source)
         require(
             len(start) < self.max_length,
             f"The chat template alone takes {len(start)} tokens. Raise data.max_length well above that.",
@@ -122,7 +122,9 @@ class Preparation:
             chats = [chat for chat in group if isinstance(chat, Chat)]
             for earlier in range(round_):
                 chats = self._followed_up(chats, self._replies_path(earlier, number))
-            prompts = [p for chat in chats for p in list(turns.prompts(self.source, chat))[-1 if round_ else 0 :]]
+            prompts = [
+                p for chat in chats for p in list(chat_samples.prompts(self.source, chat))[-1 if round_ else 0 :]
+            ]
             fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
             left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
             yield Shard(self._replies_path(round_, number), fitting, size)
@@ -140,7 +142,7 @@ class Preparation:
             replies[*sample.tokens[~sample.supervised].tolist(),] = sample.tokens[sample.supervised]
         asking = ((chat, tuple(self.source.chat.ids(chat.messages, chat.tools))) for chat in chats if chat.follow_ups)
         decode = partial(self.source.tokenizer.decode, skip_special_tokens=True)
-        return [turns.followed_up(chat, decode(replies[prompt])) for chat, prompt in asking if prompt in replies]
+        return [chat_samples.followed_up(chat, decode(replies[prompt])) for chat, prompt in asking if prompt in replies]
 
     def _replies_path(self, round_: int, number: int) -> Path:
         return self._path(f"replies{round_ + 1}" if round_ else "replies", number)

@@ -13,11 +13,11 @@ from spec_common.data.bad_rows import SKIP, advice_for_first_row
 from spec_common.data.readers import Row, Say, find_files, read_rows, table_rows
 from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, understand
 from spec_common.errors import InputError, first_line, require
-from trainer.data.encoding import log_counts
-from trainer.data.held_out import Lottery, Prompts
-from trainer.data.turns import is_learnt
-from trainer.first_rows import is_hub_name
-from trainer.recipe import Recipe, SourceConfig
+from trainer.config.first_rows import is_hub_name
+from trainer.config.schema import Recipe, SourceConfig
+from trainer.data.chat_samples import is_learnt
+from trainer.data.split import Lottery, Prompts
+from trainer.data.tokenize import log_counts
 
 SPARE_QUESTIONS = 8  # times as many are kept as validation needs, since some may be too long
 

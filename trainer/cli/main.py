@@ -1,0 +1,61 @@
+"""`python -m trainer`: a recipe file, then the overrides on the command line.
+
+torch and Lightning take seconds to import, so each step imports what it needs only once the earlier checks have passed.
+"""
+
+import math
+from argparse import Namespace
+
+from spec_common.errors import require
+from trainer.cli.args import build_parser
+from trainer.config.first_rows import check_first_rows
+from trainer.config.recipe_layers import data_section, default_output, read_layers
+
+
+def main(argv: list[str]) -> None:
+    args, overrides = build_parser().parse_known_args(argv)
+    commands = {"fit": _fit, "data": _data, "export": _export}
+    commands[args.command](args, overrides)
+
+
+def _fit(args: Namespace, overrides: list[str]) -> None:
+    require(args.dry_run or args.gpu_gib is None, "--gpu-gib applies to a plan. Add --dry-run, or remove it.")
+    require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
+    output = args.output or default_output(args.recipe)
+    has_finished = args.resume and (output / "results.json").exists()
+    if not has_finished:  # a finished run only shows its results again, and its data may be gone
+        _check_data(args.recipe, overrides)
+    from trainer.config.loader import load_lineup
+
+    lineup = load_lineup(args.recipe, overrides)
+    if args.dry_run:
+        from trainer.dry_run.planner import dry_run
+
+        dry_run(lineup, output, args.gpu_gib, args.resume)
+    else:
+        from trainer.run import run_to_the_end
+
+        run_to_the_end(lineup, output, args.resume)
+
+
+def _data(args: Namespace, overrides: list[str]) -> None:
+    _check_data(args.recipe, overrides)
+    from trainer.config.loader import load_lineup
+
+    lineup = load_lineup(args.recipe, overrides)
+    from trainer.cli.show_data import show
+
+    show(lineup.shared, args.json)
+
+
+def _export(args: Namespace, overrides: list[str]) -> None:
+    require(not overrides, f"export does not take {' '.join(overrides)}. See `python -m trainer export --help`.")
+    from trainer import export
+
+    export.run(args)
+
+
+def _check_data(recipe: str, overrides: list[str]) -> None:
+    data = data_section(read_layers(recipe, overrides))
+    if data is not None:
+        check_first_rows(data)

@@ -1,0 +1,102 @@
+"""Where the curves go: a file, for the report, and W&B."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from spec_common.atomic_io import write_text
+from spec_common.console import log
+from spec_common.errors import is_installed, require
+from spec_common.wandb_run import start_run
+from trainer.config.multi_head import Lineup, chart
+from trainer.reporting import results
+
+STEP = "trainer/global_step"
+RUN_ID = re.compile(r"[^:;,#?/\\']{1,128}")  # W&B reserves these characters
+
+
+class Charts:
+    """Without a file and a run, as on every rank but the leader, it drops what it is given."""
+
+    def __init__(self, file: Path | None = None, run: Any = None) -> None:
+        self.file, self.run = file, run
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        if self.file:
+            with self.file.open("a", encoding="utf-8") as lines:
+                lines.write(json.dumps([step, values]) + "\n")
+        # Not W&B's own step, which refuses the ones that a resumed run takes again.
+        if self.run:
+            self.run.log({**values, STEP: step})
+
+    def log_results(self, rows: Sequence[results.Row], plot: Path | None) -> None:
+        if not self.run:
+            return
+        import wandb
+
+        for row in rows:
+            self.run.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
+            self.run.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
+        if plot:
+            columns: list[Any] = ["name", *results.COLUMNS]
+            table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])
+            self.run.log({"comparison/table": table, "comparison/plot": wandb.Image(str(plot))})
+
+    def log_heads(self, folders: Mapping[str, Path]) -> None:
+        for name, folder in folders.items():
+            self.run.log_artifact(str(folder), f"{name or 'head'}-{self.run.id}", type="model", aliases=["best"])
+
+
+def run_id(folder: Path, resume: bool) -> str:
+    """Returns the id of the W&B run, and keeps it in a file, since a run may die before it has a checkpoint."""
+    id_file = folder / "wandb" / "id"
+    chosen = _earlier_id(id_file) if resume else None
+    chosen = chosen or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+    write_text(id_file, chosen)
+    return chosen
+
+
+def _earlier_id(id_file: Path) -> str | None:
+    """Reads the saved id. If that is damaged, the name of the run that W&B recorded last still has it."""
+    with suppress(OSError, UnicodeError):
+        saved = id_file.read_text(encoding="utf-8").strip()
+        if saved.isprintable() and RUN_ID.fullmatch(saved):
+            return saved
+    if not id_file.exists():
+        return None
+    records = list(id_file.parent.glob("*run-*/run-*.wandb"))
+    if not records:
+        log.print(f"{id_file} is damaged, so the charts go on in a new W&B run.")
+        return None
+    newest = max(records, key=lambda record: record.stat().st_mtime)
+    return newest.stem.removeprefix("run-")
+
+
+@contextmanager
+def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Iterator[Charts]:
+    if not is_installed("wandb"):
+        require(not lineup.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
+        log.print("W&B is not installed, so the curves go only into the run's report.")
+        yield Charts(file)
+        return
+    run = start_run(
+        folder,
+        id=run_id(folder, resume),
+        resume="allow",  # offline too, where `wandb sync` reads it from the record
+        allow_val_change=True,
+        project=lineup.shared.wandb.project,
+        name=lineup.shared.wandb.name or folder.resolve().name,
+        config=lineup.as_dict(),
+    )
+    run.define_metric("*", step_metric=STEP, step_sync=True)
+    status = 1
+    try:  # not `with run`, which prints a traceback for any error
+        yield Charts(file, run)
+        status = 0
+    finally:
+        run.finish(status)

@@ -1,0 +1,79 @@
+"""How a run ends: its heads are timed live, and set side by side in a table and a plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.eval import bench
+from decode.eval.prompts import Question
+from decode.model.target import Target
+from spec_common.atomic_io import replacing
+from trainer.config.multi_head import Lineup
+from trainer.run_dir import RunFolder
+
+Row = dict[str, Any]
+# The key of each figure, with its heading and format.
+COLUMNS = {
+    "training_minutes": ("Its own\ntraining, min", "{:.1f}"),
+    "acceptance_length": ("Acceptance\nlength", "{:.3f}"),
+    "tokens_per_second": ("Tokens/s", "{:.1f}"),
+    "speedup": ("Speed-up", "{:.2f}x"),
+}
+
+
+def measure(
+    lineup: Lineup,
+    target: Target,
+    questions: Sequence[Question],
+    run: RunFolder,
+    curves: Mapping[str, list[tuple[float, float]]],
+) -> list[Row]:
+    """A row for each saved head, the fastest first. A replay has no target pass, so it cannot tell speed."""
+    source, config = target.source, lineup.shared.validation
+    drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
+    timed = questions[: config.timed_prompts]
+    room = bench.context_needed(source, timed, config.params)
+    report = bench.bench(target, drafters, timed, config.params, room, adaptive=True)
+    rows = [
+        {
+            "name": name,
+            "training_minutes": curve[-1][0],
+            "acceptance_length": max(length for _, length in curve),
+            "tokens_per_second": timing["tokens_per_second"],
+            "speedup": timing["speedup"],
+            "curve": curve,
+        }
+        for (name, curve), timing in zip(curves.items(), report["drafters"], strict=True)
+    ]
+    return sorted(rows, key=lambda row: -row["speedup"])
+
+
+def table(rows: Sequence[Row]) -> Table:
+    result = Table()
+    result.add_column("Head", overflow="fold")
+    for heading, _ in COLUMNS.values():
+        result.add_column(heading, justify="right")
+    for row in rows:
+        result.add_row(row["name"], *(pattern.format(row[key]) for key, (_, pattern) in COLUMNS.items()))
+    return result
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    learning, speed = figure.subplots(1, 2)
+    for row in rows:
+        (line,) = learning.plot(*zip(*row["curve"], strict=True), marker="o", label=row["name"])
+        speed.bar_label(speed.barh(row["name"], row["speedup"], color=line.get_color()), fmt="%.2fx", padding=3)
+    learning.set(xlabel="Minutes of the head's own training", ylabel="Acceptance length, held out")
+    learning.legend()
+    speed.set(xlabel="Speed against plain decoding, batch 1")
+    speed.axvline(1, color="grey", linestyle=":")
+    speed.margins(x=0.15)
+    speed.invert_yaxis()
+    with replacing(path) as pending:
+        figure.savefig(pending, format="png", dpi=130)

@@ -1,0 +1,227 @@
+"""What a run keeps on disk."""
+
+import errno
+import fcntl
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from spec_common.atomic_io import check_writable, discard_pending, write_json, write_text
+from spec_common.checksums import json_checksum, verify_json, with_checksum
+from spec_common.console import log
+from spec_common.errors import InputError, require
+from spec_common.typed_config import flatten
+from trainer.config.multi_head import SOLE_HEAD, Lineup
+from trainer.distributed.collectives import Ranks
+
+# These keys say where and how fast a run goes, and not what it learns. The checksum of a stored recipe covers all the
+# other keys, so adding a stored key to this list needs a new kind of checksum line.
+FREE_TO_CHANGE = (
+    *("wandb.", "parallel.", "target.gpus", "data.batch_size", "data.server"),
+    *("train.checkpoint_", "train.compile", "train.feature_cache_gib", "validation.timed_prompts"),
+)
+# NFS remembers for up to a minute that a file was not there.
+SHARING_SECONDS = 90
+RECIPE_CHECKSUM = re.compile(rb"# checksum: ([0-9a-f]{8})")
+RESULT_FIGURES = ("training_minutes", "acceptance_length", "tokens_per_second", "speedup")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.started = path / "started.txt"
+        self.data = path / "data"
+        self.features = path / "features"
+        self.questions = path / "validation.jsonl"
+        self.checkpoint = path / "last.ckpt"
+        self.previous_checkpoint = path / "previous.ckpt"
+        self.results = path / "results.json"
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.html"
+        self.plot = path / "comparison.png"
+        self.lock = path / ".lock"
+
+    def head(self, name: str) -> Path:
+        return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
+
+    def export(self, name: str, format_name: str) -> Path:
+        return self.path / "export" / name / format_name
+
+    def checkpoints(self) -> list[Path]:
+        """Those that exist, the newest first."""
+        return [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For the leader. The system frees the lock however the process ends."""
+        check_writable(self.lock)
+        with self.lock.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some network file systems have no locks at all
+                require(
+                    error.errno not in (errno.EAGAIN, errno.EACCES),
+                    f"Another fit is running in {self.path}. Wait for it, or choose another --output.",
+                )
+            for folder in (self.path, self.data, self.head(SOLE_HEAD), self.path / "export", self.path / "wandb"):
+                discard_pending(folder)
+            for parent in (self.features, self.path / "heads", self.path / "export"):
+                for folder in parent.glob("*/"):
+                    discard_pending(folder)
+            yield
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Ranks read each other's data and the leader's checkpoint."""
+        mark = secrets.token_hex(8)
+        if ranks.leads:
+            self.lock.write_text(mark)
+        mark = ranks.gather(mark)[0]
+        for _ in range(SHARING_SECONDS):
+            with suppress(OSError):
+                if self.lock.read_bytes() == mark.encode():
+                    return
+            time.sleep(1)
+        raise InputError(
+            f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share."
+        )
+
+    def start_time(self, ranks: Ranks, resume: bool) -> datetime:
+        """Returns when the run was first started, by the leader's clock."""
+        started = datetime.now().replace(microsecond=0)
+        if ranks.leads:
+            stored = self._stored_start_time() if resume else None
+            started = stored or started
+            # A damaged time stays for the user to mend, because the checkpoints' data may depend on it.
+            if stored or not (self.started.exists() and self.checkpoints()):
+                write_text(self.started, f"{started.isoformat()}\n{json_checksum(started.isoformat())}\n")
+        return datetime.fromisoformat(ranks.gather(started.isoformat())[0])
+
+    def _stored_start_time(self) -> datetime | None:
+        if not self.started.exists():
+            return None
+        with suppress(OSError, ValueError):
+            text, *checksums = self.started.read_text(encoding="ascii").split()
+            if checksums in ([], [json_checksum(text)]):
+                return datetime.fromisoformat(text)
+        log.print(
+            f"{self.started} is damaged, so a chat template that writes the date gets today's. If yours does, replace "
+            "the file's contents with the time of the first start, as in 2025-03-24T09:30:00."
+        )
+        return None
+
+    def check(self, lineup: Lineup, resume: bool) -> None:
+        """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""
+        trained = self.checkpoints() + [path for path in (self.path / "head", self.path / "heads") if path.exists()]
+        require(
+            resume or not (trained or any(self.data.glob("*"))),
+            f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.",
+        )
+        if resume and self.results.exists() and not self._has_whole_results():
+            log.print(f"{self.results} is damaged, so the heads will be measured again.")
+            self.results.unlink(missing_ok=True)
+        if not (resume and self.recipe.exists()):
+            require(not trained, f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
+            return
+        before, after = self._earlier_settings(lineup), _settings(lineup.as_dict())
+        if before is None:
+            require(
+                not trained,
+                f"{self.recipe} is damaged or was edited, and the recipe given is not known to be the one that trained "
+                "the run. Resume with the recipe and flags that started it, restore the file, or choose another "
+                "--output. If you know that the file is right, remove its checksum line.",
+            )
+            return
+        changes = {
+            key: f"{key} was {before[key]} and is now {value}"
+            for key, value in after.items()
+            if before.get(key, value) != value
+        }
+        refused = [text for key, text in changes.items() if not _is_free_to_change(key)]
+        require(
+            not (trained and refused),
+            f"The run in {self.path} had another recipe: {'; '.join(refused)}. "
+            f"Resume with --recipe {self.recipe} --output {self.path}, or choose another --output. To train anew "
+            f"there, keeping the data that still fits the recipe, first delete {' and '.join(map(str, trained))}.",
+        )
+        if changes:
+            log.print(f"Resuming with changes: {'; '.join(changes.values())}.")
+
+    def _earlier_settings(self, lineup: Lineup) -> dict[str, Any] | None:
+        """Reads the stored recipe. A damaged one gives None, unless its checksum shows that `lineup` can replace it."""
+        checksum = None
+        with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
+            data = self.recipe.read_bytes()
+            if match := RECIPE_CHECKSUM.match(data):
+                checksum = match[1].decode()
+            keys = yaml.safe_load(data)
+            if keys and checksum in (None, _recipe_checksum(keys)):
+                return _settings(keys)
+        if checksum != _recipe_checksum(lineup.as_dict()):
+            return None
+        log.print(f"{self.recipe} is damaged, and will be written again.")
+        self.save_recipe(lineup)
+        return _settings(lineup.as_dict())
+
+    def save_recipe(self, lineup: Lineup) -> None:
+        keys = lineup.as_dict()
+        write_text(self.recipe, f"# checksum: {_recipe_checksum(keys)}\n{yaml.safe_dump(keys, sort_keys=False)}")
+
+    def save_results(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        write_json(self.results, with_checksum({"heads": rows}))
+
+    def _has_whole_results(self) -> bool:
+        try:
+            content = json.loads(self.results.read_bytes())
+            verify_json(content)
+            rows = content["heads"]
+            has_heads = bool(rows) and all(self.head(row["name"]).is_dir() for row in rows)
+            return has_heads and all(_is_number(row[key]) for row in rows for key in RESULT_FIGURES)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return False
+
+    def read_metrics(self) -> str:
+        """Returns the metrics so far, for a checkpoint to keep."""
+        try:
+            return self.metrics.read_text(encoding="ascii", errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def restore_metrics(self, saved: str | None) -> None:
+        """Puts back a checkpoint's metrics. A checkpoint of the first release has none, so the file's own are kept."""
+        text = self.read_metrics() if saved is None else saved
+        write_text(self.metrics, "".join(f"{line}\n" for line in text.splitlines() if _is_metrics_line(line)))
+
+
+def _settings(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattens a recipe. The order of the heads is a setting too, since it is the order of the run's tables."""
+    return dict(flatten(keys), heads=list(keys.get("heads", ())))
+
+
+def _is_free_to_change(key: str) -> bool:
+    return key.startswith(FREE_TO_CHANGE) or key.endswith("export")
+
+
+def _recipe_checksum(keys: Mapping[str, Any]) -> str:
+    """Covers only the keys that decide what is learnt, so that the user may edit the others."""
+    return json_checksum({key: value for key, value in _settings(keys).items() if not _is_free_to_change(key)})
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
+
+
+def _is_metrics_line(line: str) -> bool:
+    try:
+        step, values = json.loads(line)
+        return isinstance(step, int) and all(map(_is_number, values.values()))
+    except (ValueError, TypeError, AttributeError):
+        return False
