@@ -13,8 +13,10 @@ from hypothesis import settings
 from decode.core import hardware
 from decode.engine import cuda_graphs
 from spec_kernels import cpu_build, dispatch
-from tests import tiny
-from tests.tape import Tape
+from tests.support import tiny
+from tests.support.devices import on_fake_gpus  # noqa: F401
+from tests.support.guards import no_weights  # noqa: F401
+from tests.support.tape import Tape
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

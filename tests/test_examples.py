@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from decode.core.tree import TreeShape
 from decode.engine.draft_size.policy import Pace
 from heads.formats.native import SavedHead
-from tests import deepseek, tiny
+from tests.support import deepseek, tiny
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 

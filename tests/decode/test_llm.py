@@ -8,7 +8,7 @@ from huggingface_hub.errors import GatedRepoError
 from decode import LLM, Eagle3DecodingConfig, InputError, KvCacheConfig, NGramDecodingConfig, SamplingParams
 from decode.engine.draft_size.policy import AdaptivePace
 from decode.verify.base import Rule
-from tests import tiny
+from tests.support import tiny
 
 
 class Moody(Rule):
@@ -30,13 +30,6 @@ def llm(llama_folder, head_folder):
         ],
         kv_cache_config=KvCacheConfig(free_gpu_memory_fraction=0.8, max_tokens=256),
         dtype="float64",
-    )
-
-
-@pytest.fixture
-def no_weights(monkeypatch):
-    monkeypatch.setattr(
-        "decode.model.checkpoint.ModelSource.load_model", lambda *a, **k: pytest.fail("weights were loaded")
     )
 
 

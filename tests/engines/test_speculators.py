@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from heads.formats.load import load_head
-from tests import exports
+from tests.support import exports
 
 pytestmark = pytest.mark.engine
 EAGLE3 = {"method": "eagle3", "family": "llama", "layers": 1}

@@ -13,7 +13,7 @@ from decode.constants import QUESTIONS
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.eval.prompts import read_questions
 from heads.formats.load import NOTES, load_head
-from tests import exports, tiny
+from tests.support import exports, tiny
 from trainer.cli import main
 
 pytestmark = pytest.mark.engine

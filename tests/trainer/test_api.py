@@ -15,8 +15,8 @@ from lightning.pytorch.loggers import CSVLogger
 import trainer
 from decode import InputError
 from heads.formats.native import SavedHead
-from tests import tiny
-from tests.trainer.test_data import write
+from tests.support import tiny
+from tests.support.chats import write
 
 NASTY = "<script>alert(1)</script>\x1b"
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}

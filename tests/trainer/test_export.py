@@ -14,8 +14,8 @@ from decode.eval.prompts import read_questions
 from heads.formats.load import load_head
 from heads.formats.native import SavedHead
 from spec_common.typed_config import flatten, nested
-from tests import exports, tiny
-from tests.trainer.wandb_file import records
+from tests.support import exports, tiny
+from tests.support.wandb_file import records
 from trainer import export
 from trainer.cli import main
 from trainer.reporting.model_card import model_card

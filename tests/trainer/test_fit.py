@@ -14,9 +14,9 @@ from peft import LoraConfig, get_peft_model
 from decode import LLM, InputError, SamplingParams
 from decode.cli import main as decode_cli
 from heads.formats.native import SavedHead
-from tests import tiny
-from tests.trainer.reply_server import serve
-from tests.trainer.wandb_file import charts
+from tests.support import tiny
+from tests.support.reply_server import serve
+from tests.support.wandb_file import charts
 from trainer.cli import main
 from trainer.data import prepare, regenerate_remote
 from trainer.data.shards import read_shard

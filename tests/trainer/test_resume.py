@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from decode import InputError
-from tests import tiny
-from tests.trainer.processes import PATIENCE, TRAINER, started
-from tests.trainer.test_data import CHAT, write
-from tests.trainer.wandb_file import charts
+from tests.support import tiny
+from tests.support.chats import CHAT, write
+from tests.support.processes import PATIENCE, TRAINER, started
+from tests.support.stopped_runs import stopped_fit
+from tests.support.wandb_file import charts
 from trainer.callbacks.checkpoint import Checkpoints
 from trainer.cli import main
 from trainer.data.shards import read_shard
@@ -24,20 +25,6 @@ from trainer.run_dir import RunFolder
 from trainer.training.module import HeadModule
 
 ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(26)]
-
-
-def stopped_fit(arguments, step, number=signal.SIGTERM):
-    stock = HeadModule.on_train_batch_end
-
-    def send(module, *args):
-        if module.ends_step and module.step == step - 1:
-            os.kill(os.getpid(), number)
-        return stock(module, *args)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as end:
-        patch.setattr(HeadModule, "on_train_batch_end", send)
-        main.main(arguments)
-    assert end.value.code == 128 + number
 
 
 def state(run):

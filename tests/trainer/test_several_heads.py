@@ -12,8 +12,8 @@ from decode.drafters.head.tree_builder import DynamicGrowth, StaticGrowth
 from decode.drafters.registry import parse_drafter
 from decode.model.target import Target
 from heads.formats.native import SavedHead
-from tests.trainer.test_data import write
-from tests.trainer.wandb_file import charts
+from tests.support.chats import write
+from tests.support.wandb_file import charts
 from trainer.cli import main
 from trainer.training.module import HeadModule
 

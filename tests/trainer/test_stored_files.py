@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from decode import InputError
-from tests.damage import with_each_bit_flipped
+from tests.support.damage import with_each_bit_flipped
 from trainer.callbacks.checkpoint import FORMAT_VERSION, newest_checkpoint, read_checkpoint
 from trainer.data.hidden_state_cache import FeatureCache
 from trainer.data.shards import Sample, Samples, read_shard, stored_key, write_shard

@@ -1,0 +1,150 @@
+"""A step that is replayed over the same buffers, with none of its Python, writes what a live step writes."""
+
+import logging
+from functools import cache
+
+import pytest
+
+from decode import CudaGraphConfig, InputError, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
+from decode.drafters.lm.base import ChainDrafter
+from decode.engine import cuda_graphs as graphs_module
+from decode.engine.engine import Engine
+from tests.support import tiny, tiny_t5
+from tests.support.engines import Erratic, assert_no_page_leaks
+
+LENGTHS = [21, 5, 14, 9, 17]  # so that the batch shrinks and fills again
+
+
+@pytest.fixture(autouse=True)
+def short_tables(monkeypatch, graph_device):
+    monkeypatch.setattr("decode.batch.SHORTEST_TABLE", 32)  # so that contexts outgrow a graph's page table
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """Loads each model once, from inside a test, where `graph_device` has chosen the device."""
+
+    @cache
+    def load(family, dtype):
+        return tiny.load(tiny.save_model(tmp_path_factory.mktemp(family), family, num_hidden_layers=2), dtype)
+
+    return load
+
+
+@pytest.fixture
+def target(load, graph_device):
+    target = load("llama", "float64")
+    assert target.device.type == graph_device.type
+    return target
+
+
+def run(target, name, graphs, sampling=None, pace=None, **options):
+    drafter = name and tiny.drafter(name, target)
+    cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
+    engine = Engine(target, drafter, cache_config, 4, graphs=graphs, adaptive=bool(pace), **options)
+    engine.pace = engine.runner.pace = pace(drafter.size, 0) if pace else engine.pace
+    params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
+    requests = list(map(engine.request, tiny.PROMPTS, params))
+    list(engine.run(requests))
+    assert_no_page_leaks(engine)
+    return engine, requests
+
+
+def assert_replays_equal_live_steps(target, name, graphs=True, **options):
+    (engine, replayed), (_, live) = run(target, name, graphs, **options), run(target, name, False, **options)
+    assert [request.tokens for request in replayed] == [request.tokens for request in live]
+    assert [r.acceptance for r in replayed] == [r.acceptance for r in live]
+    assert engine.graphs.replays > 3
+    return replayed, live
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("name", [None, "head", "ngram", "head+suffix", "recycle"])
+def test_every_kind_of_drafter(name, overlap, target):
+    assert_replays_equal_live_steps(target, name, CudaGraphConfig([2, 4]), overlap=overlap)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "overlap"), [("llama", None, True), ("llama", "head", True), ("qwen3", "head+ngram", False)]
+)
+def test_the_fused_layers(family, name, overlap, load, graph_device):
+    """A GPU runs these for Llama and Qwen. In float64, as in the other tests, the model's own code runs."""
+    target = load(family, "float32")
+    assert target.device.type == graph_device.type
+    with tiny.fused_passes() as passes:
+        assert_replays_equal_live_steps(target, name, CudaGraphConfig([2, 4]), overlap=overlap)
+    assert passes == ({"target", "head"} if name else {"target"})
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_head_that_rests_and_returns(overlap, target):
+    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), pace=Erratic, overlap=overlap)
+
+
+def test_a_chain_whose_depth_follows_the_last_ones(target, monkeypatch):
+    as_on_a_gpu = property(lambda _: False, lambda *_: None)
+    monkeypatch.setattr(ChainDrafter, "stops_early", as_on_a_gpu, raising=False)
+    assert_replays_equal_live_steps(target, "self", CudaGraphConfig([4]))
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "logprobs": 2},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 3.0}, "min_tokens": 3},
+    ],
+)
+def test_sampling_options(sampling, target):
+    replayed, live = assert_replays_equal_live_steps(target, "head", sampling=sampling, overlap=True)
+    assert [list(map(list, r.logprobs)) for r in replayed] == [list(map(list, r.logprobs)) for r in live]
+
+
+@pytest.mark.parametrize("rule", [RejectionSampling(), RelaxedAcceptance(40, 0.5, 9, 2)], ids=["rejection", "relaxed"])
+def test_other_rules(rule, target):
+    assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, rule=rule)
+
+
+def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
+    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
+    live = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=False)
+    # 8 pages and 16 stop ids, then 16 pages and 8.
+    for prompt, stops in (([5, 9], list(range(30, 42))), ([5, 9] * 20, None)):
+        params = SamplingParams(8, ignore_eos=True, stop_token_ids=stops)
+        found, expected = (next(one.complete([one.request(prompt, params)])) for one in (engine, live))
+        assert found.tokens == expected.tokens
+    assert len(engine.graphs.kept) == 2
+
+
+def test_a_few_stop_ids_need_no_graph_of_their_own(target):
+    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
+    for stops in (None, [30, 31, 32]):
+        list(engine.run([engine.request([5, 9], SamplingParams(8, ignore_eos=True, stop_token_ids=stops))]))
+    assert len(engine.graphs.kept) == 1
+
+
+def test_an_encoder_decoder(tmp_path):
+    assert_replays_equal_live_steps(tiny.load(tiny_t5.save_model(tmp_path)), "ngram", CudaGraphConfig([4]))
+
+
+def test_a_step_that_cannot_be_captured_runs_live(target, monkeypatch, caplog):
+    _, live = run(target, "head", False)
+    logits = target.logits
+    monkeypatch.setattr(target, "logits", lambda states: logits(states) if states.sum().isfinite() else None)
+    with caplog.at_level(logging.WARNING):
+        engine, found = run(target, "head", True)
+    assert [request.tokens for request in found] == [request.tokens for request in live]
+    assert engine.graphs.replays == 0 and caplog.text.count("cannot be captured") == 1
+
+
+def test_old_graphs_make_room(target, monkeypatch):
+    monkeypatch.setattr(graphs_module, "MOST_GRAPHS", 2)
+    engine, _ = run(target, "head", True)
+    assert len(engine.graphs.kept) == 2
+
+
+def test_the_sizes_that_get_graphs():
+    assert CudaGraphConfig().sizes(20) == [1, 2, 3, 4, 6, 8, 12, 16, 20]
+    assert CudaGraphConfig(max_batch_size=3, enable_padding=False).sizes(20) == [1, 2, 3]
+    assert CudaGraphConfig([2, 64]).sizes(20) == [2, 20]
+    with pytest.raises(InputError, match="whole numbers above 0"):
+        CudaGraphConfig([0])

@@ -1,0 +1,110 @@
+"""On a CPU, each step verifies what pays for its rows. All time in here is made up."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from decode import SamplingParams
+from decode.core.tree import Tree
+from decode.engine.draft_size.cost_model import PassCost
+from decode.engine.draft_size.pruning import TrimmingPace
+from decode.engine.engine import Engine
+from tests.support import tiny
+
+SIZE = 11
+
+
+def pass_cost(rows):
+    return 10 + max(rows, 2)
+
+
+def chains(chance, batch_size=1):
+    scores = (chance ** torch.arange(SIZE)).log().expand(batch_size, -1).contiguous()
+    return Tree.chain(torch.zeros_like(scores, dtype=torch.int64), scores)
+
+
+def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
+    """The speed-up and the sizes verified. For each step, `spells` gives the claimed and the true chance."""
+    pace, rng = TrimmingPace(SIZE, pass_cost), random.Random(0)
+    tokens, time, sizes = 0, 0.0, Counter()
+    for step in range(steps):
+        (claimed, true), drafted = spells(step), fixed or pace.choose(batch_size)
+        size = drafted if fixed or drafted == 1 else pace.trim(chains(claimed, batch_size)).size
+        ranks = [[0] for _ in range(batch_size)]
+        for path in ranks:
+            while len(path) < size and rng.random() < true:
+                path.append(len(path))
+        seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
+        pace.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
+        tokens, time = tokens + sum(map(len, ranks)), time + seconds
+        sizes[size] += 1
+    return tokens / time * pass_cost(batch_size) / batch_size, sizes
+
+
+def test_a_sure_draft_is_verified_further_and_less_so_under_load():
+    pace = TrimmingPace(SIZE, pass_cost)
+    assert [pace.trim(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
+    assert pace.trim(chains(0.6, batch_size=8)).size == 2
+    assert pace.least_chance(8) > pace.least_chance(1) > 0
+
+
+def test_it_beats_every_fixed_size_on_text_that_is_copied_in_spells():
+    def spells(step):
+        return (0.97, 0.97) if step % 60 < 12 else (0.35, 0.35)
+
+    speedup, sizes = simulate(spells)
+    assert speedup > 1.1 * max(simulate(spells, fixed=size)[0] for size in range(1, SIZE + 1))
+    assert sizes[1] < 60  # only trials: a dear step in a good spell does not make the drafter rest after it
+
+
+@pytest.mark.parametrize("hiccup", [None, *range(0, 24, 2)])
+def test_neither_a_hard_start_nor_one_slow_step_leaves_the_drafter_resting(hiccup):
+    _, sizes = simulate(lambda step: (0.4, 0.4 * (step > 16)), steps=200, slow=[hiccup])
+    assert sizes[1] < 40
+
+
+@pytest.mark.parametrize("start", [0, 40])
+def test_the_end_of_a_slow_spell_is_not_put_down_to_resting(start):
+    for length in range(1, 80):  # as while the weights are paged in. Some end just before a trial of a plain step.
+        _, sizes = simulate(lambda step: (0.6, 0.6), steps=300, slow=range(start, start + length))
+        assert sizes[1] < 60, length
+
+
+@pytest.mark.parametrize(("claimed", "true"), [(0.95, 0), (0.1, 0), (0.9, 0.4), (0.4, 0.8), (0.6, 0.6)])
+@pytest.mark.parametrize("batch_size", [1, 4, 32])
+def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true):
+    speedup, _ = simulate(lambda step: (claimed, true), batch_size)
+    best = max(simulate(lambda step: (claimed, true), batch_size, size, 300)[0] for size in (1, 2, 4, 8))
+    assert speedup > max(0.97, 0.8 * best)
+
+
+def test_samples_that_rejection_sampling_will_judge_stay_whole():
+    tree = replace(chains(0.1), proposals=torch.ones(1, SIZE, 4))
+    assert TrimmingPace(SIZE, pass_cost).trim(tree) is tree
+
+
+@pytest.mark.parametrize("name", ["head", "head+ngram", "suffix+recycle", "lookahead", "self"])
+@pytest.mark.parametrize("temperature", [None, 0.8])
+def test_trees_of_changing_size_leave_the_text_alone(name, temperature, llama, monkeypatch):
+    prompts, params = [[5, 9, 5, 9, 5], [7]], SamplingParams(24, temperature, seed=1, ignore_eos=True)
+    monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
+    engine, rng = Engine(llama, tiny.drafter(name, llama), adaptive=True), random.Random(0)
+    monkeypatch.setattr(engine.pace, "choose", lambda batch_size: rng.choice([1, *[engine.drafter.size] * 3]))
+    monkeypatch.setattr(engine.pace, "_rate", lambda batch_size: 10 ** rng.uniform(-9, 1))
+    requests = [engine.request(prompt, params) for prompt in prompts]
+    list(engine.run(requests))
+    assert [r.tokens for r in requests] == [r.tokens for r in tiny.decode(llama, None, prompts, params)]
+
+
+def test_a_head_stops_drafting_where_it_is_unsure(llama, monkeypatch):
+    monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
+    engine, depths = Engine(llama, tiny.drafter("head", llama), adaptive=True), []
+    monkeypatch.setattr(engine.pace, "choose", lambda batch_size: engine.drafter.size)
+    monkeypatch.setattr(engine.pace, "trim", lambda tree: depths.append(tree.max_depth) or tree)
+    for least in (0.0, 0.9):
+        monkeypatch.setattr(engine.pace, "least_chance", lambda batch_size, least=least: least)
+        list(engine.run([engine.request([5, 9], SamplingParams(2, ignore_eos=True))]))
+    assert depths == [engine.drafter.shape.depth, 1]

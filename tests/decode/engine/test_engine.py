@@ -1,0 +1,189 @@
+"""However requests come, go and share the cache, each gets the text and the drafts of its solo run."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from decode import KvCacheConfig, SamplingParams
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.engine import Engine
+from tests.support import tiny
+from tests.support.engines import Erratic, assert_no_page_leaks
+
+PAGE = 4
+TEXT = list(range(10, 60))
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return tiny.load(tiny.save_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2))
+
+
+class Witness(HeadDrafter):
+    """Notes the logits from which each draft begins, which depend on all that the head has cached."""
+
+    def __init__(self, target):
+        super().__init__(tiny.head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
+        self.seen = {}
+
+    def propose(self, batch):
+        logits = self.frontier(batch).score(1)[1]
+        self.seen.update(zip(zip(batch.requests, batch.context.tolist(), strict=True), logits, strict=True))
+        return super().propose(batch)
+
+
+@cache
+def solo(target, prompt, max_tokens, seed):
+    params = SamplingParams(max_tokens, seed and 1.0, seed=seed, stop="e", stop_token_ids=range(40))
+    return tiny.decode(target, None, [prompt], params)[0]
+
+
+def small_cache(tokens, **options):
+    return KvCacheConfig(max_tokens=tokens, tokens_per_block=PAGE, **options)
+
+
+def drafter_of(name, target, known):
+    if name == "oracle":
+        return tiny.Oracle(known, 3, decoys=True)
+    return tiny.drafter(target.source.name if name == "model" else name, target)
+
+
+ARRIVAL = st.tuples(
+    st.integers(1, 22),  # the prompt's length; all prompts begin alike
+    st.integers(60, 62),  # its last token
+    st.sampled_from([1, 6, 14]),  # max_tokens
+    st.integers(0, 2),  # the seed; 0 is greedy
+    st.integers(0, 8),  # the turn at which it arrives
+    st.none() | st.integers(0, 9),  # the turns after which it is cancelled
+)
+
+
+@settings(max_examples=80)
+@given(
+    arrivals=st.lists(ARRIVAL, min_size=2, max_size=7),
+    name=st.sampled_from(["oracle", "head", "head+ngram", "suffix+recycle", "lookahead+self", "model"]),
+    tokens=st.sampled_from([60, 80]),
+    options=st.fixed_dictionaries(
+        {"overlap": st.booleans(), "adaptive": st.booleans(), "max_num_tokens": st.sampled_from([5, 64])}
+    ),
+    seed=st.integers(0, 9),
+)
+def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals, name, tokens, options, seed):
+    alone = [solo(target, (*TEXT[:length], last), most, seed) for length, last, most, seed, _, _ in arrivals]
+    known = sorted(alone, key=lambda request: len(request.tokens))
+    engine = Engine(target, drafter_of(name, target, known), small_cache(tokens), 4, **options)
+    if options["adaptive"]:
+        engine.pace = engine.runner.pace = Erratic(engine.drafter.size, seed)
+    requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
+    ended = []
+    for turn in range(300):
+        for request, (*_, arrives, leaves) in zip(requests, arrivals, strict=True):
+            if turn == arrives:
+                engine.submit(request)
+            if leaves is not None and turn == arrives + leaves:
+                engine.cancel(request)
+        ended += [request for request in engine.advance() if request.finish_reason]
+        if turn > 8 and not engine.busy:
+            break
+
+    assert not engine.busy
+    for request, expected in zip(requests, alone, strict=True):
+        if request.finish_reason == "cancelled":
+            assert request.tokens == expected.tokens[: len(request.tokens)] and request not in ended
+        else:
+            assert (request.tokens, request.text) == (expected.tokens, expected.text) and ended.count(request) == 1
+    assert_no_page_leaks(engine)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_forty_requests_with_room_for_three(overlap, target):
+    rng, params = random.Random(0), SamplingParams(16, ignore_eos=True)
+    prompts = [[rng.randrange(300) for _ in range(rng.randint(2, 9))] for _ in range(40)]
+    plain = tiny.decode(target, None, prompts, params)
+    engine = Engine(target, tiny.drafter("head", target), small_cache(3 * 28), overlap=overlap)
+    requests = [engine.request(prompt, params) for prompt in prompts]
+    for request in engine.run(requests):
+        if rng.random() < 0.02:
+            engine.cancel(request)
+    survivors = [(r.tokens, p.tokens) for r, p in zip(requests, plain, strict=True) if r.finish_reason == "length"]
+    assert 20 < len(survivors) < 40 and all(found == expected for found, expected in survivors)
+    assert engine.scheduler.preemptions > 3
+    assert_no_page_leaks(engine)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("rests", [False, True])
+def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, overlap, target):
+    # Some prompts part from the others just after a full page, whose last entry of the head then differs.
+    prompts = [TEXT[:13], TEXT[:14], [*TEXT[:8], 7, 7], [*TEXT[:12], 9], TEXT[:13], [*TEXT[:9], 7]]
+    params, drafters = SamplingParams(20, ignore_eos=True), [Witness(target), Witness(target)]
+    engines = [
+        Engine(target, drafters[0], small_cache(999, enable_block_reuse=False), 1, draft_limit=lambda _: 1),
+        Engine(target, drafters[1], small_cache(64), 3, adaptive=rests, overlap=overlap),
+    ]
+    engines[1].pace = engines[1].runner.pace = Erratic(5, seed=0) if rests else engines[1].pace
+    alone, together = ([engine.request(prompt, params) for prompt in prompts] for engine in engines)
+    for engine, requests in zip(engines, (alone, together), strict=True):
+        list(engine.run(requests))
+
+    twins, compared = dict(zip(together, alone, strict=True)), 0
+    for (request, context), logits in drafters[1].seen.items():
+        if (expected := drafters[0].seen.get((twins[request], context))) is not None:
+            torch.testing.assert_close(logits, expected)
+            compared += 1
+    assert compared > 40 and engines[1].scheduler.preemptions and any(request.reused for request in together)
+
+
+def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
+    def first_draft(*earlier):
+        engine = Engine(target, Witness(target), small_cache(32), draft_limit=lambda _: 4)
+        for prompt, max_tokens in (*earlier, (TEXT[:18], 2)):
+            (request,) = engine.complete([engine.request(prompt, SamplingParams(max_tokens, ignore_eos=True))])
+        return request.reused, engine.drafter.seen[request, 18]
+
+    # The head fills these pages for another text. They are then taken by a reply that needs no draft.
+    (reused, logits), (_, expected) = first_draft((TEXT[20:40], 6), (TEXT[:18], 1)), first_draft()
+    assert reused == 16
+    torch.testing.assert_close(logits, expected)
+
+
+def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
+    engine, params = Engine(target, cache_config=small_cache(200)), SamplingParams(6, ignore_eos=True)
+
+    def reused(prompt):
+        (request,) = engine.complete([engine.request(prompt, params)])
+        assert request.tokens == tiny.decode(target, None, [prompt], params)[0].tokens
+        return request.reused
+
+    assert [reused(p) for p in (TEXT[:13], TEXT[:13], TEXT[:12], [*TEXT[:8], 7, 7], TEXT[1:14])] == [0, 12, 8, 4, 0]
+
+
+def test_a_cpu_keeps_only_one_context_of_old_prefixes(target):
+    engine = Engine(target, cache_config=small_cache(9999), max_batch_size=8, max_seq_len=23)
+    for start in range(20):
+        list(engine.run([engine.request(TEXT[start : start + 17], SamplingParams(1))]))
+    assert len(engine.cache.pool.idle) == 24 // PAGE
+
+
+def test_a_long_prompt_does_not_hold_up_a_reply(target):
+    engine, params = Engine(target, max_num_tokens=10), SamplingParams(20, ignore_eos=True)
+    short, long = engine.request([5], params), engine.request(TEXT, params)
+    engine.submit(short)
+    engine.advance()
+    engine.submit(long)
+    assert [engine.advance() for _ in range(4)] == [[short]] * 4 and long.cached == 40
+    assert long in engine.advance()
+
+
+@pytest.mark.parametrize(("name", "ahead"), [("head", True), ("head+ngram", False)])
+def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(name, ahead, target, monkeypatch):
+    engine, unread = Engine(target, tiny.drafter(name, target), overlap=True), []
+    step = engine.runner.step
+    monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.flight)) or step(batch))
+    list(engine.run([engine.request([5], SamplingParams(9, ignore_eos=True))]))
+    assert set(unread[1:]) == {ahead}

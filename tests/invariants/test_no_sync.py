@@ -1,0 +1,60 @@
+"""A step reads nothing back from the device and has fixed shapes, so that it can be captured as a graph."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from decode import SamplingParams
+from decode.core.tree import TreeShape
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.merged import MergedDrafter
+from decode.drafters.model_free.ngram import NGramDrafter
+from decode.engine.engine import Engine
+from tests.support import tiny
+from tests.support.guards import NoCopies, NoValueDependence
+
+DRAFTERS = {
+    "plain": lambda target: None,
+    "head chain": lambda target: HeadDrafter(tiny.head(target), TreeShape(3, 1, 3)),
+    "head tree": lambda target: HeadDrafter(tiny.head(target), TreeShape(4, 3, 7)),
+    "head and ngram": lambda target: MergedDrafter([DRAFTERS["head tree"](target), NGramDrafter(4, 2)]),
+}
+
+
+@pytest.fixture(scope="module")
+def load(llama, tmp_path_factory):
+    """Loads each model once, from inside a test, so that `twins_only` decides how its weights are packed."""
+
+    @cache
+    def load(family, dtype):
+        if (family, dtype) == ("llama", "float64"):
+            return llama
+        return tiny.load(tiny.save_model(tmp_path_factory.mktemp(family), family), dtype)
+
+    return load
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("name", DRAFTERS)
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float64"), ("llama", "float32"), ("qwen3", "float32")])
+def test_step_has_no_host_sync(family, dtype, name, options, load, twins_only):
+    target = load(family, dtype)
+    engine = Engine(target, DRAFTERS[name](target))
+    run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
+    next(run)
+    batch = tiny.next_batch(engine)
+    with tiny.fused_passes() as passes, NoCopies(), NoValueDependence():
+        _, verdict = engine.runner.step(batch)
+    # A GPU runs the fused layers, and float64 turns them off.
+    fused = {"target"} if name == "plain" else {"target", "head"}
+    assert passes == (fused if dtype == "float32" else set())
+    assert verdict.lengths.min() >= 1
+
+
+@pytest.mark.parametrize(
+    "sync", [torch.Tensor.tolist, torch.nonzero, lambda x: x[x > 0], lambda x: bool(x.sum()), lambda x: x.max().item()]
+)
+def test_the_guard_catches(sync):
+    with pytest.raises(AssertionError, match="sync"), torch.inference_mode(), NoCopies(), NoValueDependence():
+        sync(torch.ones(3))

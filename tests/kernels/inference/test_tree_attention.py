@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+from spec_kernels import Layout, tree_attention
+from spec_kernels.inference.attention import tree_attention_c
+from spec_kernels.inference.attention.metadata import find_slots
+from tests.support.tiny import random_tree
+
+twin = tree_attention.__wrapped__
+PAGE_SIZE = 8
+CASES = {
+    "one token": {"nodes": 1, "contexts": [0, 70, 5]},
+    "tree": {"nodes": 13, "contexts": [3, 150]},
+    "three words of bitmask": {"nodes": 70, "contexts": [45], "heads": 2},
+    "a head's later level": {"nodes": 40, "new": 4, "contexts": [9, 60]},
+    "prompt": {"nodes": 37, "contexts": [0, 50], "causal": True},
+    "window": {"nodes": 13, "contexts": [2, 150], "window": 8},
+    "window inside the tree": {"nodes": 20, "contexts": [0, 30], "window": 2},
+    "prompt with a window": {"nodes": 80, "contexts": [0, 70], "causal": True, "window": 8, "heads": 2},
+    "soft cap": {"nodes": 7, "contexts": [20], "softcap": 1.5},
+    "odd widths": {"nodes": 5, "contexts": [33], "widths": (24, 10)},
+    "wide values": {"nodes": 5, "contexts": [133], "widths": (32, 80)},
+}
+
+
+def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, heads=6, widths=(16, 16), to=()):
+    torch.manual_seed(0)
+    batch, new, width = len(contexts), new or nodes, -(-(max(contexts) + nodes) // PAGE_SIZE)
+    tree = random_tree(batch, nodes, 1)
+    depths = torch.arange(nodes).expand(batch, -1) if causal else tree.depths
+    floats = [
+        torch.randn(batch, new, heads, widths[0]).transpose(1, 2),
+        *(torch.randn(batch * width, PAGE_SIZE, 2, size) for size in widths),
+    ]
+    floats = [x.to(*to) if to else x for x in floats]
+    device, context = floats[0].device, torch.tensor(contexts)
+    layout = Layout(
+        torch.randperm(batch * width).view(batch, width).to(device),
+        PAGE_SIZE,
+        context.to(device),
+        (context[:, None] + depths)[:, -new:].to(device),
+        None if causal else tree.ancestors[:, -new:].to(device),
+    )
+    return (*floats, layout, 0.3, window, softcap), depths
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_twin_equals_attention_written_out(case, monkeypatch):
+    monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
+    args, depths = make(**CASES[case])
+    queries, keys, values, layout, scale, window, softcap = args
+    found, group = twin(*args), queries.shape[1] // 2
+    for b, context in enumerate(layout.context.tolist()):
+        k, v = (x[layout.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))
+        for n, position in enumerate(layout.positions[b].tolist()):
+            above = range(n + 1) if layout.ancestors is None else layout.ancestors[b, n].nonzero()[:, 0].tolist()
+            seen = {i: i for i in range(context)} | {context + m: context + depths[b, m] for m in above}
+            slots = [slot for slot, at in seen.items() if window is None or position - at < window]
+            scores = torch.einsum("he,she->hs", queries[b, :, n], k[slots]) * scale
+            scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+            torch.testing.assert_close(found[b, n], torch.einsum("hs,she->he", scores.softmax(1), v[slots]))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)])
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
+    if dtype == torch.bfloat16 and kernel_device.type == "cpu":
+        pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
+    args, _ = make(**CASES[case], to=(kernel_device, dtype))
+    torch.testing.assert_close(tree_attention(*args), twin(*args), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("sharpness", [1, 40])
+@pytest.mark.parametrize("case", CASES)
+def test_c_kernel_equals_twin_or_declines(case, sharpness, c_kernels):
+    (queries, *args), _ = make(**CASES[case])
+    found = tree_attention_c.tree_attention(queries * sharpness, *args)
+    if any(word in case for word in ("window", "cap", "odd")):
+        assert found is None
+    else:
+        torch.testing.assert_close(found, twin(queries * sharpness, *args), atol=3e-6 * sharpness, rtol=0)
+
+
+def check_broken_entries(operation, case, part, value, to=()):
+    """Breaks one channel of a new token's entry, and every entry that is not in use."""
+    args, _ = make(**CASES[case], to=to)
+    queries, keys, values, layout, _, window, _ = args
+    expected = operation(*args)
+    broken = {"keys": keys, "values": values}[part].flatten(0, 1)
+    entries = torch.arange(layout.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
+    slots = find_slots(layout.page_table, PAGE_SIZE, entries)
+    broken[slots[entries >= layout.context[:, None] + layout.speculative]] = value
+    entry = int(layout.context[-1]) + layout.speculative - 2
+    broken[slots[-1, entry], :, 3] = value
+
+    sees = torch.zeros(layout.positions.shape, dtype=torch.bool, device=keys.device)
+    sees[-1] = layout.bias(window, 1, queries.dtype)[-1, 0, :, entry] == 0
+    found = operation(*args)
+    assert sees[-1].any() and not sees[-1].all()
+    assert torch.equal(found[~sees], expected[~sees])
+    assert not found[sees].isfinite().flatten(1).all(dim=1).any()
+
+
+BROKEN = [("keys", torch.nan), ("values", torch.nan), ("values", torch.inf)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of 0 * inf
+@pytest.mark.parametrize(("part", "value"), BROKEN)
+@pytest.mark.parametrize("case", ["tree", "a head's later level", "prompt", "window inside the tree", "soft cap"])
+def test_a_broken_entry_reaches_only_the_tokens_that_see_it(case, part, value, any_device):
+    dtype = torch.float16 if case == "soft cap" else torch.float32
+    check_broken_entries(tree_attention, case, part, value, to=(any_device, dtype))
+
+
+@pytest.mark.parametrize(("part", "value"), BROKEN)
+@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt"])
+def test_a_broken_entry_reaches_only_the_tokens_that_see_it_in_c(case, part, value, c_kernels):
+    check_broken_entries(tree_attention_c.tree_attention, case, part, value)

@@ -1,0 +1,52 @@
+"""Looks at drafts with no target."""
+
+import math
+from types import SimpleNamespace
+
+import torch
+
+from decode import SamplingParams
+from decode.core.request import Request
+
+
+def request(tokens, max_tokens=99, **options):
+    return Request(tokens, SamplingParams(max_tokens, **options), None, set(), room=10**6)
+
+
+def staged(drafter, *requests, size=None, needs_proposals=False):
+    """The batch, and the drafter's tree for it."""
+    roots = torch.tensor([request.tokens[-1] for request in requests])
+    batch = SimpleNamespace(
+        requests=requests, roots=roots, draft_size=size or drafter.size, needs_proposals=needs_proposals
+    )
+    batch.steady, batch.blanks = False, 0
+    drafter.stage(batch)
+    return batch, drafter.propose(batch)
+
+
+def branches(tree, row=0):
+    """The chance of each path below the root, the likeliest first."""
+    paths = [()]
+    for token, parent in zip(tree.tokens[row, 1:].tolist(), tree.parents[row, 1:].tolist(), strict=True):
+        paths.append((*paths[parent], token))
+    chances = zip(paths[1:], tree.scores[row, 1:].exp().tolist(), strict=True)
+    return {path: chance for path, chance in sorted(chances, key=lambda pair: -pair[1]) if chance}
+
+
+def drafted(drafter, text):
+    """For a request, or the tokens of a new one."""
+    return branches(staged(drafter, text if isinstance(text, Request) else request(text))[1])
+
+
+def leaves(paths):
+    return [path for path in paths if not any(other[:-1] == path for other in paths)]
+
+
+def chances(tree):
+    """By path. Also checks that `tree` is one."""
+    paths, found = {}, {}
+    for node in tree.valid[0].nonzero()[:, 0].tolist():
+        paths[node] = (*paths[tree.parents[0, node].item()], tree.tokens[0, node].item()) if node else ()
+        assert paths[node] not in found and len(paths[node]) == tree.depths[0, node]
+        found[paths[node]] = math.exp(tree.scores[0, node])
+    return found

@@ -1,0 +1,19 @@
+"""Helpers for tests that drive an engine."""
+
+import random
+
+from decode.engine.draft_size.policy import Pace
+
+
+class Erratic(Pace):
+    def __init__(self, size, seed):
+        self.size, self.random = size, random.Random(seed)
+
+    def choose(self, batch_size):
+        return self.random.choice([1, 1, min(2, self.size), self.size, self.size])
+
+
+def assert_no_page_leaks(engine):
+    pool = engine.cache.pool
+    assert sorted([*pool.empty, *pool.idle]) == list(range(1, pool.capacity + 1)) and not pool.holders
+    assert set(pool.idle) == set(pool.keys) == set(pool.by_key.values())

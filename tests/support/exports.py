@@ -1,0 +1,83 @@
+"""Tiny heads in other engines' layouts."""
+
+import json
+from dataclasses import asdict
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from decode.core.tree import TreeShape
+from heads.formats.engines import FORMATS
+from heads.formats.export import write_head
+from heads.formats.load import NOTES
+from heads.formats.native import SavedHead
+from tests.support import learning, tiny
+from trainer.callbacks.validation import serving_copy
+
+DFLASH = {"kind": "dflash", "layers": 2, "block_size": 4, "taps": [1, 3, 5], "mask_token_id": 7}
+OPTIONS = {
+    "eagle3": {"kind": "eagle3", "taps": [1, 3, 5], "norm_output": True, "intermediate_size": 80},
+    "eagle": {"kind": "eagle"},
+    "medusa": {"kind": "medusa", "depth": 3},
+    "hydra": {"kind": "hydra", "depth": 3, "blocks": 2},
+    "hydra++": {"kind": "hydra", "depth": 3, "blocks": 2, "prefix_attention": True},
+    "dflash": DFLASH,
+    "dspark": DFLASH | {"anchor_predicts": True, "markov_rank": 8, "confidence": True},
+}
+PAIRS = [(engine, method) for engine, one in FORMATS.items() for method in one.routes if method in OPTIONS]
+TEXT = torch.arange(20, 60)
+
+
+def save_target(folder, **changes):
+    """With eight layers, the paper's taps differ."""
+    return tiny.load(tiny.save_model(folder, num_hidden_layers=8, sharpness=4, **changes), "float32")
+
+
+def saved_head(target, engine, method, **changes):
+    options = OPTIONS[method] | changes
+    if (engine, method) == ("eagle", "eagle3"):
+        options |= {"taps": [2, 4, 5], "fc_norm": False, "norm_output": False}
+    return SavedHead(serving_copy(tiny.head(target, **options)), target.weights_hash, asdict(TreeShape(3, 2, 6)))
+
+
+def export(folder, target, engine, method, as_published=False, **changes):
+    """Gives the head. As published, the folder holds only what the engine reads."""
+    saved = saved_head(target, engine, method, **changes)
+    folder.mkdir(exist_ok=True)
+    write_head(saved, engine, folder, target.source.load_model)
+    if as_published:
+        (folder / NOTES).unlink()
+    return saved.head
+
+
+@torch.no_grad()
+def logits(head, target, text=TEXT, depth=3):
+    """[K, A, V] at each row of a text. Tokens that the head cannot draft have -inf."""
+    head = head.float()
+    head.borrow(target.embed)
+    output, rows = target.output_for(head.token_ids, packed=False), torch.arange(len(text) - depth - 1)
+    found = [head.logits(x, n, output) for n, x in enumerate(learning.readouts(head, target, text, rows, depth), 1)]
+    return torch.full((depth, len(rows), target.vocab_size), -torch.inf).index_copy(
+        2, head.token_ids, torch.stack(found)
+    )
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edit_config(folder, change):
+    change(config := read_config(folder))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def read_tensors(folder):
+    (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt"))
+    tensors = torch.load(path) if path.suffix == ".pt" else load_file(path)
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def edit_tensors(folder, change):
+    change(tensors := read_tensors(folder))
+    (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt"))
+    (torch.save if path.suffix == ".pt" else save_file)(tensors, path)

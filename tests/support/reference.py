@@ -1,0 +1,14 @@
+"""What transformers generates, and the drafters that are compared with it."""
+
+import torch
+
+from decode import KvCacheConfig
+
+SMALL_PAGES = KvCacheConfig(tokens_per_block=4)
+
+
+def stock_generate(target, prompts, tokens):
+    model = target.source.load_model(attn_implementation="eager")
+    model.generation_config.eos_token_id = None
+    each = (torch.tensor([prompt], device=model.device) for prompt in prompts)
+    return [model.generate(ids, do_sample=False, max_new_tokens=tokens)[0].tolist() for ids in each]

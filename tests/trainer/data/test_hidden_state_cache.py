@@ -1,0 +1,82 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from decode import InputError
+from decode.model.target import Target
+from spec_common.data.row_formats import Chat
+from tests.support import tiny
+from tests.support.chats import CHAT, user
+from tests.support.learning import module_for
+from trainer.config.loader import load_lineup
+from trainer.data.collate import collate
+from trainer.data.hidden_states import FeatureSource
+from trainer.data.prepare import Preparation
+from trainer.data.split import Prompts, hold_out
+from trainer.distributed.collectives import Ranks
+from trainer.run_dir import RunFolder
+
+CHATS = [user(f"Q{n}") + CHAT[1:] for n in range(10)]
+
+
+@pytest.fixture
+def prepared(recipe_file, llama, tmp_path):
+    def prepare(*flags, target=llama, taps=(*tiny.TAPS, 6), chats=CHATS):
+        recipe = load_lineup(recipe_file, ["--train.feature_cache_gib=1", "--data.path=given", *flags]).shared
+        preparation = Preparation(recipe, FeatureSource(target, taps), RunFolder(tmp_path), Ranks())
+        chats = list(map(Chat, chats))
+        held_out = hold_out(map(Prompts(target.source).opening, chats), target.source, recipe)
+        return preparation.features, collate(list(preparation.samples(chats, held_out)))
+
+    return prepare
+
+
+def loss(features, batch):
+    module = module_for(features.target, {"taps": tiny.TAPS, "fc_norm": False})  # which starts without a pass
+    module.features = features
+    return module.losses(batch)
+
+
+@pytest.mark.parametrize("replies", ["target", "data"])
+def test_cached_and_live_losses_agree(replies, prepared, llama, monkeypatch):
+    features, batch = prepared(f"--data.replies={replies}")
+    live = loss(FeatureSource(llama, features.taps), batch)
+    if replies == "data":  # the target's own were kept as it wrote them
+        loss(features, batch)
+    monkeypatch.setattr(Target, "read", lambda *_: pytest.fail("the target ran"))
+    torch.testing.assert_close(loss(prepared(f"--data.replies={replies}")[0], batch), live)
+
+
+@pytest.mark.parametrize("change", ["taps", "target", "template", "data"])
+def test_a_change_misses_and_frees_the_old_features(change, prepared, tmp_path, tmp_path_factory):
+    old, batch = prepared()
+    models = {"target": {"seed": 1}, "template": {"template": tiny.CHATML.replace("\n", " ")}}
+    options = {"taps": {"taps": [2, 3, 5, 6]}, "data": {"chats": CHATS[:-1]}}.get(change)
+    new, _ = prepared(
+        **options or {"target": tiny.load(tiny.save_model(tmp_path_factory.mktemp("m"), **models[change]))}
+    )
+    assert list(tmp_path.glob("features/*")) == [new.cache.folder] != [old.cache.folder]
+    assert old.cached(batch) == [None] * 6
+
+
+def test_a_cut_file_is_written_again(prepared):
+    features, batch = prepared()
+    expected, file = loss(features, batch), next(features.cache.folder.iterdir())
+    size = file.stat().st_size
+    file.write_bytes(file.read_bytes()[:-5])
+    torch.testing.assert_close(loss(features, batch), expected)
+    assert len(features.computed) == 1 and file.stat().st_size == size
+
+
+@pytest.mark.parametrize(("budget", "free", "message"), [(1e-4, 2**40, "Raise it"), (1, 10_000, "Free some")])
+def test_too_little_room_fails_before_anything_is_written(budget, free, message, prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    with pytest.raises(InputError, match=message):
+        prepared(f"--train.feature_cache_gib={budget}")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_by_default_nothing_is_kept(prepared, tmp_path):
+    loss(*prepared(f"--train.feature_cache_gib={load_lineup('eagle3_llama8b').shared.train.feature_cache_gib}"))
+    assert not (tmp_path / "features").exists()
