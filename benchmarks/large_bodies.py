@@ -20,8 +20,8 @@ class Field(NamedTuple):
     name: str
     template: str  # a body in JSON, with `HOLE` as this field's value
 
-    def filled(self, filling: bytes) -> bytes:
-        return self.template.encode().replace(json.dumps(HOLE).encode(), filling)
+    def filled(self, atomic_dir: bytes) -> bytes:
+        return self.template.encode().replace(json.dumps(HOLE).encode(), atomic_dir)
 
 
 def fields() -> Iterator[Field]:

@@ -43,7 +43,7 @@ def plain_loss(head: SequentialHead, model: Any, samples: Sequence[Sample], reci
     precise, ids = next(head.parameters()).dtype, head.token_ids
     with torch.no_grad():
         output = model(tokens[:, :-1], output_hidden_states=True, use_cache=False)
-        features = {tap: output.hidden_states[tap].to(precise) for tap in head.taps}
+        hidden_states = {tap: output.hidden_states[tap].to(precise) for tap in head.taps}
         embeddings = model.get_input_embeddings()(tokens).to(precise)
         teacher = output.logits[:, :, ids].to(precise).softmax(dim=2)
         del output
@@ -56,7 +56,7 @@ def plain_loss(head: SequentialHead, model: Any, samples: Sequence[Sample], reci
     reached, draftable = torch.ones_like(is_label[:, 1:]), torch.isin(tokens, ids)
     sums, weights = [], []
     with autocast(model.device, mixes_precision(recipe.target.dtype, model.device)):
-        states = head.read(features, ahead(embeddings, 1), positions, attend)
+        states = head.read(hidden_states, ahead(embeddings, 1), positions, attend)
         for depth in range(1, recipe.depth + 1):
             if depth > 1:
                 states = head.step(states, ahead(embeddings, depth), positions + depth - 1, attend)

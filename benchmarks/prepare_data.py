@@ -11,17 +11,17 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from spec_common.console import out
 from trainer.callbacks.progress import peak_memory
-from trainer.config.loader import load_lineup
-from trainer.data.hidden_states import FeatureSource
+from trainer.config.loader import load_multi_head_config
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
 from trainer.data.sources import UserData
 from trainer.data.split import hold_out
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 
 def measure(chats: int) -> tuple[float, float, float]:
@@ -32,9 +32,9 @@ def measure(chats: int) -> tuple[float, float, float]:
                 texts = {"user": f"What comes after {n}?", "assistant": f"The number after {n} is {n + 1}."}
                 print(json.dumps({"messages": [{"role": x, "content": texts[x]} for x in texts]}), file=file)
         overrides = {"data.path": path, "data.replies": "data", "train.feature_cache_gib": 0}
-        recipe = load_lineup("eagle3_smollm135m", overrides).shared
-        source = ModelSource(recipe.target.model)
-        preparation = Preparation(recipe, FeatureSource(load_target(source), []), RunFolder(Path(folder)), Ranks())
+        recipe = load_multi_head_config("eagle3_smollm135m", overrides).shared
+        source = ModelCheckpoint(recipe.target.model)
+        preparation = Preparation(recipe, HiddenStateSource(load_target(source), []), RunDir(Path(folder)), Ranks())
         before, start = peak_memory(source.device), time.process_time()
         data = UserData(recipe, source)
         samples = preparation.samples(data, hold_out(data.questions, source, recipe))

@@ -165,13 +165,13 @@ async def send_bad_requests(url: str, body_bytes: int = Settings.max_body_bytes)
 
 class Trial(NamedTuple):
     field: large_bodies.Field
-    filling: str
+    atomic_dir: str
     status: int
     answer_bytes: int
     cpu_seconds: float
 
     def __str__(self) -> str:
-        what = f"{self.field.route}, {self.field.name}, filled with {self.filling}"
+        what = f"{self.field.route}, {self.field.name}, filled with {self.atomic_dir}"
         return f"{self.cpu_seconds:.2f} s of CPU, status {self.status}: {what}"
 
 
@@ -185,9 +185,9 @@ def try_large_fields(url: str, pid: int, fillings: dict[str, bytes]) -> Iterator
 
     with httpx.Client(base_url=url, headers=HEADERS, trust_env=False, timeout=600) as client:
         for field in large_bodies.fields():
-            for name, filling in fillings.items():
+            for name, atomic_dir in fillings.items():
                 before = cpu_seconds()
-                response = client.post(field.route, content=field.filled(filling))
+                response = client.post(field.route, content=field.filled(atomic_dir))
                 client.get("/health")  # by its answer, the server has also freed what it parsed
                 yield Trial(field, name, response.status_code, len(response.content), cpu_seconds() - before)
 
@@ -228,7 +228,7 @@ def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, 
     for trial in refusals[:10]:
         out.print(str(trial))
 
-    costliest = [(trial.field.route, trial.field.filled(fillings[trial.filling])) for trial in refusals[:10]]
+    costliest = [(trial.field.route, trial.field.filled(fillings[trial.atomic_dir])) for trial in refusals[:10]]
     answers = asyncio.run(probe_during_flood(url, costliest, args.clients))
     for name, responses in answers.items():
         slowest = max(response.elapsed.total_seconds() for response in responses)

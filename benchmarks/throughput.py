@@ -24,7 +24,7 @@ from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.engine import Engine
 from decode.eval.prompts import read_questions
 from decode.kv_cache.cache import KvCacheConfig
-from decode.model.checkpoint import DTYPES, ModelSource
+from decode.model.checkpoint import DTYPES, ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.target import Target
 from spec_common.console import out, run_command
@@ -35,7 +35,7 @@ USELESS = "useless:"
 WAVES = 3  # requests for each place in the batch, so that most of the time is spent at full load
 
 
-class Contender:
+class Backend:
     def __init__(self, target: Target, name: str, prompts: list[list[int]], concurrency: int, reply: int) -> None:
         # The prompts come round again, which those of real users would not.
         cache, room = KvCacheConfig(0.1, enable_block_reuse=False), max(map(len, prompts)) + reply
@@ -53,14 +53,14 @@ class Contender:
 
     def take_turn(self) -> None:
         start = time.perf_counter()
-        self.engine.advance()
+        self.engine.step()
         if self.engine.overlap:  # or its step would run in the next engine's time
             torch.cuda.synchronize()
         self.seconds += time.perf_counter() - start
         self.sizes[self.engine.draft_size] += 1
 
 
-def make_drafter(name: str, source: ModelSource) -> Drafter:
+def make_drafter(name: str, source: ModelCheckpoint) -> Drafter:
     if name in PLAIN:
         return Drafter()
     drafter = build_drafter(parse_drafter(name.removeprefix(USELESS)), source.spec)
@@ -82,14 +82,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
-    target = load_target(ModelSource(args.model, args.dtype))
+    target = load_target(ModelCheckpoint(args.model, args.dtype))
     prompts = [question.prompt(target.source) for question in read_questions(args.questions)]
 
     table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Steps by tree size")
     for concurrency in args.concurrency:
         work = list(islice(cycle(prompts), max(len(prompts), WAVES * concurrency)))
         names = [*PLAIN, *args.drafter]
-        plain, *_ = contenders = [Contender(target, name, work, concurrency, args.max_tokens) for name in names]
+        plain, *_ = contenders = [Backend(target, name, work, concurrency, args.max_tokens) for name in names]
         while busy := [contender for contender in contenders if contender.engine.busy]:
             min(busy, key=lambda contender: contender.tokens).take_turn()
         for contender in contenders:

@@ -21,18 +21,18 @@ from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
 from benchmarks.plain_step import plain_loss
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads import SequentialHead
 from spec_common.console import out, run_command
 from spec_common.errors import require
 from trainer import host_memory
 from trainer.callbacks.progress import peak_memory
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.config.multi_head import SOLE_HEAD
 from trainer.config.schema import Recipe
 from trainer.data.collate import collate
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.sampler import plan_steps
 from trainer.data.shards import Sample, Samples
 from trainer.distributed.collectives import Ranks
@@ -47,7 +47,7 @@ CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 
 WARM_UP_STEPS = 1
 
 
-def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -> Callable[[list[Sample]], float]:
+def stepper(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: bool) -> Callable[[list[Sample]], float]:
     head, device = first_head(recipe, source.spec), source.device
     assert isinstance(head, SequentialHead)
     target = load_target(source) if ours else None
@@ -60,8 +60,8 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -
     head.start_from(samples.label_counts, *ends, target.read_one if target else read)
     head.to(device)
     if target:
-        features = FeatureSource(target, taps_needed(head, recipe))
-        module = HeadModule({SOLE_HEAD: head}, {SOLE_HEAD: recipe}, features, Ranks(), 1)
+        hidden_states = HiddenStateSource(target, taps_needed(head, recipe))
+        module = HeadModule({SOLE_HEAD: head}, {SOLE_HEAD: recipe}, hidden_states, Ranks(), 1)
     fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
     groups = parameter_groups(SOLE_HEAD, head, recipe.train)
     optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
@@ -83,7 +83,7 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelSource, ours: bool) -
 def contend(recipe: Recipe, shards: list[Path], ours: bool, copies: int, turns: Connection) -> None:
     host_memory.limit_kernel_caches()
     transformers.utils.logging.disable_progress_bar()
-    source = ModelSource(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
+    source = ModelCheckpoint(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
     samples = Samples(shards * copies, source.spec.vocab_size)
     step, plan = stepper(recipe, samples, source, ours), plan_steps(samples.lengths, samples.labels, recipe.train, 0)
     batches: Iterator[list[int]] = cycle(batch for planned in plan for batch in planned)
@@ -102,7 +102,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("run", type=Path, help="the folder of a run of one EAGLE-3 head, for its recipe and data")
     parser.add_argument("--steps", type=int, default=12)
     args, overrides = parser.parse_known_args(argv)
-    recipe = load_lineup(str(args.run / "recipe.yaml"), overrides).shared
+    recipe = load_multi_head_config(str(args.run / "recipe.yaml"), overrides).shared
     shards = sorted(args.run.glob("data/replies-*"))
     require(shards and recipe.head.kind == "eagle3", f"{args.run} is no EAGLE-3 run with replies. Name one.")
 

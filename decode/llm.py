@@ -18,12 +18,12 @@ from decode.drafters.base import DecodingConfig
 from decode.drafters.registry import build_drafter
 from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.engine import DraftTooLong, Engine
-from decode.engine.engine_thread import Prompt, Worker
+from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
 from decode.kv_cache.cache import KvCacheConfig
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from spec_common.console import log
 from spec_common.errors import InputError, require
 
@@ -39,7 +39,7 @@ class LLM:
         tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
         *,
         speculative_config: DecodingConfig | Sequence[DecodingConfig] | None = None,
-        acceptance: Rule | None = None,
+        acceptance: Verifier | None = None,
         adaptive_draft: bool | None = None,  # whether the draft shrinks where it does not pay
         kv_cache_config: KvCacheConfig | None = None,
         dtype: str = "auto",
@@ -64,13 +64,15 @@ class LLM:
             f"cuda_graph_config is {cuda_graph_config!r:.80}. Give a CudaGraphConfig, or None for no graphs.",
         )
         configs = _listed(speculative_config)
-        rule = _one_rule(acceptance, configs)
+        verifier = _one_rule(acceptance, configs)
         if adaptive_draft is None:
             # Timings choose the draft, so under a rule that depends on it a seed would not fix the text.
-            adaptive_draft = not (rule and rule.depends_on_draft) and not any(c.draft_len_schedule for c in configs)
+            adaptive_draft = not (verifier and verifier.depends_on_draft) and not any(
+                c.draft_len_schedule for c in configs
+            )
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
-        source = ModelSource(model, dtype, None if adapter is None else str(adapter), devices, tokenizer, weights)
+        source = ModelCheckpoint(model, dtype, None if adapter is None else str(adapter), devices, tokenizer, weights)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
@@ -83,20 +85,20 @@ class LLM:
             max_batch_size,
             max_seq_len,
             max_num_tokens=max_num_tokens,
-            rule=rule,
+            verifier=verifier,
             adaptive=adaptive_draft,
             draft_limit=_draft_limit(configs),
             overlap=not disable_overlap_scheduler and source.device.type != "cpu",
             graphs=cuda_graph_config or False,
         )
         self.tokenizer: Any = source.tokenizer
-        self._worker: Worker | None = Worker(engine)
+        self._worker: EngineThread | None = EngineThread(engine)
 
     @property
-    def worker(self) -> Worker:
-        if (worker := self._worker) is None:
+    def engine_thread(self) -> EngineThread:
+        if (engine_thread := self._worker) is None:
             raise InputError("This LLM has been shut down. Make another.")
-        return worker
+        return engine_thread
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of them
@@ -125,7 +127,7 @@ class LLM:
         outputs = list(map(self._prepare, prompts, sampling_params))
         hidden = single or not use_tqdm or not log.is_terminal
         try:
-            self.worker.submit([output for output in outputs if not output.finished])
+            self.engine_thread.submit([output for output in outputs if not output.finished])
             by_end = {output.ended: output for output in outputs}
             for end in track(as_completed(by_end), "Generating", len(outputs), console=log, disable=hidden):
                 if by_end[end].step_failed:  # it is raised below, so the rest would be written for no one
@@ -142,8 +144,8 @@ class LLM:
         self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestOutput:
         """Starts on one prompt, and returns at once."""
-        output = self.worker.prepare(inputs, sampling_params or SamplingParams(), streaming)
-        self.worker.submit([output])
+        output = self.engine_thread.prepare(inputs, sampling_params or SamplingParams(), streaming)
+        self.engine_thread.submit([output])
         return output
 
     def shutdown(self) -> None:
@@ -162,9 +164,9 @@ class LLM:
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
         try:
-            return self.worker.prepare(prompt, params)
+            return self.engine_thread.prepare(prompt, params)
         except DraftTooLong as error:
-            text, ids = self.worker.encode(prompt, params.add_special_tokens)
+            text, ids = self.engine_thread.encode(prompt, params.add_special_tokens)
             requests = [Request(ids, params, self.tokenizer, set(), len(ids)) for _ in range(params.n)]
             output = RequestOutput(text, ids, requests, False, deque())
             for request in requests:
@@ -200,15 +202,15 @@ def _listed(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[D
     return listed
 
 
-def _one_rule(acceptance: Rule | None, configs: Sequence[DecodingConfig]) -> Rule | None:
+def _one_rule(acceptance: Verifier | None, configs: Sequence[DecodingConfig]) -> Verifier | None:
     require(
-        acceptance is None or isinstance(acceptance, Rule),
+        acceptance is None or isinstance(acceptance, Verifier),
         f"acceptance is {acceptance!r}. Give an instance of an acceptance rule, or None for the default.",
     )
-    wishes = [("acceptance", acceptance), *((type(config).__name__, config.rule()) for config in configs)]
-    asked = [(name, rule) for name, rule in wishes if rule is not None]
+    wishes = [("acceptance", acceptance), *((type(config).__name__, config.verifier()) for config in configs)]
+    asked = [(name, verifier) for name, verifier in wishes if verifier is not None]
     require(
-        all(rule == asked[0][1] for _, rule in asked),
+        all(verifier == asked[0][1] for _, verifier in asked),
         f"{' and '.join(name for name, _ in asked)} ask for different acceptance rules, and an LLM has one. "
         "Set it in one place.",
     )

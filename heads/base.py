@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from heads.spec import Attend, Features, KVShape, Projection, TargetSpec
+from heads.spec import Attend, HiddenStates, KVShape, Projection, TargetSpec
 from spec_common.errors import require_positive
 
 Reader = Callable[[Tensor, int], Tensor]  # the target's features [T, D] of one text [T], at one tap
-MOST_PADDING = 512  # rows by which two models with one tokenizer differ
+MAX_PADDING = 512  # rows by which two models with one tokenizer differ
 TYPICAL_TOKENS = 4096  # enough of the most frequent to tell what embeddings look like
 # An untrained head that is as sure as its target spends its first steps on learning to doubt.
 FIRST_SHARPNESS = 0.5
@@ -68,7 +68,7 @@ class Head(nn.Module, ABC):
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
 
     @abstractmethod
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """States [B, T, W] from the features at `positions` [B, T] and the tokens after them."""
 
     def own_outputs(self) -> Sequence[Any]:

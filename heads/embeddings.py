@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heads.base import MOST_PADDING
+from heads.base import MAX_PADDING
 from heads.spec import TargetSpec
 from heads.weights import dtype_name
 from spec_common.errors import require
@@ -18,7 +18,7 @@ ROUNDING = 0.02
 def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
     """Refuses a table that cannot stand in for the target's embeddings."""
     needed = [target.vocab_size, target.hidden_size]
-    fits = table.ndim == 2 and table.shape[1] == needed[1] and abs(len(table) - needed[0]) <= MOST_PADDING
+    fits = table.ndim == 2 and table.shape[1] == needed[1] and abs(len(table) - needed[0]) <= MAX_PADDING
     require(fits and len(table), f"its {name} is {list(table.shape)}, not {needed}")
     is_real = table.is_floating_point() and table.itemsize > 1
     require(is_real, f"its {name} is of the type {dtype_name(table.dtype)}")

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-Features = Mapping[int, Tensor]  # each [B, T, D]
+HiddenStates = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]
 # Rope types whose angles depend on the position alone. The others change with the length of the pass.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")

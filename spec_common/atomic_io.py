@@ -30,7 +30,7 @@ ABANDONED_SECONDS = 24 * 3600
 
 
 @contextmanager
-def replacing(path: Path, keep_as: Path | None = None, tidy: bool = True) -> Iterator[Path]:
+def atomic_file(path: Path, keep_as: Path | None = None, tidy: bool = True) -> Iterator[Path]:
     """Yields a file to write, which takes the place of `path` once it is whole. The old one moves to `keep_as`.
 
     With `tidy`, it first calls `discard_pending`. That lists the folder, so a writer of many files turns it off.
@@ -46,8 +46,8 @@ def replacing(path: Path, keep_as: Path | None = None, tidy: bool = True) -> Ite
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """Does what `replacing` does, for a folder of files. All that the old folder held is deleted."""
+def atomic_dir(folder: Path) -> Iterator[Path]:
+    """Does what `atomic_file` does, for a folder of files. All that the old folder held is deleted."""
     folder = folder.resolve()
     with _staging(folder, tidy=True) as staging:
         pending = staging / NEW
@@ -155,7 +155,7 @@ def check_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as pending:
+    with atomic_file(path) as pending:
         pending.write_text(text, encoding="utf-8")
 
 

@@ -60,13 +60,13 @@ def kernel_device(monkeypatch):
 
 
 @pytest.fixture
-def twins_only(monkeypatch):
+def reference_only(monkeypatch):
     """For tests that watch torch's operations, which a C kernel goes around."""
     monkeypatch.setattr(cpu_build, "library", lambda: None)
 
 
 @pytest.fixture
-def graph_device(monkeypatch, twins_only):
+def graph_device(monkeypatch, reference_only):
     """Captures steps: as CUDA graphs where there is a GPU, and else on a tape of torch's operations."""
     found = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     monkeypatch.setattr(hardware, "default_device", lambda: found)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from decode.core.tree import TreeShape
-from decode.engine.draft_size.policy import Pace
+from decode.engine.draft_size.policy import DraftSizePolicy
 from heads.formats.native import SavedHead
 from tests.support import deepseek, tiny
 
@@ -55,7 +55,9 @@ def flags_for(example, llama_folder, tmp_path):
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
 def test_example(script, llama_folder, tmp_path, monkeypatch, capsys):
     # An adaptive draft size follows this machine's timings, and might never draft for so small a model.
-    monkeypatch.setattr("decode.engine.engine.TrimmingPace", lambda size, pass_cost, limit: Pace(size, limit))
+    monkeypatch.setattr(
+        "decode.engine.engine.CostAwarePruning", lambda size, pass_cost, limit: DraftSizePolicy(size, limit)
+    )
     flags = flags_for(script.stem, llama_folder, tmp_path)
     monkeypatch.setattr("sys.argv", [str(argument) for argument in (script, *flags)])
     runpy.run_path(str(script), run_name="__main__")

@@ -10,7 +10,7 @@ import trainer
 from decode import InputError
 from decode.cli import main
 from decode.model import loader
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.errors import is_installed
 from trainer.data.regenerate_remote import ReplyServer
 
@@ -48,7 +48,7 @@ def test_an_adapter_needs_peft(llama_folder, tmp_path, monkeypatch):
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     (tmp_path / "adapter_model.safetensors").touch()
     with pytest.raises(InputError, match="pip install peft"):
-        ModelSource(llama_folder, adapter=str(tmp_path))
+        ModelCheckpoint(llama_folder, adapter=str(tmp_path))
 
 
 def test_selftest_needs_triton_and_a_gpu_only_misses_it(tmp_path, monkeypatch, caplog):

@@ -9,14 +9,14 @@ import lightning as L
 from spec_common.errors import require
 from trainer import host_memory
 from trainer.callbacks.validation import Validation
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import default_output
 from trainer.data.collate import TrainBatch
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.launch import Cluster
-from trainer.reporting.logger import Charts
+from trainer.reporting.logger import MetricsLogger
 from trainer.run import Fit, Prepared, run_to_the_end
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.module import HeadModule
 
 Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train.lr": 1e-3}
@@ -26,7 +26,9 @@ def fit(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> Path:
     """As `python -m trainer fit`. Gives the folder of the head, or of the fastest of several."""
-    return run_to_the_end(load_lineup(str(recipe), overrides or {}), Path(output or default_output(recipe)), resume)
+    return run_to_the_end(
+        load_multi_head_config(str(recipe), overrides or {}), Path(output or default_output(recipe)), resume
+    )
 
 
 def prepare(
@@ -34,22 +36,22 @@ def prepare(
 ) -> L.LightningModule:
     """Loads the target and makes the data. The module brings its own batches, and saves its best head in `output`."""
     host_memory.limit_kernel_caches()
-    lineup = load_lineup(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
-    run, cluster = RunFolder(Path(output or default_output(recipe))), Cluster(lineup.shared)
+    multi_head = load_multi_head_config(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
+    run, cluster = RunDir(Path(output or default_output(recipe))), Cluster(multi_head.shared)
     require(cluster.zero is None, "The keys under parallel need our own Trainer. Remove them, or call `fit`.")
     require(
-        not any(one.exports or one.wandb.log_head for one in lineup.recipes.values()),
+        not any(one.exports or one.wandb.log_head for one in multi_head.recipes.values()),
         "export and wandb.log_head act at the end of `fit`. Remove them, and run `python -m trainer export` later.",
     )
     with run.claimed():
-        run.check(lineup, resume)
-        fit = Fit(lineup, run, cluster, resume, None)
+        run.check(multi_head, resume)
+        fit = Fit(multi_head, run, cluster, resume, None)
         return SelfContainedModule(fit, fit.prepare(Ranks(device=cluster.devices[0])))
 
 
 class SelfContainedModule(HeadModule):
     def __init__(self, fit: Fit, prepared: Prepared) -> None:
-        super().__init__(fit.heads, fit.recipes, prepared.features, prepared.ranks, len(prepared.steps))
+        super().__init__(fit.heads, fit.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
         self.prepared, self.accumulate = prepared, fit.recipe.train.accumulate
         self.validation = Validation(self, prepared.held_out, fit.run, _ToLoggers(self))
 
@@ -91,7 +93,7 @@ class SelfContainedModule(HeadModule):
         self.step, self.optimizer.restored, self.validation.curves = checkpoint["headstart"]
 
 
-class _ToLoggers(Charts):
+class _ToLoggers(MetricsLogger):
     def __init__(self, module: L.LightningModule) -> None:
         self.module = module
 

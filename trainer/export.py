@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from huggingface_hub import HfApi
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads import Head
 from heads.formats.engines import OURS, route_for, serving_command
 from heads.formats.export import write_head
 from heads.formats.load import NOTES, load_head, named_target
 from heads.formats.native import CARD, SavedHead, locate, read_config
 from heads.weights import dtype_name, find_file
-from spec_common.atomic_io import filling, write_json, write_text
+from spec_common.atomic_io import atomic_dir, write_json, write_text
 from spec_common.console import log, out
 from spec_common.errors import InputError, first_line, require
-from trainer.config.multi_head import Lineup, about_head
+from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.reporting.model_card import caveats, generate_command, model_card, target_of
 
 if TYPE_CHECKING:
-    from trainer.run_dir import RunFolder
+    from trainer.run_dir import RunDir
 
 CONTENTS = ".exported"  # lists what an export wrote, which is all that a later one may replace
 
@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     config = read_config(place)
     is_ours = "format_version" in config or find_file(place, NOTES)
     model = args.model or (None if is_ours else named_target(config))
-    source = ModelSource(model) if model else None
+    source = ModelCheckpoint(model) if model else None
     saved = load_head(place, source.spec if source else None)
     if source:
         require(not source.adapter, f"{model} is an adapter. Merge it into its base, and name the result.")
@@ -59,7 +59,7 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     @cache
     def model() -> Any:
         dtype = dtype_name(next(head.parameters()).dtype)
-        return ModelSource(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
+        return ModelCheckpoint(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
 
     if head.own_embeddings is not None:
         require(
@@ -67,7 +67,7 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
             f"The head came with other embeddings than those of {head.target.name}, and an export would lose them. "
             "Name the model that it was made for in --model, or adapt it with `fit --train.warm_start`.",
         )
-    with filling(folder) as pending:
+    with atomic_dir(folder) as pending:
         write_head(saved, format_name, pending, model)
         write_text(pending / CARD, model_card(saved, format_name, repository or "."))
         write_json(pending / CONTENTS, sorted(path.name for path in pending.iterdir()))
@@ -82,8 +82,8 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     )
 
 
-def check_asked(lineup: Lineup, heads: Mapping[str, Head]) -> None:
-    for name, recipe in lineup.recipes.items():
+def check_asked(multi_head: MultiHeadConfig, heads: Mapping[str, Head]) -> None:
+    for name, recipe in multi_head.recipes.items():
         with about_head(name):
             for format_name in recipe.exports:
                 route_for(heads[name], format_name)
@@ -91,8 +91,8 @@ def check_asked(lineup: Lineup, heads: Mapping[str, Head]) -> None:
                     log.print(f"Export to {format_name}: {caveat}")
 
 
-def export_asked(lineup: Lineup, run: "RunFolder") -> None:
-    for name, recipe in lineup.recipes.items():
+def export_asked(multi_head: MultiHeadConfig, run: "RunDir") -> None:
+    for name, recipe in multi_head.recipes.items():
         with about_head(name):
             for format_name in recipe.exports:
                 export(SavedHead.load(run.head(name)), format_name, run.export(name, format_name))

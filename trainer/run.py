@@ -10,19 +10,19 @@ from pathlib import Path
 import lightning as L
 
 from decode.eval.prompts import Question, read_questions, write_questions
-from decode.model.checkpoint import ModelSource, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
 from heads import Head
 from spec_common.console import log, out
 from spec_common.errors import require
 from trainer import export, host_memory
 from trainer.callbacks.checkpoint import Checkpoints, newest_checkpoint, read_checkpoint
-from trainer.callbacks.progress import Meter
+from trainer.callbacks.progress import ProgressCallback
 from trainer.callbacks.validation import Validation
-from trainer.config.multi_head import Lineup
+from trainer.config.multi_head import MultiHeadConfig
 from trainer.data import chat_samples
 from trainer.data.collate import TrainBatch
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
 from trainer.data.regenerate_remote import ReplyServer
 from trainer.data.sampler import Step, plan_steps, rank_batches
@@ -33,36 +33,36 @@ from trainer.distributed.collectives import Ranks
 from trainer.distributed.launch import Cluster
 from trainer.reporting import results
 from trainer.reporting.html_report import write_report
-from trainer.reporting.logger import Charts, open_charts
+from trainer.reporting.logger import MetricsLogger, open_logger
 from trainer.reporting.model_card import generate_command
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.head_init import first_heads
 from trainer.training.loss import taps_needed
 from trainer.training.module import HeadModule
 from trainer.training.timers import BATCHES
 
 
-def run_to_the_end(lineup: Lineup, output: Path, resume: bool = False) -> Path:
+def run_to_the_end(multi_head: MultiHeadConfig, output: Path, resume: bool = False) -> Path:
     """Gives the folder of the fastest head. Only the leader knows which that is."""
     host_memory.limit_kernel_caches()
-    run, cluster = RunFolder(output), Cluster(lineup.shared)
+    run, cluster = RunDir(output), Cluster(multi_head.shared)
     leads = cluster.rank == 0
     log.quiet = not leads
     with ExitStack() as leader_only:
         if leads:
             leader_only.enter_context(run.claimed())
-        run.check(lineup, resume)
+        run.check(multi_head, resume)
         checkpoint = newest_checkpoint(run)
         finished = checkpoint is not None and read_checkpoint(checkpoint)["finished"]
-        for folder in map(run.head, lineup.recipes if finished else ()):
+        for folder in map(run.head, multi_head.recipes if finished else ()):
             require(folder.exists(), f"The run has finished, and {folder} is gone. Delete its checkpoints to retrain.")
         if not (finished and run.results.exists()):
-            Fit(lineup, run, cluster, resume, checkpoint).to_the_end(leader_only)
+            Fit(multi_head, run, cluster, resume, checkpoint).to_the_end(leader_only)
         if leads:
-            fastest = _summarise(lineup, run)
-            export.export_asked(lineup, run)
+            fastest = _summarise(multi_head, run)
+            export.export_asked(multi_head, run)
             return fastest
-    return run.head(next(iter(lineup.recipes)))
+    return run.head(next(iter(multi_head.recipes)))
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Prepared:
     """All that training needs, beside its heads."""
 
     ranks: Ranks
-    features: FeatureSource
+    hidden_states: HiddenStateSource
     samples: Samples
     held_out: list[Question]
     steps: list[Step]
@@ -81,17 +81,19 @@ class Prepared:
 
 
 class Fit:
-    def __init__(self, lineup: Lineup, run: RunFolder, cluster: Cluster, resume: bool, checkpoint: Path | None) -> None:
+    def __init__(
+        self, multi_head: MultiHeadConfig, run: RunDir, cluster: Cluster, resume: bool, checkpoint: Path | None
+    ) -> None:
         """Whatever can be refused is refused here, or early in `prepare`, before the weights load."""
-        self.lineup, self.recipe, self.run, self.cluster = lineup, lineup.shared, run, cluster
-        self.resume, self.checkpoint, self.charts = resume, checkpoint, Charts()
+        self.multi_head, self.recipe, self.run, self.cluster = multi_head, multi_head.shared, run, cluster
+        self.resume, self.checkpoint, self.charts = resume, checkpoint, MetricsLogger()
         target, data = self.recipe.target, self.recipe.data
-        self.source = ModelSource(target.model, target.dtype, target.adapter, cluster.devices)
+        self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, cluster.devices)
         check_takes_heads(self.source.spec)
-        self.heads: dict[str, Head] = first_heads(lineup, self.source.spec)
-        # `lineup` is kept as it was asked for, so that the same command resumes it.
-        self.recipes = {name: replace(lineup.recipes[name], head=head.config) for name, head in self.heads.items()}
-        export.check_asked(lineup, self.heads)
+        self.heads: dict[str, Head] = first_heads(multi_head, self.source.spec)
+        # `multi_head` is kept as it was asked for, so that the same command resumes it.
+        self.recipes = {name: replace(multi_head.recipes[name], head=head.config) for name, head in self.heads.items()}
+        export.check_asked(multi_head, self.heads)
         if not data.sources:
             chat_samples.user_turn_start(self.source)
 
@@ -105,14 +107,14 @@ class Fit:
         if module.step < module.steps:
             log.print(f"Saved after step {module.step} of {module.steps}. Add --resume to go on.")
             sys.exit(128 + checkpoints.stop.signal)
-        target, held_out = prepared.features.target, prepared.held_out
-        rows = results.measure(self.lineup, target, held_out, self.run, checkpoints.validation.curves)
+        target, held_out = prepared.hidden_states.target, prepared.held_out
+        rows = results.measure(self.multi_head, target, held_out, self.run, checkpoints.validation.curves)
         if len(rows) > 1:
             results.plot(rows, self.run.plot)
         self.charts.log_results(rows, self.run.plot if len(rows) > 1 else None)
         if self.recipe.wandb.log_head:
             self.charts.log_heads({name: self.run.head(name) for name in self.heads})
-        write_report(self.lineup, target, held_out, self.run, rows)
+        write_report(self.multi_head, target, held_out, self.run, rows)
         self.run.save_results(rows)
 
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
@@ -125,13 +127,13 @@ class Fit:
         if ranks.leads:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
-        features = FeatureSource(load_target(self.source), taps)
+        hidden_states = HiddenStateSource(load_target(self.source), taps)
         host_memory.release()
 
         if ranks.leads:
             self.run.results.unlink(missing_ok=True)
-            self.run.save_recipe(self.lineup)
-        preparation = Preparation(self.recipe, features, self.run, ranks, server)
+            self.run.save_recipe(self.multi_head)
+        preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server)
         if given is None:
             chats = preparation.invent_chats()
             held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
@@ -142,19 +144,21 @@ class Fit:
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
         if ranks.count > (usual := sum(map(len, steps[0]))):
             log.print(f"A step has about {usual} samples for {ranks.count} ranks. Raise train.accumulate to use them.")
-        target = features.target
+        target = hidden_states.target
         for name, head in self.heads.items():
             if not self.recipes[name].train.warm_start:
                 head.start_from(samples.label_counts, target.embed, target.output_matrix, target.read_one)
-        return Prepared(ranks, features, samples, held_out, steps)
+        return Prepared(ranks, hidden_states, samples, held_out, steps)
 
     def _open_charts(self, leader_only: ExitStack) -> None:
         if self.checkpoint is None:
             self.run.metrics.unlink(missing_ok=True)
-        self.charts = leader_only.enter_context(open_charts(self.lineup, self.run.path, self.run.metrics, self.resume))
+        self.charts = leader_only.enter_context(
+            open_logger(self.multi_head, self.run.path, self.run.metrics, self.resume)
+        )
 
     def _train(self, trainer: L.Trainer, prepared: Prepared) -> tuple[HeadModule, Checkpoints]:
-        module = HeadModule(self.heads, self.recipes, prepared.features, prepared.ranks, len(prepared.steps))
+        module = HeadModule(self.heads, self.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
         validation = Validation(module, prepared.held_out, self.run, self.charts)
         data_hash = f"{module.target.weights_hash} {prepared.samples.hash}"
         checkpoints = Checkpoints(self.run, self.recipe.train.checkpoint_steps, data_hash, validation)
@@ -164,15 +168,15 @@ class Fit:
             write_questions(self.run.questions, prepared.held_out)
         host_memory.release()
         if module.step < module.steps:
-            trainer.callbacks += [Meter(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
+            trainer.callbacks += [ProgressCallback(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
             batches = prepared.batches(module, trainer.accumulate_grad_batches)
             trainer.fit(module, module.stopwatch.timed(BATCHES, batches))
         return module, checkpoints
 
 
-def _summarise(lineup: Lineup, run: RunFolder) -> Path:
+def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     rows = json.loads(run.results.read_bytes())["heads"]
-    fastest, validation = rows[0], lineup.shared.validation
+    fastest, validation = rows[0], multi_head.shared.validation
     out.print(f"The report is in {run.report}.")
     if len(rows) > 1:
         out.print(results.table(rows))
@@ -181,5 +185,5 @@ def _summarise(lineup: Lineup, run: RunFolder) -> Path:
         f"Acceptance length {fastest['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
         f"{fastest['speedup']:.2f} times plain decoding's speed. Use the head with:"
     )
-    out.print(f"  {generate_command(asdict(lineup.shared.target), run.head(fastest['name']))}")
+    out.print(f"  {generate_command(asdict(multi_head.shared.target), run.head(fastest['name']))}")
     return run.head(fastest["name"])

@@ -19,7 +19,7 @@ from spec_common.checksums import json_checksum, verify_json, with_checksum
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten
-from trainer.config.multi_head import SOLE_HEAD, Lineup
+from trainer.config.multi_head import SOLE_HEAD, MultiHeadConfig
 from trainer.distributed.collectives import Ranks
 
 # These keys say where and how fast a run goes, and not what it learns. The checksum of a stored recipe covers all the
@@ -34,7 +34,7 @@ RECIPE_CHECKSUM = re.compile(rb"# checksum: ([0-9a-f]{8})")
 RESULT_FIGURES = ("training_minutes", "acceptance_length", "tokens_per_second", "speedup")
 
 
-class RunFolder:
+class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.yaml"
@@ -118,7 +118,7 @@ class RunFolder:
         )
         return None
 
-    def check(self, lineup: Lineup, resume: bool) -> None:
+    def check(self, multi_head: MultiHeadConfig, resume: bool) -> None:
         """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""
         trained = self.checkpoints() + [path for path in (self.path / "head", self.path / "heads") if path.exists()]
         require(
@@ -131,7 +131,7 @@ class RunFolder:
         if not (resume and self.recipe.exists()):
             require(not trained, f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
             return
-        before, after = self._earlier_settings(lineup), _settings(lineup.as_dict())
+        before, after = self._earlier_settings(multi_head), _settings(multi_head.as_dict())
         if before is None:
             require(
                 not trained,
@@ -155,8 +155,8 @@ class RunFolder:
         if changes:
             log.print(f"Resuming with changes: {'; '.join(changes.values())}.")
 
-    def _earlier_settings(self, lineup: Lineup) -> dict[str, Any] | None:
-        """Reads the stored recipe. A damaged one gives None, unless its checksum shows that `lineup` can replace it."""
+    def _earlier_settings(self, multi_head: MultiHeadConfig) -> dict[str, Any] | None:
+        """Reads the stored recipe. A damaged one gives None, unless its checksum shows that `multi_head` can replace it."""
         checksum = None
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
             data = self.recipe.read_bytes()
@@ -165,14 +165,14 @@ class RunFolder:
             keys = yaml.safe_load(data)
             if keys and checksum in (None, _recipe_checksum(keys)):
                 return _settings(keys)
-        if checksum != _recipe_checksum(lineup.as_dict()):
+        if checksum != _recipe_checksum(multi_head.as_dict()):
             return None
         log.print(f"{self.recipe} is damaged, and will be written again.")
-        self.save_recipe(lineup)
-        return _settings(lineup.as_dict())
+        self.save_recipe(multi_head)
+        return _settings(multi_head.as_dict())
 
-    def save_recipe(self, lineup: Lineup) -> None:
-        keys = lineup.as_dict()
+    def save_recipe(self, multi_head: MultiHeadConfig) -> None:
+        keys = multi_head.as_dict()
         write_text(self.recipe, f"# checksum: {_recipe_checksum(keys)}\n{yaml.safe_dump(keys, sort_keys=False)}")
 
     def save_results(self, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -8,22 +8,22 @@ from decode.cli.args import PLOT_FORMATS
 from decode.core.hardware import Bandwidth
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
-from decode.eval.bench.backend import Contender
-from decode.eval.bench.hf_backend import Mode, Stock
+from decode.eval.bench.backend import Backend
+from decode.eval.bench.hf_backend import HFBackend, Mode
 from decode.eval.bench.openai_backend import Server
 from decode.eval.bench.plot import plot
 from decode.eval.bench.runner import bench, context_needed
 from decode.eval.bench.tables import describe
 from decode.eval.bench.wandb_report import log_report
 from decode.eval.prompts import by_task, read_questions, take_evenly
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import out
 from spec_common.errors import require, require_package, require_positive
 
 
-def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], params: SamplingParams) -> None:
+def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], params: SamplingParams) -> None:
     require_positive(args, "limit", prefix="--")
     questions = take_evenly(by_task(read_questions(args.questions)), args.limit)
     require(
@@ -41,7 +41,7 @@ def run(args: Namespace, source: ModelSource, drafters: dict[str, Drafter], para
 
     bandwidth = Bandwidth(source.device)  # while the device's memory is still free
     target, model = load_target(source), source.load_model() if modes else None
-    peers: list[Contender] = [*(Stock(mode, model, target) for mode in modes), *servers]
+    peers: list[Backend] = [*(HFBackend(mode, model, target) for mode in modes), *servers]
     report = bench(
         target, drafters, questions, params, room, peers, args.batch_size, bandwidth.sample, args.adaptive_draft
     )

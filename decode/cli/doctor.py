@@ -14,7 +14,7 @@ from decode.drafters.registry import parse_drafter
 from decode.eval.doctor.findings import Finding, diagnose, shown
 from decode.eval.doctor.measures import Measures, measure
 from decode.eval.prompts import read_questions, take_evenly
-from decode.model.checkpoint import ModelSource, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
 from heads.formats.load import OtherTarget
 from heads.formats.native import SavedHead, locate, read_config
@@ -23,7 +23,7 @@ from spec_common.console import log, out
 from spec_common.errors import InputError, require, require_positive
 
 
-def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
+def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> None:
     """Ends with status 1 if it finds a fault."""
     require_positive(args, "limit", prefix="--")
     check_takes_heads(source.spec)

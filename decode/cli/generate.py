@@ -8,7 +8,7 @@ from decode.drafters.base import Drafter
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
 from decode.model.target import Target
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from spec_common.console import log, printable
 
 GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
@@ -17,15 +17,17 @@ GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
 def stream(
     target: Target,
     drafter: Drafter | None,
-    rule: Rule | None,
+    verifier: Verifier | None,
     prompt: list[int],
     params: SamplingParams,
     fixed_draft: bool,
     color: bool,
 ) -> None:
     room = len(prompt) + len(target.reply_start) + params.max_tokens
-    adaptive, overlap = not (fixed_draft or (rule and rule.depends_on_draft)), target.device.type != "cpu"
-    engine = Engine(target, drafter, max_batch_size=1, max_seq_len=room, rule=rule, adaptive=adaptive, overlap=overlap)
+    adaptive, overlap = not (fixed_draft or (verifier and verifier.depends_on_draft)), target.device.type != "cpu"
+    engine = Engine(
+        target, drafter, max_batch_size=1, max_seq_len=room, verifier=verifier, adaptive=adaptive, overlap=overlap
+    )
     request, start = engine.request(prompt, params), time.perf_counter()
     for text, drafted in drafted_pieces(engine, request):
         text = printable(text) if color or sys.stdout.isatty() else text  # a pipe gets the very text

@@ -8,27 +8,27 @@ from decode.cli import bench, datastore, doctor, selftest, tune
 from decode.cli import serve as server
 from decode.cli.args import build_parser
 from decode.cli.generate import stream
-from decode.cli.verifier_flags import chosen_rule
+from decode.cli.verifier_flags import chosen_verifier
 from decode.core.hardware import first_gpus
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from spec_common.errors import require
 
 
 def run_generate(args: Namespace) -> None:
-    params, rule, source = _params(args), chosen_rule(args), _source(args)
+    params, verifier, source = _params(args), chosen_verifier(args), _source(args)
     chat = [{"role": "user", "content": args.prompt}]
     prompt = source.chat.plain_text_ids(args.prompt) if args.raw else source.chat.ids(chat)
     source.check_prompt(prompt)
     _check_draft_flags(args)
     drafter = None if args.drafter is None else _drafter(args.drafter, args, source)
     require(drafter or not args.color, "--color shows what a drafter got right. Add --drafter, or drop it.")
-    stream(load_target(source), drafter, rule, prompt, params, args.fixed_draft, args.color)
+    stream(load_target(source), drafter, verifier, prompt, params, args.fixed_draft, args.color)
 
 
 def run_bench(args: Namespace) -> None:
@@ -44,7 +44,7 @@ def run_serve(args: Namespace) -> None:
         LLM,
         args.model,
         speculative_config=None if args.drafter is None else _configs(args.drafter, args),
-        acceptance=chosen_rule(args),
+        acceptance=chosen_verifier(args),
         adaptive_draft=False if args.fixed_draft else None,
         kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
         dtype=args.dtype,
@@ -57,15 +57,15 @@ def run_serve(args: Namespace) -> None:
     server.serve(make_llm, args)
 
 
-def _source(args: Namespace) -> ModelSource:
-    return ModelSource(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"), weights=args.weights)
+def _source(args: Namespace) -> ModelCheckpoint:
+    return ModelCheckpoint(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"), weights=args.weights)
 
 
 def _params(args: Namespace) -> SamplingParams:
     return SamplingParams(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed, args.stop)
 
 
-def _drafter(name: str, args: Namespace, source: ModelSource) -> Drafter:
+def _drafter(name: str, args: Namespace, source: ModelCheckpoint) -> Drafter:
     return build_drafter(_configs(name, args), source.spec)
 
 

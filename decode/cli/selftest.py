@@ -88,7 +88,9 @@ def _kernel_table(report: Row) -> Table:
 
 
 def _decoding_table(report: Row) -> Table:
-    table = Table("Decoding", "Graphs", "Error", "Acceptance length", "Step, ms", "Of the bandwidth limit", "Result")
+    table = Table(
+        "Decoding", "CudaGraphRunner", "Error", "Acceptance length", "Step, ms", "Of the bandwidth limit", "Result"
+    )
     for row in report["decoding"]:
         figures = f"{row['error']:.0e}", f"{row['acceptance_length']:.2f}", f"{row['step_seconds'] * 1e3:.2f}"
         share = f"{report['limit_seconds'] / row['step_seconds']:.0%}"

@@ -30,7 +30,7 @@ def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
         if key is None and not ipaddress.ip_address(host).is_loopback:
             log.print(f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
         with make_llm() as llm:
-            listener = Listener(llm.worker, settings)
+            listener = Listener(llm.engine_thread, settings)
             listener.drain_on_sigterm()
             # A full collection would otherwise walk all that the libraries hold, while every client waits.
             gc.freeze()

@@ -9,7 +9,7 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.tuned_trees import save_tuned_trees, tuned_trees
 from decode.eval.prompts import read_questions, take_evenly
 from decode.eval.tune import tune
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads.formats.load import load_head
 from heads.formats.native import TUNING, head_folder
@@ -18,7 +18,7 @@ from spec_common.console import log, out
 from spec_common.errors import require, require_positive
 
 
-def run(args: Namespace, source: ModelSource, params: SamplingParams) -> None:
+def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> None:
     require_positive(args, "limit", prefix="--")
     require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
     folder = head_folder(args.drafter)

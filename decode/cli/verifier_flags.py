@@ -3,17 +3,17 @@
 from argparse import Namespace
 from dataclasses import fields
 
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
 from spec_common.errors import require
 
 RULES = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed": RelaxedAcceptance}
-SETTINGS = {field.name: (name, field) for name, rule in RULES.items() for field in fields(rule)}
+SETTINGS = {field.name: (name, field) for name, verifier in RULES.items() for field in fields(verifier)}
 
 
-def chosen_rule(args: Namespace) -> Rule | None:
+def chosen_verifier(args: Namespace) -> Verifier | None:
     given = {setting: getattr(args, setting) for setting in SETTINGS if getattr(args, setting) is not None}
     for setting in given:
         name, _ = SETTINGS[setting]

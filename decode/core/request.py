@@ -8,7 +8,7 @@ from typing import Any
 
 from decode.core.detokenizer import ReplyText
 from decode.core.sampling_params import SamplingParams
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Logprob:
     rank: int  # 1 for the likeliest token
 
 
-class Tally:
+class TokenCounts:
     """A text's distinct tokens, in arrays that a step copies whole, so that Python handles each token only once."""
 
     def __init__(self) -> None:
@@ -50,16 +50,16 @@ class Request:
         self.error: Exception | None = None
         self.logprobs: list[dict[int, Logprob]] = []  # for each token of the reply, if they are asked for
         self.stop_reason: str | int | None = None
-        self.acceptance = Acceptance()
-        self._text, self._tally = ReplyText(self.tokens, params, tokenizer, self.stop_ids), Tally()
+        self.acceptance = SpecDecodeStats()
+        self._text, self._tally = ReplyText(self.tokens, params, tokenizer, self.stop_ids), TokenCounts()
         # The engine's share.
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # of the pages that are full
         self.row = 0  # in the drafters' tables; it changes when the request is pre-empted
-        self.cached = 0  # the tokens that have KV
-        self.observed = 0  # of those, the ones that the drafter has seen
-        self.reused = 0  # the prompt tokens whose KV an earlier request left
-        self.encoded = 0  # the tokens that an encoder reads; the decoder's first comes after them
+        self.num_computed_tokens = 0  # the tokens that have KV
+        self.num_drafter_tokens = 0  # of those, the ones that the drafter has seen
+        self.num_cached_tokens = 0  # the prompt tokens whose KV an earlier request left
+        self.encoder_len = 0  # the tokens that an encoder reads; the decoder's first comes after them
 
     @property
     def context_length(self) -> int:
@@ -84,9 +84,9 @@ class Request:
         """The text without what may still change: half a character, or the start of a stop string."""
         return self._text.read(settled=not self.finish_reason)
 
-    def tally(self) -> Tally:
+    def tally(self) -> TokenCounts:
         """Of the tokens so far, without an encoder's."""
-        for position in range(self.encoded + self._tally.length, len(self.tokens)):
+        for position in range(self.encoder_len + self._tally.length, len(self.tokens)):
             self._tally.add(self.tokens[position], in_reply=position >= self.prompt_length)
         return self._tally
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-INBOX_BYTES = 2**24  # the page tables of 256 requests of 131,072 tokens take half of it
+INPUT_BUFFER_BYTES = 2**24  # the page tables of 256 requests of 131,072 tokens take half of it
 ALIGNMENT = 16  # Triton builds a slower kernel for a tensor at any other address
 
-_open_inbox: ContextVar["Inbox | None"] = ContextVar("inbox", default=None)
+_open_inbox: ContextVar["StaticInputBuffer | None"] = ContextVar("inbox", default=None)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
@@ -28,16 +28,16 @@ def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory() if device.type == "cuda" and torch.cuda.is_available() else tensor
 
 
-def doubled_to(needed: int, least: int) -> int:
+def bucket_size(needed: int, least: int) -> int:
     """A width for what grows from step to step, so that its shape seldom changes."""
     return least << (max(needed - 1, 0) // least).bit_length()
 
 
-class Inbox:
+class StaticInputBuffer:
     """One buffer on the device for all that a step gets from the host. The same `forms` get the same addresses."""
 
     def __init__(self, device: torch.device) -> None:
-        self.buffer = torch.empty(INBOX_BYTES, dtype=torch.uint8, device=device)
+        self.buffer = torch.empty(INPUT_BUFFER_BYTES, dtype=torch.uint8, device=device)
         self.forms: list[tuple[torch.Size, torch.dtype]] = []
         self.overflowed = False
         self._contents = bytearray()
@@ -67,14 +67,14 @@ class Inbox:
         return self.buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
 
-class Span:
+class AsyncCopy:
     """The work that is given to a device from now until `end`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.started = self._mark()
 
-    def end(self, *results: Tensor) -> "Span":
+    def end(self, *results: Tensor) -> "AsyncCopy":
         """Copies them even on a CPU, so that later work may overwrite them."""
         self.copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
         self.ended = self._mark()

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-SHORTEST_CONTEXT = 128
+MIN_CONTEXT = 128
 
 
 @dataclass
-class Acceptance:
+class SpecDecodeStats:
     """Counts verify steps by the tokens that they emitted. The token from the prompt's pass is no step."""
 
     steps: Counter[int] = field(default_factory=Counter)
@@ -16,7 +16,7 @@ class Acceptance:
     drafted: int = 0  # their draft tokens
 
     @classmethod
-    def of(cls, emitted: Iterable[int]) -> "Acceptance":
+    def of(cls, emitted: Iterable[int]) -> "SpecDecodeStats":
         return cls(Counter(emitted))
 
     def count(self, emitted: int, drafted: int) -> None:
@@ -40,9 +40,9 @@ class Acceptance:
         return [reached[d + 1] / max(reached[d], 1) for d in range(max_depth)]
 
 
-def acceptance_by_context(steps: Iterable[tuple[int, int]]) -> dict[int, Acceptance]:
+def acceptance_by_context(steps: Iterable[tuple[int, int]]) -> dict[int, SpecDecodeStats]:
     """From each step's context and emitted tokens. The keys are the powers of two that the contexts stay within."""
     groups = defaultdict(list)
     for context, emitted in steps:
-        groups[max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())].append(emitted)
-    return {bound: Acceptance.of(groups[bound]) for bound in sorted(groups)}
+        groups[max(MIN_CONTEXT, 1 << (context - 1).bit_length())].append(emitted)
+    return {bound: SpecDecodeStats.of(groups[bound]) for bound in sorted(groups)}

@@ -60,11 +60,11 @@ class Tree:
     tokens: Tensor  # [B, N] int64
     parents: Tensor  # [B, N] int64
     depths: Tensor  # [B, N] int64
-    scores: Tensor  # [B, N] float32: log of the estimated chance of being accepted; PADDING marks no node
+    cum_logprobs: Tensor  # [B, N] float32: log of the estimated chance of being accepted; PADDING marks no node
     max_depth: int
     # [B, N, V] float32: the distribution from which each node's children were sampled, in their order and without
     # replacement. None if they were chosen in any other way, or pruned since.
-    proposals: Tensor | None = None
+    draft_probs: Tensor | None = None
 
     @classmethod
     def root(cls, tokens: Tensor) -> "Tree":
@@ -84,11 +84,11 @@ class Tree:
 
     @property
     def valid(self) -> Tensor:
-        return self.scores > PADDING
+        return self.cum_logprobs > PADDING
 
     @property
     def nodes(self) -> Nodes:
-        return self.tokens, self.parents, self.depths, self.scores
+        return self.tokens, self.parents, self.depths, self.cum_logprobs
 
     @cached_property
     def ancestors(self) -> Tensor:
@@ -98,22 +98,22 @@ class Tree:
     @property
     def ranks(self) -> Tensor:
         """[B, N]: `best(size)` keeps the nodes that rank below `size`."""
-        return rank_nodes(self.scores)
+        return rank_nodes(self.cum_logprobs)
 
     def without_broken_scores(self) -> "Tree":
         """Turns the first node whose score is NaN or +inf into padding, along with the nodes that follow it.
 
         Such a score cannot be ranked, so pruning could keep a child without its parent. The root always stays.
         """
-        if can_read(self.scores) and self.scores.max().item() < math.inf:
+        if can_read(self.cum_logprobs) and self.cum_logprobs.max().item() < math.inf:
             return self
-        usable = (self.scores < math.inf).cumprod(dim=1).bool()
-        scores = torch.where(usable, self.scores, PADDING)
+        usable = (self.cum_logprobs < math.inf).cumprod(dim=1).bool()
+        scores = torch.where(usable, self.cum_logprobs, PADDING)
         scores[:, 0].zero_()
-        return replace(self, scores=scores)
+        return replace(self, cum_logprobs=scores)
 
     def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes. Pruning drops `proposals`: the samples that survive it no longer follow them."""
+        """The `size` likeliest nodes. Pruning drops `draft_probs`: the samples that survive it no longer follow them."""
         return self if size >= self.size else Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
 
     def merge(self, other: "Tree") -> "Tree":

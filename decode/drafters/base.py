@@ -12,16 +12,16 @@ from decode.core.request import Request
 from decode.core.tree import MAX_NODES, Tree
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
-from decode.verify.base import Rule
-from heads.spec import Features, KVShape, TargetSpec
+from decode.verify.base import Verifier
+from heads.spec import HiddenStates, KVShape, TargetSpec
 from spec_common.errors import require, require_positive
 
 
 @dataclass
 class Committed:
-    """The tokens that just joined each context, from position `batch.context` on: a prompt's, or a path's."""
+    """The tokens that just joined each context, from position `batch.context_lens` on: a prompt's, or a path's."""
 
-    features: Features  # each [B, T, D]
+    hidden_states: HiddenStates  # each [B, T, D]
     next_tokens: Tensor  # [B, T]: the token after each
     lengths: Tensor  # [B]: how many of the T are real
 
@@ -30,11 +30,11 @@ class Drafter:
     """This base class drafts nothing, which is plain decoding."""
 
     size = 1  # the most nodes in its trees, the root included
-    scratch = 1  # the most cache entries after a context that a step writes, the target's included
+    num_lookahead_slots = 1  # the most cache entries after a context that a step writes, the target's included
     taps: Sequence[int] = ()  # the features that it wants to observe
     kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache, known once it is prepared
     needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
-    given_tokens = 0  # the longest `draft_tokens` that it takes from a request
+    max_request_draft_tokens = 0  # the longest `draft_tokens` that it takes from a request
 
     def size_for(self, batch_size: int) -> int:
         return self.size
@@ -48,30 +48,30 @@ class Drafter:
     def encode(self, batch: Batch) -> None:
         """For an encoder-decoder: reads the prompt of the batch's one request, before it observes any token."""
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         """Does the host's share of a draft before the step, inside which nothing may wait for the host."""
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         """Whether a graph may stand in for `propose`, `review` and `observe`, whose Python then does not run.
 
         They may read the batch's tensors, those that `stage` sent with `to_device`, and the drafter's own, which
-        they change only in place. `stage` adds `batch.blanks` rows, and computes nothing from what it sends.
+        they change only in place. `stage` adds `batch.num_pad_rows` rows, and computes nothing from what it sends.
         """
         return False
 
     @property
-    def variant(self) -> Hashable:
+    def graph_key(self) -> Hashable:
         """What `stage` has chosen on the host for the step to act on. Each has graphs of its own."""
         return None
 
     def propose(self, batch: Batch) -> Tree:
         """Only the `batch.draft_size` likeliest nodes are verified. At 1, neither this nor `stage` is called."""
-        return Tree.root(batch.roots)
+        return Tree.root(batch.last_token_ids)
 
-    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         """Sees the tree that was verified, after merging and pruning, and the target's logits [B, N, V] on it."""
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
+    def extend(self, batch: Batch, committed: Committed) -> None:
         """With `taps` or `kv_shapes`, it sees each token that its pages lack, in order, before it next proposes.
 
         A shared prefix is skipped, but never the last token. After a pre-emption it starts over, on another row.
@@ -98,7 +98,7 @@ class DecodingConfig(ABC):
     @abstractmethod
     def build(self, target: TargetSpec) -> Drafter: ...
 
-    def rule(self) -> Rule | None:
+    def verifier(self) -> Verifier | None:
         """The acceptance rule that its fields ask for."""
         return None
 

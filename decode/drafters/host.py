@@ -25,7 +25,7 @@ class HostDrafter(Drafter, ABC, Generic[State]):
 
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, 1, tokens)
-        self.size = self.scratch = tokens + 1
+        self.size = self.num_lookahead_slots = tokens + 1
         # Not by row: a request that is pre-empted keeps its tokens, and so its state.
         self.states: dict[Request, State] = {}
 
@@ -42,16 +42,16 @@ class HostDrafter(Drafter, ABC, Generic[State]):
             self.states[request] = self.start(request)
         return self.states[request]
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         rows = [
             _nodes(request, self.draft(request, self.state(request)), batch.draft_size) for request in batch.requests
         ]
-        rows += [[(0, 0, 0, 0.0)]] * batch.blanks
-        if batch.steady:
+        rows += [[(0, 0, 0, 0.0)]] * batch.num_pad_rows
+        if batch.for_graph:
             width, depth = min(self.size, batch.draft_size), min(self.shape.depth, batch.draft_size - 1)
         else:  # no wider than it must be: the target pays for padding as for any node
             width, depth = max(map(len, rows)), max(node[2] for row in rows for node in row)
-        device = batch.roots.device
+        device = batch.last_token_ids.device
         rows = [row + [(0, 0, 1, PADDING)] * (width - len(row)) for row in rows]
         tokens, parents, depths = to_device([[[node[n] for node in row] for row in rows] for n in range(3)], device)
         scores = to_device([[node[3] for node in row] for row in rows], device, torch.float32)

@@ -21,10 +21,10 @@ class MergedDrafter(Drafter):
         self.drafters = drafters
         self.size = max(drafter.size for drafter in drafters)
         # A draft model caches the token after the accepted path, whichever drafter proposed that.
-        self.scratch = max(self.size + 1, *(drafter.scratch for drafter in drafters))
+        self.num_lookahead_slots = max(self.size + 1, *(drafter.num_lookahead_slots for drafter in drafters))
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
-        self.given_tokens = max(drafter.given_tokens for drafter in drafters)
+        self.max_request_draft_tokens = max(drafter.max_request_draft_tokens for drafter in drafters)
 
     def size_for(self, batch_size: int) -> int:
         return max(drafter.size_for(batch_size) for drafter in self.drafters)
@@ -43,29 +43,29 @@ class MergedDrafter(Drafter):
         for drafter in self.drafters:
             drafter.encode(batch)
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         for drafter in self.drafters:
-            drafter.stage(batch)
+            drafter.prepare_inputs(batch)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return all(drafter.capturable(requests) for drafter in self.drafters)
 
     @property
-    def variant(self) -> Hashable:
-        return tuple(drafter.variant for drafter in self.drafters)
+    def graph_key(self) -> Hashable:
+        return tuple(drafter.graph_key for drafter in self.drafters)
 
     def propose(self, batch: Batch) -> Tree:
         trees = [drafter.propose(batch).without_broken_scores() for drafter in self.drafters]
         return reduce(Tree.merge, trees).best(self.size)
 
-    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         for drafter in self.drafters:
-            drafter.review(batch, tree, logits)
+            drafter.on_target_logits(batch, tree, logits)
 
     def release(self, request: Request) -> None:
         for drafter in self.drafters:
             drafter.release(request)
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
+    def extend(self, batch: Batch, committed: Committed) -> None:
         for drafter in self.drafters:
-            drafter.observe(batch, committed)
+            drafter.extend(batch, committed)

@@ -11,19 +11,19 @@ from decode.core.request import Request
 from decode.drafters.base import Committed, Drafter
 
 
-class Recorder(Drafter):
+class HiddenStateRecorder(Drafter):
     """Drafts nothing. Its engine must not reuse prefixes, whose features it would miss."""
 
     def __init__(self, taps: Sequence[int], dtype: torch.dtype) -> None:
         self.taps, self.dtype = taps, dtype
         self.pieces: WeakKeyDictionary[Request, list[Tensor]] = WeakKeyDictionary()
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
-        stacked = torch.stack([committed.features[tap].to(self.dtype) for tap in self.taps], dim=2).cpu()
-        for request, features, length in zip(batch.requests, stacked, committed.lengths.tolist(), strict=True):
-            if not request.cached:  # new, or pre-empted
+    def extend(self, batch: Batch, committed: Committed) -> None:
+        stacked = torch.stack([committed.hidden_states[tap].to(self.dtype) for tap in self.taps], dim=2).cpu()
+        for request, hidden_states, length in zip(batch.requests, stacked, committed.lengths.tolist(), strict=True):
+            if not request.num_computed_tokens:  # new, or pre-empted
                 self.pieces[request] = []
-            self.pieces[request].append(features[:length])
+            self.pieces[request].append(hidden_states[:length])
 
     def take(self, request: Request) -> Tensor:
         """[T - 1, taps, D] on the host, for a finished request. The target never reads its last token."""

@@ -37,21 +37,21 @@ class Record:
 class ExternalDrafter(HostDrafter[Record]):
     def __init__(self, depth: int, vocab_size: int, user: UserDrafter | None = None) -> None:
         super().__init__(depth, depth)
-        self.given_tokens, self.vocab_size, self.user = depth, vocab_size, user
+        self.max_request_draft_tokens, self.vocab_size, self.user = depth, vocab_size, user
 
     def start(self, request: Request) -> Record:
         return Record()
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         given = {request: tokens for request in batch.requests if (tokens := _still_open(request))}
         others = [request for request in batch.requests if request not in given]
         drafts = given | (self.user.drafts(others) if self.user and others else {})
         for request in batch.requests:
             self.state(request).replace_draft(drafts.get(request, []), request.tokens)
-        super().stage(batch)
+        super().prepare_inputs(batch)
         sampled = {request for request in given if request.params.draft_logits is not None}
-        if batch.needs_proposals and sampled:
-            self.staged = replace(self.staged, proposals=self._proposals(batch, sampled))
+        if batch.needs_draft_probs and sampled:
+            self.staged = replace(self.staged, draft_probs=self._proposals(batch, sampled))
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return all(request.params.draft_logits is None for request in requests)
@@ -77,13 +77,13 @@ class ExternalDrafter(HostDrafter[Record]):
         alone, and the next is still a fresh sample of its row.
         """
         tree = self.staged
-        proposals = tree.scores.new_zeros((*tree.tokens.shape, self.vocab_size))
-        proposals.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
-        for row, request in zip(proposals, batch.requests, strict=True):
+        draft_probs = tree.cum_logprobs.new_zeros((*tree.tokens.shape, self.vocab_size))
+        draft_probs.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
+        for row, request in zip(draft_probs, batch.requests, strict=True):
             if request in sampled:
                 logits = request.params.draft_logits[len(request.reply) :][: tree.size - 1]
                 row[: len(logits)] = logits.to(row.device, non_blocking=True).softmax(dim=1)
-        return proposals
+        return draft_probs
 
 
 def _still_open(request: Request) -> list[int]:

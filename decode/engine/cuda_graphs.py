@@ -1,6 +1,6 @@
 """Replays a step as one CUDA graph, in place of its hundreds of launches.
 
-A graph holds addresses, and none of the Python that chose them. So a step's inputs lie in one `Inbox`, its batch
+A graph holds addresses, and none of the Python that chose them. So a step's inputs lie in one `StaticInputBuffer`, its batch
 is padded to one of a few sizes, and each Python value that it acts on is part of the graph's key.
 """
 
@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decode.core.staging import Inbox
+from decode.core.staging import StaticInputBuffer
 from decode.engine.step_output import StepResults
 from decode.model.target import Target
 from spec_common.errors import first_line, require
 
-MOST_GRAPHS = 128  # they share their tensors' memory, but the driver keeps a record of each one's launches
+MAX_GRAPHS = 128  # they share their tensors' memory, but the driver keeps a record of each one's launches
 
 StepFunction = Callable[[], StepResults]
 Graph = tuple[Callable[[], None], StepResults]  # what replays it, and where that leaves the results
@@ -70,10 +70,10 @@ class CudaCapture:
 CAPTURES: dict[str, Callable[[torch.device], Callable[[StepFunction], Graph]]] = {"cuda": CudaCapture}
 
 
-class Graphs:
+class CudaGraphRunner:
     def __init__(self, device: torch.device, config: CudaGraphConfig, max_batch_size: int) -> None:
         self.sizes, self.pads = config.sizes(max_batch_size), config.enable_padding
-        self.inbox, self.capture = Inbox(device), CAPTURES[device.type](device)
+        self.inbox, self.capture = StaticInputBuffer(device), CAPTURES[device.type](device)
         self.kept: dict[Hashable, Graph] = {}  # the longest unused first
         self.replays = 0
 
@@ -101,16 +101,18 @@ class Graphs:
                 "without graphs, to the same text but more slowly. LLM(cuda_graph_config=None) does not try."
             )
             self.sizes, self.kept = [], {}
-        if len(self.kept) > MOST_GRAPHS:
+        if len(self.kept) > MAX_GRAPHS:
             del self.kept[next(iter(self.kept))]
         return results, True
 
 
-def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int) -> Graphs | None:
+def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int) -> CudaGraphRunner | None:
     """A graph belongs to one device, so a target that is spread over several has none."""
     if not wish or target.device.type not in CAPTURES or {*target.kv_devices} != {target.device}:
         return None
-    return Graphs(target.device, wish if isinstance(wish, CudaGraphConfig) else CudaGraphConfig(), max_batch_size)
+    return CudaGraphRunner(
+        target.device, wish if isinstance(wish, CudaGraphConfig) else CudaGraphConfig(), max_batch_size
+    )
 
 
 def _without_waiting(step: StepFunction) -> StepResults:

@@ -29,10 +29,10 @@ Prompt = str | list[int] | Mapping[str, Any]
 
 OMP_PAUSE_SOFT = 1
 SETTLE_SECONDS = 5  # how long a fork waits for a thread that has no requests left to end
-_workers: WeakSet["Worker"] = WeakSet()
+_workers: WeakSet["EngineThread"] = WeakSet()
 
 
-class Worker:
+class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.max_batch_size = engine, len(engine.scheduler.free_rows)
         self.closed = False
@@ -69,7 +69,7 @@ class Worker:
     def _sibling(self, first: Request, params: SamplingParams) -> Request:
         target = self.engine.target
         request = Request(first.tokens, params, target.source.tokenizer, target.eos_ids, self.engine.max_seq_len)
-        request.encoded = first.encoded
+        request.encoder_len = first.encoder_len
         return request
 
     def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
@@ -153,7 +153,7 @@ class Worker:
             if request in self._outputs:
                 self.engine.cancel(request)
                 self._report(request)
-        for request in self.engine.advance():
+        for request in self.engine.step():
             if request.acceptance.steps:  # a prompt that was read says nothing of steps
                 self.failures = 0
             self._report(request)
@@ -172,7 +172,7 @@ class Worker:
         """No one can say whose fault it was. The batch is left empty, for the requests that come next."""
         logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-        self.failures, self.engine.flight = self.failures + 1, None
+        self.failures, self.engine.pending_step = self.failures + 1, None
         scheduler = self.engine.scheduler
         with self._lock:
             # The queue had no part in it, unless nothing ran: then the next turn would fail as this one did.
@@ -214,15 +214,15 @@ def _dismiss_openmp_team() -> None:
 
 
 def _before_fork() -> None:
-    for worker in list(_workers):
-        worker.before_fork()
+    for engine_thread in list(_workers):
+        engine_thread.before_fork()
     # A child inherits the record of this thread's OpenMP team but not its threads, and would wait for them for ever.
     _dismiss_openmp_team()
 
 
 def _after_fork_in_child() -> None:
-    for worker in list(_workers):
-        worker.after_fork_in_child()
+    for engine_thread in list(_workers):
+        engine_thread.after_fork_in_child()
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork
@@ -232,5 +232,5 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork
 @atexit.register
 def _shut_down_all() -> None:
     """A daemon thread that is inside torch when Python ends aborts the process."""
-    for worker in list(_workers):
-        worker.shutdown()
+    for engine_thread in list(_workers):
+        engine_thread.shutdown()

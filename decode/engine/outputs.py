@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any, NamedTuple, Self
 
 from decode.core.request import Logprob, Request
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 from spec_common.errors import require
 
 _request_ids = count()
@@ -97,7 +97,7 @@ class RequestOutput:
         """The acceptance length."""
         # `dict` copies in one operation, so the engine's thread cannot add a key halfway.
         counts = [dict(request.acceptance.steps) for request in self.requests]
-        return Acceptance.of(tokens for steps in counts for tokens in steps for _ in range(steps[tokens])).length
+        return SpecDecodeStats.of(tokens for steps in counts for tokens in steps for _ in range(steps[tokens])).length
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end, and raises `error` if there is one. After a TimeoutError the request goes on."""

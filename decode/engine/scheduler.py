@@ -11,9 +11,9 @@ from decode.kv_cache.page_pool import page_key
 class Scheduler:
     """First come, first served. Pages are taken as a text grows; when they run out, the newest request gives way."""
 
-    def __init__(self, cache: PagedCache, max_batch_size: int, scratch: int, reuse: bool) -> None:
-        """`scratch` is how many entries after its context a request's step may write."""
-        self.cache, self.pool, self.scratch, self.reuse = cache, cache.pool, scratch, reuse
+    def __init__(self, cache: PagedCache, max_batch_size: int, num_lookahead_slots: int, reuse: bool) -> None:
+        """`num_lookahead_slots` is how many entries after its context a request's step may write."""
+        self.cache, self.pool, self.num_lookahead_slots, self.reuse = cache, cache.pool, num_lookahead_slots, reuse
         self.free_rows = list(range(max_batch_size))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
@@ -25,7 +25,10 @@ class Scheduler:
 
     def grow(self, requests: Sequence[Request], ahead: int = 0) -> bool:
         """Gives all of them room for a step that begins up to `ahead` tokens on, or else none of them."""
-        reaches = [min(request.cached + ahead, request.max_length) + self.scratch for request in requests]
+        reaches = [
+            min(request.num_computed_tokens + ahead, request.max_length) + self.num_lookahead_slots
+            for request in requests
+        ]
         missing = [max(0, self.cache.pages_for(n) - len(r.pages)) for r, n in zip(requests, reaches, strict=True)]
         if sum(missing) > self.pool.free:
             return False
@@ -44,18 +47,18 @@ class Scheduler:
     def release(self, request: Request) -> None:
         self.running.remove(request)
         self.free_rows.append(request.row)
-        self.pool.observed.update(request.pages[: request.observed // self.cache.page_size])
+        self.pool.observed.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
         self.pool.give_back(request.pages)
         request.pages, request.page_keys = [], []
 
     def publish(self, request: Request) -> None:
         """Offers the pages that it has filled to later requests."""
         known = len(request.page_keys)
-        for index, key in enumerate(self._keys(request, request.cached), start=known):
+        for index, key in enumerate(self._keys(request, request.num_computed_tokens), start=known):
             self.pool.publish(request.pages[index], key)
             request.page_keys.append(key)
         if len(request.page_keys) > known:
-            self.pool.observed.update(request.pages[: request.observed // self.cache.page_size])
+            self.pool.observed.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
 
     def _start(self, request: Request) -> bool:
         shared, keys = [], []
@@ -65,21 +68,24 @@ class Scheduler:
                 break
             shared.append(self.pool.by_key[key])
             keys.append(key)
-        new = self.cache.pages_for(len(request.tokens) + self.scratch) - len(shared)
+        new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(shared)
         # A page is left for each running request, or this one would soon be pre-empted.
         if new + sum(page in self.pool.idle for page in shared) + len(self.running) > self.pool.free:
             return False
         self.pool.share(shared)
         request.row, request.pages, request.page_keys = self.free_rows.pop(), shared + self.pool.take(new), keys
         observed = next((n for n, page in enumerate(shared) if page not in self.pool.observed), len(shared))
-        request.cached, request.observed = len(shared) * self.cache.page_size, observed * self.cache.page_size
+        request.num_computed_tokens, request.num_drafter_tokens = (
+            len(shared) * self.cache.page_size,
+            observed * self.cache.page_size,
+        )
         if not request.reply:
-            request.reused = request.cached
+            request.num_cached_tokens = request.num_computed_tokens
         return True
 
     def _keys(self, request: Request, end: int) -> Iterator[bytes]:
         """Of the whole pages before `end` that have none yet."""
-        if not self.reuse or request.encoded:  # an encoder's entries depend on the tokens after them
+        if not self.reuse or request.encoder_len:  # an encoder's entries depend on the tokens after them
             return
         size, key = self.cache.page_size, request.page_keys[-1] if request.page_keys else b""
         for index in range(len(request.page_keys), min(end, len(request.tokens) - 1) // size):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Logprob, Request
-from decode.core.staging import Span
+from decode.core.staging import AsyncCopy
 from decode.core.tree import Tree
-from decode.verify.base import Logprobs, Verdict
+from decode.verify.base import Logprobs, VerifyOutput
 
 
 @dataclass
@@ -31,28 +31,28 @@ class StepResults:
     # [B, 2 + 2 * most_tokens]: how many tokens were emitted and drafted, the tokens, and their nodes' ranks.
     # [B, 1] for a lone root, of which only the token is news.
     table: Tensor
-    top_logits: Tensor  # as in `Verdict`
+    top_logits: Tensor  # as in `VerifyOutput`
     logprobs: Logprobs | None
     most_tokens: int
 
     @classmethod
-    def of(cls, tree: Tree, verdict: Verdict) -> "StepResults":
-        assert verdict.top_logits is not None
+    def of(cls, tree: Tree, verified: VerifyOutput) -> "StepResults":
+        assert verified.top_logits is not None
         if tree.size == 1:
-            return cls(verdict.tokens, verdict.top_logits, verdict.logprobs, 1)
-        emitted, drafted = verdict.lengths[:, None], tree.valid[:, 1:].sum(1, keepdim=True)
-        table = torch.cat([emitted, drafted, verdict.tokens, tree.ranks.gather(1, verdict.paths)], dim=1)
-        return cls(table, verdict.top_logits, verdict.logprobs, tree.max_depth + 1)
+            return cls(verified.tokens, verified.top_logits, verified.logprobs, 1)
+        emitted, drafted = verified.lengths[:, None], tree.valid[:, 1:].sum(1, keepdim=True)
+        table = torch.cat([emitted, drafted, verified.tokens, tree.ranks.gather(1, verified.paths)], dim=1)
+        return cls(table, verified.top_logits, verified.logprobs, tree.max_depth + 1)
 
 
-class Flight:
-    def __init__(self, batch: Batch, results: StepResults, span: Span, captured: bool) -> None:
+class PendingStep:
+    def __init__(self, batch: Batch, results: StepResults, span: AsyncCopy, captured: bool) -> None:
         """Sends for the results at once, for the next replay of any graph may overwrite it."""
         self.requests, self.draft_size, self.most_tokens = batch.requests, batch.draft_size, results.most_tokens
         self.span = span.end(results.table, results.top_logits, *(results.logprobs or ()))
         self.captured = captured
 
-    def land(self) -> tuple[float, list[Outcome]]:
+    def wait(self) -> tuple[float, list[Outcome]]:
         """Waits for the step. Its seconds, and what it did for each request."""
         seconds, (rows, top_logits, *logprobs) = self.span.wait()
         outcomes, split = [], self.most_tokens

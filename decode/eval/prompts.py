@@ -7,11 +7,11 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import write_text
 from spec_common.console import log
 from spec_common.data.readers import TEXT, find_files, read_rows, suffix
-from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, at, understand
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, at, parse_row
 from spec_common.errors import InputError, require
 
 # Spec-Bench's six tasks. Its file names the first by MT-Bench's own categories.
@@ -38,7 +38,7 @@ class Question:
         system = first["content"] if first["role"] == "system" else None
         return cls(category, (*asked, *content.follow_ups), system, tools=content.tools) if asked else None
 
-    def prompt(self, source: ModelSource, replies: Sequence[str] = ()) -> list[int]:
+    def prompt(self, source: ModelCheckpoint, replies: Sequence[str] = ()) -> list[int]:
         if self.is_raw:
             return source.chat.plain_text_ids(self.turns[0])
         return source.chat.ids(self.messages(replies), self.tools)
@@ -88,7 +88,7 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
 def _read(path: Path) -> Iterator[Question]:
     for row in read_rows(path, COLUMNS, log.print):
         with at(row.place):
-            content, category = understand(row.read())
+            content, category = parse_row(row.read())
             if not (question := Question.of(content, category or "all")):
                 raise InputError("it has no turn of a user")
         if suffix(path) == TEXT:  # a question on each line

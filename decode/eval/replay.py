@@ -17,14 +17,14 @@ from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.tree import Tree
 from decode.drafters.base import Drafter
-from decode.drafters.recorder import Recorder
+from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.engine import Engine
-from decode.engine.model_runner import Runner
+from decode.engine.model_runner import ModelRunner
 from decode.kv_cache.cache import KvCacheConfig, PlacedShape
 from decode.model.target import Target
-from decode.verify.base import Verdict, follow
-from heads.spec import Features, KVShape
-from spec_kernels import Layout
+from decode.verify.base import VerifyOutput, follow
+from heads.spec import HiddenStates, KVShape
+from spec_kernels import AttentionMetadata
 
 BATCH_SIZE = 64
 CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)  # a head may be in training beside it
@@ -44,10 +44,10 @@ class Replay:
         """Has the target answer `prompts`, once. `taps` are all that later drafters will read."""
         self.target, self.taps = target, sorted({*taps, target.num_layers})
         self.limits = (CACHE, min(len(prompts), BATCH_SIZE), max(map(len, prompts)) + params.max_tokens)
-        recorder = Recorder(self.taps, target.dtype)
+        recorder = HiddenStateRecorder(self.taps, target.dtype)
         engine = Engine(target, recorder, *self.limits)
         self.recorded = [engine.request(prompt, params) for prompt in prompts]
-        self.features = {request: recorder.take(request) for request in engine.complete(self.recorded)}
+        self.hidden_states = {request: recorder.take(request) for request in engine.complete(self.recorded)}
 
     def steps(self, drafter: Drafter) -> list[Step]:
         """Every verify step that live decoding with `drafter` would take."""
@@ -66,7 +66,7 @@ class Replay:
         return steps
 
 
-class _ReplayRunner(Runner):
+class _ReplayRunner(ModelRunner):
     """Nodes off the recorded text get its features and choices too. They are never accepted, so it is no matter."""
 
     def __init__(self, replay: Replay, originals: dict[Request, Request], *parts: Any) -> None:
@@ -76,19 +76,19 @@ class _ReplayRunner(Runner):
     def _target_shape(self) -> PlacedShape:
         return KVShape(0, 0, 0, 0), []
 
-    def _score(self, batch: Batch, tokens: Tensor, layout: Layout) -> Features:
-        recorded = [self.replay.features[self.originals[request]] for request in batch.requests]
+    def _score(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> HiddenStates:
+        recorded = [self.replay.hidden_states[self.originals[request]] for request in batch.requests]
         # The nodes of one depth share a position, so each is fetched from the host once.
-        offsets = layout.positions - batch.context[:, None]
-        window = _look_up(recorded, batch.context[:, None] + torch.arange(int(offsets.max()) + 1).to(offsets))
+        offsets = metadata.positions - batch.context_lens[:, None]
+        window = _look_up(recorded, batch.context_lens[:, None] + torch.arange(int(offsets.max()) + 1).to(offsets))
         taps = {*self.drafter.taps, self.target.num_layers}
         return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}
 
-    def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> Verdict:
+    def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> VerifyOutput:
         texts = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
-        verdict = follow(batch, tree, _look_up(texts, batch.context[:, None] + tree.depths + 1))
-        verdict.top_logits = torch.zeros_like(verdict.tokens)  # they were finite, or the recording would have failed
-        return verdict
+        verified = follow(batch, tree, _look_up(texts, batch.context_lens[:, None] + tree.depths + 1))
+        verified.top_logits = torch.zeros_like(verified.tokens)  # they were finite, or the recording would have failed
+        return verified
 
 
 def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:

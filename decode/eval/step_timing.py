@@ -9,7 +9,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
-from decode.drafters.head.tree_builder import Growth
+from decode.drafters.head.tree_builder import TreeBuilder
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.target import Target
@@ -38,7 +38,7 @@ def step_costs(
 class _Switching(HeadDrafter):
     chosen = 0
 
-    def _growth_for(self, batch_size: int) -> Growth:
+    def _growth_for(self, batch_size: int) -> TreeBuilder:
         return self.growths[self.chosen]
 
 
@@ -55,7 +55,7 @@ class _Stepper:
         for request in self.requests:
             self.engine.submit(request)
         while self.engine.busy and not all(request.reply for request in self.requests):
-            self.engine.advance()
+            self.engine.step()
 
     def time_a_step(self) -> float:
         for request in self.requests:
@@ -66,4 +66,4 @@ class _Stepper:
             f"A batch of {len(self.requests)} such prompts outgrows the free memory or the model's context. "
             "Choose smaller --batch-sizes, or shorter --questions.",
         )
-        return seconds(self.engine.advance, self.engine.target.device)
+        return seconds(self.engine.step, self.engine.target.device)

@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import cycle, islice
 
 from decode.core.sampling_params import SamplingParams
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 from decode.core.tree import MAX_DEPTH, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.eval.replay import Replay
@@ -48,7 +48,7 @@ def tune(
 
         @cache
         def accepts(shape: TreeShape) -> float:
-            return Acceptance.of(step.emitted for step in replay.steps(HeadDrafter(head, shape))).length
+            return SpecDecodeStats.of(step.emitted for step in replay.steps(HeadDrafter(head, shape))).length
 
         def trials(batch: list[list[int]], shapes: list[TreeShape]) -> list[Trial]:
             return list(map(Trial, shapes, map(accepts, shapes), step_costs(target, head, shapes, batch, params)))

@@ -14,7 +14,7 @@ from decode.core.staging import to_device
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 from heads.spec import KVShape
 from spec_common.errors import InputError, require, require_positive
-from spec_kernels import Layout, move_kv, tree_attention
+from spec_kernels import AttentionMetadata, move_kv, tree_attention
 
 # A model's keys and values, and the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
@@ -99,9 +99,9 @@ class KVStore:
 class CachedAttention:
     """The attention function of one forward pass: each call writes and reads the store's next layer."""
 
-    def __init__(self, store: KVStore, layout: Layout) -> None:
-        self.layers, self.layout = iter(store.layers), layout
-        self.device = layout.context.device
+    def __init__(self, store: KVStore, metadata: AttentionMetadata) -> None:
+        self.layers, self.metadata = iter(store.layers), metadata
+        self.device = metadata.context_lens.device
 
     def __call__(
         self,
@@ -113,15 +113,15 @@ class CachedAttention:
         softcap: float | None = None,
     ) -> Tensor:
         self.store(keys, values)
-        return tree_attention(queries, *self.pages, self.layout, scale, window, softcap)
+        return tree_attention(queries, *self.pages, self.metadata, scale, window, softcap)
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         device, key_pages, value_pages, key_slots, value_slots = next(self.layers)
         if device != self.device:  # layers lie in order, so this is once for each device
-            self.device, self.layout = device, self.layout.to(device)
+            self.device, self.metadata = device, self.metadata.to(device)
         self.pages = key_pages, value_pages
-        key_slots.index_copy_(0, self.layout.slots, keys.transpose(1, 2).flatten(0, 1))
-        value_slots.index_copy_(0, self.layout.slots, values.transpose(1, 2).flatten(0, 1))
+        key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1))
+        value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1))
 
     def next_pages(self) -> tuple[Tensor, Tensor]:
         """In place of a call, for a layer on this device that writes and reads its keys and values itself."""

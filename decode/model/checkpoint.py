@@ -72,7 +72,7 @@ def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | No
     return base, lora
 
 
-class ModelSource:
+class ModelCheckpoint:
     def __init__(
         self,
         name: str | Path,

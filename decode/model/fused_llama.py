@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from decode.kv_cache.cache import CachedAttention, KVStore
 from heads.models.eagle3 import Eagle3Layer
 from heads.spec import STATIC_ROPES
-from spec_kernels import Layout
+from spec_kernels import AttentionMetadata
 from spec_kernels.inference.layers.linear import Product
 from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
-from spec_kernels.inference.layers.norm_rope_silu import add_norm
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm
 
 # By name, because relatives differ in ways that a short check cannot see, such as a scale that grows with position.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-class Stack:
+class FusedLlama:
     """A target's pass over the cache."""
 
     def __init__(self, body: Any, windows: Sequence[int | None]) -> None:
@@ -41,16 +41,16 @@ class Stack:
         )
 
     def __call__(
-        self, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int], skipped: Collection[int]
+        self, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int], skipped: Collection[int]
     ) -> dict[int, Tensor]:
         """As `Target.score`. The store holds nothing of the layers that are `skipped`."""
-        attend, last = CachedAttention(store, layout), len(self.layers)
+        attend, last = CachedAttention(store, metadata), len(self.layers)
         layers = [layer for n, layer in enumerate(self.layers) if n not in skipped] if skipped else self.layers
         counts = {tap: tap - sum(n < tap for n in skipped) for tap in taps}
         pages = [attend.next_pages() for _ in layers]
-        states = run_layers(self.embed(tokens), layers, pages, layout, self.settings, None, counts.values())
-        features = {tap: states[count] for tap, count in counts.items()}
-        return features | {last: _norm(self.norm, self.settings.eps, states[len(layers)])}
+        states = run_layers(self.embed(tokens), layers, pages, metadata, self.settings, None, counts.values())
+        hidden_states = {tap: states[count] for tap, count in counts.items()}
+        return hidden_states | {last: _norm(self.norm, self.settings.eps, states[len(layers)])}
 
 
 def _products(module: Any) -> list[Any]:
@@ -81,4 +81,4 @@ def _settings(rope: Any, attention: Any, eps: float) -> Settings:
 
 
 def _norm(weight: Tensor, eps: float, states: Tensor) -> Tensor:
-    return add_norm(states.reshape(-1, len(weight)), None, weight, eps)[1].view(states.shape)
+    return fused_add_rms_norm(states.reshape(-1, len(weight)), None, weight, eps)[1].view(states.shape)

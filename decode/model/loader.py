@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from decode.core.tree import Tree
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported
-from decode.model.single_sequence import Solo
+from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
 from decode.model.t5 import T5Target
 from decode.model.target import Target
@@ -27,7 +27,7 @@ PARTS = [CONTEXT + 1, BRANCH, BRANCH, BRANCH]
 
 
 @torch.no_grad()
-def load_target(source: ModelSource) -> Target:
+def load_target(source: ModelCheckpoint) -> Target:
     for device in source.devices:
         _check_kernels(device)
     # Eager attention is the reference: SDPA leaves out the soft cap.
@@ -106,7 +106,7 @@ def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Ten
 
 def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
     """Caches the context, scores two branches under one root, commits the second, and takes another step."""
-    solo = Solo(target, prompt + ids[:CONTEXT].tolist(), encoded=len(prompt), room=1 + 2 * BRANCH)
+    solo = SingleSequenceRunner(target, prompt + ids[:CONTEXT].tolist(), encoder_len=len(prompt), room=1 + 2 * BRANCH)
     parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
     tree = Tree(ids[None, CONTEXT:-BRANCH], parents, depths, torch.zeros_like(depths).float(), BRANCH)
     in_tree = solo.score(tree)[0, 1:]

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from decode.batch import Batch
 from decode.core.staging import to_device
 from decode.kv_cache.cache import CachedAttention, KVStore
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import ATTENTION, Unsupported
 from decode.model.target import Target
-from spec_kernels import Layout
+from spec_kernels import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import masked_attention
 
 
 class T5Target(Target):
     own_attention_options = ("position_bias", "is_causal")  # cross-attention is not causal
 
-    def __init__(self, source: ModelSource, model: Any) -> None:
+    def __init__(self, source: ModelCheckpoint, model: Any) -> None:
         config, blocks = source.config, model.get_decoder().block
         if (start := model.generation_config.decoder_start_token_id) is None:
             raise Unsupported("its config has no decoder_start_token_id")
@@ -50,23 +50,23 @@ class T5Target(Target):
     def encode(self, batch: Batch, store: KVStore) -> None:
         (request,) = batch.requests
         # As a draft model, it may lack the ids that pad its target's vocabulary.
-        prompt = to_device([request.tokens[: request.encoded]], self.device).clamp(max=self.vocab_size - 1)
+        prompt = to_device([request.tokens[: request.encoder_len]], self.device).clamp(max=self.vocab_size - 1)
         states = self.model.get_encoder()(input_ids=prompt).last_hidden_state
-        pages = CachedAttention(store, batch.causal_layout(request.encoded))
+        pages = CachedAttention(store, batch.causal_metadata(request.encoder_len))
         for projections, device in zip(self._cross_projections, self.kv_devices, strict=True):
             states = states.to(device)
             pages.store(*(p(states).unflatten(2, (self.kv_shape.heads, -1)).transpose(1, 2) for p in projections))
 
     def score(
-        self, batch: Batch, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int] = ()
+        self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
-        seen = layout.bias(None, 1, self.dtype)[:, 0] == 0  # [B, N, entries]
-        in_prompt = torch.arange(seen.shape[2], device=self.device) < batch.encoded[:, None, None]
+        seen = metadata.bias(None, 1, self.dtype)[:, 0] == 0  # [B, N, entries]
+        in_prompt = torch.arange(seen.shape[2], device=self.device) < batch.encoder_len[:, None, None]
         # A token sees one entry at each earlier position, in order, so counting them gives the distance in a tree too.
         distances = (seen.sum(2, keepdim=True) - seen.cumsum(2)).clamp(max=len(self._distance_bias) - 1)
         own = F.embedding(distances, self._distance_bias).masked_fill((in_prompt | ~seen)[..., None], -torch.inf)
-        attend = _DecoderAttention(CachedAttention(store, layout), own.permute(0, 3, 1, 2), in_prompt[:, None])
-        return self.forward(tokens, layout.positions, attend, taps)
+        attend = _DecoderAttention(CachedAttention(store, metadata), own.permute(0, 3, 1, 2), in_prompt[:, None])
+        return self.forward(tokens, metadata.positions, attend, taps)
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:
         raise NotImplementedError("packed texts do not say where their prompts end")
@@ -87,17 +87,18 @@ class _DecoderAttention:
     """The attention function of one pass. Each layer calls it for its own tokens, and then for the prompt."""
 
     def __init__(self, cached: CachedAttention, own_bias: Tensor, in_prompt: Tensor) -> None:
-        self.cached, self.own_bias, self.in_prompt = cached, own_bias.contiguous(), in_prompt
+        self.num_computed_tokens, self.own_bias, self.in_prompt = cached, own_bias.contiguous(), in_prompt
         self.entries: list[Tensor] = []  # the layer's keys and values, between its two calls
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, *_: Any) -> Tensor:
         if self.entries:
             (keys, values), self.entries, mask = self.entries, [], self.in_prompt
         else:
-            self.cached.store(keys, values)
+            self.num_computed_tokens.store(keys, values)
             self.own_bias, self.in_prompt = self.own_bias.to(keys.device), self.in_prompt.to(keys.device)
             self.entries = [
-                pages[self.cached.layout.page_table].flatten(1, 2).transpose(1, 2) for pages in self.cached.pages
+                pages[self.num_computed_tokens.metadata.page_table].flatten(1, 2).transpose(1, 2)
+                for pages in self.num_computed_tokens.pages
             ]
             (keys, values), mask = self.entries, self.own_bias
         return masked_attention(queries, keys, values, mask, scale).transpose(1, 2)

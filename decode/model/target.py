@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from decode.batch import Batch
 from decode.kv_cache.cache import CachedAttention, KVStore
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
-from decode.model.fused_llama import Stack
+from decode.model.fused_llama import FusedLlama
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
 from decode.model.linear import bytes_read, is_plain, speed_up
 from heads.spec import KVShape, Projection
-from spec_kernels import Layout
+from spec_kernels import AttentionMetadata
 from spec_kernels.inference.layers.linear import pack_linear
-from spec_kernels.training.varlen_attention import Spans, packed_attention
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 
 class _FarEnough(Exception):
@@ -33,7 +33,7 @@ class Target:
     reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
     own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
 
-    def __init__(self, source: ModelSource, model: Any) -> None:
+    def __init__(self, source: ModelCheckpoint, model: Any) -> None:
         self.source, self.model = source, model
         self.num_layers = source.num_layers
         self.embed: nn.Module = model.get_input_embeddings()
@@ -60,13 +60,13 @@ class Target:
         # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
         self.max_positions = min([self.max_positions, *probe.context_limits])
         self._windows = probe.windows
-        self._stack: Stack | None = None
+        self._stack: FusedLlama | None = None
         self._skipped: set[int] = set()
 
     def speed_up(self) -> None:
         speed_up(self.model, self.source.storage)
-        if len(self.source.devices) == 1 and Stack.fits(self._body):
-            self._stack = Stack(self._body, self._windows)
+        if len(self.source.devices) == 1 and FusedLlama.fits(self._body):
+            self._stack = FusedLlama(self._body, self._windows)
 
     @property
     def weight_bytes(self) -> int:
@@ -87,11 +87,11 @@ class Target:
         to_the_end: bool = True,
     ) -> dict[int, Tensor]:  # each [B, T, D]
         """The features at `taps`, and the final state under the key `num_layers` if the pass gets there."""
-        features: dict[int, Tensor] = {}
+        hidden_states: dict[int, Tensor] = {}
         wanted = {*taps, self.num_layers} if to_the_end else set(taps)
 
         def keep_input(tap: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
-            features[tap] = args[0] if args else kwargs["hidden_states"]
+            hidden_states[tap] = args[0] if args else kwargs["hidden_states"]
             if tap == max(wanted):
                 raise _FarEnough
 
@@ -101,17 +101,17 @@ class Target:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
             inputs = self._inputs(tokens, positions)
-            features[self.num_layers] = self._body(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
+            hidden_states[self.num_layers] = self._body(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
         # Only now, since a copy makes each of its two devices wait for the other.
-        return {tap: states.to(self.device) for tap, states in features.items()}
+        return {tap: states.to(self.device) for tap, states in hidden_states.items()}
 
     def score(
-        self, batch: Batch, tokens: Tensor, layout: Layout, store: KVStore, taps: Iterable[int] = ()
+        self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
         """`forward` over the cache."""
         if self._stack:
-            return self._stack(tokens, layout, store, taps, self._skipped)
-        return self.forward(tokens, layout.positions, CachedAttention(store, layout), taps)
+            return self._stack(tokens, metadata, store, taps, self._skipped)
+        return self.forward(tokens, metadata.positions, CachedAttention(store, metadata), taps)
 
     def encode(self, batch: Batch, store: KVStore) -> None:
         """Caches what an encoder makes of the prompt of the batch's one request."""
@@ -148,14 +148,14 @@ class Target:
         if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
             taps = list(taps)
             texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]
-            return {tap: torch.cat([features[tap] for features in texts]) for tap in texts[0]}
-        spans = {device: Spans.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
+            return {tap: torch.cat([hidden_states[tap] for hidden_states in texts]) for tap in texts[0]}
+        spans = {device: VarlenMetadata.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-            return packed_attention(q[0], k[0], v[0], spans[q.device], scale, None, window, softcap)[None]
+            return varlen_attention(q[0], k[0], v[0], spans[q.device], scale, None, window, softcap)[None]
 
-        features = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
-        return {tap: states[0] for tap, states in features.items()}
+        hidden_states = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
+        return {tap: states[0] for tap, states in hidden_states.items()}
 
     def read_one(self, text: Tensor, tap: int) -> Tensor:
         return self.read(text, [len(text)], [tap])[tap]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from decode.core.request import Request
-from decode.core.staging import doubled_to, to_device
+from decode.core.staging import bucket_size, to_device
 from decode.core.tree import Tree
 
-SHORTEST_TALLY = 256
+MIN_TOKEN_COUNTS_WIDTH = 256
 
 
 class LogitBias:
@@ -25,7 +25,7 @@ class LogitBias:
         _add(logits, self.token_ids, self.values[:, None])
 
 
-class Repeats:
+class RepetitionPenalties:
     """The repetition, presence and frequency penalties."""
 
     def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
@@ -34,7 +34,7 @@ class Repeats:
         self.strengths = to_device(strengths, device, torch.float32)
         tallies = {row: request.tally() for row, request in enumerate(requests) if request.params.penalizes}
         longest = max(len(tally.token_ids) for tally in tallies.values())
-        table = torch.zeros(3, len(requests), doubled_to(longest, SHORTEST_TALLY), dtype=torch.int32)
+        table = torch.zeros(3, len(requests), bucket_size(longest, MIN_TOKEN_COUNTS_WIDTH), dtype=torch.int32)
         token_ids, counts, present = table.numpy()
         for row, tally in tallies.items():
             width = len(tally.token_ids)
@@ -74,13 +74,15 @@ class MinTokens:
         _add(logits, self.token_ids.clamp(0, logits.shape[2] - 1), torch.where(early, -torch.inf, 0.0))
 
 
-def stage_penalties(requests: Sequence[Request], device: torch.device) -> list[LogitBias | Repeats | MinTokens]:
+def build_logits_processors(
+    requests: Sequence[Request], device: torch.device
+) -> list[LogitBias | RepetitionPenalties | MinTokens]:
     """Those that any of the requests needs, in the order in which they apply."""
-    penalties: list[LogitBias | Repeats | MinTokens] = []
+    penalties: list[LogitBias | RepetitionPenalties | MinTokens] = []
     if any(request.params.logit_bias for request in requests):
         penalties.append(LogitBias(requests, device))
     if any(request.params.penalizes for request in requests):
-        penalties.append(Repeats(requests, device))
+        penalties.append(RepetitionPenalties(requests, device))
     if any(len(request.tokens) < request.min_length for request in requests):
         penalties.append(MinTokens(requests, device))
     return penalties

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from decode.core.request import Request
-from decode.core.staging import doubled_to, to_device
+from decode.core.staging import bucket_size, to_device
 from decode.core.tree import Tree
-from decode.sampling.logits_processors import stage_penalties
-from spec_kernels import Noise, argmax, gumbel_argmax, log_chances
+from decode.sampling.logits_processors import build_logits_processors
+from spec_kernels import Noise, argmax, draft_logprobs, gumbel_argmax
 
 # Top-p alone sorts the whole vocabulary at every node, which for a batch of trees would take gigabytes.
 SORTED_AT_ONCE = 2**23
 NO_LIMIT = 2**31
-COLDEST = 1e-20  # stands for a temperature of 0 in a divisor
+MIN_TEMPERATURE = 1e-20  # stands for a temperature of 0 in a divisor
 
 
-def widened(logits: Tensor) -> Tensor:
+def to_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
@@ -30,7 +30,7 @@ class Sampler:
         params = [request.params for request in requests]
         temperatures = [p.effective_temperature for p in params]
         self.greedy = not any(temperatures)
-        self.penalties = stage_penalties(requests, device)
+        self.penalties = build_logits_processors(requests, device)
         self.logprobs = max((p.logprobs for p in params if p.logprobs is not None), default=None)
         # A greedy request has no filters, whatever the rest of its batch has.
         filters = [
@@ -39,7 +39,7 @@ class Sampler:
         ]
         top_k, top_p, min_p = zip(*filters, strict=True)
         most_kept = max((k for k, p, _ in filters if k < NO_LIMIT or p < 1), default=0)
-        self.most_kept = most_kept and doubled_to(most_kept, 16)  # or every top_k would need graphs of its own
+        self.most_kept = most_kept and bucket_size(most_kept, 16)  # or every top_k would need graphs of its own
         self.min_p = to_device(min_p, device, torch.float32) if any(min_p) else None
         if self.most_kept:
             self.top_k, self.top_p = to_device(top_k, device), to_device(top_p, device, torch.float32)
@@ -48,14 +48,14 @@ class Sampler:
             self.seeds = to_device([request.seed for request in requests], device)
 
     @property
-    def variant(self) -> Hashable:
+    def graph_key(self) -> Hashable:
         """All that decides, beside its tensors, what it does in a step."""
         return self.greedy, self.most_kept, self.min_p is None, self.logprobs, *map(type, self.penalties)
 
     def penalize(self, logits: Tensor, tree: Tree, positions: Tensor) -> Tensor:
         """Logits [B, N, V], which it may overwrite, after the bias, the penalties and `min_tokens`."""
         for penalty in self.penalties:
-            logits = widened(logits)  # bf16 would round a small penalty away
+            logits = to_float32(logits)  # bf16 would round a small penalty away
             penalty.apply(logits, tree, positions)
         return logits
 
@@ -83,7 +83,7 @@ class Sampler:
 
     def probs(self, logits: Tensor) -> Tensor:
         """[B, N, V]: the distribution that `draw` samples, and whose samples `chances` ranks in the order drawn."""
-        top, best = widened(logits).max(dim=2, keepdim=True)
+        top, best = to_float32(logits).max(dim=2, keepdim=True)
         if self.greedy:
             return torch.zeros_like(logits, dtype=top.dtype).scatter_(2, best, 1)
         # At temperature 0 the best token's 0 / 0 is mended, and the tokens that tie with it lose.
@@ -92,7 +92,7 @@ class Sampler:
 
     def chances(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
         """From a head's logits [B, N, Vd]: the log chance that each token is chosen at `positions` [B]."""
-        return log_chances(logits, self.noise(positions, token_ids))
+        return draft_logprobs(logits, self.noise(positions, token_ids))
 
     def noise(self, positions: Tensor, token_ids: Tensor) -> Noise | None:
         """What `draw` will add to the logits of `token_ids` [Vd] at `positions` [B]."""
@@ -103,7 +103,7 @@ class Sampler:
         top = logits[rows].topk(min(self.most_kept, logits.shape[2]), dim=2).values
         top_k, top_p, temperatures = (x[rows, None, None] for x in (self.top_k, self.top_p, self.temperatures))
         kept = torch.arange(top.shape[2], device=top.device) < top_k
-        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=COLDEST)
+        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=MIN_TEMPERATURE)
         probs = scaled.masked_fill(~kept, -torch.inf).softmax(dim=2)
         kept = kept & ((probs.cumsum(dim=2) - probs < top_p) | (top_p == 1))
         floors = torch.where(kept, top, top[:, :, :1]).amin(dim=2, keepdim=True)

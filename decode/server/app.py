@@ -16,15 +16,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from decode.engine.engine_thread import Worker
+from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.metrics import Metrics
-from decode.server.preprocess import LARGE_BODY_BYTES, Checkpoint, Intake, Prepared
+from decode.server.preprocess import LARGE_BODY_BYTES, Checkpoint, Prepared, Preprocessor
 from decode.server.protocol import Body, ChatBody, CompletionBody
 from decode.server.responses import Answer, ChatAnswer, CompletionAnswer
-from decode.server.token_bytes import Spelling
+from decode.server.token_bytes import TokenBytes
 from spec_common.errors import InputError
 
 # One step may fail for want of memory. This many in a row means a lost device, which only a restart brings back.
@@ -34,11 +34,11 @@ LARGE_BODY_THREADS = 2
 
 
 class Service:
-    def __init__(self, worker: Worker, settings: Settings) -> None:
-        self.worker, self.settings = worker, settings
-        self.capacity = worker.max_batch_size + settings.max_queue
-        self.intake = Intake(worker, settings, self.capacity)
-        self.spelling, self.metrics = Spelling(self.intake.source.tokenizer), Metrics(worker)
+    def __init__(self, engine_thread: EngineThread, settings: Settings) -> None:
+        self.engine_thread, self.settings = engine_thread, settings
+        self.capacity = engine_thread.max_batch_size + settings.max_queue
+        self.intake = Preprocessor(engine_thread, settings, self.capacity)
+        self.spelling, self.metrics = TokenBytes(self.intake.source.tokenizer), Metrics(engine_thread)
         self.card = {
             "id": settings.served_model_name,
             "object": "model",
@@ -74,8 +74,10 @@ class Service:
             raise ApiError(401, message, code="invalid_api_key")
 
     async def health(self) -> Response:
-        if self.worker.failures >= FAILURES_WHEN_BROKEN:
-            raise ApiError(503, f"The last {self.worker.failures} steps failed. Read the log, and restart the server.")
+        if self.engine_thread.failures >= FAILURES_WHEN_BROKEN:
+            raise ApiError(
+                503, f"The last {self.engine_thread.failures} steps failed. Read the log, and restart the server."
+            )
         return _json({"status": "ok"})
 
     async def read_metrics(self) -> Response:
@@ -168,9 +170,9 @@ class Service:
         return raw
 
     def _check_room(self, replies: int) -> None:
-        if self.worker.closed:
+        if self.engine_thread.closed:
             raise ApiError.stopping()
-        if self.worker.load + replies > self.capacity:
+        if self.engine_thread.load + replies > self.capacity:
             message = f"The queue is full: the server holds {self.capacity} replies at once. Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
@@ -193,7 +195,7 @@ class Service:
 
         for output in outputs:
             output.on_end = partial(self.metrics.record, arrived_at=arrived_at)
-        self.worker.submit(outputs)
+        self.engine_thread.submit(outputs)
         watcher.add_done_callback(abort)
 
     async def _events(self, answer: Answer, request: Request) -> AsyncIterator[str]:

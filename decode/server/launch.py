@@ -6,7 +6,7 @@ import socket
 
 import uvicorn
 
-from decode.engine.engine_thread import Worker
+from decode.engine.engine_thread import EngineThread
 from decode.server.app import Service
 from decode.server.config import Settings
 from spec_common.console import log
@@ -17,10 +17,10 @@ FAREWELL_SECONDS = 3  # after the drain, for the errors to reach their clients
 
 
 class Listener(uvicorn.Server):
-    def __init__(self, worker: Worker, settings: Settings) -> None:
-        self.worker, self.drain_seconds = worker, settings.drain_seconds
+    def __init__(self, engine_thread: EngineThread, settings: Settings) -> None:
+        self.engine_thread, self.drain_seconds = engine_thread, settings.drain_seconds
         config = uvicorn.Config(
-            Service(worker, settings).app(),
+            Service(engine_thread, settings).app(),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -34,13 +34,13 @@ class Listener(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn stops accepting, and waits for the answers. Replies that outlast the drain end with an error."""
-        if self.worker.load:
-            log.print(f"Finishing {self.worker.load} replies, for at most {self.drain_seconds:g} s.")
+        if self.engine_thread.load:
+            log.print(f"Finishing {self.engine_thread.load} replies, for at most {self.drain_seconds:g} s.")
         asyncio.get_running_loop().call_later(self.drain_seconds, self._cut_short)
         await super().shutdown(sockets)
 
     def _cut_short(self) -> None:
-        self.worker.shutdown()
+        self.engine_thread.shutdown()
         asyncio.get_running_loop().call_later(FAREWELL_SECONDS, self._hang_up)
 
     def _hang_up(self) -> None:

@@ -4,7 +4,7 @@ from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from decode.engine.engine_thread import Worker
+from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 
 PREFIX = "headstart"
@@ -14,13 +14,13 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 class Metrics:
     """A request is counted when it ends, so that the engine's thread does nothing for them at each step."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, engine_thread: EngineThread) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        engine, scheduler, pool = worker.engine, worker.engine.scheduler, worker.engine.cache.pool
+        engine, scheduler, pool = engine_thread.engine, engine_thread.engine.scheduler, engine_thread.engine.cache.pool
         for name, meaning, read in (
             ("requests_running", "Replies in the batch.", lambda: len(scheduler.running)),
-            ("requests_waiting", "Replies in the queue.", lambda: max(0, worker.load - len(scheduler.running))),
+            ("requests_waiting", "Replies in the queue.", lambda: max(0, engine_thread.load - len(scheduler.running))),
             ("kv_cache_pages", "Pages in the KV cache.", lambda: pool.capacity),
             ("kv_cache_free_pages", "Pages that no request holds.", lambda: pool.free),
             ("draft_size", "The most draft tokens for a reply in the latest step.", lambda: engine.draft_size - 1),
@@ -49,7 +49,7 @@ class Metrics:
         self.preemptions.inc(self.scheduler.preemptions - self.preemptions_seen)
         self.preemptions_seen = self.scheduler.preemptions
         self.prompt_tokens.inc(len(output.prompt_token_ids))
-        self.cached_tokens.inc(output.requests[0].reused)
+        self.cached_tokens.inc(output.requests[0].num_cached_tokens)
         for request in output.requests:
             acceptance = request.acceptance
             self.replies.labels(request.finish_reason).inc()

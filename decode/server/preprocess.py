@@ -11,7 +11,7 @@ from functools import cache
 from threading import Lock
 
 from decode.core.sampling_params import SamplingParams, shown
-from decode.engine.engine_thread import Worker
+from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 from decode.server.config import Settings
 from decode.server.errors import ApiError
@@ -27,18 +27,18 @@ Checkpoint = Callable[[int], None]
 Prepared = tuple[Body, list[RequestOutput]]
 
 
-class Intake:
-    def __init__(self, worker: Worker, settings: Settings, most_replies: int) -> None:
-        self.worker = worker
+class Preprocessor:
+    def __init__(self, engine_thread: EngineThread, settings: Settings, most_replies: int) -> None:
+        self.engine_thread = engine_thread
         self.settings = settings
-        self.source = worker.engine.target.source
-        self.context = worker.engine.context
+        self.source = engine_thread.engine.target.source
+        self.context = engine_thread.engine.context
         self.length = TextLength(self.source.tokenizer)
         self.limits = Limits(
             context=self.context,
             replies=most_replies,
             chat_length=ChatLength(self.source.chat, self.length),
-            draft_tokens=worker.engine.drafter.given_tokens,
+            draft_tokens=engine_thread.engine.drafter.max_request_draft_tokens,
         )
 
     def check_model(self, name: str | None) -> None:
@@ -71,7 +71,7 @@ class Intake:
         outputs = []
         for ids in prompts:
             checkpoint(body.replies)
-            outputs.append(self.worker.prepare_ids(ids, params_for(self._max_tokens(body, ids)), body.stream))
+            outputs.append(self.engine_thread.prepare_ids(ids, params_for(self._max_tokens(body, ids)), body.stream))
         return body, outputs
 
     def _parse(self, kind: type[Body], raw: bytearray) -> Body:
@@ -112,7 +112,7 @@ class Intake:
         for place in sorted(bounds, key=suspicion, reverse=True):
             text = body.prompt[place]
             self._check_in_pieces(text, body, checkpoint)
-            ids[place] = self._checked(body, self.worker.encode(text, add_special_tokens=True)[1])
+            ids[place] = self._checked(body, self.engine_thread.encode(text, add_special_tokens=True)[1])
         return [ids[place] for place in range(len(body.prompt))]
 
     def _check_in_pieces(self, text: str, body: Body, checkpoint: Checkpoint) -> None:

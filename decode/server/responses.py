@@ -13,7 +13,7 @@ from decode.core.request import Logprob
 from decode.engine.outputs import CompletionOutput, RequestOutput
 from decode.server.errors import ApiError
 from decode.server.protocol import Body
-from decode.server.token_bytes import Spelling
+from decode.server.token_bytes import TokenBytes
 
 Json = dict[str, Any]
 
@@ -27,7 +27,7 @@ class Answer(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, outputs: Sequence[RequestOutput], model: str, spelling: Spelling) -> None:
+    def __init__(self, body: Body, outputs: Sequence[RequestOutput], model: str, spelling: TokenBytes) -> None:
         self.body, self.outputs, self.spelling = body, outputs, spelling
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -92,7 +92,9 @@ class Answer(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(output.requests[0].reused for output in self.outputs)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(output.requests[0].num_cached_tokens for output in self.outputs)
+            },
             "completion_tokens_details": {
                 "accepted_prediction_tokens": sum(count.accepted for count in counts),
                 "rejected_prediction_tokens": sum(count.drafted - count.accepted for count in counts),
@@ -127,7 +129,7 @@ class ChatAnswer(Answer):
 class CompletionAnswer(Answer):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: Body, outputs: Sequence[RequestOutput], model: str, spelling: Spelling) -> None:
+    def __init__(self, body: Body, outputs: Sequence[RequestOutput], model: str, spelling: TokenBytes) -> None:
         super().__init__(body, outputs, model, spelling)
         self.offsets: defaultdict[int, Offsets] = defaultdict(Offsets)
 

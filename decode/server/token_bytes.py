@@ -5,7 +5,7 @@ from typing import Any
 from decode.core.detokenizer import spelled_bytes
 
 
-class Spelling(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """Filled as tokens are asked for."""
 
     def __init__(self, tokenizer: Any) -> None:

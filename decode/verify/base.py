@@ -9,7 +9,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.tree import Tree
-from decode.sampling.sampler import widened
+from decode.sampling.sampler import to_float32
 from spec_kernels import longest_path
 
 
@@ -21,9 +21,9 @@ class Logprobs(NamedTuple):
     ranks: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, verdict: "Verdict", top: int) -> "Logprobs":
+    def of(cls, logits: Tensor, verified: "VerifyOutput", top: int) -> "Logprobs":
         rows = torch.arange(len(logits), device=logits.device)[:, None]
-        logprobs, tokens = widened(logits[rows, verdict.paths]).log_softmax(dim=2), verdict.tokens[:, :, None]
+        logprobs, tokens = to_float32(logits[rows, verified.paths]).log_softmax(dim=2), verified.tokens[:, :, None]
         emitted, likeliest = logprobs.gather(2, tokens), logprobs.topk(min(top, logits.shape[2]), dim=2)
         above = [(logprobs > emitted).sum(dim=2, keepdim=True), torch.ones_like(likeliest.indices).cumsum(dim=2) - 1]
         return cls(
@@ -34,7 +34,7 @@ class Logprobs(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class VerifyOutput:
     paths: Tensor  # [B, K + 1]: nodes from the root, padded with 0
     lengths: Tensor  # [B]: how many of them are real
     tokens: Tensor  # [B, K + 1]: the token after each, which is emitted
@@ -44,13 +44,13 @@ class Verdict:
     top_logits: Tensor | None = None
 
 
-class Rule:
+class Verifier:
     """This base class accepts a draft where it equals the target's own choice, so no draft changes the text."""
 
     lossy = False  # whether the text leaves the target's distribution
     depends_on_draft = False  # whether one seed gives other text with another draft
     needs_tokens = False  # whether `stage` reads the requests' tokens, so that a step must wait for the last one
-    needs_proposals = False  # whether drafters that sample should fill `Tree.proposals`
+    needs_draft_probs = False  # whether drafters that sample should fill `Tree.draft_probs`
 
     def prepare(self, vocab_size: int) -> None:
         """An engine is about to use it."""
@@ -60,35 +60,35 @@ class Rule:
                 "text. Use the default rule to keep the target's own."
             )
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         """Does the host's share before the step, inside which nothing may wait for the host.
 
-        A graph may stand in for `judge`, so all that this hands it goes through `to_device`, with `batch.blanks` rows.
+        A graph may stand in for `judge`, so all that this hands it goes through `to_device`, with `batch.num_pad_rows` rows.
         """
 
-    def judge(self, batch: Batch, tree: Tree, logits: Tensor) -> Verdict:
+    def verify(self, batch: Batch, tree: Tree, logits: Tensor) -> VerifyOutput:
         """From the target's logits [B, N, V], which it may overwrite.
 
         A node's logits may not be finite. The token after that node may then be any id in the vocabulary.
         """
-        sampler, positions = batch.sampler, batch.context[:, None] + tree.depths + 1
+        sampler, positions = batch.sampler, batch.context_lens[:, None] + tree.depths + 1
         own = logits if sampler.logprobs is None else logits.clone()
-        verdict = self.accept(batch, tree, sampler.penalize(own, tree, positions), positions)
+        verified = self.accept(batch, tree, sampler.penalize(own, tree, positions), positions)
         if sampler.logprobs is not None:
-            verdict.logprobs = Logprobs.of(logits, verdict, sampler.logprobs)
-        return verdict
+            verified.logprobs = Logprobs.of(logits, verified, sampler.logprobs)
+        return verified
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
+    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
         """What sets a rule apart. The logits are penalized but not filtered, and choose for `positions` [B, N]."""
         return follow(batch, tree, batch.sampler.choose(logits, positions))
 
 
-def follow(batch: Batch, tree: Tree, choices: Tensor) -> Verdict:
+def follow(batch: Batch, tree: Tree, choices: Tensor) -> VerifyOutput:
     """The longest path on which each node is the choice [B, N] at its parent."""
     if tree.size == 1:  # the path is node 0, which is what the root names as its parent
-        return Verdict(tree.parents, choices.new_ones(len(choices)), choices)
+        return VerifyOutput(tree.parents, choices.new_ones(len(choices)), choices)
     drafts = tree.tokens.masked_fill(~tree.valid, -1)
     paths, lengths = longest_path(
-        drafts, tree.parents, tree.depths, choices, batch.stop_ids, batch.budgets, tree.max_depth
+        drafts, tree.parents, tree.depths, choices, batch.stop_ids, batch.remaining_tokens, tree.max_depth
     )
-    return Verdict(paths, lengths, choices.gather(1, paths))
+    return VerifyOutput(paths, lengths, choices.gather(1, paths))

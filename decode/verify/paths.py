@@ -7,7 +7,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.tree import Tree
-from decode.verify.base import Verdict, follow
+from decode.verify.base import VerifyOutput, follow
 from spec_kernels.inference.tree.tree_ops import PADDING
 
 
@@ -17,16 +17,16 @@ def at_parents(tree: Tree, values: Tensor) -> Tensor:
     return values[rows, tree.parents, tree.tokens]
 
 
-def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> Verdict:
+def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOutput:
     """Emits the path down to node `last` [B, 1] and then `bonus` [B, 1], as far as stop ids and budgets let it."""
     on_path = tree.ancestors.take_along_dim(last[:, :, None], dim=1)[:, 0]
     # The nodes off the path land on depth 0, which is never read.
     by_depth = bonus.repeat(1, tree.max_depth + 2).scatter_(1, tree.depths * on_path, tree.tokens)
-    path = replace(tree, scores=tree.scores.masked_fill(~on_path, PADDING))
+    path = replace(tree, cum_logprobs=tree.cum_logprobs.masked_fill(~on_path, PADDING))
     return follow(batch, path, by_depth.gather(1, tree.depths + 1))
 
 
-def follow_longest(batch: Batch, tree: Tree, passed: Tensor, merits: Tensor, choices: Tensor) -> Verdict:
+def follow_longest(batch: Batch, tree: Tree, passed: Tensor, merits: Tensor, choices: Tensor) -> VerifyOutput:
     """The longest path of nodes that `passed`, and the choice at its end. All three are [B, N].
 
     Of equally long paths, the one with the highest sum of `merits` wins.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.tree import Tree
-from decode.verify.base import Rule, Verdict
+from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import follow_to
 from spec_kernels import gumbel_argmax, gumbel_noise
 
@@ -16,7 +16,7 @@ OTHER_SEED = 0x5851F42D4C957F2D
 
 
 @dataclass
-class RejectionSampling(Rule):
+class RejectionSampling(Verifier):
     """Accepts a draft x with probability min(1, p(x) / q(x)), and else goes on with what q leaves of p.
 
     The text has the target's distribution, but one seed gives another sample with another draft.
@@ -24,9 +24,9 @@ class RejectionSampling(Rule):
     """
 
     depends_on_draft = True
-    needs_proposals = True
+    needs_draft_probs = True
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
+    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
         sampler = batch.sampler
         if sampler.greedy:
             return super().accept(batch, tree, logits, positions)
@@ -45,20 +45,20 @@ def descend(tree: Tree, target_probs: Tensor, uniforms: Tensor) -> tuple[Tensor,
     Parents precede children, so one sweep over the nodes meets the children of each accepted node in their order.
     """
     valid, token_ids = tree.valid, torch.arange(target_probs.shape[2], device=target_probs.device)
-    proposals = target_probs.new_zeros(()).expand_as(target_probs) if tree.proposals is None else tree.proposals
-    last, residual, undrawn = torch.zeros_like(tree.tokens[:, :1]), target_probs[:, 0], proposals[:, 0]
+    draft_probs = target_probs.new_zeros(()).expand_as(target_probs) if tree.draft_probs is None else tree.draft_probs
+    last, residual, undrawn = torch.zeros_like(tree.tokens[:, :1]), target_probs[:, 0], draft_probs[:, 0]
     for node in range(1, tree.size):
         token, parent, real, uniform = (x[:, node, None] for x in (tree.tokens, tree.parents, valid, uniforms))
         itself = token_ids == token
-        draft_probs = torch.where(undrawn.gather(1, token) > 0, _normalized(undrawn), itself)
+        node_probs = torch.where(undrawn.gather(1, token) > 0, _normalized(undrawn), itself)
         tried = real & (parent == last)
-        passed = tried & (uniform * draft_probs.gather(1, token) < residual.gather(1, token))
+        passed = tried & (uniform * node_probs.gather(1, token) < residual.gather(1, token))
 
-        excess = (residual - draft_probs).clamp_(min=0)
+        excess = (residual - node_probs).clamp_(min=0)
         # Only rounding rejects a draft and leaves nothing.
         residual = torch.where(tried & excess.any(dim=1, keepdim=True), _normalized(excess), residual)
         residual = torch.where(passed, target_probs[:, node], residual)
-        undrawn = torch.where(passed, proposals[:, node], undrawn.masked_fill(tried & itself, 0))
+        undrawn = torch.where(passed, draft_probs[:, node], undrawn.masked_fill(tried & itself, 0))
         last = last.masked_fill(passed, node)
     return last, residual
 

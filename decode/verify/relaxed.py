@@ -11,14 +11,14 @@ from decode.core.request import Request
 from decode.core.sampling_params import number
 from decode.core.staging import to_device
 from decode.core.tree import Tree
-from decode.sampling.sampler import widened
-from decode.verify.base import Rule, Verdict
+from decode.sampling.sampler import to_float32
+from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import at_parents, follow_longest
 from spec_common.errors import require
 
 
 @dataclass
-class RelaxedAcceptance(Rule):
+class RelaxedAcceptance(Verifier):
     """While a request thinks, also accepts drafts that are nearly the target's best. This changes the text.
 
     Such a draft is among the `relaxed_topk` likeliest, and its probability at temperature 1 is within `relaxed_delta`
@@ -53,11 +53,13 @@ class RelaxedAcceptance(Rule):
         )
         super().prepare(vocab_size)
 
-    def stage(self, batch: Batch) -> None:
-        self._at_roots = to_device([*map(self._thinks, batch.requests), *[False] * batch.blanks], batch.roots.device)
+    def prepare_inputs(self, batch: Batch) -> None:
+        self._at_roots = to_device(
+            [*map(self._thinks, batch.requests), *[False] * batch.num_pad_rows], batch.last_token_ids.device
+        )
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
-        probs = widened(logits).softmax(dim=2)
+    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
+        probs = to_float32(logits).softmax(dim=2)
         top = probs.topk(min(self.relaxed_topk, probs.shape[2]), dim=2).values
         bars = torch.maximum(top[:, :, -1], top[:, :, 0] - self.relaxed_delta)
         drafted = at_parents(tree, probs)
@@ -69,7 +71,7 @@ class RelaxedAcceptance(Rule):
         return follow_longest(batch, tree, passed, drafted.log(), choices)
 
     def _thinks(self, request: Request) -> bool:
-        start, thinks = self._read.get(request, (request.encoded, False))
+        start, thinks = self._read.get(request, (request.encoder_len, False))
         for token in request.tokens[start:]:
             thinks = token == self._begin or (thinks and token != self._end)
         self._read[request] = len(request.tokens), thinks

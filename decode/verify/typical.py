@@ -8,15 +8,15 @@ from torch import Tensor
 from decode.batch import Batch
 from decode.core.sampling_params import number
 from decode.core.tree import Tree
-from decode.sampling.sampler import COLDEST
-from decode.verify.base import Rule, Verdict
+from decode.sampling.sampler import MIN_TEMPERATURE
+from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import at_parents, follow_longest
 from spec_common.errors import require_positive
 from spec_kernels import typical_floor
 
 
 @dataclass
-class TypicalAcceptance(Rule):
+class TypicalAcceptance(Verifier):
     """Accepts any draft that the target finds plausible. This changes sampled text; greedy text stays as it is.
 
     A token is plausible if its probability reaches min(posterior_threshold, posterior_alpha * exp(-entropy)).
@@ -33,12 +33,12 @@ class TypicalAcceptance(Rule):
             setattr(self, name, number(name, getattr(self, name), float, 0, 1))
             require_positive(self, name)
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> Verdict:
+    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
         sampler = batch.sampler
         if sampler.greedy:
             return super().accept(batch, tree, logits, positions)
         logits, temperatures = sampler.filter(logits), sampler.temperatures[:, None].expand_as(positions)
-        rows = logits.flatten(0, 1), temperatures.flatten().clamp(min=COLDEST)
+        rows = logits.flatten(0, 1), temperatures.flatten().clamp(min=MIN_TEMPERATURE)
         floors, totals = (
             x.view_as(positions) for x in typical_floor(*rows, self.posterior_threshold, self.posterior_alpha)
         )

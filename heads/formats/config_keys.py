@@ -6,7 +6,7 @@ A head that runs without one of its settings still gives the right text, so noth
 import re
 
 from heads.formats.llama_config import ROPE_KEYS, SIZES
-from heads.formats.mappings import LAYER, Contract, Settings
+from heads.formats.mappings import LAYER, FormatMapping, Settings
 from heads.spec import TargetSpec
 from spec_common.errors import InputError, require
 from spec_common.typed_config import typed
@@ -47,7 +47,7 @@ HARMLESS = re.compile("|".join([PROVENANCE, STORAGE, TRAINING, SPECIAL_TOKENS, C
 MOST_NAMED = 8
 
 
-def check_types(contract: Contract, settings: Settings) -> None:
+def check_types(contract: FormatMapping, settings: Settings) -> None:
     """Makes each size in `settings` a number, or raises a ValueError that names it."""
     prefix = contract.layer_keys or ""
     kinds = {prefix + name: float if name == "rms_norm_eps" else int for name in SIZES.values()}
@@ -60,7 +60,7 @@ def check_types(contract: Contract, settings: Settings) -> None:
                 raise ValueError(str(error)) from error
 
 
-def check_keys(contract: Contract, settings: Settings, target: TargetSpec) -> None:
+def check_keys(contract: FormatMapping, settings: Settings, target: TargetSpec) -> None:
     """Refuses a config that asks for anything that we would not do. A key that is null asks for nothing."""
     stated = {name: value for name, value in settings.items() if value is not None}
     for name, value in stated.items():
@@ -96,7 +96,7 @@ def _check_window(stated: Settings, prefix: str, target: TargetSpec) -> None:
     require(not (window and is_on), f"its sliding_window is {window}, and heads here attend to the whole context")
 
 
-def _is_known(name: str, value: object, contract: Contract) -> bool:
+def _is_known(name: str, value: object, contract: FormatMapping) -> bool:
     if name in contract.only or name in contract.also_known or any(key.theirs == name for key in contract.keys):
         return True
     plain = name.removeprefix(LAYER)

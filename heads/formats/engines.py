@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from heads.base import Head, HeadConfig
 from heads.formats import mappings, sglang_taps
 from heads.formats.llama_config import write_layer_keys
-from heads.formats.mappings import Contract, papers_taps
+from heads.formats.mappings import FormatMapping, papers_taps
 from spec_common.errors import InputError, require
 
 OURS = "headstart"
@@ -23,7 +23,7 @@ CHAIN = 3  # the draft that engines' own guides begin with, where the head leave
 
 @dataclass(frozen=True)
 class Route:
-    contract: Contract | None  # None puts a native MTP module back into its target's checkpoint
+    contract: FormatMapping | None  # None puts a native MTP module back into its target's checkpoint
     method: str  # as the engine calls it
     maps_vocabulary: bool = False  # or else it drafts from the whole one
     lacks: Sequence[str] = ()  # our switches that it would ignore or refuse

@@ -12,7 +12,7 @@ from heads.formats.convert import TargetModel, embedding_scale, refit
 from heads.formats.engines import OURS, Route, route_for
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import NOTES, NOTES_VERSION, load_head, weights_fingerprint
-from heads.formats.mappings import Contract, Settings, Tensors
+from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.native import CONFIG, SavedHead
 from heads.registry import build_head
 from heads.weights import dtype_name
@@ -71,7 +71,7 @@ def drafts_more_tokens(head: Head, name: str) -> bool:
     return not (route.maps_vocabulary or (route.contract and route.contract.forced.get("own_lm_head")))
 
 
-def _fitted(head: Head, route: Route, contract: Contract, model: TargetModel) -> Head:
+def _fitted(head: Head, route: Route, contract: FormatMapping, model: TargetModel) -> Head:
     whole = len(head.d2t) == head.target.vocab_size or not route.maps_vocabulary
     options = {**contract.forced, "draft_vocab_size": None if whole else len(head.d2t)}
     if not whole and not head.own_outputs():  # no engine cuts the target's matrix down by itself
@@ -79,7 +79,7 @@ def _fitted(head: Head, route: Route, contract: Contract, model: TargetModel) ->
     return refit(head, options, torch.arange(head.target.vocab_size) if whole else head.token_ids, 1, model)
 
 
-def _tensors(head: Head, contract: Contract) -> Tensors:
+def _tensors(head: Head, contract: FormatMapping) -> Tensors:
     tensors = {contract.their_name(name): tensor.contiguous() for name, tensor in head.state_dict().items()}
     tensors.pop("embedding_scale.factor", None)
     if head.config.draft_vocab_size is None:
@@ -89,7 +89,7 @@ def _tensors(head: Head, contract: Contract) -> Tensors:
     return tensors
 
 
-def _settings(head: Head, contract: Contract) -> Settings:
+def _settings(head: Head, contract: FormatMapping) -> Settings:
     dtype = dtype_name(next(head.parameters()).dtype)
     settings = contract.stated(head) | {"dtype": dtype, "torch_dtype": dtype}
     if contract.layer_keys is not None:

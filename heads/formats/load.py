@@ -12,13 +12,13 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from heads.base import MOST_PADDING, Head
+from heads.base import MAX_PADDING, Head
 from heads.embeddings import check_table
 from heads.formats import mappings
 from heads.formats.config_keys import check_keys, check_types
 from heads.formats.convert import refit
 from heads.formats.llama_config import read_layer_keys
-from heads.formats.mappings import Contract, Settings, Tensors, renamed
+from heads.formats.mappings import FormatMapping, Settings, Tensors, renamed
 from heads.formats.native import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
 from heads.registry import HEADS
 from heads.spec import TargetSpec
@@ -72,7 +72,7 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
         for field in ("hidden_size", "num_layers")
         if getattr(trained, field) != getattr(target, field)
     ]
-    if trained.tokenizer_hash != target.tokenizer_hash or abs(trained.vocab_size - target.vocab_size) > MOST_PADDING:
+    if trained.tokenizer_hash != target.tokenizer_hash or abs(trained.vocab_size - target.vocab_size) > MAX_PADDING:
         differences.append("another vocabulary")
     if differences:
         raise OtherTarget(
@@ -81,7 +81,7 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
         )
 
 
-def _marked_contract(config: dict[str, Any]) -> Contract | None:
+def _marked_contract(config: dict[str, Any]) -> FormatMapping | None:
     architectures = " ".join(config.get("architectures") or ()).lower()
     if "speculators_model_type" in config:
         method = config["speculators_model_type"]
@@ -148,21 +148,21 @@ def _refusing(place: str) -> Iterator[None]:
         raise InputError(f"The head in {place} cannot run here: {cause}. Choose another, or train one.") from error
 
 
-def weights_fingerprint(contract: Contract, place: str) -> str:
+def weights_fingerprint(contract: FormatMapping, place: str) -> str:
     """Tells an export's weights from later ones in the same folder. A change of dtype alone does not change it."""
     return hash_weights(weight_files(place, _filenames(contract)), sample=True)
 
 
-def _were_changed(contract: Contract, place: str, notes: dict[str, Any]) -> bool:
+def _were_changed(contract: FormatMapping, place: str, notes: dict[str, Any]) -> bool:
     written = notes.get("weights_fingerprint")  # the first release stored none
     return written is not None and written != weights_fingerprint(contract, place)
 
 
-def _filenames(contract: Contract) -> list[str]:
+def _filenames(contract: FormatMapping) -> list[str]:
     return [contract.weights, str(Path(contract.weights).with_suffix(".safetensors")), "pytorch_model.bin"]
 
 
-def _read_tensors(contract: Contract, place: str, is_ours: bool) -> Tensors:
+def _read_tensors(contract: FormatMapping, place: str, is_ours: bool) -> Tensors:
     read = read_checked if is_ours else read_weights
     tensors: Tensors = {}
     for stored_name, tensor in read(place, _filenames(contract)).items():
@@ -185,7 +185,7 @@ def _take_embeddings(tensors: Tensors, spec: TargetSpec) -> Tensor | None:
     return None
 
 
-def _stated_options(contract: Contract, settings: Settings, target: TargetSpec) -> dict[str, Any]:
+def _stated_options(contract: FormatMapping, settings: Settings, target: TargetSpec) -> dict[str, Any]:
     """Gives the fields that the config states. Where it has several keys for one field, they must agree."""
     hints = get_type_hints(HEADS[contract.kind][0])
     options: dict[str, Any] = {}
@@ -209,7 +209,7 @@ def _stated_options(contract: Contract, settings: Settings, target: TargetSpec) 
     return options
 
 
-def _options(contract: Contract, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+def _options(contract: FormatMapping, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
     stated = _stated_options(contract, settings, target)
     options: dict[str, Any] = {"draft_vocab_size": None} | contract.implied(settings, tensors, target) | stated
     # DFlash's authors' code reads transformers' `hidden_states`, as we do.
@@ -222,7 +222,7 @@ def _options(contract: Contract, settings: Settings, tensors: Tensors, target: T
     return options
 
 
-def _spec(contract: Contract, config: dict[str, Any], target: TargetSpec) -> TargetSpec:
+def _spec(contract: FormatMapping, config: dict[str, Any], target: TargetSpec) -> TargetSpec:
     layers = config.get("num_target_layers") or target.num_layers
     if contract.layer_keys is None:
         sizes = {key: config[key] for key in ("hidden_size", "vocab_size") if key in config}
@@ -232,7 +232,7 @@ def _spec(contract: Contract, config: dict[str, Any], target: TargetSpec) -> Tar
     return replace(spec, num_layers=layers)
 
 
-def _filled(contract: Contract, options: dict[str, Any], spec: TargetSpec, tensors: Tensors, place: str) -> Head:
+def _filled(contract: FormatMapping, options: dict[str, Any], spec: TargetSpec, tensors: Tensors, place: str) -> Head:
     config_class = HEADS[contract.kind][0]
     config = config_class(**{one.name: options[one.name] for one in fields(config_class) if one.name in options})
     members = tensors.pop("t2d", None)

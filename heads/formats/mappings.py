@@ -47,7 +47,7 @@ class SGLangTaps(Key):
 
 
 @dataclass(frozen=True)
-class Contract:
+class FormatMapping:
     kind: str
     keys: Sequence[Key] = ()
     names: Renames = ()
@@ -98,7 +98,7 @@ def _eagle_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> 
     return {"bias": "fc.bias" in tensors or bool(settings.get("bias"))}
 
 
-EAGLE = Contract(
+EAGLE = FormatMapping(
     "eagle",
     keys=_same("qkv_bias"),
     names=[(r"^layer\.", "layers.0.")],
@@ -117,7 +117,7 @@ def _eagle3_implied(settings: Settings, tensors: Tensors, target: TargetSpec) ->
 
 
 EAGLE3_SWITCHES = _same("draft_vocab_size", "fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
-EAGLE3 = Contract(
+EAGLE3 = FormatMapping(
     "eagle3",
     keys=[
         Key("taps", "eagle_aux_hidden_state_layer_ids"),  # vLLM's
@@ -156,7 +156,7 @@ def _has_own_output(tensors: Tensors) -> bool:
     return "lm_head.weight" in tensors or "d2t" in tensors
 
 
-DFLASH = Contract(
+DFLASH = FormatMapping(
     "dflash",
     keys=[
         Key("taps", "dflash_config.target_layer_ids", shift=-1),
@@ -205,7 +205,7 @@ def _speculators(method: str, family: str, head: Head) -> Settings:
     }
 
 
-SPECULATORS_EAGLE3 = Contract(
+SPECULATORS_EAGLE3 = FormatMapping(
     "eagle3",
     keys=[Key("taps", "eagle_aux_hidden_state_layer_ids"), *EAGLE3_SWITCHES],
     names=[(r"^midlayer\.", "layers.0.")],
@@ -233,7 +233,7 @@ def _speculators_dspark_implied(settings: Settings, tensors: Tensors, target: Ta
     return _speculators_dflash_implied(settings, tensors, target) | defaults
 
 
-SPECULATORS_DFLASH = Contract(
+SPECULATORS_DFLASH = FormatMapping(
     "dflash",
     keys=[
         Key("taps", "aux_hidden_state_layer_ids"),
@@ -287,7 +287,7 @@ def _vllm_medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpe
     return {"own_lm_head": True}
 
 
-VLLM_MEDUSA = Contract(
+VLLM_MEDUSA = FormatMapping(
     "medusa",
     keys=[Key("depth", "num_heads"), Key("blocks", "num_hidden_layers")],
     names=[(r"^blocks\.(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.")],
@@ -313,7 +313,7 @@ def _medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpec) ->
     return {"own_lm_head": True, "depth": len({name.partition(".")[0] for name in tensors if name[0].isdigit()})}
 
 
-MEDUSA = Contract(
+MEDUSA = FormatMapping(
     "medusa",
     keys=[Key("blocks", "medusa_num_layers")],
     names=[(r"^blocks\.", ""), (r"^lm_heads\.(\d+)\.", r"\1.1.")],  # export allows one block
@@ -328,9 +328,9 @@ MEDUSA = Contract(
 # Hydra
 
 
-def _hydra(architecture: str, names: Renames) -> Contract:
+def _hydra(architecture: str, names: Renames) -> FormatMapping:
     only = {"hydra_head_arch": architecture, "grounded_heads": True, "hidden_state_offset": 0}
-    return Contract(
+    return FormatMapping(
         "hydra",
         keys=[Key("depth", "hydra_num_heads"), Key("blocks", "hydra_num_layers")],
         names=names,

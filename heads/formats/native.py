@@ -17,7 +17,7 @@ from heads.embeddings import is_copy_of
 from heads.registry import HEADS, build_head
 from heads.spec import STATIC_ROPES, TargetSpec
 from heads.weights import find_file, read_weights, tensor_faults, weight_files
-from spec_common.atomic_io import replacing, write_json
+from spec_common.atomic_io import atomic_file, write_json
 from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
 from spec_common.errors import InputError, first_line, require
 from spec_common.typed_config import typed
@@ -64,7 +64,7 @@ class SavedHead:
 
     def save(self, folder: Path) -> None:
         tensors = {name: value.cpu().contiguous() for name, value in self.head.state_dict().items()}
-        with replacing(folder / WEIGHTS) as pending:
+        with atomic_file(folder / WEIGHTS) as pending:
             save_tensors(pending, tensors, {})
         config = {"format_version": FORMAT_VERSION, "head": asdict(self.head.config), **self.description()}
         write_json(folder / CONFIG, config)

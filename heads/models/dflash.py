@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from heads.base import FIRST_SHARPNESS, HeadConfig, Markov, ParallelHead
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require, require_not_negative, require_positive
 
 
@@ -89,8 +89,8 @@ class DFlash(ParallelHead):
     def own_outputs(self) -> list[nn.Linear]:
         return [] if self.lm_head is None else [self.lm_head]
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        context = self.hidden_norm(self.fc(torch.cat([features[tap] for tap in self.taps], dim=2)))
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        context = self.hidden_norm(self.fc(torch.cat([hidden_states[tap] for tap in self.taps], dim=2)))
         for layer in self.layers:
             layer.self_attn.store(context, positions, attend)
         return embeddings

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heads.base import FIRST_SHARPNESS, HeadConfig, Reader, SequentialHead
 from heads.layers import DecoderLayer, EmbeddingScale, joining, kv_shape
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Eagle(SequentialHead):
     def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
         self.embedding_scale.adapt_to(embeddings)
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.step(features[self.target.num_layers], embeddings, positions, attend)
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.step(hidden_states[self.target.num_layers], embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.layer(self.fc(torch.cat([self.embedding_scale(embeddings), states], dim=2)), positions, attend)

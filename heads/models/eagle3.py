@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from heads.base import HeadConfig, Reader, SequentialHead
 from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
 from heads.models.eagle3_init import embedding_from, start_copying
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require, require_positive
 
 
@@ -93,8 +93,8 @@ class Eagle3(SequentialHead):
             to_embedding = embedding_from(lambda text: read(text, self.taps[0]), typical_ids, embeddings)
             start_copying(self.fc, self.midlayer.self_attn, embeddings, to_embedding)
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        taps = [norm(features[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)]
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        taps = [norm(hidden_states[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)]
         return self.step(self.fc(self.input_norm(torch.cat(taps, dim=2))), embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:

@@ -37,10 +37,10 @@ def embedding_from(read: Callable[[Tensor], Tensor], token_ids: Tensor, embeddin
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(rounds)])
     texts = order.split(TEXT_LENGTH)
     # The first row of a text is where attention rests, and unlike any other.
-    features = F.rms_norm(torch.cat([read(token_ids[text])[1:] for text in texts]).double(), [width])
+    hidden_states = F.rms_norm(torch.cat([read(token_ids[text])[1:] for text in texts]).double(), [width])
     wanted = F.rms_norm(torch.cat([embeddings[text[1:]] for text in texts]).double(), [width])
-    gram = features.T @ features + RIDGE * len(features) * torch.eye(width)
-    return torch.linalg.solve(gram, features.T @ wanted).T.float()
+    gram = hidden_states.T @ hidden_states + RIDGE * len(hidden_states) * torch.eye(width)
+    return torch.linalg.solve(gram, hidden_states.T @ wanted).T.float()
 
 
 @torch.no_grad()

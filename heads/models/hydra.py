@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from heads.base import HeadConfig, Reader, SequentialHead
 from heads.layers import DecoderLayer, EmbeddingScale, Norm, kv_shape, residual_blocks
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require_positive
 
 
@@ -57,8 +57,8 @@ class Hydra(SequentialHead):
     def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
         self.embedding_scale.adapt_to(embeddings)
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        states = features[self.target.num_layers]
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        states = hidden_states[self.target.num_layers]
         if self.prefix is not None:
             states = self.prefix_norm(self.prefix(states, positions, attend))
         return self.step(states, embeddings, positions, attend)

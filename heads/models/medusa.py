@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from heads.base import HeadConfig, ParallelHead
 from heads.layers import residual_blocks
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require_positive
 
 
@@ -42,8 +42,8 @@ class Medusa(ParallelHead):
         self.blocks = nn.ModuleList(residual_blocks(width, width, config.blocks) for _ in depths)
         self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), bias=False) for _ in depths if config.own_lm_head)
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return features[self.target.num_layers]
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return hidden_states[self.target.num_layers]
 
     def block(self, states: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return torch.stack([network(states) for network in self.blocks], dim=2)

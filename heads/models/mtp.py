@@ -9,7 +9,7 @@ from heads.base import HeadConfig, SequentialHead
 from heads.formats.deepseek_mtp import load_module
 from heads.layers import DecoderLayer, Norm, joining, kv_shape
 from heads.models import deepseek_layer
-from heads.spec import Attend, Features, TargetSpec
+from heads.spec import Attend, HiddenStates, TargetSpec
 
 
 @dataclass
@@ -32,8 +32,8 @@ class MTP(SequentialHead):
         self.layer = deepseek_layer.Layer(target) if config.native else DecoderLayer(target)
         self.kv_shape = self.layer.kv_shape if isinstance(self.layer, deepseek_layer.Layer) else kv_shape(target)
 
-    def read(self, features: Features, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.step(features[self.target.num_layers], embeddings, positions, attend)
+    def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.step(hidden_states[self.target.num_layers], embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         # The embedding comes first and the normed output is fed back, as engines serve DeepSeek-V3.

@@ -11,24 +11,31 @@ Shape letters, here and in the rest of the project:
     H heads       Hkv KV heads  E head width     P pages of one request
 """
 
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
-from spec_kernels.inference.sampling.gumbel import Noise, argmax, best_guesses, gumbel_argmax, gumbel_noise, log_chances
+from spec_kernels.inference.sampling.gumbel import (
+    Noise,
+    argmax,
+    draft_logprobs,
+    gumbel_argmax,
+    gumbel_noise,
+    top_drafts,
+)
 from spec_kernels.inference.sampling.typical import typical_floor
 from spec_kernels.inference.tree.accept import longest_path
 from spec_kernels.inference.tree.commit import move_kv, pack_paths
 
 __all__ = [
-    "Layout",
+    "AttentionMetadata",
     "Noise",
     "argmax",
-    "best_guesses",
+    "draft_logprobs",
     "gumbel_argmax",
     "gumbel_noise",
-    "log_chances",
     "longest_path",
     "move_kv",
     "pack_paths",
+    "top_drafts",
     "tree_attention",
     "typical_floor",
 ]

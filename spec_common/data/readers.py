@@ -17,8 +17,8 @@ from typing import Any, TextIO
 
 from spec_common.errors import InputError, first_line, require
 
-MOST_CHARACTERS = 2**26  # in a row: some 16 million tokens
-TOO_LONG = f"it has over {MOST_CHARACTERS:,} characters, the limit for one row"
+MAX_CHARACTERS = 2**26  # in a row: some 16 million tokens
+TOO_LONG = f"it has over {MAX_CHARACTERS:,} characters, the limit for one row"
 QUOTES = 'its quotes do not pair up (a cell with a quote in it needs quotes around it, and that quote as "")'
 CHUNK = 2**16  # a tokenizer needs hundreds of bytes for each token, so long texts are read in pieces too
 TITLE_LINES, SEPARATORS = 20, ",;\t|"
@@ -26,7 +26,7 @@ TABLES, TEXT = (".csv", ".tsv"), ".txt"
 SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet", TEXT)
 METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")  # `datasets` writes them
 HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
-Say = Callable[[str], None]
+LogFn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Row:
     read: Callable[[], Any]  # raises an `InputError` for a broken row, after which the next ones can still be read
 
 
-def find_files(name: str | Path, say: Say) -> list[Path]:
+def find_files(name: str | Path, say: LogFn) -> list[Path]:
     path = Path(name).expanduser()
     if path.is_file():
         is_known = suffix(path) or not path.suffix  # one without a type is taken for JSON
@@ -61,7 +61,7 @@ def suffix(path: Path) -> str | None:
     return found if found in SUFFIXES else None
 
 
-def read_rows(path: Path, columns: Collection[str], say: Say) -> Iterator[Row]:
+def read_rows(path: Path, columns: Collection[str], say: LogFn) -> Iterator[Row]:
     """A table's header is known by its having one of `columns`."""
     if suffix(path) == ".parquet":
         yield from _parquet(path)
@@ -106,8 +106,8 @@ def _not_json(error: Exception) -> str:
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MOST_CHARACTERS + 1), ""), start=1):
-        require(len(line) <= MOST_CHARACTERS, f"{path}, line {number}: {TOO_LONG}. Split it.")
+    for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), start=1):
+        require(len(line) <= MAX_CHARACTERS, f"{path}, line {number}: {TOO_LONG}. Split it.")
         yield line
 
 
@@ -156,7 +156,7 @@ def _values(path: Path, file: TextIO, in_array: bool) -> Iterator[Row]:
             value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             # The row may only be longer than what has been read.
-            if len(text) - at <= MOST_CHARACTERS and (more := file.read(max(CHUNK, len(text) - at))):
+            if len(text) - at <= MAX_CHARACTERS and (more := file.read(max(CHUNK, len(text) - at))):
                 text, at = text[at:] + more, 0
                 continue
             if at == len(text):
@@ -164,7 +164,7 @@ def _values(path: Path, file: TextIO, in_array: bool) -> Iterator[Row]:
                     not is_open, f"{path}, line {number}: the array has no end. The file is cut short; copy it again."
                 )
                 return
-            is_endless = len(text) - at > MOST_CHARACTERS and getattr(error, "msg", "").startswith("Unterminated")
+            is_endless = len(text) - at > MAX_CHARACTERS and getattr(error, "msg", "").startswith("Unterminated")
             number += text.count("\n", at, getattr(error, "pos", at))
             raise InputError(
                 f"{path}, line {number}: {TOO_LONG if is_endless else _not_json(error)}. Mend it."
@@ -173,11 +173,11 @@ def _values(path: Path, file: TextIO, in_array: bool) -> Iterator[Row]:
         number, at = number + text.count("\n", at, end), end
 
 
-def _table(path: Path, lines: Iterator[str], columns: Collection[str], say: Say) -> Iterator[Row]:
+def _table(path: Path, lines: Iterator[str], columns: Collection[str], say: LogFn) -> Iterator[Row]:
     top = list(islice(lines, TITLE_LINES))
     if not "".join(top).strip():
         return
-    csv.field_size_limit(MOST_CHARACTERS)
+    csv.field_size_limit(MAX_CHARACTERS)
     above, separator, header = _header(path, top, columns)
     if any(line.strip() for line in top[:above]):
         say(f"The header of {path} is on line {above + 1}. What stands above it is not read.")

@@ -13,7 +13,7 @@ from spec_common.data.readers import column_name, parse_json
 from spec_common.errors import InputError, require
 
 Message = dict[str, Any]
-MOST_NESTING, MOST_UNREAD = 64, 20
+MAX_NESTING, MAX_UNREAD = 64, 20
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -78,7 +78,7 @@ def at(place: str, advice: str = "Mend it.") -> Iterator[None]:
         raise InputError(f"{place}: {str(error).rstrip('.')}. {advice}") from None
 
 
-def understand(value: Any, unread: set[str] | None = None) -> tuple[Content, str | None]:
+def parse_row(value: Any, unread: set[str] | None = None) -> tuple[Content, str | None]:
     """What a row holds, and its category. The names of its other fields are added to `unread`."""
     row = _fields(
         {"messages": value} if isinstance(value, list) else {"prompt": value} if isinstance(value, str) else value
@@ -87,7 +87,7 @@ def understand(value: Any, unread: set[str] | None = None) -> tuple[Content, str
     row = {name: x for name, x in row.items() if name == "text" or not (isinstance(x, str) and not x.strip())}
     require(not {"image", "images"} & row.keys(), "it has an image, and heads learn only text")
     content, category = _take_content(row), row.pop("category" if "category" in row else "source", None)
-    if unread is not None and len(unread) < MOST_UNREAD:
+    if unread is not None and len(unread) < MAX_UNREAD:
         unread.update(row)
     return content, None if category is None else _text(str(category), "category")
 
@@ -314,7 +314,7 @@ def _texts(values: list[Any], field: str) -> list[str]:
 
 
 def _check_value(value: Any, depth: int = 0) -> None:
-    require(depth <= MOST_NESTING, f"it is nested more than {MOST_NESTING} levels deep, which is the limit")
+    require(depth <= MAX_NESTING, f"it is nested more than {MAX_NESTING} levels deep, which is the limit")
     if isinstance(value, list | dict):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             _check_value(item, depth + 1)

@@ -23,7 +23,7 @@ def run_command(program, *arguments):
 
 def server_app(llm, model_name):
     """Returns the ASGI app that `serve` would run for this LLM."""
-    return Service(llm.worker, Settings(model_name)).app()
+    return Service(llm.engine_thread, Settings(model_name)).app()
 
 
 def recipe_class():

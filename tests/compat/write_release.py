@@ -180,8 +180,8 @@ def main():
     destination = releases.FOLDER / released_commit()
     assert not destination.exists(), f"{destination} exists already."
 
-    with tempfile.TemporaryDirectory() as scratch:
-        stored = Path(scratch, "stored")
+    with tempfile.TemporaryDirectory() as num_lookahead_slots:
+        stored = Path(num_lookahead_slots, "stored")
         stored.mkdir()
         with chdir(stored):
             write_target()
@@ -189,7 +189,7 @@ def main():
             runs = {run: write_stopped_run(run) for run in releases.RUNS}
             recorded = write_drafters() | {"runs": runs}
 
-        with chdir(shutil.copytree(stored, Path(scratch, "resumed"))):
+        with chdir(shutil.copytree(stored, Path(num_lookahead_slots, "resumed"))):
             wandb_names = {run: releases.resume(run, runs[run]) for run in runs}
             for run, record in runs.items():
                 record["resumed_losses"] = releases.losses_after(run, record["stopped_step"])
@@ -198,7 +198,7 @@ def main():
         write_json(stored / "recorded.json", recorded)
 
         released_commit()  # More modules have been imported since the first check.
-        check_no_local_paths(stored, [scratch, Path.cwd(), releases.FOLDER, sys.prefix])
+        check_no_local_paths(stored, [num_lookahead_slots, Path.cwd(), releases.FOLDER, sys.prefix])
         shutil.copytree(stored, destination)
 
 

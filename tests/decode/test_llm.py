@@ -6,17 +6,17 @@ import pytest
 from huggingface_hub.errors import GatedRepoError
 
 from decode import LLM, Eagle3DecodingConfig, InputError, KvCacheConfig, NGramDecodingConfig, SamplingParams
-from decode.engine.draft_size.policy import AdaptivePace
-from decode.verify.base import Rule
+from decode.engine.draft_size.policy import AdaptiveDraftSize
+from decode.verify.base import Verifier
 from tests.support import tiny
 
 
-class Moody(Rule):
+class Moody(Verifier):
     depends_on_draft = True
 
 
 class WithRule(NGramDecodingConfig):
-    def rule(self):
+    def verifier(self):
         return Moody()
 
 
@@ -64,7 +64,7 @@ def test_sampling_without_a_seed_varies(llm):
     ],
 )
 def test_a_prompt_that_cannot_run_is_refused_before_any_runs(prompt, max_tokens, message, llm, monkeypatch):
-    monkeypatch.setattr("decode.engine.engine_thread.Worker.submit", lambda *a: pytest.fail("decoding began"))
+    monkeypatch.setattr("decode.engine.engine_thread.EngineThread.submit", lambda *a: pytest.fail("decoding began"))
     with pytest.raises(InputError, match=message):
         llm.generate(["Hi", prompt], SamplingParams(max_tokens))
 
@@ -159,7 +159,7 @@ def test_too_long_a_given_draft_ends_that_request_alone(llm):
         ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),
         ({"acceptance": "typical"}, "acceptance is 'typical'"),
         ({"cuda_graph_config": {"batch_sizes": [1]}}, "Give a CudaGraphConfig"),
-        ({"acceptance": Rule(), "speculative_config": WithRule()}, "acceptance and WithRule ask for different"),
+        ({"acceptance": Verifier(), "speculative_config": WithRule()}, "acceptance and WithRule ask for different"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, message, llama_folder, no_weights):
@@ -185,10 +185,10 @@ def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, mes
     ],
 )
 def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, limits, llama_folder):
-    engine = LLM(llama_folder, speculative_config=config, **options).worker.engine
-    assert isinstance(engine.pace, AdaptivePace) == adaptive and not engine.overlap
-    assert isinstance(engine.rule, Moody) == ("acceptance" in options or isinstance(config, WithRule))
-    assert [engine.pace.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)
+    engine = LLM(llama_folder, speculative_config=config, **options).engine_thread.engine
+    assert isinstance(engine.draft_size_policy, AdaptiveDraftSize) == adaptive and not engine.overlap
+    assert isinstance(engine.verifier, Moody) == ("acceptance" in options or isinstance(config, WithRule))
+    assert [engine.draft_size_policy.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)
 
 
 def test_the_tokenizer_may_come_from_elsewhere(llama_folder, tmp_path):

@@ -43,15 +43,15 @@ def score(job, text):
     config.transformer_layer_config._attn_implementation = "eager"
     model, seen = SpeculatorModel.from_pretrained(job["head"], config=config, dtype=torch.float32).eval(), []
     states = AutoModelForCausalLM.from_pretrained(job["target"])(text, output_hidden_states=True).hidden_states
-    features, row = torch.cat([states[tap] for tap in model.target_layer_ids], dim=2), text.shape[1] - DEPTH - 2
+    hidden_states, row = torch.cat([states[tap] for tap in model.target_layer_ids], dim=2), text.shape[1] - DEPTH - 2
     if job["method"] == "eagle3":
         model.lm_head.register_forward_hook(lambda *call: seen.append(call[2][0, row]))
-        model(features[:, :-1], text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=DEPTH)
+        model(hidden_states[:, :-1], text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=DEPTH)
         return torch.stack(seen)
     # The package draws its anchors among the supervised tokens, and wants room for a block after them.
-    padded, features = (torch.cat([x, x[:, :8]], dim=1) for x in (text, features))
+    padded, hidden_states = (torch.cat([x, x[:, :8]], dim=1) for x in (text, hidden_states))
     supervised = (torch.arange(padded.shape[1]) == row + 1)[None].long()
-    inputs = features, padded, supervised, features[:, :, :64], torch.zeros_like(padded)
+    inputs = hidden_states, padded, supervised, hidden_states[:, :, :64], torch.zeros_like(padded)
     hidden, logits, *_ = model._backbone_forward(*inputs, max_anchors=1)
     logits = logits[0, 0 if config.sample_from_anchor else 1 :][:DEPTH]
     if job["method"] == "dspark":

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 from decode import InputError, SamplingParams
 from decode.drafters.registry import build_drafter, parse_drafter
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.load import load_head
 from tests.support import exports, tiny
 from tests.support.data_files import CONTAINERS, PAIRS, SHAPES
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.data.sources import UserData
 from trainer.data.tokenize import encoded
 from trainer.reporting.model_card import model_card
@@ -87,17 +87,17 @@ def with_another_value(draw, value):
 
 
 @pytest.fixture(scope="module")
-def scratch(tmp_path_factory):
+def num_lookahead_slots(tmp_path_factory):
     return tmp_path_factory.mktemp("damaged")
 
 
 @pytest.fixture(scope="module")
 def read_data(llama_folder):
-    source = ModelSource(llama_folder)
+    source = ModelCheckpoint(llama_folder)
 
     def read(path):
         """Returns the text of each sample."""
-        recipe = load_lineup("eagle3_smollm135m", {"data.path": path}).shared
+        recipe = load_multi_head_config("eagle3_smollm135m", {"data.path": path}).shared
         samples = []
         for content in UserData(recipe, source):
             samples += encoded(source, {tiny.EOS}, MAX_LENGTH, Counter(), content)
@@ -122,49 +122,51 @@ def data_file(name, encoding, compressed):
 
 
 @pytest.mark.parametrize(("encoding", "compressed"), [("utf-8", False), ("utf-16", True)])
-def test_whole_data_is_read(encoding, compressed, read_data, scratch):
+def test_whole_data_is_read(encoding, compressed, read_data, num_lookahead_slots):
     for name in CONTAINERS:
-        (scratch / name).write_bytes(data_file(name, encoding, compressed))
-        texts = read_data(scratch / name)
+        (num_lookahead_slots / name).write_bytes(data_file(name, encoding, compressed))
+        texts = read_data(num_lookahead_slots / name)
         assert len(texts) == len(PAIRS)
         assert all(any(question in text for text in texts) for question, _ in PAIRS)
 
 
 @settings(max_examples=250)
 @given(st.data(), st.sampled_from(list(CONTAINERS)), st.sampled_from(["utf-8", "utf-16"]), st.booleans())
-def test_damaged_bytes_of_data(read_data, scratch, data, name, encoding, compressed):
-    (scratch / name).write_bytes(data.draw(with_other_bytes(data_file(name, encoding, compressed))))
-    unless_refused(read_data, scratch / name)
+def test_damaged_bytes_of_data(read_data, num_lookahead_slots, data, name, encoding, compressed):
+    (num_lookahead_slots / name).write_bytes(data.draw(with_other_bytes(data_file(name, encoding, compressed))))
+    unless_refused(read_data, num_lookahead_slots / name)
 
 
-def test_whole_rows_are_read(read_data, scratch):
+def test_whole_rows_are_read(read_data, num_lookahead_slots):
     for row in ROWS:
-        (scratch / "a.jsonl").write_text(json.dumps(row))
-        assert read_data(scratch / "a.jsonl") or row == PROMPTS_ONLY
+        (num_lookahead_slots / "a.jsonl").write_text(json.dumps(row))
+        assert read_data(num_lookahead_slots / "a.jsonl") or row == PROMPTS_ONLY
 
 
 @given(ODD)
-def test_a_column_that_is_not_used_may_hold_a_value_of_any_type(read_data, scratch, value):
+def test_a_column_that_is_not_used_may_hold_a_value_of_any_type(read_data, num_lookahead_slots, value):
     assume(value != "\ud800")  # Half a character is refused wherever it is.
-    (scratch / "a.jsonl").write_text(json.dumps(SHAPES["openai"](("2 + 3", "5")) | {"notes": value}))
-    assert read_data(scratch / "a.jsonl") == ["<s>user\n2 + 3</s>\n<s>assistant\n5</s>"]
+    (num_lookahead_slots / "a.jsonl").write_text(json.dumps(SHAPES["openai"](("2 + 3", "5")) | {"notes": value}))
+    assert read_data(num_lookahead_slots / "a.jsonl") == ["<s>user\n2 + 3</s>\n<s>assistant\n5</s>"]
 
 
 @settings(max_examples=400)
 @given(st.sampled_from(ROWS).flatmap(with_another_value))
-def test_damaged_rows(read_data, scratch, row):
-    (scratch / "a.jsonl").write_text(json.dumps(row))
-    unless_refused(read_data, scratch / "a.jsonl")
+def test_damaged_rows(read_data, num_lookahead_slots, row):
+    (num_lookahead_slots / "a.jsonl").write_text(json.dumps(row))
+    unless_refused(read_data, num_lookahead_slots / "a.jsonl")
 
 
-RECIPES = [load_lineup(name).as_dict() for name in ("eagle3_smollm135m", "dflash_qwen3_8b", "compare_smollm135m")]
+RECIPES = [
+    load_multi_head_config(name).as_dict() for name in ("eagle3_smollm135m", "dflash_qwen3_8b", "compare_smollm135m")
+]
 RECIPES.append({"base": "eagle3_smollm135m", "export": ["vllm"], "data": {"mix": [{"path": "a", "weight": 1}]}})
 
 
 @pytest.mark.parametrize("keys", RECIPES)
-def test_whole_recipes_are_read(keys, scratch):
-    (scratch / "r.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
-    found = load_lineup(str(scratch / "r.yaml")).as_dict()
+def test_whole_recipes_are_read(keys, num_lookahead_slots):
+    (num_lookahead_slots / "r.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
+    found = load_multi_head_config(str(num_lookahead_slots / "r.yaml")).as_dict()
     if "base" in keys:
         assert (found["export"], found["data"]["mix"][0]["path"]) == (["vllm"], "a")
     else:
@@ -173,11 +175,13 @@ def test_whole_recipes_are_read(keys, scratch):
 
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(RECIPES), st.booleans())
-def test_damaged_recipes(scratch, data, keys, as_bytes):
+def test_damaged_recipes(num_lookahead_slots, data, keys, as_bytes):
     text = with_other_bytes(yaml.safe_dump(keys).encode()) if as_bytes else with_another_value(keys).map(yaml.safe_dump)
-    (scratch / "r.yaml").write_bytes(drawn if isinstance(drawn := data.draw(text), bytes) else drawn.encode())
-    lineup = unless_refused(load_lineup, str(scratch / "r.yaml"))
-    assert lineup is None or lineup.shared.train.epochs > 0
+    (num_lookahead_slots / "r.yaml").write_bytes(
+        drawn if isinstance(drawn := data.draw(text), bytes) else drawn.encode()
+    )
+    multi_head = unless_refused(load_multi_head_config, str(num_lookahead_slots / "r.yaml"))
+    assert multi_head is None or multi_head.shared.train.epochs > 0
 
 
 @pytest.fixture(scope="module")
@@ -217,10 +221,10 @@ def test_whole_heads_are_served(heads, plain_tokens):
 
 @settings(max_examples=300)
 @given(st.data())
-def test_damaged_heads(heads, plain_tokens, scratch, data):
+def test_damaged_heads(heads, plain_tokens, num_lookahead_slots, data):
     target, folders = heads
-    shutil.rmtree(scratch / "head", ignore_errors=True)
-    folder = shutil.copytree(data.draw(st.sampled_from(folders)), scratch / "head")
+    shutil.rmtree(num_lookahead_slots / "head", ignore_errors=True)
+    folder = shutil.copytree(data.draw(st.sampled_from(folders)), num_lookahead_slots / "head")
     path = data.draw(st.sampled_from(sorted(folder.iterdir())))
     if path.suffix == ".json" and data.draw(st.integers(0, 4)):
         path.write_text(json.dumps(data.draw(with_another_value(json.loads(path.read_text())))))

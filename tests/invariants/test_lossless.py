@@ -79,11 +79,11 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
     }
 
     class LikeliestPair(tiny.Drafter):
-        size = scratch = 2
+        size = num_lookahead_slots = 2
         best = {a: b for a, b, _ in sorted(exact, key=exact.get)}  # noqa: RUF012
 
         def propose(self, batch):
-            tokens = torch.tensor([[root, self.best.get(root, 0)] for root in batch.roots.tolist()])
+            tokens = torch.tensor([[root, self.best.get(root, 0)] for root in batch.last_token_ids.tolist()])
             return tiny.Tree.chain(tokens, torch.zeros(tokens.shape))
 
     params = [SamplingParams(3, 0.8, 6, 0.8, seed=seed, ignore_eos=True) for seed in range(count)]

@@ -24,7 +24,7 @@ DRAFTERS = {
 
 @pytest.fixture(scope="module")
 def load(llama, tmp_path_factory):
-    """Loads each model once, from inside a test, so that `twins_only` decides how its weights are packed."""
+    """Loads each model once, from inside a test, so that `reference_only` decides how its weights are packed."""
 
     @cache
     def load(family, dtype):
@@ -38,18 +38,18 @@ def load(llama, tmp_path_factory):
 @pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_k": 5, "top_p": 0.9}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("name", DRAFTERS)
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "float64"), ("llama", "float32"), ("qwen3", "float32")])
-def test_step_has_no_host_sync(family, dtype, name, options, load, twins_only):
+def test_step_has_no_host_sync(family, dtype, name, options, load, reference_only):
     target = load(family, dtype)
     engine = Engine(target, DRAFTERS[name](target))
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
     next(run)
     batch = tiny.next_batch(engine)
     with tiny.fused_passes() as passes, NoCopies(), NoValueDependence():
-        _, verdict = engine.runner.step(batch)
+        _, verified = engine.runner.step(batch)
     # A GPU runs the fused layers, and float64 turns them off.
     fused = {"target"} if name == "plain" else {"target", "head"}
     assert passes == (fused if dtype == "float32" else set())
-    assert verdict.lengths.min() >= 1
+    assert verified.lengths.min() >= 1
 
 
 @pytest.mark.parametrize(

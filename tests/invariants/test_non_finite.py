@@ -50,7 +50,7 @@ def serve(target, drafter, prompts, params, **options):
         engine.submit(request)
     reported = set()
     while engine.busy:
-        reported.update(request for request in engine.advance() if request.finish_reason)
+        reported.update(request for request in engine.step() if request.finish_reason)
     assert reported == set(requests) and not engine.cache.pool.holders
     return engine, requests
 
@@ -93,7 +93,7 @@ def test_broken_rejected_nodes_leave_the_text_as_it_is(dtype, params, name, load
     _, found = serve(target, drafter, PROMPTS * 2, params)  # the later ones share prefixes and reuse pages
     assert texts(found) == texts(plain) * 2
     assert {request.finish_reason for request in found} == {"length"}
-    assert found[-1].reused > 0
+    assert found[-1].num_cached_tokens > 0
     if name == "decoys":
         assert tiny.acceptance(found).length > 3
 
@@ -119,13 +119,13 @@ def test_a_request_whose_logits_are_not_finite_ends_alone(
 
 
 @pytest.mark.parametrize("rule", [RejectionSampling(), TypicalAcceptance(), RelaxedAcceptance(3, 0.2, 9, 2)], ids=type)
-def test_every_rule_stops_at_the_first_broken_node_that_it_accepts(rule, load, break_tokens):
+def test_every_rule_stops_at_the_first_broken_node_that_it_accepts(verifier, load, break_tokens):
     target = load("float32")
     _, plain = serve(target, None, PROMPTS, SAMPLED)
-    _, healthy = serve(target, tiny.Oracle(plain, decoys=True), PROMPTS, SAMPLED, rule=rule)
+    _, healthy = serve(target, tiny.Oracle(plain, decoys=True), PROMPTS, SAMPLED, verifier=verifier)
     reply = first_tokens_of_its_own(healthy)
     break_tokens(target, reply[-1:])
-    _, (failed, *others) = serve(target, tiny.Oracle(plain, decoys=True), PROMPTS, SAMPLED, rule=rule)
+    _, (failed, *others) = serve(target, tiny.Oracle(plain, decoys=True), PROMPTS, SAMPLED, verifier=verifier)
     assert_failed(failed, reply)
     assert texts(others) == texts(healthy[1:])
 
@@ -171,12 +171,12 @@ class BrokenScores(tiny.Oracle):
 
     def propose(self, batch):
         tree = super().propose(batch)
-        broken = torch.rand(tree.scores.shape, generator=self.generator) < 0.3
-        return replace(tree, scores=tree.scores.masked_fill(broken, self.value))
+        broken = torch.rand(tree.cum_logprobs.shape, generator=self.generator) < 0.3
+        return replace(tree, cum_logprobs=tree.cum_logprobs.masked_fill(broken, self.value))
 
-    def review(self, batch, tree, logits):
+    def on_target_logits(self, batch, tree, logits):
         """Checks that pruning has kept the root, and the parent of every node that it kept."""
-        assert torch.equal(tree.tokens[:, 0], batch.roots) and (tree.scores < torch.inf).all()
+        assert torch.equal(tree.tokens[:, 0], batch.last_token_ids) and (tree.cum_logprobs < torch.inf).all()
         assert torch.equal(tree.depths.gather(1, tree.parents)[:, 1:] + 1, tree.depths[:, 1:])
 
 

@@ -16,11 +16,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
-from spec_kernels import Layout, dispatch
+from spec_kernels import AttentionMetadata, dispatch
 from spec_kernels.inference.layers import norm_rope_silu
 from spec_kernels.training import varlen_attention_tiles_triton
-from spec_kernels.training.distill_loss import Lesson, Terms, distil
-from spec_kernels.training.varlen_attention import Spans, packed_attention
+from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 
 def launch_decoding(heads):
@@ -37,17 +37,17 @@ def launch_decoding(heads):
         (1, 2048, True, None, None),
     ]:
         ancestors = None if causal else torch.empty(batch, new, new, dtype=torch.bool)
-        layout = Layout(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
+        metadata = AttentionMetadata(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
         queries = cache.new_empty(batch, heads, new, 128)
-        spec_kernels.tree_attention(queries, cache[0], cache[1], layout, 0.1, window, softcap)
+        spec_kernels.tree_attention(queries, cache[0], cache[1], metadata, 0.1, window, softcap)
     states, weight = cache.new_empty(48, heads * 128), cache.new_empty(heads * 128)
     for update, norms in [(None, None), (states, cache.new_empty(2, 128))]:
-        norm_rope_silu.add_norm(states, update, weight, 1e-5)
+        norm_rope_silu.fused_add_rms_norm(states, update, weight, 1e-5)
         turns, slots = cache.new_empty(2, 48, 128), cache[:2].flatten(1, 2)
-        norm_rope_silu.rotate_and_store(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
-    norm_rope_silu.gated(cache.new_empty(48, 7 * heads * 128))
+        norm_rope_silu.rope_and_cache(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
+    norm_rope_silu.silu_and_mul(cache.new_empty(48, 7 * heads * 128))
     for noise in (None, spec_kernels.Noise(torch.empty(4), ints(4), ints(4), ints(32000))):
-        spec_kernels.best_guesses(cache.new_empty(4, 8, 32000), 8, noise)
+        spec_kernels.top_drafts(cache.new_empty(4, 8, 32000), 8, noise)
     spec_kernels.gumbel_argmax(cache.new_empty(48, 128256), torch.empty(48), ints(48), ints(48))
     spec_kernels.typical_floor(cache.new_empty(48, 128256), torch.empty(48), 0.09, 0.3)
     accepted = spec_kernels.longest_path(*(ints(8, 48) for _ in range(4)), ints(8, 3), ints(8), 6)
@@ -58,10 +58,10 @@ def launch_attention(rows, chains, block=1, own=0, widths=(128, 128), dtype=torc
     def states(heads, tokens, width):
         return torch.empty(tokens, heads, width, dtype=dtype, requires_grad=not frozen).transpose(0, 1)
 
-    spans = Spans([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
+    spans = VarlenMetadata([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
     inputs = [states(32, chains * block, widths[0]), *(states(8, rows, width) for width in widths)]
     own = tuple(states(8, chains * own, width).unflatten(1, (chains, own)) for width in widths) if own else None
-    out = packed_attention(*inputs, spans, 0.1, own, **frozen)
+    out = varlen_attention(*inputs, spans, 0.1, own, **frozen)
     if not frozen:
         out.backward(torch.empty_like(out))
 
@@ -79,7 +79,7 @@ def launch_training(rows=8192, chains=512):
     ]:
         logits, teacher = (torch.empty(*size, vocab, dtype=torch.bfloat16) for size in [(7, chains), (rows,)])
         taught = (teacher, torch.empty(rows)) if with_teacher else (None, None)
-        distil(logits, torch.empty(7, chains), Lesson(torch.empty(rows, dtype=torch.int64), *taught), 1, terms)
+        distil(logits, torch.empty(7, chains), TeacherTargets(torch.empty(rows, dtype=torch.int64), *taught), 1, terms)
 
 
 def variants(launch, arch):

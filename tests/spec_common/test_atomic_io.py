@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from spec_common.atomic_io import discard_pending, filling, replacing, write_text
+from spec_common.atomic_io import atomic_dir, atomic_file, discard_pending, write_text
 from spec_common.errors import InputError
 
 
@@ -18,7 +18,7 @@ def names(folder):
 
 
 def export(folder, text):
-    with filling(folder) as pending:
+    with atomic_dir(folder) as pending:
         (pending / "file").write_text(text)
 
 
@@ -28,9 +28,9 @@ def test_files_follow_the_umask_and_linked_ones_keep_their_mode(umask, mode, tmp
     request.addfinalizer(lambda: os.umask(earlier_umask))
     for name in ("hard", "soft"):
         (tmp_path / name).touch(0o400)
-    with replacing(tmp_path / "weights") as pending:
+    with atomic_file(tmp_path / "weights") as pending:
         save_file({"a": torch.ones(1)}, pending)
-    with filling(tmp_path / "folder") as pending:
+    with atomic_dir(tmp_path / "folder") as pending:
         save_file({"a": torch.ones(1)}, pending / "weights")
         (pending / "hard").hardlink_to(tmp_path / "hard")
         (pending / "soft").symlink_to(tmp_path / "soft")
@@ -41,7 +41,7 @@ def test_files_follow_the_umask_and_linked_ones_keep_their_mode(umask, mode, tmp
 
 def test_a_write_removes_what_was_abandoned_and_nothing_else(tmp_path):
     live, killed = tmp_path / "live", tmp_path / "killed"
-    with replacing(live / "a") as pending:
+    with atomic_file(live / "a") as pending:
         pending.write_text("a")
         shutil.copytree(live, killed)  # Nobody holds the lock of a copy, as after a kill.
         write_text(live / "b", "b")
@@ -82,7 +82,7 @@ def test_without_locks_only_old_folders_are_removed(tmp_path, monkeypatch):
     old.mkdir()
     (old / "lock").touch()
     os.utime(old, (0, 0))
-    with replacing(tmp_path / "a") as pending:
+    with atomic_file(tmp_path / "a") as pending:
         pending.write_text("a")
         write_text(tmp_path / "b", "b")
     assert names(tmp_path) == ["a", "b"]

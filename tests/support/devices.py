@@ -6,7 +6,7 @@ from accelerate import dispatch_model
 from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import device_map
 from decode.model.linear import speed_up
 from decode.model.target import Target
@@ -21,7 +21,7 @@ FAKES = [torch.device("meta", index) for index in range(3)]
 def on_fake_gpus(llama_folder, monkeypatch, weights_stay):
     """Fake tensors fail, as real ones do, on an operation that mixes devices."""
     monkeypatch.setattr("decode.kv_cache.cache.free_bytes", lambda device: 2**20)
-    source = ModelSource(llama_folder, "float32", devices=FAKES)
+    source = ModelCheckpoint(llama_folder, "float32", devices=FAKES)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = AutoModelForCausalLM.from_config(source.config).eval().requires_grad_(False)
         places = device_map(model, 6, FAKES)

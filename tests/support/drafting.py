@@ -13,14 +13,14 @@ def request(tokens, max_tokens=99, **options):
     return Request(tokens, SamplingParams(max_tokens, **options), None, set(), room=10**6)
 
 
-def staged(drafter, *requests, size=None, needs_proposals=False):
+def staged(drafter, *requests, size=None, needs_draft_probs=False):
     """The batch, and the drafter's tree for it."""
     roots = torch.tensor([request.tokens[-1] for request in requests])
     batch = SimpleNamespace(
-        requests=requests, roots=roots, draft_size=size or drafter.size, needs_proposals=needs_proposals
+        requests=requests, last_token_ids=roots, draft_size=size or drafter.size, needs_draft_probs=needs_draft_probs
     )
-    batch.steady, batch.blanks = False, 0
-    drafter.stage(batch)
+    batch.for_graph, batch.num_pad_rows = False, 0
+    drafter.prepare_inputs(batch)
     return batch, drafter.propose(batch)
 
 
@@ -29,7 +29,7 @@ def branches(tree, row=0):
     paths = [()]
     for token, parent in zip(tree.tokens[row, 1:].tolist(), tree.parents[row, 1:].tolist(), strict=True):
         paths.append((*paths[parent], token))
-    chances = zip(paths[1:], tree.scores[row, 1:].exp().tolist(), strict=True)
+    chances = zip(paths[1:], tree.cum_logprobs[row, 1:].exp().tolist(), strict=True)
     return {path: chance for path, chance in sorted(chances, key=lambda pair: -pair[1]) if chance}
 
 
@@ -48,5 +48,5 @@ def chances(tree):
     for node in tree.valid[0].nonzero()[:, 0].tolist():
         paths[node] = (*paths[tree.parents[0, node].item()], tree.tokens[0, node].item()) if node else ()
         assert paths[node] not in found and len(paths[node]) == tree.depths[0, node]
-        found[paths[node]] = math.exp(tree.scores[0, node])
+        found[paths[node]] = math.exp(tree.cum_logprobs[0, node])
     return found

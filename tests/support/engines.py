@@ -2,10 +2,10 @@
 
 import random
 
-from decode.engine.draft_size.policy import Pace
+from decode.engine.draft_size.policy import DraftSizePolicy
 
 
-class Erratic(Pace):
+class Erratic(DraftSizePolicy):
     def __init__(self, size, seed):
         self.size, self.random = size, random.Random(seed)
 

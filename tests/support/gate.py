@@ -10,17 +10,17 @@ PATIENCE = 60  # seconds, after which a wait counts as hung
 @contextmanager
 def gated(engine):
     """The engine takes a turn for each `release` of the semaphore, and runs freely after the block."""
-    turns, advance = Semaphore(0), engine.advance
+    turns, advance = Semaphore(0), engine.step
 
     def held():
         assert turns.acquire(timeout=PATIENCE)
         return advance()
 
-    engine.advance = held
+    engine.step = held
     try:
         yield turns
     finally:
-        del engine.advance
+        del engine.step
         turns.release()
 
 

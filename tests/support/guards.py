@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 @pytest.fixture
 def no_weights(monkeypatch):
     monkeypatch.setattr(
-        "decode.model.checkpoint.ModelSource.load_model", lambda *a, **k: pytest.fail("weights were loaded")
+        "decode.model.checkpoint.ModelCheckpoint.load_model", lambda *a, **k: pytest.fail("weights were loaded")
     )
 
 

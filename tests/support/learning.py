@@ -4,13 +4,13 @@ import lightning as L
 import torch
 
 from decode import SamplingParams
-from spec_kernels.training.varlen_attention import Spans
+from spec_kernels.training.varlen_attention import VarlenMetadata
 from tests.support import tiny
 from trainer.config.loss import LossConfig
 from trainer.config.multi_head import SOLE_HEAD
 from trainer.config.schema import DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
 from trainer.data.collate import collate
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
 from trainer.training.loss import taps_needed
@@ -33,9 +33,12 @@ def readouts(head, target, tokens, anchors, depth):
     """[K, A, W], of the chains at some rows of one text."""
     tokens, anchors = torch.as_tensor(tokens).long(), torch.as_tensor(anchors)
     rows = [len(tokens) - 1]
-    features = target.read(tokens[:-1], rows, head.taps)
-    spans = Spans.causal(rows, tokens.device), Spans(rows, [len(anchors)], torch.zeros_like(anchors), anchors)
-    return torch.stack(unroll(head, features, tokens[1:], target.embed(tokens[1:]), *spans, depth))
+    hidden_states = target.read(tokens[:-1], rows, head.taps)
+    spans = (
+        VarlenMetadata.causal(rows, tokens.device),
+        VarlenMetadata(rows, [len(anchors)], torch.zeros_like(anchors), anchors),
+    )
+    return torch.stack(unroll(head, hidden_states, tokens[1:], target.embed(tokens[1:]), *spans, depth))
 
 
 def module_for(target, head=(), loss=(), **train):
@@ -48,14 +51,14 @@ def module_for(target, head=(), loss=(), **train):
         LossConfig(**dict(loss)),
         TrainConfig(**{"depth": 4} | train),
     )
-    features = FeatureSource(target, taps_needed(made, recipe))
-    return HeadModule({SOLE_HEAD: made}, {SOLE_HEAD: recipe}, features, Ranks(), steps=1)
+    hidden_states = HiddenStateSource(target, taps_needed(made, recipe))
+    return HeadModule({SOLE_HEAD: made}, {SOLE_HEAD: recipe}, hidden_states, Ranks(), steps=1)
 
 
 def train(module, batches, steps=None):
     """The target reads a batch that comes again only once."""
-    module.steps, kept, complete = steps or len(batches), {}, module.features.complete
-    module.features.complete = lambda batch, *args: (
+    module.steps, kept, complete = steps or len(batches), {}, module.hidden_states.complete
+    module.hidden_states.complete = lambda batch, *args: (
         kept.get(batch.keys[0]) or kept.setdefault(batch.keys[0], complete(batch, *args))
     )
     L.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(module, iter(batches))

@@ -17,7 +17,7 @@ LOGPROB_TOKENS = 100
 def serving(llm, **options):
     """The address, and the server."""
     listener = Listener(
-        llm.worker, Settings(MODEL, KEY, BODY_BYTES, QUEUE, max_logprob_tokens=LOGPROB_TOKENS, **options)
+        llm.engine_thread, Settings(MODEL, KEY, BODY_BYTES, QUEUE, max_logprob_tokens=LOGPROB_TOKENS, **options)
     )
     with listen("127.0.0.1", 0) as sock:
         thread = Thread(target=listener.run, args=([sock],), daemon=True)

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
@@ -15,7 +15,7 @@ from decode.drafters.merged import MergedDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.engine import Engine
 from decode.model import fused_llama
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads import HEADS, build_head
 from heads.formats.native import SavedHead
@@ -70,13 +70,13 @@ def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **c
 
 
 def load(folder, dtype="float64"):
-    return load_target(ModelSource(folder, dtype))
+    return load_target(ModelCheckpoint(folder, dtype))
 
 
 def read(target, tokens, taps=()):
     """The features of one text [1, T], with its final states."""
-    features = target.read(tokens[0], [tokens.shape[1]], {*taps, target.num_layers})
-    return {tap: states[None] for tap, states in features.items()}
+    hidden_states = target.read(tokens[0], [tokens.shape[1]], {*taps, target.num_layers})
+    return {tap: states[None] for tap, states in hidden_states.items()}
 
 
 def head_config(kind="eagle3", **options):
@@ -132,7 +132,7 @@ def next_batch(engine):
     """What the engine's next step would be given."""
     requests = [request for request in engine.scheduler.running if request.reply]
     assert engine.scheduler.grow(requests)
-    return engine.runner.stage(requests, engine.drafter.size)
+    return engine.runner.prepare_inputs(requests, engine.drafter.size)
 
 
 @contextmanager
@@ -152,7 +152,7 @@ def fused_passes():
 
 
 def acceptance(requests):
-    return Acceptance.of(emitted for request in requests for emitted in request.acceptance.steps.elements())
+    return SpecDecodeStats.of(emitted for request in requests for emitted in request.acceptance.steps.elements())
 
 
 class Oracle(Drafter):
@@ -163,11 +163,11 @@ class Oracle(Drafter):
     def __init__(self, finished, depth=4, decoys=False):
         self.texts = {(*r.tokens[: r.prompt_length], r.params.seed): r.tokens for r in finished}
         self.depth, self.decoys = depth, decoys
-        self.size = self.scratch = 1 + depth * (1 + decoys)
+        self.size = self.num_lookahead_slots = 1 + depth * (1 + decoys)
 
     def propose(self, batch):
         rows = [self._nodes(request) for request in batch.requests]
-        tokens, parents, depths = torch.tensor(rows, device=batch.roots.device).unbind(2)
+        tokens, parents, depths = torch.tensor(rows, device=batch.last_token_ids.device).unbind(2)
         return Tree(tokens, parents, depths, -depths.float(), self.depth)
 
     def _nodes(self, request):
@@ -193,10 +193,10 @@ def random_tree(batch, nodes, vocab_size, generator=None):
 
 class RandomDrafter(Drafter):
     def __init__(self, nodes=12, vocab_size=VOCAB_SIZE):
-        self.size = self.scratch = nodes
+        self.size = self.num_lookahead_slots = nodes
         self.vocab_size, self.generator = vocab_size, torch.Generator().manual_seed(0)
 
     def propose(self, batch):
-        tree = random_tree(len(batch.roots), self.size, self.vocab_size, self.generator)
-        tree.tokens[:, 0] = batch.roots
+        tree = random_tree(len(batch.last_token_ids), self.size, self.vocab_size, self.generator)
+        tree.tokens[:, 0] = batch.last_token_ids
         return tree

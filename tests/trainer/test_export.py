@@ -19,7 +19,7 @@ from tests.support.wandb_file import records
 from trainer import export
 from trainer.cli import main
 from trainer.reporting.model_card import model_card
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,7 @@ def test_it_says_when_the_engine_will_serve_other_weights(run, tmp_path, capsys)
 
 def test_the_figure_beside_an_engines_command_is_that_of_its_chain(run, llama_folder):
     saved, target = SavedHead.load(run), tiny.load(llama_folder, "float32")
-    prompts = [question.prompt(target.source) for question in read_questions(RunFolder(run).questions)]
+    prompts = [question.prompt(target.source) for question in read_questions(RunDir(run).questions)]
     drafter = HeadDecodingConfig(speculative_model=run, max_draft_len=3).build(target.source.spec)
     chain = tiny.acceptance(tiny.decode(target, drafter, prompts, SamplingParams(16))).length
     assert chain != saved.training["acceptance_length"]

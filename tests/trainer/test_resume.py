@@ -21,7 +21,7 @@ from tests.support.wandb_file import charts
 from trainer.callbacks.checkpoint import Checkpoints
 from trainer.cli import main
 from trainer.data.shards import read_shard
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.module import HeadModule
 
 ROWS = [{"messages": [{"role": "user", "content": f"Q{n}"}, *CHAT[1:], *CHAT]} for n in range(26)]
@@ -160,7 +160,7 @@ def test_a_template_that_writes_the_date_keeps_that_of_the_first_start(fit, tmp_
 
 
 def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
-    with RunFolder(run).claimed(), pytest.raises(InputError, match="Another fit is running"):
+    with RunDir(run).claimed(), pytest.raises(InputError, match="Another fit is running"):
         main.main(fit(run))
     for checkpoint in run.glob("*.ckpt"):
         checkpoint.unlink()

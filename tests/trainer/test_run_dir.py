@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from decode import InputError
 from tests.support.damage import with_each_bit_flipped
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 ROWS = [{"name": "", "training_minutes": 1.5, "acceptance_length": 2.25, "tokens_per_second": 80.0, "speedup": 1.25}]
 
@@ -22,7 +22,7 @@ def second_rank(leader_says):
 
 
 def test_every_rank_takes_the_leader_s_start_time(tmp_path):
-    assert RunFolder(tmp_path).start_time(second_rank("2024-03-24T23:59:59"), True) == datetime(2024, 3, 24, 23, 59, 59)
+    assert RunDir(tmp_path).start_time(second_rank("2024-03-24T23:59:59"), True) == datetime(2024, 3, 24, 23, 59, 59)
     assert not list(tmp_path.iterdir())
 
 
@@ -30,27 +30,27 @@ def test_every_rank_takes_the_leader_s_start_time(tmp_path):
 def test_a_folder_that_is_not_the_leader_s_is_refused(has_a_run, tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     if has_a_run:
-        RunFolder(tmp_path).check_shared(Ranks())
+        RunDir(tmp_path).check_shared(Ranks())
     with pytest.raises(InputError, match="a disk that all nodes share"):
-        RunFolder(tmp_path).check_shared(second_rank("mark"))
+        RunDir(tmp_path).check_shared(second_rank("mark"))
 
 
 def test_a_shared_folder_may_show_the_leader_s_mark_late(tmp_path, monkeypatch):
-    run, contents = RunFolder(tmp_path), ["mark", "an earlier mark"]
+    run, contents = RunDir(tmp_path), ["mark", "an earlier mark"]
     monkeypatch.setattr("time.sleep", lambda _: run.lock.write_text(contents.pop()))
     run.check_shared(second_rank("mark"))
     assert not contents
 
 
 @pytest.fixture
-def lineup(recipe_file):
-    return load_lineup(recipe_file)
+def multi_head(recipe_file):
+    return load_multi_head_config(recipe_file)
 
 
 @pytest.fixture
-def trained(lineup, tmp_path):
-    run = RunFolder(tmp_path)
-    run.save_recipe(lineup)
+def trained(multi_head, tmp_path):
+    run = RunDir(tmp_path)
+    run.save_recipe(multi_head)
     (tmp_path / "head").mkdir()
     run.checkpoint.touch()
     return run
@@ -61,17 +61,17 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_a_damaged_recipe_is_restored_from_the_one_given_and_is_never_trained_with(trained, lineup):
+def test_a_damaged_recipe_is_restored_from_the_one_given_and_is_never_trained_with(trained, multi_head):
     whole = trained.recipe.read_bytes()
     edit(trained.recipe, "lr: 0.01", "lr: 0.03")
     with pytest.raises(InputError, match=r"recipe\.yaml is damaged"):
-        trained.check(load_lineup(str(trained.recipe)), resume=True)
-    trained.check(lineup, resume=True)
+        trained.check(load_multi_head_config(str(trained.recipe)), resume=True)
+    trained.check(multi_head, resume=True)
     assert trained.recipe.read_bytes() == whole
 
 
 def test_no_flipped_bit_in_the_recipe_lets_another_one_resume(trained, recipe_file):
-    other = load_lineup(recipe_file, ["--train.lr=0.03"])
+    other = load_multi_head_config(recipe_file, ["--train.lr=0.03"])
     size = trained.recipe.stat().st_size
     setting = trained.recipe.read_text().index(" lr: 0.01")
     places = [*range(0, size, 199), *range(setting, setting + 10)]
@@ -82,15 +82,15 @@ def test_no_flipped_bit_in_the_recipe_lets_another_one_resume(trained, recipe_fi
 
 def test_keys_that_are_free_to_change_may_be_edited_in_the_stored_recipe(trained, capsys):
     edit(trained.recipe, "checkpoint_steps: 3", "checkpoint_steps: 5")
-    trained.check(load_lineup(str(trained.recipe)), resume=True)
+    trained.check(load_multi_head_config(str(trained.recipe)), resume=True)
     assert not capsys.readouterr().err
 
 
-def test_small_files_without_checksums_still_open(trained, lineup):
+def test_small_files_without_checksums_still_open(trained, multi_head):
     trained.recipe.write_text(trained.recipe.read_text().partition("\n")[2])
     trained.started.write_text("2024-03-24T23:59:59\n")
     trained.results.write_text(json.dumps({"heads": ROWS}))
-    trained.check(lineup, resume=True)
+    trained.check(multi_head, resume=True)
     assert trained.results.exists()
     assert trained.start_time(Ranks(), resume=True) == datetime(2024, 3, 24, 23, 59, 59)
 
@@ -105,12 +105,12 @@ def test_no_flipped_bit_gives_another_start_time_without_a_word(trained, capsys)
             assert found == started
 
 
-def test_damaged_results_are_removed_so_that_they_are_measured_again(trained, lineup):
+def test_damaged_results_are_removed_so_that_they_are_measured_again(trained, multi_head):
     trained.recipe.write_text("seed: 0")  # A short recipe keeps the many checks quick.
     trained.save_results(ROWS)
-    trained.check(lineup, resume=True)
+    trained.check(multi_head, resume=True)
     for _ in with_each_bit_flipped(trained.results, range(0, trained.results.stat().st_size, 3)):
-        trained.check(lineup, resume=True)
+        trained.check(multi_head, resume=True)
         assert not trained.results.exists() or json.loads(trained.results.read_bytes())["heads"] == ROWS
 
 
@@ -123,5 +123,5 @@ def test_metrics_that_no_checkpoint_holds_lose_only_their_damaged_lines(trained)
 def test_claiming_a_run_removes_what_a_kill_left_anywhere_in_it(tmp_path):
     for place in (".", "data", "features/a", "head", "heads/b", "export", "export/b", "wandb"):
         (tmp_path / place / ".name.0123abcd.partial").mkdir(parents=True)
-    with RunFolder(tmp_path).claimed():
+    with RunDir(tmp_path).claimed():
         assert not list(tmp_path.rglob("*.partial"))

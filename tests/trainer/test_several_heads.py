@@ -8,7 +8,7 @@ import yaml
 
 from decode import HeadDecodingConfig, InputError, MTPDecodingConfig
 from decode.cli import main as decode_cli
-from decode.drafters.head.tree_builder import DynamicGrowth, StaticGrowth
+from decode.drafters.head.tree_builder import DynamicTreeBuilder, StaticTreeBuilder
 from decode.drafters.registry import parse_drafter
 from decode.model.target import Target
 from heads.formats.native import SavedHead
@@ -99,7 +99,7 @@ def test_a_static_tree_is_served_unless_another_is_asked_for(finished, llama):
         config = HeadDecodingConfig(speculative_model=finished[0] / "heads/medusa", **options)
         return config.build(llama.source.spec).growth
 
-    assert isinstance(growth(), StaticGrowth) and isinstance(growth(use_dynamic_tree=True), DynamicGrowth)
+    assert isinstance(growth(), StaticTreeBuilder) and isinstance(growth(use_dynamic_tree=True), DynamicTreeBuilder)
     with pytest.raises(InputError, match="longer than the 3 that this medusa head"):
         growth(max_draft_len=4)
 

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 from decode import InputError
 from tests.support.damage import with_each_bit_flipped
 from trainer.callbacks.checkpoint import FORMAT_VERSION, newest_checkpoint, read_checkpoint
-from trainer.data.hidden_state_cache import FeatureCache
+from trainer.data.hidden_state_cache import HiddenStateCache
 from trainer.data.shards import Sample, Samples, read_shard, stored_key, write_shard
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 TEXTS = [([1, 2, 3], [False, False, True]), ([4, 5, 6, 7], [False, True, True, True])]
 
@@ -61,22 +61,22 @@ def test_a_shard_that_is_damaged_during_training_is_refused(shard):
 
 
 def test_damaged_features_are_never_given(tmp_path):
-    cache = FeatureCache(tmp_path, "inputs", 1, 1, Ranks())
-    features = torch.arange(12.0, dtype=torch.bfloat16).view(2, 2, 3)
-    cache.put(b"key", features)
+    cache = HiddenStateCache(tmp_path, "inputs", 1, 1, Ranks())
+    hidden_states = torch.arange(12.0, dtype=torch.bfloat16).view(2, 2, 3)
+    cache.put(b"key", hidden_states)
     (path,) = cache.folder.iterdir()
-    assert torch.equal(cache.get(b"key"), features)
+    assert torch.equal(cache.get(b"key"), hidden_states)
     for _ in with_each_bit_flipped(path):
         try:
-            assert torch.equal(cache.get(b"key"), features)
+            assert torch.equal(cache.get(b"key"), hidden_states)
         except InputError as error:
             assert f"{path} is damaged" in str(error)
-    save_file({"features": features}, path)  # The first release stored no checksum.
-    assert torch.equal(cache.get(b"key"), features)
+    save_file({"features": hidden_states}, path)  # The first release stored no checksum.
+    assert torch.equal(cache.get(b"key"), hidden_states)
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
-    run = RunFolder(tmp_path)
+    run = RunDir(tmp_path)
     checkpoint = {"format_version": FORMAT_VERSION, "weights": torch.arange(4.0)}
     for path in (run.checkpoint, run.previous_checkpoint):
         torch.save(checkpoint, path)

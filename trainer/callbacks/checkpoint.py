@@ -9,12 +9,12 @@ from typing import Any
 import lightning as L
 import torch
 
-from spec_common.atomic_io import replacing
+from spec_common.atomic_io import atomic_file
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from trainer.callbacks.validation import Validation
 from trainer.distributed.signals import StopRequest
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule
 
 FORMAT_VERSION = 3
@@ -22,7 +22,7 @@ DIRECTORY_ATTRIBUTE = 0x10  # This bit marks an entry of a zip file as a directo
 Checkpoint = dict[str, Any]
 
 
-def newest_checkpoint(run: RunFolder) -> Path | None:
+def newest_checkpoint(run: RunDir) -> Path | None:
     """Returns the newest checkpoint that is whole."""
     found = run.checkpoints()
     for path in found:
@@ -61,7 +61,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 class Checkpoints(EveryStep):
     """List it last, so that a checkpoint holds what the other callbacks did in its step."""
 
-    def __init__(self, run: RunFolder, every_steps: int, data_hash: str, validation: Validation) -> None:
+    def __init__(self, run: RunDir, every_steps: int, data_hash: str, validation: Validation) -> None:
         self.run, self.every_steps, self.data_hash, self.validation = run, every_steps, data_hash, validation
         self.stop = StopRequest()
         self.last_is_whole = False
@@ -123,7 +123,7 @@ class Checkpoints(EveryStep):
         try:
             # A damaged last one must not push out the whole one before it.
             keep_as = self.run.previous_checkpoint if self.last_is_whole else None
-            with replacing(self.run.checkpoint, keep_as) as pending:
+            with atomic_file(self.run.checkpoint, keep_as) as pending:
                 _write(checkpoint, pending)
         except InputError as error:
             raise InputError(f"{error} With --resume it goes on from the last checkpoint.") from error

@@ -13,7 +13,7 @@ import torch
 from spec_common.console import progress
 from trainer.config.multi_head import chart
 from trainer.data.collate import TrainBatch
-from trainer.reporting.logger import Charts
+from trainer.reporting.logger import MetricsLogger
 from trainer.training.flops import Flops, peak_flops
 from trainer.training.module import EveryStep, HeadModule
 from trainer.training.timers import BATCHES, CACHE, TARGET
@@ -26,12 +26,12 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-class Meter(EveryStep):
+class ProgressCallback(EveryStep):
     """List it before the callbacks that take time, such as validation, so that their time is not counted."""
 
-    def __init__(self, module: HeadModule, charts: Charts) -> None:
+    def __init__(self, module: HeadModule, charts: MetricsLogger) -> None:
         self.charts, self.bar = charts, ExitStack()
-        self.flops = Flops(module.target, module.features.taps, module.heads, module.recipes)
+        self.flops = Flops(module.target, module.hidden_states.taps, module.heads, module.recipes)
         self.devices = module.target.source.devices
         self.peak = peak_flops(self.devices[0], module.fast_dtype) * len(self.devices)
         self.log_every = max(1, min(10, module.steps // 20))
@@ -50,7 +50,7 @@ class Meter(EveryStep):
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: TrainBatch, *_: Any) -> None:
         losses = outputs["by_head"].tolist()  # which also waits for the device
         self.sums.update({f"loss {name}": loss for name, loss in zip(module.heads, losses, strict=True)})
-        flops = self.flops.of_target(module.features.computed)
+        flops = self.flops.of_target(module.hidden_states.computed)
         flops += self.flops.of_heads(batch.texts.rows, len(batch.label_rows))
         tokens = len(batch.tokens) + len(batch.keys)  # the last of a sample has no row
         self.sums.update({"tokens": tokens, "flops": flops, "seconds": time.perf_counter() - self.start})

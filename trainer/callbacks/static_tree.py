@@ -35,8 +35,8 @@ class _RankCounter(HeadDrafter):
         self.tree = super().propose(batch)
         return self.tree
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
-        super().observe(batch, committed)
+    def extend(self, batch: Batch, committed: Committed) -> None:
+        super().extend(batch, committed)
         tree, self.tree = self.tree, None
         if tree is None:  # a prompt
             return

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from decode.core.stats import Acceptance, acceptance_by_context
+from decode.core.stats import SpecDecodeStats, acceptance_by_context
 from decode.core.tree import MAX_DEPTH, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.eval.prompts import Question
@@ -20,9 +20,9 @@ from spec_common.atomic_io import write_text
 from spec_common.console import log
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
-from trainer.reporting.logger import Charts
+from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Chain, model_card, record
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule
 
 
@@ -37,7 +37,7 @@ def serving_copy(head: Head) -> Head:
 class Validation(EveryStep):
     """Each rank replays its share of the prompts with a plain copy of the head, which needs no collective."""
 
-    def __init__(self, module: HeadModule, questions: Sequence[Question], run: RunFolder, charts: Charts) -> None:
+    def __init__(self, module: HeadModule, questions: Sequence[Question], run: RunDir, charts: MetricsLogger) -> None:
         """Make it before the heads are sharded."""
         self.recipes, self.target, self.ranks = module.recipes, module.target, module.ranks
         self.config, self.run, self.charts = next(iter(self.recipes.values())).validation, run, charts
@@ -71,7 +71,7 @@ class Validation(EveryStep):
         paths = self._static_tree(head, shape) if recipe.tree.static else None
         own = self.replay.steps(HeadDrafter(copy.deepcopy(head), paths or shape)) if self.replay else []
         steps = self._from_all([(self.questions[taken.prompt].category, taken.context, taken.emitted) for taken in own])
-        acceptance = Acceptance.of(emitted for *_, emitted in steps)
+        acceptance = SpecDecodeStats.of(emitted for *_, emitted in steps)
 
         if all(acceptance.length > earlier for _, earlier in self.curves[name]):  # the same on every rank
             chain = self._chain(head, None if paths else shape, acceptance)
@@ -89,12 +89,12 @@ class Validation(EveryStep):
         return {
             "acceptance_length": acceptance.length,
             **{f"acceptance_at_depth_{n}": share for n, share in enumerate(acceptance.by_depth(shape.depth), start=1)},
-            **{key: Acceptance.of(emitted).length for key, emitted in groups.items()},
+            **{key: SpecDecodeStats.of(emitted).length for key, emitted in groups.items()},
             **{f"acceptance_to_context_{bound}": counts.length for bound, counts in by_context.items()},
             "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
         }
 
-    def _chain(self, head: Head, validated: TreeShape | None, acceptance: Acceptance) -> Chain | None:
+    def _chain(self, head: Head, validated: TreeShape | None, acceptance: SpecDecodeStats) -> Chain | None:
         """Measures the chain that an export's command serves, unless that is the tree that was just validated."""
         tokens = chain_length(head.config)
         if tokens > MAX_DEPTH:
@@ -102,7 +102,7 @@ class Validation(EveryStep):
         shape = TreeShape(tokens, 1, tokens)
         if shape != validated:
             own = self.replay.steps(HeadDrafter(copy.deepcopy(head), shape)) if self.replay else []
-            acceptance = Acceptance.of(self._from_all([step.emitted for step in own]))
+            acceptance = SpecDecodeStats.of(self._from_all([step.emitted for step in own]))
         return Chain(tokens, acceptance.length)
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:

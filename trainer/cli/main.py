@@ -25,27 +25,27 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
     has_finished = args.resume and (output / "results.json").exists()
     if not has_finished:  # a finished run only shows its results again, and its data may be gone
         _check_data(args.recipe, overrides)
-    from trainer.config.loader import load_lineup
+    from trainer.config.loader import load_multi_head_config
 
-    lineup = load_lineup(args.recipe, overrides)
+    multi_head = load_multi_head_config(args.recipe, overrides)
     if args.dry_run:
         from trainer.dry_run.planner import dry_run
 
-        dry_run(lineup, output, args.gpu_gib, args.resume)
+        dry_run(multi_head, output, args.gpu_gib, args.resume)
     else:
         from trainer.run import run_to_the_end
 
-        run_to_the_end(lineup, output, args.resume)
+        run_to_the_end(multi_head, output, args.resume)
 
 
 def _data(args: Namespace, overrides: list[str]) -> None:
     _check_data(args.recipe, overrides)
-    from trainer.config.loader import load_lineup
+    from trainer.config.loader import load_multi_head_config
 
-    lineup = load_lineup(args.recipe, overrides)
+    multi_head = load_multi_head_config(args.recipe, overrides)
     from trainer.cli.show_data import show
 
-    show(lineup.shared, args.json)
+    show(multi_head.shared, args.json)
 
 
 def _export(args: Namespace, overrides: list[str]) -> None:

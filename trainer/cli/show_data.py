@@ -19,7 +19,7 @@ from rich.text import Text
 from decode.core.hardware import first_gpus
 from decode.core.sampling_params import SamplingParams
 from decode.engine.engine import Engine
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.target import Target
 from spec_common.console import log, out, printable
@@ -27,14 +27,14 @@ from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import InputError
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
 from trainer.data.split import HELD_OUT, Prompts, hold_out
 from trainer.data.tokenize import encoded, log_counts
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 SHOWN, SHOWN_TOKENS, WRITTEN_AT_ONCE = 3, 400, 64
 
@@ -81,7 +81,9 @@ def show(recipe: Recipe, as_json: bool) -> None:
 class Preview:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, target = recipe, recipe.target
-        self.source = ModelSource(target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus"))
+        self.source = ModelCheckpoint(
+            target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus")
+        )
         self.max_length = min(recipe.data.max_length, self.source.max_positions)
         self.left_out: Counter[str] = Counter()
 
@@ -92,7 +94,7 @@ class Preview:
     def invented(self, count: int | None) -> list[Chat]:
         chat_samples.user_turn_start(self.source)
         with TemporaryDirectory() as folder:
-            preparation = Preparation(self.recipe, FeatureSource(self.target, []), RunFolder(Path(folder)), Ranks())
+            preparation = Preparation(self.recipe, HiddenStateSource(self.target, []), RunDir(Path(folder)), Ranks())
             return preparation.invent_chats(count)
 
     def samples(self, contents: Iterable[Content], most_written: int) -> Iterator[tuple[Content, Sample]]:
@@ -143,7 +145,7 @@ def _up_to_last_reply(chat: Chat) -> Chat | None:
     return None
 
 
-def _coloured(sample: Sample, source: ModelSource) -> Text:
+def _coloured(sample: Sample, source: ModelCheckpoint) -> Text:
     text, pairs = Text(), list(zip(sample.tokens.tolist(), sample.supervised.tolist(), strict=True))
     for learnt, run in groupby(pairs[:SHOWN_TOKENS], key=lambda pair: pair[1]):
         words = printable(source.tokenizer.decode([token for token, _ in run]))

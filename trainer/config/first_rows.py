@@ -10,7 +10,7 @@ from pathlib import Path
 
 from spec_common.data.bad_rows import SKIP, advice_for_first_row
 from spec_common.data.readers import Row, find_files, read_rows, suffix
-from spec_common.data.row_formats import COLUMNS, understand
+from spec_common.data.row_formats import COLUMNS, parse_row
 from spec_common.errors import InputError, require
 from trainer.config.data_config import DataConfig, SourceConfig
 
@@ -59,7 +59,7 @@ def _check_source(source: SourceConfig, rows: Iterator[Row], skip_bad_rows: bool
 
 
 def _check_row(row: Row) -> None:
-    understand(row.read())
+    parse_row(row.read())
 
 
 def _rows(files: Iterable[Path]) -> Iterator[Row]:

@@ -13,7 +13,7 @@ from typing import Any, get_type_hints
 from heads import HEADS
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten
-from trainer.config.multi_head import OWN_TRAIN_KEYS, SOLE_HEAD, Lineup, about_head, is_head_key
+from trainer.config.multi_head import OWN_TRAIN_KEYS, SOLE_HEAD, MultiHeadConfig, about_head, is_head_key
 from trainer.config.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting
 from trainer.config.schema import Recipe
 
@@ -21,10 +21,10 @@ DEFAULT_KIND = "eagle3"
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
 
 
-def load_lineup(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Lineup:
+def load_multi_head_config(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> MultiHeadConfig:
     """`overrides` are words of the command line, or keys with their values."""
     layers = read_layers(name, overrides)
-    return Lineup({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
+    return MultiHeadConfig({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
 
 
 def _names(layers: Sequence[Layer]) -> list[str]:

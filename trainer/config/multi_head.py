@@ -14,7 +14,7 @@ OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm
 
 
 @dataclass
-class Lineup:
+class MultiHeadConfig:
     """The heads of a run, by name. Each has a whole recipe, and those differ only where `is_head_key`."""
 
     recipes: dict[str, Recipe]

@@ -8,7 +8,7 @@ import yaml
 from spec_common.data.readers import open_text
 from spec_common.errors import InputError, require
 
-MOST_CHARACTERS, MOST_VALUES, MOST_NESTING = 2**20, 10_000, 16
+MAX_CHARACTERS, MAX_VALUES, MAX_NESTING = 2**20, 10_000, 16
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,8 +28,8 @@ for _tag in ("int", "float", "timestamp"):
 
 def read_yaml(path: Path) -> Any:
     with open_text(path) as file:
-        text = file.read(MOST_CHARACTERS + 1)
-    require(len(text) <= MOST_CHARACTERS, f"{path} has over {MOST_CHARACTERS:,} characters, and so is no recipe.")
+        text = file.read(MAX_CHARACTERS + 1)
+    require(len(text) <= MAX_CHARACTERS, f"{path} has over {MAX_CHARACTERS:,} characters, and so is no recipe.")
     return parse_yaml(text, str(path))
 
 
@@ -45,8 +45,8 @@ def parse_yaml(text: str, place: str) -> Any:
             f"{place}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: {cause}. Mend it."
         ) from None
     level = [value]  # aliases can make a short text endless
-    for _ in range(MOST_NESTING):
+    for _ in range(MAX_NESTING):
         level = [y for x in level if isinstance(x, list | dict) for y in (x.values() if isinstance(x, dict) else x)]
-        require(len(level) <= MOST_VALUES, f"{place} has over {MOST_VALUES:,} values, and so is no recipe.")
-    require(not level, f"{place} is nested more than {MOST_NESTING} levels deep. Remove the alias that repeats.")
+        require(len(level) <= MAX_VALUES, f"{place} has over {MAX_VALUES:,} values, and so is no recipe.")
+    require(not level, f"{place} is nested more than {MAX_NESTING} levels deep. Remove the alias that repeats.")
     return value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.data.row_formats import Chat, Content, Message, Text
 from spec_common.errors import require
 from trainer.data.replies import ReplyEncoder
@@ -14,7 +14,7 @@ Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learn
 CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
-def pin_clock(source: ModelSource, moment: datetime) -> None:
+def pin_clock(source: ModelCheckpoint, moment: datetime) -> None:
     """Some templates write today's date, so after midnight the same chats would be other data.
 
     transformers hands a template no function of ours, so each call is replaced by its result.
@@ -39,7 +39,7 @@ def awaits_reply(chat: Chat) -> bool:
     return chat.messages[-1]["role"] in ("user", "tool")
 
 
-def prompts(source: ModelSource, chat: Chat) -> Iterator[list[int]]:
+def prompts(source: ModelCheckpoint, chat: Chat) -> Iterator[list[int]]:
     """Yields a prompt wherever the assistant's turn comes, unless the data gives that turn a weight of 0."""
     following = [*chat.messages[1:], {"role": "assistant"}]
     for end, (message, reply) in enumerate(zip(chat.messages, following, strict=True), start=1):
@@ -53,7 +53,7 @@ def followed_up(chat: Chat, reply: str) -> Chat:
 
 
 def transcripts(
-    source: ModelSource, content: Content, eos_ids: set[int], losses: set[str] | None = None
+    source: ModelCheckpoint, content: Content, eos_ids: set[int], losses: set[str] | None = None
 ) -> Iterator[Transcript]:
     """Encodes the data's own words, and adds what this leaves out of a chat to `losses`.
 
@@ -89,7 +89,7 @@ def transcripts(
         yield tokens, supervised
 
 
-def user_turn_start(source: ModelSource) -> list[int]:
+def user_turn_start(source: ModelCheckpoint) -> list[int]:
     """The template up to where the user's words begin. From there, a chat model writes a prompt."""
     require(
         source.chat.has_template,

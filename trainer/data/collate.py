@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spec_kernels.training.varlen_attention import Spans
+from spec_kernels.training.varlen_attention import VarlenMetadata
 from trainer.data.shards import FIRST_LABEL, Sample
 
 # A rank with no sample of its own must still take part in the step.
@@ -32,10 +32,10 @@ class TrainBatch:
     keys: list[bytes]  # of its samples
     tokens: Tensor  # [R]
     next_tokens: Tensor  # [R]
-    texts: Spans
+    texts: VarlenMetadata
     labels: Labels
     label_rows: Tensor  # [M]: the rows whose next token they are
-    chains: dict[int, Spans]  # by stride
+    chains: dict[int, VarlenMetadata]  # by stride
     step_labels: Labels  # of all batches of the step, on all ranks: the loss is a mean over those
 
 
@@ -51,14 +51,14 @@ def find_labels(samples: Sequence[Sample], turn: int) -> tuple[Labels, Tensor]:
 def collate(
     samples: Sequence[Sample], strides: Iterable[int] = (1,), turn: int = 0, step_labels: Labels | None = None
 ) -> TrainBatch:
-    texts = Spans.causal([len(sample.tokens) - 1 for sample in samples], torch.device("cpu"))
+    texts = VarlenMetadata.causal([len(sample.tokens) - 1 for sample in samples], torch.device("cpu"))
     labels, rows = find_labels(samples, turn)
     owners = torch.arange(len(samples)).repeat_interleave(torch.tensor(texts.rows))
 
-    def chains(stride: int) -> Spans:
+    def chains(stride: int) -> VarlenMetadata:
         anchors = (rows[labels.beginnings(stride).clamp(max=len(rows) - 1)] - 1).clamp(min=0)
         counts = owners[anchors].bincount(minlength=len(samples))
-        return Spans(texts.rows, counts.tolist(), texts.starts[anchors], anchors)
+        return VarlenMetadata(texts.rows, counts.tolist(), texts.starts[anchors], anchors)
 
     return TrainBatch(
         [sample.key for sample in samples],

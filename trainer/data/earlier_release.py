@@ -7,10 +7,10 @@ from spec_common.errors import InputError
 from trainer.callbacks.checkpoint import newest_checkpoint, read_checkpoint
 from trainer.data.regenerate import KEY_PREFIX
 from trainer.data.shards import Samples, stored_key
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 
-def samples_of_earlier_release(run: RunFolder, weights_hash: str, vocab_size: int) -> Samples | None:
+def samples_of_earlier_release(run: RunDir, weights_hash: str, vocab_size: int) -> Samples | None:
     """Returns the stored samples if that release wrote them, and the checkpoint was trained on exactly those."""
     paths = sorted([*run.data.glob("given-*.safetensors"), *run.data.glob("replies*.safetensors")])
     if not paths or (stored_key(paths[0]) or "").startswith(KEY_PREFIX):

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from heads.weights import hash_json
-from spec_common.atomic_io import replacing
+from spec_common.atomic_io import atomic_file
 from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
 from spec_common.console import log
 from spec_common.errors import InputError, require
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 CUT_SHORT = "file not fully covered"  # safetensors says this of a file with a whole header and too little data.
 
 
-class FeatureCache:
+class HiddenStateCache:
     def __init__(self, root: Path, decided_by: object, most_bytes: int, budget_gib: float, ranks: Ranks) -> None:
         """All ranks make it together. What is under `root` from anything but `decided_by` is deleted."""
         needed = f"The feature cache may take {most_bytes / 2**30:.3g} GiB"
@@ -60,9 +60,9 @@ class FeatureCache:
             ) from error
         return tensors["features"]
 
-    def put(self, key: bytes, features: Tensor) -> None:
-        with replacing(self._path(key), tidy=False) as pending:
-            save_tensors(pending, {"features": features.cpu().contiguous()}, {})
+    def put(self, key: bytes, hidden_states: Tensor) -> None:
+        with atomic_file(self._path(key), tidy=False) as pending:
+            save_tensors(pending, {"features": hidden_states.cpu().contiguous()}, {})
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()[:32]}.safetensors"

@@ -17,15 +17,15 @@ from trainer import host_memory
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
-from trainer.data.hidden_states import FeatureSource
-from trainer.data.regenerate import KEY_PREFIX, Author, Shard, Writer, own_runtime
+from trainer.data.hidden_states import HiddenStateSource
+from trainer.data.regenerate import KEY_PREFIX, ReplyGenerator, Shard, Writer, own_runtime
 from trainer.data.regenerate_remote import ReplyServer
 from trainer.data.shards import Samples, read_shard, write_shard
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
 from trainer.data.tokenize import encoded, log_counts
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 SHARD_CHATS = 64
 Contents = Sequence[Content] | UserData
@@ -33,12 +33,17 @@ Contents = Sequence[Content] | UserData
 
 class Preparation:
     def __init__(
-        self, recipe: Recipe, features: FeatureSource, run: RunFolder, ranks: Ranks, server: ReplyServer | None = None
+        self,
+        recipe: Recipe,
+        hidden_states: HiddenStateSource,
+        run: RunDir,
+        ranks: Ranks,
+        server: ReplyServer | None = None,
     ) -> None:
         self.recipe, self.data, self.run, self.ranks = recipe, recipe.data, run, ranks
-        self.features, self.target, self.source = features, features.target, features.target.source
+        self.hidden_states, self.target, self.source = hidden_states, hidden_states.target, hidden_states.target.source
         self.max_length = min(recipe.data.max_length, self.target.max_positions)
-        author: Author = partial(own_runtime, features, self.data.batch_size, self.max_length)
+        author: ReplyGenerator = partial(own_runtime, hidden_states, self.data.batch_size, self.max_length)
         if server:
             author = partial(server.complete, eos_ids=self.target.eos_ids)
         self.writer = Writer(author, self.target.weights_hash, self.max_length, trained_on=bool(run.checkpoints()))
@@ -196,7 +201,9 @@ class Preparation:
         return [self.run.data / name for name in sorted(names)]
 
     def _open_cache(self, data_hash: str, tokens: int) -> None:
-        self.features.keep_in(self.run.features, data_hash, tokens, self.recipe.train.feature_cache_gib, self.ranks)
+        self.hidden_states.keep_in(
+            self.run.features, data_hash, tokens, self.recipe.train.feature_cache_gib, self.ranks
+        )
 
     def _path(self, kind: str, number: int) -> Path:
         return self.run.data / f"{kind}-{number:06}.safetensors"

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
-from decode.drafters.recorder import Recorder
+from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
 from spec_common.console import Advance
 from spec_common.errors import require
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample, stored_key, write_shard
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag, which comes back with the reply, and a prompt
@@ -23,19 +23,19 @@ Job = tuple[Any, list[int], SamplingParams]  # a tag, which comes back with the 
 KEY_PREFIX = "chats-2:"
 
 
-class Author(Protocol):
+class ReplyGenerator(Protocol):
     def __call__(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, list[int]]]:
         """Replies in any order. It reads `jobs` only as places come free."""
 
 
 def own_runtime(
-    features: FeatureSource, batch_size: int, max_length: int, jobs: Iterable[Job]
+    hidden_states: HiddenStateSource, batch_size: int, max_length: int, jobs: Iterable[Job]
 ) -> Iterator[tuple[Any, list[int]]]:
-    """An `Author`. It fills the feature cache as it goes, which saves a second pass."""
-    recorder = Recorder(features.taps, features.dtype)
+    """An `ReplyGenerator`. It fills the feature cache as it goes, which saves a second pass."""
+    recorder = HiddenStateRecorder(hidden_states.taps, hidden_states.dtype)
     # The rest of the memory is for a full batch's logits.
-    room = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not features.cache)
-    engine = Engine(features.target, recorder if features.cache else Drafter(), room, batch_size, max_length)
+    room = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not hidden_states.cache)
+    engine = Engine(hidden_states.target, recorder if hidden_states.cache else Drafter(), room, batch_size, max_length)
     tags: dict[Request, Any] = {}
 
     def requests() -> Iterator[Request]:
@@ -44,8 +44,8 @@ def own_runtime(
             yield request
 
     for request in engine.complete(requests()):
-        if features.cache:
-            features.cache.put(Sample.of(request.tokens, []).key, recorder.take(request))
+        if hidden_states.cache:
+            hidden_states.cache.put(Sample.of(request.tokens, []).key, recorder.take(request))
         yield tags.pop(request), request.reply
 
 
@@ -59,7 +59,7 @@ class Shard:
 
 @dataclass
 class Writer:
-    author: Author
+    author: ReplyGenerator
     weights_hash: str
     max_length: int
     trained_on: bool  # whether a checkpoint has learnt from the shards that are there, which must then stay

@@ -11,7 +11,7 @@ from time import time
 from typing import Any, TypeVar
 
 from decode.core.sampling_params import SamplingParams
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.data.row_formats import Chat
 from spec_common.errors import InputError, first_line, require, require_package
 from spec_common.openai_client import api_key, api_root, quote
@@ -20,7 +20,7 @@ from trainer.data import chat_samples
 Tag = TypeVar("Tag")
 
 PAUSES: tuple[float, ...] = (0.5, 1, 2, 4, 8, 16, 30, 30, 30)  # seconds before each retry
-LONGEST_PAUSE, TIMEOUT = 120.0, 600.0
+MAX_PAUSE, TIMEOUT = 120.0, 600.0
 PROBE = "Tokenizers disagree on 1234567 naïve llamas, 你好世界, and snake_case(x)!=0"
 # Left unset, sampling settings come from the model's generation_config or the server's own defaults.
 NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
@@ -37,7 +37,7 @@ class _BadRequest(InputError):
 
 
 class ReplyServer:
-    def __init__(self, url: str, model: str | None, source: ModelSource, concurrency: int) -> None:
+    def __init__(self, url: str, model: str | None, source: ModelCheckpoint, concurrency: int) -> None:
         self.url, self.source, self.concurrency = api_root(url, "data.server"), source, concurrency
         self._key = api_key()
         require_package("httpx", "data.server")
@@ -176,7 +176,7 @@ class ReplyServer:
                         advice = "Set OPENAI_API_KEY to the server's key."
                     kind = _BadRequest if status in (400, 422) else InputError
                     raise kind(f"{self.url}/{path} refuses the request ({cause}). {advice}")
-            if pause is None or (over or Event()).wait(max(pause, min(asked, LONGEST_PAUSE))):
+            if pause is None or (over or Event()).wait(max(pause, min(asked, MAX_PAUSE))):
                 break
         advice = "Start the server, or correct data.server."
         if over:

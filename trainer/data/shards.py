@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from spec_common.atomic_io import replacing
+from spec_common.atomic_io import atomic_file
 from spec_common.checksums import MISMATCH, DamagedFileError, load_tensors, save_tensors
 from spec_common.console import log
 from spec_common.errors import InputError, first_line, require
@@ -47,7 +47,7 @@ def write_shard(path: Path, samples: Sequence[Sample], key: str) -> None:
         "supervised": torch.cat([sample.supervised for sample in samples]),
         "starts": torch.tensor([0, *accumulate(len(sample.tokens) for sample in samples)]),
     }
-    with replacing(path, tidy=False) as pending:
+    with atomic_file(path, tidy=False) as pending:
         save_tensors(pending, tensors, {"format_version": str(FORMAT_VERSION), "key": key})
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
 from spec_common.data.bad_rows import SKIP, advice_for_first_row
-from spec_common.data.readers import Row, Say, find_files, read_rows, table_rows
-from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, understand
+from spec_common.data.readers import LogFn, Row, find_files, read_rows, table_rows
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, parse_row
 from spec_common.errors import InputError, first_line, require
 from trainer.config.first_rows import is_hub_name
 from trainer.config.schema import Recipe, SourceConfig
@@ -34,7 +34,7 @@ class Source:
         self.good_rows = 0
         self.bad_rows: set[int] = set()
 
-    def rows(self, say: Say = lambda _: None) -> Iterator[Row]:
+    def rows(self, say: LogFn = lambda _: None) -> Iterator[Row]:
         if self.files is None:
             return islice(table_rows(self.config.path, self._from_the_hub()), self.config.rows)
         return islice((row for file in self.files for row in read_rows(file, COLUMNS, say)), self.config.rows)
@@ -57,7 +57,7 @@ class Source:
 class UserData:
     """Every row is checked before any long work. The drawn ones then come in the order of their files, each time."""
 
-    def __init__(self, recipe: Recipe, model: ModelSource) -> None:
+    def __init__(self, recipe: Recipe, model: ModelCheckpoint) -> None:
         self.data, self.seed, self.model = recipe.data, recipe.seed, model
         self.sources = list(map(Source, self.data.sources))
         self.has_chats = self.has_others = self.has_replies = False
@@ -91,7 +91,7 @@ class UserData:
                 if generator.random() * left < wanted:
                     wanted -= 1
                     with at(row.place, "The file has changed since it was checked. Start again."):
-                        content, _ = understand(row.read())
+                        content, _ = parse_row(row.read())
                     yield content
             require(not wanted, f"{source.config.path} has lost rows since it was checked. Start again.")
 
@@ -122,7 +122,7 @@ class UserData:
 
     def _read(self, row: Row, unread: set[str] | None = None) -> tuple[Content, str | None]:
         """Returns a row's content and category, after checking that the target can take it."""
-        content, category = understand(row.read(), unread)
+        content, category = parse_row(row.read(), unread)
         if isinstance(content, Tokens):
             content.check(self.model.spec.vocab_size, self.model.name)
         if isinstance(content, Chat):

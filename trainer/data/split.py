@@ -6,7 +6,7 @@ from functools import cached_property
 from hashlib import blake2b
 
 from decode.eval.prompts import Question
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.data.row_formats import Chat, Content, Text, Tokens
 from spec_common.errors import InputError
 from trainer.config.schema import Recipe
@@ -23,7 +23,7 @@ def gist(text: str) -> str:
 class Prompts:
     """Finds them in chats, and in texts and tokens, which may have been through the target's template."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelCheckpoint) -> None:
         self.source = source
 
     def opening(self, content: Content, category: str = "held-out") -> Question | None:
@@ -95,7 +95,7 @@ class Lottery:
             del self.drawn[self.highest]
 
 
-def hold_out(candidates: Iterable[Question | None], source: ModelSource, recipe: Recipe) -> list[Question]:
+def hold_out(candidates: Iterable[Question | None], source: ModelCheckpoint, recipe: Recipe) -> list[Question]:
     """The first that differ and fit."""
     questions: dict[str, Question] = {}
     prompts, wanted = Prompts(source), recipe.validation.prompts

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
 from spec_common.data.row_formats import Chat, Content
 from trainer.data import chat_samples
@@ -11,7 +11,7 @@ from trainer.data.shards import Sample
 
 
 def encoded(
-    source: ModelSource, eos_ids: set[int], max_length: int, left_out: Counter[str], content: Content
+    source: ModelCheckpoint, eos_ids: set[int], max_length: int, left_out: Counter[str], content: Content
 ) -> Iterator[Sample]:
     """A chat is cut at `max_length`, since a reply needs its prompt. A text goes on in another sample."""
     losses: set[str] = set()

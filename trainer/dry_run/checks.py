@@ -3,26 +3,26 @@
 import os
 from pathlib import Path
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import out
 from spec_common.errors import require, require_package
 from trainer.callbacks.checkpoint import newest_checkpoint
 from trainer.config.first_rows import check_first_rows, is_hub_name
-from trainer.config.multi_head import Lineup, about_head
+from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.sources import UserData
 from trainer.data.split import hold_out
 from trainer.distributed.launch import Cluster
 from trainer.dry_run.known_targets import CONFIGS
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training.head_init import first_head
 
 
-class _UntouchedRunFolder(RunFolder):
+class _UntouchedRunFolder(RunDir):
     """Its `check` leaves damaged files for `fit` to replace."""
 
-    def save_recipe(self, lineup: Lineup) -> None:
+    def save_recipe(self, multi_head: MultiHeadConfig) -> None:
         pass
 
     def _has_whole_results(self) -> bool:
@@ -35,12 +35,12 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if place.exists())
 
 
-def check_output(lineup: Lineup, output: Path, resume: bool) -> None:
+def check_output(multi_head: MultiHeadConfig, output: Path, resume: bool) -> None:
     place = nearest_existing(output)
     require(place.is_dir(), f"Cannot write in {output}: {place} is a file. Choose another --output.")
     require(os.access(place, os.W_OK | os.X_OK), f"Cannot write in {place}. Choose another --output.")
     run = _UntouchedRunFolder(output)
-    run.check(lineup, resume)
+    run.check(multi_head, resume)
     newest_checkpoint(run)
 
 
@@ -55,8 +55,8 @@ def check_machine(recipe: Recipe) -> None:
         require_package("datasets", "A Hub data set")
 
 
-def check_warm_starts(lineup: Lineup, source: ModelSource) -> None:
-    for name, recipe in lineup.recipes.items():
+def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> None:
+    for name, recipe in multi_head.recipes.items():
         warm_start = recipe.train.warm_start
         if warm_start and is_hub_name(warm_start):
             out.print(f"Not checked: {warm_start}, which is no local folder and is taken for a head on the Hub.")
@@ -65,7 +65,7 @@ def check_warm_starts(lineup: Lineup, source: ModelSource) -> None:
                 first_head(recipe, source.spec)
 
 
-def check_data(recipe: Recipe, source: ModelSource) -> int | None:
+def check_data(recipe: Recipe, source: ModelCheckpoint) -> int | None:
     """Checks every local row. Returns the number of chats that the run would draw, where that can be told."""
     data, model = recipe.data, recipe.target.model
     has_tokenizer = model not in CONFIGS or Path(model).exists()  # otherwise `source` has only the published shapes

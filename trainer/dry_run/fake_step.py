@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from heads import build_head
 from spec_kernels.dispatch import without_launches
-from trainer.config.multi_head import Lineup, about_head
+from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.data.collate import collate
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
 from trainer.training.flops import Flops
@@ -59,33 +59,35 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor, *_: Any, **__
 
 
 @dataclass
-class Rehearsal:
+class MemoryEstimate:
     module: HeadModule  # with fake weights
     flops: Flops
     moments: int  # the bytes of the optimizer's state
     step: int  # the most bytes that a batch and the optimizer hold at once, beyond all that stays
 
 
-def rehearse(lineup: Lineup, source: ModelSource, on_gpu: bool, device: str = "cpu") -> Rehearsal:
+def estimate_memory(
+    multi_head: MultiHeadConfig, source: ModelCheckpoint, on_gpu: bool, device: str = "cpu"
+) -> MemoryEstimate:
     """A GPU's step is rehearsed on the CPU device too: autocast works on neither meta nor an absent CUDA."""
-    recipe, lineup = lineup.shared, deepcopy(lineup)
+    recipe, multi_head = multi_head.shared, deepcopy(multi_head)
     length = min(recipe.data.max_length, source.max_positions)
     lengths = [length] * (recipe.train.batch_tokens // length) + [recipe.train.batch_tokens % length]
     samples = [Sample.of([0] * count, [True] * count) for count in lengths if count > 1]
-    batch = collate(samples, {own.train.anchor_stride for own in lineup.recipes.values()})
+    batch = collate(samples, {own.train.anchor_stride for own in multi_head.recipes.values()})
 
     with FakeTensorMode(allow_non_fake_inputs=True) as fake, without_launches(device) if on_gpu else nullcontext():
         heads = {}
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(deepcopy(source.config), dtype=source.dtype).requires_grad_(False)
-            for name, own in lineup.recipes.items():
+            for name, own in multi_head.recipes.items():
                 own.train.compile = False  # it would only save memory
                 with about_head(name):
                     heads[name] = build_head(own.head, source.spec)
-        taps = [tap for name, head in heads.items() for tap in taps_needed(head, lineup.recipes[name])]
+        taps = [tap for name, head in heads.items() for tap in taps_needed(head, multi_head.recipes[name])]
         with Allocations():  # for its experts
             target = Target(source, model)
-        module = HeadModule(heads, lineup.recipes, FeatureSource(target, taps), Ranks(), steps=1)
+        module = HeadModule(heads, multi_head.recipes, HiddenStateSource(target, taps), Ranks(), steps=1)
         batch = apply_to_collection(batch, Tensor, lambda tensor: fake.from_tensor(tensor).to(device))
 
         optimizer = module.optimizer
@@ -98,8 +100,8 @@ def rehearse(lineup: Lineup, source: ModelSource, on_gpu: bool, device: str = "c
         with Allocations() as allocations:
             module.losses(batch).sum().backward()
             optimizer.step()
-    flops = Flops(module.target, taps, heads, lineup.recipes)
-    return Rehearsal(module, flops, size_of(tree_leaves(optimizer.moments)), allocations.peak)
+    flops = Flops(module.target, taps, heads, multi_head.recipes)
+    return MemoryEstimate(module, flops, size_of(tree_leaves(optimizer.moments)), allocations.peak)
 
 
 def size_of(tensors: Iterable[Any] | nn.Module) -> int:

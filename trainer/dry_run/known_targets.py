@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from tokenizers import Tokenizer, models
 from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config
 
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 
 SMOLLM_2: dict = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 LLAMA_3: dict = {
@@ -50,11 +50,11 @@ CONFIGS: dict[str, PreTrainedConfig] = {
 }
 
 
-def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelSource:
+def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelCheckpoint:
     """A source that is good for its config alone."""
     if name not in CONFIGS or Path(name).exists():
-        return ModelSource(name, dtype, adapter)
+        return ModelCheckpoint(name, dtype, adapter)
     with TemporaryDirectory() as folder:
         CONFIGS[name].save_pretrained(folder)
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)
-        return ModelSource(folder, dtype, adapter)
+        return ModelCheckpoint(folder, dtype, adapter)

@@ -7,7 +7,7 @@ import psutil
 from decode.model.device_map import layer_devices
 from trainer.config.schema import Recipe
 from trainer.distributed.zero_config import zero_config
-from trainer.dry_run.fake_step import Rehearsal, size_of
+from trainer.dry_run.fake_step import MemoryEstimate, size_of
 
 GIB = 2**30
 
@@ -22,7 +22,7 @@ class Memory:
         return max(sum(self.parts.values()), self.further_gpu)
 
 
-def on_gpu(recipe: Recipe, rehearsal: Rehearsal, ranks: int) -> Memory:
+def on_gpu(recipe: Recipe, rehearsal: MemoryEstimate, ranks: int) -> Memory:
     target = rehearsal.module.target
     ends = size_of({*target.embed.parameters(), *target.lm_head.parameters()})
     layer = (size_of(target.model) - ends) / target.num_layers
@@ -36,7 +36,7 @@ def on_gpu(recipe: Recipe, rehearsal: Rehearsal, ranks: int) -> Memory:
     )
 
 
-def on_cpu(recipe: Recipe, rehearsal: Rehearsal, ranks: int) -> Memory:
+def on_cpu(recipe: Recipe, rehearsal: MemoryEstimate, ranks: int) -> Memory:
     """The whole process, whose peak may come while the target writes."""
     target, data = rehearsal.module.target, recipe.data
     # Beside its weights the target has a copy that is packed for decoding, most often in half the bytes.
@@ -54,7 +54,7 @@ def sample_tokens(recipe: Recipe) -> int:
     return data.max_length if data.sources else min(data.max_length, data.max_prompt_tokens + data.max_reply_tokens)
 
 
-def _training(recipe: Recipe, rehearsal: Rehearsal, ranks: int, offloads: bool) -> dict[str, float]:
+def _training(recipe: Recipe, rehearsal: MemoryEstimate, ranks: int, offloads: bool) -> dict[str, float]:
     heads = [size_of(head) for head in rehearsal.module.heads.values()]
     weights: float = sum(heads)
     gradients: float = weights * (recipe.train.accumulate > 1)  # those of the batch in hand are part of the step

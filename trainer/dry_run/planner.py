@@ -13,23 +13,23 @@ from decode.model.checkpoint import check_takes_heads
 from spec_common.console import out
 from spec_common.errors import is_installed, require
 from trainer import export
-from trainer.config.multi_head import Lineup
+from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
 from trainer.dry_run import checks, memory
-from trainer.dry_run.fake_step import Rehearsal, rehearse, size_of
+from trainer.dry_run.fake_step import MemoryEstimate, estimate_memory, size_of
 from trainer.dry_run.known_targets import shapes_of
 from trainer.dry_run.memory import GIB, Memory
 
 USUAL_GPU_GIB = 80
 USABLE = 0.9  # the rest goes to CUDA itself, and to gaps between tensors
 USUAL_CHATS = 100_000
-SHORTEST_BATCH = 256
+MIN_BATCH_TOKENS = 256
 Changes = dict[str, object]
 
 
 class Planner:
-    def __init__(self, lineup: Lineup, gpu_gib: float | None) -> None:
-        self.lineup, target = lineup, lineup.shared.target
+    def __init__(self, multi_head: MultiHeadConfig, gpu_gib: float | None) -> None:
+        self.multi_head, target = multi_head, multi_head.shared.target
         gpus = torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0
         plans_for_other_gpus = gpu_gib is not None
         if gpus and not gpu_gib:
@@ -39,28 +39,28 @@ class Planner:
             plans_for_other_gpus = True
         self.for_this_machine = not plans_for_other_gpus
         self.on_gpu, self.gpus = gpu_gib is not None, gpus
-        self.room = gpu_gib * GIB if gpu_gib else psutil.virtual_memory().total / self.ranks(lineup.shared)
+        self.room = gpu_gib * GIB if gpu_gib else psutil.virtual_memory().total / self.ranks(multi_head.shared)
         self.for_all: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
         self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter)
         check_takes_heads(self.source.spec)
-        self.rehearsals: dict[tuple, Rehearsal] = {}
+        self.rehearsals: dict[tuple, MemoryEstimate] = {}
 
     def ranks(self, recipe: Recipe) -> int:
         return recipe.parallel.ranks or max(1, self.gpus // recipe.target.gpus)
 
-    def changed(self, changes: Changes) -> Lineup:
-        lineup = deepcopy(self.lineup)
-        for recipe in lineup.recipes.values():
+    def changed(self, changes: Changes) -> MultiHeadConfig:
+        multi_head = deepcopy(self.multi_head)
+        for recipe in multi_head.recipes.values():
             for key, value in (self.for_all | changes).items():
                 section, name = key.split(".")
                 setattr(getattr(recipe, section), name, value)
-        return lineup
+        return multi_head
 
-    def rehearsal(self, changes: Changes) -> Rehearsal:
-        lineup = self.changed(changes)
-        shape = (lineup.shared.train.batch_tokens, lineup.shared.train.checkpoint_activations)
+    def rehearsal(self, changes: Changes) -> MemoryEstimate:
+        multi_head = self.changed(changes)
+        shape = (multi_head.shared.train.batch_tokens, multi_head.shared.train.checkpoint_activations)
         if shape not in self.rehearsals:
-            self.rehearsals[shape] = rehearse(lineup, self.source, self.on_gpu)
+            self.rehearsals[shape] = estimate_memory(multi_head, self.source, self.on_gpu)
         return self.rehearsals[shape]
 
     def memory(self, changes: Changes) -> Memory:
@@ -73,7 +73,7 @@ class Planner:
     def remedies(self) -> Iterator[Changes]:
         """Ever more changes, those that cost least first."""
         changes: Changes = {}
-        recipe = self.lineup.shared
+        recipe = self.multi_head.shared
         train, data, gpus = recipe.train, recipe.data, recipe.target.gpus
         while self.on_gpu and 2 * gpus <= self.source.spec.num_layers:
             needs = self.memory(changes)
@@ -88,25 +88,25 @@ class Planner:
         if self.on_gpu and not recipe.parallel.offload_optimizer:
             yield (changes := changes | {"parallel.offload_optimizer": True})
         for times in (2, 4, 16):
-            if (tokens := train.batch_tokens // times) >= SHORTEST_BATCH:
+            if (tokens := train.batch_tokens // times) >= MIN_BATCH_TOKENS:
                 cut = {"data.max_length": tokens} if tokens < data.max_length else {}
                 yield changes | {"train.batch_tokens": tokens, "train.accumulate": train.accumulate * times} | cut
 
 
-def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None, resume: bool = False) -> None:
+def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, resume: bool = False) -> None:
     """Prints the plan. It raises an `InputError` if `fit` would refuse the run, or if the run will not fit."""
-    checks.check_output(lineup, output, resume)
-    planner, recipe = Planner(lineup, gpu_gib), lineup.shared
+    checks.check_output(multi_head, output, resume)
+    planner, recipe = Planner(multi_head, gpu_gib), multi_head.shared
     if planner.for_this_machine:
         checks.check_machine(recipe)
-    checks.check_warm_starts(lineup, planner.source)
+    checks.check_warm_starts(multi_head, planner.source)
     chats = checks.check_data(recipe, planner.source)
 
     rehearsal, needs, ranks = planner.rehearsal({}), planner.memory({}), planner.ranks(recipe)
-    export.check_asked(lineup, rehearsal.module.heads)
+    export.check_asked(multi_head, rehearsal.module.heads)
     module, place = rehearsal.module, "GPU" if planner.on_gpu else "process"
 
-    if any(own.train.warm_start for own in lineup.recipes.values()):
+    if any(own.train.warm_start for own in multi_head.recipes.values()):
         out.print("The plan is for the recipe's keys under head, and not for those that train.warm_start may bring.")
     if planner.on_gpu and not is_installed("triton"):
         out.print("Triton is not installed, so the plan is for plain torch, which takes other memory than our kernels.")
@@ -136,16 +136,16 @@ def dry_run(lineup: Lineup, output: Path, gpu_gib: float | None, resume: bool = 
     require(not disk_advice, "The run may not fit on disk. The plan above says what to change.")
 
 
-def _print_work(recipe: Recipe, rehearsal: Rehearsal, output: Path, chats: int) -> str | None:
+def _print_work(recipe: Recipe, rehearsal: MemoryEstimate, output: Path, chats: int) -> str | None:
     """Prints disk and FLOPs, and gives advice if the disk is too small."""
     data, train, flops = recipe.data, recipe.train, rehearsal.flops
     length = memory.sample_tokens(recipe)
     labels = min(length, data.max_reply_tokens) if data.replies == "target" else length
     weights = size_of(rehearsal.module)
-    features = chats * length * rehearsal.module.features.token_bytes * bool(train.feature_cache_gib)
+    hidden_states = chats * length * rehearsal.module.hidden_states.token_bytes * bool(train.feature_cache_gib)
     # Two checkpoints are kept while a third is written. A token is stored as an int32 and a flag.
     disk = {"checkpoints": 3 * (weights + rehearsal.moments), "heads": weights / 2, "data": 5 * chats * length}
-    disk["features"] = features
+    disk["features"] = hidden_states
     free = shutil.disk_usage(checks.nearest_existing(output)).free
     parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in disk.items() if size)
     out.print(f"If each of {chats:,} chats gives one sample of {length:,} tokens, {labels:,} of them a reply:")
@@ -157,8 +157,8 @@ def _print_work(recipe: Recipe, rehearsal: Rehearsal, output: Path, chats: int) 
         f"FLOPs: {chats * (passes * of_target + train.epochs * of_heads):.2e} in all; "
         f"for a token, {of_target / length:.2e} in the target and {of_heads / length:.2e} in training"
     )
-    if features > train.feature_cache_gib * GIB:
-        return f"The features may pass train.feature_cache_gib. Set it to {features // GIB + 1}, or to 0."
+    if hidden_states > train.feature_cache_gib * GIB:
+        return f"The features may pass train.feature_cache_gib. Set it to {hidden_states // GIB + 1}, or to 0."
     if sum(disk.values()) > free:
-        return f"The disk is too small. Choose another --output{', or cache no features' * bool(features)}."
+        return f"The disk is too small. Choose another --output{', or cache no hidden_states' * bool(hidden_states)}."
     return None

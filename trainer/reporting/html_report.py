@@ -18,9 +18,9 @@ from decode.eval.prompts import Question
 from decode.model.target import Target
 from spec_common.atomic_io import write_text
 from spec_common.console import printable
-from trainer.config.multi_head import Lineup, chart, without_server
+from trainer.config.multi_head import MultiHeadConfig, chart, without_server
 from trainer.reporting.results import Row
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 TEMPLATE = Path(__file__).with_name("report.html")
 SAMPLES = 3
@@ -28,22 +28,22 @@ Curves = dict[str, dict[int, float]]  # by chart, and then by step
 
 
 def write_report(
-    lineup: Lineup, target: Target, questions: Sequence[Question], run: RunFolder, rows: Sequence[Row]
+    multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], run: RunDir, rows: Sequence[Row]
 ) -> None:
     curves, names = _curves(run.metrics), [row["name"] for row in rows]
     page = Environment(autoescape=True, undefined=StrictUndefined, finalize=lambda value: printable(str(value)))
     text = page.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         title=run.path.resolve().name,
-        recipe=lineup.shared,
+        recipe=multi_head.shared,
         device=target.device.type,
-        heads=[row | {"label": row["name"] or lineup.shared.head.kind} for row in rows],
+        heads=[row | {"label": row["name"] or multi_head.shared.head.kind} for row in rows],
         loss=_plot(curves, names, "train/loss", "Training loss"),
         acceptance=_plot(curves, names, "val/acceptance_length", "Acceptance length, held out"),
         by_depth=_table(curves, names, "val/acceptance_at_depth_", "{:.0%}".format),
         by_category=_table(curves, names, "val/acceptance_in_", "{:.2f}".format),
         by_context=_table(curves, names, "val/acceptance_to_context_", "{:.2f}".format),
-        samples=_samples(lineup, target, questions[:SAMPLES], run.head(names[0])),
-        keys=yaml.safe_dump(without_server(lineup.as_dict()), sort_keys=False, allow_unicode=True),
+        samples=_samples(multi_head, target, questions[:SAMPLES], run.head(names[0])),
+        keys=yaml.safe_dump(without_server(multi_head.as_dict()), sort_keys=False, allow_unicode=True),
     )
     write_text(run.report, text)
 
@@ -62,7 +62,7 @@ def _curves(path: Path) -> Curves:
 def _plot(curves: Curves, names: Sequence[str], key: str, title: str) -> str:
     from matplotlib.figure import Figure  # slow to import
 
-    figure, picture = Figure(figsize=(5.2, 3.3), layout="constrained"), io.BytesIO()
+    figure, picture = Figure(figsize=(5.2, 3.3), metadata="constrained"), io.BytesIO()
     axes = figure.subplots()
     for name in names:
         points = sorted(curves.get(chart(name, key), {}).items())
@@ -87,8 +87,10 @@ def _table(curves: Curves, names: Sequence[str], prefix: str, shown: Callable[[f
     return dict(sorted(table.items(), key=lambda item: item[0].zfill(9) if item[0].isdecimal() else item[0]))
 
 
-def _samples(lineup: Lineup, target: Target, questions: Sequence[Question], head: Path) -> list[dict[str, Any]]:
-    params, prompts = lineup.shared.validation.params, [question.prompt(target.source) for question in questions]
+def _samples(
+    multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], head: Path
+) -> list[dict[str, Any]]:
+    params, prompts = multi_head.shared.validation.params, [question.prompt(target.source) for question in questions]
     drafter = HeadDecodingConfig(speculative_model=head).build(target.source.spec)
     engine = Engine(target, drafter, max_batch_size=1, max_seq_len=max(map(len, prompts)) + params.max_tokens)
     return [

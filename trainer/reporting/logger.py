@@ -13,14 +13,14 @@ from spec_common.atomic_io import write_text
 from spec_common.console import log
 from spec_common.errors import is_installed, require
 from spec_common.wandb_run import start_run
-from trainer.config.multi_head import Lineup, chart
+from trainer.config.multi_head import MultiHeadConfig, chart
 from trainer.reporting import results
 
 STEP = "trainer/global_step"
 RUN_ID = re.compile(r"[^:;,#?/\\']{1,128}")  # W&B reserves these characters
 
 
-class Charts:
+class MetricsLogger:
     """Without a file and a run, as on every rank but the leader, it drops what it is given."""
 
     def __init__(self, file: Path | None = None, run: Any = None) -> None:
@@ -78,25 +78,25 @@ def _earlier_id(id_file: Path) -> str | None:
 
 
 @contextmanager
-def open_charts(lineup: Lineup, folder: Path, file: Path, resume: bool) -> Iterator[Charts]:
+def open_logger(multi_head: MultiHeadConfig, folder: Path, file: Path, resume: bool) -> Iterator[MetricsLogger]:
     if not is_installed("wandb"):
-        require(not lineup.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
+        require(not multi_head.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
         log.print("W&B is not installed, so the curves go only into the run's report.")
-        yield Charts(file)
+        yield MetricsLogger(file)
         return
     run = start_run(
         folder,
         id=run_id(folder, resume),
         resume="allow",  # offline too, where `wandb sync` reads it from the record
         allow_val_change=True,
-        project=lineup.shared.wandb.project,
-        name=lineup.shared.wandb.name or folder.resolve().name,
-        config=lineup.as_dict(),
+        project=multi_head.shared.wandb.project,
+        name=multi_head.shared.wandb.name or folder.resolve().name,
+        config=multi_head.as_dict(),
     )
     run.define_metric("*", step_metric=STEP, step_sync=True)
     status = 1
     try:  # not `with run`, which prints a traceback for any error
-        yield Charts(file, run)
+        yield MetricsLogger(file, run)
         status = 0
     finally:
         run.finish(status)

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 from heads import Head
 from heads.formats.engines import FORMATS, OURS, as_argument, chain_length, serving_command
 from heads.formats.export import drafts_more_tokens
@@ -32,7 +32,7 @@ class Chain:
     acceptance_length: float
 
 
-def record(recipe: Recipe, acceptance: Acceptance, step: int, chain: Chain | None = None) -> dict[str, Any]:
+def record(recipe: Recipe, acceptance: SpecDecodeStats, step: int, chain: Chain | None = None) -> dict[str, Any]:
     """Gives what a saved head keeps of its training."""
     return {
         "recipe": without_server(asdict(recipe)),

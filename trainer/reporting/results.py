@@ -10,9 +10,9 @@ from decode.drafters.head.configs import HeadDecodingConfig
 from decode.eval import bench
 from decode.eval.prompts import Question
 from decode.model.target import Target
-from spec_common.atomic_io import replacing
-from trainer.config.multi_head import Lineup
-from trainer.run_dir import RunFolder
+from spec_common.atomic_io import atomic_file
+from trainer.config.multi_head import MultiHeadConfig
+from trainer.run_dir import RunDir
 
 Row = dict[str, Any]
 # The key of each figure, with its heading and format.
@@ -25,14 +25,14 @@ COLUMNS = {
 
 
 def measure(
-    lineup: Lineup,
+    multi_head: MultiHeadConfig,
     target: Target,
     questions: Sequence[Question],
-    run: RunFolder,
+    run: RunDir,
     curves: Mapping[str, list[tuple[float, float]]],
 ) -> list[Row]:
     """A row for each saved head, the fastest first. A replay has no target pass, so it cannot tell speed."""
-    source, config = target.source, lineup.shared.validation
+    source, config = target.source, multi_head.shared.validation
     drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
     timed = questions[: config.timed_prompts]
     room = bench.context_needed(source, timed, config.params)
@@ -64,7 +64,7 @@ def table(rows: Sequence[Row]) -> Table:
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4), metadata="constrained")
     learning, speed = figure.subplots(1, 2)
     for row in rows:
         (line,) = learning.plot(*zip(*row["curve"], strict=True), marker="o", label=row["name"])
@@ -75,5 +75,5 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     speed.axvline(1, color="grey", linestyle=":")
     speed.margins(x=0.15)
     speed.invert_yaxis()
-    with replacing(path) as pending:
+    with atomic_file(path) as pending:
         figure.savefig(pending, format="png", dpi=130)

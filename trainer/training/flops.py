@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from decode.core.hardware import seconds
 from decode.model.target import Target
 from heads import Head, ParallelHead, build_head
-from spec_kernels.training.varlen_attention import Spans
+from spec_kernels.training.varlen_attention import VarlenMetadata
 from trainer.config.schema import Recipe
 from trainer.training.unroll import unroll
 
@@ -63,7 +63,7 @@ def _unrolled(head: Head, depth: int, rows: int, chains: int) -> int:
     states = torch.empty(rows, head.target.hidden_size, dtype=torch.bfloat16)
     tokens = torch.zeros(rows, dtype=torch.int64)
     experts = {torch.ops.aten._grouped_mm: lambda left, right, *_, **__: 2 * left[0] * left[1] * right[-1]}
-    spans = [Spans([rows], [count], tokens[:count], tokens[:count]) for count in (rows, chains)]
+    spans = [VarlenMetadata([rows], [count], tokens[:count], tokens[:count]) for count in (rows, chains)]
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=experts) as counter:
         unroll(head, dict.fromkeys(head.taps, states), tokens, states, spans[0], spans[1], depth)
     return counter.get_total_flops()

@@ -9,13 +9,13 @@ from heads import HEADS, Head, TargetSpec, build_head
 from heads.formats.load import load_head
 from spec_common.console import log
 from spec_common.errors import require
-from trainer.config.multi_head import Lineup, about_head
+from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.config.schema import Recipe
 
 
-def first_heads(lineup: Lineup, target: TargetSpec) -> dict[str, Head]:
+def first_heads(multi_head: MultiHeadConfig, target: TargetSpec) -> dict[str, Head]:
     heads = {}
-    for name, recipe in lineup.recipes.items():
+    for name, recipe in multi_head.recipes.items():
         with about_head(name):
             heads[name] = first_head(recipe, target)
     return heads

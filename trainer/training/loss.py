@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from decode.model.target import Target
 from heads import Head
-from heads.spec import Features
+from heads.spec import HiddenStates
 from spec_kernels import dispatch
-from spec_kernels.training.distill_loss import Lesson
+from spec_kernels.training.distill_loss import TeacherTargets
 from spec_kernels.training.fused_linear_distill import linear_distillation
 from trainer.config.schema import Recipe
 from trainer.data.collate import Labels, TrainBatch
@@ -19,12 +19,12 @@ from trainer.training.unroll import unroll
 
 # Of one depth's logits: a GPU needs tall chunks to stay busy, and a CPU wants them to stay in its cache. With
 # fewer rows than the least, adding up the output matrix's gradient would take longer than computing it.
-CHUNK_ELEMENTS, LEAST_ROWS = {"cpu": 2**21, "gpu": 2**25}, {"cpu": 256, "gpu": 1024}
+CHUNK_ELEMENTS, MIN_ROWS = {"cpu": 2**21, "gpu": 2**25}, {"cpu": 256, "gpu": 1024}
 
 
 def chunk_rows(width: int, device: torch.device) -> int:
     kind = "gpu" if device.type in dispatch.TRITON_DEVICES else "cpu"
-    return max(LEAST_ROWS[kind], CHUNK_ELEMENTS[kind] // width)
+    return max(MIN_ROWS[kind], CHUNK_ELEMENTS[kind] // width)
 
 
 def taps_needed(head: Head, recipe: Recipe) -> set[int]:
@@ -36,15 +36,15 @@ def taps_needed(head: Head, recipe: Recipe) -> set[int]:
 class Teacher:
     """The target's pass over a batch. All heads share it."""
 
-    def __init__(self, target: Target, batch: TrainBatch, features: Features) -> None:
-        self.target, self.batch, self.features = target, batch, features
-        self.precise = next(iter(features.values())).dtype
+    def __init__(self, target: Target, batch: TrainBatch, hidden_states: HiddenStates) -> None:
+        self.target, self.batch, self.hidden_states = target, batch, hidden_states
+        self.precise = next(iter(hidden_states.values())).dtype
         self.embeddings = target.embed(batch.next_tokens).to(self.precise)
 
     @cached_property
     def states(self) -> Tensor:
         """[M, D]: those from which the target chose the labels. No other position ever gets logits."""
-        return self.features[self.target.num_layers][self.batch.label_rows]
+        return self.hidden_states[self.target.num_layers][self.batch.label_rows]
 
     @cached_property
     def log_totals(self) -> Tensor:
@@ -76,7 +76,7 @@ class Objective(nn.Module):
 
     def _loss(self, teacher: Teacher) -> Tensor:
         head, batch, train = self.head, teacher.batch, self.recipe.train
-        inputs = (teacher.features, batch.next_tokens, teacher.embeddings, batch.texts, batch.chains[self.stride])
+        inputs = (teacher.hidden_states, batch.next_tokens, teacher.embeddings, batch.texts, batch.chains[self.stride])
         readouts = unroll(head, *inputs, self.depth, train.checkpoint_activations, train.compile)
 
         scored, *own = self._weights(batch.labels, teacher.precise)
@@ -126,7 +126,7 @@ class Objective(nn.Module):
             return torch.stack([self.head.logits(x, depth, frozen) for depth, x in enumerate(readouts, start=1)])
         return self.head.logits(readouts, 1, frozen)  # depths that share a matrix share one product
 
-    def _lesson(self, teacher: Teacher, start: int, stop: int) -> Lesson:
+    def _lesson(self, teacher: Teacher, start: int, stop: int) -> TeacherTargets:
         labels, device = teacher.batch.labels, teacher.embeddings.device
         rows = (labels.turn % self.stride + torch.arange(start, stop, device=device)).clamp(max=len(labels.tokens) - 1)
         wants_overlap = self.config.needs_overlap or self.head.confidence is not None
@@ -137,4 +137,4 @@ class Objective(nn.Module):
             if wants_overlap and logits is not None:
                 whole = self.whole_vocabulary
                 log_totals = logits.to(teacher.precise).logsumexp(dim=1) if whole else teacher.log_totals[rows]
-        return Lesson(self._draft_ids(labels.tokens[rows]), logits, log_totals)
+        return TeacherTargets(self._draft_ids(labels.tokens[rows]), logits, log_totals)

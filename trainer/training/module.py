@@ -20,7 +20,7 @@ from heads import Head
 from spec_common.errors import require
 from trainer.config.schema import Recipe
 from trainer.data.collate import TrainBatch
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.zero_strategy import Zero
 from trainer.training.loss import Objective, Teacher
@@ -37,14 +37,14 @@ class HeadModule(L.LightningModule):
         self,
         heads: Mapping[str, Head],
         recipes: Mapping[str, Recipe],
-        features: FeatureSource,
+        hidden_states: HiddenStateSource,
         ranks: Ranks,
         steps: int,
     ) -> None:
         super().__init__()
         # A `Target` is no nn.Module, so it stays out of the parameters, and ZeRO never sees it.
-        self.target: Target = features.target
-        self.heads, self.recipes, self.features, self.ranks = dict(heads), recipes, features, ranks
+        self.target: Target = hidden_states.target
+        self.heads, self.recipes, self.hidden_states, self.ranks = dict(heads), recipes, hidden_states, ranks
         self.objectives = nn.ModuleList(Objective(heads[name], self.target, recipes[name]) for name in heads)
         # Master weights are never in half precision, where a norm's small updates would round away.
         self.precise = torch.promote_types(self.target.dtype, torch.float32)
@@ -72,9 +72,9 @@ class HeadModule(L.LightningModule):
 
     def losses(self, batch: TrainBatch) -> Tensor:
         self.stopwatch.switch(CACHE)
-        cached = self.features.cached(batch)
+        cached = self.hidden_states.cached(batch)
         self.stopwatch.switch(TARGET)
-        teacher, losses = Teacher(self.target, batch, self.features.complete(batch, cached, self.precise)), []
+        teacher, losses = Teacher(self.target, batch, self.hidden_states.complete(batch, cached, self.precise)), []
         del cached
         for name, objective in zip(self.heads, self.objectives, strict=True):
             self.stopwatch.switch(name)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
-from heads.spec import Features
-from spec_kernels.training.varlen_attention import Spans, packed_attention
+from heads.spec import HiddenStates
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
 
@@ -24,7 +24,7 @@ class ChainAttention:
     row t sees the first pass's rows up to t, and its own entries from this pass and every one since.
     """
 
-    def __init__(self, spans: Spans, earlier: Sequence[Stored]) -> None:
+    def __init__(self, spans: VarlenMetadata, earlier: Sequence[Stored]) -> None:
         self.spans, self.earlier = spans, earlier
         self.stored: Stored = []
 
@@ -41,16 +41,16 @@ class ChainAttention:
         if later:  # a block has several tokens a chain
             by_chain = (len(self.spans.anchors), -1)
             own = tuple(torch.cat([x.unflatten(1, by_chain) for x in xs], dim=2) for xs in zip(*later, strict=True))
-        return packed_attention(queries[0].to(values.dtype), *context, self.spans, scale, own)[None]
+        return varlen_attention(queries[0].to(values.dtype), *context, self.spans, scale, own)[None]
 
 
 def unroll(
     head: Head,
-    features: Features,  # each [R, D]
+    hidden_states: HiddenStates,  # each [R, D]
     next_tokens: Tensor,  # [R]: the token after each row
     embeddings: Tensor,  # [R, D]: of those
-    texts: Spans,
-    chains: Spans,
+    texts: VarlenMetadata,
+    chains: VarlenMetadata,
     depth: int,
     recompute: bool = False,  # keep only what passes hand on, and run each again in the backward pass
     compiled: bool = False,
@@ -58,7 +58,7 @@ def unroll(
     """At depth j, from 1, the chain from row t may know tokens up to t + j, and scores token t + j + 1."""
     passes: list[Stored] = []
 
-    def run(method: Callable[..., Tensor], spans: Spans, *inputs: Any) -> Tensor:
+    def run(method: Callable[..., Tensor], spans: VarlenMetadata, *inputs: Any) -> Tensor:
         earlier, method = tuple(passes), torch.compile(method, dynamic=True) if compiled else method
 
         def one_pass() -> tuple[Tensor, Stored]:
@@ -69,7 +69,7 @@ def unroll(
         passes.append(stored)
         return states
 
-    rows = {tap: features[tap][None] for tap in head.taps}
+    rows = {tap: hidden_states[tap][None] for tap in head.taps}
     states = run(head.read, texts, rows, embeddings[None], texts.positions[None])[:, chains.anchors]
     positions = chains.positions[None]
     # Chains that run off the end of their text read on in the next. They have no label there.

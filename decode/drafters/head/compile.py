@@ -40,4 +40,4 @@ class _FusedLayer:
         attend: CachedAttention = others[-1]
         beside = None if self.embedding_norm is None else self.embedding_norm(others[0])
         states = states if self.residual_norm is None else self.residual_norm(states)
-        return run_layers(states, self.layers, [attend.next_pages()], attend.layout, self.settings, beside)[1]
+        return run_layers(states, self.layers, [attend.next_pages()], attend.metadata, self.settings, beside)[1]

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter, ModelDecodingConfig
 from decode.drafters.head.drafter import HeadDrafter, Trees
-from decode.drafters.head.tree_builder import RankPath, StaticGrowth
+from decode.drafters.head.tree_builder import RankPath, StaticTreeBuilder
 from decode.drafters.head.tuned_trees import ANY_PRECISION, TunedHeadDrafter, TunedTrees, tunings
 from decode.model.checkpoint import check_takes_heads
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
 from heads import TargetSpec
@@ -74,7 +74,7 @@ class HeadDecodingConfig(ModelDecodingConfig):
 
     def _static(self, field: str, paths: Sequence[RankPath]) -> Sequence[RankPath]:
         """The user's own paths of ranks, which the other fields may describe but not contradict."""
-        depth, tokens = StaticGrowth(paths).shape.depth, len(paths)
+        depth, tokens = StaticTreeBuilder(paths).shape.depth, len(paths)
         require(
             self.max_draft_len in (None, depth, tokens)
             and self.max_total_draft_tokens in (None, tokens)
@@ -99,7 +99,7 @@ class EagleDecodingConfig(HeadDecodingConfig):
             "posterior_threshold belongs to typical acceptance. Set greedy_sampling=False, or drop it.",
         )
 
-    def rule(self) -> Rule | None:
+    def verifier(self) -> Verifier | None:
         if self.greedy_sampling:
             return None
         return TypicalAcceptance() if self.posterior_threshold is None else TypicalAcceptance(self.posterior_threshold)
@@ -182,7 +182,7 @@ class MTPDecodingConfig(HeadDecodingConfig):
             "relaxed_topk and relaxed_delta need use_relaxed_acceptance_for_thinking=True. Set it, or drop them.",
         )
 
-    def rule(self) -> Rule | None:
+    def verifier(self) -> Verifier | None:
         if not self.use_relaxed_acceptance_for_thinking:
             return None
         thinking = self.begin_thinking_phase_token, self.end_thinking_phase_token

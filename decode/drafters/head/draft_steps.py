@@ -12,7 +12,7 @@ from heads import ParallelHead, SequentialHead
 from heads.spec import Projection
 
 
-class Frontier(Protocol):
+class DraftSteps(Protocol):
     """It begins as the root alone."""
 
     def score(self, depth: int) -> tuple[Tensor, Tensor]:
@@ -22,7 +22,7 @@ class Frontier(Protocol):
         """Moves on to the nodes `tokens` [B, F] of that depth, whose `parents` [B, F] are among the last ones."""
 
 
-class SequentialFrontier:
+class SequentialDraftSteps:
     def __init__(
         self, head: SequentialHead, states: Tensor, batch: Batch, store: KVStore, embed: Projection, output: Projection
     ) -> None:
@@ -39,19 +39,19 @@ class SequentialFrontier:
         itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
         self.ancestors = torch.cat([at_nodes(self.ancestors, parents), itself], dim=2)
         # A head's row lies one position before the token that it reads.
-        layout = self.batch.layout(torch.full_like(tokens, depth - 1), self.ancestors)
-        states, attend = at_nodes(self.states, parents), CachedAttention(self.store, layout)
-        self.states = self.head.step(states, self.embed(tokens), layout.positions, attend)
+        metadata = self.batch.metadata(torch.full_like(tokens, depth - 1), self.ancestors)
+        states, attend = at_nodes(self.states, parents), CachedAttention(self.store, metadata)
+        self.states = self.head.step(states, self.embed(tokens), metadata.positions, attend)
 
 
-class ParallelFrontier:
+class ParallelDraftSteps:
     def __init__(
         self, head: ParallelHead, states: Tensor, batch: Batch, store: KVStore, embed: Projection, output: Projection
     ) -> None:
         everyone = states.new_ones((len(states), head.slots, head.slots), dtype=torch.bool)
-        layout = batch.layout(torch.arange(head.slots, device=states.device), everyone)
-        self.block = head.block(states, batch.context[:, None] - 1, CachedAttention(store, layout))
-        self.head, self.logits, self.tokens = head, head.block_logits(self.block, output), batch.roots[:, None]
+        metadata = batch.metadata(torch.arange(head.slots, device=states.device), everyone)
+        self.block = head.block(states, batch.context_lens[:, None] - 1, CachedAttention(store, metadata))
+        self.head, self.logits, self.tokens = head, head.block_logits(self.block, output), batch.last_token_ids[:, None]
 
     def score(self, depth: int) -> tuple[Tensor, Tensor]:
         vectors, logits, markov = self.block[:, :, depth - 1], self.logits[depth - 1], self.head.markov

@@ -16,8 +16,8 @@ from decode.core.request import Request
 from decode.core.tree import Tree, TreeShape, at_nodes
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.head.compile import fuse_head
-from decode.drafters.head.draft_steps import Frontier, ParallelFrontier, SequentialFrontier
-from decode.drafters.head.tree_builder import DynamicGrowth, Growth, RankPath, StaticGrowth
+from decode.drafters.head.draft_steps import DraftSteps, ParallelDraftSteps, SequentialDraftSteps
+from decode.drafters.head.tree_builder import DynamicTreeBuilder, RankPath, StaticTreeBuilder, TreeBuilder
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.linear import speed_up
 from decode.model.target import Target
@@ -25,7 +25,7 @@ from heads import Head, ParallelHead
 from heads.embeddings import is_copy_of
 from heads.formats.native import SavedHead
 from spec_common.errors import require
-from spec_kernels import best_guesses
+from spec_kernels import top_drafts
 
 Trees = TreeShape | Sequence[RankPath] | Mapping[int, TreeShape]  # the last for batches up to each size
 BEST_CHILD = 0.6  # the usual chance of a node's best child, given the node
@@ -40,23 +40,23 @@ class HeadDrafter(Drafter):
         self.growth = self._growth_for(1)  # of the step under way
         self.size = 1 + max(growth.shape.tokens for growth in self.growths.values())
         expanded = max(sum(growth.widths) for growth in self.growths.values())
-        self.scratch = max(self.size, head.slots if isinstance(head, ParallelHead) else expanded)
+        self.num_lookahead_slots = max(self.size, head.slots if isinstance(head, ParallelHead) else expanded)
 
     @property
     def shape(self) -> TreeShape:
         return self.growth.shape
 
     @property
-    def variant(self) -> TreeShape:
+    def graph_key(self) -> TreeShape:
         return self.shape
 
     def size_for(self, batch_size: int) -> int:
         return self._growth_for(batch_size).shape.tokens + 1
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         self.growth = self._growth_for(len(batch.requests))
 
-    def _growth_for(self, batch_size: int) -> Growth:
+    def _growth_for(self, batch_size: int) -> TreeBuilder:
         return self.growths[next((size for size in self.growths if batch_size <= size), max(self.growths))]
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
@@ -106,61 +106,65 @@ class HeadDrafter(Drafter):
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
+    def extend(self, batch: Batch, committed: Committed) -> None:
         # This overwrites the entries that drafting made from guessed features.
-        layout = batch.causal_layout(committed.next_tokens.shape[1])
-        embeddings, attend = self.embed(committed.next_tokens), CachedAttention(self.store, layout)
-        states = self.head.read(committed.features, embeddings, layout.positions, attend)
+        metadata = batch.causal_metadata(committed.next_tokens.shape[1])
+        embeddings, attend = self.embed(committed.next_tokens), CachedAttention(self.store, metadata)
+        states = self.head.read(committed.hidden_states, embeddings, metadata.positions, attend)
         self.states[batch.rows] = at_nodes(states, committed.lengths[:, None] - 1)[:, 0]
 
-    def frontier(self, batch: Batch) -> Frontier:
-        family: Any = ParallelFrontier if isinstance(self.head, ParallelHead) else SequentialFrontier
+    def frontier(self, batch: Batch) -> DraftSteps:
+        family: Any = ParallelDraftSteps if isinstance(self.head, ParallelHead) else SequentialDraftSteps
         return family(self.head, self.states[batch.rows, None], batch, self.store, self.embed, self.output)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return True
 
     def propose(self, batch: Batch) -> Tree:
-        root, k, frontier = Tree.root(batch.roots), self.shape.top_k, self.frontier(batch)
+        root, k, frontier = Tree.root(batch.last_token_ids), self.shape.top_k, self.frontier(batch)
         levels = [root.nodes]
-        first, scores = 0, root.scores  # the frontier's nodes lie together, from `first` on
+        first, scores = 0, root.cum_logprobs  # the frontier's nodes lie together, from `first` on
         widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
         # Samples that are then pruned by their own scores no longer follow the distribution that they came from.
         whole = self.growth.keeps_order and (k == 1 or batch.draft_size > self.shape.tokens)
-        sampled, proposals = batch.needs_proposals and whole and not batch.sampler.greedy, []
+        sampled, draft_probs = batch.needs_draft_probs and whole and not batch.sampler.greedy, []
         for depth, width in enumerate([*widths, 0], start=1):
             readouts, logits = frontier.score(depth)
             if sampled:
-                proposals.append((first, batch.sampler.probs(logits.float()).expand(*scores.shape, -1)))
+                draft_probs.append((first, batch.sampler.probs(logits.float()).expand(*scores.shape, -1)))
             # A rule that wants proposals does not share the noise, so without them the likeliest tokens do best.
-            chances, drafts = self._guesses(readouts, logits, batch, depth, noisy=sampled or not batch.needs_proposals)
+            chances, drafts = self._guesses(
+                readouts, logits, batch, depth, noisy=sampled or not batch.needs_draft_probs
+            )
             scores = scores[:, :, None] + chances
             kept = self.growth.keep(scores.flatten(1), depth)
             tokens = self.token_ids[drafts.expand_as(scores).flatten(1).gather(1, kept)]
             parents, scores = kept // k, scores.flatten(1).gather(1, kept)
             made = sum(level[0].shape[1] for level in levels)
             levels.append((tokens, first + parents, torch.full_like(tokens, depth), scores))
-            if not width or (batch.least_chance and not sampled and _next_chance(scores) < batch.least_chance):
+            if not width or (
+                batch.min_node_probability and not sampled and _next_chance(scores) < batch.min_node_probability
+            ):
                 break
             frontier.advance(parents[:, :width], tokens[:, :width], depth)
             first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
-        spread = self._spread(proposals, tokens.shape[1]) if sampled else None
+        spread = self._spread(draft_probs, tokens.shape[1]) if sampled else None
         return Tree(tokens, parents, depths, scores, len(levels) - 1, spread).best(self.shape.tokens + 1)
 
     def _spread(self, levels: list[tuple[int, Tensor]], size: int) -> Tensor:
         """[B, N, V], from each depth's first node and the probabilities [B, F, Vd] at its frontier."""
-        proposals = levels[0][1].new_zeros(len(levels[0][1]), size, self.vocab_size)
+        draft_probs = levels[0][1].new_zeros(len(levels[0][1]), size, self.vocab_size)
         for first, probs in levels:
-            proposals[:, first : first + probs.shape[1]].scatter_add_(2, self.token_ids.expand_as(probs), probs)
-        return proposals
+            draft_probs[:, first : first + probs.shape[1]].scatter_add_(2, self.token_ids.expand_as(probs), probs)
+        return draft_probs
 
     def _guesses(
         self, readouts: Tensor, logits: Tensor, batch: Batch, depth: int, noisy: bool
     ) -> tuple[Tensor, Tensor]:
         """The log chances and draft ids [B, F, top_k] of the best children."""
-        noise = batch.sampler.noise(batch.context + depth, self.token_ids) if noisy else None
-        chances, drafts = best_guesses(logits, self.shape.top_k, noise)
+        noise = batch.sampler.noise(batch.context_lens + depth, self.token_ids) if noisy else None
+        chances, drafts = top_drafts(logits, self.shape.top_k, noise)
         if self.head.confidence is not None:
             # A broken head must only be slow, and NaN would outrank every parent.
             first = F.logsigmoid(self.head.confidence(readouts).float()).nan_to_num(nan=-1e9)
@@ -173,13 +177,13 @@ def _next_chance(scores: Tensor) -> float:
     return BEST_CHILD * fmean(math.exp(max(row)) for row in scores.tolist())
 
 
-def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> Growth:
+def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuilder:
     if isinstance(tree, TreeShape):
         # Where guesses do not depend on the path, expanding a node costs nothing.
         free = isinstance(head, ParallelHead) and head.markov is None
-        growth: Growth = DynamicGrowth(tree, tree.tokens if free else tree.top_k)
+        growth: TreeBuilder = DynamicTreeBuilder(tree, tree.tokens if free else tree.top_k)
     else:
-        growth = StaticGrowth(tree)
+        growth = StaticTreeBuilder(tree)
     shape = growth.shape
     require(
         shape.top_k <= len(head.d2t),

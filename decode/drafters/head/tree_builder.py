@@ -16,7 +16,7 @@ from spec_common.errors import require
 RankPath = Sequence[int]  # (0, 2) is the best first token, and after it the third best
 
 
-class Growth(Protocol):
+class TreeBuilder(Protocol):
     shape: TreeShape
     widths: list[int]  # F for each depth from 2
     keeps_order: bool  # whether a node's children are always its first guesses, in order, whatever their scores
@@ -27,7 +27,7 @@ class Growth(Protocol):
         """Indices [B, N] among the children, from their scores."""
 
 
-class DynamicGrowth:
+class DynamicTreeBuilder:
     """EAGLE-2's: expands the `width` likeliest nodes of each depth.
 
     With a width of `shape.tokens` no node of the best tree is missed. That is DDTree's best-first
@@ -45,7 +45,7 @@ class DynamicGrowth:
         return scores.topk(min(self.shape.tokens, scores.shape[1]), dim=1).indices
 
 
-class StaticGrowth:
+class StaticTreeBuilder:
     """Medusa's: the same ranks in every step."""
 
     def __init__(self, rank_paths: Sequence[RankPath]) -> None:

@@ -14,7 +14,7 @@ from decode.core import hardware
 from decode.core.hardware import device_name
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter, Trees
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from heads.formats.native import TUNING, SavedHead, head_folder
 from heads.weights import dtype_name
@@ -45,7 +45,7 @@ class TunedHeadDrafter(HeadDrafter):
         self.choices = {precision: HeadDrafter(saved.head, tuned) for precision, tuned in trees.by_precision.items()}
         # The engine reads both limits before it calls `prepare`, so they must hold for every choice.
         self.size = max(drafter.size for drafter in (self, *self.choices.values()))
-        self.scratch = max(drafter.scratch for drafter in (self, *self.choices.values()))
+        self.num_lookahead_slots = max(drafter.num_lookahead_slots for drafter in (self, *self.choices.values()))
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         if choice := self.choices.get(_precision(target.source)):
@@ -66,14 +66,14 @@ def tunings(head: str | Path | None) -> dict[str, TreesByBatchSize]:
     return found
 
 
-def tuned_trees(head: str | Path | None, source: ModelSource | None = None) -> TreesByBatchSize | None:
+def tuned_trees(head: str | Path | None, source: ModelCheckpoint | None = None) -> TreesByBatchSize | None:
     """Returns this machine's trees for the precision of `source`, or without a source those of any precision."""
     found = tunings(head)
     precision = _precision(source) if source else next(iter(found), ANY_PRECISION)
     return found.get(precision) or found.get(ANY_PRECISION)
 
 
-def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape], source: ModelSource | None = None) -> Path:
+def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape], source: ModelCheckpoint | None = None) -> Path:
     """Saves the trees for the precision of `source`, or without a source for any precision."""
     path = head_folder(head) / TUNING
     name = f"{_this_device()}{SEPARATOR}{_precision(source)}" if source else _this_device()
@@ -87,7 +87,7 @@ def _this_device() -> str:
     return device_name(hardware.default_device())
 
 
-def _precision(source: ModelSource) -> str:
+def _precision(source: ModelCheckpoint) -> str:
     dtype = dtype_name(source.dtype)
     if source.quantization:
         return f"{dtype}, {source.quantization.get('quant_method', 'bitsandbytes')} weights"

@@ -12,7 +12,7 @@ from decode.core.hardware import can_round_weights
 from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.lm.base import ChainDecodingConfig, ChainDrafter
 from decode.kv_cache.cache import KVStore
-from decode.model.checkpoint import EncoderDecoderSpec, ModelSource
+from decode.model.checkpoint import EncoderDecoderSpec, ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.target import Target
 from heads import TargetSpec
@@ -25,12 +25,12 @@ class DraftModelDrafter(ChainDrafter):
 
     def __init__(self, name: str | Path, depth: int, threshold: float) -> None:
         super().__init__(depth, threshold)
-        self.name, self.scratch = name, self.size + 1
+        self.name, self.num_lookahead_slots = name, self.size + 1
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         super().prepare(target, max_batch_size)
         dtype = dtype_name(target.dtype)
-        source = ModelSource(self.name, dtype, devices=[target.device])
+        source = ModelCheckpoint(self.name, dtype, devices=[target.device])
         if can_round_weights(target.device, target.dtype) and not source.quantization:  # a draft cannot change the text
             source.weights = "int8"
         self.model = load_target(source)
@@ -51,10 +51,10 @@ class DraftModelDrafter(ChainDrafter):
     def encode(self, batch: Batch) -> None:
         self.model.encode(batch, self.store)
 
-    def observe(self, batch: Batch, committed: Committed) -> None:
+    def extend(self, batch: Batch, committed: Committed) -> None:
         # All of them anew: in a merged tree the accepted path may leave our chain, and after a shared prefix the
         # old root has no entry.
-        states = self.read(batch, torch.cat([batch.roots[:, None], committed.next_tokens], dim=1), 0)
+        states = self.read(batch, torch.cat([batch.last_token_ids[:, None], committed.next_tokens], dim=1), 0)
         self.states[batch.rows] = states.take_along_dim(committed.lengths[:, None, None], dim=1)[:, 0]
 
     def root_states(self, batch: Batch) -> Tensor:
@@ -64,7 +64,7 @@ class DraftModelDrafter(ChainDrafter):
 @dataclass(kw_only=True)
 class DraftTargetDecodingConfig(ChainDecodingConfig, ModelDecodingConfig):
     def build(self, target: TargetSpec) -> Drafter:
-        draft = ModelSource(self.model_name)
+        draft = ModelCheckpoint(self.model_name)
         require(
             draft.has_encoder == isinstance(target, EncoderDecoderSpec),
             f"The draft model {draft.name} {'has an' if draft.has_encoder else 'has no'} encoder, "

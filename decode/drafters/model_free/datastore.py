@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from heads import TargetSpec
-from spec_common.atomic_io import replacing, write_json
+from spec_common.atomic_io import atomic_file, write_json
 from spec_common.checksums import MISMATCH, DamagedFileError
 from spec_common.errors import InputError, first_line, require
 
@@ -20,7 +20,7 @@ MANIFEST = "datastore.json"
 ARRAYS = "datastore-{}.npy"
 END = -1  # follows each document, and sorts before every token
 SORTED_TOKENS = 16  # suffixes are in the order of their first tokens only
-MOST_TOKENS = 2**31 - 1
+MAX_TOKENS = 2**31 - 1
 
 
 def is_datastore(path: str | Path) -> bool:
@@ -38,7 +38,7 @@ class Datastore:
         pieces = [np.array([*document, END], dtype=np.int32) for document in documents if len(document) > 1]
         count = sum(map(len, pieces))
         require(count, "The corpus has no text of two tokens or more. Name files that hold some.")
-        require(count <= MOST_TOKENS, f"The corpus has {count} tokens, and a datastore holds {MOST_TOKENS}. Use fewer.")
+        require(count <= MAX_TOKENS, f"The corpus has {count} tokens, and a datastore holds {MAX_TOKENS}. Use fewer.")
         tokens = np.concatenate(pieces)
         return cls(np.stack([tokens, _sort_suffixes(tokens)], dtype=np.int32))
 
@@ -62,7 +62,7 @@ class Datastore:
     def save(self, folder: Path, target: TargetSpec) -> None:
         checksum = self._checksum()
         path = folder / ARRAYS.format(checksum)
-        with replacing(path) as pending, pending.open("wb") as file:
+        with atomic_file(path) as pending, pending.open("wb") as file:
             np.save(file, self.arrays)
         identity = {"model": target.name, "tokenizer_hash": target.tokenizer_hash, "checksum": checksum}
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **identity})
@@ -104,7 +104,7 @@ class Datastore:
             return self.tokens[position:][: len(pattern) + 1].tolist()
 
         first = bisect_left(self.suffixes, [*pattern, END + 1], key=beginning)
-        return range(first, bisect_left(self.suffixes, [*pattern, MOST_TOKENS], first, key=beginning))
+        return range(first, bisect_left(self.suffixes, [*pattern, MAX_TOKENS], first, key=beginning))
 
     def _checksum(self) -> str:
         return f"{zlib.crc32(self.arrays.data):08x}"

@@ -74,13 +74,13 @@ class LookaheadDrafter(HostDrafter[Window]):
     def start(self, request: Request) -> Window:
         return Window(request.tokens, self.width, self.ngram_size, self.guesses)
 
-    def stage(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch) -> None:
         if self.reviewed:  # that step has landed, so the read does not wait
             (requests, nodes), self.reviewed = self.reviewed, None
             for request, its_nodes in zip(requests, nodes.tolist(), strict=True):
                 if request in self.states:
                     self.states[request].refine(_choices_by_branch(its_nodes))
-        super().stage(batch)
+        super().prepare_inputs(batch)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return False  # `review` keeps its tensor for the host
@@ -94,7 +94,7 @@ class LookaheadDrafter(HostDrafter[Window]):
                 draft.setdefault(branch[:depth], draft.get(branch[: depth - 1], 0.0) + math.log(CELL_CHANCE))
         return draft
 
-    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         tokens = tree.tokens.masked_fill(~tree.valid, -1)
         self.reviewed = batch.requests, torch.stack([tokens, tree.parents, logits.max(dim=2).indices], dim=2)
 

@@ -10,7 +10,7 @@ from decode.drafters.host import Branch, Draft
 
 # A lone match of m tokens goes on for one more with odds of m ** GROWTH to DOUBT. Fitted to SmolLM2's greedy replies.
 GROWTH, DOUBT = 1.25, 4.0
-LONGEST_MATCH = 32  # a longer one is no surer
+MAX_MATCH_LENGTH = 32  # a longer one is no surer
 
 
 class Match(NamedTuple):

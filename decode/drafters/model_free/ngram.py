@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from decode.core.request import Request
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
-from decode.drafters.model_free.match_voting import LONGEST_MATCH, Match, continuation, vote
+from decode.drafters.model_free.match_voting import MAX_MATCH_LENGTH, Match, continuation, vote
 from heads import TargetSpec
 from spec_common.errors import require_positive
 
 Place = tuple[list[int], int]  # a text, and the position after an occurrence in it
 
-MOST_PLACES = 8  # of one n-gram: with these weights, further ones would decide nothing
+MAX_PLACES = 8  # of one n-gram: with these weights, further ones would decide nothing
 PREFERENCE = 0.4  # the weight of a place against that of the one before it
 PUBLIC_NGRAMS = 2**18  # a public pool holds the latest one to two times as many occurrences
 
@@ -54,7 +54,7 @@ class NGramDrafter(HostDrafter[Reader]):
         self, depth: int, max_ngram: int, *, keep_all: bool = True, oldest: bool = False, public: bool = False
     ) -> None:
         super().__init__(depth, depth)
-        self.max_ngram, self.kept, self.oldest = max_ngram, MOST_PLACES if keep_all else 1, oldest
+        self.max_ngram, self.kept, self.oldest = max_ngram, MAX_PLACES if keep_all else 1, oldest
         self.public_pool = Pool(self.kept, oldest, PUBLIC_NGRAMS) if public else None
 
     def start(self, request: Request) -> Reader:
@@ -85,7 +85,7 @@ class NGramDrafter(HostDrafter[Reader]):
 
 def _agreement(text: list[int], end: int, tokens: list[int]) -> int:
     """How many tokens before `end` equal the last of `tokens`."""
-    most = min(end, len(tokens), LONGEST_MATCH)
+    most = min(end, len(tokens), MAX_MATCH_LENGTH)
     return next((size for size in range(most) if text[end - size - 1] != tokens[-size - 1]), most)
 
 

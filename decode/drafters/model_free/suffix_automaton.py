@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decode.core.request import Request
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
-from decode.drafters.model_free.match_voting import LONGEST_MATCH, Match, continuation, vote
+from decode.drafters.model_free.match_voting import MAX_MATCH_LENGTH, Match, continuation, vote
 from heads import TargetSpec
 from spec_common.errors import require_positive
 
@@ -69,7 +69,7 @@ class SuffixAutomatonDrafter(HostDrafter[SuffixAutomaton]):
             state.append(token)
         end, length = state.longest_repeat()
         depth = min(self.shape.depth, DRAFTED_PER_MATCHED * length)
-        return vote([Match(continuation(request.tokens, end, depth, loops=True), min(length, LONGEST_MATCH))], depth)
+        return vote([Match(continuation(request.tokens, end, depth, loops=True), min(length, MAX_MATCH_LENGTH))], depth)
 
 
 @dataclass(kw_only=True)

@@ -25,7 +25,7 @@ class TokenRecyclingDrafter(Drafter):
 
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, min(SUCCESSORS, tokens), tokens)
-        self.size = self.scratch = tokens + 1
+        self.size = self.num_lookahead_slots = tokens + 1
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         rows = target.vocab_size + 1  # the last takes the writes of padding
@@ -36,7 +36,7 @@ class TokenRecyclingDrafter(Drafter):
         return True
 
     def propose(self, batch: Batch) -> Tree:
-        root, most = Tree.root(batch.roots), min(self.size, batch.draft_size)
+        root, most = Tree.root(batch.last_token_ids), min(self.size, batch.draft_size)
         levels = [root.nodes]
         first, max_depth = 0, self.shape.depth_for(most)  # `first` is where the last level begins
         for depth in range(1, max_depth + 1):
@@ -49,14 +49,14 @@ class TokenRecyclingDrafter(Drafter):
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         return Tree(tokens, parents, depths, scores, max_depth).best(most)
 
-    def review(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         """Learns from every node, the rejected ones too."""
         top, successors = logits.flatten(0, 1).topk(SUCCESSORS, dim=1)
         chances = ((top.float() * SHARPNESS).log_softmax(dim=1) + LOG_TRUST).nan_to_num(nan=PADDING, neginf=PADDING)
         rows = tree.tokens.masked_fill(~tree.valid, len(self.chances) - 1).flatten()
         # A GPU orders writes to one row as it likes. So all nodes of a token write what the likeliest of them
         # saw, whose context is the truest; ties go to the earlier.
-        order = tree.scores.flatten().argsort(descending=True, stable=True)
+        order = tree.cum_logprobs.flatten().argsort(descending=True, stable=True)
         ranks = rows.new_empty(len(self.chances)).scatter_reduce_(0, rows, order.argsort(), "amin", include_self=False)
         winners = order[ranks[rows]]
         self.successors[rows], self.chances[rows] = successors[winners], chances[winners]

@@ -9,10 +9,10 @@ import torch
 
 from decode.core.hardware import seconds
 from decode.core.tree import Tree
-from decode.model.single_sequence import Solo
+from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
 
-MOST_ROWS = 512
+MAX_ROWS = 512
 STEEP = 2.5  # a pass that takes this many times a single row's time is bound by arithmetic
 
 _measured: WeakKeyDictionary[Target, "PassCost"] = WeakKeyDictionary()
@@ -35,16 +35,18 @@ class PassCost:
     @classmethod
     @torch.inference_mode()
     def measure(cls, target: Target) -> "PassCost":
-        solo = Solo(target, [0, *target.reply_start], encoded=int(bool(target.reply_start)), room=MOST_ROWS)
+        solo = SingleSequenceRunner(
+            target, [0, *target.reply_start], encoder_len=int(bool(target.reply_start)), room=MAX_ROWS
+        )
         rows, times = [1], [_seconds(solo, 1)]
-        while times[-1] < STEEP * min(times) and rows[-1] < MOST_ROWS:
+        while times[-1] < STEEP * min(times) and rows[-1] < MAX_ROWS:
             rows.append(2 * rows[-1])
             times.append(_seconds(solo, rows[-1]))
         # Noise only adds time, and fewer rows never take longer.
         return cls(rows, list(accumulate(reversed(times), min))[::-1])
 
 
-def _seconds(solo: Solo, rows: int) -> float:
+def _seconds(solo: SingleSequenceRunner, rows: int) -> float:
     """The first of two passes may have to build a kernel."""
     tokens = torch.arange(rows, device=solo.target.device)[None] % solo.target.vocab_size  # a mixture routes them apart
     below_the_root = Tree(tokens, tokens * 0, tokens.sign(), tokens * 0.0, 1)

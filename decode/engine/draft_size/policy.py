@@ -13,11 +13,11 @@ TRIAL_SHARE = 0.01  # of the time may be lost to trying sizes that look worse
 MARGIN = 1.03  # a draft must gain this much, since the drafter also has to read each prompt
 MEMORY = 0.97  # what is left of an old acceptance's weight after a step
 LONG_MEMORY = 0.99  # the same for the long run, in which only steps that drafted count
-LEAST_TRIAL = 0.7  # a trial counts as no cheaper than this share of what its size was thought to cost
+MIN_TRIAL_COST_RATIO = 0.7  # a trial counts as no cheaper than this share of what its size was thought to cost
 DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
 
 
-class Pace:
+class DraftSizePolicy:
     """This base class drafts as much as `limit` allows for the batch size."""
 
     def __init__(self, size: int, limit: Callable[[int], int] | None = None) -> None:
@@ -27,7 +27,7 @@ class Pace:
         """The most nodes in the next step's trees, the root included."""
         return self.size if self.limit is None else min(self.size, 1 + self.limit(batch_size))
 
-    def least_chance(self, batch_size: int) -> float:
+    def min_node_probability(self, batch_size: int) -> float:
         """What a node needs, to be worth a further pass of the drafter. At 0, no drafter looks at its scores."""
         return 0.0
 
@@ -43,7 +43,7 @@ class Pace:
 
 
 @dataclass
-class Load:
+class BatchBucketStats:
     """What is known of steps over batches of about one size. Each list has an entry for each size of tree."""
 
     timings: list[deque[float]]  # the latest costs, relative to each other, of which the first is a guess
@@ -60,10 +60,10 @@ class Load:
 
 
 @dataclass
-class Streak:
+class BaselineTimer:
     """The steps of the size in use, which other sizes are timed against. So a machine that drifts misleads none."""
 
-    load: Load
+    load: BatchBucketStats
     level: int
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=8))
 
@@ -74,7 +74,7 @@ class Streak:
 
 
 @dataclass
-class Gain:
+class AcceptanceEMA:
     """The tokens that a level accepts beyond the one below it: of late, and in the long run."""
 
     recent: float = 0.35
@@ -101,7 +101,7 @@ class Gain:
         self.recent += max(0.0, self.usual - self.recent) * (1 - MEMORY)
 
 
-class AdaptivePace(Pace):
+class AdaptiveDraftSize(DraftSizePolicy):
     """Chooses among sizes 1, 2, 4 and so on, called levels. Costs depend on the load, and acceptance does not."""
 
     def __init__(
@@ -115,9 +115,9 @@ class AdaptivePace(Pace):
         super().__init__(size, limit)
         self.pass_cost = pass_cost
         self.sizes = sizes or [2**n for n in range(size.bit_length()) if 2**n * 1.2 < size] + [size]
-        self.gains = [Gain() for _ in self.sizes[1:]]
-        self.loads: dict[int, Load] = {}
-        self.streak: Streak | None = None
+        self.gains = [AcceptanceEMA() for _ in self.sizes[1:]]
+        self.loads: dict[int, BatchBucketStats] = {}
+        self.streak: BaselineTimer | None = None
         self.last_levels: deque[int] = deque(maxlen=3)
         self.resting, self.debt = False, 0.0
 
@@ -155,17 +155,17 @@ class AdaptivePace(Pace):
     def charge(self, seconds: float) -> None:
         self.debt += seconds * self.resting
 
-    def _time(self, load: Load, level: int, seconds: float) -> None:
+    def _time(self, load: BatchBucketStats, level: int, seconds: float) -> None:
         streak = self.streak
         self.last_levels.append(level)
         if streak is None or streak.load is not load:
-            streak = self.streak = Streak(load, level)
+            streak = self.streak = BaselineTimer(load, level)
         if level != streak.level:
             # A trial at the end of a slow spell seems nearly free, and would make every other size look dear.
-            load.timings[level].append(max(seconds / streak.unit, LEAST_TRIAL * load.cost(level)))
+            load.timings[level].append(max(seconds / streak.unit, MIN_TRIAL_COST_RATIO * load.cost(level)))
             if self.last_levels.count(level) < 3:
                 return
-            streak = self.streak = Streak(load, level)
+            streak = self.streak = BaselineTimer(load, level)
         streak.seconds.append(seconds)
 
     def _level(self, size: int) -> int:
@@ -181,9 +181,9 @@ class AdaptivePace(Pace):
     def _key(self, batch_size: int) -> int:
         return round(2 * math.log2(batch_size))
 
-    def _load(self, batch_size: int) -> Load:
+    def _load(self, batch_size: int) -> BatchBucketStats:
         key = self._key(batch_size)
         if key not in self.loads:
             guesses = self._guesses(batch_size)
-            self.loads[key] = Load([deque([guess], maxlen=7) for guess in guesses], [0.0] * len(guesses))
+            self.loads[key] = BatchBucketStats([deque([guess], maxlen=7) for guess in guesses], [0.0] * len(guesses))
         return self.loads[key]

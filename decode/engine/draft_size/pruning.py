@@ -10,41 +10,41 @@ from functools import cache
 import numpy as np
 
 from decode.core.tree import Tree
-from decode.engine.draft_size.policy import DRAFT_COST, MEMORY, AdaptivePace, Load
+from decode.engine.draft_size.policy import DRAFT_COST, MEMORY, AdaptiveDraftSize, BatchBucketStats
 
 TRUST_MEMORY = 0.99
 
 
 @dataclass
-class Trimmed:
+class PrunedStep:
     cost: float
     expected: float  # the draft tokens that the whole batch should accept, by the drafter's own scores
 
 
-class TrimmingPace(AdaptivePace):
+class CostAwarePruning(AdaptiveDraftSize):
     """Either rests, or takes the whole draft and keeps the nodes that pay for their rows."""
 
     def __init__(self, size: int, pass_cost: Callable[[int], float], limit: Callable[[int], int] | None = None) -> None:
         super().__init__(size, pass_cost, limit, sizes=[1, size])
         self.costs_by_size = cache(self._costs_by_size)
-        self.latest: Trimmed | None = None
+        self.latest: PrunedStep | None = None
         self.usual_cost: dict[int, float] = {}  # of recent trimmed steps, by the key of their load
         self.accepted = self.expected = 8.0  # their ratio corrects a drafter that is too sure, or too modest
 
-    def least_chance(self, batch_size: int) -> float:
+    def min_node_probability(self, batch_size: int) -> float:
         costs = self.costs_by_size(batch_size)
         node = (costs[-1] - costs[0]) / (self.size - 1)
         return self._rate(batch_size) * (node + DRAFT_COST) * self.expected / self.accepted
 
     def trim(self, tree: Tree) -> Tree:
-        chances = np.exp(-np.sort(-tree.scores.numpy(), axis=1))
+        chances = np.exp(-np.sort(-tree.cum_logprobs.numpy(), axis=1))
         gains = np.minimum(chances * (self.accepted / self.expected), 1).mean(0).cumsum()
         costs = self.costs_by_size(len(chances))[: tree.size]
         # The time of a node could have gone to later steps, which give tokens at the usual rate.
         size = 1 + int((gains - self._rate(len(chances)) * costs).argmax())
-        if tree.proposals is not None:  # to keep samples only when they are likely would bias rejection sampling
+        if tree.draft_probs is not None:  # to keep samples only when they are likely would bias rejection sampling
             size = tree.size
-        self.latest = Trimmed(float(costs[size - 1]), float(chances[:, 1:size].sum()))
+        self.latest = PrunedStep(float(costs[size - 1]), float(chances[:, 1:size].sum()))
         return tree.best(size)
 
     def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
@@ -60,7 +60,7 @@ class TrimmingPace(AdaptivePace):
     def _guesses(self, batch_size: int) -> list[float]:
         return [1.0, 1.0]
 
-    def _time(self, load: Load, level: int, seconds: float) -> None:
+    def _time(self, load: BatchBucketStats, level: int, seconds: float) -> None:
         super()._time(load, level, seconds / (self.latest.cost if self.latest else 1))
 
     def _costs(self, batch_size: int) -> list[float]:

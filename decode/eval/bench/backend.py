@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from decode.core.sampling_params import SamplingParams
-from decode.core.stats import Acceptance
+from decode.core.stats import SpecDecodeStats
 
 
 @dataclass(kw_only=True)
@@ -17,11 +17,11 @@ class Reply:
     seconds: float
     text: str
     tokens: list[int] | None = None  # a server tells neither these nor its acceptance
-    acceptance: Acceptance | None = None
+    acceptance: SpecDecodeStats | None = None
     cached_tokens: int = 0  # of the prompt, which it did not have to read
 
 
-class Contender(ABC):
+class Backend(ABC):
     name: str
 
     @abstractmethod

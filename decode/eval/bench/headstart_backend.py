@@ -8,16 +8,16 @@ from time import perf_counter
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.engine.engine import Engine
-from decode.eval.bench.backend import Contender, Reply
-from decode.eval.bench.stage_timer import STAGES, StageClock
+from decode.eval.bench.backend import Backend, Reply
+from decode.eval.bench.stage_timer import STAGES, StageTimer
 
 
-class Ours(Contender):
+class HeadstartBackend(Backend):
     """Also times its steps: the engine's turns once the batch's prompts are all read."""
 
     def __init__(self, name: str, engine: Engine, by_stage: bool) -> None:
         self.name, self.engine = name, engine
-        self.clock = StageClock(engine.runner) if by_stage else None
+        self.clock = StageTimer(engine.runner) if by_stage else None
         self.forget_steps()
 
     def forget_steps(self) -> None:
@@ -42,7 +42,7 @@ class Ours(Contender):
             # With overlap, the last turn only waits for a step that was launched in vain.
             while engine.busy:
                 is_step = len(first) == len(requests) and bool(engine.scheduler.running)
-                for request in self._step() if is_step else engine.advance():
+                for request in self._step() if is_step else engine.step():
                     if request.error:
                         raise request.error
                     last[request] = perf_counter() - start
@@ -62,7 +62,7 @@ class Ours(Contender):
     def _step(self) -> list[Request]:
         start = perf_counter()
         with self.clock.adding_to(self.seconds) if self.clock else nullcontext():
-            advanced = self.engine.advance()
+            advanced = self.engine.step()
         self.seconds["step"] += perf_counter() - start
         self.steps += bool(advanced)  # with overlap, the first turn only launches one
         return advanced

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from decode.constants import TRANSFORMERS_MODES
 from decode.core.sampling_params import SamplingParams
-from decode.core.stats import Acceptance
-from decode.eval.bench.backend import Contender, Reply
-from decode.model.checkpoint import ModelSource
+from decode.core.stats import SpecDecodeStats
+from decode.eval.bench.backend import Backend, Reply
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from heads.weights import dtype_name
 from spec_common.errors import require
@@ -23,11 +23,11 @@ LOOKUP_TOKENS, LOOKUP_NGRAM = 10, 3
 class Mode:
     """What `--transformers` names. It is refused before any weights load."""
 
-    def __init__(self, mode: str, source: ModelSource, batch_size: int) -> None:
+    def __init__(self, mode: str, source: ModelCheckpoint, batch_size: int) -> None:
         require(mode, f"--transformers has an empty mode. Write {TRANSFORMERS_MODES}.")
         self.name = "transformers" if mode == "plain" else f"transformers {mode}"
         self.options: dict[str, Any] = {}
-        self.assistant: ModelSource | None = None
+        self.assistant: ModelCheckpoint | None = None
         if mode == "plain":
             return
         require(batch_size == 1, f"transformers drafts only at batch size 1. Drop --transformers {mode}.")
@@ -40,12 +40,12 @@ class Mode:
             )
             self.options = {"prompt_lookup_num_tokens": int(tokens), "max_matching_ngram_size": LOOKUP_NGRAM}
             return
-        self.assistant = ModelSource(mode, dtype_name(source.dtype), devices=[source.device])
+        self.assistant = ModelCheckpoint(mode, dtype_name(source.dtype), devices=[source.device])
         ours, theirs = ((s.spec.tokenizer_hash, s.spec.vocab_size, s.has_encoder) for s in (source, self.assistant))
         require(ours == theirs, f"{mode} cannot assist {source.name}. Name a model of its family, with its vocabulary.")
 
 
-class Stock(Contender):
+class HFBackend(Backend):
     def __init__(self, mode: Mode, model: Any, target: Target) -> None:
         """`model` is a second copy of the target, as transformers loads it."""
         self.name, self.model, self.target = mode.name, model, target
@@ -92,7 +92,7 @@ class Stock(Contender):
             seconds=times[-1],
             text=self.target.source.tokenizer.decode(tokens, skip_special_tokens=True),
             tokens=tokens,
-            acceptance=Acceptance.of(counts[1:]),
+            acceptance=SpecDecodeStats.of(counts[1:]),
         )
 
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from decode.core.stats import Acceptance
-from decode.eval.bench.backend import Contender, Reply
+from decode.core.stats import SpecDecodeStats
+from decode.eval.bench.backend import Backend, Reply
 from decode.eval.prompts import Question
 
 RESAMPLES = 4000
-FEWEST_BATCHES = 5  # a bootstrap over fewer would claim far too much
+MIN_BATCHES = 5  # a bootstrap over fewer would claim far too much
 
 
 class Record:
-    def __init__(self, contender: Contender, compared: bool) -> None:
+    def __init__(self, contender: Backend, compared: bool) -> None:
         """Its text is `compared` if it should be plain decoding's."""
         self.contender, self.compared = contender, compared
         # By question.
@@ -69,7 +69,7 @@ def interval(speeds: np.ndarray, base: np.ndarray, batch_size: int) -> list[floa
     batch share their noise, so they are drawn together.
     """
     sums = np.add.reduceat(np.stack([speeds, base]), range(0, len(speeds), batch_size), axis=1)
-    if (batches := sums.shape[1]) < FEWEST_BATCHES:
+    if (batches := sums.shape[1]) < MIN_BATCHES:
         return None
     ours, theirs = sums[:, np.random.default_rng(0).integers(batches, size=(RESAMPLES, batches))].sum(axis=2)
     return np.quantile(ours / theirs, [0.025, 0.975]).tolist()
@@ -77,4 +77,4 @@ def interval(speeds: np.ndarray, base: np.ndarray, batch_size: int) -> list[floa
 
 def _acceptance_length(replies: Sequence[Reply]) -> float | None:
     steps = [reply.acceptance.steps for reply in replies if reply.acceptance]
-    return Acceptance(sum(steps, Counter[int]())).length if steps else None
+    return SpecDecodeStats(sum(steps, Counter[int]())).length if steps else None

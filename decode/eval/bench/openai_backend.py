@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from decode.core.sampling_params import SamplingParams
-from decode.eval.bench.backend import Contender, Reply
-from decode.model.checkpoint import ModelSource
+from decode.eval.bench.backend import Backend, Reply
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
 from spec_common.errors import InputError, first_line, require
 from spec_common.openai_client import api_key, api_root, quote
@@ -30,8 +30,8 @@ class _BadRequest(InputError):
     """The server understood the request and refused its fields."""
 
 
-class Server(Contender):
-    def __init__(self, option: str, source: ModelSource, params: SamplingParams) -> None:
+class Server(Backend):
+    def __init__(self, option: str, source: ModelCheckpoint, params: SamplingParams) -> None:
         """From `NAME=URL`. It asks for one token now, so that a server that cannot answer is refused early."""
         import httpx
 

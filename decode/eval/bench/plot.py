@@ -5,7 +5,7 @@ from typing import Any
 
 from decode.eval.bench.stage_timer import STAGES
 from decode.eval.bench.tables import Report, rows_of, title
-from spec_common.atomic_io import replacing
+from spec_common.atomic_io import atomic_file
 from spec_common.console import printable
 
 
@@ -14,13 +14,13 @@ def plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False, "text.usetex": False}):  # a name may hold dollar signs
-        figure = Figure(figsize=(15, 2.5 + 0.4 * len(rows_of(report))), layout="constrained")
+        figure = Figure(figsize=(15, 2.5 + 0.4 * len(rows_of(report))), metadata="constrained")
         figure.suptitle(drawable(title(report)))
         overall, by_category, steps = figure.subplots(1, 3, sharey=True, width_ratios=(3, 4, 3))
         _overall(overall, report)
         _by_category(by_category, report)
         _steps(steps, report)
-        with replacing(path) as pending:
+        with atomic_file(path) as pending:
             figure.savefig(pending, format=path.suffix[1:].lower(), dpi=130)
 
 

@@ -10,13 +10,13 @@ import torch
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
 from decode.engine.engine import Engine
-from decode.eval.bench.backend import Contender
+from decode.eval.bench.backend import Backend
 from decode.eval.bench.differences import difference
-from decode.eval.bench.headstart_backend import Ours
+from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.eval.bench.metrics import Record
 from decode.eval.prompts import Question
 from decode.kv_cache.cache import KvCacheConfig
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from heads.weights import dtype_name
 from spec_common.console import progress
@@ -30,23 +30,25 @@ def bench(
     questions: Sequence[Question],
     params: SamplingParams,
     room: int,  # the most tokens in a chat
-    peers: Sequence[Contender] = (),
+    peers: Sequence[Backend] = (),
     batch_size: int = 1,
     before_plain: Callable[[], object] = lambda: None,  # is called just before each turn of plain decoding
     adaptive: bool = False,  # whether drafts shrink as in serving; if not, they are drafted in full, as in validation
 ) -> dict[str, Any]:
     source, on_cpu = target.source, _steps_in_line(target)
 
-    def entrant(name: str, drafter: Drafter, by_stage: bool) -> Ours:
+    def entrant(name: str, drafter: Drafter, by_stage: bool) -> HeadstartBackend:
         cache, ahead = KvCacheConfig(enable_block_reuse=False), not by_stage  # a peer too reads every prompt in full
         engine = Engine(target, drafter, cache, batch_size, room, adaptive=adaptive, overlap=ahead, graphs=ahead)
-        return Ours(name, engine, by_stage)
+        return HeadstartBackend(name, engine, by_stage)
 
     ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
     openings = [question.prompt(source) for question in questions]
     _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
     # A peer samples with other noise, so only its greedy text is compared.
-    records = [Record(one, isinstance(one, Ours) or not params.effective_temperature) for one in [*ours, *peers]]
+    records = [
+        Record(one, isinstance(one, HeadstartBackend) or not params.effective_temperature) for one in [*ours, *peers]
+    ]
     _race(target, records, questions, params, batch_size, before_plain)
 
     rows = [record.summary(records[0], questions, batch_size) for record in records]
@@ -78,7 +80,7 @@ def bench(
     }
 
 
-def context_needed(source: ModelSource, questions: Sequence[Question], params: SamplingParams) -> int:
+def context_needed(source: ModelCheckpoint, questions: Sequence[Question], params: SamplingParams) -> int:
     """Enough context for every chat. One that cannot fit is refused now, not minutes into the run."""
     room = 0
     for question in questions:
@@ -96,7 +98,7 @@ def _steps_in_line(target: Target) -> bool:
 
 
 def _warm_up(
-    contenders: Sequence[Contender], openings: list[list[int]], params: SamplingParams, batch_size: int, on_cpu: bool
+    contenders: Sequence[Backend], openings: list[list[int]], params: SamplingParams, batch_size: int, on_cpu: bool
 ) -> None:
     # Backwards, so that no cache of prompts and no drafter that learns meets a question before it is timed.
     prompts, params = sorted((prompt[::-1] for prompt in openings), key=len), replace(params, ignore_eos=True)
@@ -110,7 +112,7 @@ def _warm_up(
     for contender in contenders:
         for batch in batches:
             contender.generate(batch, params)
-        if isinstance(contender, Ours):
+        if isinstance(contender, HeadstartBackend):
             contender.forget_steps()
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from decode.engine.model_runner import Runner
+from decode.engine.model_runner import ModelRunner
 
 # The last is what the engine does around a step: scheduling, staging and reading results.
 STAGES = ("propose", "score", "accept", "commit", "observe", "host")
 
 
-class StageClock:
+class StageTimer:
     """Every moment belongs to one stage. It waits for a GPU at each change, and cannot see into a CUDA graph."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.stage, self.since = runner, "host", perf_counter()
         self.seconds = defaultdict[str, float](float)
         devices = {runner.target.device, *runner.target.kv_devices}
@@ -31,7 +31,7 @@ class StageClock:
                 (runner, "step", "score", None),
                 (drafter, "stage", "propose", None),
                 (drafter, "propose", "propose", None),
-                (runner.rule, "judge", "accept", "commit"),
+                (runner.verifier, "judge", "accept", "commit"),
                 (drafter, "review", "observe", None),
                 (drafter, "observe", "observe", None),
             ):

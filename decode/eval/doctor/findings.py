@@ -11,9 +11,9 @@ from heads.formats.native import SavedHead
 
 # A variant is blamed if it has this many times the stated setting's accepted drafts, and a little more than noise.
 CLEARLY_BETTER, NOISE = 1.02, 0.01
-LEAST_FIRST_GUESS, LEAST_COVERAGE = 0.2, 0.7
+MIN_FIRST_DRAFT_ACCURACY, MIN_COVERAGE = 0.2, 0.7
 FADED = 0.4  # of the accepted drafts that it has elsewhere
-LEAST_SPEEDUP = 1.0
+MIN_SPEEDUP = 1.0
 FIT_AGAIN = "`python -m trainer fit --train.warm_start` with this head"
 
 
@@ -61,13 +61,13 @@ def _target(saved: SavedHead, target: Target) -> Iterator[Finding]:
 def _vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
     head, coverage = saved.head, measures.vocabulary_coverage
     size = len(head.d2t)
-    if size < head.target.vocab_size and not head.d2t.any() and measures.first_guess < LEAST_FIRST_GUESS:
+    if size < head.target.vocab_size and not head.d2t.any() and measures.first_guess < MIN_FIRST_DRAFT_ACCURACY:
         yield Finding(
             "vocabulary map lost",
             f"d2t is all zeros, so the head's {size:,} outputs are read as the tokens 0 to {size - 1:,}.",
             "Take d2t from the checkpoint that these weights were trained with. One built from other data will not do.",
         )
-    elif coverage < LEAST_COVERAGE:
+    elif coverage < MIN_COVERAGE:
         yield Finding(
             "small draft vocabulary",
             f"Only {coverage:.0%} of the tokens in these replies are among the {size:,} that the head can draft.",
@@ -89,7 +89,7 @@ def _rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
 
 def _settings(measures: Measures) -> Iterator[Finding]:
     stated = measures.with_long_chats
-    working = [variant for variant in measures.variants if variant.first_guess >= LEAST_FIRST_GUESS]
+    working = [variant for variant in measures.variants if variant.first_guess >= MIN_FIRST_DRAFT_ACCURACY]
     best = max(working, key=lambda variant: variant.acceptance_length, default=None)
     if best and best.acceptance_length - 1 > CLEARLY_BETTER * (stated - 1) + NOISE:
         numbering = (
@@ -106,7 +106,7 @@ def _settings(measures: Measures) -> Iterator[Finding]:
 
 def _acceptance(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
     length, by_context = measures.acceptance_length, measures.acceptance_by_context
-    if measures.first_guess < LEAST_FIRST_GUESS:
+    if measures.first_guess < MIN_FIRST_DRAFT_ACCURACY:
         yield Finding(
             "untrained weights",
             f"Its best guess at the next token is right {measures.first_guess:.0%} of the time, and no other setting "
@@ -128,7 +128,7 @@ def _acceptance(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
 
 
 def _cost(measures: Measures) -> Iterator[Finding]:
-    if measures.speedup < LEAST_SPEEDUP:
+    if measures.speedup < MIN_SPEEDUP:
         yield Finding(
             "costly step",
             f"The head is sound and accepts {measures.acceptance_length:.2f}, but a step with its "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from decode.core.sampling_params import SamplingParams
-from decode.core.stats import Acceptance, acceptance_by_context
+from decode.core.stats import SpecDecodeStats, acceptance_by_context
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.eval.prompts import Question
@@ -66,8 +66,8 @@ def measure(
         taken = (step for replay in among for step in replay.steps(HeadDrafter(copy.deepcopy(one), shape)))
         return [(step.context, step.emitted) for step in taken]
 
-    def counted(taken: list[tuple[int, int]]) -> Acceptance:
-        return Acceptance.of(emitted for _, emitted in taken)
+    def counted(taken: list[tuple[int, int]]) -> SpecDecodeStats:
+        return SpecDecodeStats.of(emitted for _, emitted in taken)
 
     def first_guess(one: Head) -> float:
         return counted(steps(one, TreeShape(1, 1, 1), replays[:1])).length - 1

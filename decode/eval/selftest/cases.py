@@ -11,22 +11,22 @@ from torch import Tensor
 
 from decode.core.tree import Tree
 from spec_kernels import (
-    Layout,
+    AttentionMetadata,
     Noise,
     argmax,
-    best_guesses,
     gumbel_argmax,
     longest_path,
     move_kv,
     pack_paths,
+    top_drafts,
     tree_attention,
     typical_floor,
 )
 from spec_kernels.inference.attention.metadata import slots_after
-from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 from spec_kernels.inference.tree.tree_ops import best_nodes, mark_ancestors, merge_trees, rank_nodes
-from spec_kernels.training.distill_loss import Lesson, Terms, distil
-from spec_kernels.training.varlen_attention import Spans, packed_attention
+from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 PAGE_SIZE = 32
 
@@ -71,24 +71,26 @@ class Cases:
         keys, values = self.randn(2, batch * pages, PAGE_SIZE, self.kv_heads, self.width)
         table = self.randn(batch * pages).argsort().view(batch, pages)
         positions = context + (self.arange(nodes).repeat(batch, 1) if causal else tree.depths)
-        layout = Layout(table, PAGE_SIZE, self.full((batch,), context), positions, None if causal else tree.ancestors)
+        metadata = AttentionMetadata(
+            table, PAGE_SIZE, self.full((batch,), context), positions, None if causal else tree.ancestors
+        )
         queries = self.randn(batch, self.heads, nodes, self.width)
         # SDPA gets its best case: keys in one piece, and no mask for the tree.
         whole = [x[table].flatten(1, 2)[:, : context + nodes].transpose(1, 2).contiguous() for x in (keys, values)]
         sdpa = partial(F.scaled_dot_product_attention, queries, whole[0], whole[1], is_causal=causal, enable_gqa=True)
         about = f"a prompt of {nodes}" if causal else f"{batch} x {nodes} after {context}"
-        args = queries, keys, values, layout, self.width**-0.5
+        args = queries, keys, values, metadata, self.width**-0.5
         return Case(tree_attention, about, args, sdpa=sdpa, bytes_moved=None if causal else 2 * whole[0].nbytes)
 
     def between_products(self) -> Iterator[Case]:
         rows, hidden, about = self.nodes, self.config.hidden_size, f"{self.nodes} rows"
-        yield Case(add_norm, about, (*self.randn(2, rows, hidden), self.randn(hidden), 1e-5))
-        yield Case(gated, about, (self.randn(rows, 2 * self.config.intermediate_size),))
+        yield Case(fused_add_rms_norm, about, (*self.randn(2, rows, hidden), self.randn(hidden), 1e-5))
+        yield Case(silu_and_mul, about, (self.randn(rows, 2 * self.config.intermediate_size),))
         qkv, angles = self.randn(rows, self.heads + 2 * self.kv_heads, self.width), self.randn(rows, self.width // 2)
         turns, cache = (f(angles).repeat(1, 2) for f in (torch.cos, torch.sin)), self.randn(2, 2 * rows, *qkv.shape[1:])
         slots = [half[:, : self.kv_heads].contiguous() for half in cache]
         args = qkv, *turns, *slots, 2 * self.arange(rows), self.randn(2, self.width), 1e-5
-        yield Case(rotate_and_store, about, args, lambda function, args: (function(*args), args[3:5]))
+        yield Case(rope_and_cache, about, args, lambda function, args: (function(*args), args[3:5]))
 
     def sampling(self) -> Iterator[Case]:
         rows, vocabulary = self.nodes, self.config.vocab_size
@@ -99,20 +101,28 @@ class Cases:
         yield sweep(typical_floor, args=(logits, temperatures, 0.09, 0.3))
         noise = Noise(temperatures[:1], seeds[:1], seeds[:1], self.arange(vocabulary))
         # Not the tokens, which may tie.
-        yield sweep(best_guesses, args=(logits[None], 8, noise), results=lambda function, args: function(*args)[0])
+        yield sweep(top_drafts, args=(logits[None], 8, noise), results=lambda function, args: function(*args)[0])
 
     def trees(self, batch: int = 4) -> Iterator[Case]:
         tree, about = self.tree(batch, self.nodes), f"{batch} x {self.nodes}"
         yield Case(mark_ancestors, about, (tree.parents, tree.max_depth))
-        yield Case(rank_nodes, about, (tree.scores,))
+        yield Case(rank_nodes, about, (tree.cum_logprobs,))
         yield Case(best_nodes, about, (*tree.nodes, self.nodes // 2))
         args = *tree.nodes, self.tree(batch, 3).nodes, tree.max_depth
         yield Case(merge_trees, about, args, lambda function, args: [x.clamp(min=-9) for x in function(*args)])
 
     def acceptance(self, batch: int = 4) -> Iterator[Case]:
         tree, about = self.tree(batch, self.nodes), f"{batch} x {self.nodes}"
-        choices, budgets = (self.randn(batch, self.nodes) > 0).long(), 2 * self.arange(batch) + 1
-        args = tree.tokens, tree.parents, tree.depths, choices, self.full((batch, 1), -1), budgets, tree.max_depth
+        choices, remaining_tokens = (self.randn(batch, self.nodes) > 0).long(), 2 * self.arange(batch) + 1
+        args = (
+            tree.tokens,
+            tree.parents,
+            tree.depths,
+            choices,
+            self.full((batch, 1), -1),
+            remaining_tokens,
+            tree.max_depth,
+        )
         yield Case(longest_path, about, args)
         yield Case(pack_paths, about, accepted := longest_path(*args))
         cache = self.randn(self.config.num_hidden_layers, 3 * batch, PAGE_SIZE, self.kv_heads, self.width)
@@ -123,10 +133,10 @@ class Cases:
     def training(self) -> Iterator[Case]:
         rows, vocabulary = self.context // 2, self.config.vocab_size // 4
         states = [self.randn(heads, rows, self.width) for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        spans = Spans.causal([rows // 4, rows - rows // 4], states[0].device)
-        yield Case(packed_attention, f"{rows} rows, and backward", (*states, spans, 0.1), _with_gradients)
+        spans = VarlenMetadata.causal([rows // 4, rows - rows // 4], states[0].device)
+        yield Case(varlen_attention, f"{rows} rows, and backward", (*states, spans, 0.1), _with_gradients)
         teacher = 3 * self.randn(rows + 1, vocabulary)
-        lesson = Lesson(self.arange(rows + 1) % vocabulary, teacher, teacher.float().logsumexp(1))
+        lesson = TeacherTargets(self.arange(rows + 1) % vocabulary, teacher, teacher.float().logsumexp(1))
         logits = teacher[:rows] + self.randn(2, rows, vocabulary)
         args = logits, self.full((2, rows), 1.0), lesson, 1, Terms(1, 1, 0, 0, 0)
         yield Case(distil, f"2 x {rows} x {vocabulary}", args)

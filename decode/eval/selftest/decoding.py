@@ -16,9 +16,9 @@ from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.user_provided import UserProvidedDecodingConfig
 from decode.engine.engine import Engine
-from decode.eval.bench.headstart_backend import Ours
+from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.kv_cache.cache import KvCacheConfig
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.target import Target
 from heads import build_head
@@ -29,7 +29,7 @@ from heads.weights import dtype_name
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.5}
 
 
-class RandomSource(ModelSource):
+class RandomSource(ModelCheckpoint):
     def __init__(self, config: Any, dtype: torch.dtype, device: torch.device) -> None:
         letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
@@ -67,10 +67,10 @@ def check_decoding(target: Target, tokens: int) -> Iterator[dict[str, Any]]:
         for graphs in (False, True) if on_cuda else (False,):
             cache = KvCacheConfig(enable_block_reuse=False)
             engine = Engine(target, drafter, cache, 1, 3 * tokens, overlap=on_cuda, graphs=graphs)
-            ours = Ours(name, engine, by_stage=False)
+            ours = HeadstartBackend(name, engine, by_stage=False)
             for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs, and may flip a near-tie
                 ours.forget_steps()
-                draft = known[: tokens // 2] if drafter.given_tokens else None
+                draft = known[: tokens // 2] if drafter.max_request_draft_tokens else None
                 (reply,) = ours.generate([prompt], replace(params, draft_tokens=draft))
                 assert reply.tokens
                 known = reply.tokens

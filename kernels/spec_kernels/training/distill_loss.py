@@ -8,7 +8,7 @@ from torch import Tensor
 from spec_kernels.dispatch import has_kernel
 
 HYBRID_ETA = 3.0  # how early LK-hybrid turns from KL to total variation
-LEAST_OVERLAP = 1e-20
+MIN_OVERLAP = 1e-20
 
 
 class Terms(NamedTuple):
@@ -21,7 +21,7 @@ class Terms(NamedTuple):
     lk_hybrid: float  # s * KL + (1 - s) * (1 - overlap), where s = exp(-HYBRID_ETA * overlap) passes no gradient
 
 
-class Lesson(NamedTuple):
+class TeacherTargets(NamedTuple):
     """What the teacher did at M labels."""
 
     labels: Tensor  # [M] int64: draft ids
@@ -35,7 +35,7 @@ class Lesson(NamedTuple):
 def distil(
     logits: Tensor,  # [K, N, Vd], contiguous. The kernel writes the gradient over them.
     weights: Tensor,  # [K, N], in float32 or better
-    lesson: Lesson,  # row (k, n) learns from its row n * stride + k
+    lesson: TeacherTargets,  # row (k, n) learns from its row n * stride + k
     stride: int,
     terms: Terms,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,7 +63,7 @@ def distil(
         q_factor = (soft + hard)[:, None]
         if true_p is not None:
             short = q < true_p[rows]
-            overlaps[depth] = overlap = torch.minimum(q, true_p[rows]).sum(dim=1).clamp(min=LEAST_OVERLAP)
+            overlaps[depth] = overlap = torch.minimum(q, true_p[rows]).sum(dim=1).clamp(min=MIN_OVERLAP)
             kl_share = torch.exp(-HYBRID_ETA * overlap)
             tv_weight = terms.tv + terms.lk_hybrid * (1 - kl_share)
             losses += tv_weight * (1 - overlap) + terms.lk_hybrid * kl_share * kl - terms.lk_alpha * overlap.log()

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.training import distill_loss
-from spec_kernels.training.distill_loss import Lesson, Terms
+from spec_kernels.training.distill_loss import TeacherTargets, Terms
 
-HYBRID_ETA, LEAST_OVERLAP = tl.constexpr(distill_loss.HYBRID_ETA), tl.constexpr(distill_loss.LEAST_OVERLAP)
+HYBRID_ETA, MIN_OVERLAP = tl.constexpr(distill_loss.HYBRID_ETA), tl.constexpr(distill_loss.MIN_OVERLAP)
 # Finite, so that a block of -inf gives no inf - inf.
 NOTHING = tl.constexpr(-1e30)
 # Two 16-byte loads of bf16 for each thread.
@@ -62,7 +62,7 @@ def softmaxes(
 
 @triton.jit
 def sum_overlap(lanes: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.sum(lanes), LEAST_OVERLAP, propagate_nan=tl.PropagateNan.ALL)
+    return tl.maximum(tl.sum(lanes), MIN_OVERLAP, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -161,7 +161,9 @@ def distil_row(
         tl.store(overlaps + row, sum_overlap(least))
 
 
-def distil(logits: Tensor, weights: Tensor, lesson: Lesson, stride: int, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+def distil(
+    logits: Tensor, weights: Tensor, lesson: TeacherTargets, stride: int, terms: Terms
+) -> tuple[Tensor, Tensor, Tensor]:
     depths, chains, vocab_size = logits.shape
     labels, teacher, log_totals = lesson
     assert logits.is_contiguous() and weights.shape == (depths, chains)

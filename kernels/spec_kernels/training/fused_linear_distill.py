@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spec_kernels.training.distill_loss import Lesson, Terms, distil
+from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
 
 
 def linear_distillation(
@@ -19,7 +19,9 @@ def linear_distillation(
     output: Callable[[Tensor], Tensor],  # from [K, n, W] to logits [K, n, Vd]
     parameters: Sequence[Tensor],  # those of `output` that are trained
     weights: Tensor,  # [K, N]
-    lesson: Callable[[int, int], Lesson],  # of the labels from a start to a stop; row (k, n) has label n * stride + k
+    lesson: Callable[
+        [int, int], TeacherTargets
+    ],  # of the labels from a start to a stop; row (k, n) has label n * stride + k
     stride: int,
     terms: Terms,
     chunk: int,  # how many of the N at a time

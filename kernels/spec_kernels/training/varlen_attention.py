@@ -11,7 +11,7 @@ from spec_kernels.dispatch import has_kernel
 
 
 @dataclass
-class Spans:
+class VarlenMetadata:
     """What C chains see of R rows: each its own text, up to the row at which it is anchored."""
 
     rows: Sequence[int]  # how many each text has
@@ -20,7 +20,7 @@ class Spans:
     anchors: Tensor  # [C] int64, strictly ascending
 
     @classmethod
-    def causal(cls, rows: Sequence[int], device: torch.device) -> "Spans":
+    def causal(cls, rows: Sequence[int], device: torch.device) -> "VarlenMetadata":
         """A chain at every row."""
         counts = torch.tensor(rows)
         starts = (counts.cumsum(0) - counts).repeat_interleave(counts, output_size=sum(rows))
@@ -33,11 +33,11 @@ class Spans:
 
 
 @has_kernel
-def packed_attention(
+def varlen_attention(
     queries: Tensor,  # [H, C * Q, E]: Q for each chain, side by side
     keys: Tensor,  # [Hkv, R, E]
     values: Tensor,  # [Hkv, R, Ev]
-    spans: Spans,
+    spans: VarlenMetadata,
     scale: float,
     own: tuple[Tensor, Tensor] | None = None,  # [Hkv, C, S, E] and [Hkv, C, S, Ev]: seen by their chain alone
     window: int | None = None,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spec_kernels.training.varlen_attention import Spans
+from spec_kernels.training.varlen_attention import VarlenMetadata
 from spec_kernels.training.varlen_attention_bwd_triton import gradients
 from spec_kernels.training.varlen_attention_tiles_triton import (
     LOG2_E,
@@ -136,7 +136,7 @@ def attend_spans(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spans: Spans, scale: float, window: int | None, softcap: float | None, *inputs: Any
+        ctx: Any, spans: VarlenMetadata, scale: float, window: int | None, softcap: float | None, *inputs: Any
     ) -> Tensor:
         queries, _, values, own_keys, _ = inputs
         starts, anchors = spans.starts.contiguous(), spans.anchors.contiguous()
@@ -171,11 +171,11 @@ class _Attention(torch.autograd.Function):
         return None, None, None, None, *gradients(out_grad.contiguous(), ctx.scale, *ctx.saved_tensors)
 
 
-def packed_attention(
+def varlen_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    spans: Spans,
+    spans: VarlenMetadata,
     scale: float,
     own: tuple[Tensor, Tensor] | None = None,
     window: int | None = None,

@@ -45,7 +45,7 @@ def test_the_c_kernels_equal_their_twins(first, second, size):
     for operation, args in [
         (merge_trees, (*(x.expand(2, -1) for x in a.nodes), [x.expand(2, -1) for x in b.nodes], 4)),
         (mark_ancestors, (merged.parents, 4)),
-        (rank_nodes, (merged.scores,)),
+        (rank_nodes, (merged.cum_logprobs,)),
         (best_nodes, (*merged.nodes, size)),
     ]:
         torch.testing.assert_close(operation(*args), operation.__wrapped__(*args))

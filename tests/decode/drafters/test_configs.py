@@ -12,7 +12,7 @@ from decode import (
 )
 from decode.cli.args import build_parser
 from decode.cli.main import main
-from decode.cli.verifier_flags import chosen_rule
+from decode.cli.verifier_flags import chosen_verifier
 from decode.core.tree import TreeShape
 from decode.drafters.registry import parse_drafter
 
@@ -55,11 +55,11 @@ def test_what_cannot_be_honoured_is_refused(config, options, message, head_folde
 
 
 def test_fields_and_flags_choose_the_rule():
-    assert Eagle3DecodingConfig().rule() is MTPDecodingConfig().rule() is None
-    assert Eagle3DecodingConfig(greedy_sampling=False, posterior_threshold=0.2).rule() == TypicalAcceptance(0.2)
-    relaxed = MTPDecodingConfig(use_relaxed_acceptance_for_thinking=True, relaxed_topk=10, relaxed_delta=0.6).rule()
+    assert Eagle3DecodingConfig().verifier() is MTPDecodingConfig().verifier() is None
+    assert Eagle3DecodingConfig(greedy_sampling=False, posterior_threshold=0.2).verifier() == TypicalAcceptance(0.2)
+    relaxed = MTPDecodingConfig(use_relaxed_acceptance_for_thinking=True, relaxed_topk=10, relaxed_delta=0.6).verifier()
     words = "serve --model m --drafter mtp --acceptance relaxed --relaxed-topk 10 --relaxed-delta 0.6"
-    assert relaxed == chosen_rule(build_parser().parse_args(words.split())) == RelaxedAcceptance(10, 0.6)
+    assert relaxed == chosen_verifier(build_parser().parse_args(words.split())) == RelaxedAcceptance(10, 0.6)
 
 
 @pytest.mark.parametrize(

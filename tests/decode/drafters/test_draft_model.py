@@ -14,7 +14,7 @@ from decode.drafters.lm.draft_model import DraftModelDrafter, DraftTargetDecodin
 from decode.drafters.lm.layer_skip import SelfSpeculativeDecodingConfig, SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.engine.engine import Engine
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
 from tests.support import tiny, tiny_t5
 from tests.support.guards import NoCopies, NoValueDependence
@@ -54,17 +54,17 @@ def own_layers(target, depth=3, threshold=0):
     return SelfSpeculativeDrafter([], depth, threshold)
 
 
-class Strict(Rule):
+class Strict(Verifier):
     """Fails on any step that rejects a chain of `depth` or fewer, unless the reply has to end there."""
 
     def __init__(self, depth=3):
         self.depth, self.drafts = depth, 0
 
-    def judge(self, batch, tree, logits):
-        verdict = super().judge(batch, tree, logits)
-        assert (verdict.lengths >= batch.budgets.clamp(max=min(batch.draft_size, self.depth + 1))).all()
+    def verify(self, batch, tree, logits):
+        verified = super().verify(batch, tree, logits)
+        assert (verified.lengths >= batch.remaining_tokens.clamp(max=min(batch.draft_size, self.depth + 1))).all()
         self.drafts += batch.draft_size > 1
-        return verdict
+        return verified
 
 
 @contextmanager
@@ -116,23 +116,23 @@ def sampled(targets):
 @pytest.mark.parametrize(("twin", "case"), [*((own_copy, case) for case in CASES), (own_layers, "pauses as well")])
 @pytest.mark.parametrize("family", ["llama", "flan"])
 def test_a_drafter_equal_to_the_target_has_every_draft_accepted(twin, family, case, targets, sampled):
-    target, rule = targets[family], Strict()
-    engine = Engine(target, twin(target), rule=rule, **CASES[case]())
+    target, verifier = targets[family], Strict()
+    engine = Engine(target, twin(target), verifier=verifier, **CASES[case]())
     requests = list(map(engine.request, tiny.PROMPTS, SAMPLED))
     list(engine.run(requests))
-    assert texts(requests) == texts(sampled[family]) and rule.drafts > 4
+    assert texts(requests) == texts(sampled[family]) and verifier.drafts > 4
     assert case == "short chunks" or engine.scheduler.preemptions
 
 
 @pytest.mark.parametrize("pauses", [False, True])
 def test_shared_pages_hold_all_of_the_draft_models_entries(pauses, targets):
     target, limit = targets["llama"], resting_now_and_then() if pauses else None
-    engine = Engine(target, own_copy(target), SMALL_PAGES, rule=Strict(), draft_limit=limit)
+    engine = Engine(target, own_copy(target), SMALL_PAGES, verifier=Strict(), draft_limit=limit)
     text = [5, 9, 77, 3]
     # Each turn goes on from the last one's reply, which ends at every offset in a page.
     for tokens in (5, 8, 7, 6, 9):
         (request,) = engine.complete([engine.request(text, SamplingParams(tokens, ignore_eos=True))])
-        assert request.reused >= len(text) - 5
+        assert request.num_cached_tokens >= len(text) - 5
         text = [*request.tokens, 11]
 
 
@@ -141,7 +141,7 @@ def test_the_draft_model_follows_a_longer_path_that_another_drafter_proposed(fam
     class EveryOtherStep(tiny.Oracle):
         def propose(self, batch):
             self.resting = not getattr(self, "resting", True)
-            return tiny.Tree.root(batch.roots) if self.resting else super().propose(batch)
+            return tiny.Tree.root(batch.last_token_ids) if self.resting else super().propose(batch)
 
     target = targets[family]
     drafter = MergedDrafter([own_copy(target, 2), EveryOtherStep(sampled[family], depth=5)])
@@ -157,7 +157,7 @@ def test_a_draft_token_costs_one_pass(twin, targets):
     next(run)
     for size in (6, 3, 2):
         with passes_of(engine.drafter.model) as widths:
-            engine.runner.step(engine.runner.stage(engine.scheduler.running, size))
+            engine.runner.step(engine.runner.prepare_inputs(engine.scheduler.running, size))
         assert len(widths) - (twin is own_layers) == size - 1  # less the pass that verifies
 
 
@@ -177,33 +177,33 @@ def test_the_draft_is_as_long_as_the_model_is_sure(stops_early, tmp_path):
 
 
 def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets, small):
-    class Keeper(Rule):
-        needs_proposals = True
+    class Keeper(Verifier):
+        needs_draft_probs = True
 
-        def judge(self, batch, tree, logits):
+        def verify(self, batch, tree, logits):
             self.tree = tree
-            return super().judge(batch, tree, logits)
+            return super().verify(batch, tree, logits)
 
-    target, rule, count = targets["llama"], Keeper(), 1000
-    engine = Engine(target, DraftModelDrafter(small, 2, 0), max_batch_size=count + 1, max_seq_len=8, rule=rule)
+    target, verifier, count = targets["llama"], Keeper(), 1000
+    engine = Engine(target, DraftModelDrafter(small, 2, 0), max_batch_size=count + 1, max_seq_len=8, verifier=verifier)
     params = [SamplingParams(4), *(SamplingParams(4, 0.7, 6, 0.9, seed=seed) for seed in range(count))]
     # A request that has emitted a token before, so that all have one root.
     for request in (requests := [engine.request([5], each) for each in params]):
         request.tokens.append(9)
         engine.submit(request)
-    while any(request.cached == 0 for request in requests):
+    while any(request.num_computed_tokens == 0 for request in requests):
         engine.scheduler.admit()
         engine._read_prompts()
     engine.runner.step(tiny.next_batch(engine))
 
-    tokens, proposals = rule.tree.tokens, rule.tree.proposals
-    assert proposals.shape == (count + 1, 3, tiny.VOCAB_SIZE)
-    drawn = proposals[:, :2].take_along_dim(tokens[:, 1:, None], dim=2)
+    tokens, draft_probs = verifier.tree.tokens, verifier.tree.draft_probs
+    assert draft_probs.shape == (count + 1, 3, tiny.VOCAB_SIZE)
+    drawn = draft_probs[:, :2].take_along_dim(tokens[:, 1:, None], dim=2)
     assert (drawn[0] == 1).all() and (drawn > 0).all()
-    torch.testing.assert_close(proposals[:, :2].sum(2), torch.ones(count + 1, 2))
-    seen, support = Counter(tokens[1:, 1].tolist()), proposals[1, 0].nonzero()[:, 0].tolist()
+    torch.testing.assert_close(draft_probs[:, :2].sum(2), torch.ones(count + 1, 2))
+    seen, support = Counter(tokens[1:, 1].tolist()), draft_probs[1, 0].nonzero()[:, 0].tolist()
     assert 1 < len(support) <= 6
-    expected = proposals[1, 0, support].double()
+    expected = draft_probs[1, 0, support].double()
     assert stats.chisquare([seen[token] for token in support], count * expected / expected.sum()).pvalue > 1e-3
 
 
@@ -211,10 +211,10 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
 @pytest.mark.parametrize(
     "twin", [own_copy, lambda target, **_: SelfSpeculativeDrafter([1], 3, 0.3)], ids=["model", "self"]
 )
-def test_step_has_no_host_sync(twin, family, targets, twins_only):
-    target, rule = targets[family], Rule()
-    rule.needs_proposals = True
-    engine = Engine(target, twin(target, threshold=0.3), rule=rule)
+def test_step_has_no_host_sync(twin, family, targets, reference_only):
+    target, verifier = targets[family], Verifier()
+    verifier.needs_draft_probs = True
+    engine = Engine(target, twin(target, threshold=0.3), verifier=verifier)
     engine.drafter.stops_early = False  # as on a GPU
     run = engine.run(map(engine.request, tiny.PROMPTS, SAMPLED))
     next(run)
@@ -281,10 +281,12 @@ def test_self_speculation_keeps_a_spread_targets_pages_with_their_layers(on_fake
     engine = Engine(on_fake_gpus, SelfSpeculativeDrafter([0, 1, 4], 2, 0.3))
     engine.submit(request := engine.request([5, 9], GREEDY))
     engine.scheduler.admit()
-    tree, _ = engine.runner.step(engine.runner.stage([request], 3))
+    tree, _ = engine.runner.step(engine.runner.prepare_inputs([request], 3))
     assert tree.size == 3 and tree.tokens.device == on_fake_gpus.device
 
 
 def test_rejection_sampling_accepts_all_of_a_model_equal_to_the_target(targets):
-    found = tiny.decode(targets["llama"], own_copy(targets["llama"]), tiny.PROMPTS, SAMPLED, rule=RejectionSampling())
+    found = tiny.decode(
+        targets["llama"], own_copy(targets["llama"]), tiny.PROMPTS, SAMPLED, verifier=RejectionSampling()
+    )
     assert tiny.acceptance(found).steps == {4: 15, 1: 5}

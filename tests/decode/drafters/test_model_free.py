@@ -145,7 +145,7 @@ def lookahead_step(drafter, one, reshape=lambda tree: tree):
     """Against a target that always counts on by one."""
     batch, tree = staged(drafter, one)
     tree = reshape(tree)
-    drafter.review(batch, tree, torch.nn.functional.one_hot(tree.tokens + 1, 100).float())
+    drafter.on_target_logits(batch, tree, torch.nn.functional.one_hot(tree.tokens + 1, 100).float())
     one.tokens.append(one.tokens[-1] + 1)
     return branches(tree)
 
@@ -185,7 +185,7 @@ def recycled(llama, tokens, scores, tops):
     drafter.prepare(llama, 2)
     logits = torch.zeros(*tops.shape[:2], tiny.VOCAB_SIZE)
     logits.scatter_(2, tops, torch.tensor([30.0, 28.0]).expand(tops.shape))
-    drafter.review(None, Tree.chain(torch.tensor(tokens), torch.tensor(scores)), logits)
+    drafter.on_target_logits(None, Tree.chain(torch.tensor(tokens), torch.tensor(scores)), logits)
     return drafter
 
 

@@ -86,7 +86,7 @@ def test_the_text_survives_preemption_and_a_draft_that_shrinks_and_pauses(name, 
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build, twins_only):
+def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build, reference_only):
     engine = Engine(target, build(name))
     run = engine.run(map(engine.request, tiny.PROMPTS, PARAMS))
     for _ in range(20):
@@ -95,6 +95,6 @@ def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build,
     with NoCopies(), NoValueDependence():
         tree, _ = engine.runner.step(batch)
     assert tree.valid[:, 1:].any()
-    assert (tree.scores <= tree.scores.gather(1, tree.parents)).all()
+    assert (tree.cum_logprobs <= tree.cum_logprobs.gather(1, tree.parents)).all()
     assert (tree.parents[:, 1:] < torch.arange(1, tree.size))[tree.valid[:, 1:]].all()
     assert (tree.depths == tree.depths.gather(1, tree.parents) + 1)[:, 1:][tree.valid[:, 1:]].all()

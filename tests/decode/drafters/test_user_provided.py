@@ -85,12 +85,12 @@ def test_proposals_are_the_rows_of_the_open_tokens_and_else_certainties(external
     logits = torch.randn(3, tiny.VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
     sampled, chosen = request([1], draft_tokens=[5, 6, 7], draft_logits=logits), request([1], draft_tokens=[8, 9, 3])
     sampled.tokens.append(5)
-    _, tree = staged(external(), sampled, chosen, needs_proposals=True)
-    torch.testing.assert_close(tree.proposals[0, :2], logits[1:].softmax(1))
-    assert tree.proposals[1, range(3), [8, 9, 3]].tolist() == [1, 1, 1]
-    torch.testing.assert_close(tree.proposals.sum(2), torch.ones(2, 4))
-    assert staged(external(), sampled, chosen)[1].proposals is None
-    assert staged(external(), chosen, needs_proposals=True)[1].proposals is None
+    _, tree = staged(external(), sampled, chosen, needs_draft_probs=True)
+    torch.testing.assert_close(tree.draft_probs[0, :2], logits[1:].softmax(1))
+    assert tree.draft_probs[1, range(3), [8, 9, 3]].tolist() == [1, 1, 1]
+    torch.testing.assert_close(tree.draft_probs.sum(2), torch.ones(2, 4))
+    assert staged(external(), sampled, chosen)[1].draft_probs is None
+    assert staged(external(), chosen, needs_draft_probs=True)[1].draft_probs is None
 
 
 def test_a_sampled_draft_that_is_resumed_keeps_the_distribution_under_rejection_sampling(tmp_path):
@@ -186,5 +186,5 @@ def test_bad_settings_are_named(options, external):
 def test_several_replies_do_not_lean_on_one_sampled_draft(n, llama_folder):
     params = SamplingParams(2, 1.0, n=n, draft_tokens=[5], draft_logits=torch.zeros(1, tiny.VOCAB_SIZE))
     with LLM(llama_folder, speculative_config=UserProvidedDecodingConfig(max_draft_len=1)) as llm:
-        requests = llm.worker.prepare([7], params).requests
+        requests = llm.engine_thread.prepare([7], params).requests
     assert [request.params.draft_logits is not None for request in requests] == [n == 1] * n

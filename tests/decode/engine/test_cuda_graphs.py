@@ -17,7 +17,7 @@ LENGTHS = [21, 5, 14, 9, 17]  # so that the batch shrinks and fills again
 
 @pytest.fixture(autouse=True)
 def short_tables(monkeypatch, graph_device):
-    monkeypatch.setattr("decode.batch.SHORTEST_TABLE", 32)  # so that contexts outgrow a graph's page table
+    monkeypatch.setattr("decode.batch.MIN_PAGE_TABLE_TOKENS", 32)  # so that contexts outgrow a graph's page table
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +38,13 @@ def target(load, graph_device):
     return target
 
 
-def run(target, name, graphs, sampling=None, pace=None, **options):
+def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
     drafter = name and tiny.drafter(name, target)
     cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
-    engine = Engine(target, drafter, cache_config, 4, graphs=graphs, adaptive=bool(pace), **options)
-    engine.pace = engine.runner.pace = pace(drafter.size, 0) if pace else engine.pace
+    engine = Engine(target, drafter, cache_config, 4, graphs=graphs, adaptive=bool(draft_size_policy), **options)
+    engine.draft_size_policy = engine.runner.draft_size_policy = (
+        draft_size_policy(drafter.size, 0) if draft_size_policy else engine.draft_size_policy
+    )
     params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
     requests = list(map(engine.request, tiny.PROMPTS, params))
     list(engine.run(requests))
@@ -78,7 +80,7 @@ def test_the_fused_layers(family, name, overlap, load, graph_device):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_head_that_rests_and_returns(overlap, target):
-    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), pace=Erratic, overlap=overlap)
+    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), draft_size_policy=Erratic, overlap=overlap)
 
 
 def test_a_chain_whose_depth_follows_the_last_ones(target, monkeypatch):
@@ -100,8 +102,8 @@ def test_sampling_options(sampling, target):
 
 
 @pytest.mark.parametrize("rule", [RejectionSampling(), RelaxedAcceptance(40, 0.5, 9, 2)], ids=["rejection", "relaxed"])
-def test_other_rules(rule, target):
-    assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, rule=rule)
+def test_other_rules(verifier, target):
+    assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, verifier=verifier)
 
 
 def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
@@ -137,7 +139,7 @@ def test_a_step_that_cannot_be_captured_runs_live(target, monkeypatch, caplog):
 
 
 def test_old_graphs_make_room(target, monkeypatch):
-    monkeypatch.setattr(graphs_module, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 2)
     engine, _ = run(target, "head", True)
     assert len(engine.graphs.kept) == 2
 

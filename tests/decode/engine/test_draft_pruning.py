@@ -10,7 +10,7 @@ import torch
 from decode import SamplingParams
 from decode.core.tree import Tree
 from decode.engine.draft_size.cost_model import PassCost
-from decode.engine.draft_size.pruning import TrimmingPace
+from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.engine import Engine
 from tests.support import tiny
 
@@ -28,27 +28,27 @@ def chains(chance, batch_size=1):
 
 def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
     """The speed-up and the sizes verified. For each step, `spells` gives the claimed and the true chance."""
-    pace, rng = TrimmingPace(SIZE, pass_cost), random.Random(0)
+    draft_size_policy, rng = CostAwarePruning(SIZE, pass_cost), random.Random(0)
     tokens, time, sizes = 0, 0.0, Counter()
     for step in range(steps):
-        (claimed, true), drafted = spells(step), fixed or pace.choose(batch_size)
-        size = drafted if fixed or drafted == 1 else pace.trim(chains(claimed, batch_size)).size
+        (claimed, true), drafted = spells(step), fixed or draft_size_policy.choose(batch_size)
+        size = drafted if fixed or drafted == 1 else draft_size_policy.trim(chains(claimed, batch_size)).size
         ranks = [[0] for _ in range(batch_size)]
         for path in ranks:
             while len(path) < size and rng.random() < true:
                 path.append(len(path))
         seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
-        pace.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
+        draft_size_policy.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
         tokens, time = tokens + sum(map(len, ranks)), time + seconds
         sizes[size] += 1
     return tokens / time * pass_cost(batch_size) / batch_size, sizes
 
 
 def test_a_sure_draft_is_verified_further_and_less_so_under_load():
-    pace = TrimmingPace(SIZE, pass_cost)
-    assert [pace.trim(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
-    assert pace.trim(chains(0.6, batch_size=8)).size == 2
-    assert pace.least_chance(8) > pace.least_chance(1) > 0
+    draft_size_policy = CostAwarePruning(SIZE, pass_cost)
+    assert [draft_size_policy.trim(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
+    assert draft_size_policy.trim(chains(0.6, batch_size=8)).size == 2
+    assert draft_size_policy.min_node_probability(8) > draft_size_policy.min_node_probability(1) > 0
 
 
 def test_it_beats_every_fixed_size_on_text_that_is_copied_in_spells():
@@ -82,8 +82,8 @@ def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true)
 
 
 def test_samples_that_rejection_sampling_will_judge_stay_whole():
-    tree = replace(chains(0.1), proposals=torch.ones(1, SIZE, 4))
-    assert TrimmingPace(SIZE, pass_cost).trim(tree) is tree
+    tree = replace(chains(0.1), draft_probs=torch.ones(1, SIZE, 4))
+    assert CostAwarePruning(SIZE, pass_cost).trim(tree) is tree
 
 
 @pytest.mark.parametrize("name", ["head", "head+ngram", "suffix+recycle", "lookahead", "self"])
@@ -92,8 +92,10 @@ def test_trees_of_changing_size_leave_the_text_alone(name, temperature, llama, m
     prompts, params = [[5, 9, 5, 9, 5], [7]], SamplingParams(24, temperature, seed=1, ignore_eos=True)
     monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
     engine, rng = Engine(llama, tiny.drafter(name, llama), adaptive=True), random.Random(0)
-    monkeypatch.setattr(engine.pace, "choose", lambda batch_size: rng.choice([1, *[engine.drafter.size] * 3]))
-    monkeypatch.setattr(engine.pace, "_rate", lambda batch_size: 10 ** rng.uniform(-9, 1))
+    monkeypatch.setattr(
+        engine.draft_size_policy, "choose", lambda batch_size: rng.choice([1, *[engine.drafter.size] * 3])
+    )
+    monkeypatch.setattr(engine.draft_size_policy, "_rate", lambda batch_size: 10 ** rng.uniform(-9, 1))
     requests = [engine.request(prompt, params) for prompt in prompts]
     list(engine.run(requests))
     assert [r.tokens for r in requests] == [r.tokens for r in tiny.decode(llama, None, prompts, params)]
@@ -102,9 +104,9 @@ def test_trees_of_changing_size_leave_the_text_alone(name, temperature, llama, m
 def test_a_head_stops_drafting_where_it_is_unsure(llama, monkeypatch):
     monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
     engine, depths = Engine(llama, tiny.drafter("head", llama), adaptive=True), []
-    monkeypatch.setattr(engine.pace, "choose", lambda batch_size: engine.drafter.size)
-    monkeypatch.setattr(engine.pace, "trim", lambda tree: depths.append(tree.max_depth) or tree)
+    monkeypatch.setattr(engine.draft_size_policy, "choose", lambda batch_size: engine.drafter.size)
+    monkeypatch.setattr(engine.draft_size_policy, "trim", lambda tree: depths.append(tree.max_depth) or tree)
     for least in (0.0, 0.9):
-        monkeypatch.setattr(engine.pace, "least_chance", lambda batch_size, least=least: least)
+        monkeypatch.setattr(engine.draft_size_policy, "min_node_probability", lambda batch_size, least=least: least)
         list(engine.run([engine.request([5, 9], SamplingParams(2, ignore_eos=True))]))
     assert depths == [engine.drafter.shape.depth, 1]

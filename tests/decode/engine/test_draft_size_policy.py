@@ -8,7 +8,7 @@ import pytest
 from decode import SamplingParams
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.engine.draft_size.cost_model import PassCost
-from decode.engine.draft_size.policy import AdaptivePace
+from decode.engine.draft_size.policy import AdaptiveDraftSize
 from decode.engine.engine import Engine
 from tests.support import tiny
 
@@ -24,17 +24,17 @@ def first_guess(rows):
     return 24 + rows
 
 
-def simulate(pace, batch_size, chance, steps, rng, knee=20):
+def simulate(draft_size_policy, batch_size, chance, steps, rng, knee=20):
     """Tokens a second against plain decoding's, and the sizes used, on a machine whose speed drifts."""
     tokens, time, drift, sizes = 0, 0.0, 1.0, Counter()
     for _ in range(steps):
-        size = pace.choose(batch_size)
+        size = draft_size_policy.choose(batch_size)
         ranks = [[0] for _ in range(batch_size)]
         for path in ranks:
             while len(path) < size and rng.random() < chance:
                 path.append(len(path))
         cost, drift = seconds(batch_size, size, knee), min(max(drift * rng.uniform(0.98, 1.02), 0.6), 1.6)
-        pace.record(size, cost * drift * rng.uniform(0.9, 1.1), ranks)
+        draft_size_policy.record(size, cost * drift * rng.uniform(0.9, 1.1), ranks)
         tokens, time = tokens + sum(map(len, ranks)), time + cost
         sizes[size] += 1
     return tokens / time * seconds(batch_size, 1, knee) / batch_size, sizes
@@ -44,42 +44,48 @@ def simulate(pace, batch_size, chance, steps, rng, knee=20):
 @pytest.mark.parametrize("chance", [0, 0.2, 0.5, 0.8])
 @pytest.mark.parametrize("batch_size", [1, 4, 16, 32])
 def test_it_is_never_slower_than_plain_and_near_the_best_fixed_size(batch_size, chance, knee):
-    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
-    speedup, _ = simulate(pace, batch_size, chance, 3000, rng, knee)
+    draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
+    speedup, _ = simulate(draft_size_policy, batch_size, chance, 3000, rng, knee)
     plain = seconds(batch_size, 1, knee)
-    best = max(sum(chance**n for n in range(s)) * plain / seconds(batch_size, s, knee) for s in pace.sizes)
+    best = max(sum(chance**n for n in range(s)) * plain / seconds(batch_size, s, knee) for s in draft_size_policy.sizes)
     assert speedup > max(0.97, 0.9 * best)
 
 
 def test_a_draft_comes_back_with_its_acceptance():
-    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
-    favourites = [simulate(pace, 1, chance, 600, rng)[1].most_common(1)[0][0] for chance in (0.9, 0, 0.9)]
+    draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
+    favourites = [simulate(draft_size_policy, 1, chance, 600, rng)[1].most_common(1)[0][0] for chance in (0.9, 0, 0.9)]
     assert favourites == [SIZE, 1, SIZE]
 
 
 def test_a_short_spell_of_hard_text_does_not_leave_the_drafter_resting():
-    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
-    simulate(pace, 1, 0.55, 200, rng)
-    assert simulate(pace, 1, 0, 80, rng)[1][1] > 10
-    pace.charge(5 * seconds(1, 1))  # which puts off the next trial
-    assert simulate(pace, 1, 0.55, 300, rng)[1][1] < 30
+    draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
+    simulate(draft_size_policy, 1, 0.55, 200, rng)
+    assert simulate(draft_size_policy, 1, 0, 80, rng)[1][1] > 10
+    draft_size_policy.charge(5 * seconds(1, 1))  # which puts off the next trial
+    assert simulate(draft_size_policy, 1, 0.55, 300, rng)[1][1] < 30
 
 
 @pytest.mark.parametrize("level", range(4))
 def test_one_slow_step_does_not_make_a_size_look_dear(level):
-    pace = AdaptivePace(SIZE, first_guess)
+    draft_size_policy = AdaptiveDraftSize(SIZE, first_guess)
     for _ in range(3):
-        pace.record(pace.sizes[level - 1], seconds(1, pace.sizes[level - 1]), [[0]])
-    before = pace._costs(1)
-    pace.record(pace.sizes[level], 30 * seconds(1, SIZE), [[0]])
-    assert pace._costs(1) == before
+        draft_size_policy.record(
+            draft_size_policy.sizes[level - 1], seconds(1, draft_size_policy.sizes[level - 1]), [[0]]
+        )
+    before = draft_size_policy._costs(1)
+    draft_size_policy.record(draft_size_policy.sizes[level], 30 * seconds(1, SIZE), [[0]])
+    assert draft_size_policy._costs(1) == before
 
 
 def test_catching_up_is_paid_for_before_the_next_trial():
-    pace, rng = AdaptivePace(SIZE, first_guess), random.Random(0)
-    simulate(pace, 1, 0, 500, rng)
-    pace.charge(5 * seconds(1, 1))
-    assert set(simulate(pace, 1, 0, 300, rng)[1]) == {1} != set(simulate(pace, 1, 0, 600, rng)[1])
+    draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
+    simulate(draft_size_policy, 1, 0, 500, rng)
+    draft_size_policy.charge(5 * seconds(1, 1))
+    assert (
+        set(simulate(draft_size_policy, 1, 0, 300, rng)[1])
+        == {1}
+        != set(simulate(draft_size_policy, 1, 0, 600, rng)[1])
+    )
 
 
 def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypatch):
@@ -88,22 +94,22 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
     plain = tiny.decode(llama, None, prompts, params)
     monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: max(1, rows / 8) ** 2)
     engine, history = Engine(llama, tiny.Oracle(plain, 3), adaptive=True, overlap=True), []  # as on a GPU
-    record = engine.pace.record
+    record = engine.draft_size_policy.record
 
     def on_a_made_up_clock(size, _, ranks):
         history.append((len(ranks), size, len(ranks[0])))
         # Beyond a few requests, every draft token costs more than a plain one.
         record(size, 1 + 0.1 * size if len(ranks) < 4 else len(ranks) * size**2, ranks)
 
-    monkeypatch.setattr(engine.pace, "record", on_a_made_up_clock)
+    monkeypatch.setattr(engine.draft_size_policy, "record", on_a_made_up_clock)
     requests = list(map(engine.request, prompts, params))
     engine.submit(requests[0])
     for _ in range(4):
-        engine.advance()
+        engine.step()
     for request in requests[1:]:
         engine.submit(request)
     while engine.busy:
-        engine.advance()
+        engine.step()
 
     assert [r.tokens for r in requests] == [r.tokens for r in plain]
     assert history[0] == history[-2] == (1, 4, 4)
@@ -113,8 +119,10 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
 def test_a_schedule_limits_the_draft_by_batch_size():
     scheduled = HeadDecodingConfig(speculative_model="head", draft_len_schedule={8: 2, 4: 4})
     assert [scheduled.draft_limit(size) for size in (1, 4, 5, 8, 9)] == [4, 4, 2, 2, 0]
-    pace = AdaptivePace(SIZE, first_guess, HeadDecodingConfig(speculative_model="head", max_concurrency=2).draft_limit)
-    assert pace.choose(2) > pace.choose(3) == 1
+    draft_size_policy = AdaptiveDraftSize(
+        SIZE, first_guess, HeadDecodingConfig(speculative_model="head", max_concurrency=2).draft_limit
+    )
+    assert draft_size_policy.choose(2) > draft_size_policy.choose(3) == 1
 
 
 def test_a_pass_is_timed_until_its_arithmetic_rules(llama, monkeypatch):

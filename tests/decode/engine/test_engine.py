@@ -33,7 +33,7 @@ class Witness(HeadDrafter):
 
     def propose(self, batch):
         logits = self.frontier(batch).score(1)[1]
-        self.seen.update(zip(zip(batch.requests, batch.context.tolist(), strict=True), logits, strict=True))
+        self.seen.update(zip(zip(batch.requests, batch.context_lens.tolist(), strict=True), logits, strict=True))
         return super().propose(batch)
 
 
@@ -78,7 +78,7 @@ def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals
     known = sorted(alone, key=lambda request: len(request.tokens))
     engine = Engine(target, drafter_of(name, target, known), small_cache(tokens), 4, **options)
     if options["adaptive"]:
-        engine.pace = engine.runner.pace = Erratic(engine.drafter.size, seed)
+        engine.draft_size_policy = engine.runner.draft_size_policy = Erratic(engine.drafter.size, seed)
     requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
     ended = []
     for turn in range(300):
@@ -87,7 +87,7 @@ def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals
                 engine.submit(request)
             if leaves is not None and turn == arrives + leaves:
                 engine.cancel(request)
-        ended += [request for request in engine.advance() if request.finish_reason]
+        ended += [request for request in engine.step() if request.finish_reason]
         if turn > 8 and not engine.busy:
             break
 
@@ -126,7 +126,9 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
         Engine(target, drafters[0], small_cache(999, enable_block_reuse=False), 1, draft_limit=lambda _: 1),
         Engine(target, drafters[1], small_cache(64), 3, adaptive=rests, overlap=overlap),
     ]
-    engines[1].pace = engines[1].runner.pace = Erratic(5, seed=0) if rests else engines[1].pace
+    engines[1].draft_size_policy = engines[1].runner.draft_size_policy = (
+        Erratic(5, seed=0) if rests else engines[1].draft_size_policy
+    )
     alone, together = ([engine.request(prompt, params) for prompt in prompts] for engine in engines)
     for engine, requests in zip(engines, (alone, together), strict=True):
         list(engine.run(requests))
@@ -136,7 +138,7 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
         if (expected := drafters[0].seen.get((twins[request], context))) is not None:
             torch.testing.assert_close(logits, expected)
             compared += 1
-    assert compared > 40 and engines[1].scheduler.preemptions and any(request.reused for request in together)
+    assert compared > 40 and engines[1].scheduler.preemptions and any(request.num_cached_tokens for request in together)
 
 
 def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
@@ -144,7 +146,7 @@ def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
         engine = Engine(target, Witness(target), small_cache(32), draft_limit=lambda _: 4)
         for prompt, max_tokens in (*earlier, (TEXT[:18], 2)):
             (request,) = engine.complete([engine.request(prompt, SamplingParams(max_tokens, ignore_eos=True))])
-        return request.reused, engine.drafter.seen[request, 18]
+        return request.num_cached_tokens, engine.drafter.seen[request, 18]
 
     # The head fills these pages for another text. They are then taken by a reply that needs no draft.
     (reused, logits), (_, expected) = first_draft((TEXT[20:40], 6), (TEXT[:18], 1)), first_draft()
@@ -158,7 +160,7 @@ def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
     def reused(prompt):
         (request,) = engine.complete([engine.request(prompt, params)])
         assert request.tokens == tiny.decode(target, None, [prompt], params)[0].tokens
-        return request.reused
+        return request.num_cached_tokens
 
     assert [reused(p) for p in (TEXT[:13], TEXT[:13], TEXT[:12], [*TEXT[:8], 7, 7], TEXT[1:14])] == [0, 12, 8, 4, 0]
 
@@ -174,16 +176,16 @@ def test_a_long_prompt_does_not_hold_up_a_reply(target):
     engine, params = Engine(target, max_num_tokens=10), SamplingParams(20, ignore_eos=True)
     short, long = engine.request([5], params), engine.request(TEXT, params)
     engine.submit(short)
-    engine.advance()
+    engine.step()
     engine.submit(long)
-    assert [engine.advance() for _ in range(4)] == [[short]] * 4 and long.cached == 40
-    assert long in engine.advance()
+    assert [engine.step() for _ in range(4)] == [[short]] * 4 and long.num_computed_tokens == 40
+    assert long in engine.step()
 
 
 @pytest.mark.parametrize(("name", "ahead"), [("head", True), ("head+ngram", False)])
 def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(name, ahead, target, monkeypatch):
     engine, unread = Engine(target, tiny.drafter(name, target), overlap=True), []
     step = engine.runner.step
-    monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.flight)) or step(batch))
+    monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.pending_step)) or step(batch))
     list(engine.run([engine.request([5], SamplingParams(9, ignore_eos=True))]))
     assert set(unread[1:]) == {ahead}

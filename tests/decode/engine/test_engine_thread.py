@@ -29,7 +29,7 @@ def llm(llama_folder):
 def nothing_is_left(llm):
     yield
     until(lambda: not engine_threads())
-    assert is_empty(llm.worker.engine) and not llm.worker.load
+    assert is_empty(llm.engine_thread.engine) and not llm.engine_thread.load
 
 
 def engine_threads():
@@ -39,7 +39,7 @@ def engine_threads():
 def test_a_stream_is_cumulative_and_its_diffs_add_up(llm):
     params = SamplingParams(12, 0.8, seed=3, ignore_eos=True, logprobs=2)
     whole, texts, tokens, logprobs = llm.generate("Hi", params).outputs[0], [], [], []
-    with gated(llm.worker.engine) as turns:
+    with gated(llm.engine_thread.engine) as turns:
         turns.release()
         for result in llm.generate_async("Hi", params, streaming=True):
             reply = result.outputs[0]
@@ -57,7 +57,7 @@ def test_a_stream_is_cumulative_and_its_diffs_add_up(llm):
 
 def test_a_slow_reader_gets_everything_at_once(llm):
     result = llm.generate_async("Hi", SHORT, streaming=True)
-    until(lambda: not llm.worker.load)
+    until(lambda: not llm.engine_thread.load)
     result.ended.result(PATIENCE)
     assert [step.outputs[0].text_diff for step in result] == [llm.generate("Hi", SHORT).outputs[0].text]
 
@@ -67,7 +67,7 @@ def test_it_can_be_awaited_and_iterated_in_an_event_loop(llm):
         return "".join([step.outputs[0].text_diff async for step in llm.generate_async("Hi", SHORT, streaming=True)])
 
     async def main():
-        with gated(llm.worker.engine):
+        with gated(llm.engine_thread.engine):
             waited = llm.generate_async("Hi", SHORT)
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(waited.aresult(), 0.01)
@@ -78,7 +78,7 @@ def test_it_can_be_awaited_and_iterated_in_an_event_loop(llm):
 
 
 def test_without_streaming_nothing_changes_until_the_end(llm):
-    with gated(llm.worker.engine) as turns:
+    with gated(llm.engine_thread.engine) as turns:
         result = llm.generate_async("Hi", SHORT)
         turns.release(2)
         until(lambda: len(result.requests[0].reply) > 1)
@@ -91,8 +91,8 @@ def test_without_streaming_nothing_changes_until_the_end(llm):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_an_abort_keeps_what_was_written_and_spares_the_others(overlap, llm, llama, monkeypatch):
-    monkeypatch.setattr(llm.worker.engine, "overlap", overlap)
-    with gated(llm.worker.engine) as turns:
+    monkeypatch.setattr(llm.engine_thread.engine, "overlap", overlap)
+    with gated(llm.engine_thread.engine) as turns:
         dropped, kept = llm.generate_async("Ho", LONG, streaming=True), llm.generate_async("Hi", SHORT)
         turns.release()
         next(dropped).abort()
@@ -107,30 +107,30 @@ def test_an_abort_keeps_what_was_written_and_spares_the_others(overlap, llm, lla
 
 
 def test_callers_on_many_threads_share_a_batch(llm, llama):
-    with ThreadPoolExecutor(len(tiny.PROMPTS)) as pool, gated(llm.worker.engine) as turns:
+    with ThreadPoolExecutor(len(tiny.PROMPTS)) as pool, gated(llm.engine_thread.engine) as turns:
         calls = [pool.submit(llm.generate, prompt, SHORT) for prompt in tiny.PROMPTS]
-        until(lambda: llm.worker.load == len(calls))
+        until(lambda: llm.engine_thread.load == len(calls))
         turns.release(2)
-        until(lambda: len(llm.worker.engine.scheduler.running) == len(calls))
+        until(lambda: len(llm.engine_thread.engine.scheduler.running) == len(calls))
     expected = tiny.decode(llama, None, tiny.PROMPTS, SHORT)
     assert [call.result().outputs[0].token_ids for call in calls] == [request.reply for request in expected]
 
 
 def test_ctrl_c_cancels_the_requests_of_generate(llm, monkeypatch):
-    seen, advance = [], llm.worker.engine.advance
+    seen, advance = [], llm.engine_thread.engine.step
 
     def interrupt():
         if not seen:
-            seen.extend(llm.worker.engine.scheduler.waiting)
+            seen.extend(llm.engine_thread.engine.scheduler.waiting)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         return advance()
 
-    monkeypatch.setattr(llm.worker.engine, "advance", interrupt)
+    monkeypatch.setattr(llm.engine_thread.engine, "step", interrupt)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["Hi", "Ho"], LONG)
     signal.signal(signal.SIGINT, previous)
-    until(lambda: not llm.worker.load)
+    until(lambda: not llm.engine_thread.load)
     assert [request.finish_reason for request in seen] == ["cancelled"] * 2
 
 
@@ -139,7 +139,7 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(places, llm, mon
     expected = llm.generate("Hi", SHORT).outputs
     with monkeypatch.context() as patch:
         for place in places:
-            patch.setattr(llm.worker.engine.drafter, place, lambda *_: 1 / 0)
+            patch.setattr(llm.engine_thread.engine.drafter, place, lambda *_: 1 / 0)
         stream = llm.generate_async("Ho", LONG, streaming=True)
         for wait in (lambda: llm.generate(["Hi", "Ha"], SHORT), lambda: list(stream)):
             with pytest.raises(ZeroDivisionError):
@@ -149,7 +149,7 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(places, llm, mon
 
 
 def test_a_drafter_may_fail_one_request(llm, monkeypatch):
-    stage = llm.worker.engine.drafter.stage
+    stage = llm.engine_thread.engine.drafter.prepare_inputs
 
     def picky(batch):
         for request in batch.requests:
@@ -157,7 +157,7 @@ def test_a_drafter_may_fail_one_request(llm, monkeypatch):
                 request.fail(KeyError("not this one"))
         stage(batch)
 
-    monkeypatch.setattr(llm.worker.engine.drafter, "stage", picky)
+    monkeypatch.setattr(llm.engine_thread.engine.drafter, "prepare_inputs", picky)
     good, bad = llm.generate([[5], [200]], SHORT)
     assert (good.outputs[0].length, bad.outputs[0].finish_reason, type(bad.error)) == (12, "error", KeyError)
     with pytest.raises(KeyError, match="not this one"):
@@ -203,16 +203,16 @@ def test_a_child_forked_during_a_request_refuses_and_the_parent_goes_on(llm):
         running.abort()
         llm.shutdown()
 
-    with gated(llm.worker.engine):
+    with gated(llm.engine_thread.engine):
         running = llm.generate_async("Hi", SHORT, streaming=True)
-        with llm.worker._lock, running._lock:
+        with llm.engine_thread._lock, running._lock:
             assert passes_in_a_forked_child(check)
     assert running.result(PATIENCE).outputs[0].length == 12
 
 
 def test_shutdown_cancels_and_frees(llama_folder):
     with LLM(llama_folder) as llm:
-        result, model = llm.generate_async("Hi", LONG), weakref.ref(llm.worker.engine.target.model)
+        result, model = llm.generate_async("Hi", LONG), weakref.ref(llm.engine_thread.engine.target.model)
     assert result.finished and result.outputs[0].finish_reason == "cancelled"
     assert model() is None and not engine_threads()
     llm.shutdown()
@@ -223,7 +223,10 @@ def test_shutdown_cancels_and_frees(llama_folder):
 def test_a_dropped_llm_finishes_its_requests_and_is_freed(llama_folder, head_folder):
     llm = LLM(llama_folder, speculative_config=HeadDecodingConfig(speculative_model=head_folder))
     result = llm.generate_async("Hi", SHORT)
-    parts = [weakref.ref(part) for part in (llm.worker.engine.target.lm_head, llm.worker.engine.cache.stores[0])]
+    parts = [
+        weakref.ref(part)
+        for part in (llm.engine_thread.engine.target.lm_head, llm.engine_thread.engine.cache.stores[0])
+    ]
     gc.disable()
     try:
         del llm

@@ -8,7 +8,7 @@ from decode import LLM, InputError
 from decode.cli.main import main
 from decode.constants import QUESTIONS
 from decode.engine.draft_size.cost_model import PassCost
-from decode.engine.draft_size.pruning import TrimmingPace
+from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.eval.bench import first_difference
 from decode.eval.bench.metrics import interval
 from decode.eval.prompts import Question, by_task, read_questions, take_evenly, write_questions
@@ -63,7 +63,7 @@ def test_a_batch_writes_what_its_prompts_write_alone(bench, head_folder):
 def test_an_adaptive_draft_is_trimmed_as_in_serving(bench, head_folder, monkeypatch):
     trimmed = []
     monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: 10 + rows)
-    monkeypatch.setattr(TrimmingPace, "trim", lambda pace, tree: trimmed.append(tree) or tree.best(2))
+    monkeypatch.setattr(CostAwarePruning, "trim", lambda draft_size_policy, tree: trimmed.append(tree) or tree.best(2))
     assert not bench("--drafter", head_folder)["adaptive_draft"] and not trimmed
     report = bench("--drafter", head_folder, "--adaptive-draft", "--dtype", "float64")
     assert report["adaptive_draft"] and trimmed and report["drafters"][0]["identical"] == 1

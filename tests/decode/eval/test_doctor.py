@@ -36,7 +36,7 @@ def sound(target, tmp_path_factory):
     head, written = module.heads[SOLE_HEAD], torch.tensor([token for one in requests for token in one.reply])
     counts = torch.bincount(written, minlength=tiny.VOCAB_SIZE)
     head.start_from(counts + torch.arange(300) / 300, target.embed, target.output_matrix, target.read_one)
-    module = type(module)(module.heads, module.recipes, module.features, module.ranks, 1)
+    module = type(module)(module.heads, module.recipes, module.hidden_states, module.ranks, 1)
     learning.train(module, [collate(list(map(learning.sample_of, requests)))] * 25)
     folder = tmp_path_factory.mktemp("head")
     SavedHead(serving_copy(head), target.weights_hash, asdict(TreeShape(2, 1, 2))).save(folder)

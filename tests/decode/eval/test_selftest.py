@@ -36,7 +36,7 @@ def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
     ("part", "broken", "named"),
     [
         ("decode.eval.selftest.kernels.kernel_of", lambda *_: lambda *args: args[0] * 2, "tree_attention"),
-        ("decode.verify.base.Rule.accept", None, "plain"),
+        ("decode.verify.base.Verifier.accept", None, "plain"),
     ],
 )
 def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):

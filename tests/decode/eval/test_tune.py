@@ -14,7 +14,7 @@ from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.head.tuned_trees import _this_device, save_tuned_trees, tuned_trees
 from decode.eval.prompts import Question, write_questions
 from decode.eval.tune import Trial, climb, neighbours
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from tests.support import tiny
 from tests.support.damage import with_each_bit_flipped
 
@@ -45,8 +45,8 @@ def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_
     write_questions(tmp_path / "q", [Question("a", ("Hi",))])
     flags = ["--questions", str(tmp_path / "q"), "--max-tokens", "8", "--batch-sizes", "3", "1"]
     main(["tune", "--model", str(llama_folder), "--drafter", str(folder), *flags])
-    assert list(tuned_trees(folder, ModelSource(llama_folder))) == [1, 3] and "Speed-up" in capsys.readouterr().out
-    assert tuned_trees(folder, ModelSource(llama_folder, "bfloat16")) is None
+    assert list(tuned_trees(folder, ModelCheckpoint(llama_folder))) == [1, 3] and "Speed-up" in capsys.readouterr().out
+    assert tuned_trees(folder, ModelCheckpoint(llama_folder, "bfloat16")) is None
 
 
 def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monkeypatch):

@@ -13,12 +13,12 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.engine.engine import Engine
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import layer_devices
 from decode.model.loader import load_target
 from heads import build_head
 from heads.spec import KVShape
-from spec_kernels import Layout, dispatch
+from spec_kernels import AttentionMetadata, dispatch
 from tests.support import tiny
 from tests.support.devices import CPUS, FAKES
 from tests.support.families import SUPPORTED
@@ -43,7 +43,7 @@ def test_a_spread_target_decodes_and_reads_as_a_whole_one(family, tmp_path, weig
     # Past ten layers, one's name begins another's.
     sizes = {"num_hidden_layers": 12 if family == "llama" else 6, **SUPPORTED.get(family, {})}
     folder = tiny.save_model(tmp_path, family, tie_word_embeddings=True, **sizes)
-    whole, spread = tiny.load(folder), load_target(ModelSource(folder, "float64", devices=CPUS))
+    whole, spread = tiny.load(folder), load_target(ModelCheckpoint(folder, "float64", devices=CPUS))
     places = [CPUS[index] for index in layer_devices(spread.num_layers, 3)]
     assert [layer._hf_hook.execution_device for layer in spread._layers] == places
     assert spread.lm_head.weight is spread.embed.weight and spread.weights_hash == whole.weights_hash
@@ -63,8 +63,8 @@ def test_features_are_read_on_each_gpu_and_come_home(on_fake_gpus):
     assert target.device == FAKES[0] and target.kv_devices == [FAKES[index] for index in layer_devices(6, 3)]
     tokens = torch.zeros(9, dtype=torch.int64, device=target.device)
     for taps in ([0, 2, 5, 6], [4]):
-        features = target.read(tokens, [4, 5], taps)
-        assert {tap: states.device for tap, states in features.items()} == dict.fromkeys(taps, FAKES[0])
+        hidden_states = target.read(tokens, [4, 5], taps)
+        assert {tap: states.device for tap, states in hidden_states.items()} == dict.fromkeys(taps, FAKES[0])
 
 
 def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_fake_gpus, monkeypatch):
@@ -78,10 +78,14 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
     request = engine.request([5, 9], PARAMS)
     engine.submit(request)
     engine.scheduler.admit()
-    monkeypatch.setattr(Layout, "to", lambda layout, device, to=Layout.to: sent.append(device) or to(layout, device))
-    _, verdict = engine.runner.step(engine.runner.stage([request], engine.drafter.size))
+    monkeypatch.setattr(
+        AttentionMetadata,
+        "to",
+        lambda metadata, device, to=AttentionMetadata.to: sent.append(device) or to(metadata, device),
+    )
+    _, verified = engine.runner.step(engine.runner.prepare_inputs([request], engine.drafter.size))
     assert sent == FAKES[1:]
-    assert {x.device for x in (verdict.tokens, engine.drafter.states)} == {FAKES[0]}
+    assert {x.device for x in (verified.tokens, engine.drafter.states)} == {FAKES[0]}
 
 
 def test_a_swapped_linear_still_fetches_its_input(on_fake_gpus):
@@ -138,7 +142,7 @@ def test_too_many_gpus_are_refused(llama_folder, monkeypatch):
     with pytest.raises(InputError, match="--gpus is 4"):
         main(["bench", "--model", str(llama_folder), "--gpus", "4", "--drafter", "ngram"])
     with pytest.raises(InputError, match="6 layers cannot be spread over 7"):
-        ModelSource(llama_folder, devices=CPUS[:1] * 7)
+        ModelCheckpoint(llama_folder, devices=CPUS[:1] * 7)
 
 
 @pytest.mark.parametrize(

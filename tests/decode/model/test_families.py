@@ -15,7 +15,7 @@ from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KVStore
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.llama_config import write_layer_keys
 from tests.support import tiny
 from tests.support.families import NO_GQA, SUPPORTED
@@ -91,7 +91,7 @@ def test_family_is_refused_by_name_without_its_weights(family, changes, reason, 
     save_config(tmp_path, family, **changes)
     for dtype in ("float32", "bfloat16"):
         with pytest.raises(InputError, match=rf"ForCausalLM\) cannot be decoded here: .*({reason})"):
-            ModelSource(tmp_path, dtype)
+            ModelCheckpoint(tmp_path, dtype)
 
 
 @pytest.mark.parametrize(
@@ -104,11 +104,11 @@ def test_family_is_refused_by_name_without_its_weights(family, changes, reason, 
     ],
 )
 def test_an_attention_option_is_refused_before_and_after_loading(option, reason, tmp_path, monkeypatch):
-    source = ModelSource(tiny.save_model(tmp_path, "gemma", num_hidden_layers=1), "bfloat16")
+    source = ModelCheckpoint(tiny.save_model(tmp_path, "gemma", num_hidden_layers=1), "bfloat16")
     forward = modeling_gemma.GemmaAttention.forward
     monkeypatch.setattr(modeling_gemma.GemmaAttention, "forward", lambda *args, **rest: forward(*args, **rest | option))
     with pytest.raises(InputError, match=reason):
-        ModelSource(tmp_path)
+        ModelCheckpoint(tmp_path)
     with pytest.raises(InputError, match=reason):
         tiny.load_target(source)
 
@@ -166,14 +166,14 @@ def test_a_head_takes_the_rope_of_the_full_attention_layers(tmp_path):
     full = {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}
     ropes = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}, "full_attention": full}
     save_config(tmp_path, "gemma3_text", rope_parameters=ropes, layer_types=list(ropes))
-    assert ModelSource(tmp_path).spec.rope == full
+    assert ModelCheckpoint(tmp_path).spec.rope == full
 
 
 def test_a_head_takes_the_largest_size_of_layers_that_differ(tmp_path):
     sizes = {"vocab_size_per_layer_input": tiny.VOCAB_SIZE, "num_kv_shared_layers": 0, "intermediate_size": [32, 128]}
     listed = save_config(tmp_path / "listed", "gemma3n_text", activation_sparsity_pattern=[0.0] * 2, **sizes)
     overridden = save_config(tmp_path / "overridden", "llama", per_layer_config={1: {"intermediate_size": 128}})
-    assert [ModelSource(folder).spec.intermediate_size for folder in (listed, overridden)] == [128, 128]
+    assert [ModelCheckpoint(folder).spec.intermediate_size for folder in (listed, overridden)] == [128, 128]
 
 
 def test_longrope_limits_decoding_but_not_the_context_that_an_export_states(tmp_path):
@@ -188,7 +188,7 @@ def test_an_invalid_config_is_refused_with_its_field(tmp_path):
     path = save_config(tmp_path, "llama") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": [32, 64]}))
     with pytest.raises(InputError, match=r"is not valid: .*intermediate_size"):
-        ModelSource(tmp_path)
+        ModelCheckpoint(tmp_path)
 
 
 def test_taps_are_the_hidden_states_of_transformers(llama):
@@ -197,9 +197,9 @@ def test_taps_are_the_hidden_states_of_transformers(llama):
     for index, module in enumerate([model.model.embed_tokens, *model.model.layers[:-1], model.model.norm]):
         module.register_forward_hook(lambda module, args, out, index=index: outputs.update({index: out}))
     hidden_states = model(tokens, output_hidden_states=True).hidden_states
-    features = tiny.read(llama, tokens, range(7))
-    torch.testing.assert_close(features, outputs)
-    torch.testing.assert_close(features, dict(enumerate(hidden_states)))
+    hidden_states = tiny.read(llama, tokens, range(7))
+    torch.testing.assert_close(hidden_states, outputs)
+    torch.testing.assert_close(hidden_states, dict(enumerate(hidden_states)))
 
 
 def test_reading_runs_no_layer_past_the_deepest_tap(llama):
@@ -208,6 +208,6 @@ def test_reading_runs_no_layer_past_the_deepest_tap(llama):
     with ExitStack() as hooks:
         for index, layer in enumerate(llama.model.model.layers):
             hooks.enter_context(layer.register_forward_hook(lambda *_, index=index: ran.append(index)))
-        features = llama.read(tokens, [len(tokens)], [1, 3])
+        hidden_states = llama.read(tokens, [len(tokens)], [1, 3])
     assert ran == [0, 1, 2]
-    torch.testing.assert_close(features, {tap: expected[tap][0] for tap in (1, 3)})
+    torch.testing.assert_close(hidden_states, {tap: expected[tap][0] for tap in (1, 3)})

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.drafters.registry import build_drafter
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.native import SavedHead
 from heads.weights import hash_weights
 from tests.support import tiny
@@ -39,7 +39,11 @@ def test_the_hash_is_of_the_values_however_they_are_stored(llama, llama_folder, 
     torch.save(load_file(llama_folder / "model.safetensors"), tmp_path / "pickle/pytorch_model.bin")
     tiny.tokenizer().save_pretrained(tmp_path / "shards")
     assert len(list(tmp_path.glob("shards/*.safetensors"))) > 1
-    sources = [ModelSource(tmp_path / "shards"), ModelSource(tmp_path / "pickle"), ModelSource(llama_folder, "float16")]
+    sources = [
+        ModelCheckpoint(tmp_path / "shards"),
+        ModelCheckpoint(tmp_path / "pickle"),
+        ModelCheckpoint(llama_folder, "float16"),
+    ]
     assert {source.weights_hash for source in sources} == {llama.weights_hash}
 
 

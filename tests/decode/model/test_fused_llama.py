@@ -5,9 +5,9 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.engine.engine import Engine
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
-from decode.model.single_sequence import Solo
+from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.errors import InputError
 from spec_kernels import cpu_build
 from tests.support import tiny
@@ -30,8 +30,8 @@ TEXT = list(range(5, 295, 2))
 def test_a_long_text_has_the_models_own_features(family, changes, fused, tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, family, **changes), "float32")
     assert bool(target._stack) == fused
-    solo, tokens = Solo(target, TEXT[:-9], encoded=0, room=9), torch.tensor([TEXT])
-    found = target.score(solo.batch, tokens[:, -9:], solo.batch.causal_layout(9), solo.store, [0, 2, 3])
+    solo, tokens = SingleSequenceRunner(target, TEXT[:-9], encoder_len=0, room=9), torch.tensor([TEXT])
+    found = target.score(solo.batch, tokens[:, -9:], solo.batch.causal_metadata(9), solo.store, [0, 2, 3])
     expected = target.source.load_model()(tokens, output_hidden_states=True).hidden_states
     for tap in (0, 2, 3, 6):
         torch.testing.assert_close(found[tap], expected[tap][:, -9:], atol=1e-3, rtol=1e-3)
@@ -46,7 +46,7 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
         for prompt in tiny.PROMPTS:
             engine.submit(engine.request(prompt, SamplingParams(30)))
         for _ in range(3):
-            engine.advance()
+            engine.step()
         with torch.inference_mode():
             return engine.drafter.propose(tiny.next_batch(engine))
 
@@ -54,13 +54,13 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
     monkeypatch.setattr("decode.drafters.head.drafter.fuse_head", lambda head: None)
     own = tree()
     assert torch.equal(fused.tokens, own.tokens)
-    torch.testing.assert_close(fused.scores, own.scores, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(fused.cum_logprobs, own.cum_logprobs, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
 @pytest.mark.parametrize(("weights", "share"), [("bfloat16", 0.5), ("int8", 0.25)])
 def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, llama_folder):
-    whole, target = (load_target(ModelSource(llama_folder, "float32", weights=w)) for w in (None, weights))
+    whole, target = (load_target(ModelCheckpoint(llama_folder, "float32", weights=w)) for w in (None, weights))
     assert target.weight_bytes / whole.weight_bytes == pytest.approx(share, abs=0.01)
     plain, drafted = (
         [request.tokens for request in tiny.decode(target, drafter, tiny.PROMPTS, SamplingParams(12))]
@@ -72,4 +72,4 @@ def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, 
 @pytest.mark.parametrize(("dtype", "weights", "message"), [("float64", "int8", "float32"), ("auto", "int4", "int8")])
 def test_weights_that_cannot_be_had_are_refused(dtype, weights, message, llama_folder):
     with pytest.raises(InputError, match=message):
-        ModelSource(llama_folder, dtype, weights=weights)
+        ModelCheckpoint(llama_folder, dtype, weights=weights)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.cli.main import main
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
@@ -38,7 +38,7 @@ def lora(llama_folder, tmp_path_factory):
 def test_merging_changes_nothing_even_with_tied_embeddings(options, tmp_path):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True, num_hidden_layers=2)
     served = save_adapter(tmp_path / "lora", base, **options)
-    target = load_target(ModelSource(base, "float32", str(tmp_path / "lora")))
+    target = load_target(ModelCheckpoint(base, "float32", str(tmp_path / "lora")))
     assert not any("lora" in name for name, _ in target.model.named_parameters())
     torch.testing.assert_close(logits(target), served(TOKENS).logits, atol=1e-3, rtol=0)
 
@@ -58,7 +58,11 @@ def test_an_adapter_may_be_named_as_the_model_lie_in_its_folder_or_be_spread(
     folder, served = lora
     for part in (llama_folder, folder):
         shutil.copytree(part, tmp_path, dirs_exist_ok=True)
-    sources = [ModelSource(folder), ModelSource(tmp_path), ModelSource(llama_folder, adapter=folder, devices=CPUS)]
+    sources = [
+        ModelCheckpoint(folder),
+        ModelCheckpoint(tmp_path),
+        ModelCheckpoint(llama_folder, adapter=folder, devices=CPUS),
+    ]
     for source in sources:
         torch.testing.assert_close(logits(load_target(source)), served(TOKENS).logits, atol=1e-3, rtol=0)
     assert len({source.weights_hash for source in sources}) == 1
@@ -71,12 +75,12 @@ def test_an_adapter_in_the_models_folder_does_not_hide_a_missing_weight(lora, ll
     del tensors["model.norm.weight"]
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=r"missing: model\.norm\.weight"):
-        ModelSource(tmp_path).load_model()
+        ModelCheckpoint(tmp_path).load_model()
 
 
 def test_an_adapted_model_does_not_change_with_the_adapters_file(llama_folder, tmp_path):
     save_adapter(tmp_path, llama_folder, modules_to_save=["norm"])
-    target = load_target(ModelSource(llama_folder, "float32", str(tmp_path)))
+    target = load_target(ModelCheckpoint(llama_folder, "float32", str(tmp_path)))
     before, path = logits(target), tmp_path / "adapter_model.safetensors"
     path.write_bytes(bytes(path.stat().st_size))
     assert torch.equal(logits(target), before)
@@ -93,13 +97,13 @@ def test_the_command_line_takes_an_adapter(lora, llama_folder, capsys):
 def test_an_adapters_own_chat_template_is_used(lora, llama_folder, tmp_path):
     shutil.copytree(lora[0], tmp_path, dirs_exist_ok=True)
     tiny.tokenizer("Q: {{ messages[0].content }}").save_pretrained(tmp_path)
-    assert ModelSource(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"
+    assert ModelCheckpoint(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"
 
 
 def test_the_smallest_adapter_changes_the_hash(llama, llama_folder, tmp_path):
     def adapted(**options):
         save_adapter(tmp_path, llama_folder, target_modules=["v_proj"], layers_to_transform=[4], **options)
-        return ModelSource(llama_folder, adapter=str(tmp_path)).weights_hash
+        return ModelCheckpoint(llama_folder, adapter=str(tmp_path)).weights_hash
 
     assert len({llama.weights_hash, adapted(size=1e-6), adapted(size=2e-6), adapted(size=1e-6, lora_alpha=3)}) == 4
 
@@ -129,7 +133,7 @@ def setting(**changes):
 def test_a_bad_adapter_is_refused_before_the_weights_load(damage, message, lora, llama_folder, tmp_path):
     damage(shutil.copytree(lora[0], tmp_path / "lora"))
     with pytest.raises(InputError, match=message):
-        ModelSource(llama_folder, adapter=str(tmp_path / "lora"))
+        ModelCheckpoint(llama_folder, adapter=str(tmp_path / "lora"))
 
 
 @pytest.mark.parametrize(
@@ -137,18 +141,18 @@ def test_a_bad_adapter_is_refused_before_the_weights_load(damage, message, lora,
 )
 def test_an_adapter_of_another_model_is_refused_before_the_weights_load(sizes, message, lora, tmp_path):
     with pytest.raises(InputError, match=f"cannot be put on .*{message}.*that it was trained on"):
-        ModelSource(tiny.save_model(tmp_path, **sizes), adapter=lora[0])
+        ModelCheckpoint(tiny.save_model(tmp_path, **sizes), adapter=lora[0])
 
 
 def test_an_adapter_as_the_model_needs_its_base_and_no_second_adapter(lora, tmp_path):
     with pytest.raises(InputError, match="is an adapter, and so is"):
-        ModelSource(lora[0], adapter=lora[0])
+        ModelCheckpoint(lora[0], adapter=lora[0])
     setting(base_model_name_or_path="/gone")(shutil.copytree(lora[0], tmp_path / "lora"))
     with pytest.raises(InputError, match=r"no model at the base that it names \(/gone\)"):
-        ModelSource(tmp_path / "lora")
+        ModelCheckpoint(tmp_path / "lora")
 
 
 def test_an_adapter_may_bring_only_a_chat_template(llama_folder, tmp_path):
     save_adapter(tmp_path, llama_folder)
     (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
-    assert ModelSource(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"
+    assert ModelCheckpoint(llama_folder, adapter=str(tmp_path)).chat.text([{"role": "user", "content": "a"}]) == "Q: a"

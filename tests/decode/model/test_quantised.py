@@ -13,7 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.linear import is_plain, speed_up
 from decode.model.loader import load_target
 from tests.support import tiny
@@ -70,7 +70,7 @@ def test_a_head_warns_of_quantisation_and_the_text_is_the_targets(kind, folders,
     llm = LLM(folders[kind], dtype="float64", speculative_config=HeadDecodingConfig(speculative_model=head_folder))
     assert "other weights" in caplog.text
     reply = llm.generate(tiny.PROMPTS[0], SamplingParams(12, ignore_eos=True)).outputs[0].token_ids
-    assert [tiny.PROMPTS[0] + reply] == stock_generate(llm.worker.engine.target, tiny.PROMPTS[:1], 12)
+    assert [tiny.PROMPTS[0] + reply] == stock_generate(llm.engine_thread.engine.target, tiny.PROMPTS[:1], 12)
 
 
 def test_a_quantised_output_layer_gives_its_matrix_and_passes_a_gradient(folders):
@@ -88,7 +88,7 @@ def test_a_quantised_output_layer_gives_its_matrix_and_passes_a_gradient(folders
 
 def test_an_adapter_is_not_merged_into_quantised_weights(folders, tmp_path):
     served = save_adapter(tmp_path, folders["fake"], target_modules=["q_proj", "lm_head"])
-    target = load_target(ModelSource(folders["real"], "float32", str(tmp_path)))
+    target = load_target(ModelCheckpoint(folders["real"], "float32", str(tmp_path)))
     expected = served(TOKENS).logits
     torch.testing.assert_close(logits(target), expected, atol=1e-3, rtol=0)
     torch.testing.assert_close(tiny.read(target, TOKENS)[6] @ target.output_matrix.T, expected, atol=1e-3, rtol=0)
@@ -129,16 +129,16 @@ def test_modelopt_is_refused_without_its_weights(settings, named, tmp_path):
     (tiny.save_model(tmp_path, num_hidden_layers=1) / "model.safetensors").unlink()
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
     with pytest.raises(InputError, match=rf"ModelOpt \({named}, in hf_quant_config.json"):
-        ModelSource(tmp_path)
+        ModelCheckpoint(tmp_path)
 
 
 def test_modelopt_that_leaves_the_weights_alone_is_not_refused(tmp_path):
     settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
     (tiny.save_model(tmp_path, num_hidden_layers=1) / "hf_quant_config.json").write_text(json.dumps(settings))
-    assert ModelSource(tmp_path).quantization is None
+    assert ModelCheckpoint(tmp_path).quantization is None
 
 
 def test_an_unknown_method_is_refused(tmp_path):
     change_config(tiny.save_model(tmp_path) / "config.json", quantization_config={"quant_method": "exl9"})
     with pytest.raises(InputError, match="exl9, which transformers cannot load"):
-        ModelSource(tmp_path)
+        ModelCheckpoint(tmp_path)

@@ -11,7 +11,7 @@ from decode.cli.main import main
 from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
 from decode.eval.bench import first_difference
 from decode.eval.prompts import Question, write_questions
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.t5 import T5Target
 from tests.support import tiny, tiny_t5
@@ -51,7 +51,7 @@ def test_the_prompt_is_projected_once(t5):
 
 
 def test_a_spread_t5_decodes_as_a_whole_one(folder, plain, weights_stay):
-    spread = load_target(ModelSource(folder, "float64", devices=CPUS))
+    spread = load_target(ModelCheckpoint(folder, "float64", devices=CPUS))
     found = tiny.decode(spread, SelfSpeculativeDrafter([1], 2, 0), tiny.PROMPTS[:1], PARAMS)
     assert found[0].tokens == plain[0].tokens
 
@@ -72,11 +72,11 @@ def test_other_encoder_decoders_pass_or_are_refused_by_name(tmp_path):
     mt5 = tiny.load(tiny_t5.save_model(tmp_path / "mt5", family="mt5"))
     assert [r.tokens for r in tiny.decode(mt5, None, [[5, 9]], PARAMS)] == tiny_t5.stock_generate(mt5, [[5, 9]], 21)
     with pytest.raises(InputError, match=r"\(UMT5ForConditionalGeneration\) cannot be decoded.*own position bias"):
-        ModelSource(tiny_t5.save_model(tmp_path / "umt5", family="umt5"), "bfloat16")
+        ModelCheckpoint(tiny_t5.save_model(tmp_path / "umt5", family="umt5"), "bfloat16")
     AutoConfig.for_model("bart").save_pretrained(tmp_path / "other")
     tiny.tokenizer().save_pretrained(tmp_path / "other")
     with pytest.raises(InputError, match="is a bart model"):
-        ModelSource(tmp_path / "other")
+        ModelCheckpoint(tmp_path / "other")
 
 
 def test_heads_are_refused_before_weights_load(folder, head_folder, tmp_path, no_weights):

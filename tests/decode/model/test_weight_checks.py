@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from decode import InputError
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads.weights import read_weights
 from tests.support import tiny
 
@@ -53,7 +53,7 @@ def test_a_missing_expert_is_refused(projections, tmp_path):
     gone = {f"model.layers.1.mlp.experts.2.{name}_proj.weight": None for name in projections}
     save_changed(tmp_path, gone, family="deepseek_v3", **tiny.DEEPSEEK)
     with pytest.raises(InputError, match="The weights of"):
-        ModelSource(tmp_path).load_model()
+        ModelCheckpoint(tmp_path).load_model()
 
 
 def test_tensors_that_decoding_does_not_need_are_ignored(tmp_path):
@@ -70,7 +70,7 @@ def test_tensors_that_decoding_does_not_need_are_ignored(tmp_path):
     plain = save_changed(tmp_path / "plain", tie_word_embeddings=True)
     extras["lm_head.weight"] = load_file(plain / "model.safetensors")["model.embed_tokens.weight"]
     extended = save_changed(tmp_path / "more", extras, {"num_nextn_predict_layers": 1}, tie_word_embeddings=True)
-    expected, found = (ModelSource(folder).load_model()(TOKENS).logits for folder in (plain, extended))
+    expected, found = (ModelCheckpoint(folder).load_model()(TOKENS).logits for folder in (plain, extended))
     assert torch.equal(found, expected)
 
 
@@ -79,7 +79,7 @@ def test_a_damaged_pickle_is_refused(content, tmp_path):
     (save_changed(tmp_path) / "model.safetensors").unlink()
     (tmp_path / "pytorch_model.bin").write_bytes(content)
     with pytest.raises(InputError, match="cannot be loaded"):
-        ModelSource(tmp_path).load_model()
+        ModelCheckpoint(tmp_path).load_model()
 
 
 @pytest.mark.parametrize("filename", ["model.safetensors", "pytorch_model.bin"])
@@ -89,7 +89,7 @@ def test_what_was_loaded_does_not_change_with_its_file(filename, tmp_path):
     if filename != stored.name:
         torch.save(expected, tmp_path / filename)
         stored.unlink()
-    expected_hash = ModelSource(tmp_path).weights_hash
+    expected_hash = ModelCheckpoint(tmp_path).weights_hash
     target, tensors = tiny.load(tmp_path, "float32"), read_weights(str(tmp_path))
 
     zero_in_place(tmp_path / filename)

@@ -73,7 +73,7 @@ def test_options_equal_plain_decoding_written_out(case, llama, expected):
 
 def test_an_encoders_text_is_not_penalized():
     request = Request([1, 2, 3], SamplingParams(repetition_penalty=2), None, set(), 99)
-    request.encoded = 2
+    request.encoder_len = 2
     tree, sampler = tiny.Tree.root(torch.tensor([3])), Sampler([request], torch.device("cpu"))
     assert sampler.penalize(torch.ones(1, 1, 4), tree, torch.tensor([[3]])).tolist() == [[[1, 1, 1, 0.5]]]
 

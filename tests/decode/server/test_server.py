@@ -22,9 +22,9 @@ from decode.cli.serve import listen
 from decode.server.app import LARGE_BODY_THREADS, Service
 from decode.server.config import Settings
 from decode.server.errors import ApiError
-from decode.server.preprocess import LARGE_BODY_BYTES, Intake
+from decode.server.preprocess import LARGE_BODY_BYTES, Preprocessor
 from decode.server.protocol import ChatBody, CompletionBody
-from decode.server.token_bytes import Spelling
+from decode.server.token_bytes import TokenBytes
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
 from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, serving
@@ -68,7 +68,7 @@ def http(url):
 @pytest.fixture(autouse=True)
 def nothing_is_left(llm):
     yield
-    until(lambda: is_empty(llm.worker.engine) and not llm.worker.load)
+    until(lambda: is_empty(llm.engine_thread.engine) and not llm.engine_thread.load)
 
 
 def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama):
@@ -131,7 +131,7 @@ def test_sampling_fields_reach_the_engine(options, http, llm):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_logprobs_come_in_both_shapes(stream, client, llm):
-    prompt = llm.worker.engine.target.source.chat.ids(CHAT)
+    prompt = llm.engine_thread.engine.target.source.chat.ids(CHAT)
     reply = llm.generate(prompt, SamplingParams(10, 1.0, seed=5, logprobs=2)).outputs[0]
     values = pytest.approx([e[token].logprob for token, e in zip(reply.token_ids, reply.logprobs, strict=True)])
     ask = {"model": MODEL, "max_tokens": 10, "seed": 5, "stream": stream}
@@ -162,7 +162,7 @@ def test_tokens_are_spelled_with_their_spaces_and_partial_characters():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     for tokenizer, start in ((PreTrainedTokenizerFast(tokenizer_object=core), " "), (tiny.tokenizer(), "")):
-        spelling, text = Spelling(tokenizer), "a naïve 漢字 a 🙂"
+        spelling, text = TokenBytes(tokenizer), "a naïve 漢字 a 🙂"
         assert b"".join(spelling[token] for token in tokenizer.encode(text)).decode() == start + text
 
 
@@ -282,9 +282,9 @@ def test_no_value_in_any_field_is_a_fault_of_the_servers(http, kind, data):
 
 def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
     body = {"prompt": "Hi", "max_tokens": 2}
-    with ThreadPoolExecutor(1) as pool, gated(llm.worker.engine):
+    with ThreadPoolExecutor(1) as pool, gated(llm.engine_thread.engine):
         held = pool.submit(http.post, "/v1/completions", json=body | {"n": BATCH + QUEUE - 1})
-        until(lambda: llm.worker.load)
+        until(lambda: llm.engine_thread.load)
         refused = http.post("/v1/completions", json=body | {"n": 2})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert read_metrics(url)["requests_waiting"] == BATCH + QUEUE - 1
@@ -294,10 +294,10 @@ def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_request(stream, llm, url):
     before = read_metrics(url)
-    with gated(llm.worker.engine):
+    with gated(llm.engine_thread.engine):
         with leaving_client(url, ENDLESS | {"stream": stream}):
-            until(lambda: llm.worker.engine.busy)
-        until(lambda: llm.worker._cancellations)
+            until(lambda: llm.engine_thread.engine.busy)
+        until(lambda: llm.engine_thread._cancellations)
     until(lambda: (read_metrics(url) - before)["replies_total:cancelled"] == 1)
     assert not any(name.startswith("errors") for name in read_metrics(url) - before)
 
@@ -305,7 +305,7 @@ def test_a_client_that_leaves_frees_its_request(stream, llm, url):
 def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
     entered, done = Event(), Event()
     monkeypatch.setattr(
-        llm.worker.engine.target.source.chat, "ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
+        llm.engine_thread.engine.target.source.chat, "ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(http.post, "/v1/chat/completions", json={"messages": CHAT, "max_tokens": 1})
@@ -317,8 +317,8 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
 
 
 def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(http, llm, monkeypatch):
-    monkeypatch.delattr(type(llm.worker.engine.target.source.chat), "ids")
-    messages = [{"role": "user", "content": ""}] * (llm.worker.engine.max_seq_len + 1)
+    monkeypatch.delattr(type(llm.engine_thread.engine.target.source.chat), "ids")
+    messages = [{"role": "user", "content": ""}] * (llm.engine_thread.engine.max_seq_len + 1)
     assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
         "context_length_exceeded"
     )
@@ -326,7 +326,7 @@ def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(ht
 
 @pytest.fixture(scope="module")
 def intake(llm):
-    return Intake(llm.worker, Settings(MODEL, max_logprob_tokens=LOGPROB_TOKENS), BATCH + QUEUE)
+    return Preprocessor(llm.engine_thread, Settings(MODEL, max_logprob_tokens=LOGPROB_TOKENS), BATCH + QUEUE)
 
 
 def prepare(intake, body):
@@ -346,9 +346,9 @@ def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(inta
     taken = set()
     for field in large_bodies.fields():
         kind = ChatBody if "chat" in field.route else CompletionBody
-        for name, filling in fillings.items():
+        for name, atomic_dir in fillings.items():
             try:
-                intake.prepare(kind, field.filled(filling), lambda replies: None)
+                intake.prepare(kind, field.filled(atomic_dir), lambda replies: None)
                 taken.add((field.name, name))
             except (ApiError, InputError) as error:
                 assert len(json.dumps(ApiError.of(error).body)) < serve_load.MAX_REFUSAL_BYTES
@@ -402,9 +402,9 @@ def leaving_client(url, body):
 
 
 def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_clients_leave(llm, monkeypatch):
-    service = Service(llm.worker, Settings(MODEL, KEY))
+    service = Service(llm.engine_thread, Settings(MODEL, KEY))
     monkeypatch.setattr("decode.server.launch.Service", lambda *_: service)
-    encode, seen, resume = llm.worker.encode, [], Event()
+    encode, seen, resume = llm.engine_thread.encode, [], Event()
 
     def held(text, add_special_tokens):
         if text != "Hi":
@@ -412,7 +412,7 @@ def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_client
             assert resume.wait(PATIENCE)
         return encode(text, add_special_tokens)
 
-    monkeypatch.setattr(llm.worker, "encode", held)
+    monkeypatch.setattr(llm.engine_thread, "encode", held)
     large = {"prompt": ["the first", "second"], "user": "a" * LARGE_BODY_BYTES}
     with serving(llm) as (url, _), connect(url) as client:
         with ExitStack() as clients:
@@ -441,7 +441,7 @@ def test_a_control_token_spelt_out_in_a_message_or_a_prompt_becomes_that_token(h
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_logits_that_are_not_finite_are_an_error_for_that_client_alone(stream, client, http, llm, caplog):
-    embeddings = llm.worker.engine.target.model.get_input_embeddings().weight.data
+    embeddings = llm.engine_thread.engine.target.model.get_input_embeddings().weight.data
     row = embeddings[299].clone()
     embeddings[299] = math.nan
     try:
@@ -474,9 +474,9 @@ def test_a_failed_step_spares_the_queue(llm, monkeypatch):
         monkeypatch.undo()
         raise MemoryError
 
-    monkeypatch.setattr(llm.worker.engine.launcher, "launch", fail_once)
-    outputs = [llm.worker.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
-    llm.worker.submit(outputs)
+    monkeypatch.setattr(llm.engine_thread.engine.launcher, "launch", fail_once)
+    outputs = [llm.engine_thread.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
+    llm.engine_thread.submit(outputs)
     until(lambda: all(output.finished for output in outputs))
     assert [output.outputs[0].finish_reason for output in outputs] == ["error"] * BATCH + ["length"] * QUEUE
 
@@ -485,7 +485,9 @@ def test_a_failed_step_spares_the_queue(llm, monkeypatch):
 def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(broken, client, http, llm, monkeypatch):
     with monkeypatch.context() as patch:
         owner, _, name = broken.rpartition(".")
-        patch.setattr(getattr(llm.worker.engine, owner, llm.worker.engine), name, lambda *_: {}["a secret"])
+        patch.setattr(
+            getattr(llm.engine_thread.engine, owner, llm.engine_thread.engine), name, lambda *_: {}["a secret"]
+        )
         for stream in (False, True, False):
             assert http.get("/health").is_success
             with pytest.raises(openai.APIError, match="failed with KeyError") as raised:
@@ -507,12 +509,12 @@ def test_the_trainer_can_take_its_replies_from_it(url, llama, monkeypatch):
 def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
     llm = LLM(llama_folder)
     with serving(llm, drain_seconds=0) as (url, listener), connect(url) as client, ThreadPoolExecutor(1) as pool:
-        with gated(llm.worker.engine):
+        with gated(llm.engine_thread.engine):
             stream = client.completions.create(model=MODEL, prompt="Hi", stream=True)
             whole = pool.submit(client.completions.create, model=MODEL, prompt="Hi")
-            until(lambda: llm.worker.load == 2)
+            until(lambda: llm.engine_thread.load == 2)
             listener.should_exit = True
-            until(lambda: llm.worker.closed)
+            until(lambda: llm.engine_thread.closed)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert whole.exception().status_code == 503

@@ -15,7 +15,7 @@ from decode.core.tree import Tree, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.engine.engine import Engine
 from decode.sampling.sampler import Sampler
-from decode.verify.base import Rule
+from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
@@ -28,7 +28,7 @@ CHAIN, BUSH = [0, 0, 1], [0, 0, 0, 0, 1, 1, 2]  # the parents of their nodes
 STATIC = [(0,), (1,), (2,), (0, 0), (0, 1), (1, 0)]
 BEGIN, END = 4, 5
 RULES = {
-    "default": Rule,
+    "default": Verifier,
     "rejection": RejectionSampling,
     "typical": TypicalAcceptance,
     "relaxed": lambda: RelaxedAcceptance(3, 0.2, BEGIN, END),
@@ -42,17 +42,19 @@ def batch_of(params, prompt=(0,), copies=1):
     if copies > 1:
         vars(sampler).update({name: x.repeat(copies) for name, x in vars(sampler).items() if torch.is_tensor(x)})
         sampler.seeds = torch.arange(rows)
-    context, roots, budgets = (torch.full((rows,), n) for n in (len(prompt) - 1, prompt[-1], params[0].max_tokens))
+    context, roots, remaining_tokens = (
+        torch.full((rows,), n) for n in (len(prompt) - 1, prompt[-1], params[0].max_tokens)
+    )
     stop_ids = torch.tensor([*requests[0].stop_ids, -1]).expand(rows, -1)
-    return Batch(requests, None, 0, None, context, roots, budgets, None, stop_ids, sampler)
+    return Batch(requests, None, 0, None, context, roots, remaining_tokens, None, stop_ids, sampler)
 
 
-def tree_of(tokens, parents, proposals=None):
+def tree_of(tokens, parents, draft_probs=None):
     depths = [0]
     for parent in parents[1:]:
         depths.append(depths[parent] + 1)
     shape = (torch.tensor(x).expand_as(tokens) for x in (parents, depths))
-    return Tree(tokens, *shape, torch.zeros(tokens.shape), max(depths), proposals)
+    return Tree(tokens, *shape, torch.zeros(tokens.shape), max(depths), draft_probs)
 
 
 def assert_follows(seen, exact):
@@ -72,22 +74,25 @@ def test_lossless_rules_keep_the_distribution(name, drafts, parents):
     batch = batch_of([SamplingParams(temperature=1.5, top_k=4)], copies=count)
     texts = torch.zeros(count, 10, dtype=torch.int64)
     for _ in range(3):
-        nodes, depths = [texts.gather(1, batch.context[:, None])], tree_of(texts[:, : len(parents)], parents).depths
+        nodes, depths = (
+            [texts.gather(1, batch.context_lens[:, None])],
+            tree_of(texts[:, : len(parents)], parents).depths,
+        )
         for node, parent in enumerate(parents[1:], start=1):
             guesses = drafter[nodes[parent]]
             if drafts == "sampled":
-                guesses = batch.sampler.chances(guesses, batch.context + depths[:, node], torch.arange(5))
+                guesses = batch.sampler.chances(guesses, batch.context_lens + depths[:, node], torch.arange(5))
             nodes.append(guesses.argsort(dim=2, descending=True)[:, :, parents[1:node].count(parent)])
         tokens = torch.cat(nodes, dim=1)
-        proposals = batch.sampler.probs(drafter[tokens]) if drafts == "sampled" else None
+        draft_probs = batch.sampler.probs(drafter[tokens]) if drafts == "sampled" else None
         if drafts == "likeliest, one-hot":
-            proposals = torch.eye(5)[drafter.argmax(1)][tokens]
-        tree = tree_of(tokens, parents, proposals)
-        tree.scores[::7, -1] = PADDING
-        verdict = RULES[name]().judge(batch, tree, target[tokens])
-        texts.scatter_(1, batch.context[:, None] + torch.arange(1, 4), verdict.tokens)
-        batch.context = batch.context + verdict.lengths
-        assert set(verdict.lengths.tolist()) == {1, 2, 3}
+            draft_probs = torch.eye(5)[drafter.argmax(1)][tokens]
+        tree = tree_of(tokens, parents, draft_probs)
+        tree.cum_logprobs[::7, -1] = PADDING
+        verified = RULES[name]().verify(batch, tree, target[tokens])
+        texts.scatter_(1, batch.context_lens[:, None] + torch.arange(1, 4), verified.tokens)
+        batch.context_lens = batch.context_lens + verified.lengths
+        assert set(verified.lengths.tolist()) == {1, 2, 3}
 
     p = (target.scatter(1, target.argmin(1, keepdim=True), -torch.inf).double() / 1.5).softmax(1).tolist()
     exact = {(a, b, c): p[0][a] * p[a][b] * p[b][c] for a, b, c in product(range(5), repeat=3)}
@@ -98,12 +103,12 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
     count, soft = 20_000, torch.tensor([0.6, 0.4]).expand(20_000, 2, 2)
     batch, fixed = batch_of([SamplingParams(temperature=1)], copies=count), torch.zeros(count, 2, dtype=torch.int64)
 
-    def judge(tokens, proposals):
-        return RejectionSampling().judge(batch, tree_of(tokens, [0, 0], proposals), torch.zeros(count, 2, 2))
+    def judge(tokens, draft_probs):
+        return RejectionSampling().verify(batch, tree_of(tokens, [0, 0], draft_probs), torch.zeros(count, 2, 2))
 
     # Passing the drafter's soft distribution with a draft that was not sampled from it is the classic mistake.
-    for proposals, share in ((None, 1 / 2), (soft, 5 / 6)):
-        assert (judge(fixed, proposals).tokens[:, 0] == 0).float().mean() == pytest.approx(share, abs=0.01)
+    for draft_probs, share in ((None, 1 / 2), (soft, 5 / 6)):
+        assert (judge(fixed, draft_probs).tokens[:, 0] == 0).float().mean() == pytest.approx(share, abs=0.01)
     sampled = batch.sampler.choose(soft.log(), torch.arange(2).expand(count, 2))
     assert (judge(sampled, soft).lengths == 2).float().mean() == pytest.approx(0.9, abs=0.01)
 
@@ -111,10 +116,14 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
 def test_a_later_sibling_is_judged_by_what_the_earlier_left_of_the_proposal():
     target, draft, count = torch.tensor([0.1, 0.3, 0.6]), torch.tensor([0.8, 0.15, 0.05]), 5000
     batch = batch_of([SamplingParams(temperature=1)], copies=count)
-    drawn = batch.sampler.chances(draft.log().expand(count, 1, 3), batch.context + 1, torch.arange(3))[:, 0].topk(2)
-    tree = tree_of(torch.cat([batch.roots[:, None], drawn.indices], dim=1), [0, 0, 0], draft.expand(count, 3, 3))
-    verdict = RejectionSampling().judge(batch, tree, target.log().repeat(count, 3, 1))
-    assert_follows(Counter(verdict.tokens[:, 0].tolist()), dict(enumerate(target.tolist())))
+    drawn = batch.sampler.chances(draft.log().expand(count, 1, 3), batch.context_lens + 1, torch.arange(3))[:, 0].topk(
+        2
+    )
+    tree = tree_of(
+        torch.cat([batch.last_token_ids[:, None], drawn.indices], dim=1), [0, 0, 0], draft.expand(count, 3, 3)
+    )
+    verified = RejectionSampling().verify(batch, tree, target.log().repeat(count, 3, 1))
+    assert_follows(Counter(verified.tokens[:, 0].tolist()), dict(enumerate(target.tolist())))
 
 
 def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
@@ -150,18 +159,20 @@ def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
 )
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])
 def test_a_head_gives_proposals_only_for_ordered_samples(kind, shape, size, sampled, llama):
-    engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), rule=RejectionSampling())
+    engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), verifier=RejectionSampling())
     engine.submit(engine.request([5, 9], SamplingParams(temperature=0.7, seed=1, ignore_eos=True)))
-    engine.advance()
+    engine.step()
     batch = replace(tiny.next_batch(engine), draft_size=size)
     tree, _ = engine.runner.step(batch)
-    assert (tree.proposals is not None) == sampled
+    assert (tree.draft_probs is not None) == sampled
     for parent in tree.parents.unique() if sampled else ():
-        children, probs = tree.tokens[0, 1:][tree.parents[0, 1:] == parent], tree.proposals[:, parent, None]
-        drawn = batch.sampler.chances(0.7 * probs.log(), batch.context + tree.depths[:, parent] + 1, torch.arange(300))
+        children, probs = tree.tokens[0, 1:][tree.parents[0, 1:] == parent], tree.draft_probs[:, parent, None]
+        drawn = batch.sampler.chances(
+            0.7 * probs.log(), batch.context_lens + tree.depths[:, parent] + 1, torch.arange(300)
+        )
         assert probs.sum() == pytest.approx(1)
         assert children.tolist() == drawn.topk(len(children)).indices.flatten().tolist()
-    assert tree.best(2).proposals is None and tree.merge(tree).proposals is None
+    assert tree.best(2).draft_probs is None and tree.merge(tree).draft_probs is None
 
 
 @pytest.mark.parametrize("name", ["rejection", "typical", "relaxed"])
@@ -172,7 +183,9 @@ def test_options_hold_alone_or_batched_and_greedy_stays_greedy(name, llama):
     ]
 
     def run(**options):
-        return tiny.decode(llama, HeadDrafter(tiny.head(llama), STATIC), prompts, params, rule=RULES[name](), **options)
+        return tiny.decode(
+            llama, HeadDrafter(tiny.head(llama), STATIC), prompts, params, verifier=RULES[name](), **options
+        )
 
     alone, together, plain = run(max_batch_size=1), run(overlap=True), tiny.decode(llama, None, prompts, params)
     assert [request.reply for request in together] == [request.reply for request in alone]
@@ -181,13 +194,13 @@ def test_options_hold_alone_or_batched_and_greedy_stays_greedy(name, llama):
         assert request.params.logprobs is None or [next(iter(place)) for place in request.logprobs] == request.reply
 
 
-def judged(rule, probs, tokens, parents, prompt=(0,), **options):
+def judged(verifier, probs, tokens, parents, prompt=(0,), **options):
     """What one request emits. Each node has the same `probs`, unless there is a row for each."""
     batch, logits = batch_of([SamplingParams(seed=0, **options)], prompt), torch.tensor(probs).log()
-    rule.stage(batch)
+    verifier.prepare_inputs(batch)
     tree = tree_of(torch.tensor([[prompt[-1], *tokens]]), parents)
-    verdict = rule.judge(batch, tree, logits.expand(1, len(parents), -1).clone())
-    return verdict.tokens[0, : verdict.lengths[0]].tolist()
+    verified = verifier.verify(batch, tree, logits.expand(1, len(parents), -1).clone())
+    return verified.tokens[0, : verified.lengths[0]].tolist()
 
 
 def test_typical_acceptance_takes_the_longest_plausible_path_and_then_the_likeliest():
@@ -211,14 +224,14 @@ def test_typical_acceptance_takes_the_longest_plausible_path_and_then_the_likeli
 
 def test_typical_acceptance_samples_its_bonus_among_the_plausible_tokens():
     batch, probs = batch_of([SamplingParams(temperature=1)], copies=5000), torch.tensor([0.6, 0.2, 0.12, 0.08])
-    verdict = TypicalAcceptance().judge(batch, Tree.root(batch.roots), probs.log().repeat(5000, 1, 1))
-    assert_follows(Counter(verdict.tokens[:, 0].tolist()), {0: 0.6, 1: 0.2, 2: 0.12})
+    verified = TypicalAcceptance().verify(batch, Tree.root(batch.last_token_ids), probs.log().repeat(5000, 1, 1))
+    assert_follows(Counter(verified.tokens[:, 0].tolist()), {0: 0.6, 1: 0.2, 2: 0.12})
 
 
 def test_relaxed_acceptance_holds_only_while_each_path_thinks():
     def emitted(tokens, parents=None, prompt=(BEGIN, 0), top=5, delta=0.2, **options):
-        probs, rule = (0.3, 0.2, 0.05, 0.14, 0.16, 0.15), RelaxedAcceptance(top, delta, BEGIN, END)
-        return judged(rule, probs, tokens, parents or [0, *range(len(tokens))], prompt, **options)
+        probs, verifier = (0.3, 0.2, 0.05, 0.14, 0.16, 0.15), RelaxedAcceptance(top, delta, BEGIN, END)
+        return judged(verifier, probs, tokens, parents or [0, *range(len(tokens))], prompt, **options)
 
     assert emitted([1, 3, 2, 1]) == [1, 3, 0]
     assert emitted([1, 3], top=4) == emitted([1, 3], delta=0.12) == [1, 0]
@@ -232,30 +245,30 @@ def test_relaxed_acceptance_holds_only_while_each_path_thinks():
 
 
 def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
-    rule, batch, accepted = RelaxedAcceptance(2, 1, BEGIN, END), batch_of([SamplingParams()]), []
+    verifier, batch, accepted = RelaxedAcceptance(2, 1, BEGIN, END), batch_of([SamplingParams()]), []
     for tokens in ([1], [BEGIN, 1], [1], [END, 1], [1]):
         batch.requests[0].emit(tokens)
-        rule.stage(batch)
-        verdict = rule.judge(batch, tree_of(torch.tensor([[1, 1]]), [0, 0]), -torch.arange(6.0).repeat(1, 2, 1))
-        accepted.append(verdict.lengths.item() - 1)
+        verifier.prepare_inputs(batch)
+        verified = verifier.verify(batch, tree_of(torch.tensor([[1, 1]]), [0, 0]), -torch.arange(6.0).repeat(1, 2, 1))
+        accepted.append(verified.lengths.item() - 1)
     assert accepted == [0, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog, twins_only):
-    engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), rule=RULES[name]())
+def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog, reference_only):
+    engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), verifier=RULES[name]())
     for params in PARAMS:
         engine.submit(engine.request([5, 9], params))
-    engine.advance()
+    engine.step()
     batch = tiny.next_batch(engine)
     with NoCopies(), NoValueDependence():
-        _, verdict = engine.runner.step(batch)
-    assert len(batch.sampler.penalties) == 3 and verdict.logprobs
+        _, verified = engine.runner.step(batch)
+    assert len(batch.sampler.penalties) == 3 and verified.logprobs
     assert caplog.text.count("changes the text") == (name in ("typical", "relaxed"))
 
 
 def test_bad_settings_are_refused_by_name(llama):
-    for rule, name, values in [
+    for verifier, name, values in [
         (TypicalAcceptance, "posterior_threshold", [0, 1.5, None]),
         (TypicalAcceptance, "posterior_alpha", [0, float("nan")]),
         (RelaxedAcceptance, "relaxed_topk", [0, 1.5]),
@@ -264,6 +277,6 @@ def test_bad_settings_are_refused_by_name(llama):
     ]:
         for value in values:
             with pytest.raises(InputError, match=name):
-                rule(**{name: value})
+                verifier(**{name: value})
     with pytest.raises(InputError, match="ids end at 299"):
-        Engine(llama, rule=RelaxedAcceptance())
+        Engine(llama, verifier=RelaxedAcceptance())

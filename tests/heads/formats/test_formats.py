@@ -13,7 +13,7 @@ from heads.formats.load import load_head
 from heads.layers import Attention
 from tests.support import exports, tiny
 from tests.support.exports import PAIRS, edit_config, edit_tensors, export, logits, read_config, read_tensors
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.training.head_init import first_head
 
 every_pair = pytest.mark.parametrize(("engine", "method"), PAIRS)
@@ -132,7 +132,7 @@ def test_a_warm_start_keeps_the_map_and_the_logits(engine, method, as_published,
     export(tmp_path / "head", target, engine, method, as_published)
     keys = f"{{target: {{model: x}}, data: {{chats: 99}}, head: {{kind: {exports.OPTIONS[method]['kind']}}}}}"
     (tmp_path / "recipe.yaml").write_text(keys)
-    recipe = load_lineup(str(tmp_path / "recipe.yaml"), [f"--train.warm_start={tmp_path / 'head'}"]).shared
+    recipe = load_multi_head_config(str(tmp_path / "recipe.yaml"), [f"--train.warm_start={tmp_path / 'head'}"]).shared
     started, earlier = first_head(recipe, target.source.spec), load_head(tmp_path / "head", target.source.spec).head
     assert torch.equal(started.d2t, earlier.d2t) and torch.equal(logits(started, target), logits(earlier, target))
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from heads.base import FIRST_SHARPNESS
 from heads.formats.native import SavedHead
 from heads.layers import check_taps
-from spec_common.atomic_io import replacing
+from spec_common.atomic_io import atomic_file
 from spec_common.errors import InputError
 from tests.support import tiny
 from tests.support.exports import edit_config
@@ -74,7 +74,7 @@ def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):
 
 def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
     (path := tmp_path / "file").write_text("old")
-    with pytest.raises(InputError, match="unchanged"), replacing(path) as draft:
+    with pytest.raises(InputError, match="unchanged"), atomic_file(path) as draft:
         draft.write_text("ne")
         raise OSError
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]

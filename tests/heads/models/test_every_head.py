@@ -98,7 +98,7 @@ def under_way(target, drafter):
     prompts, params = tiny.PROMPTS[1:3], PARAMS["greedy"]
     oracle = tiny.Oracle(tiny.decode(target, None, prompts, params), decoys=True)
     merged = MergedDrafter([drafter, oracle])
-    merged.size = merged.scratch = oracle.size = 48  # room for both trees, however sure the head is
+    merged.size = merged.num_lookahead_slots = oracle.size = 48  # room for both trees, however sure the head is
     engine = Engine(target, merged)
     drafter.run = run = engine.run(engine.request(prompt, params) for prompt in prompts)  # kept, or it would end
     for _ in range(3 * len(prompts)):
@@ -159,7 +159,7 @@ def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_hea
         for _ in range(DEPTH):
             level = {(*path, token): p * q for path, p in frontier.items() for token, q in children(path)}
             expected, frontier = likeliest(expected | level, 10), likeliest(level, width)
-    found = Tree(*(x[1, None] for x in (trees.tokens, trees.parents, trees.depths, trees.scores)), DEPTH)
+    found = Tree(*(x[1, None] for x in (trees.tokens, trees.parents, trees.depths, trees.cum_logprobs)), DEPTH)
     assert chances(found) == pytest.approx(expected, rel=1e-3)
 
 
@@ -241,14 +241,14 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
 
 @pytest.mark.parametrize("params", PARAMS)
 @pytest.mark.parametrize("tree", ["tree", "static"])
-def test_the_step_has_no_host_sync(tree, params, target, new_head, twins_only):
+def test_the_step_has_no_host_sync(tree, params, target, new_head, reference_only):
     engine = Engine(target, HeadDrafter(new_head(), TREES[tree]))
     next(run := engine.run(engine.request(prompt, PARAMS[params]) for prompt in tiny.PROMPTS))
     batch = tiny.next_batch(engine)
     with NoCopies(), NoValueDependence():
-        _, verdict = engine.runner.step(batch)
+        _, verified = engine.runner.step(batch)
     run.close()
-    assert verdict.lengths.min() >= 1
+    assert verified.lengths.min() >= 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

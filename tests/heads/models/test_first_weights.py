@@ -22,9 +22,9 @@ def target(tmp_path_factory):
 def first_drafts(target, tokens, **options):
     """The logits for each token from the third on, and the target's for the token before it."""
     head = tiny.head(target, scramble=False, draft_vocab_size=None, **options).double()
-    features = tiny.read(target, tokens[None, :-1])
+    hidden_states = tiny.read(target, tokens[None, :-1])
     (readouts,) = learning.readouts(head, target, tokens, torch.arange(len(tokens) - 2), 1)
-    return head.logits(readouts, 1, target.logits), target.logits(features[target.num_layers][0, :-1])
+    return head.logits(readouts, 1, target.logits), target.logits(hidden_states[target.num_layers][0, :-1])
 
 
 @pytest.mark.parametrize(("taps", "copies"), [([0, 3, 6], True), ([2, 3, 6], False)])

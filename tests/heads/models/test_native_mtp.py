@@ -7,7 +7,7 @@ from transformers import modeling_layers
 
 from decode import LLM, InputError, MTPDecodingConfig, SamplingParams
 from decode.cli import main as decode_cli
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.native import SavedHead
 from tests.support import deepseek, learning, tiny
 from tests.support.wandb_file import charts
@@ -22,20 +22,20 @@ def folder(tmp_path_factory):
 
 
 def released(folder):
-    return MTPDecodingConfig().build(ModelSource(folder).spec).head
+    return MTPDecodingConfig().build(ModelCheckpoint(folder).spec).head
 
 
 @pytest.mark.skipif(not hasattr(modeling_layers, "MtpModel"), reason="this transformers has no MTP of its own")
 @torch.no_grad()
 def test_it_gives_the_states_that_transformers_gives(folder):
     target, tokens = tiny.load(folder, "float32"), torch.tensor([tiny.PROMPTS[2]])
-    features, rows = tiny.read(target, tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
+    hidden_states, rows = tiny.read(target, tokens[:, :-1]), torch.arange(tokens.shape[1] - 1)[None]
     found = learning.readouts(released(folder), target, tokens[0], rows[0], 1)
 
     model = target.source.load_model()
     model._keys_to_ignore_on_load_unexpected = [deepseek.PREFIX]  # transformers expects the 61 layers of the real one
     stock = modeling_layers.MtpModel.from_pretrained(model)
-    expected = stock.forward_layer(0, features[deepseek.LAYERS], rows + 1, None, input_ids=tokens[:, 1:])
+    expected = stock.forward_layer(0, hidden_states[deepseek.LAYERS], rows + 1, None, input_ids=tokens[:, 1:])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -43,7 +43,7 @@ def test_it_drafts_as_it_is(folder, capsys):
     params = SamplingParams(12, ignore_eos=True)
     plain, drafted = (LLM(folder, speculative_config=config) for config in (None, MTPDecodingConfig(max_draft_len=2)))
     assert drafted.generate([5, 6], params).outputs == plain.generate([5, 6], params).outputs
-    assert drafted.worker.engine.drafter.size == 3
+    assert drafted.engine_thread.engine.drafter.size == 3
     decode_cli.main(["generate", "--model", str(folder), "--drafter", "mtp+ngram", "--max-tokens", "5", "Hi"])
     assert "acceptance length" in capsys.readouterr().err
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from scipy import stats
 
-from spec_kernels import Noise, best_guesses, gumbel_argmax, gumbel_noise, log_chances
+from spec_kernels import Noise, draft_logprobs, gumbel_argmax, gumbel_noise, top_drafts
 from spec_kernels.inference.sampling import gumbel_c
-from spec_kernels.inference.sampling.gumbel import HOPELESS
+from spec_kernels.inference.sampling.gumbel import MIN_LOGPROB
 
 
 @pytest.mark.parametrize("axis", range(3), ids=["seeds", "positions", "tokens"])
@@ -64,7 +64,7 @@ def check_guesses(operation, vocab_size, top_k, noisy, device="cpu", dtype=torch
     parts = torch.tensor([0.0, 0.8, 2.0]), torch.randint(2**62, (3,)), torch.tensor([0, 7, 99_999]), ids
     noise = Noise(*(x.to(device) for x in parts)) if noisy else None
     chances, drafts = operation(logits, top_k, noise)
-    every = log_chances(logits, noise).clamp(min=HOPELESS)
+    every = draft_logprobs(logits, noise).clamp(min=MIN_LOGPROB)
     # By their chances, since tokens may tie.
     for expected in (every.topk(top_k).values, every.gather(2, drafts)):
         torch.testing.assert_close(chances, expected, atol=5e-5, rtol=0)
@@ -76,7 +76,7 @@ def check_broken_rows(operation, device="cpu"):
     logits[0, 0], logits[0, 1] = torch.nan, -torch.inf
     logits[0, 2, 1099], logits[0, 3, 0], logits[0, 4, 70] = torch.nan, torch.nan, torch.inf
     chances, drafts = operation(logits, 4, None)
-    assert (chances[0, :5] == HOPELESS).all() and (chances[0, 5] > -10).all()
+    assert (chances[0, :5] == MIN_LOGPROB).all() and (chances[0, 5] > -10).all()
     assert drafts.min() >= 0 and drafts.max() < 1100 and drafts.sort().values.diff().all()
 
 
@@ -85,7 +85,7 @@ GUESSES = [(5, 5), (1024, 1), (2051, 8)]
 
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize(("vocab_size", "top_k"), GUESSES)
-@pytest.mark.parametrize("operation", [best_guesses.__wrapped__, best_guesses], ids=["twin", "kernel"])
+@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["twin", "kernel"])
 def test_guesses_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, kernel_device):
     check_guesses(operation, vocab_size, top_k, noisy, kernel_device, torch.bfloat16)
 
@@ -93,17 +93,17 @@ def test_guesses_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, k
 @pytest.mark.parametrize("noisy", [False, True])
 @pytest.mark.parametrize(("vocab_size", "top_k"), [*GUESSES, (255, 255), (49152, 10)])
 def test_c_guesses_are_the_likeliest_tokens(vocab_size, top_k, noisy, c_kernels):
-    check_guesses(gumbel_c.best_guesses, vocab_size, top_k, noisy)
+    check_guesses(gumbel_c.top_drafts, vocab_size, top_k, noisy)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of inf - inf
-@pytest.mark.parametrize("operation", [best_guesses.__wrapped__, best_guesses], ids=["twin", "kernel"])
+@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["twin", "kernel"])
 def test_a_broken_row_gives_hopeless_guesses(operation, kernel_device):
     check_broken_rows(operation, kernel_device)
 
 
 def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
-    check_broken_rows(gumbel_c.best_guesses)
+    check_broken_rows(gumbel_c.top_drafts)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spec_kernels import Layout, cpu_build
+from spec_kernels import AttentionMetadata, cpu_build
 from spec_kernels.inference.layers import llama_layers_c
 from spec_kernels.inference.layers.linear import AMX_BLOCK, Panels
 from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
@@ -32,19 +32,21 @@ def inputs(new, earlier):
     context, ancestors = torch.tensor([37, 2]), None
     if earlier:
         ancestors = torch.cat([torch.rand(2, new, earlier) < 0.5, torch.eye(new).bool().expand(2, -1, -1)], dim=2)
-    layout = Layout(torch.randperm(32).view(2, 16), PAGE, context, context[:, None] + torch.arange(new), ancestors)
-    return torch.randn(2, new, HIDDEN), torch.randn(2, 2, 32, PAGE, KV_HEADS, WIDTH), layout
+    metadata = AttentionMetadata(
+        torch.randperm(32).view(2, 16), PAGE, context, context[:, None] + torch.arange(new), ancestors
+    )
+    return torch.randn(2, new, HIDDEN), torch.randn(2, 2, 32, PAGE, KV_HEADS, WIDTH), metadata
 
 
 @pytest.mark.parametrize(("new", "earlier"), [(1, 0), (3, 4), (19, 0)])
 @pytest.mark.parametrize(("beside", "norms"), [(0, True), (10, True), (0, False)])
 def test_the_c_kernel_equals_the_twin(new, earlier, beside, norms, c_kernels, monkeypatch):
     torch.manual_seed(0)
-    layers, (states, cache, layout) = [layer(beside, norms), layer(beside)], inputs(new, earlier)
+    layers, (states, cache, metadata) = [layer(beside, norms), layer(beside)], inputs(new, earlier)
     extra, twins_cache, given = torch.randn(2, new, beside) if beside else None, cache.clone(), states.clone()
-    found = llama_layers_c.run_layers(states, layers, list(map(tuple, cache)), layout, SETTINGS, extra, [0, 1])
+    found = llama_layers_c.run_layers(states, layers, list(map(tuple, cache)), metadata, SETTINGS, extra, [0, 1])
     monkeypatch.setattr(cpu_build, "library", lambda: None)
-    expected = run_layers(states, layers, list(map(tuple, twins_cache)), layout, SETTINGS, extra, [0, 1])
+    expected = run_layers(states, layers, list(map(tuple, twins_cache)), metadata, SETTINGS, extra, [0, 1])
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cache, twins_cache, atol=1e-4, rtol=1e-4)
     assert torch.equal(states, given)
@@ -52,5 +54,7 @@ def test_the_c_kernel_equals_the_twin(new, earlier, beside, norms, c_kernels, mo
 
 @pytest.mark.parametrize("odd", [{"inner": 42}, {"window": 5}])
 def test_what_the_kernel_does_not_cover_is_left_to_the_twin(odd, c_kernels):
-    states, cache, layout = inputs(3, 0)
-    assert llama_layers_c.run_layers(states, [layer(), layer(**odd)], list(map(tuple, cache)), layout, SETTINGS) is None
+    states, cache, metadata = inputs(3, 0)
+    assert (
+        llama_layers_c.run_layers(states, [layer(), layer(**odd)], list(map(tuple, cache)), metadata, SETTINGS) is None
+    )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -26,7 +26,7 @@ def test_add_norm_equals_twin(width, with_update, randn):
     states, update = 300 * randn(width, 3).T, randn(3, width)
     states[2], update[2] = states[2] / 3000, 0
     args, before = (states, update if with_update else None, randn(width), 0.01), states.clone()
-    found, expected = add_norm(*args), add_norm.__wrapped__(*args)
+    found, expected = fused_add_rms_norm(*args), fused_add_rms_norm.__wrapped__(*args)
     assert_close(found, expected)
     assert torch.equal(found[0], expected[0]) and torch.equal(states, before)
 
@@ -41,10 +41,10 @@ def test_rotate_and_store_equals_twin(heads, kv_heads, width, with_norms, randn)
     def run(operation, keys, values):
         return operation(qkv, angles.cos(), angles.sin(), keys, values, slots, norms, 0.01), keys, values
 
-    assert_close(run(rotate_and_store, *cache.clone()), run(rotate_and_store.__wrapped__, *cache))
+    assert_close(run(rope_and_cache, *cache.clone()), run(rope_and_cache.__wrapped__, *cache))
 
 
 @pytest.mark.parametrize("width", [1, 1024, 1537])
 def test_gated_equals_twin(width, randn):
     gate_up = 3 * randn(3, 2 * width)
-    assert_close(gated(gate_up), gated.__wrapped__(gate_up))
+    assert_close(silu_and_mul(gate_up), silu_and_mul.__wrapped__(gate_up))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spec_kernels import Layout, tree_attention
+from spec_kernels import AttentionMetadata, tree_attention
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import find_slots
 from tests.support.tiny import random_tree
@@ -34,26 +34,26 @@ def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, hea
     ]
     floats = [x.to(*to) if to else x for x in floats]
     device, context = floats[0].device, torch.tensor(contexts)
-    layout = Layout(
+    metadata = AttentionMetadata(
         torch.randperm(batch * width).view(batch, width).to(device),
         PAGE_SIZE,
         context.to(device),
         (context[:, None] + depths)[:, -new:].to(device),
         None if causal else tree.ancestors[:, -new:].to(device),
     )
-    return (*floats, layout, 0.3, window, softcap), depths
+    return (*floats, metadata, 0.3, window, softcap), depths
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_twin_equals_attention_written_out(case, monkeypatch):
     monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
     args, depths = make(**CASES[case])
-    queries, keys, values, layout, scale, window, softcap = args
+    queries, keys, values, metadata, scale, window, softcap = args
     found, group = twin(*args), queries.shape[1] // 2
-    for b, context in enumerate(layout.context.tolist()):
-        k, v = (x[layout.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))
-        for n, position in enumerate(layout.positions[b].tolist()):
-            above = range(n + 1) if layout.ancestors is None else layout.ancestors[b, n].nonzero()[:, 0].tolist()
+    for b, context in enumerate(metadata.context_lens.tolist()):
+        k, v = (x[metadata.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))
+        for n, position in enumerate(metadata.positions[b].tolist()):
+            above = range(n + 1) if metadata.ancestors is None else metadata.ancestors[b, n].nonzero()[:, 0].tolist()
             seen = {i: i for i in range(context)} | {context + m: context + depths[b, m] for m in above}
             slots = [slot for slot, at in seen.items() if window is None or position - at < window]
             scores = torch.einsum("he,she->hs", queries[b, :, n], k[slots]) * scale
@@ -84,17 +84,17 @@ def test_c_kernel_equals_twin_or_declines(case, sharpness, c_kernels):
 def check_broken_entries(operation, case, part, value, to=()):
     """Breaks one channel of a new token's entry, and every entry that is not in use."""
     args, _ = make(**CASES[case], to=to)
-    queries, keys, values, layout, _, window, _ = args
+    queries, keys, values, metadata, _, window, _ = args
     expected = operation(*args)
     broken = {"keys": keys, "values": values}[part].flatten(0, 1)
-    entries = torch.arange(layout.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
-    slots = find_slots(layout.page_table, PAGE_SIZE, entries)
-    broken[slots[entries >= layout.context[:, None] + layout.speculative]] = value
-    entry = int(layout.context[-1]) + layout.speculative - 2
+    entries = torch.arange(metadata.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
+    slots = find_slots(metadata.page_table, PAGE_SIZE, entries)
+    broken[slots[entries >= metadata.context_lens[:, None] + metadata.speculative]] = value
+    entry = int(metadata.context_lens[-1]) + metadata.speculative - 2
     broken[slots[-1, entry], :, 3] = value
 
-    sees = torch.zeros(layout.positions.shape, dtype=torch.bool, device=keys.device)
-    sees[-1] = layout.bias(window, 1, queries.dtype)[-1, 0, :, entry] == 0
+    sees = torch.zeros(metadata.positions.shape, dtype=torch.bool, device=keys.device)
+    sees[-1] = metadata.bias(window, 1, queries.dtype)[-1, 0, :, entry] == 0
     found = operation(*args)
     assert sees[-1].any() and not sees[-1].all()
     assert torch.equal(found[~sees], expected[~sees])

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spec_kernels.training.distill_loss import HYBRID_ETA, Lesson, Terms, distil
+from spec_kernels.training.distill_loss import HYBRID_ETA, TeacherTargets, Terms, distil
 
 # The interpreter's numpy warns of inf - inf, also in lanes that are masked afterwards.
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
@@ -30,12 +30,12 @@ def make(terms, stride=1, vocab=8300, totals=True, teacher=torch.float32, to=("c
     labels = torch.tensor([0, vocab - 1, *torch.randint(vocab, (len(full) - 2,))], device=device)
     weights = torch.tensor([[1, 0.5], [0, 2], [0.3, 1]], dtype=exact, device=device).T
     if teacher is None:
-        return logits, weights, Lesson(labels, None, None), stride, terms
+        return logits, weights, TeacherTargets(labels, None, None), stride, terms
     full = full.to(device, teacher)
     return (
         logits,
         weights,
-        Lesson(labels, full[:, :vocab], full.to(exact).logsumexp(1) if totals else None),
+        TeacherTargets(labels, full[:, :vocab], full.to(exact).logsumexp(1) if totals else None),
         stride,
         terms,
     )
@@ -89,7 +89,10 @@ def test_kernel_takes_a_block_of_impossible_tokens(kernel_device):
     logits, weights, lesson, *rest = make(ALL._replace(ce=0), to=(kernel_device, torch.float32))
     logits[..., :4096] = lesson.logits[:, :4096] = -torch.inf
     expected = twin(
-        logits[..., 4096:], weights, Lesson(lesson.labels * 0, lesson.logits[:, 4096:], lesson.log_totals), *rest
+        logits[..., 4096:],
+        weights,
+        TeacherTargets(lesson.labels * 0, lesson.logits[:, 4096:], lesson.log_totals),
+        *rest,
     )
     total, grads, overlaps = distil(logits, weights, lesson, *rest)
     torch.testing.assert_close((total, grads[..., 4096:], overlaps), expected, atol=1e-5, rtol=1e-4)

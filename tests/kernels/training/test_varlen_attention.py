@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from spec_kernels.training.varlen_attention import Spans, packed_attention
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
-twin = packed_attention.__wrapped__
+twin = varlen_attention.__wrapped__
 # A text is its length, with a chain at every row, or its length and the positions of its chains.
 SPARSE = [(9, []), (150, [0, 3, *range(120, 150)]), (140, []), (20, [4, 5, 11]), (3, [])]
 CASES = {
@@ -30,7 +30,7 @@ def make(texts, block=1, own=0, window=None, softcap=None, heads=(6, 2), widths=
     rows, positions = zip(*((text, range(text)) if isinstance(text, int) else text for text in texts), strict=True)
     starts = torch.tensor([sum(rows[:i]) for i, text in enumerate(positions) for _ in text], device=to[0])
     anchors = starts + starts.new_tensor([position for text in positions for position in text])
-    spans, chains = Spans(rows, [len(text) for text in positions], starts, anchors), len(anchors)
+    spans, chains = VarlenMetadata(rows, [len(text) for text in positions], starts, anchors), len(anchors)
 
     def randn(*size):
         return torch.randn(size).to(*to)
@@ -84,7 +84,7 @@ def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
     inputs, spans, window, softcap = make(**CASES[case], to=(kernel_device, dtype))
     rest = spans, window, softcap, not (window or softcap)
-    found, expected = run(packed_attention, inputs, *rest), run(twin, [x.double() for x in inputs], *rest)
+    found, expected = run(varlen_attention, inputs, *rest), run(twin, [x.double() for x in inputs], *rest)
     assert all(x.dtype == dtype for x in found)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
 
@@ -92,14 +92,14 @@ def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
 def test_kernel_takes_scores_that_would_overflow_exp(kernel_device):
     (queries, *inputs), *rest = make([40, 9], own=2, heads=(2, 1), to=(kernel_device, torch.float32))
     inputs = [queries * 100, *inputs]
-    for found, expected in zip(run(packed_attention, inputs, *rest), run(twin, inputs, *rest), strict=True):
+    for found, expected in zip(run(varlen_attention, inputs, *rest), run(twin, inputs, *rest), strict=True):
         torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
 @pytest.mark.parametrize("option", [{"window": 2}, {"softcap": 5.0}], ids=str)
 def test_kernel_refuses_a_gradient_that_it_lacks(option, kernel_device):
     with pytest.raises(NotImplementedError, match="no gradient"):
-        run(packed_attention, *make([5], **option, to=(kernel_device, torch.float32)))
+        run(varlen_attention, *make([5], **option, to=(kernel_device, torch.float32)))
 
 
 @pytest.mark.parametrize("case", ["causal, with whole tiles seen", "eighth pass"])

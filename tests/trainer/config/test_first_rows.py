@@ -12,7 +12,7 @@ from decode import InputError
 from trainer.cli import main
 from trainer.config.data_config import DataConfig, SourceConfig
 from trainer.config.first_rows import FIRST_ROWS, check_first_rows
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import SHIPPED, data_section, read_layers
 
 GOOD, BAD = '{"prompt": "Hi"}\n', '{"colour": "red"}\n'
@@ -88,7 +88,7 @@ def test_a_pipe_is_not_consumed():
 )
 def test_the_early_data_section_is_the_recipe_s(flags):
     for name in ("eagle3_llama8b", "compare_smollm135m"):
-        assert data_section(read_layers(name, flags)) == load_lineup(name, flags).shared.data
+        assert data_section(read_layers(name, flags)) == load_multi_head_config(name, flags).shared.data
 
 
 @pytest.mark.parametrize("has_tokenizer", [True, False])

@@ -8,11 +8,11 @@ from heads import HEADS
 from heads.models.mtp import MTPConfig
 from trainer.cli.gen_help import key_help
 from trainer.cli.main import main
-from trainer.config.loader import _types, load_lineup
+from trainer.config.loader import _types, load_multi_head_config
 
 
 def load_recipe(name, overrides):
-    return load_lineup(name, overrides).shared
+    return load_multi_head_config(name, overrides).shared
 
 
 def write(folder, **files):
@@ -48,22 +48,24 @@ def test_a_later_layer_wins_and_within_one_the_head_s_own_key(tmp_path):
               d: {}
         """,
     )
-    lineup = load_lineup(path, ["--tree.tokens", "20", "--heads.a.tree.tokens", "30", "--heads.c", "null"])
-    found = {name: (r.head.kind, r.train.momentum, r.tree.tokens) for name, r in lineup.recipes.items()}
+    multi_head = load_multi_head_config(
+        path, ["--tree.tokens", "20", "--heads.a.tree.tokens", "30", "--heads.c", "null"]
+    )
+    found = {name: (r.head.kind, r.train.momentum, r.tree.tokens) for name, r in multi_head.recipes.items()}
     assert found == {"a": ("medusa", 0.1, 30), "b": ("mtp", 0.2, 20), "d": ("eagle3", 0.1, 20)}
-    assert lineup.recipes["a"].train.lr == 0.5
-    assert load_lineup(write(tmp_path, saved=yaml.safe_dump(lineup.as_dict()))) == lineup
+    assert multi_head.recipes["a"].train.lr == 0.5
+    assert load_multi_head_config(write(tmp_path, saved=yaml.safe_dump(multi_head.as_dict()))) == multi_head
 
 
 def test_a_head_added_later_keeps_what_the_run_changed_in_their_common_base(tmp_path):
     (path := tmp_path / "mine.yaml").write_text("{base: compare_smollm135m.yaml, tree: {tokens: 20}}")
-    lineup = load_lineup(str(path), ["--heads.new.base", "hydra_smollm135m"])
-    assert lineup.recipes["new"] == lineup.recipes["hydra"]
-    assert lineup.recipes["new"].tree.tokens == 20
+    multi_head = load_multi_head_config(str(path), ["--heads.new.base", "hydra_smollm135m"])
+    assert multi_head.recipes["new"] == multi_head.recipes["hydra"]
+    assert multi_head.recipes["new"].tree.tokens == 20
 
 
 def test_a_new_base_replaces_the_old_one():
-    recipes = load_lineup("compare_smollm135m", ["--heads.dspark.base", "dflash_smollm135m"]).recipes
+    recipes = load_multi_head_config("compare_smollm135m", ["--heads.dspark.base", "dflash_smollm135m"]).recipes
     assert recipes["dspark"] == recipes["dflash"]
 
 
@@ -75,7 +77,7 @@ def test_the_defaults_of_a_kind_fit_together(kind, tmp_path):
 
 
 def test_the_comparison_has_every_kind_as_its_own_recipe_has_it():
-    recipes = load_lineup("compare_smollm135m").recipes
+    recipes = load_multi_head_config("compare_smollm135m").recipes
     assert {recipe.head.kind for recipe in recipes.values()} == set(HEADS)
     for name, recipe in recipes.items():
         alone = load_recipe(f"{name}_smollm135m", [])
@@ -135,7 +137,7 @@ def test_a_bad_override_of_several_heads_is_named(overrides, message, tmp_path, 
     monkeypatch.chdir(tmp_path)
     write(tmp_path, typo="train: {lrr: 1}")
     with pytest.raises(InputError, match=message):
-        load_lineup("compare_smollm135m", overrides.split())
+        load_multi_head_config("compare_smollm135m", overrides.split())
 
 
 @pytest.mark.parametrize(
@@ -197,5 +199,5 @@ def test_another_model_or_data_set_drops_what_described_the_last():
 
 def test_yaml_changes_no_number_and_no_name(tmp_path):
     (tmp_path / "r.yaml").write_text("base: eagle3_smollm135m.yaml\nseed: 010\ndata: {path: 1.10}\nwandb: {name: 1:30}")
-    recipe = load_lineup(str(tmp_path / "r.yaml")).shared
+    recipe = load_multi_head_config(str(tmp_path / "r.yaml")).shared
     assert (recipe.seed, recipe.data.path, recipe.wandb.name) == (10, "1.10", "1:30")

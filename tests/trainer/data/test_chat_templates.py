@@ -16,20 +16,20 @@ from decode import LLM, InputError
 from decode.model.tokenizer import ChatFormat, load_tokenizer
 from decode.server.config import Settings
 from decode.server.errors import ApiError
-from decode.server.preprocess import Intake
+from decode.server.preprocess import Preprocessor
 from decode.server.protocol import ChatBody
-from spec_common.data.row_formats import understand
+from spec_common.data.row_formats import parse_row
 from tests.support import tiny
 from tests.support.chat_templates import FAMILIES, TOKENIZERS, byte_level
 from trainer.cli import show_data
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.data import chat_samples
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
 from trainer.data.shards import Sample, read_shard, write_shard
 from trainer.data.sources import UserData
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 CHATS = 12
 WORDS = ("cod", "eel", "café", "reef?", '"tide"', "a\nb", "12")
@@ -142,7 +142,7 @@ def target_with(llm, monkeypatch):
         source.eos_ids = set(tokenizer.convert_tokens_to_ids(list(end_tokens)))
         monkeypatch.setattr(target, "source", source)
         monkeypatch.setattr(target, "eos_ids", source.eos_ids)
-        monkeypatch.setattr(show_data, "ModelSource", lambda *_: source)
+        monkeypatch.setattr(show_data, "ModelCheckpoint", lambda *_: source)
         monkeypatch.setattr(show_data, "load_target", lambda _: target)
         return target
 
@@ -157,7 +157,7 @@ def data(recipe_file, tmp_path, capsys):
         path = tmp_path / "rows.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         settings = {"path": str(path), "replies": replies, "max_length": 1000, "chats": None, "max_reply_tokens": 3}
-        return load_lineup(recipe_file, {"data": settings, "train": {"batch_tokens": 1000}}).shared
+        return load_multi_head_config(recipe_file, {"data": settings, "train": {"batch_tokens": 1000}}).shared
 
     def shown(rows, replies="data"):
         show_data.show(recipe_for(rows, replies), as_json=True)
@@ -166,13 +166,13 @@ def data(recipe_file, tmp_path, capsys):
 
     def fitted(target, rows, replies="data", author=None):
         recipe = recipe_for(rows, replies)
-        preparation = Preparation(recipe, FeatureSource(target, []), made.run, Ranks())
+        preparation = Preparation(recipe, HiddenStateSource(target, []), made.run, Ranks())
         preparation.writer.author = author or preparation.writer.author
         samples = preparation.samples(UserData(recipe, target.source), [])
         made.log, made.hash = capsys.readouterr().err, samples.hash
         return [(sample.tokens.tolist(), sample.supervised.int().tolist()) for sample in samples]
 
-    made = SimpleNamespace(shown=shown, fitted=fitted, run=RunFolder(tmp_path / "run"))
+    made = SimpleNamespace(shown=shown, fitted=fitted, run=RunDir(tmp_path / "run"))
     return made
 
 
@@ -226,7 +226,7 @@ def test_the_preview_fit_and_the_server_agree_with_transformers(family, kind, ll
     rewritten = data.fitted(target, rows, "target", ending_at_once)
     assert [ids[:-1] for ids, _ in rewritten] == prompts
 
-    intake = Intake(llm.worker, Settings("model"), most_replies=4)
+    intake = Preprocessor(llm.worker, Settings("model"), most_replies=4)
     for (one, place), prompt in zip(replies, prompts, strict=True):
         messages = [turn.as_data() for turn in one.chat[:place]]
         if one.tools or any(message.keys() & THINKING_NAMES for message in messages):
@@ -240,7 +240,7 @@ def learnt_texts(family, *messages):
     tokenizer = byte_level(FAMILIES[family].template, merges=())
     source = SimpleNamespace(chat=ChatFormat(family, tokenizer))
     eos_ids = set(tokenizer.convert_tokens_to_ids(list(FAMILIES[family].end_tokens)))
-    found = chat_samples.transcripts(source, understand(list(messages))[0], eos_ids)
+    found = chat_samples.transcripts(source, parse_row(list(messages))[0], eos_ids)
     return [[tokenizer.decode(ids[start:]) for ids, start in learnt_spans([sample])] for sample in found]
 
 

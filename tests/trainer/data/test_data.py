@@ -10,13 +10,13 @@ from decode import InputError
 from spec_common.data.row_formats import Chat
 from tests.support import tiny
 from tests.support.chats import CHAT, user, write
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.data import prepare
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts, gist, hold_out
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 
 @pytest.fixture
@@ -24,8 +24,8 @@ def make_samples(recipe_file, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
 
     def make(chats, *overrides):
-        recipe = load_lineup(recipe_file, overrides).shared
-        preparation = prepare.Preparation(recipe, FeatureSource(llama, [6]), RunFolder(tmp_path), Ranks())
+        recipe = load_multi_head_config(recipe_file, overrides).shared
+        preparation = prepare.Preparation(recipe, HiddenStateSource(llama, [6]), RunDir(tmp_path), Ranks())
         if chats is None:
             candidates = (contents := UserData(recipe, llama.source)).questions
         else:
@@ -119,7 +119,7 @@ def test_a_long_text_goes_on_in_further_samples_beside_chats(make_samples, llama
 
 
 def drawn(recipe_file, llama, **data):
-    recipe = load_lineup(recipe_file, {"data": data}).shared
+    recipe = load_multi_head_config(recipe_file, {"data": data}).shared
     given = UserData(recipe, llama.source)
     prompts = [chat.messages[0]["content"] for chat in given]
     assert len(set(prompts)) == len(given) and prompts == [chat.messages[0]["content"] for chat in given]

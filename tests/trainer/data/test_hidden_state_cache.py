@@ -9,13 +9,13 @@ from spec_common.data.row_formats import Chat
 from tests.support import tiny
 from tests.support.chats import CHAT, user
 from tests.support.learning import module_for
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.data.collate import collate
-from trainer.data.hidden_states import FeatureSource
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
 from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 
 CHATS = [user(f"Q{n}") + CHAT[1:] for n in range(10)]
 
@@ -23,27 +23,29 @@ CHATS = [user(f"Q{n}") + CHAT[1:] for n in range(10)]
 @pytest.fixture
 def prepared(recipe_file, llama, tmp_path):
     def prepare(*flags, target=llama, taps=(*tiny.TAPS, 6), chats=CHATS):
-        recipe = load_lineup(recipe_file, ["--train.feature_cache_gib=1", "--data.path=given", *flags]).shared
-        preparation = Preparation(recipe, FeatureSource(target, taps), RunFolder(tmp_path), Ranks())
+        recipe = load_multi_head_config(
+            recipe_file, ["--train.feature_cache_gib=1", "--data.path=given", *flags]
+        ).shared
+        preparation = Preparation(recipe, HiddenStateSource(target, taps), RunDir(tmp_path), Ranks())
         chats = list(map(Chat, chats))
         held_out = hold_out(map(Prompts(target.source).opening, chats), target.source, recipe)
-        return preparation.features, collate(list(preparation.samples(chats, held_out)))
+        return preparation.hidden_states, collate(list(preparation.samples(chats, held_out)))
 
     return prepare
 
 
-def loss(features, batch):
-    module = module_for(features.target, {"taps": tiny.TAPS, "fc_norm": False})  # which starts without a pass
-    module.features = features
+def loss(hidden_states, batch):
+    module = module_for(hidden_states.target, {"taps": tiny.TAPS, "fc_norm": False})  # which starts without a pass
+    module.hidden_states = hidden_states
     return module.losses(batch)
 
 
 @pytest.mark.parametrize("replies", ["target", "data"])
 def test_cached_and_live_losses_agree(replies, prepared, llama, monkeypatch):
-    features, batch = prepared(f"--data.replies={replies}")
-    live = loss(FeatureSource(llama, features.taps), batch)
+    hidden_states, batch = prepared(f"--data.replies={replies}")
+    live = loss(HiddenStateSource(llama, hidden_states.taps), batch)
     if replies == "data":  # the target's own were kept as it wrote them
-        loss(features, batch)
+        loss(hidden_states, batch)
     monkeypatch.setattr(Target, "read", lambda *_: pytest.fail("the target ran"))
     torch.testing.assert_close(loss(prepared(f"--data.replies={replies}")[0], batch), live)
 
@@ -61,12 +63,12 @@ def test_a_change_misses_and_frees_the_old_features(change, prepared, tmp_path, 
 
 
 def test_a_cut_file_is_written_again(prepared):
-    features, batch = prepared()
-    expected, file = loss(features, batch), next(features.cache.folder.iterdir())
+    hidden_states, batch = prepared()
+    expected, file = loss(hidden_states, batch), next(hidden_states.cache.folder.iterdir())
     size = file.stat().st_size
     file.write_bytes(file.read_bytes()[:-5])
-    torch.testing.assert_close(loss(features, batch), expected)
-    assert len(features.computed) == 1 and file.stat().st_size == size
+    torch.testing.assert_close(loss(hidden_states, batch), expected)
+    assert len(hidden_states.computed) == 1 and file.stat().st_size == size
 
 
 @pytest.mark.parametrize(("budget", "free", "message"), [(1e-4, 2**40, "Raise it"), (1, 10_000, "Free some")])
@@ -78,5 +80,9 @@ def test_too_little_room_fails_before_anything_is_written(budget, free, message,
 
 
 def test_by_default_nothing_is_kept(prepared, tmp_path):
-    loss(*prepared(f"--train.feature_cache_gib={load_lineup('eagle3_llama8b').shared.train.feature_cache_gib}"))
+    loss(
+        *prepared(
+            f"--train.feature_cache_gib={load_multi_head_config('eagle3_llama8b').shared.train.feature_cache_gib}"
+        )
+    )
     assert not (tmp_path / "features").exists()

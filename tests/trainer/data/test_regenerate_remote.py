@@ -182,7 +182,7 @@ def test_retry_after_is_followed_up_to_a_cap(served, monkeypatch):
     monkeypatch.setattr(regenerate_remote, "time", lambda: 1e9)
     served.failures = [(429, "", {"Retry-After": value}) for value in (7, 9999, formatdate(1e9 + 9), "soon")]
     replies(served)
-    assert pauses == [7, regenerate_remote.LONGEST_PAUSE, 9, 0]
+    assert pauses == [7, regenerate_remote.MAX_PAUSE, 9, 0]
 
 
 def test_a_server_that_goes_down_leaves_its_replies_and_says_to_resume(served):

@@ -8,9 +8,9 @@ import pytest
 
 from decode import InputError
 from decode.eval.prompts import read_questions, write_questions
-from decode.model.checkpoint import ModelSource
+from decode.model.checkpoint import ModelCheckpoint
 from spec_common.data import readers
-from spec_common.data.row_formats import understand
+from spec_common.data.row_formats import parse_row
 from tests.support import tiny
 from tests.support.chats import write
 from tests.support.data_files import CONTAINERS, PAIRS, SHAPES, turns
@@ -27,13 +27,13 @@ SAVED = {
 
 @pytest.fixture(scope="module")
 def source(llama_folder):
-    return ModelSource(llama_folder)
+    return ModelCheckpoint(llama_folder)
 
 
 @pytest.fixture
 def seen(recipe_file, source, capsys, monkeypatch):
     def run(path, *flags, model=source):
-        monkeypatch.setattr("trainer.cli.show_data.ModelSource", lambda *_: model)
+        monkeypatch.setattr("trainer.cli.show_data.ModelCheckpoint", lambda *_: model)
         roomy = ["--data.max_length=256", "--json"]
         main.main(["data", "--recipe", recipe_file, "--data.path", str(path), *roomy, *flags])
         printed, run.log = capsys.readouterr()
@@ -99,7 +99,7 @@ def test_a_question_keeps_its_system_prompt_and_tools(tmp_path):
     write_questions(tmp_path / "b.jsonl", asked)
     (again,), model = (
         read_questions(tmp_path / "b.jsonl"),
-        ModelSource(tiny.save_model(tmp_path, template=TEMPLATES["chatml"])),
+        ModelCheckpoint(tiny.save_model(tmp_path, template=TEMPLATES["chatml"])),
     )
     assert model.tokenizer.decode(again.prompt(model)).startswith("<s>tools\nadd</s><s>system\nBe kind")
 
@@ -145,7 +145,7 @@ def test_text_parts_are_joined_as_the_server_joins_them_and_alternative_answers_
 )
 def test_an_error_names_its_field(row, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        understand(row)
+        parse_row(row)
 
 
 def test_labels_and_padding_give_a_mask(seen, tmp_path):
@@ -163,7 +163,7 @@ def test_the_target_answers_a_lone_prompt_in_any_container(seen, tmp_path):
 def test_a_templated_text_gets_no_second_first_token(seen, tmp_path):
     from tokenizers.processors import TemplateProcessing
 
-    base = ModelSource(tiny.save_model(tmp_path, template=None))
+    base = ModelCheckpoint(tiny.save_model(tmp_path, template=None))
     base.tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     found = seen(write(tmp_path / "a.jsonl", [{"text": "Rain"}, {"text": "<s>Rain"}]), model=base)
     assert learnt(found, base) == ["<s>Rain"] * 2
@@ -188,7 +188,7 @@ TEMPLATES = {
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_the_labels_are_the_replies_and_their_end_marks(template, seen, tmp_path):
-    model = ModelSource(tiny.save_model(tmp_path, template=TEMPLATES[template]))
+    model = ModelCheckpoint(tiny.save_model(tmp_path, template=TEMPLATES[template]))
     call, tools = {"name": "add", "arguments": '{"a": 2}'}, [{"type": "function", "function": {"name": "add"}}]
     before = [
         {"role": "developer", "content": "Be kind"},
@@ -284,7 +284,7 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
     ids=lambda value: str(value)[:24],
 )
 def test_a_broken_or_ambiguous_file_is_named_with_its_line(name, content, message, seen, tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MOST_CHARACTERS", 8000)
+    monkeypatch.setattr(readers, "MAX_CHARACTERS", 8000)
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         seen(tmp_path / name)
@@ -294,4 +294,4 @@ def test_a_chat_that_the_template_refuses_is_named(seen, tmp_path):
     picky = "{% if messages[0].role != 'user' %}{{ raise_exception('Users first') }}{% endif %}" + tiny.CHATML
     rows = [{"messages": turns(PAIRS[0])}, {"messages": turns(PAIRS[0])[::-1]}]
     with pytest.raises(InputError, match=r"line 2: The chat template .* Users first"):
-        seen(write(tmp_path / "a.jsonl", rows), model=ModelSource(tiny.save_model(tmp_path, template=picky)))
+        seen(write(tmp_path / "a.jsonl", rows), model=ModelCheckpoint(tiny.save_model(tmp_path, template=picky)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from decode import InputError
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.distributed.launch import Cluster
 
 TORCHRUN = {
@@ -48,7 +48,7 @@ def cluster(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(os, "isatty", lambda _: at_prompt)
         monkeypatch.setattr(os, "environ", os.environ | variables)
-        return Cluster(load_lineup("eagle3_llama8b", flags).shared)
+        return Cluster(load_multi_head_config("eagle3_llama8b", flags).shared)
 
     return make
 

@@ -10,9 +10,9 @@ from decode import InputError
 from decode.drafters.head.drafter import HeadDrafter
 from heads import build_head
 from trainer.cli import main
-from trainer.config.loader import load_lineup
+from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import SHIPPED
-from trainer.dry_run.fake_step import Allocations, rehearse
+from trainer.dry_run.fake_step import Allocations, estimate_memory
 from trainer.dry_run.known_targets import shapes_of
 
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
@@ -21,18 +21,20 @@ NAMES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 @pytest.mark.parametrize("name", NAMES)
 def test_a_recipe_loads_by_bare_name_from_any_folder_and_builds_its_heads(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    lineup = load_lineup(name)
-    assert lineup == load_lineup(f"{name}.yaml") == load_lineup(str(SHIPPED / f"{name}.yaml"))
-    spec = shapes_of(lineup.shared.target.model, "auto").spec
-    for recipe in lineup.recipes.values():
+    multi_head = load_multi_head_config(name)
+    assert multi_head == load_multi_head_config(f"{name}.yaml") == load_multi_head_config(str(SHIPPED / f"{name}.yaml"))
+    spec = shapes_of(multi_head.shared.target.model, "auto").spec
+    for recipe in multi_head.recipes.values():
         with torch.device("meta"):
             head = build_head(recipe.head, spec)
         assert HeadDrafter(head, recipe.tree.shape).size == recipe.tree.tokens + 1
 
 
 def test_no_head_leaves_a_tensor_on_the_host():
-    lineup = load_lineup("compare_smollm135m", ["--target.dtype=float32"])
-    module = rehearse(lineup, shapes_of(lineup.shared.target.model, "float32"), on_gpu=True, device="meta").module
+    multi_head = load_multi_head_config("compare_smollm135m", ["--target.dtype=float32"])
+    module = estimate_memory(
+        multi_head, shapes_of(multi_head.shared.target.model, "float32"), on_gpu=True, device="meta"
+    ).module
     assert {weight.grad.device.type for weight in module.parameters()} == {"meta"}
 
 
@@ -40,7 +42,7 @@ def test_no_head_leaves_a_tensor_on_the_host():
 def dry_run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "decode.model.checkpoint.ModelSource.load_model", lambda *_, **__: pytest.fail("weights were loaded")
+        "decode.model.checkpoint.ModelCheckpoint.load_model", lambda *_, **__: pytest.fail("weights were loaded")
     )
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 2**40}))
 

@@ -9,8 +9,8 @@ import pytest
 from spec_common.wandb_run import logged_in
 from tests.support.wandb_file import charts
 from tests.support.wandb_server import serve_wandb
-from trainer.config.loader import load_lineup
-from trainer.reporting.logger import open_charts, run_id
+from trainer.config.loader import load_multi_head_config
+from trainer.reporting.logger import open_logger, run_id
 
 KEY = "a" * 40
 
@@ -61,7 +61,7 @@ def command(wandb, server):
 
 
 def log_a_loss(recipe_file, folder):
-    with open_charts(load_lineup(recipe_file), folder, folder / "metrics.jsonl", resume=False) as opened:
+    with open_logger(load_multi_head_config(recipe_file), folder, folder / "metrics.jsonl", resume=False) as opened:
         opened.log({"train/loss": 1.25}, step=1)
 
 

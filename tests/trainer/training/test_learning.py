@@ -19,7 +19,7 @@ from trainer.callbacks.checkpoint import Checkpoints
 from trainer.config.multi_head import SOLE_HEAD
 from trainer.data.collate import collate
 from trainer.data.shards import Sample
-from trainer.run_dir import RunFolder
+from trainer.run_dir import RunDir
 from trainer.training import loss as objective
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
@@ -59,11 +59,14 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     on_logits, on_readouts = [], []
     for (tokens, supervised), start in starts[1 % stride :: stride]:
         tokens = tokens[None].long()
-        features = tiny.read(llama, tokens[:, :-1])
+        hidden_states = tiny.read(llama, tokens[:, :-1])
         for step, readout in enumerate(readouts(head, llama, tokens[0], [start - 2], 3)[:, 0]):
             if (at := start + step) == len(supervised) or not supervised[at]:
                 break
-            final_state, logits = features[6][0, at - 1], head.logits(readout, step + 1, llama.output_for(ids, False))
+            final_state, logits = (
+                hidden_states[6][0, at - 1],
+                head.logits(readout, step + 1, llama.output_for(ids, False)),
+            )
             terms = plain_terms(logits, llama.logits(final_state), ids, tokens[0, at])
             if tokens[0, at] in ids:
                 on_logits.append((0.6**step, sum(loss.get(name, 0) * term for name, term in terms.items())))
@@ -129,7 +132,7 @@ def test_the_kernels_give_the_step_of_their_twins(head, llama_folder, kernel_dev
 
     def gradient():
         module = module_for(target, head, WEIGHTS, depth=3).to(kernel_device)
-        module.features.dtype = torch.float32  # or rounding would part the two
+        module.hidden_states.dtype = torch.float32  # or rounding would part the two
         return torch.autograd.grad(module.losses(batch), list(module.parameters()))
 
     found = gradient()
@@ -152,7 +155,7 @@ def test_compiled_passes_give_the_same_gradient_and_serve_batches_of_any_size(ll
 
 
 def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folder, tmp_path):
-    target, run = tiny.load(llama_folder, "bfloat16"), RunFolder(tmp_path)
+    target, run = tiny.load(llama_folder, "bfloat16"), RunDir(tmp_path)
     batches, checkpoints = [own_replies(target)] * 20, Checkpoints(run, 20, "", SimpleNamespace(curves={}))
     before = module_for(target).heads[SOLE_HEAD].state_dict()
     norms = [name for name in before if "norm" in name]
@@ -177,7 +180,7 @@ def test_a_bad_batch_changes_no_weight(fault, llama):
     def weights_after(batches):
         module = module_for(llama)
         if fault == "infinity":
-            module.features.cached = lambda batch: (
+            module.hidden_states.cached = lambda batch: (
                 [torch.full((8, 4, 64), torch.inf)] if batch.keys == bad.keys else [None] * 8
             )
         train(module, batches, steps=20)

@@ -24,7 +24,7 @@ def slots_after(page_table: Tensor, page_size: int, context: Tensor, start: int,
 
 
 @dataclass
-class Layout:
+class AttentionMetadata:
     """A request's entries are `context` committed ones, then M speculative ones.
 
     The N new tokens are the last N of those M. A target pass has M = N; a head that grows a tree
@@ -33,7 +33,7 @@ class Layout:
 
     page_table: Tensor  # [B, P] int64, covering context + M entries
     page_size: int
-    context: Tensor  # [B] int64
+    context_lens: Tensor  # [B] int64
     positions: Tensor  # [B, N] int64
     ancestors: Tensor | None = None  # [B, N, M] bool, each token included; None is causal with M = N
     _masks: dict[tuple, Tensor] = field(default_factory=dict, init=False, repr=False)
@@ -47,13 +47,13 @@ class Layout:
     def slots(self) -> Tensor:
         """[B * N]: where the new tokens' keys and values go."""
         end = self.speculative
-        return slots_after(self.page_table, self.page_size, self.context, end - self.positions.shape[1], end)
+        return slots_after(self.page_table, self.page_size, self.context_lens, end - self.positions.shape[1], end)
 
-    def to(self, device: torch.device) -> "Layout":
+    def to(self, device: torch.device) -> "AttentionMetadata":
         """A copy, which builds its own masks there."""
         ancestors = None if self.ancestors is None else self.ancestors.to(device)
-        page_table, context, positions = (x.to(device) for x in (self.page_table, self.context, self.positions))
-        return Layout(page_table, self.page_size, context, positions, ancestors)
+        page_table, context, positions = (x.to(device) for x in (self.page_table, self.context_lens, self.positions))
+        return AttentionMetadata(page_table, self.page_size, context, positions, ancestors)
 
     def bitmask(self, window: int | None) -> Tensor:
         """[B, N, ceil(M / 32)] int32: bit m says that a token sees speculative entry m."""
@@ -68,8 +68,8 @@ class Layout:
         """[B, 1, group * N, P * page_size]: 0 where a token sees an entry, else -inf."""
 
         def build() -> Tensor:
-            entries = torch.arange(self.page_table.shape[1] * self.page_size, device=self.context.device)
-            offsets = entries - self.context[:, None, None]
+            entries = torch.arange(self.page_table.shape[1] * self.page_size, device=self.context_lens.device)
+            offsets = entries - self.context_lens[:, None, None]
             committed = offsets < 0
             if window is not None:
                 committed = committed & (self.positions[:, :, None] - entries < window)

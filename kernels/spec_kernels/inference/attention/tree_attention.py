@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_kernels.dispatch import can_read, has_kernel
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 # Pages are gathered for a few requests at a time, so that the copy is read back from the CPU's cache.
 GATHER_BYTES = 2**21
@@ -18,7 +18,7 @@ def tree_attention(
     queries: Tensor,  # [B, H, N, E]
     keys: Tensor,  # [pages, page_size, Hkv, E], the new tokens' already written
     values: Tensor,  # [pages, page_size, Hkv, Ev]
-    layout: Layout,
+    metadata: AttentionMetadata,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
@@ -31,7 +31,7 @@ def tree_attention(
     _, page_size, kv_heads, _ = keys.shape
     # Heads that share keys become rows of one product, which reads those keys once.
     rows = queries.reshape(batch, kv_heads, -1, width)
-    bias = layout.bias(window, heads // kv_heads, queries.dtype)
+    bias = metadata.bias(window, heads // kv_heads, queries.dtype)
 
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
         pages, shape = page_table.flatten(), (len(rows), bias.shape[3], kv_heads, -1)
@@ -39,12 +39,12 @@ def tree_attention(
         v = values.index_select(0, pages).view(shape).transpose(1, 2)
         return masked_attention(rows, k, v, bias, scale, softcap)
 
-    request_bytes = layout.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
+    request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
     size = max(1, GATHER_BYTES // request_bytes)
     if batch <= size:
-        out = attend(rows, layout.page_table, bias)
+        out = attend(rows, metadata.page_table, bias)
     else:
-        out = torch.cat(list(map(attend, rows.split(size), layout.page_table.split(size), bias.split(size))))
+        out = torch.cat(list(map(attend, rows.split(size), metadata.page_table.split(size), bias.split(size))))
     return out.reshape(batch, heads, new, -1).transpose(1, 2)
 
 

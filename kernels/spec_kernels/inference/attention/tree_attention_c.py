@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from spec_kernels import cpu_build
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 
 def tree_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    layout: Layout,
+    metadata: AttentionMetadata,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
@@ -25,7 +25,7 @@ def tree_attention(
     queries = queries if queries.stride(3) == 1 else queries.contiguous()
     batch, heads, new, _ = queries.shape
     out = queries.new_empty(batch, new, heads, values.shape[3])
-    described = describe(keys, values, layout, queries.stride()[:3], heads, scale)
+    described = describe(keys, values, metadata, queries.stride()[:3], heads, scale)
     if not kernels.attend(described, queries.data_ptr(), out.data_ptr()):
         raise MemoryError
     return out
@@ -35,15 +35,17 @@ def covers(keys: Tensor, values: Tensor) -> bool:
     return keys.dtype == torch.float32 and keys.shape[3] % cpu_build.LANES == values.shape[3] % cpu_build.LANES == 0
 
 
-def describe(keys: Tensor, values: Tensor, layout: Layout, strides: Sequence[int], heads: int, scale: float) -> bytes:
+def describe(
+    keys: Tensor, values: Tensor, metadata: AttentionMetadata, strides: Sequence[int], heads: int, scale: float
+) -> bytes:
     """`struct attention`. The layout keeps the tensors alive, so it takes any copy that has to be made."""
     assert keys.is_contiguous() and values.is_contiguous()
-    layout.page_table, layout.context = layout.page_table.contiguous(), layout.context.contiguous()
-    layout.ancestors = None if layout.ancestors is None else layout.ancestors.contiguous()
-    batch, new = layout.positions.shape
+    metadata.page_table, metadata.context_lens = metadata.page_table.contiguous(), metadata.context_lens.contiguous()
+    metadata.ancestors = None if metadata.ancestors is None else metadata.ancestors.contiguous()
+    batch, new = metadata.positions.shape
     return struct.pack(
         "5P13lf0l",
-        *map(cpu_build.address, (keys, values, layout.page_table, layout.context, layout.ancestors)),
-        *(*strides, batch, heads, new, layout.speculative, layout.page_table.shape[1]),
+        *map(cpu_build.address, (keys, values, metadata.page_table, metadata.context_lens, metadata.ancestors)),
+        *(*strides, batch, heads, new, metadata.speculative, metadata.page_table.shape[1]),
         *(*keys.shape[1:], values.shape[3], torch.get_num_threads(), scale),
     )

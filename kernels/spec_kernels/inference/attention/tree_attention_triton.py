@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 MAX_SPLITS = 32
 BLOCK_VECTORS = 32
@@ -181,7 +181,7 @@ def tree_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    layout: Layout,
+    metadata: AttentionMetadata,
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
@@ -195,7 +195,7 @@ def tree_attention(
     farthest = max(request_stride, (heads - 1) * head_stride + (new - 1) * token_stride)
     assert farthest < 2**31, "one request's queries must fit int32 offsets; lower max_num_tokens"
     _, page_size, kv_heads, value_width = values.shape
-    group, table_width = heads // kv_heads, layout.page_table.shape[1]
+    group, table_width = heads // kv_heads, metadata.page_table.shape[1]
     block_key, block_value = (max(16, triton.next_power_of_2(width)) for width in (key_width, value_width))
     # Wide heads and fp32 need smaller tiles to stay in registers and shared memory.
     tile = 64 if max(block_key, block_value) * keys.element_size() <= 256 else 32
@@ -208,15 +208,15 @@ def tree_attention(
     out = queries.new_empty(batch, new, heads, value_width)
     log_sums = queries.new_empty((batch, new, heads, splits), dtype=torch.float32)
     parts = out if splits == 1 else log_sums.new_empty(*log_sums.shape, value_width)
-    bitmask = None if layout.ancestors is None else layout.bitmask(window)
-    page_table, contexts = layout.page_table.contiguous(), layout.context.contiguous()
-    if layout.speculative > 1:  # a single new token has no other to hide from
-        isolate_broken_values[batch, triton.cdiv(layout.speculative * kv_heads, BLOCK_VECTORS)](
+    bitmask = None if metadata.ancestors is None else metadata.bitmask(window)
+    page_table, contexts = metadata.page_table.contiguous(), metadata.context_lens.contiguous()
+    if metadata.speculative > 1:  # a single new token has no other to hide from
+        isolate_broken_values[batch, triton.cdiv(metadata.speculative * kv_heads, BLOCK_VECTORS)](
             keys,
             values,
             page_table,
             contexts,
-            layout.speculative,
+            metadata.speculative,
             table_width,
             KV_HEADS=kv_heads,
             PAGE_SIZE=page_size,
@@ -231,7 +231,7 @@ def tree_attention(
         values,
         page_table,
         contexts,
-        layout.positions.contiguous(),
+        metadata.positions.contiguous(),
         bitmask,
         parts,
         log_sums,
@@ -239,9 +239,9 @@ def tree_attention(
         head_stride,
         token_stride,
         new,
-        layout.speculative,
+        metadata.speculative,
         table_width,
-        triton.cdiv(layout.speculative, 32),
+        triton.cdiv(metadata.speculative, 32),
         splits,
         float(scale),
         WINDOW=window,

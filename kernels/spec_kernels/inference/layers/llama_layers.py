@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from spec_kernels.dispatch import has_kernel
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
 from spec_kernels.inference.layers.linear import Product
-from spec_kernels.inference.layers.norm_rope_silu import add_norm, gated, rotate_and_store
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +40,14 @@ def run_layers(
     states: Tensor,  # [B, N, D]
     layers: Sequence[Layer],
     pages: Sequence[tuple[Tensor, Tensor]],  # each layer's keys and values, [pages, page_size, Hkv, E]
-    layout: Layout,
+    metadata: AttentionMetadata,
     settings: Settings,
     beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states, as EAGLE-3's does
     taps: Collection[int] = (),
 ) -> dict[int, Tensor]:  # each [B, N, D]
     """The states after as many layers as each of `taps` says, and after all of them."""
     rows, eps, tapped = states.shape[:2], settings.eps, {}
-    angles = layout.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
+    angles = metadata.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
     cos, sin = ((turn * settings.rope_gain).to(states.dtype) for turn in (angles.cos(), angles.sin()))
     # A layer's last sum is left to the next one's norm.
     states, update = states.flatten(0, 1), None
@@ -55,14 +55,14 @@ def run_layers(
         if layer.input_norm is None:
             x = states = states if update is None else states + update
         else:
-            states, x = add_norm(states, update, layer.input_norm, eps)
+            states, x = fused_add_rms_norm(states, update, layer.input_norm, eps)
         if count in taps:
             tapped[count] = states.unflatten(0, rows)
         x = x if beside is None else torch.cat([beside.flatten(0, 1), x], dim=1)
         qkv, slots = layer.qkv(x).unflatten(1, (-1, keys.shape[3])), (keys.flatten(0, 1), values.flatten(0, 1))
-        queries = rotate_and_store(qkv, cos, sin, *slots, layout.slots, layer.head_norms, eps).unflatten(0, rows)
-        mixed = tree_attention(queries.transpose(1, 2), keys, values, layout, settings.scale, layer.window)
-        states, x = add_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
-        update = layer.down(gated(layer.gate_up(x)))
+        queries = rope_and_cache(qkv, cos, sin, *slots, metadata.slots, layer.head_norms, eps).unflatten(0, rows)
+        mixed = tree_attention(queries.transpose(1, 2), keys, values, metadata, settings.scale, layer.window)
+        states, x = fused_add_rms_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
+        update = layer.down(silu_and_mul(layer.gate_up(x)))
     assert update is not None
     return tapped | {len(layers): (states + update).unflatten(0, rows)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spec_kernels import cpu_build
 from spec_kernels.inference.attention import tree_attention_c
-from spec_kernels.inference.attention.metadata import Layout
+from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.layers.linear import Panels
 from spec_kernels.inference.layers.llama_layers import Layer, Settings
 
@@ -21,7 +21,7 @@ def run_layers(
     states: Tensor,
     layers: Sequence[Layer],
     pages: Sequence[tuple[Tensor, Tensor]],
-    layout: Layout,
+    metadata: AttentionMetadata,
     settings: Settings,
     beside: Tensor | None = None,
     taps: Collection[int] = (),
@@ -32,10 +32,10 @@ def run_layers(
         return None
     qkv, beside_width = layers[0].qkv, 0 if beside is None else beside.shape[2]
     assert isinstance(qkv, Panels) and qkv.inputs == beside_width + states.shape[2]
-    assert states.dtype == settings.frequencies.dtype == torch.float32 and layout.positions.dtype == torch.int64
+    assert states.dtype == settings.frequencies.dtype == torch.float32 and metadata.positions.dtype == torch.int64
     strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
-    tensors = layout.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
-    whole_pass = tree_attention_c.describe(*pages[0], layout, strides, heads, settings.scale)
+    tensors = metadata.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
+    whole_pass = tree_attention_c.describe(*pages[0], metadata, strides, heads, settings.scale)
     whole_pass += struct.pack("3Pl2f", *map(cpu_build.address, tensors), beside_width, settings.rope_gain, settings.eps)
     tapped = {count: states.new_empty(states.shape) for count in taps if count < len(layers)}
     each_layer = b"".join(

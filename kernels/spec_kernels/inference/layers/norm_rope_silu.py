@@ -13,7 +13,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @has_kernel
-def add_norm(
+def fused_add_rms_norm(
     states: Tensor,  # [R, D]
     update: Tensor | None,  # [R, D]
     weight: Tensor,  # [D]
@@ -24,7 +24,7 @@ def add_norm(
 
 
 @has_kernel
-def rotate_and_store(
+def rope_and_cache(
     qkv: Tensor,  # [R, H + 2 * Hkv, E], contiguous
     cos: Tensor,  # [R, E] and
     sin: Tensor,  # [R, E], whose two halves are equal
@@ -50,6 +50,6 @@ def rotate_and_store(
 
 
 @has_kernel
-def gated(gate_up: Tensor) -> Tensor:  # [R, 2 * I], contiguous, to [R, I]
+def silu_and_mul(gate_up: Tensor) -> Tensor:  # [R, 2 * I], contiguous, to [R, I]
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate) * up

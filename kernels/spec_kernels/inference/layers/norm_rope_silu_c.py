@@ -6,7 +6,9 @@ from torch import Tensor
 from spec_kernels import cpu_build
 
 
-def add_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor] | None:
+def fused_add_rms_norm(
+    states: Tensor, update: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor] | None:
     """None for what the kernel does not cover."""
     if not states.dtype == weight.dtype == torch.float32 or not (kernels := cpu_build.library()):
         return None

@@ -99,7 +99,7 @@ def gate_block(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
     tl.store(out + row * WIDTH + dims, gate * tl.sigmoid(gate) * up, dims < WIDTH)
 
 
-def add_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def fused_add_rms_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     assert weight.dtype == states.dtype and (update is None or update.shape == states.shape)
     states, update = states.contiguous(), None if update is None else update.contiguous()
     sums, normed = states if update is None else torch.empty_like(states), torch.empty_like(states)
@@ -113,7 +113,7 @@ def add_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) 
     return sums, normed
 
 
-def rotate_and_store(
+def rope_and_cache(
     qkv: Tensor,
     cos: Tensor,
     sin: Tensor,
@@ -148,7 +148,7 @@ def rotate_and_store(
     return queries
 
 
-def gated(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)

@@ -12,7 +12,7 @@ MIX_A, MIX_B, GOLDEN = 0x7FEB352D, 0x846CA68B, 0x9E3779B9
 BELOW_ONE = 1 - 2**-24
 # The twin makes some twenty passes over its noise, so it takes as many rows as stay in the CPU's cache.
 CHUNK_ELEMENTS = 2**18
-HOPELESS = -1e9  # the lowest log chance of a guess; it is finite, so that such a node is no padding
+MIN_LOGPROB = -1e9  # the lowest log chance of a guess; it is finite, so that such a node is no padding
 
 
 class Noise(NamedTuple):
@@ -68,7 +68,7 @@ def gumbel_argmax(
     return torch.cat(list(map(choose, *(x.split(size) for x in (logits, temperatures, seeds, positions)))))
 
 
-def log_chances(logits: Tensor, noise: Noise | None) -> Tensor:  # [B, F, Vd], in float32
+def draft_logprobs(logits: Tensor, noise: Noise | None) -> Tensor:  # [B, F, Vd], in float32
     """From a head's logits: how likely the target is to choose each token."""
     logits = logits.float()
     if noise is not None:
@@ -80,12 +80,12 @@ def log_chances(logits: Tensor, noise: Noise | None) -> Tensor:  # [B, F, Vd], i
 
 
 @has_kernel
-def best_guesses(
+def top_drafts(
     logits: Tensor,  # [B, F, Vd]: a head's, at F nodes of each request
     top_k: int,
     noise: Noise | None,
 ) -> tuple[Tensor, Tensor]:  # log chances in float32, falling, and distinct draft ids, each [B, F, top_k]
-    """The largest of `log_chances`. Ties fall in any order, and a row that has no softmax is all HOPELESS."""
-    chances, drafts = log_chances(logits, noise).topk(top_k, dim=2)
+    """The largest of `draft_logprobs`. Ties fall in any order, and a row that has no softmax is all HOPELESS."""
+    chances, drafts = draft_logprobs(logits, noise).topk(top_k, dim=2)
     # A broken head must only be slow, and NaN would outrank every parent.
-    return chances.nan_to_num(nan=HOPELESS).clamp(min=HOPELESS), drafts
+    return chances.nan_to_num(nan=MIN_LOGPROB).clamp(min=MIN_LOGPROB), drafts

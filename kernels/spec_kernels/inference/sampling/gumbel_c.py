@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from spec_kernels import cpu_build
-from spec_kernels.inference.sampling.gumbel import HOPELESS, Noise
+from spec_kernels.inference.sampling.gumbel import MIN_LOGPROB, Noise
 
-WIDEST_BLOCK = 64
+MAX_BLOCK_WIDTH = 64
 
 
 def argmax(logits: Tensor) -> Tensor | None:
@@ -18,7 +18,7 @@ def gumbel_argmax(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions
     return _choose(logits, temperatures.contiguous(), seeds.contiguous(), positions.contiguous())
 
 
-def best_guesses(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor, Tensor] | None:
+def top_drafts(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor, Tensor] | None:
     if logits.dtype == torch.float64 or not (kernels := cpu_build.library()):
         return None
     logits, (batch, nodes, vocab_size) = logits.float().contiguous(), logits.shape
@@ -27,10 +27,10 @@ def best_guesses(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tenso
     if noise is not None:
         assert [x.dtype for x in noise] == [torch.float32, *[torch.int64] * 3]
         assert [x.shape for x in noise] == [*[(batch,)] * 3, (vocab_size,)]
-        noisy = [*(x.contiguous() for x in noise), logits.new_empty(batch, vocab_size + WIDEST_BLOCK)]
+        noisy = [*(x.contiguous() for x in noise), logits.new_empty(batch, vocab_size + MAX_BLOCK_WIDTH)]
     chances, drafts = logits.new_empty(batch, nodes, top_k), logits.new_empty((batch, nodes, top_k), dtype=torch.int64)
     addresses = map(cpu_build.address, (logits, *noisy, chances, drafts))
-    kernels.guess(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), HOPELESS)
+    kernels.guess(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), MIN_LOGPROB)
     return chances, drafts
 
 

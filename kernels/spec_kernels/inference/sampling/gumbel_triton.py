@@ -12,7 +12,7 @@ from spec_kernels.inference.sampling import gumbel as sampling
 
 MIX_A, MIX_B = tl.constexpr(sampling.MIX_A), tl.constexpr(sampling.MIX_B)
 GOLDEN, BELOW_ONE = tl.constexpr(sampling.GOLDEN), tl.constexpr(sampling.BELOW_ONE)
-HOPELESS = tl.constexpr(sampling.HOPELESS)
+MIN_LOGPROB = tl.constexpr(sampling.MIN_LOGPROB)
 # The lowest score of a token. Only what lies past the vocabulary, or has been taken, is at -inf.
 LOWEST = tl.constexpr(-1e30)
 BLOCK_TOKENS, BLOCK_GUESSES = 2048, 1024
@@ -116,7 +116,7 @@ def merge_ranks(
     for rank in range(TOP_K):
         score, winner = tl.max(tl.load(best_scores + cursors, inside, float("-inf")), 0, return_indices=True)
         chance, won = score - top - tl.log(total), blocks == winner
-        tl.store(chances + row * TOP_K + rank, tl.where((total > 0) & (chance > HOPELESS), chance, HOPELESS))
+        tl.store(chances + row * TOP_K + rank, tl.where((total > 0) & (chance > MIN_LOGPROB), chance, MIN_LOGPROB))
         tl.store(drafts + row * TOP_K + rank, tl.sum(tl.load(best_drafts + cursors, won, 0)))
         cursors += won.to(tl.int64)
 
@@ -131,7 +131,7 @@ def gumbel_argmax(logits: Tensor, temperatures: Tensor, seeds: Tensor, positions
     return tokens.gather(1, scores.argmax(1, keepdim=True))[:, 0]
 
 
-def best_guesses(logits: Tensor, top_k: int, noise: sampling.Noise | None) -> tuple[Tensor, Tensor]:
+def top_drafts(logits: Tensor, top_k: int, noise: sampling.Noise | None) -> tuple[Tensor, Tensor]:
     (batch, nodes, vocab_size), logits = logits.shape, logits.flatten(0, 1)
     assert logits.stride(1) == 1 and 0 < top_k <= vocab_size
     rows, blocks = batch * nodes, triton.cdiv(vocab_size, BLOCK_GUESSES)

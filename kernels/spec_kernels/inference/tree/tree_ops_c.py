@@ -6,7 +6,7 @@ from torch import Tensor
 from spec_kernels import cpu_build
 from spec_kernels.inference.tree.tree_ops import Nodes
 
-MOST_NODES = 1024  # the kernels compare every pair
+MAX_NODES = 1024  # the kernels compare every pair
 
 
 def mark_ancestors(parents: Tensor, max_depth: int) -> Tensor | None:
@@ -38,4 +38,4 @@ def merge_trees(
 
 
 def _covers(scores: Tensor) -> bool:
-    return scores.dtype == torch.float32 and scores.shape[1] <= MOST_NODES
+    return scores.dtype == torch.float32 and scores.shape[1] <= MAX_NODES
