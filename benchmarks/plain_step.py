@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from heads import SequentialHead
+from spec_kernels import AttentionOptions
 from trainer.config.schema import Recipe
 from trainer.data.shards import Sample
 from trainer.training.precision import autocast, mixes_precision
@@ -28,12 +29,14 @@ class SquareAttention:
         self.keys.append(keys)
         self.values.append(values)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         self.store(keys, values)
         diagonal = torch.eye(queries.shape[2], dtype=torch.bool, device=queries.device)
         mask = torch.cat([torch.ones_like(diagonal).tril(), *[diagonal] * (len(self.keys) - 1)], dim=1)
         keys, values = torch.cat(self.keys, dim=2), torch.cat(self.values, dim=2)
-        return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+        return F.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=options.scale, enable_gqa=True
+        ).transpose(1, 2)
 
 
 def plain_loss(head: SequentialHead, model: Any, samples: Sequence[Sample], recipe: Recipe) -> Tensor:

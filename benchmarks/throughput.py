@@ -21,6 +21,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.eval.prompts import read_questions
 from decode.kv_cache.cache import KvCacheConfig
@@ -39,8 +40,12 @@ class Backend:
     def __init__(self, target: Target, name: str, prompts: list[list[int]], concurrency: int, reply: int) -> None:
         # The prompts come round again, which those of real users would not.
         cache, room = KvCacheConfig(0.1, enable_block_reuse=False), max(map(len, prompts)) + reply
-        drafter, overlap = make_drafter(name, target.source), target.device.type != "cpu"
-        self.engine = Engine(target, drafter, cache, concurrency, room, adaptive=True, overlap=overlap)
+        drafter = make_drafter(name, target.source)
+        self.engine = Engine(
+            target,
+            drafter,
+            EngineConfig(kv_cache=cache, max_batch_size=concurrency, max_seq_len=room, adaptive_draft=True),
+        )
         self.requests = [self.engine.request(prompt, SamplingParams(reply)) for prompt in prompts]
         for request in self.requests:
             self.engine.submit(request)

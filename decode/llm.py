@@ -16,6 +16,7 @@ from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig
 from decode.drafters.registry import build_drafter
+from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.engine import DraftTooLong, Engine
 from decode.engine.engine_thread import EngineThread, Prompt
@@ -65,11 +66,8 @@ class LLM:
         )
         configs = _listed(speculative_config)
         verifier = _one_rule(acceptance, configs)
-        if adaptive_draft is None:
-            # Timings choose the draft, so under a rule that depends on it a seed would not fix the text.
-            adaptive_draft = not (verifier and verifier.depends_on_draft) and not any(
-                c.draft_len_schedule for c in configs
-            )
+        if adaptive_draft is None and any(config.draft_len_schedule for config in configs):
+            adaptive_draft = False  # The schedule has said how much to draft.
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
         source = ModelCheckpoint(model, dtype, None if adapter is None else str(adapter), devices, tokenizer, weights)
@@ -78,19 +76,18 @@ class LLM:
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
         )
         drafter = build_drafter(configs, source.spec)
-        engine = Engine(
-            load_target(source),
-            drafter,
-            kv_cache_config,
-            max_batch_size,
-            max_seq_len,
+        config = EngineConfig(
+            kv_cache=kv_cache_config or KvCacheConfig(),
+            max_batch_size=max_batch_size,
+            max_seq_len=max_seq_len,
             max_num_tokens=max_num_tokens,
             verifier=verifier,
-            adaptive=adaptive_draft,
+            adaptive_draft=adaptive_draft,
             draft_limit=_draft_limit(configs),
-            overlap=not disable_overlap_scheduler and source.device.type != "cpu",
-            graphs=cuda_graph_config or False,
+            overlap=False if disable_overlap_scheduler else None,
+            cuda_graphs=cuda_graph_config,
         )
+        engine = Engine(load_target(source), drafter, config)
         self.tokenizer: Any = source.tokenizer
         self._worker: EngineThread | None = EngineThread(engine)
 

@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply
 
 from heads.spec import Attend, KVShape, TargetSpec
 from spec_common.errors import require
+from spec_kernels import AttentionOptions
 
 
 def check_taps(taps: list[int], layers: int) -> list[int]:
@@ -85,6 +86,7 @@ class Attention(nn.Module):
     def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False, qkv_bias: bool = False) -> None:
         super().__init__()
         self.head_dim = target.head_dim
+        self.options = AttentionOptions(scale=self.head_dim**-0.5)
         self.q_proj = nn.Linear(input_size, target.num_heads * self.head_dim, qkv_bias)
         self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
         self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
@@ -99,7 +101,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         queries, keys = self.q_norm(self._heads(self.q_proj(x))), self.k_norm(self._heads(self.k_proj(x)))
         queries, keys = apply_rotary_pos_emb(queries, keys, *self.rope(queries, positions))
-        return self.o_proj(attend(queries, keys, self._heads(self.v_proj(x)), self.head_dim**-0.5).flatten(2))
+        return self.o_proj(attend(queries, keys, self._heads(self.v_proj(x)), self.options).flatten(2))
 
     def store(self, x: Tensor, positions: Tensor, attend: Attend) -> None:
         """Offers `x` to later queries."""

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from spec_kernels import AttentionOptions
+
 HiddenStates = Mapping[int, Tensor]  # each [B, T, D]
 Projection = Callable[[Tensor], Tensor]
 # Rope types whose angles depend on the position alone. The others change with the length of the pass.
@@ -20,7 +22,7 @@ class Attend(Protocol):
         queries: Tensor,  # [B, H, T, E]
         keys: Tensor,  # [B, Hkv, T, E]: of the new tokens alone, after RoPE
         values: Tensor,  # [B, Hkv, T, Ev]
-        scale: float,
+        options: AttentionOptions,
     ) -> Tensor: ...  # [B, T, H, Ev]
 
     def store(self, keys: Tensor, values: Tensor) -> None:

@@ -5,6 +5,7 @@ import time
 
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
 from decode.model.target import Target
@@ -23,11 +24,11 @@ def stream(
     fixed_draft: bool,
     color: bool,
 ) -> None:
-    room = len(prompt) + len(target.reply_start) + params.max_tokens
-    adaptive, overlap = not (fixed_draft or (verifier and verifier.depends_on_draft)), target.device.type != "cpu"
-    engine = Engine(
-        target, drafter, max_batch_size=1, max_seq_len=room, verifier=verifier, adaptive=adaptive, overlap=overlap
+    room = len(prompt) + len(target.prompt_suffix) + params.max_tokens
+    config = EngineConfig(
+        max_batch_size=1, max_seq_len=room, verifier=verifier, adaptive_draft=False if fixed_draft else None
     )
+    engine = Engine(target, drafter, config)
     request, start = engine.request(prompt, params), time.perf_counter()
     for text, drafted in drafted_pieces(engine, request):
         text = printable(text) if color or sys.stdout.isatty() else text  # a pipe gets the very text

@@ -1,87 +1,99 @@
-"""Copies between host and device, and timings, for which neither waits until it must."""
+"""Copies a step's inputs to the device and its results back, without making the host wait."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-INPUT_BUFFER_BYTES = 2**24  # the page tables of 256 requests of 131,072 tokens take half of it
-ALIGNMENT = 16  # Triton builds a slower kernel for a tensor at any other address
-
-_open_inbox: ContextVar["StaticInputBuffer | None"] = ContextVar("inbox", default=None)
+INPUT_BUFFER_BYTES = 2**24  # The page tables of 256 requests of 131,072 tokens take half of it.
+ALIGNMENT = 16  # Triton builds a slower kernel for a tensor at any other address.
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """From lists, or a tensor on the host. `torch.tensor(..., device=)` would wait for the device to finish."""
-    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
-    if (inbox := _open_inbox.get()) and (place := inbox.place(tensor)) is not None:
-        return place
-    return _pinned(tensor, device).to(device, non_blocking=True)
+    """Copies lists or a host tensor to the device. `torch.tensor(..., device=)` would wait for the device to finish."""
+    return _pinned(_as_tensor(values, dtype), device).to(device, non_blocking=True)
 
 
-def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
-    """A new copy each time, since the device may not yet have fetched the last."""
-    return tensor.pin_memory() if device.type == "cuda" and torch.cuda.is_available() else tensor
+def bucket_size(needed: int, smallest: int) -> int:
+    """Rounds a width up to `smallest` times a power of two, so that a growing tensor seldom changes its shape."""
+    return smallest << (max(needed - 1, 0) // smallest).bit_length()
 
 
-def bucket_size(needed: int, least: int) -> int:
-    """A width for what grows from step to step, so that its shape seldom changes."""
-    return least << (max(needed - 1, 0) // least).bit_length()
+@dataclass(frozen=True)
+class Staged:
+    """What a drafter or a verifier has prepared on the host for one step.
+
+    A CUDA graph replays none of the step's Python. So every Python value in `value` that the step branches on must
+    also be in `graph_key`. The shapes of the tensors that a `Stager` sent are in the graph's key already.
+    """
+
+    value: Any = None
+    graph_key: Hashable = None
 
 
-class StaticInputBuffer:
-    """One buffer on the device for all that a step gets from the host. The same `forms` get the same addresses."""
+class Stager:
+    """Sends a step's inputs to the device. This base class sends each tensor at once, for a step that runs eagerly."""
+
+    for_graph = False  # If true, shapes should stay the same from one step to the next.
 
     def __init__(self, device: torch.device) -> None:
-        self.buffer = torch.empty(INPUT_BUFFER_BYTES, dtype=torch.uint8, device=device)
-        self.forms: list[tuple[torch.Size, torch.dtype]] = []
-        self.overflowed = False
+        self.device = device
+
+    def send(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns a device tensor for lists or a host tensor. Only the step may read it: its values can arrive late."""
+        return to_device(values, self.device, dtype)
+
+
+class GraphStager(Stager):
+    """Lays a step's inputs out in a static buffer, so that the same shapes always get the same addresses."""
+
+    for_graph = True
+
+    def __init__(self, buffer: Tensor) -> None:
+        super().__init__(buffer.device)
+        self.buffer = buffer
+        self.shapes: list[tuple[torch.Size, torch.dtype]] = []
+        self.overflowed = False  # If true, a tensor lies outside the buffer, and no graph can run this step.
         self._contents = bytearray()
 
-    @contextmanager
-    def filling(self) -> Iterator[None]:
-        """Inside it, `to_device` gives views of the buffer. Their values arrive at its end, in one copy."""
-        self.forms, self.overflowed, self._contents = [], False, bytearray()
-        token = _open_inbox.set(self)
-        try:
-            yield
-        finally:
-            _open_inbox.reset(token)
-        if self._contents:
-            with torch.inference_mode():  # the buffer may have been made in it
-                contents = _pinned(torch.frombuffer(self._contents, dtype=torch.uint8), self.buffer.device)
-                self.buffer[: len(contents)].copy_(contents, non_blocking=True)
-
-    def place(self, tensor: Tensor) -> Tensor | None:
-        """None if there is no room."""
+    def send(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
+        tensor = _as_tensor(values, dtype)
         start = len(self._contents)
-        if start + tensor.nbytes > len(self.buffer):
+        end = start + tensor.nbytes
+        if end > len(self.buffer):
             self.overflowed = True
-            return None
-        self._contents += tensor.numpy().tobytes() + bytes(-tensor.nbytes % ALIGNMENT)
-        self.forms.append((tensor.shape, tensor.dtype))
-        return self.buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            return super().send(tensor)
+        self._contents += tensor.numpy().tobytes()
+        self._contents += bytes(-tensor.nbytes % ALIGNMENT)
+        self.shapes.append((tensor.shape, tensor.dtype))
+        return self.buffer[start:end].view(tensor.dtype).view(tensor.shape)
+
+    @torch.inference_mode()  # The buffer may have been made in inference mode.
+    def flush(self) -> None:
+        """Copies everything that was sent into the buffer, in one transfer."""
+        if self._contents:
+            contents = _pinned(torch.frombuffer(self._contents, dtype=torch.uint8), self.device)
+            self.buffer[: len(contents)].copy_(contents, non_blocking=True)
 
 
 class AsyncCopy:
-    """The work that is given to a device from now until `end`."""
+    """Times the work that a device is given from now until `end`, and copies its results to the host."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.started = self._mark()
 
     def end(self, *results: Tensor) -> "AsyncCopy":
-        """Copies them even on a CPU, so that later work may overwrite them."""
+        """Starts the copies. They are made on a CPU too, so that later work may overwrite the results."""
         self.copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
         self.ended = self._mark()
         return self
 
     def wait(self) -> tuple[float, list[Any]]:
-        """Its seconds, and its results as lists."""
+        """Waits for the work, and returns the seconds that it took and its results as lists."""
         if self.device.type == "cuda":
             self.ended.synchronize()
             seconds = self.started.elapsed_time(self.ended) / 1000
@@ -93,3 +105,12 @@ class AsyncCopy:
         if self.device.type != "cuda":
             return perf_counter()
         return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def _as_tensor(values: Any, dtype: torch.dtype | None) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=dtype)
+
+
+def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """Makes a new pinned copy each time, since the device may not have fetched the last one yet."""
+    return tensor.pin_memory() if device.type == "cuda" and torch.cuda.is_available() else tensor

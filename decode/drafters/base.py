@@ -1,7 +1,7 @@
 """What the engine asks of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
+from decode.core.staging import Staged, Stager
 from decode.core.tree import MAX_NODES, Tree
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
@@ -34,6 +35,7 @@ class Drafter:
     taps: Sequence[int] = ()  # the features that it wants to observe
     kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache, known once it is prepared
     needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
+    supports_overlap = True  # whether a step may be launched before the host has read the last one's results
     max_request_draft_tokens = 0  # the longest `draft_tokens` that it takes from a request
 
     def size_for(self, batch_size: int) -> int:
@@ -45,24 +47,17 @@ class Drafter:
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         """Takes one store for each of `kv_shapes`. In the target's, it may write after each context."""
 
-    def encode(self, batch: Batch) -> None:
-        """For an encoder-decoder: reads the prompt of the batch's one request, before it observes any token."""
-
-    def prepare_inputs(self, batch: Batch) -> None:
-        """Does the host's share of a draft before the step, inside which nothing may wait for the host."""
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        """Does the host's share of a draft before the step. `propose` finds the result in `batch.draft_inputs`."""
+        return Staged()
 
     def capturable(self, requests: Sequence[Request]) -> bool:
-        """Whether a graph may stand in for `propose`, `review` and `observe`, whose Python then does not run.
+        """Tells whether a CUDA graph may replay `propose`, `on_target_logits` and `extend`, without their Python.
 
-        They may read the batch's tensors, those that `stage` sent with `to_device`, and the drafter's own, which
-        they change only in place. `stage` adds `batch.num_pad_rows` rows, and computes nothing from what it sends.
+        They may then read the batch's tensors, those that `prepare_inputs` sent with `batch.num_pad_rows` extra rows,
+        and the drafter's own, which they change only in place.
         """
         return False
-
-    @property
-    def graph_key(self) -> Hashable:
-        """What `stage` has chosen on the host for the step to act on. Each has graphs of its own."""
-        return None
 
     def propose(self, batch: Batch) -> Tree:
         """Only the `batch.draft_size` likeliest nodes are verified. At 1, neither this nor `stage` is called."""

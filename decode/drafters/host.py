@@ -9,7 +9,7 @@ import torch
 
 from decode.batch import Batch
 from decode.core.request import Request
-from decode.core.staging import to_device
+from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
 from spec_kernels.inference.tree.tree_ops import PADDING
@@ -42,26 +42,30 @@ class HostDrafter(Drafter, ABC, Generic[State]):
             self.states[request] = self.start(request)
         return self.states[request]
 
-    def prepare_inputs(self, batch: Batch) -> None:
-        rows = [
-            _nodes(request, self.draft(request, self.state(request)), batch.draft_size) for request in batch.requests
-        ]
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        """Drafts for every request, and stages the drafts as one `Tree`."""
+        rows = []
+        for request in batch.requests:
+            draft = self.draft(request, self.state(request))
+            rows.append(_nodes(request, draft, batch.draft_size))
         rows += [[(0, 0, 0, 0.0)]] * batch.num_pad_rows
         if batch.for_graph:
-            width, depth = min(self.size, batch.draft_size), min(self.shape.depth, batch.draft_size - 1)
-        else:  # no wider than it must be: the target pays for padding as for any node
-            width, depth = max(map(len, rows)), max(node[2] for row in rows for node in row)
-        device = batch.last_token_ids.device
+            width = min(self.size, batch.draft_size)
+            max_depth = min(self.shape.depth, batch.draft_size - 1)
+        else:  # The tree is no wider than it must be, since the target pays for padding as for any node.
+            width = max(map(len, rows))
+            max_depth = max(depth for row in rows for _, _, depth, _ in row)
         rows = [row + [(0, 0, 1, PADDING)] * (width - len(row)) for row in rows]
-        tokens, parents, depths = to_device([[[node[n] for node in row] for row in rows] for n in range(3)], device)
-        scores = to_device([[node[3] for node in row] for row in rows], device, torch.float32)
-        self.staged = Tree(tokens, parents, depths, scores, depth)
+        tokens, parents, depths = stager.send([[[node[field] for node in row] for row in rows] for field in range(3)])
+        cum_logprobs = stager.send([[node[3] for node in row] for row in rows], torch.float32)
+        return Staged(Tree(tokens, parents, depths, cum_logprobs, max_depth), graph_key=max_depth)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return True
 
     def propose(self, batch: Batch) -> Tree:
-        return replace(self.staged)  # a step runs again to be captured, and must find nothing already worked out
+        # A step runs a second time to be captured. This copy keeps it from finding the first run's cached properties.
+        return replace(batch.draft_inputs.value)
 
     def release(self, request: Request) -> None:
         self.states.pop(request, None)

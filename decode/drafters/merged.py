@@ -1,6 +1,7 @@
 """Several drafters as one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
+from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
 from decode.drafters.base import Committed, Drafter
 from decode.kv_cache.cache import KVStore
@@ -24,6 +26,7 @@ class MergedDrafter(Drafter):
         self.num_lookahead_slots = max(self.size + 1, *(drafter.num_lookahead_slots for drafter in drafters))
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
+        self.supports_overlap = all(drafter.supports_overlap for drafter in drafters)
         self.max_request_draft_tokens = max(drafter.max_request_draft_tokens for drafter in drafters)
 
     def size_for(self, batch_size: int) -> int:
@@ -39,23 +42,18 @@ class MergedDrafter(Drafter):
         for drafter in self.drafters:
             drafter.attach(list(islice(left, len(drafter.kv_shapes))), target_store)
 
-    def encode(self, batch: Batch) -> None:
-        for drafter in self.drafters:
-            drafter.encode(batch)
-
-    def prepare_inputs(self, batch: Batch) -> None:
-        for drafter in self.drafters:
-            drafter.prepare_inputs(batch)
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        parts = [drafter.prepare_inputs(batch, stager) for drafter in self.drafters]
+        return Staged(parts, graph_key=tuple(part.graph_key for part in parts))
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return all(drafter.capturable(requests) for drafter in self.drafters)
 
-    @property
-    def graph_key(self) -> Hashable:
-        return tuple(drafter.graph_key for drafter in self.drafters)
-
     def propose(self, batch: Batch) -> Tree:
-        trees = [drafter.propose(batch).without_broken_scores() for drafter in self.drafters]
+        trees = [
+            drafter.propose(replace(batch, draft_inputs=inputs)).without_broken_scores()
+            for drafter, inputs in zip(self.drafters, batch.draft_inputs.value, strict=True)
+        ]
         return reduce(Tree.merge, trees).best(self.size)
 
     def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:

@@ -14,6 +14,8 @@ from decode.drafters.base import Committed, Drafter
 class HiddenStateRecorder(Drafter):
     """Drafts nothing. Its engine must not reuse prefixes, whose features it would miss."""
 
+    supports_overlap = False  # It would also record the spare step that overlap runs after a request has ended.
+
     def __init__(self, taps: Sequence[int], dtype: torch.dtype) -> None:
         self.taps, self.dtype = taps, dtype
         self.pieces: WeakKeyDictionary[Request, list[Tensor]] = WeakKeyDictionary()

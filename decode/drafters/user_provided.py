@@ -9,6 +9,8 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
+from decode.core.staging import Staged, Stager
+from decode.core.tree import Tree
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.user_drafter import UserDrafter
@@ -42,16 +44,18 @@ class ExternalDrafter(HostDrafter[Record]):
     def start(self, request: Request) -> Record:
         return Record()
 
-    def prepare_inputs(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
         given = {request: tokens for request in batch.requests if (tokens := _still_open(request))}
         others = [request for request in batch.requests if request not in given]
         drafts = given | (self.user.drafts(others) if self.user and others else {})
         for request in batch.requests:
             self.state(request).replace_draft(drafts.get(request, []), request.tokens)
-        super().prepare_inputs(batch)
+        staged = super().prepare_inputs(batch, stager)
         sampled = {request for request in given if request.params.draft_logits is not None}
         if batch.needs_draft_probs and sampled:
-            self.staged = replace(self.staged, draft_probs=self._proposals(batch, sampled))
+            tree = staged.value
+            return Staged(replace(tree, draft_probs=self._draft_probs(batch, tree, sampled)))
+        return staged
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return all(request.params.draft_logits is None for request in requests)
@@ -69,14 +73,13 @@ class ExternalDrafter(HostDrafter[Record]):
         if self.user:
             self.user.release(request)
 
-    def _proposals(self, batch: Batch, sampled: set[Request]) -> Tensor:
+    def _draft_probs(self, batch: Batch, tree: Tree, sampled: set[Request]) -> Tensor:
         """Each chain's own tokens as certainties, which is lossless for any draft, unless it came with logits.
 
         Those stay valid when a draft is resumed in a later step. A rejection ends the agreement, since the token
         that replaces a rejected one is never that token. So all that has happened depended on earlier tokens
         alone, and the next is still a fresh sample of its row.
         """
-        tree = self.staged
         draft_probs = tree.cum_logprobs.new_zeros((*tree.tokens.shape, self.vocab_size))
         draft_probs.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
         for row, request in zip(draft_probs, batch.requests, strict=True):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decode.core.staging import StaticInputBuffer
+from decode.core.staging import INPUT_BUFFER_BYTES, GraphStager
 from decode.engine.step_output import StepResults
 from decode.model.target import Target
 from spec_common.errors import first_line, require
@@ -72,20 +72,27 @@ CAPTURES: dict[str, Callable[[torch.device], Callable[[StepFunction], Graph]]] =
 
 class CudaGraphRunner:
     def __init__(self, device: torch.device, config: CudaGraphConfig, max_batch_size: int) -> None:
-        self.sizes, self.pads = config.sizes(max_batch_size), config.enable_padding
-        self.inbox, self.capture = StaticInputBuffer(device), CAPTURES[device.type](device)
-        self.kept: dict[Hashable, Graph] = {}  # the longest unused first
+        self.sizes = config.sizes(max_batch_size)
+        self.pads = config.enable_padding
+        self.input_buffer = torch.empty(INPUT_BUFFER_BYTES, dtype=torch.uint8, device=device)
+        self.capture = CAPTURES[device.type](device)
+        self.kept: dict[Hashable, Graph] = {}  # The least recently used comes first.
         self.replays = 0
+
+    def stager(self) -> GraphStager:
+        """Returns a stager for the inputs of one step, which `run` then takes."""
+        return GraphStager(self.input_buffer)
 
     def rows_for(self, requests: int) -> int | None:
         """The rows of the graph that serves so many, if any does."""
         return next((size for size in self.sizes if size == requests or (self.pads and size > requests)), None)
 
-    def run(self, step: StepFunction, variant: Hashable) -> tuple[StepResults, bool]:
-        """Takes the step whose inputs are in the inbox, and says whether it had to capture it."""
-        if self.inbox.overflowed:
+    def run(self, step: StepFunction, stager: GraphStager, batch_key: Hashable) -> tuple[StepResults, bool]:
+        """Runs the step whose inputs `stager` has sent. Returns its results, and whether it had to be captured."""
+        stager.flush()
+        if stager.overflowed:
             return step(), False
-        key = variant, *self.inbox.forms
+        key = batch_key, *stager.shapes
         if key in self.kept:
             replay, results = self.kept[key] = self.kept.pop(key)
             replay()
@@ -106,13 +113,9 @@ class CudaGraphRunner:
         return results, True
 
 
-def graphs_for(target: Target, wish: bool | CudaGraphConfig, max_batch_size: int) -> CudaGraphRunner | None:
-    """A graph belongs to one device, so a target that is spread over several has none."""
-    if not wish or target.device.type not in CAPTURES or {*target.kv_devices} != {target.device}:
-        return None
-    return CudaGraphRunner(
-        target.device, wish if isinstance(wish, CudaGraphConfig) else CudaGraphConfig(), max_batch_size
-    )
+def supports_graphs(target: Target) -> bool:
+    """A graph belongs to one device, so a target that is spread over several can have none."""
+    return target.device.type in CAPTURES and {*target.kv_devices} == {target.device}
 
 
 def _without_waiting(step: StepFunction) -> StepResults:

@@ -172,7 +172,8 @@ class EngineThread:
         """No one can say whose fault it was. The batch is left empty, for the requests that come next."""
         logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
-        self.failures, self.engine.pending_step = self.failures + 1, None
+        self.failures += 1
+        self.engine.discard_pending_step()
         scheduler = self.engine.scheduler
         with self._lock:
             # The queue had no part in it, unless nothing ran: then the next turn would fail as this one did.

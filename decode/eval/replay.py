@@ -18,6 +18,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import Tree
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import HiddenStateRecorder
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.engine.model_runner import ModelRunner
 from decode.kv_cache.cache import KvCacheConfig, PlacedShape
@@ -43,9 +44,13 @@ class Replay:
     ) -> None:
         """Has the target answer `prompts`, once. `taps` are all that later drafters will read."""
         self.target, self.taps = target, sorted({*taps, target.num_layers})
-        self.limits = (CACHE, min(len(prompts), BATCH_SIZE), max(map(len, prompts)) + params.max_tokens)
+        self.config = EngineConfig(
+            kv_cache=CACHE,
+            max_batch_size=min(len(prompts), BATCH_SIZE),
+            max_seq_len=max(map(len, prompts)) + params.max_tokens,
+        )
         recorder = HiddenStateRecorder(self.taps, target.dtype)
-        engine = Engine(target, recorder, *self.limits)
+        engine = Engine(target, recorder, self.config)
         self.recorded = [engine.request(prompt, params) for prompt in prompts]
         self.hidden_states = {request: recorder.take(request) for request in engine.complete(self.recorded)}
 
@@ -53,7 +58,9 @@ class Replay:
         """Every verify step that live decoding with `drafter` would take."""
         originals: dict[Request, Request] = {}
         runner = partial(_ReplayRunner, self, originals)
-        engine = Engine(self.target, drafter, *self.limits, graphs=False, runner=runner)
+        # Its passes look values up on the host, which neither a graph nor an overlapped step allows.
+        config = replace(self.config, overlap=False, cuda_graphs=None)
+        engine = Engine(self.target, drafter, config, make_runner=runner)
         for old in self.recorded:
             originals[engine.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed))] = old
         numbers = {request: number for number, request in enumerate(originals)}

@@ -10,6 +10,7 @@ from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.head.tree_builder import TreeBuilder
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.target import Target
@@ -38,8 +39,8 @@ def step_costs(
 class _Switching(HeadDrafter):
     chosen = 0
 
-    def _growth_for(self, batch_size: int) -> TreeBuilder:
-        return self.growths[self.chosen]
+    def tree_builder_for(self, batch_size: int) -> TreeBuilder:
+        return self.tree_builders[self.chosen]
 
 
 class _Stepper:
@@ -50,7 +51,9 @@ class _Stepper:
     ) -> None:
         params = replace(params, max_tokens=most_tokens, ignore_eos=True)
         room, cache_config = max(map(len, prompts)) + most_tokens, KvCacheConfig(free_gpu_memory_fraction=0.4)
-        self.engine = Engine(target, drafter, cache_config, len(prompts), room)
+        self.engine = Engine(
+            target, drafter, EngineConfig(kv_cache=cache_config, max_batch_size=len(prompts), max_seq_len=room)
+        )
         self.requests = [self.engine.request(prompt, params) for prompt in prompts]
         for request in self.requests:
             self.engine.submit(request)

@@ -14,7 +14,7 @@ from decode.core.staging import to_device
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 from heads.spec import KVShape
 from spec_common.errors import InputError, require, require_positive
-from spec_kernels import AttentionMetadata, move_kv, tree_attention
+from spec_kernels import AttentionMetadata, AttentionOptions, move_kv, tree_attention
 
 # A model's keys and values, and the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
@@ -103,17 +103,9 @@ class CachedAttention:
         self.layers, self.metadata = iter(store.layers), metadata
         self.device = metadata.context_lens.device
 
-    def __call__(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float,
-        window: int | None = None,
-        softcap: float | None = None,
-    ) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         self.store(keys, values)
-        return tree_attention(queries, *self.pages, self.metadata, scale, window, softcap)
+        return tree_attention(queries, *self.pages, self.metadata, options)
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         device, key_pages, value_pages, key_slots, value_slots = next(self.layers)

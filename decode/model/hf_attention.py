@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from spec_kernels import AttentionOptions
+
 ATTENTION = "headstart"
 
 IMPLEMENTED_OPTIONS = ("scaling", "sliding_window", "softcap")
@@ -65,15 +67,15 @@ class Probe:
         self.allowed = {*IMPLEMENTED_OPTIONS, *HARMLESS_OPTIONS, *also_implemented}
         self.shapes: list[tuple[int, int, int]] = []
         self.devices: list[Any] = []
-        self.windows: list[int | None] = []
+        self.options: list[AttentionOptions] = []
         # Where a layer's mask and its `sliding_window` option disagree, we are only right within these lengths.
         self.context_limits: set[int] = set()
         self.extra_outputs: int | None = None  # in the tuple that some families' layers return
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, _: Any) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
         self.devices.append(k.device)
-        self.windows.append(window)
+        self.options.append(options)
         return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
     def inspect(self, module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
@@ -113,7 +115,7 @@ def _attention(
     if isinstance(attend, Probe):
         attend.inspect(module, attention_mask, options)
     scale = options.get("scaling") or q.shape[3] ** -0.5
-    out = attend(q, k, v, scale, options.get("sliding_window"), options.get("softcap"))
+    out = attend(q, k, v, AttentionOptions(scale, options.get("sliding_window"), options.get("softcap")))
     return out.contiguous(), None
 
 

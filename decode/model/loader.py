@@ -14,7 +14,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
-from decode.model.t5 import T5Target
+from decode.model.t5 import T5Target, decoder_start_token
 from decode.model.target import Target
 from spec_common.errors import InputError, first_line, is_installed
 from spec_kernels import pack_paths
@@ -98,6 +98,8 @@ def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Ten
     `prompt` is for the encoder, if there is one.
     """
     trunk, *branches, following = ids.split(PARTS)
+    if prompt:
+        trunk = torch.cat([ids.new_tensor([decoder_start_token(model)]), trunk])
     paths = torch.stack([torch.cat([trunk, branch, following]) for branch in branches])
     inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths} if prompt else {"input_ids": paths}
     logits = model(**inputs, use_cache=False).logits
@@ -106,7 +108,7 @@ def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Ten
 
 def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
     """Caches the context, scores two branches under one root, commits the second, and takes another step."""
-    solo = SingleSequenceRunner(target, prompt + ids[:CONTEXT].tolist(), encoder_len=len(prompt), room=1 + 2 * BRANCH)
+    solo = SingleSequenceRunner(target, prompt, ids[:CONTEXT].tolist(), room=1 + 2 * BRANCH)
     parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
     tree = Tree(ids[None, CONTEXT:-BRANCH], parents, depths, torch.zeros_like(depths).float(), BRANCH)
     in_tree = solo.score(tree)[0, 1:]

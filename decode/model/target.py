@@ -18,7 +18,7 @@ from decode.model.fused_llama import FusedLlama
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
 from decode.model.linear import bytes_read, is_plain, speed_up
 from heads.spec import KVShape, Projection
-from spec_kernels import AttentionMetadata
+from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
@@ -30,7 +30,7 @@ class _FarEnough(Exception):
 class Target:
     """Built by `decode.model.loader.load_target`, which proves it against the model's own forward pass."""
 
-    reply_start: Sequence[int] = ()  # the tokens with which a decoder begins, after its encoder has read the prompt
+    prompt_suffix: Sequence[int] = ()  # the tokens that follow every prompt, such as T5's decoder start token
     own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
 
     def __init__(self, source: ModelCheckpoint, model: Any) -> None:
@@ -113,9 +113,9 @@ class Target:
             return self._stack(tokens, metadata, store, taps, self._skipped)
         return self.forward(tokens, metadata.positions, CachedAttention(store, metadata), taps)
 
-    def encode(self, batch: Batch, store: KVStore) -> None:
-        """Caches what an encoder makes of the prompt of the batch's one request."""
-        raise NotImplementedError("a decoder-only model has no encoder")
+    def encoder_len(self, prompt: Sequence[int]) -> int:
+        """Returns how many of a request's first tokens are the input of an encoder."""
+        return 0
 
     @contextmanager
     def skipping(self, layers: Iterable[int]) -> Iterator[None]:
@@ -151,8 +151,8 @@ class Target:
             return {tap: torch.cat([hidden_states[tap] for hidden_states in texts]) for tap in texts[0]}
         spans = {device: VarlenMetadata.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-            return varlen_attention(q[0], k[0], v[0], spans[q.device], scale, None, window, softcap)[None]
+        def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+            return varlen_attention(q[0], k[0], v[0], spans[q.device], options)[None]
 
         hidden_states = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
         return {tap: states[0] for tap, states in hidden_states.items()}

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from decode.core.request import Request
-from decode.core.staging import bucket_size, to_device
+from decode.core.staging import Stager, bucket_size
 from decode.core.tree import Tree
 
 MIN_TOKEN_COUNTS_WIDTH = 256
+MIN_TOKEN_LIST_WIDTH = 16
 
 
 class LogitBias:
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
         biases = [request.params.logit_bias or {} for request in requests]
-        self.token_ids = to_device(_filled([list(bias) for bias in biases]), device, torch.int64)
-        self.values = to_device(_filled([list(bias.values()) for bias in biases]), device, torch.float32)
+        self.token_ids = stager.send(_filled([list(bias) for bias in biases]), torch.int64)
+        self.values = stager.send(_filled([list(bias.values()) for bias in biases]), torch.float32)
 
     def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
         _add(logits, self.token_ids, self.values[:, None])
@@ -28,10 +29,10 @@ class LogitBias:
 class RepetitionPenalties:
     """The repetition, presence and frequency penalties."""
 
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
         params = [request.params for request in requests]
         strengths = [(p.repetition_penalty or 1, p.presence_penalty or 0, p.frequency_penalty or 0) for p in params]
-        self.strengths = to_device(strengths, device, torch.float32)
+        self.strengths = stager.send(strengths, torch.float32)
         tallies = {row: request.tally() for row, request in enumerate(requests) if request.params.penalizes}
         longest = max(len(tally.token_ids) for tally in tallies.values())
         table = torch.zeros(3, len(requests), bucket_size(longest, MIN_TOKEN_COUNTS_WIDTH), dtype=torch.int32)
@@ -39,7 +40,7 @@ class RepetitionPenalties:
         for row, tally in tallies.items():
             width = len(tally.token_ids)
             token_ids[row, :width], counts[row, :width], present[row, :width] = tally.token_ids, tally.in_reply, 1
-        self.token_ids, self.counts, self.present = to_device(table, device)
+        self.token_ids, self.counts, self.present = stager.send(table)
 
     def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
         # A token may be listed twice. It is given the same value both times.
@@ -61,12 +62,12 @@ class RepetitionPenalties:
 
 
 class MinTokens:
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
         stops = [list(request.stop_ids) for request in requests]
-        self.token_ids = to_device(_filled(stops), device, torch.int64)
+        self.token_ids = stager.send(_filled(stops), torch.int64)
         # The first position that each may take. It is 0 for the padding.
         firsts = [[request.min_length] * len(request.stop_ids) for request in requests]
-        self.firsts = to_device(_filled(firsts), device, torch.int64)
+        self.firsts = stager.send(_filled(firsts), torch.int64)
 
     def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
         # A model's config may name an EOS id that it has no logit for.
@@ -75,21 +76,22 @@ class MinTokens:
 
 
 def build_logits_processors(
-    requests: Sequence[Request], device: torch.device
+    requests: Sequence[Request], stager: Stager
 ) -> list[LogitBias | RepetitionPenalties | MinTokens]:
     """Those that any of the requests needs, in the order in which they apply."""
     penalties: list[LogitBias | RepetitionPenalties | MinTokens] = []
     if any(request.params.logit_bias for request in requests):
-        penalties.append(LogitBias(requests, device))
+        penalties.append(LogitBias(requests, stager))
     if any(request.params.penalizes for request in requests):
-        penalties.append(RepetitionPenalties(requests, device))
+        penalties.append(RepetitionPenalties(requests, stager))
     if any(len(request.tokens) < request.min_length for request in requests):
-        penalties.append(MinTokens(requests, device))
+        penalties.append(MinTokens(requests, stager))
     return penalties
 
 
 def _filled(rows: list[list]) -> list[list]:
-    width = max(map(len, rows))
+    """Pads the rows with zeros, to a width that few graphs differ in."""
+    width = bucket_size(max(map(len, rows)), MIN_TOKEN_LIST_WIDTH)
     return [row + [0] * (width - len(row)) for row in rows]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from decode.core.request import Request
-from decode.core.staging import bucket_size, to_device
+from decode.core.staging import Stager, bucket_size
 from decode.core.tree import Tree
 from decode.sampling.logits_processors import build_logits_processors
 from spec_kernels import Noise, argmax, draft_logprobs, gumbel_argmax
@@ -26,11 +26,11 @@ def to_float32(logits: Tensor) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
+    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
         params = [request.params for request in requests]
         temperatures = [p.effective_temperature for p in params]
         self.greedy = not any(temperatures)
-        self.penalties = build_logits_processors(requests, device)
+        self.penalties = build_logits_processors(requests, stager)
         self.logprobs = max((p.logprobs for p in params if p.logprobs is not None), default=None)
         # A greedy request has no filters, whatever the rest of its batch has.
         filters = [
@@ -40,12 +40,12 @@ class Sampler:
         top_k, top_p, min_p = zip(*filters, strict=True)
         most_kept = max((k for k, p, _ in filters if k < NO_LIMIT or p < 1), default=0)
         self.most_kept = most_kept and bucket_size(most_kept, 16)  # or every top_k would need graphs of its own
-        self.min_p = to_device(min_p, device, torch.float32) if any(min_p) else None
+        self.min_p = stager.send(min_p, torch.float32) if any(min_p) else None
         if self.most_kept:
-            self.top_k, self.top_p = to_device(top_k, device), to_device(top_p, device, torch.float32)
+            self.top_k, self.top_p = stager.send(top_k), stager.send(top_p, torch.float32)
         if not self.greedy:
-            self.temperatures = to_device(temperatures, device, torch.float32)
-            self.seeds = to_device([request.seed for request in requests], device)
+            self.temperatures = stager.send(temperatures, torch.float32)
+            self.seeds = stager.send([request.seed for request in requests])
 
     @property
     def graph_key(self) -> Hashable:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from decode.batch import Batch
+from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
 from decode.sampling.sampler import to_float32
 from spec_kernels import longest_path
@@ -60,11 +61,12 @@ class Verifier:
                 "text. Use the default rule to keep the target's own."
             )
 
-    def prepare_inputs(self, batch: Batch) -> None:
-        """Does the host's share before the step, inside which nothing may wait for the host.
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        """Does the host's share before a step. `verify` finds the result in `batch.verifier_inputs`.
 
-        A graph may stand in for `judge`, so all that this hands it goes through `to_device`, with `batch.num_pad_rows` rows.
+        Tensors go through `stager`, with `batch.num_pad_rows` extra rows, because a CUDA graph may replay `verify`.
         """
+        return Staged()
 
     def verify(self, batch: Batch, tree: Tree, logits: Tensor) -> VerifyOutput:
         """From the target's logits [B, N, V], which it may overwrite.

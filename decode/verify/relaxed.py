@@ -9,7 +9,7 @@ from torch import Tensor
 from decode.batch import Batch
 from decode.core.request import Request
 from decode.core.sampling_params import number
-from decode.core.staging import to_device
+from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
 from decode.sampling.sampler import to_float32
 from decode.verify.base import Verifier, VerifyOutput
@@ -53,10 +53,10 @@ class RelaxedAcceptance(Verifier):
         )
         super().prepare(vocab_size)
 
-    def prepare_inputs(self, batch: Batch) -> None:
-        self._at_roots = to_device(
-            [*map(self._thinks, batch.requests), *[False] * batch.num_pad_rows], batch.last_token_ids.device
-        )
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        """Stages [B] bool, which says whether each request is thinking at its root."""
+        is_thinking = [self._thinks(request) for request in batch.requests]
+        return Staged(stager.send(is_thinking + [False] * batch.num_pad_rows))
 
     def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
         probs = to_float32(logits).softmax(dim=2)
@@ -67,7 +67,7 @@ class RelaxedAcceptance(Verifier):
         # What the request has banned or filtered out stays out.
         near = (drafted >= bars.gather(1, tree.parents)) & (at_parents(tree, logits) > -torch.inf)
         chosen = tree.tokens == choices.gather(1, tree.parents)
-        passed = chosen | (near & self._thinking(tree).gather(1, tree.parents))
+        passed = chosen | (near & self._thinking(tree, batch.verifier_inputs.value).gather(1, tree.parents))
         return follow_longest(batch, tree, passed, drafted.log(), choices)
 
     def _thinks(self, request: Request) -> bool:
@@ -77,10 +77,10 @@ class RelaxedAcceptance(Verifier):
         self._read[request] = len(request.tokens), thinks
         return thinks
 
-    def _thinking(self, tree: Tree) -> Tensor:
+    def _thinking(self, tree: Tree, at_roots: Tensor) -> Tensor:
         """[B, N]: whether the text thinks after each node. The deepest marker on its path decides."""
         begun, ended = (
             torch.where(tree.ancestors & (tree.tokens == marker)[:, None], tree.depths[:, None], -1).amax(dim=2)
             for marker in (self._begin, self._end)
         )
-        return torch.where(begun == ended, self._at_roots[:, None], begun > ended)
+        return torch.where(begun == ended, at_roots[:, None], begun > ended)

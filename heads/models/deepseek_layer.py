@@ -7,12 +7,13 @@ from transformers import AttentionInterface, DeepseekV3Config
 
 from heads.spec import Attend, KVShape, TargetSpec
 from spec_common.errors import InputError
+from spec_kernels import AttentionOptions
 
 ATTENTION = "headstart_mtp"
 
 
 def _attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **options: Any) -> tuple[Tensor, None]:
-    return options["attend"](q, k, v, options["scaling"]), None
+    return options["attend"](q, k, v, AttentionOptions(options["scaling"])), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -11,6 +11,7 @@ Shape letters, here and in the rest of the project:
     H heads       Hkv KV heads  E head width     P pages of one request
 """
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
 from spec_kernels.inference.sampling.gumbel import (
@@ -27,6 +28,7 @@ from spec_kernels.inference.tree.commit import move_kv, pack_paths
 
 __all__ = [
     "AttentionMetadata",
+    "AttentionOptions",
     "Noise",
     "argmax",
     "draft_logprobs",

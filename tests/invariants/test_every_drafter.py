@@ -30,7 +30,7 @@ def known(request, tmp_path_factory):
     else:
         tiny.save_model(folder / "model", family, num_hidden_layers=2, **options)
     target = tiny.load(folder / "model", "float32")
-    expected = (tiny_t5.stock_generate if target.reply_start else stock_generate)(target, PROMPTS, TOKENS)
+    expected = (tiny_t5.stock_generate if target.prompt_suffix else stock_generate)(target, PROMPTS, TOKENS)
     Datastore.build(expected).save(folder / "datastore", target.source.spec)
     return target, folder, expected
 
@@ -38,7 +38,7 @@ def known(request, tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_equals_generate(name, known):
     target, folder, expected = known
-    parts = [part for part in (NAMES[:-1] if name == "all" else [name]) if part != "head" or not target.reply_start]
+    parts = [part for part in (NAMES[:-1] if name == "all" else [name]) if part != "head" or not target.prompt_suffix]
     if not parts:
         pytest.skip("an encoder-decoder takes no head")
     drafter = tiny.drafter("+".join(str(folder / p) if (folder / p).exists() else p for p in parts), target)

@@ -11,6 +11,7 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.model_free.ngram import NGramDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.reference import SMALL_PAGES, stock_generate
@@ -43,7 +44,7 @@ def known(request, llama, tmp_path_factory):
 def test_greedy_text_equals_generate(name, batch, known):
     target, plain, expected = known
     drafter = DRAFTERS[name](target, plain)
-    found = tiny.decode(target, drafter, tiny.PROMPTS, GREEDY, max_batch_size=batch, cache_config=SMALL_PAGES)
+    found = tiny.decode(target, drafter, tiny.PROMPTS, GREEDY, max_batch_size=batch, kv_cache=SMALL_PAGES)
     assert [request.tokens for request in found] == expected
     if lengths := {"plain": 1, "oracle chain": 5, "oracle tree": 10}.get(name):
         assert tiny.acceptance(found).length == lengths
@@ -97,7 +98,9 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
 def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(llama):
     def run(chunk):
         engine = Engine(
-            llama, HeadDrafter(tiny.head(llama), TreeShape(2, 2, 3)), max_batch_size=5, max_num_tokens=chunk
+            llama,
+            HeadDrafter(tiny.head(llama), TreeShape(2, 2, 3)),
+            EngineConfig(max_batch_size=5, max_num_tokens=chunk),
         )
         requests = [engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS]
         list(engine.run(requests))
@@ -110,7 +113,9 @@ def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(llama):
 
 def test_requests_queue_for_a_small_cache_and_give_every_page_back(llama):
     plain = tiny.decode(llama, None, tiny.PROMPTS, GREEDY)
-    engine = Engine(llama, tiny.Oracle(plain, decoys=True), KvCacheConfig(max_tokens=80, tokens_per_block=4))
+    engine = Engine(
+        llama, tiny.Oracle(plain, decoys=True), EngineConfig(kv_cache=KvCacheConfig(max_tokens=80, tokens_per_block=4))
+    )
     abandoned = engine.run(engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS)
     next(abandoned)
     abandoned.close()

@@ -8,6 +8,7 @@ import torch
 
 from decode import CudaGraphConfig, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
 from decode.drafters.merged import MergedDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine, NonFiniteLogits
 from decode.eval.replay import Replay
 from decode.verify.typical import TypicalAcceptance
@@ -44,7 +45,9 @@ def break_tokens(monkeypatch):
 
 def serve(target, drafter, prompts, params, **options):
     """Drives an engine as the server does, so that one request's error does not stop the others."""
-    engine = Engine(target, drafter, SMALL_PAGES, **{"max_batch_size": 4, "max_seq_len": 64} | options)
+    engine = Engine(
+        target, drafter, EngineConfig(kv_cache=SMALL_PAGES, **{"max_batch_size": 4, "max_seq_len": 64} | options)
+    )
     requests = [engine.request(prompt, params) for prompt in prompts]
     for request in requests:
         engine.submit(request)
@@ -136,7 +139,7 @@ def test_the_error_is_found_in_a_replayed_step_that_runs_ahead(name, load, break
     _, plain = serve(target, None, PROMPTS, GREEDY, graphs=False)
     reply, drafter = first_tokens_of_its_own(plain), name and tiny.drafter(name, target)
     break_tokens(target, {reply[-1], *unused_tokens(plain)})  # the graph's blank rows are broken too
-    engine, (failed, *others) = serve(target, drafter, PROMPTS, GREEDY, graphs=CudaGraphConfig([4]), overlap=True)
+    engine, (failed, *others) = serve(target, drafter, PROMPTS, GREEDY, cuda_graphs=CudaGraphConfig([4]), overlap=True)
     assert engine.graphs.replays > 3
     assert_failed(failed, reply)
     assert texts(others) == texts(plain[1:])
@@ -156,7 +159,7 @@ def test_a_reply_may_end_with_a_broken_token(load, break_tokens):
 def test_callers_that_run_an_engine_get_an_exception(load, break_tokens):
     target = load("float32")
     break_tokens(target, [77])
-    engine = Engine(target, max_batch_size=4)
+    engine = Engine(target, config=EngineConfig(max_batch_size=4))
     with pytest.raises(NonFiniteLogits, match="not finite"):
         next(engine.complete(engine.request(prompt, GREEDY) for prompt in PROMPTS))
     assert not engine.busy and not engine.cache.pool.holders
@@ -188,7 +191,7 @@ def test_a_drafter_whose_scores_are_not_finite_only_drafts_badly(use, value, loa
     drafter = BrokenScores(plain, value)
     if use == "merged":
         drafter = MergedDrafter([drafter, tiny.RandomDrafter(4)])
-    options = {"pruned": {"draft_limit": lambda _: 4}, "trimmed": {"adaptive": True}, "merged": {}}[use]
+    options = {"pruned": {"draft_limit": lambda _: 4}, "trimmed": {"adaptive_draft": True}, "merged": {}}[use]
     _, found = serve(target, drafter, PROMPTS, GREEDY, **options)
     assert texts(found) == texts(plain)
 

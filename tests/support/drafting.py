@@ -7,6 +7,7 @@ import torch
 
 from decode import SamplingParams
 from decode.core.request import Request
+from decode.core.staging import Stager
 
 
 def request(tokens, max_tokens=99, **options):
@@ -20,7 +21,7 @@ def staged(drafter, *requests, size=None, needs_draft_probs=False):
         requests=requests, last_token_ids=roots, draft_size=size or drafter.size, needs_draft_probs=needs_draft_probs
     )
     batch.for_graph, batch.num_pad_rows = False, 0
-    drafter.prepare_inputs(batch)
+    batch.draft_inputs = drafter.prepare_inputs(batch, Stager(torch.device("cpu")))
     return batch, drafter.propose(batch)
 
 

@@ -7,12 +7,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from decode.core.staging import Stager
 from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model import fused_llama
 from decode.model.checkpoint import ModelCheckpoint
@@ -121,7 +123,7 @@ def _vary_norms(model):
 
 def decode(target, drafter, prompts, params, **options):
     """The finished requests, in the order of their prompts."""
-    engine = Engine(target, drafter, **options)
+    engine = Engine(target, drafter, EngineConfig(**options))
     each = params if isinstance(params, list) else [params] * len(prompts)
     requests = list(map(engine.request, prompts, each))
     list(engine.run(requests))
@@ -132,7 +134,7 @@ def next_batch(engine):
     """What the engine's next step would be given."""
     requests = [request for request in engine.scheduler.running if request.reply]
     assert engine.scheduler.grow(requests)
-    return engine.runner.prepare_inputs(requests, engine.drafter.size)
+    return engine.runner.prepare_inputs(requests, engine.drafter.size, Stager(engine.target.device))
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def test_a_head_ends_as_it_would_alone_also_after_an_interruption(finished, reci
 def test_a_static_tree_is_served_unless_another_is_asked_for(finished, llama):
     def growth(**options):
         config = HeadDecodingConfig(speculative_model=finished[0] / "heads/medusa", **options)
-        return config.build(llama.source.spec).growth
+        return config.build(llama.source.spec).tree_builder_for(1)
 
     assert isinstance(growth(), StaticTreeBuilder) and isinstance(growth(use_dynamic_tree=True), DynamicTreeBuilder)
     with pytest.raises(InputError, match="longer than the 3 that this medusa head"):

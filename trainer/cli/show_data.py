@@ -18,6 +18,7 @@ from rich.text import Text
 
 from decode.core.hardware import first_gpus
 from decode.core.sampling_params import SamplingParams
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
@@ -123,7 +124,7 @@ class Preview:
             prompts = {n: self.source.chat.ids(chat.messages, chat.tools) for n, chat in chats.items()}
             fitting = {n: prompt for n, prompt in prompts.items() if len(prompt) < self.max_length}
             self.left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
-            engine = Engine(self.target, None, max_batch_size=len(chats), max_seq_len=self.max_length)
+            engine = Engine(self.target, None, EngineConfig(max_batch_size=len(chats), max_seq_len=self.max_length))
             params = SamplingParams(data.max_reply_tokens, data.temperature, seed=self.recipe.seed)
             requests = {n: engine.request(prompt, params) for n, prompt in fitting.items()}
             list(engine.complete(requests.values()))

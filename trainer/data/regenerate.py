@@ -11,6 +11,7 @@ from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import HiddenStateRecorder
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
 from spec_common.console import Advance
@@ -35,7 +36,11 @@ def own_runtime(
     recorder = HiddenStateRecorder(hidden_states.taps, hidden_states.dtype)
     # The rest of the memory is for a full batch's logits.
     room = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not hidden_states.cache)
-    engine = Engine(hidden_states.target, recorder if hidden_states.cache else Drafter(), room, batch_size, max_length)
+    engine = Engine(
+        hidden_states.target,
+        recorder if hidden_states.cache else Drafter(),
+        EngineConfig(kv_cache=room, max_batch_size=batch_size, max_seq_len=max_length),
+    )
     tags: dict[Request, Any] = {}
 
     def requests() -> Iterator[Request]:

@@ -12,6 +12,7 @@ import yaml
 from jinja2 import Environment, StrictUndefined
 
 from decode.drafters.head.configs import HeadDecodingConfig
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
 from decode.eval.prompts import Question
@@ -92,7 +93,9 @@ def _samples(
 ) -> list[dict[str, Any]]:
     params, prompts = multi_head.shared.validation.params, [question.prompt(target.source) for question in questions]
     drafter = HeadDecodingConfig(speculative_model=head).build(target.source.spec)
-    engine = Engine(target, drafter, max_batch_size=1, max_seq_len=max(map(len, prompts)) + params.max_tokens)
+    engine = Engine(
+        target, drafter, EngineConfig(max_batch_size=1, max_seq_len=max(map(len, prompts)) + params.max_tokens)
+    )
     return [
         {"prompt": question.turns[0], "pieces": list(drafted_pieces(engine, engine.request(prompt, params)))}
         for question, prompt in zip(questions, prompts, strict=True)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
 from heads.spec import HiddenStates
+from spec_kernels import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
@@ -34,14 +35,14 @@ class ChainAttention:
         self.stored.append((keys[0].to(values.dtype), values[0]))
 
     @torch.compiler.disable
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         self.store(keys, values)
         context, *later = (stored[len(self.stored) - 1] for stored in (*self.earlier, self.stored))
         own: Any = None
         if later:  # a block has several tokens a chain
             by_chain = (len(self.spans.anchors), -1)
             own = tuple(torch.cat([x.unflatten(1, by_chain) for x in xs], dim=2) for xs in zip(*later, strict=True))
-        return varlen_attention(queries[0].to(values.dtype), *context, self.spans, scale, own)[None]
+        return varlen_attention(queries[0].to(values.dtype), *context, self.spans, options, own)[None]
 
 
 def unroll(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from decode.batch import Batch
 from decode.core.hardware import can_round_weights
 from decode.core.request import Request
+from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree, TreeShape, at_nodes
 from decode.drafters.base import Committed, Drafter
 from decode.drafters.head.compile import fuse_head
@@ -36,28 +37,27 @@ class HeadDrafter(Drafter):
         """Takes `head` over, and changes its modules. `saved` serves only to warn of another target."""
         self.head, self.saved, self.taps, self.kv_shapes = head, saved, head.taps, [head.kv_shape]
         by_batch = trees if isinstance(trees, Mapping) else {1: trees}
-        self.growths = {batch_size: _growth(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
-        self.growth = self._growth_for(1)  # of the step under way
-        self.size = 1 + max(growth.shape.tokens for growth in self.growths.values())
-        expanded = max(sum(growth.widths) for growth in self.growths.values())
+        self.tree_builders = {batch_size: _tree_builder(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
+        self.size = 1 + max(builder.shape.tokens for builder in self.tree_builders.values())
+        expanded = max(sum(builder.widths) for builder in self.tree_builders.values())
         self.num_lookahead_slots = max(self.size, head.slots if isinstance(head, ParallelHead) else expanded)
 
     @property
     def shape(self) -> TreeShape:
-        return self.growth.shape
-
-    @property
-    def graph_key(self) -> TreeShape:
-        return self.shape
+        """Returns the shape of the tree for a single request."""
+        return self.tree_builder_for(1).shape
 
     def size_for(self, batch_size: int) -> int:
-        return self._growth_for(batch_size).shape.tokens + 1
+        return self.tree_builder_for(batch_size).shape.tokens + 1
 
-    def prepare_inputs(self, batch: Batch) -> None:
-        self.growth = self._growth_for(len(batch.requests))
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        builder = self.tree_builder_for(len(batch.requests))
+        return Staged(builder, graph_key=builder.shape)
 
-    def _growth_for(self, batch_size: int) -> TreeBuilder:
-        return self.growths[next((size for size in self.growths if batch_size <= size), max(self.growths))]
+    def tree_builder_for(self, batch_size: int) -> TreeBuilder:
+        return self.tree_builders[
+            next((size for size in self.tree_builders if batch_size <= size), max(self.tree_builders))
+        ]
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         trained_on = self.saved and self.saved.target_weights_hash  # the target's hash takes time, so only if needed
@@ -82,8 +82,8 @@ class HeadDrafter(Drafter):
         storage = torch.int8 if can_round_weights(target.device, target.dtype) else None
         speed_up(self.head, storage)
         fuse_head(self.head)
-        for growth in self.growths.values():
-            growth.to(target.device)
+        for builder in self.tree_builders.values():
+            builder.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.token_ids = self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
@@ -113,7 +113,7 @@ class HeadDrafter(Drafter):
         states = self.head.read(committed.hidden_states, embeddings, metadata.positions, attend)
         self.states[batch.rows] = at_nodes(states, committed.lengths[:, None] - 1)[:, 0]
 
-    def frontier(self, batch: Batch) -> DraftSteps:
+    def draft_steps(self, batch: Batch) -> DraftSteps:
         family: Any = ParallelDraftSteps if isinstance(self.head, ParallelHead) else SequentialDraftSteps
         return family(self.head, self.states[batch.rows, None], batch, self.store, self.embed, self.output)
 
@@ -121,15 +121,16 @@ class HeadDrafter(Drafter):
         return True
 
     def propose(self, batch: Batch) -> Tree:
-        root, k, frontier = Tree.root(batch.last_token_ids), self.shape.top_k, self.frontier(batch)
+        builder: TreeBuilder = batch.draft_inputs.value
+        root, k, draft_steps = Tree.root(batch.last_token_ids), builder.shape.top_k, self.draft_steps(batch)
         levels = [root.nodes]
         first, scores = 0, root.cum_logprobs  # the frontier's nodes lie together, from `first` on
-        widths = self.growth.widths[: self.shape.depth_for(batch.draft_size) - 1]
+        widths = builder.widths[: builder.shape.depth_for(batch.draft_size) - 1]
         # Samples that are then pruned by their own scores no longer follow the distribution that they came from.
-        whole = self.growth.keeps_order and (k == 1 or batch.draft_size > self.shape.tokens)
+        whole = builder.keeps_order and (k == 1 or batch.draft_size > builder.shape.tokens)
         sampled, draft_probs = batch.needs_draft_probs and whole and not batch.sampler.greedy, []
         for depth, width in enumerate([*widths, 0], start=1):
-            readouts, logits = frontier.score(depth)
+            readouts, logits = draft_steps.score(depth)
             if sampled:
                 draft_probs.append((first, batch.sampler.probs(logits.float()).expand(*scores.shape, -1)))
             # A rule that wants proposals does not share the noise, so without them the likeliest tokens do best.
@@ -137,7 +138,7 @@ class HeadDrafter(Drafter):
                 readouts, logits, batch, depth, noisy=sampled or not batch.needs_draft_probs
             )
             scores = scores[:, :, None] + chances
-            kept = self.growth.keep(scores.flatten(1), depth)
+            kept = builder.keep(scores.flatten(1), depth)
             tokens = self.token_ids[drafts.expand_as(scores).flatten(1).gather(1, kept)]
             parents, scores = kept // k, scores.flatten(1).gather(1, kept)
             made = sum(level[0].shape[1] for level in levels)
@@ -146,11 +147,11 @@ class HeadDrafter(Drafter):
                 batch.min_node_probability and not sampled and _next_chance(scores) < batch.min_node_probability
             ):
                 break
-            frontier.advance(parents[:, :width], tokens[:, :width], depth)
+            draft_steps.advance(parents[:, :width], tokens[:, :width], depth)
             first, scores = made, scores[:, :width]
         tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         spread = self._spread(draft_probs, tokens.shape[1]) if sampled else None
-        return Tree(tokens, parents, depths, scores, len(levels) - 1, spread).best(self.shape.tokens + 1)
+        return Tree(tokens, parents, depths, scores, len(levels) - 1, spread).best(builder.shape.tokens + 1)
 
     def _spread(self, levels: list[tuple[int, Tensor]], size: int) -> Tensor:
         """[B, N, V], from each depth's first node and the probabilities [B, F, Vd] at its frontier."""
@@ -164,7 +165,7 @@ class HeadDrafter(Drafter):
     ) -> tuple[Tensor, Tensor]:
         """The log chances and draft ids [B, F, top_k] of the best children."""
         noise = batch.sampler.noise(batch.context_lens + depth, self.token_ids) if noisy else None
-        chances, drafts = top_drafts(logits, self.shape.top_k, noise)
+        chances, drafts = top_drafts(logits, batch.draft_inputs.value.shape.top_k, noise)
         if self.head.confidence is not None:
             # A broken head must only be slow, and NaN would outrank every parent.
             first = F.logsigmoid(self.head.confidence(readouts).float()).nan_to_num(nan=-1e9)
@@ -177,14 +178,14 @@ def _next_chance(scores: Tensor) -> float:
     return BEST_CHILD * fmean(math.exp(max(row)) for row in scores.tolist())
 
 
-def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuilder:
+def _tree_builder(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuilder:
     if isinstance(tree, TreeShape):
         # Where guesses do not depend on the path, expanding a node costs nothing.
         free = isinstance(head, ParallelHead) and head.markov is None
-        growth: TreeBuilder = DynamicTreeBuilder(tree, tree.tokens if free else tree.top_k)
+        builder: TreeBuilder = DynamicTreeBuilder(tree, tree.tokens if free else tree.top_k)
     else:
-        growth = StaticTreeBuilder(tree)
-    shape = growth.shape
+        builder = StaticTreeBuilder(tree)
+    shape = builder.shape
     require(
         shape.top_k <= len(head.d2t),
         f"The tree's top_k is {shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
@@ -194,4 +195,4 @@ def _growth(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuilder:
         f"A draft of depth {shape.depth} is longer than the {head.config.max_depth} that this "
         f"{head.config.kind} head was built for. Lower max_draft_len (--draft-depth).",
     )
-    return growth
+    return builder

@@ -49,8 +49,7 @@ class TunedHeadDrafter(HeadDrafter):
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         if choice := self.choices.get(_precision(target.source)):
-            self.growths = choice.growths
-            self.growth = choice.growth
+            self.tree_builders = choice.tree_builders
         super().prepare(target, max_batch_size)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
-from decode.core.staging import AsyncCopy
+from decode.core.staging import AsyncCopy, Staged, Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.kv_cache.cache import KVStore
@@ -73,20 +73,17 @@ class ChainDrafter(Drafter):
         # The last batch's longest chain; one that ended sure counts as full.
         self.wanted = torch.full((), self.size - 1, device=target.device)
 
-    def prepare_inputs(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
         # Under rejection sampling the depth stays: the last chain was drawn with noise that the next one uses again.
         if not self.stops_early and not batch.needs_draft_probs:
             self.recent.update(self.wanted)
+        return Staged(self.recent.depth, graph_key=self.recent.depth)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return not self.stops_early
 
-    @property
-    def graph_key(self) -> int:
-        return self.recent.depth
-
     def propose(self, batch: Batch) -> Tree:
-        root, most = Tree.root(batch.last_token_ids), min(self.recent.depth, batch.draft_size - 1)
+        root, most = Tree.root(batch.last_token_ids), min(batch.draft_inputs.value, batch.draft_size - 1)
         tokens, scores, draft_probs = [root.tokens], [root.cum_logprobs], []
         sure = torch.ones_like(root.tokens, dtype=torch.bool)
         for depth in range(most):

@@ -48,9 +48,6 @@ class DraftModelDrafter(ChainDrafter):
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores
 
-    def encode(self, batch: Batch) -> None:
-        self.model.encode(batch, self.store)
-
     def extend(self, batch: Batch, committed: Committed) -> None:
         # All of them anew: in a merged tree the accepted path may leave our chain, and after a shared prefix the
         # old root has no entry.

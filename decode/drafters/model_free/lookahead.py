@@ -14,6 +14,7 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
+from decode.core.staging import Staged, Stager
 from decode.core.tree import MAX_DEPTH, MAX_NODES, Tree
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Branch, Draft, HostDrafter
@@ -74,13 +75,13 @@ class LookaheadDrafter(HostDrafter[Window]):
     def start(self, request: Request) -> Window:
         return Window(request.tokens, self.width, self.ngram_size, self.guesses)
 
-    def prepare_inputs(self, batch: Batch) -> None:
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
         if self.reviewed:  # that step has landed, so the read does not wait
             (requests, nodes), self.reviewed = self.reviewed, None
             for request, its_nodes in zip(requests, nodes.tolist(), strict=True):
                 if request in self.states:
                     self.states[request].refine(_choices_by_branch(its_nodes))
-        super().prepare_inputs(batch)
+        return super().prepare_inputs(batch, stager)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return False  # `review` keeps its tensor for the host

@@ -35,9 +35,7 @@ class PassCost:
     @classmethod
     @torch.inference_mode()
     def measure(cls, target: Target) -> "PassCost":
-        solo = SingleSequenceRunner(
-            target, [0, *target.reply_start], encoder_len=int(bool(target.reply_start)), room=MAX_ROWS
-        )
+        solo = SingleSequenceRunner(target, [0], room=MAX_ROWS)
         rows, times = [1], [_seconds(solo, 1)]
         while times[-1] < STEEP * min(times) and rows[-1] < MAX_ROWS:
             rows.append(2 * rows[-1])

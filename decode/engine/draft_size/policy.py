@@ -31,14 +31,14 @@ class DraftSizePolicy:
         """What a node needs, to be worth a further pass of the drafter. At 0, no drafter looks at its scores."""
         return 0.0
 
-    def trim(self, tree: Tree) -> Tree:
+    def prune(self, tree: Tree) -> Tree:
         """What to verify of a draft. It runs inside the step."""
         return tree
 
     def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
         """A step's time, and for each request the ranks in its tree, likeliest first, of the accepted nodes."""
 
-    def charge(self, seconds: float) -> None:
+    def record_catch_up(self, seconds: float) -> None:
         """The time that the drafter took to catch up."""
 
 
@@ -152,7 +152,7 @@ class AdaptiveDraftSize(DraftSizePolicy):
         for gain in self.gains[level:]:
             gain.fade()
 
-    def charge(self, seconds: float) -> None:
+    def record_catch_up(self, seconds: float) -> None:
         self.debt += seconds * self.resting
 
     def _time(self, load: BatchBucketStats, level: int, seconds: float) -> None:

@@ -36,7 +36,7 @@ class CostAwarePruning(AdaptiveDraftSize):
         node = (costs[-1] - costs[0]) / (self.size - 1)
         return self._rate(batch_size) * (node + DRAFT_COST) * self.expected / self.accepted
 
-    def trim(self, tree: Tree) -> Tree:
+    def prune(self, tree: Tree) -> Tree:
         chances = np.exp(-np.sort(-tree.cum_logprobs.numpy(), axis=1))
         gains = np.minimum(chances * (self.accepted / self.expected), 1).mean(0).cumsum()
         costs = self.costs_by_size(len(chances))[: tree.size]

@@ -28,8 +28,7 @@ def first_difference(target: Target, prompt: list[int], expected: list[int], fou
     index = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
     if index is None:
         return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
-    text, encoder_len = [*prompt, *target.reply_start, *expected[:index]], len(prompt) if target.reply_start else 0
-    logits = target.logits(SingleSequenceRunner(target, text, encoder_len).last_state)
+    logits = target.logits(SingleSequenceRunner(target, prompt, expected[:index]).last_state)
     return {"token": index + 1, "logit_gap": (logits[expected[index]] - logits[found[index]]).item()}
 
 

@@ -38,15 +38,14 @@ class HeadstartBackend(Backend):
         last: dict[Request, float] = {}
         for request in requests:
             engine.submit(request)
-        with self.clock.watching() if self.clock else nullcontext():
-            # With overlap, the last turn only waits for a step that was launched in vain.
-            while engine.busy:
-                is_step = len(first) == len(requests) and bool(engine.scheduler.running)
-                for request in self._step() if is_step else engine.step():
-                    if request.error:
-                        raise request.error
-                    last[request] = perf_counter() - start
-                    first.setdefault(request, last[request])
+        # With overlap, the last turn only waits for a step that was launched in vain.
+        while engine.busy:
+            is_step = len(first) == len(requests) and bool(engine.scheduler.running)
+            for request in self._step() if is_step else engine.step():
+                if request.error:
+                    raise request.error
+                last[request] = perf_counter() - start
+                first.setdefault(request, last[request])
         return [
             Reply(
                 length=len(request.reply),

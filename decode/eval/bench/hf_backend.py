@@ -63,7 +63,7 @@ class HFBackend(Backend):
         self.model.generate(
             ids,
             attention_mask=mask,
-            max_new_tokens=min(params.max_tokens, target.max_positions - width - len(target.reply_start)),
+            max_new_tokens=min(params.max_tokens, target.max_positions - width - len(target.prompt_suffix)),
             do_sample=bool(temperature),
             num_beams=1,
             repetition_penalty=1.0,

@@ -9,6 +9,7 @@ import torch
 
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.eval.bench.backend import Backend
 from decode.eval.bench.differences import difference
@@ -38,8 +39,11 @@ def bench(
     source, on_cpu = target.source, _steps_in_line(target)
 
     def entrant(name: str, drafter: Drafter, by_stage: bool) -> HeadstartBackend:
-        cache, ahead = KvCacheConfig(enable_block_reuse=False), not by_stage  # a peer too reads every prompt in full
-        engine = Engine(target, drafter, cache, batch_size, room, adaptive=adaptive, overlap=ahead, graphs=ahead)
+        cache = KvCacheConfig(enable_block_reuse=False)  # A peer prefills every prompt in full too.
+        config = EngineConfig(kv_cache=cache, max_batch_size=batch_size, max_seq_len=room, adaptive_draft=adaptive)
+        if by_stage:  # Stages cannot be told apart inside a graph, or while two steps overlap.
+            config = replace(config, overlap=False, cuda_graphs=None)
+        engine = Engine(target, drafter, config)
         return HeadstartBackend(name, engine, by_stage)
 
     ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]

@@ -15,6 +15,8 @@ from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.config import EngineConfig
+from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.engine import Engine
 from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.kv_cache.cache import KvCacheConfig
@@ -66,7 +68,16 @@ def check_decoding(target: Target, tokens: int) -> Iterator[dict[str, Any]]:
     for name, drafter in drafters.items():
         for graphs in (False, True) if on_cuda else (False,):
             cache = KvCacheConfig(enable_block_reuse=False)
-            engine = Engine(target, drafter, cache, 1, 3 * tokens, overlap=on_cuda, graphs=graphs)
+            engine = Engine(
+                target,
+                drafter,
+                EngineConfig(
+                    kv_cache=cache,
+                    max_batch_size=1,
+                    max_seq_len=3 * tokens,
+                    cuda_graphs=CudaGraphConfig() if graphs else None,
+                ),
+            )
             ours = HeadstartBackend(name, engine, by_stage=False)
             for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs, and may flip a near-tie
                 ours.forget_steps()

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import has_kernel
 
 
@@ -38,14 +39,12 @@ def varlen_attention(
     keys: Tensor,  # [Hkv, R, E]
     values: Tensor,  # [Hkv, R, Ev]
     spans: VarlenMetadata,
-    scale: float,
+    options: AttentionOptions,
     own: tuple[Tensor, Tensor] | None = None,  # [Hkv, C, S, E] and [Hkv, C, S, Ev]: seen by their chain alone
-    window: int | None = None,
-    softcap: float | None = None,
 ) -> Tensor:  # [C * Q, H, Ev]
     """A query sees its chain's span, or the last `window` rows of it, and all its chain's own keys.
 
-    Only frozen targets have a window or a soft cap, so with either the kernel gives no gradient.
+    Only frozen targets have a options.window or a soft cap, so with either the kernel gives no gradient.
     """
     by_chain = queries.unflatten(1, (len(spans.anchors), -1))
     by_text = [keys.split(spans.rows, 1), values.split(spans.rows, 1), spans.positions.split(spans.chains)]
@@ -53,11 +52,13 @@ def varlen_attention(
     outs = []
     for q, k, v, positions, *own_kv in zip(by_chain.split(spans.chains, 1), *by_text, strict=True):
         rows = k.shape[1]
-        if q.shape[1:3] == (rows, 1) and not own and not softcap and rows <= (window or rows):
+        if q.shape[1:3] == (rows, 1) and not own and not options.softcap and rows <= (options.window or rows):
             q, k, v = q[None, :, :, 0], k[None], v[None]
-            outs.append(F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)[0])
+            outs.append(
+                F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=True)[0]
+            )
         elif len(positions):
-            outs.append(_one_text(q * scale, k, v, positions, own_kv, window or rows, softcap))
+            outs.append(_one_text(q * options.scale, k, v, positions, own_kv, options.window or rows, options.softcap))
     return torch.cat([out.transpose(0, 1) for out in outs])
 
 

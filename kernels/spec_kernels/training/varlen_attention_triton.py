@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata
 from spec_kernels.training.varlen_attention_bwd_triton import gradients
 from spec_kernels.training.varlen_attention_tiles_triton import (
@@ -176,14 +177,12 @@ def varlen_attention(
     keys: Tensor,
     values: Tensor,
     spans: VarlenMetadata,
-    scale: float,
+    options: AttentionOptions,
     own: tuple[Tensor, Tensor] | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
 ) -> Tensor:
-    assert scale > 0, "scores are masked, and their maximum is taken, before they are scaled"
+    assert options.scale > 0, "scores are masked, and their maximum is taken, before they are scaled"
     own_keys, own_values = (x.flatten(1, 2) for x in own) if own else (None, None)
     inputs = [
         x if x is None or x.stride(2) == 1 else x.contiguous() for x in (queries, keys, values, own_keys, own_values)
     ]
-    return _Attention.apply(spans, float(scale), window or None, softcap or None, *inputs)
+    return _Attention.apply(spans, float(options.scale), options.window or None, options.softcap or None, *inputs)

@@ -9,6 +9,7 @@ import pytest
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.core import host_memory as host_memory_module
 from decode.core.host_memory import host_memory
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 
 MIB = 2**20
@@ -75,7 +76,7 @@ def test_the_cache_shrinks_to_fit_a_ulimit_or_is_refused(kind, flag, llama, monk
 
 def test_a_request_that_the_containers_limit_keeps_out_is_told_so(llama, cgroups):
     cgroups("0::/", {"memory.max": MIB, "memory.current": 0})
-    engine = Engine(llama, cache_config=KvCacheConfig(free_gpu_memory_fraction=0.5))
+    engine = Engine(llama, config=EngineConfig(kv_cache=KvCacheConfig(free_gpu_memory_fraction=0.5)))
     assert cache_bytes(engine) < MIB
     with pytest.raises(InputError, match="container's memory limit"):
         engine.request([5] * 300, SamplingParams(10))

@@ -8,11 +8,13 @@ import torch
 from scipy import stats
 
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
+from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.lm.draft_model import DraftModelDrafter, DraftTargetDecodingConfig
 from decode.drafters.lm.layer_skip import SelfSpeculativeDecodingConfig, SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
@@ -91,7 +93,7 @@ def test_greedy_text_equals_generate(family, targets, small, tmp_path):
             MergedDrafter([*drafters[1:3], HeadDrafter(tiny.head(target, taps=[0, 1, 2]), TreeShape(3, 2, 7))])
         )
     for drafter in drafters:
-        found = tiny.decode(target, drafter, tiny.PROMPTS[1:4], GREEDY, cache_config=SMALL_PAGES)
+        found = tiny.decode(target, drafter, tiny.PROMPTS[1:4], GREEDY, kv_cache=SMALL_PAGES)
         assert texts(found) == expected
 
 
@@ -102,9 +104,9 @@ def resting_now_and_then():
 
 TIGHT = KvCacheConfig(max_tokens=80, tokens_per_block=4)
 CASES = {
-    "short chunks": lambda: {"cache_config": SMALL_PAGES, "max_num_tokens": 8, "max_batch_size": 3},
-    "pre-emption and overlap": lambda: {"cache_config": TIGHT, "overlap": True},
-    "pauses as well": lambda: {"cache_config": TIGHT, "overlap": True, "draft_limit": resting_now_and_then()},
+    "short chunks": lambda: {"kv_cache": SMALL_PAGES, "max_num_tokens": 8, "max_batch_size": 3},
+    "pre-emption and overlap": lambda: {"kv_cache": TIGHT, "overlap": True},
+    "pauses as well": lambda: {"kv_cache": TIGHT, "overlap": True, "draft_limit": resting_now_and_then()},
 }
 
 
@@ -117,7 +119,7 @@ def sampled(targets):
 @pytest.mark.parametrize("family", ["llama", "flan"])
 def test_a_drafter_equal_to_the_target_has_every_draft_accepted(twin, family, case, targets, sampled):
     target, verifier = targets[family], Strict()
-    engine = Engine(target, twin(target), verifier=verifier, **CASES[case]())
+    engine = Engine(target, twin(target), EngineConfig(verifier=verifier, **CASES[case]()))
     requests = list(map(engine.request, tiny.PROMPTS, SAMPLED))
     list(engine.run(requests))
     assert texts(requests) == texts(sampled[family]) and verifier.drafts > 4
@@ -127,7 +129,7 @@ def test_a_drafter_equal_to_the_target_has_every_draft_accepted(twin, family, ca
 @pytest.mark.parametrize("pauses", [False, True])
 def test_shared_pages_hold_all_of_the_draft_models_entries(pauses, targets):
     target, limit = targets["llama"], resting_now_and_then() if pauses else None
-    engine = Engine(target, own_copy(target), SMALL_PAGES, verifier=Strict(), draft_limit=limit)
+    engine = Engine(target, own_copy(target), EngineConfig(kv_cache=SMALL_PAGES, verifier=Strict(), draft_limit=limit))
     text = [5, 9, 77, 3]
     # Each turn goes on from the last one's reply, which ends at every offset in a page.
     for tokens in (5, 8, 7, 6, 9):
@@ -145,7 +147,7 @@ def test_the_draft_model_follows_a_longer_path_that_another_drafter_proposed(fam
 
     target = targets[family]
     drafter = MergedDrafter([own_copy(target, 2), EveryOtherStep(sampled[family], depth=5)])
-    options = {"cache_config": KvCacheConfig(tokens_per_block=1), "rule": Strict(2)}
+    options = {"kv_cache": KvCacheConfig(tokens_per_block=1), "rule": Strict(2)}
     found = tiny.decode(target, drafter, tiny.PROMPTS, SAMPLED, **options)
     assert texts(found) == texts(sampled[family]) and tiny.acceptance(found).steps[6]
 
@@ -157,7 +159,9 @@ def test_a_draft_token_costs_one_pass(twin, targets):
     next(run)
     for size in (6, 3, 2):
         with passes_of(engine.drafter.model) as widths:
-            engine.runner.step(engine.runner.prepare_inputs(engine.scheduler.running, size))
+            engine.runner.step(
+                engine.runner.prepare_inputs(engine.scheduler.running, size, Stager(engine.target.device))
+            )
         assert len(widths) - (twin is own_layers) == size - 1  # less the pass that verifies
 
 
@@ -165,7 +169,7 @@ def test_a_draft_token_costs_one_pass(twin, targets):
 def test_the_draft_is_as_long_as_the_model_is_sure(stops_early, tmp_path):
     def passes_and_drafts(sharpness):
         target = tiny.load(tiny.save_model(tmp_path / str(sharpness), sharpness=sharpness, num_hidden_layers=1))
-        engine = Engine(target, own_copy(target, 5, 0.3), overlap=True)
+        engine = Engine(target, own_copy(target, 5, 0.3), EngineConfig(overlap=True))
         engine.drafter.stops_early = stops_early
         with passes_of(engine.drafter.model) as widths:
             (request,) = engine.complete([engine.request([5, 9], SamplingParams(61, ignore_eos=True))])
@@ -185,7 +189,9 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
             return super().verify(batch, tree, logits)
 
     target, verifier, count = targets["llama"], Keeper(), 1000
-    engine = Engine(target, DraftModelDrafter(small, 2, 0), max_batch_size=count + 1, max_seq_len=8, verifier=verifier)
+    engine = Engine(
+        target, DraftModelDrafter(small, 2, 0), EngineConfig(max_batch_size=count + 1, max_seq_len=8, verifier=verifier)
+    )
     params = [SamplingParams(4), *(SamplingParams(4, 0.7, 6, 0.9, seed=seed) for seed in range(count))]
     # A request that has emitted a token before, so that all have one root.
     for request in (requests := [engine.request([5], each) for each in params]):
@@ -214,7 +220,7 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
 def test_step_has_no_host_sync(twin, family, targets, reference_only):
     target, verifier = targets[family], Verifier()
     verifier.needs_draft_probs = True
-    engine = Engine(target, twin(target, threshold=0.3), verifier=verifier)
+    engine = Engine(target, twin(target, threshold=0.3), EngineConfig(verifier=verifier))
     engine.drafter.stops_early = False  # as on a GPU
     run = engine.run(map(engine.request, tiny.PROMPTS, SAMPLED))
     next(run)
@@ -281,7 +287,7 @@ def test_self_speculation_keeps_a_spread_targets_pages_with_their_layers(on_fake
     engine = Engine(on_fake_gpus, SelfSpeculativeDrafter([0, 1, 4], 2, 0.3))
     engine.submit(request := engine.request([5, 9], GREEDY))
     engine.scheduler.admit()
-    tree, _ = engine.runner.step(engine.runner.prepare_inputs([request], 3))
+    tree, _ = engine.runner.step(engine.runner.prepare_inputs([request], 3, Stager(engine.target.device)))
     assert tree.size == 3 and tree.tokens.device == on_fake_gpus.device
 
 

@@ -11,6 +11,7 @@ from decode.drafters.model_free.rest import RESTDecodingConfig
 from decode.drafters.model_free.suffix_automaton import SuffixAutomatonDecodingConfig
 from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingConfig
 from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.guards import NoCopies, NoValueDependence
@@ -77,7 +78,9 @@ def test_the_text_is_plain_decodings_and_drafts_are_accepted(name, batch, with_h
 def test_the_text_survives_preemption_and_a_draft_that_shrinks_and_pauses(name, with_head, target, plain, build):
     limits = iter([0, 0, 9, 2, 0, 1, 20] * 100)
     cache = KvCacheConfig(max_tokens=120, tokens_per_block=4)
-    engine = Engine(target, build(name, with_head), cache, draft_limit=lambda _: next(limits), overlap=True)
+    engine = Engine(
+        target, build(name, with_head), EngineConfig(kv_cache=cache, draft_limit=lambda _: next(limits), overlap=True)
+    )
     requests = list(map(engine.request, tiny.PROMPTS, PARAMS))
     list(engine.run(requests))
     assert [request.tokens for request in requests] == plain

@@ -11,6 +11,7 @@ from scipy import stats
 from decode import LLM, InputError, SamplingParams
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.user_provided import UserProvidedDecodingConfig
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.verify.rejection import RejectionSampling
 from tests.support import tiny
@@ -165,7 +166,7 @@ def test_the_users_drafter_takes_over_from_a_given_draft_and_its_resources_are_m
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_mishap_ends_its_request_and_the_others_go_on(mishap, message, overlap, llama, plain, external):
     drafter = external(drafter=Knower(plain, mishap))
-    engine = Engine(llama, drafter, overlap=overlap)
+    engine = Engine(llama, drafter, EngineConfig(overlap=overlap))
     requests = [engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS]
     assert len(list(engine.complete(requests))) == 5
     failed = requests.pop(1)

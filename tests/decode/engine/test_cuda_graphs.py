@@ -8,10 +8,12 @@ import pytest
 from decode import CudaGraphConfig, InputError, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
 from decode.drafters.lm.base import ChainDrafter
 from decode.engine import cuda_graphs as graphs_module
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny, tiny_t5
 from tests.support.engines import Erratic, assert_no_page_leaks
 
+ALL_SIZES = CudaGraphConfig()
 LENGTHS = [21, 5, 14, 9, 17]  # so that the batch shrinks and fills again
 
 
@@ -41,10 +43,10 @@ def target(load, graph_device):
 def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
     drafter = name and tiny.drafter(name, target)
     cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
-    engine = Engine(target, drafter, cache_config, 4, graphs=graphs, adaptive=bool(draft_size_policy), **options)
-    engine.draft_size_policy = engine.runner.draft_size_policy = (
-        draft_size_policy(drafter.size, 0) if draft_size_policy else engine.draft_size_policy
+    config = EngineConfig(
+        kv_cache=cache_config, max_batch_size=4, cuda_graphs=graphs, adaptive_draft=bool(draft_size_policy), **options
     )
+    engine = Engine(target, drafter, config, draft_size_policy=draft_size_policy and draft_size_policy(drafter.size, 0))
     params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
     requests = list(map(engine.request, tiny.PROMPTS, params))
     list(engine.run(requests))
@@ -52,8 +54,8 @@ def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
     return engine, requests
 
 
-def assert_replays_equal_live_steps(target, name, graphs=True, **options):
-    (engine, replayed), (_, live) = run(target, name, graphs, **options), run(target, name, False, **options)
+def assert_replays_equal_live_steps(target, name, graphs=ALL_SIZES, **options):
+    (engine, replayed), (_, live) = run(target, name, graphs, **options), run(target, name, None, **options)
     assert [request.tokens for request in replayed] == [request.tokens for request in live]
     assert [r.acceptance for r in replayed] == [r.acceptance for r in live]
     assert engine.graphs.replays > 3
@@ -67,7 +69,7 @@ def test_every_kind_of_drafter(name, overlap, target):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "overlap"), [("llama", None, True), ("llama", "head", True), ("qwen3", "head+ngram", False)]
+    ("family", "name", "overlap"), [("llama", None, True), ("llama", "head", ALL_SIZES), ("qwen3", "head+ngram", False)]
 )
 def test_the_fused_layers(family, name, overlap, load, graph_device):
     """A GPU runs these for Llama and Qwen. In float64, as in the other tests, the model's own code runs."""
@@ -107,8 +109,14 @@ def test_other_rules(verifier, target):
 
 
 def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
-    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
-    live = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=False)
+    engine = Engine(
+        target, None, EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1)
+    )
+    live = Engine(
+        target,
+        None,
+        EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1, cuda_graphs=None),
+    )
     # 8 pages and 16 stop ids, then 16 pages and 8.
     for prompt, stops in (([5, 9], list(range(30, 42))), ([5, 9] * 20, None)):
         params = SamplingParams(8, ignore_eos=True, stop_token_ids=stops)
@@ -118,7 +126,9 @@ def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
 
 
 def test_a_few_stop_ids_need_no_graph_of_their_own(target):
-    engine = Engine(target, None, KvCacheConfig(max_tokens=400, tokens_per_block=4), 1, graphs=True)
+    engine = Engine(
+        target, None, EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1)
+    )
     for stops in (None, [30, 31, 32]):
         list(engine.run([engine.request([5, 9], SamplingParams(8, ignore_eos=True, stop_token_ids=stops))]))
     assert len(engine.graphs.kept) == 1
@@ -129,18 +139,18 @@ def test_an_encoder_decoder(tmp_path):
 
 
 def test_a_step_that_cannot_be_captured_runs_live(target, monkeypatch, caplog):
-    _, live = run(target, "head", False)
+    _, live = run(target, "head", None)
     logits = target.logits
     monkeypatch.setattr(target, "logits", lambda states: logits(states) if states.sum().isfinite() else None)
     with caplog.at_level(logging.WARNING):
-        engine, found = run(target, "head", True)
+        engine, found = run(target, "head", ALL_SIZES)
     assert [request.tokens for request in found] == [request.tokens for request in live]
     assert engine.graphs.replays == 0 and caplog.text.count("cannot be captured") == 1
 
 
 def test_old_graphs_make_room(target, monkeypatch):
     monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 2)
-    engine, _ = run(target, "head", True)
+    engine, _ = run(target, "head", ALL_SIZES)
     assert len(engine.graphs.kept) == 2
 
 
@@ -150,3 +160,11 @@ def test_the_sizes_that_get_graphs():
     assert CudaGraphConfig([2, 64]).sizes(20) == [2, 20]
     with pytest.raises(InputError, match="whole numbers above 0"):
         CudaGraphConfig([0])
+
+
+def test_logit_biases_of_several_lengths_share_a_graph(target):
+    engine = Engine(target, config=EngineConfig(max_batch_size=1, max_seq_len=30))
+    for length in (1, 2, 9):
+        params = SamplingParams(8, ignore_eos=True, logit_bias=dict.fromkeys(range(30, 30 + length), 1.0))
+        list(engine.run([engine.request([5, 9], params)]))
+    assert len(engine.graphs.kept) == 1

@@ -9,6 +9,7 @@ import torch
 
 from decode import SamplingParams
 from decode.core.tree import Tree
+from decode.engine.config import EngineConfig
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.engine import Engine
@@ -32,7 +33,7 @@ def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
     tokens, time, sizes = 0, 0.0, Counter()
     for step in range(steps):
         (claimed, true), drafted = spells(step), fixed or draft_size_policy.choose(batch_size)
-        size = drafted if fixed or drafted == 1 else draft_size_policy.trim(chains(claimed, batch_size)).size
+        size = drafted if fixed or drafted == 1 else draft_size_policy.prune(chains(claimed, batch_size)).size
         ranks = [[0] for _ in range(batch_size)]
         for path in ranks:
             while len(path) < size and rng.random() < true:
@@ -46,8 +47,8 @@ def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
 
 def test_a_sure_draft_is_verified_further_and_less_so_under_load():
     draft_size_policy = CostAwarePruning(SIZE, pass_cost)
-    assert [draft_size_policy.trim(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
-    assert draft_size_policy.trim(chains(0.6, batch_size=8)).size == 2
+    assert [draft_size_policy.prune(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
+    assert draft_size_policy.prune(chains(0.6, batch_size=8)).size == 2
     assert draft_size_policy.min_node_probability(8) > draft_size_policy.min_node_probability(1) > 0
 
 
@@ -83,7 +84,7 @@ def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true)
 
 def test_samples_that_rejection_sampling_will_judge_stay_whole():
     tree = replace(chains(0.1), draft_probs=torch.ones(1, SIZE, 4))
-    assert CostAwarePruning(SIZE, pass_cost).trim(tree) is tree
+    assert CostAwarePruning(SIZE, pass_cost).prune(tree) is tree
 
 
 @pytest.mark.parametrize("name", ["head", "head+ngram", "suffix+recycle", "lookahead", "self"])
@@ -91,7 +92,7 @@ def test_samples_that_rejection_sampling_will_judge_stay_whole():
 def test_trees_of_changing_size_leave_the_text_alone(name, temperature, llama, monkeypatch):
     prompts, params = [[5, 9, 5, 9, 5], [7]], SamplingParams(24, temperature, seed=1, ignore_eos=True)
     monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
-    engine, rng = Engine(llama, tiny.drafter(name, llama), adaptive=True), random.Random(0)
+    engine, rng = Engine(llama, tiny.drafter(name, llama), EngineConfig(adaptive_draft=True)), random.Random(0)
     monkeypatch.setattr(
         engine.draft_size_policy, "choose", lambda batch_size: rng.choice([1, *[engine.drafter.size] * 3])
     )
@@ -103,9 +104,9 @@ def test_trees_of_changing_size_leave_the_text_alone(name, temperature, llama, m
 
 def test_a_head_stops_drafting_where_it_is_unsure(llama, monkeypatch):
     monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
-    engine, depths = Engine(llama, tiny.drafter("head", llama), adaptive=True), []
+    engine, depths = Engine(llama, tiny.drafter("head", llama), EngineConfig(adaptive_draft=True)), []
     monkeypatch.setattr(engine.draft_size_policy, "choose", lambda batch_size: engine.drafter.size)
-    monkeypatch.setattr(engine.draft_size_policy, "trim", lambda tree: depths.append(tree.max_depth) or tree)
+    monkeypatch.setattr(engine.draft_size_policy, "prune", lambda tree: depths.append(tree.max_depth) or tree)
     for least in (0.0, 0.9):
         monkeypatch.setattr(engine.draft_size_policy, "min_node_probability", lambda batch_size, least=least: least)
         list(engine.run([engine.request([5, 9], SamplingParams(2, ignore_eos=True))]))

@@ -7,6 +7,7 @@ import pytest
 
 from decode import SamplingParams
 from decode.drafters.head.configs import HeadDecodingConfig
+from decode.engine.config import EngineConfig
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.policy import AdaptiveDraftSize
 from decode.engine.engine import Engine
@@ -61,7 +62,7 @@ def test_a_short_spell_of_hard_text_does_not_leave_the_drafter_resting():
     draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
     simulate(draft_size_policy, 1, 0.55, 200, rng)
     assert simulate(draft_size_policy, 1, 0, 80, rng)[1][1] > 10
-    draft_size_policy.charge(5 * seconds(1, 1))  # which puts off the next trial
+    draft_size_policy.record_catch_up(5 * seconds(1, 1))  # which puts off the next trial
     assert simulate(draft_size_policy, 1, 0.55, 300, rng)[1][1] < 30
 
 
@@ -80,7 +81,7 @@ def test_one_slow_step_does_not_make_a_size_look_dear(level):
 def test_catching_up_is_paid_for_before_the_next_trial():
     draft_size_policy, rng = AdaptiveDraftSize(SIZE, first_guess), random.Random(0)
     simulate(draft_size_policy, 1, 0, 500, rng)
-    draft_size_policy.charge(5 * seconds(1, 1))
+    draft_size_policy.record_catch_up(5 * seconds(1, 1))
     assert (
         set(simulate(draft_size_policy, 1, 0, 300, rng)[1])
         == {1}
@@ -93,7 +94,10 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
     prompts, params = [[5, 9]] + [[n] for n in range(20, 35)], [lone] + [crowd] * 15
     plain = tiny.decode(llama, None, prompts, params)
     monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: max(1, rows / 8) ** 2)
-    engine, history = Engine(llama, tiny.Oracle(plain, 3), adaptive=True, overlap=True), []  # as on a GPU
+    engine, history = (
+        Engine(llama, tiny.Oracle(plain, 3), EngineConfig(adaptive_draft=True, overlap=True)),
+        [],
+    )  # as on a GPU
     record = engine.draft_size_policy.record
 
     def on_a_made_up_clock(size, _, ranks):

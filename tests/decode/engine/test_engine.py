@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from decode import KvCacheConfig, SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.engines import Erratic, assert_no_page_leaks
@@ -32,7 +33,7 @@ class Witness(HeadDrafter):
         self.seen = {}
 
     def propose(self, batch):
-        logits = self.frontier(batch).score(1)[1]
+        logits = self.draft_steps(batch).score(1)[1]
         self.seen.update(zip(zip(batch.requests, batch.context_lens.tolist(), strict=True), logits, strict=True))
         return super().propose(batch)
 
@@ -69,16 +70,17 @@ ARRIVAL = st.tuples(
     name=st.sampled_from(["oracle", "head", "head+ngram", "suffix+recycle", "lookahead+self", "model"]),
     tokens=st.sampled_from([60, 80]),
     options=st.fixed_dictionaries(
-        {"overlap": st.booleans(), "adaptive": st.booleans(), "max_num_tokens": st.sampled_from([5, 64])}
+        {"overlap": st.booleans(), "adaptive_draft": st.booleans(), "max_num_tokens": st.sampled_from([5, 64])}
     ),
     seed=st.integers(0, 9),
 )
 def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals, name, tokens, options, seed):
     alone = [solo(target, (*TEXT[:length], last), most, seed) for length, last, most, seed, _, _ in arrivals]
     known = sorted(alone, key=lambda request: len(request.tokens))
-    engine = Engine(target, drafter_of(name, target, known), small_cache(tokens), 4, **options)
-    if options["adaptive"]:
-        engine.draft_size_policy = engine.runner.draft_size_policy = Erratic(engine.drafter.size, seed)
+    drafter = drafter_of(name, target, known)
+    config = EngineConfig(kv_cache=small_cache(tokens), max_batch_size=4, **options)
+    policy = Erratic(drafter.size if drafter else 1, seed) if options["adaptive_draft"] else None
+    engine = Engine(target, drafter, config, draft_size_policy=policy)
     requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
     ended = []
     for turn in range(300):
@@ -105,7 +107,7 @@ def test_forty_requests_with_room_for_three(overlap, target):
     rng, params = random.Random(0), SamplingParams(16, ignore_eos=True)
     prompts = [[rng.randrange(300) for _ in range(rng.randint(2, 9))] for _ in range(40)]
     plain = tiny.decode(target, None, prompts, params)
-    engine = Engine(target, tiny.drafter("head", target), small_cache(3 * 28), overlap=overlap)
+    engine = Engine(target, tiny.drafter("head", target), EngineConfig(kv_cache=small_cache(3 * 28), overlap=overlap))
     requests = [engine.request(prompt, params) for prompt in prompts]
     for request in engine.run(requests):
         if rng.random() < 0.02:
@@ -123,12 +125,20 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
     prompts = [TEXT[:13], TEXT[:14], [*TEXT[:8], 7, 7], [*TEXT[:12], 9], TEXT[:13], [*TEXT[:9], 7]]
     params, drafters = SamplingParams(20, ignore_eos=True), [Witness(target), Witness(target)]
     engines = [
-        Engine(target, drafters[0], small_cache(999, enable_block_reuse=False), 1, draft_limit=lambda _: 1),
-        Engine(target, drafters[1], small_cache(64), 3, adaptive=rests, overlap=overlap),
+        Engine(
+            target,
+            drafters[0],
+            EngineConfig(
+                kv_cache=small_cache(999, enable_block_reuse=False), max_batch_size=1, draft_limit=lambda _: 1
+            ),
+        ),
+        Engine(
+            target,
+            drafters[1],
+            EngineConfig(kv_cache=small_cache(64), max_batch_size=3, adaptive_draft=rests, overlap=overlap),
+            draft_size_policy=Erratic(5, seed=0) if rests else None,
+        ),
     ]
-    engines[1].draft_size_policy = engines[1].runner.draft_size_policy = (
-        Erratic(5, seed=0) if rests else engines[1].draft_size_policy
-    )
     alone, together = ([engine.request(prompt, params) for prompt in prompts] for engine in engines)
     for engine, requests in zip(engines, (alone, together), strict=True):
         list(engine.run(requests))
@@ -143,7 +153,7 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
 
 def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
     def first_draft(*earlier):
-        engine = Engine(target, Witness(target), small_cache(32), draft_limit=lambda _: 4)
+        engine = Engine(target, Witness(target), EngineConfig(kv_cache=small_cache(32), draft_limit=lambda _: 4))
         for prompt, max_tokens in (*earlier, (TEXT[:18], 2)):
             (request,) = engine.complete([engine.request(prompt, SamplingParams(max_tokens, ignore_eos=True))])
         return request.num_cached_tokens, engine.drafter.seen[request, 18]
@@ -155,7 +165,7 @@ def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
 
 
 def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
-    engine, params = Engine(target, cache_config=small_cache(200)), SamplingParams(6, ignore_eos=True)
+    engine, params = Engine(target, config=EngineConfig(kv_cache=small_cache(200))), SamplingParams(6, ignore_eos=True)
 
     def reused(prompt):
         (request,) = engine.complete([engine.request(prompt, params)])
@@ -166,14 +176,14 @@ def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
 
 
 def test_a_cpu_keeps_only_one_context_of_old_prefixes(target):
-    engine = Engine(target, cache_config=small_cache(9999), max_batch_size=8, max_seq_len=23)
+    engine = Engine(target, config=EngineConfig(kv_cache=small_cache(9999), max_batch_size=8, max_seq_len=23))
     for start in range(20):
         list(engine.run([engine.request(TEXT[start : start + 17], SamplingParams(1))]))
     assert len(engine.cache.pool.idle) == 24 // PAGE
 
 
 def test_a_long_prompt_does_not_hold_up_a_reply(target):
-    engine, params = Engine(target, max_num_tokens=10), SamplingParams(20, ignore_eos=True)
+    engine, params = Engine(target, config=EngineConfig(max_num_tokens=10)), SamplingParams(20, ignore_eos=True)
     short, long = engine.request([5], params), engine.request(TEXT, params)
     engine.submit(short)
     engine.step()
@@ -184,7 +194,7 @@ def test_a_long_prompt_does_not_hold_up_a_reply(target):
 
 @pytest.mark.parametrize(("name", "ahead"), [("head", True), ("head+ngram", False)])
 def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(name, ahead, target, monkeypatch):
-    engine, unread = Engine(target, tiny.drafter(name, target), overlap=True), []
+    engine, unread = Engine(target, tiny.drafter(name, target), EngineConfig(overlap=True)), []
     step = engine.runner.step
     monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.pending_step)) or step(batch))
     list(engine.run([engine.request([5], SamplingParams(9, ignore_eos=True))]))

@@ -151,11 +151,11 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(places, llm, mon
 def test_a_drafter_may_fail_one_request(llm, monkeypatch):
     stage = llm.engine_thread.engine.drafter.prepare_inputs
 
-    def picky(batch):
+    def picky(batch, stager):
         for request in batch.requests:
             if request.tokens[0] == 200:
                 request.fail(KeyError("not this one"))
-        stage(batch)
+        return stage(batch, stager)
 
     monkeypatch.setattr(llm.engine_thread.engine.drafter, "prepare_inputs", picky)
     good, bad = llm.generate([[5], [200]], SHORT)

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
 from decode.cli.main import main
 from decode.core.hardware import first_gpus
+from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
@@ -83,7 +84,9 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
         "to",
         lambda metadata, device, to=AttentionMetadata.to: sent.append(device) or to(metadata, device),
     )
-    _, verified = engine.runner.step(engine.runner.prepare_inputs([request], engine.drafter.size))
+    _, verified = engine.runner.step(
+        engine.runner.prepare_inputs([request], engine.drafter.size, Stager(engine.target.device))
+    )
     assert sent == FAKES[1:]
     assert {x.device for x in (verified.tokens, engine.drafter.states)} == {FAKES[0]}
 

@@ -30,7 +30,7 @@ TEXT = list(range(5, 295, 2))
 def test_a_long_text_has_the_models_own_features(family, changes, fused, tmp_path):
     target = tiny.load(tiny.save_model(tmp_path, family, **changes), "float32")
     assert bool(target._stack) == fused
-    solo, tokens = SingleSequenceRunner(target, TEXT[:-9], encoder_len=0, room=9), torch.tensor([TEXT])
+    solo, tokens = SingleSequenceRunner(target, TEXT[:-9], room=9), torch.tensor([TEXT])
     found = target.score(solo.batch, tokens[:, -9:], solo.batch.causal_metadata(9), solo.store, [0, 2, 3])
     expected = target.source.load_model()(tokens, output_hidden_states=True).hidden_states
     for tap in (0, 2, 3, 6):

@@ -38,7 +38,7 @@ def plain(t5):
 
 
 def test_a_tree_gets_the_position_bias_of_its_paths(t5, plain):
-    found = tiny.decode(t5, tiny.Oracle(plain, depth=10, decoys=True), tiny.PROMPTS, PARAMS, cache_config=SMALL_PAGES)
+    found = tiny.decode(t5, tiny.Oracle(plain, depth=10, decoys=True), tiny.PROMPTS, PARAMS, kv_cache=SMALL_PAGES)
     assert [r.tokens for r in found] == [r.tokens for r in plain] == tiny_t5.stock_generate(t5, tiny.PROMPTS, 21)
     assert tiny.acceptance(found).length == 10
 

@@ -10,6 +10,7 @@ from transformers import generation
 
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.core.request import Request
+from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.sampling.sampler import Sampler
@@ -56,7 +57,7 @@ def test_options_equal_plain_decoding_written_out(case, llama, expected):
         drafter, options = HeadDrafter(tiny.head(llama), TreeShape(3, 2, 6)), {"overlap": True, "max_num_tokens": 16}
     else:
         drafter = tiny.Oracle(tiny.decode(llama, None, PROMPTS, PARAMS), depth=5, decoys=True)
-        options = {"cache_config": KvCacheConfig(max_tokens=88, tokens_per_block=4)} if case == "pre-empted" else {}
+        options = {"kv_cache": KvCacheConfig(max_tokens=88, tokens_per_block=4)} if case == "pre-empted" else {}
     found = tiny.decode(llama, drafter, PROMPTS, PARAMS, **options)
     assert [request.reply for request in found] == [reply for reply, _ in expected]
     assert case != "oracle tree" or tiny.acceptance(found).length > 4
@@ -74,7 +75,7 @@ def test_options_equal_plain_decoding_written_out(case, llama, expected):
 def test_an_encoders_text_is_not_penalized():
     request = Request([1, 2, 3], SamplingParams(repetition_penalty=2), None, set(), 99)
     request.encoder_len = 2
-    tree, sampler = tiny.Tree.root(torch.tensor([3])), Sampler([request], torch.device("cpu"))
+    tree, sampler = tiny.Tree.root(torch.tensor([3])), Sampler([request], Stager(torch.device("cpu")))
     assert sampler.penalize(torch.ones(1, 1, 4), tree, torch.tensor([[3]])).tolist() == [[[1, 1, 1, 0.5]]]
 
 

@@ -11,8 +11,10 @@ from scipy import stats
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.batch import Batch
 from decode.core.request import Request
+from decode.core.staging import Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.sampling.sampler import Sampler
 from decode.verify.base import Verifier
@@ -38,7 +40,7 @@ RULES = {
 def batch_of(params, prompt=(0,), copies=1):
     """With no cache. Copies of a request differ in their seeds."""
     requests = [Request(prompt, each, None, set(), 99) for each in params]
-    sampler, rows = Sampler(requests, torch.device("cpu")), len(params) * copies
+    sampler, rows = Sampler(requests, Stager(torch.device("cpu"))), len(params) * copies
     if copies > 1:
         vars(sampler).update({name: x.repeat(copies) for name, x in vars(sampler).items() if torch.is_tensor(x)})
         sampler.seeds = torch.arange(rows)
@@ -133,9 +135,7 @@ def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
     params = SamplingParams(4, 2.0, ignore_eos=True, logit_bias=dict.fromkeys(tokens, 100))
     params, drafter = [replace(params, seed=seed) for seed in range(count)], HeadDrafter(head, [(0,), (1,), (0, 0)])
     options = {"rule": RejectionSampling(), "max_batch_size": 500, "max_seq_len": 8}
-    done = tiny.decode(
-        target, drafter, [[5]] * count, params, cache_config=KvCacheConfig(tokens_per_block=4), **options
-    )
+    done = tiny.decode(target, drafter, [[5]] * count, params, kv_cache=KvCacheConfig(tokens_per_block=4), **options)
 
     replies = list(product(range(3), repeat=4))
     places = torch.tensor(replies)
@@ -159,7 +159,7 @@ def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
 )
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])
 def test_a_head_gives_proposals_only_for_ordered_samples(kind, shape, size, sampled, llama):
-    engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), verifier=RejectionSampling())
+    engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), EngineConfig(verifier=RejectionSampling()))
     engine.submit(engine.request([5, 9], SamplingParams(temperature=0.7, seed=1, ignore_eos=True)))
     engine.step()
     batch = replace(tiny.next_batch(engine), draft_size=size)
@@ -197,7 +197,7 @@ def test_options_hold_alone_or_batched_and_greedy_stays_greedy(name, llama):
 def judged(verifier, probs, tokens, parents, prompt=(0,), **options):
     """What one request emits. Each node has the same `probs`, unless there is a row for each."""
     batch, logits = batch_of([SamplingParams(seed=0, **options)], prompt), torch.tensor(probs).log()
-    verifier.prepare_inputs(batch)
+    batch.verifier_inputs = verifier.prepare_inputs(batch, Stager(torch.device("cpu")))
     tree = tree_of(torch.tensor([[prompt[-1], *tokens]]), parents)
     verified = verifier.verify(batch, tree, logits.expand(1, len(parents), -1).clone())
     return verified.tokens[0, : verified.lengths[0]].tolist()
@@ -248,7 +248,7 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
     verifier, batch, accepted = RelaxedAcceptance(2, 1, BEGIN, END), batch_of([SamplingParams()]), []
     for tokens in ([1], [BEGIN, 1], [1], [END, 1], [1]):
         batch.requests[0].emit(tokens)
-        verifier.prepare_inputs(batch)
+        batch.verifier_inputs = verifier.prepare_inputs(batch, Stager(torch.device("cpu")))
         verified = verifier.verify(batch, tree_of(torch.tensor([[1, 1]]), [0, 0]), -torch.arange(6.0).repeat(1, 2, 1))
         accepted.append(verified.lengths.item() - 1)
     assert accepted == [0, 1, 1, 0, 0]
@@ -256,7 +256,7 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
 
 @pytest.mark.parametrize("name", RULES)
 def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog, reference_only):
-    engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), verifier=RULES[name]())
+    engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), EngineConfig(verifier=RULES[name]()))
     for params in PARAMS:
         engine.submit(engine.request([5, 9], params))
     engine.step()
@@ -279,4 +279,4 @@ def test_bad_settings_are_refused_by_name(llama):
             with pytest.raises(InputError, match=name):
                 verifier(**{name: value})
     with pytest.raises(InputError, match="ids end at 299"):
-        Engine(llama, verifier=RelaxedAcceptance())
+        Engine(llama, config=EngineConfig(verifier=RelaxedAcceptance()))

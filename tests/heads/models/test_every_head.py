@@ -115,16 +115,16 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_he
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 3, 30))
     batch, paths = under_way(target, drafter), [()]
     with torch.inference_mode():
-        frontier = drafter.frontier(batch)
+        draft_steps = drafter.draft_steps(batch)
         for depth in range(1, DEPTH + 1):
-            logits = frontier.score(depth)[1].expand(2, len(paths), -1)
+            logits = draft_steps.score(depth)[1].expand(2, len(paths), -1)
             for row, request in enumerate(batch.requests):
                 expected = torch.stack([trained_logits(head, target, request.tokens, path)[0] for path in paths])
                 tolerance = 1e-9 if target.dtype == torch.float64 else 1e-3
                 torch.testing.assert_close(logits[row], expected, atol=tolerance, rtol=0)
             if depth < DEPTH:  # any tokens, on branches that cross
                 parents, tokens = [len(paths) - 1, 0, 0], [10 * depth, 77, 200 + depth]
-                frontier.advance(torch.tensor([parents] * 2), torch.tensor([tokens] * 2), depth)
+                draft_steps.advance(torch.tensor([parents] * 2), torch.tensor([tokens] * 2), depth)
                 paths = [(*paths[parent], token) for parent, token in zip(parents, tokens, strict=True)]
 
 
@@ -155,10 +155,10 @@ def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_hea
     else:
         # DDTree finds the best of all paths. EAGLE-2 looks only under the top_k best of each depth.
         width = None if isinstance(head, ParallelHead) and head.markov is None else top_k
-        expected = frontier = {(): 1.0}
+        expected = draft_steps = {(): 1.0}
         for _ in range(DEPTH):
-            level = {(*path, token): p * q for path, p in frontier.items() for token, q in children(path)}
-            expected, frontier = likeliest(expected | level, 10), likeliest(level, width)
+            level = {(*path, token): p * q for path, p in draft_steps.items() for token, q in children(path)}
+            expected, draft_steps = likeliest(expected | level, 10), likeliest(level, width)
     found = Tree(*(x[1, None] for x in (trees.tokens, trees.parents, trees.depths, trees.cum_logprobs)), DEPTH)
     assert chances(found) == pytest.approx(expected, rel=1e-3)
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import can_read, has_kernel
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
@@ -19,9 +20,7 @@ def tree_attention(
     keys: Tensor,  # [pages, page_size, Hkv, E], the new tokens' already written
     values: Tensor,  # [pages, page_size, Hkv, Ev]
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None = None,
-    softcap: float | None = None,
+    options: AttentionOptions,
 ) -> Tensor:  # [B, N, H, Ev]
     """Each token attends to the context, its ancestors and itself, up to `window` positions in all.
 
@@ -31,13 +30,13 @@ def tree_attention(
     _, page_size, kv_heads, _ = keys.shape
     # Heads that share keys become rows of one product, which reads those keys once.
     rows = queries.reshape(batch, kv_heads, -1, width)
-    bias = metadata.bias(window, heads // kv_heads, queries.dtype)
+    bias = metadata.bias(options.window, heads // kv_heads, queries.dtype)
 
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
         pages, shape = page_table.flatten(), (len(rows), bias.shape[3], kv_heads, -1)
         k = keys.index_select(0, pages).view(shape).transpose(1, 2)
         v = values.index_select(0, pages).view(shape).transpose(1, 2)
-        return masked_attention(rows, k, v, bias, scale, softcap)
+        return masked_attention(rows, k, v, bias, options.scale, options.softcap)
 
     request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
     size = max(1, GATHER_BYTES // request_bytes)

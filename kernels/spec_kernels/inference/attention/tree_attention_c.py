@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spec_kernels import cpu_build
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 
@@ -15,17 +16,15 @@ def tree_attention(
     keys: Tensor,
     values: Tensor,
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None = None,
-    softcap: float | None = None,
+    options: AttentionOptions,
 ) -> Tensor | None:
     """None for what the kernel does not cover."""
-    if not covers(keys, values) or window or softcap or not (kernels := cpu_build.library()):
+    if not covers(keys, values) or options.window or options.softcap or not (kernels := cpu_build.library()):
         return None
     queries = queries if queries.stride(3) == 1 else queries.contiguous()
     batch, heads, new, _ = queries.shape
     out = queries.new_empty(batch, new, heads, values.shape[3])
-    described = describe(keys, values, metadata, queries.stride()[:3], heads, scale)
+    described = describe(keys, values, metadata, queries.stride()[:3], heads, options.scale)
     if not kernels.attend(described, queries.data_ptr(), out.data_ptr()):
         raise MemoryError
     return out

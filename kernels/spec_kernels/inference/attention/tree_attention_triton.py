@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 MAX_SPLITS = 32
@@ -182,9 +183,7 @@ def tree_attention(
     keys: Tensor,
     values: Tensor,
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None = None,
-    softcap: float | None = None,
+    options: AttentionOptions,
 ) -> Tensor:
     assert keys.is_contiguous() and values.is_contiguous()
     if queries.stride(3) != 1:
@@ -208,7 +207,7 @@ def tree_attention(
     out = queries.new_empty(batch, new, heads, value_width)
     log_sums = queries.new_empty((batch, new, heads, splits), dtype=torch.float32)
     parts = out if splits == 1 else log_sums.new_empty(*log_sums.shape, value_width)
-    bitmask = None if metadata.ancestors is None else metadata.bitmask(window)
+    bitmask = None if metadata.ancestors is None else metadata.bitmask(options.window)
     page_table, contexts = metadata.page_table.contiguous(), metadata.context_lens.contiguous()
     if metadata.speculative > 1:  # a single new token has no other to hide from
         isolate_broken_values[batch, triton.cdiv(metadata.speculative * kv_heads, BLOCK_VECTORS)](
@@ -243,9 +242,9 @@ def tree_attention(
         table_width,
         triton.cdiv(metadata.speculative, 32),
         splits,
-        float(scale),
-        WINDOW=window,
-        SOFTCAP=softcap,
+        float(options.scale),
+        WINDOW=options.window,
+        SOFTCAP=options.softcap,
         CAUSAL=bitmask is None,
         KV_HEADS=kv_heads,
         GROUP=group,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import has_kernel
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
@@ -22,7 +23,7 @@ class Layer:
     mlp_norm: Tensor
     gate_up: Product
     down: Product
-    window: int | None = None
+    attention: AttentionOptions
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Settings:
 
     frequencies: Tensor  # [E / 2] float32
     rope_gain: float
-    scale: float
     eps: float
 
 
@@ -61,7 +61,7 @@ def run_layers(
         x = x if beside is None else torch.cat([beside.flatten(0, 1), x], dim=1)
         qkv, slots = layer.qkv(x).unflatten(1, (-1, keys.shape[3])), (keys.flatten(0, 1), values.flatten(0, 1))
         queries = rope_and_cache(qkv, cos, sin, *slots, metadata.slots, layer.head_norms, eps).unflatten(0, rows)
-        mixed = tree_attention(queries.transpose(1, 2), keys, values, metadata, settings.scale, layer.window)
+        mixed = tree_attention(queries.transpose(1, 2), keys, values, metadata, layer.attention)
         states, x = fused_add_rms_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
         update = layer.down(silu_and_mul(layer.gate_up(x)))
     assert update is not None

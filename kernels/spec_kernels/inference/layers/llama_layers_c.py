@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spec_kernels import cpu_build
+from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.layers.linear import Panels
@@ -35,7 +36,7 @@ def run_layers(
     assert states.dtype == settings.frequencies.dtype == torch.float32 and metadata.positions.dtype == torch.int64
     strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
     tensors = metadata.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
-    whole_pass = tree_attention_c.describe(*pages[0], metadata, strides, heads, settings.scale)
+    whole_pass = tree_attention_c.describe(*pages[0], metadata, strides, heads, layers[0].attention.scale)
     whole_pass += struct.pack("3Pl2f", *map(cpu_build.address, tensors), beside_width, settings.rope_gain, settings.eps)
     tapped = {count: states.new_empty(states.shape) for count in taps if count < len(layers)}
     each_layer = b"".join(
@@ -51,7 +52,11 @@ def run_layers(
 def _describe(layer: Layer) -> bytes:
     if (known := _described.get(layer)) is None:
         panels = [p for p in (layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(p, Panels)]
-        covered = len(panels) == 4 and panels[3].inputs % cpu_build.LANES == 0 and layer.window is None
+        covered = (
+            len(panels) == 4
+            and panels[3].inputs % cpu_build.LANES == 0
+            and layer.attention == AttentionOptions(layer.attention.scale)
+        )
         norms = map(cpu_build.address, (layer.input_norm, layer.head_norms, layer.mlp_norm))
         known = _described[layer] = struct.pack("7P", *(p.address for p in panels), *norms) if covered else b""
     return known
