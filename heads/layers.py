@@ -1,6 +1,8 @@
 """The parts that heads share, under the tensor names that serving engines expect."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -124,7 +126,37 @@ class MLP(nn.Module):
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class DecoderLayer(nn.Module):
+@dataclass(frozen=True)
+class LayerInputs:
+    """Says which norms a layer applies before attention. Each may be None."""
+
+    attention_norm: nn.Module | None = None  # is applied to the states that attention reads, but not to the residual
+    residual_norm: nn.Module | None = None  # is applied to the states for attention and for the residual alike
+    embedding_norm: nn.Module | None = None  # With one, attention reads the normed embeddings before the states.
+
+
+class LlamaStyleLayer(nn.Module, ABC):
+    """A layer of attention and a gated MLP. Decoding runs any such layer on fused kernels, from its `inputs`."""
+
+    self_attn: Attention
+    post_attention_layernorm: Norm
+    mlp: MLP
+
+    @abstractmethod
+    def inputs(self) -> LayerInputs: ...
+
+    def forward(self, states: Tensor, positions: Tensor, attend: Attend, embeddings: Tensor | None = None) -> Tensor:
+        inputs = self.inputs()
+        if inputs.residual_norm is not None:
+            states = inputs.residual_norm(states)
+        x = states if inputs.attention_norm is None else inputs.attention_norm(states)
+        if inputs.embedding_norm is not None:
+            x = torch.cat([inputs.embedding_norm(embeddings), x], dim=2)
+        states = states + self.self_attn(x, positions, attend)
+        return states + self.mlp(self.post_attention_layernorm(states))
+
+
+class DecoderLayer(LlamaStyleLayer):
     """Llama's layer at the target's sizes; with `qkv_bias` Qwen2's, and with `qk_norm` Qwen3's."""
 
     def __init__(self, target: TargetSpec, input_norm: bool = True, **attention: bool) -> None:
@@ -134,9 +166,8 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = Norm(target)
         self.mlp = MLP(target.hidden_size, target.intermediate_size)
 
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), positions, attend)
-        return x + self.mlp(self.post_attention_layernorm(x))
+    def inputs(self) -> LayerInputs:
+        return LayerInputs(attention_norm=self.input_layernorm)
 
 
 class ResidualBlock(nn.Module):

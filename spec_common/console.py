@@ -121,6 +121,10 @@ def _hide_loading_bars() -> None:
 
 def run_command(main: Callable[[list[str]], None]) -> None:
     _hide_loading_bars()
+    # A command also shows the runtime's notes, such as which forward path a model takes.
+    runtime_logger = logging.getLogger("decode")
+    runtime_logger.setLevel(logging.INFO)
+    runtime_logger.addHandler(logging.StreamHandler())
     try:
         with _printable_diagnostics():
             main(sys.argv[1:])

@@ -126,7 +126,7 @@ class ModelCheckpoint:
             self._lora.check(self._skeleton(), self.name)
 
     @property
-    def storage(self) -> torch.dtype | None:
+    def weight_dtype(self) -> torch.dtype | None:
         return getattr(torch, self.weights) if self.weights else None
 
     def load_model(self, **options: Any) -> Any:
@@ -265,7 +265,7 @@ class ModelCheckpoint:
         )
 
     def _check_supported(self) -> None:
-        models = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if self.has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
+        models: Any = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if self.has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
         with self._explained(), refusing(self.name, models[type(self._whole_config)].__name__):
             check_config(self.config)
             if self.has_encoder:

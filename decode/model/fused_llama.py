@@ -1,4 +1,4 @@
-"""Finds the layers that `run_layers` can stand in for, in a target or a head that `speed_up` has been through."""
+"""Runs Llama-style layers on our fused kernels, in place of transformers' own code."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -7,78 +7,91 @@ import torch
 from torch import Tensor, nn
 
 from decode.kv_cache.cache import CachedAttention, KVStore
-from heads.models.eagle3 import Eagle3Layer
+from decode.model.linear import can_merge, merge_linears
 from heads.spec import STATIC_ROPES
-from spec_kernels import AttentionMetadata
-from spec_kernels.inference.layers.linear import Product
+from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm
 
-# By name, because relatives differ in ways that a short check cannot see, such as a scale that grows with position.
+# Families are listed by name, because their relatives differ in ways that a short check cannot see, such as a scale
+# that grows with the position.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+QKV = ("q_proj", "k_proj", "v_proj")
+GATE_UP = ("gate_proj", "up_proj")
 
 
 class FusedLlama:
-    """A target's pass over the cache."""
+    """Runs a target's layers over the KV cache. On a CPU all of them are one call into C."""
 
-    def __init__(self, body: Any, windows: Sequence[int | None]) -> None:
-        self.embed, self.norm = body.embed_tokens, body.norm.weight
-        self.layers = list(map(_layer, body.layers, windows))
-        self.settings = _settings(body.rotary_emb, body.layers[0].self_attn, body.norm.variance_epsilon)
-
-    @staticmethod
-    def fits(body: Any) -> bool:
-        config = body.config
-        return (
-            config.model_type in FAMILIES
-            and not config.is_heterogeneous  # we read the first layer's settings for all
-            and config.hidden_act == "silu"
-            and config.rope_parameters["rope_type"] in STATIC_ROPES
-            and config.rope_parameters.get("partial_rotary_factor", 1) == 1
-            # In float64 the model's own code runs, as the reference that all else is tested against.
-            and body.norm.weight.dtype != torch.float64
-            and all(all(_products(layer)) for layer in body.layers)
-        )
+    def __init__(self, body: Any, options: Sequence[AttentionOptions], weight_dtype: torch.dtype | None) -> None:
+        """Packs the projections of `body`, whose own forward pass goes on working for training."""
+        self.embed = body.embed_tokens
+        self.final_norm = body.norm.weight
+        self.layers = [
+            fuse_layer(layer, layer.input_layernorm, its_options, weight_dtype)
+            for layer, its_options in zip(body.layers, options, strict=True)
+        ]
+        self.settings = layer_settings(body.rotary_emb, body.norm.variance_epsilon)
 
     def __call__(
         self, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int], skipped: Collection[int]
     ) -> dict[int, Tensor]:
-        """As `Target.score`. The store holds nothing of the layers that are `skipped`."""
-        attend, last = CachedAttention(store, metadata), len(self.layers)
-        layers = [layer for n, layer in enumerate(self.layers) if n not in skipped] if skipped else self.layers
-        counts = {tap: tap - sum(n < tap for n in skipped) for tap in taps}
-        pages = [attend.next_pages() for _ in layers]
-        states = run_layers(self.embed(tokens), layers, pages, metadata, self.settings, None, counts.values())
-        hidden_states = {tap: states[count] for tap, count in counts.items()}
-        return hidden_states | {last: _norm(self.norm, self.settings.eps, states[len(layers)])}
+        """Does what `Target.score` does. The store holds nothing for the layers that are `skipped`."""
+        layers = [layer for index, layer in enumerate(self.layers) if index not in skipped] if skipped else self.layers
+        layers_before = {tap: tap - sum(index < tap for index in skipped) for tap in taps}
+        attention = CachedAttention(store, metadata)
+        pages = [attention.next_pages() for _ in layers]
+        states = run_layers(self.embed(tokens), layers, pages, metadata, self.settings, None, layers_before.values())
+        hidden_states = {tap: states[count] for tap, count in layers_before.items()}
+        hidden_states[len(self.layers)] = rms_norm(states[len(layers)], self.final_norm, self.settings.eps)
+        return hidden_states
 
 
-def _products(module: Any) -> list[Any]:
-    """None for projections that `speed_up` could not pack, or not merge: quantised or adapted ones."""
+def reason_not_to_fuse(body: Any, dtype: torch.dtype, num_devices: int) -> str | None:
+    """Says why `FusedLlama` cannot run this stack of layers, or returns None if it can."""
+    config = body.config
+    if config.model_type not in FAMILIES:
+        return f"there are no fused layers for the {config.model_type} family"
+    if num_devices > 1:
+        return "its layers are spread over several devices"
+    if dtype == torch.float64:
+        return "float64 is the reference that the fused layers are tested against"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    rope = config.rope_parameters
+    if rope["rope_type"] not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
+        return "its RoPE is partial, or depends on the length of the text"
+    if not all(can_merge(parent, names) for layer in body.layers for parent, names in _projections(layer)):
+        return "its projections are quantised, or have an adapter that is not merged"
+    return None
 
-    def shared(*linears: nn.Module) -> Product | None:
-        products = {getattr(linear, "product", None) for linear in linears}
-        return products.pop() if len(products) == 1 else None
 
-    attention, mlp = module.self_attn, module.mlp
-    qkv = shared(attention.q_proj, attention.k_proj, attention.v_proj)
-    return [qkv, shared(attention.o_proj), shared(mlp.gate_proj, mlp.up_proj), shared(mlp.down_proj)]
-
-
-def _layer(module: Any, window: int | None) -> Layer:
-    def weight(owner: nn.Module, name: str) -> Any:
-        return getattr(getattr(owner, name, None), "weight", None)
-
-    qkv, out, gate_up, down = _products(module)
-    input_norm = weight(module, "hidden_norm" if isinstance(module, Eagle3Layer) else "input_layernorm")
-    query_norm, key_norm = weight(module.self_attn, "q_norm"), weight(module.self_attn, "k_norm")
+def fuse_layer(
+    layer: Any, input_norm: nn.Module | None, options: AttentionOptions, weight_dtype: torch.dtype | None
+) -> Layer:
+    """Packs a layer that has Llama's submodules. `input_norm` is the norm of its hidden states before attention."""
+    qkv, out, gate_up, down = (merge_linears(parent, names, weight_dtype) for parent, names in _projections(layer))
+    query_norm = _weight_of(getattr(layer.self_attn, "q_norm", None))
+    key_norm = _weight_of(getattr(layer.self_attn, "k_norm", None))
     head_norms = None if query_norm is None else torch.stack([query_norm, key_norm])
-    return Layer(input_norm, qkv, head_norms, out, weight(module, "post_attention_layernorm"), gate_up, down, window)
+    mlp_norm = layer.post_attention_layernorm.weight
+    return Layer(_weight_of(input_norm), qkv, head_norms, out, mlp_norm, gate_up, down, options)
 
 
-def _settings(rope: Any, attention: Any, eps: float) -> Settings:
-    return Settings(rope.inv_freq.float(), rope.attention_scaling, attention.head_dim**-0.5, eps)
+def layer_settings(rope: Any, norm_eps: float) -> Settings:
+    return Settings(rope.inv_freq.float(), rope.attention_scaling, norm_eps)
 
 
-def _norm(weight: Tensor, eps: float, states: Tensor) -> Tensor:
-    return fused_add_rms_norm(states.reshape(-1, len(weight)), None, weight, eps)[1].view(states.shape)
+def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
+    _, normed = fused_add_rms_norm(states.reshape(-1, len(weight)), None, weight, eps)
+    return normed.view(states.shape)
+
+
+def _projections(layer: Any) -> list[tuple[nn.Module, Sequence[str]]]:
+    """Lists a layer's four matrix products, each as a module and the names of its projections in that product."""
+    return [(layer.self_attn, QKV), (layer.self_attn, ("o_proj",)), (layer.mlp, GATE_UP), (layer.mlp, ("down_proj",))]
+
+
+def _weight_of(norm: nn.Module | None) -> Any:
+    """Returns None for a norm that is absent, or is an `nn.Identity`."""
+    return getattr(norm, "weight", None)

@@ -1,6 +1,8 @@
-"""Faster forward functions for a frozen model's modules. The self-check covers them."""
+"""Replaces a frozen model's linear modules with packed ones. The check at load covers the result."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,78 +10,121 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers.pytorch_utils import Conv1D
 
-from spec_kernels.inference.layers.linear import Panels, Product, pack_linear
-
-# Sibling projections that read the same input.
-MERGED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q", "k", "v"), ("wi_0", "wi_1"))
+from spec_kernels.inference.layers.linear import pack_linear
+from spec_kernels.inference.layers.linear_method import DenseLinear, LinearMethod
 
 
-class SharedProduct:
-    """The first sibling that is called computes for all; the others collect their part."""
+class PackedLinear(nn.Module):
+    """Stands in for a frozen `nn.Linear`, and multiplies with a `LinearMethod`."""
 
-    def __init__(self, siblings: list[nn.Linear], storage: torch.dtype | None) -> None:
-        self.sizes = [sibling.out_features for sibling in siblings]
-        weight = torch.cat([sibling.weight for sibling in siblings])
-        for sibling, part in zip(siblings, weight.split(self.sizes), strict=True):
-            sibling.weight.data = part  # a view, so that the weights are held once
-        bias = None if siblings[0].bias is None else torch.cat([sibling.bias for sibling in siblings])
-        self.product = pack_linear(weight, bias, storage)
-        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}
+    def __init__(self, method: LinearMethod) -> None:
+        super().__init__()
+        self.method = method
+        self.in_features = method.inputs
+        self.out_features = method.outputs
+        self.bias = method.bias
 
-    def part(self, index: int, x: Tensor) -> Tensor:
-        if index not in self.waiting or self.waiting[index][0] is not x:
-            parts = self.product(x).split_with_sizes(self.sizes, dim=-1)
-            self.waiting = {i: (x, part) for i, part in enumerate(parts)}
-        return self.waiting.pop(index)[1]
+    @cached_property
+    def weight(self) -> Tensor:
+        """Returns the plain weight, for the few families whose code reads it."""
+        return self.method.dense_weight()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.method(x)
+
+
+class ForeignLinear(LinearMethod):
+    """Wraps a quantised or adapted module, which multiplies in its own library's way."""
+
+    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.module = module
+        self.dtype = dtype
+        self.device = device
+        self.inputs = module.in_features
+        self.outputs = module.out_features
+        self.bias = None if module.bias is None else module.bias.to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.module(x)
+
+    def dense_weight(self) -> Tensor:
+        """Reads the weight off what the module does to unit vectors, which works for any format."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            columns = self.module(torch.eye(self.inputs, dtype=self.dtype, device=self.device))
+            if self.bias is not None:
+                columns = columns - self.bias
+            return columns.T.contiguous()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.module.parameters())
+
+
+def linear_method(module: Any, dtype: torch.dtype, device: torch.device) -> LinearMethod:
+    """Returns the method of any linear module whose inputs have this dtype and device."""
+    if isinstance(module, PackedLinear):
+        return module.method
+    if is_plain(module):
+        return DenseLinear(module.weight, module.bias)
+    return ForeignLinear(module, dtype, device)
 
 
 @torch.no_grad()
-def speed_up(model: nn.Module, storage: torch.dtype | None = None) -> None:
-    """Call it last: the packed copies do not follow later changes of weights, dtype or device.
+def pack_linears(model: nn.Module, weight_dtype: torch.dtype | None = None) -> None:
+    """Packs every plain linear module that is left. Call it last: a packed weight follows no later change."""
+    for parent in list(model.modules()):
+        for name in [name for name, _ in parent.named_children()]:
+            module: Any = getattr(parent, name)
+            is_conv1d = is_plain(module, Conv1D)
+            # A module with one of accelerate's hooks must stay, since the hook fetches its input from another device.
+            if not (is_plain(module) or is_conv1d) or hasattr(module, "_hf_hook"):
+                continue
+            method = pack_linear(module.weight.T if is_conv1d else module.weight, module.bias, weight_dtype)
+            if type(method) is not DenseLinear:  # which is what the module does already
+                parent.set_submodule(name, PackedLinear(method))
 
-    Each module that it changes gains a `product`, which merged siblings share.
-    """
-    swaps: dict[nn.Module, tuple[Product, Product]] = {}
-    module: Any
-    for module in model.modules():
-        for names in MERGED:
-            siblings: list[Any] = [getattr(module, name, None) for name in names]
-            if _can_merge(siblings):
-                shared = SharedProduct(siblings, storage)
-                swaps.update({linear: (partial(shared.part, i), shared.product) for i, linear in enumerate(siblings)})
-        if module not in swaps and (is_plain(module) or is_plain(module, Conv1D)):
-            product = pack_linear(module.weight.T if type(module) is Conv1D else module.weight, module.bias, storage)
-            swaps[module] = product, product
-    for module, (forward, product) in swaps.items():
-        setattr(module, _forward_name(module), forward)
-        module.product = product
+
+@torch.no_grad()
+def merge_linears(parent: nn.Module, names: Sequence[str], weight_dtype: torch.dtype | None) -> LinearMethod:
+    """Packs sibling projections of one input as a single matrix. Each sibling becomes a view of its part of that."""
+    siblings = [getattr(parent, name) for name in names]
+    weight = _joined([sibling.weight for sibling in siblings])
+    bias = None if siblings[0].bias is None else _joined([sibling.bias for sibling in siblings])
+    merged = pack_linear(weight, bias, weight_dtype)
+    ends = accumulate(sibling.out_features for sibling in siblings)
+    for name, sibling, end in zip(names, siblings, ends, strict=True):
+        part = merged if len(siblings) == 1 else merged.part(end - sibling.out_features, end)
+        parent.set_submodule(name, PackedLinear(part))
+    return merged
+
+
+def can_merge(parent: nn.Module, names: Sequence[str]) -> bool:
+    siblings = [getattr(parent, name) for name in names]
+    return all(map(is_plain, siblings)) and len({sibling.bias is None for sibling in siblings}) == 1
 
 
 def bytes_read(*models: nn.Module) -> int:
-    """Of weights, by a pass through all their modules. A table of embeddings is only looked up."""
+    """Returns the bytes of weights that a pass through these models reads. An embedding table is only looked up."""
     sizes: dict[int, int] = {}
-    for module in (module for model in models for module in model.modules() if not isinstance(module, nn.Embedding)):
-        product = getattr(module, "product", None)
-        weights = [product.panels] if isinstance(product, Panels) else module.parameters(recurse=False)
-        sizes |= {id(weight): weight.nbytes for weight in weights}
+    for model in models:
+        for module in model.modules():
+            if isinstance(module, PackedLinear):
+                sizes[id(module.method)] = module.method.nbytes
+            elif not isinstance(module, nn.Embedding):
+                sizes |= {id(weight): weight.nbytes for weight in module.parameters(recurse=False)}
     return sum(sizes.values())
 
 
 def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
-    """Whether a module just multiplies by its `weight`. Quantisers change its class, its weight or its `forward`."""
+    """Tells whether a module just multiplies by its `weight`. Quantisers change its class, weight or `forward`."""
     weight = getattr(module, "weight", None)
     if type(module) is not kind or weight is None or is_traceable_wrapper_subclass(weight):
         return False
-    stock = getattr(getattr(module, _forward_name(module)), "__func__", None) is kind.forward
-    return weight.is_floating_point() and weight.element_size() > 1 and (stock or hasattr(module, "product"))
+    # A hook of accelerate's wraps `forward`, and keeps the original under this other name.
+    forward = module._old_forward if hasattr(module, "_hf_hook") else module.forward
+    has_stock_forward = getattr(forward, "__func__", None) is kind.forward
+    return has_stock_forward and weight.is_floating_point() and weight.element_size() > 1
 
 
-def _forward_name(module: nn.Module) -> str:
-    """A hook of accelerate's takes the place of `forward`, and has to stay: it fetches inputs from other devices."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-
-
-def _can_merge(siblings: list[Any]) -> bool:
-    return (
-        all(map(is_plain, siblings)) and len({(sibling.in_features, sibling.bias is None) for sibling in siblings}) == 1
-    )
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -41,7 +41,7 @@ def load_target(source: ModelCheckpoint) -> Target:
             target = (T5Target if source.has_encoder else Target)(source, model)
             if not source.has_encoder:
                 _check_output_layer(target)
-            target.speed_up()
+            target.pack_and_fuse()
             found_tree, found_next = _our_logits(target, prompt, ids)
             tolerance = _tolerance(target)
             _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")

@@ -1,7 +1,8 @@
-"""An unmodified transformers model whose attention is handed in with each forward pass."""
+"""Wraps a transformers model as a target, whose attention function is handed in with each forward pass."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -14,9 +15,10 @@ from decode.batch import Batch
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
-from decode.model.fused_llama import FusedLlama
+from decode.model.fused_llama import FusedLlama, reason_not_to_fuse
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
-from decode.model.linear import bytes_read, is_plain, speed_up
+from decode.model.linear import bytes_read, linear_method, pack_linears
+from decode.model.skipped_layer import skipping_layers
 from heads.spec import KVShape, Projection
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear
@@ -37,7 +39,7 @@ class Target:
         self.source, self.model = source, model
         self.num_layers = source.num_layers
         self.embed: nn.Module = model.get_input_embeddings()
-        self.lm_head: nn.Linear = model.get_output_embeddings()  # or a quantised stand-in: see `output_matrix`
+        self.lm_head: Any = model.get_output_embeddings()  # It may be packed or quantised: see `output_matrix`.
         self.vocab_size: int = source.config.vocab_size
         self.device = next(self.embed.parameters()).device  # home: tokens come from it, and features return to it
         self.eos_ids = source.eos_ids
@@ -59,14 +61,19 @@ class Target:
         self.kv_devices = probe.devices  # of each layer
         # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
         self.max_positions = min([self.max_positions, *probe.context_limits])
-        self._windows = probe.windows
-        self._stack: FusedLlama | None = None
+        self._attention_options = probe.options
+        self.fused: FusedLlama | None = None
         self._skipped: set[int] = set()
 
-    def speed_up(self) -> None:
-        speed_up(self.model, self.source.storage)
-        if len(self.source.devices) == 1 and FusedLlama.fits(self._body):
-            self._stack = FusedLlama(self._body, self._windows)
+    def pack_and_fuse(self) -> None:
+        """Packs the model's linear layers, and switches decoding to the fused layers where they apply."""
+        obstacle = reason_not_to_fuse(self._body, self.dtype, len(self.source.devices))
+        if obstacle is None:
+            self.fused = FusedLlama(self._body, self._attention_options, self.source.weight_dtype)
+        pack_linears(self.model, self.source.weight_dtype)
+        self.lm_head = self.model.get_output_embeddings()
+        path = f"transformers' own layers, because {obstacle}" if obstacle else "fused layers"
+        logging.getLogger(__name__).info(f"{self.source.name} runs on {path}.")
 
     @property
     def weight_bytes(self) -> int:
@@ -109,8 +116,8 @@ class Target:
         self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
         """`forward` over the cache."""
-        if self._stack:
-            return self._stack(tokens, metadata, store, taps, self._skipped)
+        if self.fused:
+            return self.fused(tokens, metadata, store, taps, self._skipped)
         return self.forward(tokens, metadata.positions, CachedAttention(store, metadata), taps)
 
     def encoder_len(self, prompt: Sequence[int]) -> int:
@@ -118,25 +125,16 @@ class Target:
         return 0
 
     @contextmanager
-    def skipping(self, layers: Iterable[int]) -> Iterator[None]:
-        """Inside it, these layers hand their input on, and call no attention function.
+    def skipping(self, layers: Collection[int]) -> Iterator[None]:
+        """Inside this block, these layers pass their input on, and call no attention function."""
+        self._skipped = set(layers)
+        try:
+            with skipping_layers(self._layers, () if self.fused else layers, self._extra_outputs):
+                yield
+        finally:
+            self._skipped = set()
 
-        They keep their places, since some families choose a layer's rope or window by its index.
-        """
-
-        def hand_on(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-            return hidden_states if self._extra_outputs is None else (hidden_states, *[None] * self._extra_outputs)
-
-        with ExitStack() as stack:
-            stack.callback(self._skipped.clear)
-            for index in layers:
-                self._skipped.add(index)
-                layer = self._layers[index]
-                stack.callback(setattr, layer, "forward", layer.forward)
-                layer.forward = hand_on
-            yield
-
-    def can_skip(self, layers: Iterable[int]) -> bool:
+    def can_skip(self, layers: Collection[int]) -> bool:
         """In some families, later layers look up the keys and values that an earlier one made."""
         zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with self.skipping(layers), suppress(KeyError):
@@ -187,7 +185,7 @@ class Target:
 
         Their `dtype` is how they may be stored.
         """
-        if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.storage):
+        if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.weight_dtype):
             return self.logits
         weight, bias = self._output_weights
         if len(token_ids) != self.vocab_size:
@@ -224,12 +222,8 @@ class Target:
 
     @cached_property
     def _output_weights(self) -> tuple[Tensor, Tensor | None]:
-        """Of a quantised or adapted layer, they are read off what it does to unit vectors, whatever its format."""
-        if is_plain(self.lm_head):
-            return self.lm_head.weight, self.lm_head.bias
+        """Returns the weight and bias of `lm_head` as plain tensors."""
+        method = linear_method(self.lm_head, self.dtype, self.device)
         # The first caller may be validating or training, and the result must serve both.
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            units = torch.eye(self.lm_head.in_features, dtype=self.dtype, device=self.device)
-            bias = None if self.lm_head.bias is None else self.lm_head.bias.to(self.dtype)
-            columns = self.lm_head(units)
-            return (columns if bias is None else columns - bias).T.contiguous(), bias
+        with torch.inference_mode(False):
+            return method.dense_weight(), method.bias

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from heads.base import HeadConfig, Reader, SequentialHead
-from heads.layers import MLP, Attention, Norm, check_taps, deep_taps, joining, kv_shape
+from heads.layers import MLP, Attention, LayerInputs, LlamaStyleLayer, Norm, check_taps, deep_taps, joining, kv_shape
 from heads.models.eagle3_init import embedding_from, start_copying
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require, require_positive
@@ -45,7 +45,7 @@ class Eagle3Config(HeadConfig):
         require(not (self.fc_norm and self.norm_before_fc), "head.norm_before_fc replaces head.fc_norm. Turn one off.")
 
 
-class Eagle3Layer(nn.Module):
+class Eagle3Layer(LlamaStyleLayer):
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
         super().__init__()
         self.norm_before_residual = config.norm_before_residual
@@ -66,11 +66,10 @@ class Eagle3Layer(nn.Module):
         attention.q_proj.weight.copy_(keys.repeat_interleave(group, dim=0).flatten(0, 1))
         attention.v_proj.weight.normal_(std=width**-0.5)[:, width:] = 0
 
-    def forward(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        normed = self.hidden_norm(states)
-        mixed = self.self_attn(torch.cat([self.input_layernorm(embeddings), normed], dim=2), positions, attend)
-        states = (normed if self.norm_before_residual else states) + mixed
-        return states + self.mlp(self.post_attention_layernorm(states))
+    def inputs(self) -> LayerInputs:
+        if self.norm_before_residual:
+            return LayerInputs(residual_norm=self.hidden_norm, embedding_norm=self.input_layernorm)
+        return LayerInputs(attention_norm=self.hidden_norm, embedding_norm=self.input_layernorm)
 
 
 class Eagle3(SequentialHead):
@@ -98,7 +97,7 @@ class Eagle3(SequentialHead):
         return self.step(self.fc(self.input_norm(torch.cat(taps, dim=2))), embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        states = self.midlayer(states, embeddings, positions, attend)
+        states = self.midlayer(states, positions, attend, embeddings)
         return self.norm(states) if self.norm_output else states
 
     def readout(self, states: Tensor, depth: int) -> Tensor:

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
-from spec_kernels import AttentionMetadata, dispatch
+from spec_kernels import AttentionMetadata, AttentionOptions, dispatch
 from spec_kernels.inference.layers import norm_rope_silu
 from spec_kernels.training import varlen_attention_tiles_triton
 from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
@@ -39,7 +39,7 @@ def launch_decoding(heads):
         ancestors = None if causal else torch.empty(batch, new, new, dtype=torch.bool)
         metadata = AttentionMetadata(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
         queries = cache.new_empty(batch, heads, new, 128)
-        spec_kernels.tree_attention(queries, cache[0], cache[1], metadata, 0.1, window, softcap)
+        spec_kernels.tree_attention(queries, cache[0], cache[1], metadata, AttentionOptions(0.1, window, softcap))
     states, weight = cache.new_empty(48, heads * 128), cache.new_empty(heads * 128)
     for update, norms in [(None, None), (states, cache.new_empty(2, 128))]:
         norm_rope_silu.fused_add_rms_norm(states, update, weight, 1e-5)
@@ -61,7 +61,7 @@ def launch_attention(rows, chains, block=1, own=0, widths=(128, 128), dtype=torc
     spans = VarlenMetadata([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
     inputs = [states(32, chains * block, widths[0]), *(states(8, rows, width) for width in widths)]
     own = tuple(states(8, chains * own, width).unflatten(1, (chains, own)) for width in widths) if own else None
-    out = varlen_attention(*inputs, spans, 0.1, own, **frozen)
+    out = varlen_attention(*inputs, spans, AttentionOptions(0.1, **frozen), own)
     if not frozen:
         out.backward(torch.empty_like(out))
 

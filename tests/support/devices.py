@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import device_map
-from decode.model.linear import speed_up
+from decode.model.linear import pack_linears
 from decode.model.target import Target
 
 # To accelerate these are three devices, between which it copies.
@@ -30,5 +30,5 @@ def on_fake_gpus(llama_folder, monkeypatch, weights_stay):
                 module._parameters |= {key: x.to(device) for key, x in module.named_parameters(recurse=False)}
                 module._buffers |= {key: x.to(device) for key, x in module.named_buffers(recurse=False)}
         target = Target(source, dispatch_model(model, places))
-        speed_up(model)
+        pack_linears(model)
         yield target

@@ -7,6 +7,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from torch.utils.flop_counter import FlopCounterMode
 
 from decode.core.hardware import seconds
+from decode.model.linear import PackedLinear
 from decode.model.target import Target
 from heads import Head, ParallelHead, build_head
 from spec_kernels.training.varlen_attention import VarlenMetadata
@@ -54,9 +55,16 @@ class Flops:
 
 def _active_weights(target: Target, config: dict) -> float:
     """Those that multiply a token on its way to the final state. Experts come as a stack, of which it meets a few."""
-    unused = {target.lm_head.weight, *(m.weight for m in target.model.modules() if isinstance(m, torch.nn.Embedding))}
-    weights = [weight for weight in target.model.parameters() if weight not in unused]
-    return sum(w.numel() * (config.get("num_experts_per_tok", 1) / len(w) if w.ndim == 3 else 1) for w in weights)
+    total = 0.0
+    for module in target.model.modules():
+        if module is target.lm_head or isinstance(module, torch.nn.Embedding):
+            continue
+        if isinstance(module, PackedLinear):
+            total += module.in_features * module.out_features
+        for weight in module.parameters(recurse=False):
+            is_expert_stack = weight.ndim == 3
+            total += weight.numel() * (config.get("num_experts_per_tok", 1) / len(weight) if is_expert_stack else 1)
+    return total
 
 
 def _unrolled(head: Head, depth: int, rows: int, chains: int) -> int:

@@ -16,11 +16,10 @@ from decode.core.request import Request
 from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree, TreeShape, at_nodes
 from decode.drafters.base import Committed, Drafter
-from decode.drafters.head.compile import fuse_head
+from decode.drafters.head.compile import compile_head
 from decode.drafters.head.draft_steps import DraftSteps, ParallelDraftSteps, SequentialDraftSteps
 from decode.drafters.head.tree_builder import DynamicTreeBuilder, RankPath, StaticTreeBuilder, TreeBuilder
 from decode.kv_cache.cache import CachedAttention, KVStore
-from decode.model.linear import speed_up
 from decode.model.target import Target
 from heads import Head, ParallelHead
 from heads.embeddings import is_copy_of
@@ -34,7 +33,8 @@ BEST_CHILD = 0.6  # the usual chance of a node's best child, given the node
 
 class HeadDrafter(Drafter):
     def __init__(self, head: Head, trees: Trees, saved: SavedHead | None = None) -> None:
-        """Takes `head` over, and changes its modules. `saved` serves only to warn of another target."""
+        """`saved` serves only to warn of another target."""
+        self.trained_head = head  # `prepare` replaces `self.head` with a compiled copy of this.
         self.head, self.saved, self.taps, self.kv_shapes = head, saved, head.taps, [head.kv_shape]
         by_batch = trees if isinstance(trees, Mapping) else {1: trees}
         self.tree_builders = {batch_size: _tree_builder(head, by_batch[batch_size]) for batch_size in sorted(by_batch)}
@@ -73,34 +73,28 @@ class HeadDrafter(Drafter):
                 "This head came with embeddings that are not this model's, and drafts with its own. Unless they were "
                 "trained with it, it was made for other weights than these, and fewer drafts may be accepted."
             )
-        self.head.to(target.device).eval().requires_grad_(False)
-        self.head.borrow(self.embed)
-        # Not `head.to(dtype)`, which would round the rope frequencies too.
-        for weight in self.head.parameters():
-            weight.data = weight.data.to(target.dtype)
         # A draft cannot change the text, so it takes the cheapest weights.
-        storage = torch.int8 if can_round_weights(target.device, target.dtype) else None
-        speed_up(self.head, storage)
-        fuse_head(self.head)
+        weight_dtype = torch.int8 if can_round_weights(target.device, target.dtype) else None
+        self.head = compile_head(self.trained_head, target.device, target.dtype, weight_dtype)
+        self.head.borrow(self.embed)
         for builder in self.tree_builders.values():
             builder.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.token_ids = self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
-        self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, True, storage)
+        self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, True, weight_dtype)
         # For each request, the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
 
     def _embeddings(self, target: Target) -> nn.Module:
         """Gives the embeddings that the head was trained with: its own if it has any, or else the target's."""
-        table = self.head.own_embeddings
+        table = self.trained_head.own_embeddings
         if table is None or is_copy_of(table, target.embed):
-            self.head.own_embeddings = None  # a second copy would only take memory
+            self.trained_head.own_embeddings = None  # A second copy would only take memory.
             return target.embed
         table = table.to(target.device, target.dtype)
         if len(table) < target.vocab_size:  # this target pads its vocabulary further
             table = F.pad(table, (0, 0, 0, target.vocab_size - len(table)))
-        self.head.own_embeddings = table
         return nn.Embedding.from_pretrained(table)
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from decode.core.tree import Tree
 from spec_kernels import (
     AttentionMetadata,
+    AttentionOptions,
     Noise,
     argmax,
     gumbel_argmax,
@@ -79,7 +80,7 @@ class Cases:
         whole = [x[table].flatten(1, 2)[:, : context + nodes].transpose(1, 2).contiguous() for x in (keys, values)]
         sdpa = partial(F.scaled_dot_product_attention, queries, whole[0], whole[1], is_causal=causal, enable_gqa=True)
         about = f"a prompt of {nodes}" if causal else f"{batch} x {nodes} after {context}"
-        args = queries, keys, values, metadata, self.width**-0.5
+        args = queries, keys, values, metadata, AttentionOptions(self.width**-0.5)
         return Case(tree_attention, about, args, sdpa=sdpa, bytes_moved=None if causal else 2 * whole[0].nbytes)
 
     def between_products(self) -> Iterator[Case]:
@@ -134,7 +135,9 @@ class Cases:
         rows, vocabulary = self.context // 2, self.config.vocab_size // 4
         states = [self.randn(heads, rows, self.width) for heads in (self.heads, self.kv_heads, self.kv_heads)]
         spans = VarlenMetadata.causal([rows // 4, rows - rows // 4], states[0].device)
-        yield Case(varlen_attention, f"{rows} rows, and backward", (*states, spans, 0.1), _with_gradients)
+        yield Case(
+            varlen_attention, f"{rows} rows, and backward", (*states, spans, AttentionOptions(0.1)), _with_gradients
+        )
         teacher = 3 * self.randn(rows + 1, vocabulary)
         lesson = TeacherTargets(self.arange(rows + 1) % vocabulary, teacher, teacher.float().logsumexp(1))
         logits = teacher[:rows] + self.randn(2, rows, vocabulary)

@@ -44,7 +44,7 @@ def varlen_attention(
 ) -> Tensor:  # [C * Q, H, Ev]
     """A query sees its chain's span, or the last `window` rows of it, and all its chain's own keys.
 
-    Only frozen targets have a options.window or a soft cap, so with either the kernel gives no gradient.
+    Only frozen targets have a window or a soft cap, so with either the kernel gives no gradient.
     """
     by_chain = queries.unflatten(1, (len(spans.anchors), -1))
     by_text = [keys.split(spans.rows, 1), values.split(spans.rows, 1), spans.positions.split(spans.chains)]

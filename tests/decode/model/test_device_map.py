@@ -149,7 +149,7 @@ def test_too_many_gpus_are_refused(llama_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "step", ["decode.model.checkpoint.AutoModelForCausalLM.from_pretrained", "decode.model.target.speed_up"]
+    "step", ["decode.model.checkpoint.AutoModelForCausalLM.from_pretrained", "decode.model.target.pack_linears"]
 )
 def test_running_out_of_memory_while_loading_points_to_more_gpus(step, llama_folder, monkeypatch):
     def run_out(*args, **kwargs):

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -27,9 +29,11 @@ TEXT = list(range(5, 295, 2))
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, False),
     ],
 )
-def test_a_long_text_has_the_models_own_features(family, changes, fused, tmp_path):
+def test_a_long_text_has_the_models_own_features(family, changes, fused, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "decode")
     target = tiny.load(tiny.save_model(tmp_path, family, **changes), "float32")
-    assert bool(target._stack) == fused
+    assert bool(target.fused) == fused
+    assert ("runs on fused layers" if fused else "runs on transformers' own layers, because its") in caplog.text
     solo, tokens = SingleSequenceRunner(target, TEXT[:-9], room=9), torch.tensor([TEXT])
     found = target.score(solo.batch, tokens[:, -9:], solo.batch.causal_metadata(9), solo.store, [0, 2, 3])
     expected = target.source.load_model()(tokens, output_hidden_states=True).hidden_states
@@ -51,7 +55,7 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
             return engine.drafter.propose(tiny.next_batch(engine))
 
     fused = tree()
-    monkeypatch.setattr("decode.drafters.head.drafter.fuse_head", lambda head: None)
+    monkeypatch.setattr("decode.drafters.head.compile.fuse_modules", lambda *_: None)
     own = tree()
     assert torch.equal(fused.tokens, own.tokens)
     torch.testing.assert_close(fused.cum_logprobs, own.cum_logprobs, atol=1e-3, rtol=1e-3)

@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.linear import is_plain, speed_up
+from decode.model.linear import PackedLinear, pack_linears
 from decode.model.loader import load_target
 from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
@@ -98,9 +98,11 @@ def test_a_linear_with_a_wrapped_weight_or_its_own_forward_is_not_swapped():
     wrapped, patched, plain = layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)).requires_grad_(False)
     wrapped.weight = nn.Parameter(TwoTensor(torch.ones(4, 4), torch.ones(4, 4)), requires_grad=False)
     patched.forward = torch.round
-    speed_up(layers)
-    assert "forward" not in vars(wrapped) and patched.forward is torch.round
-    assert "forward" in vars(plain) and is_plain(plain)
+    pack_linears(layers)
+    assert layers[0] is wrapped and layers[1] is patched
+    assert isinstance(layers[2], PackedLinear)
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(layers[2](x), plain(x))
 
 
 @pytest.mark.parametrize(

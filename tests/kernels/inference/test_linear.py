@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from spec_kernels import cpu_build
 from spec_kernels.inference.layers import linear
+from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -13,7 +14,7 @@ def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, inp
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs).to(stored).float(), torch.randn(outputs)
     x = torch.randn(inputs, 150).T
-    product = linear.Panels(weight, bias)
+    product = PackedMatrix(weight, bias)
     whole = product(x)
     torch.testing.assert_close(whole, F.linear(x, weight, bias))
     for rows in [*range(19), 72, 73]:
@@ -23,7 +24,7 @@ def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, inp
 def test_inputs_keep_every_bit_beside_bfloat16_weights(c_kernels):
     torch.manual_seed(0)
     x = torch.randn(301, 2048) * torch.logspace(-9, 9, 2048)  # several bands, and a last tile with rows to spare
-    assert torch.equal(linear.Panels(torch.eye(2048)[::16], None)(x), x[:, ::16])
+    assert torch.equal(PackedMatrix(torch.eye(2048)[::16], None)(x), x[:, ::16])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -46,7 +47,7 @@ def test_rounded_weights_are_within_half_a_step(storage, size, steps, c_kernels)
     torch.manual_seed(0)
     weight = torch.randn(64, 38) * torch.logspace(-3, 3, 64)[:, None]
     weight[5] = 0
-    product = linear.Panels(weight, None, storage)
+    product = PackedMatrix(weight, None, storage)
     errors = (product(torch.eye(38)).T - weight).abs().amax(dim=1)
     assert (errors <= weight.abs().amax(dim=1) / steps * 0.501).all()
     assert product.panels.nbytes == size * weight.numel()

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from spec_kernels import AttentionMetadata, cpu_build
+from spec_kernels import AttentionMetadata, AttentionOptions, cpu_build
 from spec_kernels.inference.layers import llama_layers_c
-from spec_kernels.inference.layers.linear import AMX_BLOCK, Panels
 from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
+from spec_kernels.inference.layers.packed_matrix import AMX_BLOCK, PackedMatrix
 
 HIDDEN, HEADS, KV_HEADS, WIDTH, INNER, PAGE = 44, 6, 2, 16, 48, 4
-SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 0.3, 1e-3)
+SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 1e-3)
 
 
 def layer(beside=0, norms=True, inner=INNER, window=None):
     def product(outputs, inputs):
         storage = None if inputs % AMX_BLOCK else torch.bfloat16  # so `out` runs on AMX, where there is any
-        return Panels(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), storage)
+        return PackedMatrix(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), storage)
 
     return Layer(
         torch.rand(HIDDEN) + 0.5 if norms else None,
@@ -23,7 +23,7 @@ def layer(beside=0, norms=True, inner=INNER, window=None):
         torch.rand(HIDDEN) * 9,  # gates far out on both sides
         product(2 * inner, HIDDEN),
         product(HIDDEN, inner),
-        window,
+        AttentionOptions(0.3, window),
     )
 
 

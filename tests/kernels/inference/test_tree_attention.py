@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from spec_kernels import AttentionMetadata, tree_attention
+from spec_kernels import AttentionMetadata, AttentionOptions, tree_attention
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import find_slots
 from tests.support.tiny import random_tree
@@ -41,14 +41,15 @@ def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, hea
         (context[:, None] + depths)[:, -new:].to(device),
         None if causal else tree.ancestors[:, -new:].to(device),
     )
-    return (*floats, metadata, 0.3, window, softcap), depths
+    return (*floats, metadata, AttentionOptions(0.3, window, softcap)), depths
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_twin_equals_attention_written_out(case, monkeypatch):
     monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
     args, depths = make(**CASES[case])
-    queries, keys, values, metadata, scale, window, softcap = args
+    queries, keys, values, metadata, options = args
+    scale, window, softcap = options.scale, options.window, options.softcap
     found, group = twin(*args), queries.shape[1] // 2
     for b, context in enumerate(metadata.context_lens.tolist()):
         k, v = (x[metadata.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))

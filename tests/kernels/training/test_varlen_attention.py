@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from spec_kernels import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 twin = varlen_attention.__wrapped__
@@ -49,12 +50,15 @@ def make(texts, block=1, own=0, window=None, softcap=None, heads=(6, 2), widths=
 
 def run(attention, inputs, spans, window, softcap, with_grads=True):
     inputs = [x.detach().requires_grad_() for x in inputs]
-    out = attention(*inputs[:3], spans, inputs[0].shape[2] ** -0.5, tuple(inputs[3:]) or None, window, softcap)
+    out = attention(
+        *inputs[:3], spans, AttentionOptions(inputs[0].shape[2] ** -0.5, window, softcap), tuple(inputs[3:]) or None
+    )
     out_grad = torch.randn(out.shape[::-1], generator=torch.Generator().manual_seed(1)).to(out).permute(2, 1, 0)
     return [out, *(torch.autograd.grad(out, inputs, out_grad) if with_grads else ())]
 
 
-def with_a_mask(queries, keys, values, spans, scale, own, window, softcap):
+def with_a_mask(queries, keys, values, spans, options, own):
+    scale, window, softcap = options.scale, options.window, options.softcap
     chains = torch.arange(len(spans.anchors))
     rows = torch.arange(keys.shape[1])
     mask = (spans.starts[:, None] <= rows) & (rows <= spans.anchors[:, None])

@@ -10,19 +10,19 @@ from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import has_kernel
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
-from spec_kernels.inference.layers.linear import Product
+from spec_kernels.inference.layers.linear_method import LinearMethod
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
     input_norm: Tensor | None
-    qkv: Product
+    qkv: LinearMethod
     head_norms: Tensor | None  # [2, E]
-    out: Product
+    out: LinearMethod
     mlp_norm: Tensor
-    gate_up: Product
-    down: Product
+    gate_up: LinearMethod
+    down: LinearMethod
     attention: AttentionOptions
 
 

@@ -11,8 +11,8 @@ from spec_kernels import cpu_build
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import AttentionMetadata
-from spec_kernels.inference.layers.linear import Panels
 from spec_kernels.inference.layers.llama_layers import Layer, Settings
+from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 
 # Of `struct layer`, all but the addresses of the cache and the tap. Empty for a layer that the kernel does not cover.
 _described: WeakKeyDictionary[Layer, bytes] = WeakKeyDictionary()
@@ -32,7 +32,7 @@ def run_layers(
     if not tree_attention_c.covers(*pages[0]) or not all(described) or not (kernels := cpu_build.library()):
         return None
     qkv, beside_width = layers[0].qkv, 0 if beside is None else beside.shape[2]
-    assert isinstance(qkv, Panels) and qkv.inputs == beside_width + states.shape[2]
+    assert isinstance(qkv, PackedMatrix) and qkv.inputs == beside_width + states.shape[2]
     assert states.dtype == settings.frequencies.dtype == torch.float32 and metadata.positions.dtype == torch.int64
     strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
     tensors = metadata.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
@@ -51,7 +51,7 @@ def run_layers(
 
 def _describe(layer: Layer) -> bytes:
     if (known := _described.get(layer)) is None:
-        panels = [p for p in (layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(p, Panels)]
+        panels = [p for p in (layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(p, PackedMatrix)]
         covered = (
             len(panels) == 4
             and panels[3].inputs % cpu_build.LANES == 0
