@@ -187,7 +187,7 @@ def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, mes
 def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, limits, llama_folder):
     engine = LLM(llama_folder, speculative_config=config, **options).engine_thread.engine
     assert isinstance(engine.draft_size_policy, AdaptiveDraftSize) == adaptive and not engine.overlap
-    assert isinstance(engine.verifier, Moody) == ("acceptance" in options or isinstance(config, WithRule))
+    assert isinstance(engine.config.verifier, Moody) == ("acceptance" in options or isinstance(config, WithRule))
     assert [engine.draft_size_policy.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)
 
 

@@ -121,7 +121,9 @@ def test_a_request_whose_logits_are_not_finite_ends_alone(
     assert texts(others) == texts(plain[1:])
 
 
-@pytest.mark.parametrize("rule", [RejectionSampling(), TypicalAcceptance(), RelaxedAcceptance(3, 0.2, 9, 2)], ids=type)
+@pytest.mark.parametrize(
+    "verifier", [RejectionSampling(), TypicalAcceptance(), RelaxedAcceptance(3, 0.2, 9, 2)], ids=type
+)
 def test_every_rule_stops_at_the_first_broken_node_that_it_accepts(verifier, load, break_tokens):
     target = load("float32")
     _, plain = serve(target, None, PROMPTS, SAMPLED)

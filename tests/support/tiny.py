@@ -11,6 +11,7 @@ from decode.core.staging import Stager
 from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
+from decode.drafters.head import compile as head_compile
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
@@ -146,11 +147,11 @@ def fused_passes():
         passes.add("head" if len(layers) == 1 else "target")
         return run_layers(states, layers, *others)
 
-    fused_llama.run_layers = watched
+    fused_llama.run_layers = head_compile.run_layers = watched
     try:
         yield passes
     finally:
-        fused_llama.run_layers = run_layers
+        fused_llama.run_layers = head_compile.run_layers = run_layers
 
 
 def acceptance(requests):

@@ -54,9 +54,10 @@ def compile_head(head: Head, device: torch.device, dtype: torch.dtype, weight_dt
     replacements: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach().to(device, dtype), requires_grad=False) for weight in head.parameters()
     }
+    replacements |= {id(buffer): buffer.to(device) for buffer in head.buffers()}
     if head.own_embeddings is not None:
         replacements[id(head.own_embeddings)] = None  # The drafter looks tokens up itself.
-    compiled = deepcopy(head, replacements).to(device).eval()
+    compiled = deepcopy(head, replacements).eval()
     if dtype != torch.float64:  # In float64 the head's own code runs, as the reference for tests.
         fuse_modules(compiled, weight_dtype)
     pack_linears(compiled, weight_dtype)

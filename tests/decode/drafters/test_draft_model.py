@@ -147,7 +147,7 @@ def test_the_draft_model_follows_a_longer_path_that_another_drafter_proposed(fam
 
     target = targets[family]
     drafter = MergedDrafter([own_copy(target, 2), EveryOtherStep(sampled[family], depth=5)])
-    options = {"kv_cache": KvCacheConfig(tokens_per_block=1), "rule": Strict(2)}
+    options = {"kv_cache": KvCacheConfig(tokens_per_block=1), "verifier": Strict(2)}
     found = tiny.decode(target, drafter, tiny.PROMPTS, SAMPLED, **options)
     assert texts(found) == texts(sampled[family]) and tiny.acceptance(found).steps[6]
 

@@ -111,7 +111,7 @@ def test_a_sampled_draft_that_is_resumed_keeps_the_distribution_under_rejection_
         for seed, draft in enumerate(drafts)
     ]
     drafter = UserProvidedDecodingConfig(max_draft_len=4).build(target.source.spec)
-    options = {"rule": RejectionSampling(), "draft_limit": lambda _: 1, "max_batch_size": 500, "max_seq_len": 8}
+    options = {"verifier": RejectionSampling(), "draft_limit": lambda _: 1, "max_batch_size": 500, "max_seq_len": 8}
     done = tiny.decode(target, drafter, [prompt] * count, each, **options)
     assert sum(r.acceptance.drafts == 2 for r in done) > count / 5
     seen = Counter(tuple(r.reply) for r in done)

@@ -103,7 +103,9 @@ def test_sampling_options(sampling, target):
     assert [list(map(list, r.logprobs)) for r in replayed] == [list(map(list, r.logprobs)) for r in live]
 
 
-@pytest.mark.parametrize("rule", [RejectionSampling(), RelaxedAcceptance(40, 0.5, 9, 2)], ids=["rejection", "relaxed"])
+@pytest.mark.parametrize(
+    "verifier", [RejectionSampling(), RelaxedAcceptance(40, 0.5, 9, 2)], ids=["rejection", "relaxed"]
+)
 def test_other_rules(verifier, target):
     assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, verifier=verifier)
 

@@ -72,7 +72,6 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
     target, sent = on_fake_gpus, []
     with torch.device(target.device):
         head = build_head(tiny.head_config(), target.source.spec)
-    monkeypatch.setattr(head, "to", lambda device: head)  # fake weights cannot be converted
     engine = Engine(target, HeadDrafter(head, TreeShape(2, 2, 4)))
     assert [keys.device for keys, _ in engine.runner.store.runs] == FAKES
 

@@ -134,7 +134,7 @@ def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
     tokens = head.token_ids.tolist()
     params = SamplingParams(4, 2.0, ignore_eos=True, logit_bias=dict.fromkeys(tokens, 100))
     params, drafter = [replace(params, seed=seed) for seed in range(count)], HeadDrafter(head, [(0,), (1,), (0, 0)])
-    options = {"rule": RejectionSampling(), "max_batch_size": 500, "max_seq_len": 8}
+    options = {"verifier": RejectionSampling(), "max_batch_size": 500, "max_seq_len": 8}
     done = tiny.decode(target, drafter, [[5]] * count, params, kv_cache=KvCacheConfig(tokens_per_block=4), **options)
 
     replies = list(product(range(3), repeat=4))
