@@ -1,4 +1,4 @@
-"""The paged KV cache. One table of pages serves the target's layers and the heads'."""
+"""Holds the paged KV cache. One page table serves both the target's layers and the drafter's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ from heads.spec import KVShape
 from spec_common.errors import InputError, require, require_positive
 from spec_kernels import AttentionMetadata, AttentionOptions, move_kv, tree_attention
 
-# A model's keys and values, and the device of each of its layers.
+# This pairs the shape of a model's keys and values with the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
 
 
 @dataclass
 class KvCacheConfig:
-    """The cache takes the smaller of the two limits, and never more than a full batch can use."""
+    """Sizes the KV cache. It takes the smaller of the two limits, and never more than a full batch can use."""
 
     free_gpu_memory_fraction: float = 0.9  # on a CPU, of `host_memory()`; only pages in use are resident
     max_tokens: int | None = None
     tokens_per_block: int = 32
-    enable_block_reuse: bool = True  # whether requests that begin alike share pages
+    enable_block_reuse: bool = True  # whether prefix caching is on
     dtype: str = "auto"
 
     def __post_init__(self) -> None:
@@ -38,15 +38,16 @@ class KvCacheConfig:
             f"free_gpu_memory_fraction is {self.free_gpu_memory_fraction}. Set it below 1: a step needs room.",
         )
 
-    def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, most_pages: int) -> int:
-        """A page has a part on every device, so the tightest one decides."""
+    def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, max_pages: int) -> int:
+        """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""
         token_bytes: Counter[torch.device] = Counter()
         for shape, devices in shapes:
             for device in devices:
                 token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
         limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items()]
-        limits += [self.max_tokens] if self.max_tokens else []
-        return min([most_pages, *(tokens // self.tokens_per_block for tokens in limits)])
+        if self.max_tokens:
+            limits.append(self.max_tokens)
+        return min([max_pages, *(tokens // self.tokens_per_block for tokens in limits)])
 
     def _tokens_that_fit(self, device: torch.device, token_bytes: int) -> int:
         room = int(free_bytes(device) * self.free_gpu_memory_fraction)
@@ -62,6 +63,7 @@ class KvCacheConfig:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Returns the memory that this process can still allocate on a device."""
     if device.type != "cuda":
         return host_memory().free_bytes
     torch.cuda.empty_cache()
@@ -69,7 +71,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 class KVStore:
-    """The keys and values of one model: for each run of layers on one device, two of [L, pages, page_size, Hkv, E]."""
+    """Holds one model's keys and values: two tensors [L, pages, page_size, Hkv, E] for each device's run of layers."""
 
     def __init__(self, placed: PlacedShape, pages: int, page_size: int, dtype: torch.dtype) -> None:
         shape, devices = placed
@@ -78,16 +80,19 @@ class KVStore:
             size = (len(list(layers)), pages, page_size, shape.heads)
             keys = torch.empty(*size, shape.key_width, dtype=dtype, device=device)
             self.runs.append((keys, keys.new_empty(*size, shape.value_width)))
-        # Views made once: a step would otherwise spend a hundred small operations on them.
+        # The views are made once, because a step would otherwise spend a hundred small operations on them.
         self.layers = [
-            (k.device, k, v, k.flatten(0, 1), v.flatten(0, 1)) for run in self.runs for k, v in zip(*run, strict=True)
+            (keys.device, keys, values, keys.flatten(0, 1), values.flatten(0, 1))
+            for run in self.runs
+            for keys, values in zip(*run, strict=True)
         ]
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
+        """Moves the entries of each accepted path to the positions right after its context."""
         for keys, values in self.runs:
-            where = [indices.to(keys.device) for indices in (page_table, context, starts, offsets)]
-            move_kv(keys, *where)
-            move_kv(values, *where)
+            indices = [tensor.to(keys.device) for tensor in (page_table, context, starts, offsets)]
+            move_kv(keys, *indices)
+            move_kv(values, *indices)
 
     def clear(self, pages: list[int]) -> None:
         for keys, values in self.runs:
@@ -97,10 +102,11 @@ class KVStore:
 
 
 class CachedAttention:
-    """The attention function of one forward pass: each call writes and reads the store's next layer."""
+    """Serves as the attention function of one forward pass. Each call writes and reads the store's next layer."""
 
     def __init__(self, store: KVStore, metadata: AttentionMetadata) -> None:
-        self.layers, self.metadata = iter(store.layers), metadata
+        self.layers = iter(store.layers)
+        self.metadata = metadata
         self.device = metadata.context_lens.device
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
@@ -108,31 +114,35 @@ class CachedAttention:
         return tree_attention(queries, *self.pages, self.metadata, options)
 
     def store(self, keys: Tensor, values: Tensor) -> None:
+        """Moves on to the next layer, and writes the new tokens' keys and values into it."""
         device, key_pages, value_pages, key_slots, value_slots = next(self.layers)
-        if device != self.device:  # layers lie in order, so this is once for each device
-            self.device, self.metadata = device, self.metadata.to(device)
+        if device != self.device:  # The layers are placed in order, so this happens once for each device.
+            self.device = device
+            self.metadata = self.metadata.to(device)
         self.pages = key_pages, value_pages
         key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1))
         value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1))
 
     def next_pages(self) -> tuple[Tensor, Tensor]:
-        """In place of a call, for a layer on this device that writes and reads its keys and values itself."""
+        """Returns the next layer's key and value pages, for a fused layer that writes and reads them itself."""
         return next(self.layers)[1:3]
 
 
 class PagedCache:
+    """Holds one `KVStore` for each shape, and the pool that hands out their common page numbers."""
+
     def __init__(
         self,
         shapes: Sequence[PlacedShape],
         pages: int,
         page_size: int,
         dtype: torch.dtype,
-        most_idle: int | None = None,
+        max_idle_pages: int | None = None,
     ) -> None:
-        """One store for each shape."""
         self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
-        # A method would make a cycle, and a dropped cache would wait for the garbage collector.
-        self.page_size, self.pool = page_size, PagePool(pages, partial(_clear, self.stores), most_idle)
+        self.page_size = page_size
+        # A bound method would make a reference cycle, and a dropped cache would wait for the garbage collector.
+        self.pool = PagePool(pages, partial(_clear, self.stores), max_idle_pages)
         _clear(self.stores, [SPARE_PAGE])
 
     def pages_for(self, tokens: int) -> int:
@@ -140,6 +150,6 @@ class PagedCache:
 
 
 def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:
-    # The twin reads whole pages, and a stray NaN in an unused entry would send it down its slower path.
+    # The reference attention reads whole pages, and a stray NaN in an unused entry would send it down its slower path.
     for store in stores:
         store.clear(pages)

@@ -1,4 +1,4 @@
-"""A model on disk or on the Hub: all that can be known, and refused, before its weights load."""
+"""Describes a model on disk or on the Hub, and refuses one that cannot run, before its weights are loaded."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,9 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError, StrictDataclassError
-from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
@@ -28,22 +25,28 @@ from decode.core.hardware import can_round_weights, gpu_has_bf16
 from decode.model.device_map import device_map
 from decode.model.fused_llama import FAMILIES
 from decode.model.lora import CONFIG as ADAPTER_CONFIG
-from decode.model.lora import Adapter, without_adapter
+from decode.model.lora import Adapter
 from decode.model.supported import check_config, check_decoder_only, check_t5, refusing
 from decode.model.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
-from decode.model.weight_checks import check_not_modelopt, check_tensors, copy_mapped_tensors
+from decode.model.weight_loading import (
+    check_not_modelopt,
+    copy_mapped_tensors,
+    explaining_load_errors,
+    load_pretrained,
+)
 from heads import TargetSpec
 from heads.spec import STATIC_ROPES
 from heads.weights import find_file, hash_json, hash_weights, weight_files
-from spec_common.errors import InputError, first_line, require
+from spec_common.errors import InputError, require
 
-# For a model that states no limit. T5's relative positions have none, and its encoder's memory grows with the square.
+# This limits a model that states no limit. T5's relative positions have none, and its encoder's memory is quadratic.
 DEFAULT_POSITIONS = 2048
+DEFAULT_ROPE_THETA = 10000.0
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class EncoderDecoderSpec(TargetSpec):
-    """The sizes are the decoder's."""
+    """Describes an encoder-decoder model by the sizes of its decoder."""
 
 
 def check_takes_heads(target: TargetSpec) -> None:
@@ -55,9 +58,10 @@ def check_takes_heads(target: TargetSpec) -> None:
 
 
 def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | None]:
+    """Returns the base model's name and the adapter, if there is one. `name` may itself be an adapter."""
     if not find_file(name, ADAPTER_CONFIG):
         return name, None if adapter is None else Adapter(str(adapter))
-    require(adapter is None, f"{name} is an adapter, and so is {adapter}. Name the base model and one of them.")
+    require(adapter is None, f"{name} is an adapter, and so is {adapter}. Give the base model and one of them.")
     lora = Adapter(name)
     base = name if (Path(name) / "config.json").exists() else lora.base
     if not base or not find_file(base, "config.json"):
@@ -73,6 +77,8 @@ def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | No
 
 
 class ModelCheckpoint:
+    """Holds a model's config, tokenizer, dtype and placement. Only `load_model` loads its weights."""
+
     def __init__(
         self,
         name: str | Path,
@@ -82,43 +88,30 @@ class ModelCheckpoint:
         tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
         weights: str | None = None,  # one of WEIGHTS: a CPU rounds the weights to it, and computes in float32
     ) -> None:
-        """`name` may itself be an adapter. The first of `devices` is home: it holds all but the others' layers."""
+        """`name` may itself be an adapter. The first of `devices` is the primary device."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
         self.devices = [hardware.default_device()] if devices is None else list(devices)
         require(self.devices, "devices is empty. Give at least one, or None for the default.")
         self.device = self.devices[0]
         self.name, self._lora = _base_and_adapter(str(name), adapter)
         self.adapter = self._lora.name if self._lora else None
-        # A fine-tune may have come with its own chat template or end of turn.
-        has_tokenizer = self.adapter and any(find_file(self.adapter, file) for file in TOKENIZER_FILES)
-        words = self.adapter if self.adapter and has_tokenizer else self.name
-        with self._explained():
-            self._whole_config = config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            self.tokenizer: Any = given_tokenizer(tokenizer) or load_tokenizer(words)
-        if self.adapter and not has_tokenizer and (template := find_file(self.adapter, "chat_template.jinja")):
-            with self._explained():
-                self.tokenizer = deepcopy(self.tokenizer)  # The caller may have given it.
-                self.tokenizer.chat_template = template.read_text(encoding="utf-8")
+        with explaining_load_errors(self.name):
+            self._whole_config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        self.tokenizer: Any = self._load_tokenizer(tokenizer)
         self.chat = ChatFormat(self.name, self.tokenizer)
-        self.has_encoder: bool = config.is_encoder_decoder
-        like_t5 = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")
-        require(
-            like_t5 if self.has_encoder else type(config) in MODEL_FOR_CAUSAL_LM_MAPPING,
-            f"{self.name} is a {config.model_type} model, not a causal language model or a T5. Choose one of those.",
-        )
+
+        self.has_encoder: bool = self._whole_config.is_encoder_decoder
+        self._check_architecture()
         self._auto_class: Any = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
-        self.config: Any = config.get_text_config()
+        self.config: Any = self._whole_config.get_text_config()
         self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
         self._check_supported()
+
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
         self.quantization = self._read_quantization()
         self.weights = weights
-        require(weights in (None, *WEIGHTS), f"weights is {weights!r}. Choose {' or '.join(WEIGHTS)}, or leave it out.")
-        require(
-            weights is None or (can_round_weights(self.device, self.dtype) and not self.quantization),
-            f"{weights} weights need a CPU, a C compiler, dtype float32 and a model that is not quantised. "
-            "On a GPU, choose dtype bfloat16 or a quantised checkpoint.",
-        )
+        self._check_weight_dtype()
+
         self._device_map: torch.device | dict[str, torch.device] = self.device
         if len(self.devices) > 1:
             self._device_map = device_map(self._skeleton(), self.num_layers, self.devices)
@@ -131,8 +124,13 @@ class ModelCheckpoint:
 
     def load_model(self, **options: Any) -> Any:
         """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards."""
+        if self.quantization and self.device.type == "cpu":
+            # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
+            options.setdefault("disable_mmap", True)
         with self.must_fit():
-            model = self._load_base(options)
+            model = load_pretrained(
+                self._auto_class, self.name, self.quantization, dtype=self.dtype, device_map=self._device_map, **options
+            )
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
@@ -143,30 +141,9 @@ class ModelCheckpoint:
             _ = self.weights_hash
         return model.eval().requires_grad_(False)
 
-    def _load_base(self, options: dict[str, Any]) -> Any:
-        if self.quantization and self.device.type == "cpu":
-            # A backend may keep tensors where `copy_mapped_tensors` does not find them.
-            options = {"disable_mmap": True} | options
-        with (
-            self._unreadable_explained(),
-            self._explained(),
-            self._backend_explained(),
-            without_adapter(self.name) as place,
-        ):
-            model, report = self._auto_class.from_pretrained(
-                place,
-                dtype=self.dtype,
-                device_map=self._device_map,
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # `check_tensors` refuses them by name
-                **options,
-            )
-        check_tensors(self.name, model, report, (self.quantization or {}).get("quant_method"))
-        return model
-
     @contextmanager
     def must_fit(self) -> Iterator[None]:
+        """Turns an out-of-memory error into advice on how to make the model fit."""
         try:
             yield
         except torch.OutOfMemoryError as error:
@@ -178,7 +155,7 @@ class ModelCheckpoint:
 
     @cached_property
     def weights_hash(self) -> str:
-        """Changes with a fine-tune, an adapter or quantisation, but not with `dtype` or `devices`."""
+        """Returns a hash that changes with a fine-tune, an adapter or quantisation, and not with dtype or devices."""
         parts = [hash_weights(weight_files(self.name), sample=True), self.quantization]
         if self._lora:
             parts += [hash_weights([self._lora.weights], sample=False), self._lora.settings]
@@ -186,19 +163,26 @@ class ModelCheckpoint:
 
     @cached_property
     def eos_ids(self) -> set[int]:
+        """Returns the EOS tokens of the generation config and of the tokenizer."""
         try:
             generation = GenerationConfig.from_pretrained(self.name)
         except OSError:
             generation = GenerationConfig.from_model_config(self._whole_config)
-        stops: list[Any] = [generation.eos_token_id, self.tokenizer.eos_token_id]
-        return {i for ids in stops if ids is not None for i in ([ids] if isinstance(ids, int) else ids)}
+        eos_ids: set[int] = set()
+        stated: list[Any] = [generation.eos_token_id, self.tokenizer.eos_token_id]
+        for ids in stated:
+            if isinstance(ids, int):
+                eos_ids.add(ids)
+            elif ids is not None:
+                eos_ids.update(ids)
+        return eos_ids
 
     @cached_property
     def max_positions(self) -> int:
         """Returns the longest text that we decode, which may be less than the model states."""
         limits = [self._stated_positions]
         for rope in self._ropes.values():
-            if rope.get("rope_type") == "longrope":  # beyond this it rotates the keys already cached anew
+            if rope.get("rope_type") == "longrope":  # Beyond this length, the cached keys would need a new rotation.
                 limits.append(rope.get("original_max_position_embeddings", self._stated_positions))
         if self.query_scaling_start:
             limits.append(self.query_scaling_start)
@@ -206,7 +190,7 @@ class ModelCheckpoint:
 
     @property
     def query_scaling_start(self) -> int | None:
-        """Llama 4 scales its queries from this many tokens on, and counts the rows of a pass, not the positions."""
+        """Returns the length from which Llama 4 scales its queries. It counts the rows of a pass, not positions."""
         return self.config.floor_scale if getattr(self.config, "attn_temperature_tuning", False) else None
 
     @property
@@ -222,19 +206,17 @@ class ModelCheckpoint:
 
     @cached_property
     def spec(self) -> TargetSpec:
-        def setting(name: str, default: Any) -> Any:
-            """Where the layers differ, a head takes the largest value."""
-            layers = self.config.per_layer_config if self.config.is_heterogeneous else [self.config]
-            values = [getattr(layer, name, None) or default for layer in layers]
-            return max(max(value) if isinstance(value, list | tuple) else value for value in values)
-
-        hidden_size, heads = self.config.hidden_size, setting("num_attention_heads", 1)
+        """Returns what a head needs to know about this model."""
+        setting = self._largest_setting
+        hidden_size = self.config.hidden_size
+        heads = setting("num_attention_heads", 1)
         # A head attends to the whole text, as the full-attention layers do.
         rope = self._ropes.get("full_attention") or next(iter(self._ropes.values()))
         if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
-            rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+            rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", DEFAULT_ROPE_THETA)}
         has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
-        return (EncoderDecoderSpec if self.has_encoder else TargetSpec)(
+        spec_class = EncoderDecoderSpec if self.has_encoder else TargetSpec
+        return spec_class(
             name=self.name,
             tokenizer_hash=hash_json(sorted(self.tokenizer.get_vocab().items())),
             vocab_size=self.config.vocab_size,
@@ -252,8 +234,10 @@ class ModelCheckpoint:
         )
 
     def check_prompt(self, prompt: Sequence[int], room: int | None = None) -> None:
-        """`room` is the context, where it is less than the model's."""
-        room, vocab_size = self.max_positions if room is None else room, self.config.vocab_size
+        """Refuses a prompt that cannot be continued. `room` is the context length, if it is below the model's."""
+        if room is None:
+            room = self.max_positions
+        vocab_size = self.config.vocab_size
         require(prompt, "The prompt is empty. Give at least one token.")
         require(
             len(prompt) < room,
@@ -264,26 +248,67 @@ class ModelCheckpoint:
             f"The prompt has token ids outside 0 to {vocab_size - 1}. Encode it with this model's tokenizer.",
         )
 
+    def _load_tokenizer(self, given: Any) -> Any:
+        """Returns the given tokenizer, or else the adapter's or the model's. An adapter may bring a chat template."""
+        with explaining_load_errors(self.name):
+            if self.adapter and any(find_file(self.adapter, file) for file in TOKENIZER_FILES):
+                return given_tokenizer(given) or load_tokenizer(self.adapter)
+            tokenizer = given_tokenizer(given) or load_tokenizer(self.name)
+            template = find_file(self.adapter, "chat_template.jinja") if self.adapter else None
+            if template:
+                tokenizer = deepcopy(tokenizer)  # It may be the caller's.
+                tokenizer.chat_template = template.read_text(encoding="utf-8")
+            return tokenizer
+
+    def _largest_setting(self, name: str, default: Any) -> Any:
+        """Returns a setting of the config. Where the layers differ in it, a head takes the largest value."""
+        layers = self.config.per_layer_config if self.config.is_heterogeneous else [self.config]
+        values = [getattr(layer, name, None) or default for layer in layers]
+        return max(max(value) if isinstance(value, list | tuple) else value for value in values)
+
+    def _check_architecture(self) -> None:
+        config = self._whole_config
+        if self.has_encoder:
+            is_known = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")
+        else:
+            is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        require(
+            is_known,
+            f"{self.name} is a {config.model_type} model, not a causal language model or a T5. Choose one of those.",
+        )
+
+    def _check_weight_dtype(self) -> None:
+        weights = self.weights
+        require(weights in (None, *WEIGHTS), f"weights is {weights!r}. Choose {' or '.join(WEIGHTS)}, or leave it out.")
+        require(
+            weights is None or (can_round_weights(self.device, self.dtype) and not self.quantization),
+            f"{weights} weights need a CPU, a C compiler, dtype float32 and a model that is not quantised. "
+            "On a GPU, choose dtype bfloat16 or a quantised checkpoint.",
+        )
+
     def _check_supported(self) -> None:
         models: Any = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if self.has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
-        with self._explained(), refusing(self.name, models[type(self._whole_config)].__name__):
+        with explaining_load_errors(self.name), refusing(self.name, models[type(self._whole_config)].__name__):
             check_config(self.config)
             if self.has_encoder:
                 check_t5(self._skeleton())
-            elif self.config.model_type not in FAMILIES:  # of these we know that the config tells all
+            elif self.config.model_type not in FAMILIES:  # For those families, the config check is enough.
                 check_decoder_only(self._skeleton(), self.num_layers)
 
     def _skeleton(self) -> Any:
-        """The model's modules and shapes, without weights."""
+        """Builds the model on the meta device, which gives its modules and shapes without any weights."""
         with torch.device("meta"):
             return self._auto_class.from_config(deepcopy(self._whole_config), trust_remote_code=False)
 
     def _read_quantization(self) -> dict[str, Any] | None:
-        configs = (self._whole_config, self.config)
-        found = next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None)
+        found = (
+            getattr(self._whole_config, "quantization_config", None)
+            or getattr(self.config, "quantization_config", None)
+            or None
+        )
         if found is None:
             check_not_modelopt(self.name)
-        with self._explained():
+        with explaining_load_errors(self.name):
             known = found is None or AutoHfQuantizer.supports_quant_method(found)
         # transformers would go on, and read the integers as weights or leave the layers random.
         require(
@@ -297,51 +322,3 @@ class ModelCheckpoint:
         if self.device.type == "cpu":
             return torch.float32
         return torch.bfloat16 if gpu_has_bf16() and self.config.dtype != torch.float16 else torch.float16
-
-    @contextmanager
-    def _unreadable_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, UnpicklingError, EOFError, KeyError) as error:
-            raise InputError(
-                f"The weights of {self.name} cannot be loaded: {first_line(error).rstrip('.')}. "
-                "Fetch or save the model again, whole, with the config that belongs to it."
-            ) from error
-
-    @contextmanager
-    def _backend_explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (ImportError, RuntimeError) as error:
-            if not self.quantization or isinstance(error, torch.OutOfMemoryError):
-                raise
-            advice = "Install that package" if isinstance(error, ImportError) else "Choose another checkpoint or device"
-            raise InputError(
-                f"{self.name} is quantised with {self.quantization.get('quant_method', 'bitsandbytes')}, "
-                f"which cannot run here: {first_line(error).rstrip('.')}. {advice}."
-            ) from error
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except StrictDataclassError as error:
-            reason = " ".join(str(error).split()).rstrip(".")
-            raise InputError(f"The config of {self.name} is not valid: {reason}. Correct its config.json.") from error
-        except (OSError, ValueError, SafetensorError) as error:
-            if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-                advice = f"is gated. Ask for access at https://huggingface.co/{self.name}, then run"
-                raise InputError(f"{self.name} {advice} `hf auth login`.") from error
-            if Path(self.name).exists() or isinstance(error, ValueError):
-                raise InputError(
-                    f"{self.name} cannot be loaded: {first_line(error).rstrip('.')}. "
-                    "Name a model with a config, weights and a tokenizer that transformers knows."
-                ) from error
-            raise InputError(
-                f"There is no model at {self.name}: it is not a folder, and the Hub does not give it. "
-                "Check the name and the network; for a private or gated model, run `hf auth login`."
-            ) from error

@@ -1,4 +1,4 @@
-"""Loads a target, and refuses one that our cache and tree mask do not reproduce.
+"""Loads a target, and refuses one whose own logits our KV cache and tree attention do not reproduce.
 
 Some families ignore a custom attention function, or mix tokens outside it, without any error.
 """
@@ -19,37 +19,34 @@ from decode.model.target import Target
 from spec_common.errors import InputError, first_line, is_installed
 from spec_kernels import pack_paths
 
-# Real words: random tokens can drive a trained model to activations at which rounding alone is large.
+# The check uses real words, because random tokens can drive a trained model to activations with large rounding errors.
 TEXT = "A small head guesses the next few words, and the large model checks them all in a single pass."
-CONTEXT, BRANCH = 6, 3
+CONTEXT_LEN = 6
+BRANCH_LEN = 3
 # The text is cut into the context with the root, two branches, and the tokens of the second step.
-PARTS = [CONTEXT + 1, BRANCH, BRANCH, BRANCH]
+PART_LENS = [CONTEXT_LEN + 1, BRANCH_LEN, BRANCH_LEN, BRANCH_LEN]
+
+# These are shares of the logits' standard deviation. Half precision alone moves the logits of a deep model by a few
+# hundredths, and so does a backend that rounds activations, in any dtype.
+FULL_PRECISION_TOLERANCE = 1e-3
+LOW_PRECISION_TOLERANCE = 0.15
+OUTPUT_LAYER_TOLERANCE = 0.02  # as a share of the logits' norm
+SOFT_CAP_PROBE_SCALE = 64  # States that are this much larger than usual give logits that reveal a soft cap.
 
 
 @torch.no_grad()
 def load_target(source: ModelCheckpoint) -> Target:
+    """Loads the weights, packs and fuses the layers, and checks the result against the model's own forward pass."""
     for device in source.devices:
         _check_kernels(device)
-    # Eager attention is the reference: SDPA leaves out the soft cap.
+    # Eager attention is the reference, because SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
-    text = source.tokenizer.encode(TEXT)
-    ids = torch.tensor(text[: sum(PARTS)], device=source.device)
-    prompt = text[-CONTEXT:] if source.has_encoder else []
     try:
         with source.must_fit():
-            expected_tree, expected_next = _own_logits(model, prompt, ids)
-            target = (T5Target if source.has_encoder else Target)(source, model)
-            if not source.has_encoder:
-                _check_output_layer(target)
-            target.pack_and_fuse()
-            found_tree, found_next = _our_logits(target, prompt, ids)
-            tolerance = _tolerance(target)
-            _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")
-            # A wrong commit spoils every later token, while rounding may send a single one to another expert.
-            _require_close(_errors(found_next, expected_next).median(), tolerance, "after an accepted path")
+            target = _build_checked_target(source, model)
     except InputError:
         raise
-    except Exception as error:  # a family that does not fit can fail anywhere in its own code
+    except Exception as error:  # An unsupported family can fail anywhere in its own code.
         advice = f"another quantisation, or {ADVICE}" if source.quantization else ADVICE
         raise refusal(source.name, type(model).__name__, error, advice) from error
     if target.dtype != source.dtype:
@@ -59,11 +56,41 @@ def load_target(source: ModelCheckpoint) -> Target:
     return target
 
 
+def _build_checked_target(source: ModelCheckpoint, model: Any) -> Target:
+    text = source.tokenizer.encode(TEXT)
+    ids = torch.tensor(text[: sum(PART_LENS)], device=source.device)
+    prompt = text[-CONTEXT_LEN:] if source.has_encoder else []
+    expected_tree, expected_next = _reference_logits(model, prompt, ids)
+
+    target_class = T5Target if source.has_encoder else Target
+    target = target_class(source, model)
+    _require_finite(target, expected_tree)
+    if not source.has_encoder:
+        _check_output_layer(target)
+    target.pack_and_fuse()
+
+    found_tree, found_next = _our_logits(target, prompt, ids)
+    tolerance = _tolerance(target)
+    _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")
+    # This takes the median: a wrong commit spoils every later token, while rounding may route one to another expert.
+    _require_close(_errors(found_next, expected_next).median(), tolerance, "after an accepted path")
+    return target
+
+
+def _require_finite(target: Target, reference_logits: Tensor) -> None:
+    """Refuses a model whose own forward pass gives NaN or infinity, which is no fault of its architecture."""
+    if not reference_logits.isfinite().all():
+        raise InputError(
+            f"The logits of {target.source.name} are not finite (NaN or infinity), even with transformers' own "
+            f"forward pass. {target.non_finite_advice}"
+        )
+
+
 def _check_kernels(device: torch.device) -> None:
-    """First, so that a fault of the machine is not laid to the model."""
+    """Runs one kernel before the model is loaded, so that a fault of the machine is not blamed on the model."""
     if device.type == "cuda" and not is_installed("triton"):
         logging.getLogger(__name__).warning(
-            "Triton is not installed, so plain torch stands in for our GPU kernels, far more slowly. "
+            "Triton is not installed, so the GPU kernels fall back to plain torch, which is much slower. "
             "Run `pip install triton`."
         )
         return
@@ -80,55 +107,58 @@ def _check_kernels(device: torch.device) -> None:
 def _check_output_layer(target: Target) -> None:
     """Refuses a model that scales, caps or cuts its logits in a way that `Target.logits` does not.
 
-    The same states go both ways, so this check is strict in any dtype. The large ones show a soft cap.
+    Both sides get the same hidden states, so this check is strict in any dtype.
     """
     states = torch.randn(1, 2, target.lm_head.in_features, generator=torch.Generator().manual_seed(0))
-    states[0, 1] *= 64
+    states[0, 1] *= SOFT_CAP_PROBE_SCALE
     ours, own = target.logits_both_ways(states.to(target.device, target.dtype))
     if ours.shape == own.shape:
         errors = (ours.float() - own.float()).norm(dim=2) / own.float().norm(dim=2)
-        if not (errors > 0.02).any():
+        if not (errors > OUTPUT_LAYER_TOLERANCE).any():
             return
     raise Unsupported("it transforms its logits around lm_head in a way that we do not implement")
 
 
-def _own_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the logits on both branches, each read as a text of its own, and those on what follows the second.
+def _reference_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the model's own logits on both branches, each run as a separate text, and on what follows the second.
 
     `prompt` is for the encoder, if there is one.
     """
-    trunk, *branches, following = ids.split(PARTS)
+    trunk, *branches, following = ids.split(PART_LENS)
     if prompt:
         trunk = torch.cat([ids.new_tensor([decoder_start_token(model)]), trunk])
     paths = torch.stack([torch.cat([trunk, branch, following]) for branch in branches])
-    inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths} if prompt else {"input_ids": paths}
+    if prompt:
+        inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths}
+    else:
+        inputs = {"input_ids": paths}
     logits = model(**inputs, use_cache=False).logits
-    return logits[:, len(trunk) : -BRANCH].flatten(0, 1), logits[1, -BRANCH:]
+    return logits[:, len(trunk) : -BRANCH_LEN].flatten(0, 1), logits[1, -BRANCH_LEN:]
 
 
 def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor, Tensor]:
     """Caches the context, scores two branches under one root, commits the second, and takes another step."""
-    solo = SingleSequenceRunner(target, prompt, ids[:CONTEXT].tolist(), room=1 + 2 * BRANCH)
-    parents, depths = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]]), ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
-    tree = Tree(ids[None, CONTEXT:-BRANCH], parents, depths, torch.zeros_like(depths).float(), BRANCH)
-    in_tree = solo.score(tree)[0, 1:]
-    solo.commit([0, 4, 5, 6])
-    return in_tree, target.logits(solo.extend(ids[None, -BRANCH:]))[0]
+    runner = SingleSequenceRunner(target, prompt, ids[:CONTEXT_LEN].tolist(), room=1 + 2 * BRANCH_LEN)
+    parents = ids.new_tensor([[0, 0, 1, 2, 0, 4, 5]])
+    depths = ids.new_tensor([[0, 1, 2, 3, 1, 2, 3]])
+    tree = Tree(ids[None, CONTEXT_LEN:-BRANCH_LEN], parents, depths, torch.zeros_like(depths).float(), BRANCH_LEN)
+    in_tree = runner.score(tree)[0, 1:]
+    runner.commit([0, 4, 5, 6])
+    return in_tree, target.logits(runner.extend(ids[None, -BRANCH_LEN:]))[0]
 
 
 def _tolerance(target: Target) -> float:
-    # Half precision alone moves the logits of a deep model by a few hundredths of their spread.
-    # So does a backend that rounds activations, in any dtype.
     source = target.source
     is_half = 2 in (source.dtype.itemsize, target.dtype.itemsize)
-    return 0.15 if is_half or source.quantization or source.weights else 1e-3
+    is_rounded = is_half or source.quantization or source.weights
+    return LOW_PRECISION_TOLERANCE if is_rounded else FULL_PRECISION_TOLERANCE
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """Returns each token's error as a share of the spread of its logits."""
+    """Returns each token's error as a share of the standard deviation of its logits."""
     return (found.float() - expected.float()).std(dim=1) / expected.float().std(dim=1)
 
 
 def _require_close(error: Tensor, tolerance: float, where: str) -> None:
     if not error.item() <= tolerance:
-        raise Unsupported(f"its logits {where} differ from its own by {error.item():.1%} of their spread")
+        raise Unsupported(f"its logits {where} differ from transformers' by {error.item():.1%} of their spread")

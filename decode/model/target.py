@@ -25,25 +25,28 @@ from spec_kernels.inference.layers.linear import pack_linear
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 
-class _FarEnough(Exception):
-    """Ends a pass at its deepest tap."""
+class _DeepestTapReached(Exception):
+    """Ends a forward pass early, once its deepest tap has been captured."""
 
 
 class Target:
-    """Built by `decode.model.loader.load_target`, which proves it against the model's own forward pass."""
+    """Runs the target model. `load_target` builds it, and checks it against the model's own forward pass."""
 
     prompt_suffix: Sequence[int] = ()  # the tokens that follow every prompt, such as T5's decoder start token
     own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
 
     def __init__(self, source: ModelCheckpoint, model: Any) -> None:
-        self.source, self.model = source, model
+        self.source = source
+        self.model = model
         self.num_layers = source.num_layers
         self.embed: nn.Module = model.get_input_embeddings()
         self.lm_head: Any = model.get_output_embeddings()  # It may be packed or quantised: see `output_matrix`.
         self.vocab_size: int = source.config.vocab_size
-        self.device = next(self.embed.parameters()).device  # home: tokens come from it, and features return to it
+        # This is the primary device. Tokens come from it, and hidden states return to it.
+        self.device = next(self.embed.parameters()).device
         self.eos_ids = source.eos_ids
-        if not (decoder := find_decoder(model, self.num_layers)):
+        decoder = find_decoder(model, self.num_layers)
+        if decoder is None:
             raise Unsupported(f"it has no stack of {self.num_layers} layers")
         self._body, self._layers = decoder
         if len(source.devices) > 1:
@@ -59,7 +62,7 @@ class Target:
         probe.check_layers(self._layers)
         self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
         self.kv_devices = probe.devices  # of each layer
-        # A window or chunk that a model applies only through its mask is out of our sight. Stay within it.
+        # We cannot see a window or chunk that a model applies only through its mask, so the context stays within it.
         self.max_positions = min([self.max_positions, *probe.context_limits])
         self._attention_options = probe.options
         self.fused: FusedLlama | None = None
@@ -77,12 +80,19 @@ class Target:
 
     @property
     def weight_bytes(self) -> int:
-        """What a step reads, if it uses every expert."""
+        """Returns the bytes of weights that a decode step reads, if it uses every expert."""
         return bytes_read(self._body, self.lm_head)
 
     @property
     def weights_hash(self) -> str:
         return self.source.weights_hash
+
+    @property
+    def non_finite_advice(self) -> str:
+        """Tells a user what to do about logits that hold NaN or infinity."""
+        if self.dtype == torch.float16:
+            return "The model probably overflows in float16. Set dtype to bfloat16 or float32."
+        return "Its weights may be damaged or badly quantised. Download or convert them again."
 
     @torch.no_grad()
     def forward(
@@ -93,29 +103,29 @@ class Target:
         taps: Iterable[int] = (),
         to_the_end: bool = True,
     ) -> dict[int, Tensor]:  # each [B, T, D]
-        """The features at `taps`, and the final state under the key `num_layers` if the pass gets there."""
+        """Returns the inputs of the layers `taps`, and with `to_the_end` the final state under the key `num_layers`."""
         hidden_states: dict[int, Tensor] = {}
         wanted = {*taps, self.num_layers} if to_the_end else set(taps)
 
         def keep_input(tap: int, layer: nn.Module, args: tuple, kwargs: dict) -> None:
             hidden_states[tap] = args[0] if args else kwargs["hidden_states"]
             if tap == max(wanted):
-                raise _FarEnough
+                raise _DeepestTapReached
 
-        with ExitStack() as stack, suppress(_FarEnough):
+        with ExitStack() as stack, suppress(_DeepestTapReached):
             stack.enter_context(attending_with(attend))
             for tap in wanted - {self.num_layers}:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
             inputs = self._inputs(tokens, positions)
             hidden_states[self.num_layers] = self._body(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
-        # Only now, since a copy makes each of its two devices wait for the other.
+        # The copies come last, because a copy makes each of its two devices wait for the other.
         return {tap: states.to(self.device) for tap, states in hidden_states.items()}
 
     def score(
         self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
-        """`forward` over the cache."""
+        """Runs `forward` over the paged KV cache, on the fused layers if the model has them."""
         if self.fused:
             return self.fused(tokens, metadata, store, taps, self._skipped)
         return self.forward(tokens, metadata.positions, CachedAttention(store, metadata), taps)
@@ -135,27 +145,29 @@ class Target:
             self._skipped = set()
 
     def can_skip(self, layers: Collection[int]) -> bool:
-        """In some families, later layers look up the keys and values that an earlier one made."""
+        """Tells whether the model runs without these layers. In some families, later layers reuse their keys."""
         zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with self.skipping(layers), suppress(KeyError):
             return self.num_layers in self.forward(zero, zero, Probe(self.own_attention_options))
         return False
 
     def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
-        """The features of whole texts that lie end to end in `tokens` [R]. No layer past the deepest tap runs."""
+        """Returns the hidden states of texts packed end to end in `tokens` [R]. No layer past the deepest tap runs."""
         if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
             taps = list(taps)
             texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]
             return {tap: torch.cat([hidden_states[tap] for hidden_states in texts]) for tap in texts[0]}
-        spans = {device: VarlenMetadata.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
+        metadata = {device: VarlenMetadata.causal(lengths, device) for device in {tokens.device, *self.kv_devices}}
 
         def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-            return varlen_attention(q[0], k[0], v[0], spans[q.device], options)[None]
+            return varlen_attention(q[0], k[0], v[0], metadata[q.device], options)[None]
 
-        hidden_states = self.forward(tokens[None], spans[tokens.device].positions[None], attend, taps, to_the_end=False)
+        positions = metadata[tokens.device].positions
+        hidden_states = self.forward(tokens[None], positions[None], attend, taps, to_the_end=False)
         return {tap: states[0] for tap, states in hidden_states.items()}
 
     def read_one(self, text: Tensor, tap: int) -> Tensor:
+        """Returns the hidden states [T, D] of one text at one tap."""
         return self.read(text, [len(text)], [tap])[tap]
 
     @torch.no_grad()
@@ -175,40 +187,42 @@ class Target:
 
     @property
     def output_matrix(self) -> Tensor:
-        """[V, D], with the scale that some families apply after it."""
+        """Returns the weight [V, D] of `lm_head`, times the scale that some families apply to their logits."""
         scale, _ = self._logit_scale_and_cap
         weight, _ = self._output_weights
         return weight if scale == 1 else weight * scale
 
     def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
-        """`logits` for some ascending tokens. Packed weights are faster and pass no gradient.
+        """Returns a function like `logits` that covers only `token_ids`, which must be in ascending order.
 
-        Their `dtype` is how they may be stored.
+        Packed weights are faster, and pass no gradient. `dtype` is the type in which the weights may be stored.
         """
         if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.weight_dtype):
             return self.logits
         weight, bias = self._output_weights
         if len(token_ids) != self.vocab_size:
-            weight, bias = weight[token_ids], None if bias is None else bias[token_ids]
+            weight = weight[token_ids]
+            bias = None if bias is None else bias[token_ids]
         if not packed:
-            weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        product = pack_linear(weight, bias, dtype) if packed else partial(F.linear, weight=weight, bias=bias)
-        return lambda states: self._rescale(product(states.to(weight.dtype)))
+            weight = weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
+        linear = pack_linear(weight, bias, dtype) if packed else partial(F.linear, weight=weight, bias=bias)
+        return lambda states: self._rescale(linear(states.to(weight.dtype)))
 
     def _take_over_attention(self) -> None:
         self.model.set_attn_implementation(ATTENTION)
 
     def _inputs(self, tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
-        """What the stack of layers takes beside the tokens."""
+        """Returns the arguments that the decoder takes beside the tokens."""
         return {
             # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
             "position_ids": positions.clamp(max=self.max_positions - 1),
-            # Given no mask, transformers looks for packed documents in the positions: a host sync.
+            # Without a mask, transformers looks for packed documents in the positions, which costs a host sync.
             "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
         }
 
     def _rescale(self, logits: Tensor) -> Tensor:
-        """What some families do after their output matrix."""
+        """Applies the scale and the soft cap that some families have after `lm_head`."""
         scale, cap = self._logit_scale_and_cap
         if scale != 1:
             logits = logits * scale
