@@ -1,3 +1,5 @@
+"""Keeps every test offline and on the CPU by default, and holds the fixtures that all folders share."""
+
 import os
 
 import pytest
@@ -35,7 +37,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def models_on_the_cpu():
-    """Exact equality is tested in float64 on the twins. Tests of the kernels ask for `kernel_device`."""
+    """Loads models on the CPU, where exact equality is tested in float64. Kernel tests ask for `kernel_device`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "default_device", lambda: torch.device("cpu"))
         yield
@@ -43,7 +45,7 @@ def models_on_the_cpu():
 
 @pytest.fixture(scope="session", autouse=True)
 def little_to_read():
-    """Each `bench` measures the bandwidth, and no test needs the true one."""
+    """Shrinks the buffer with which each `bench` measures memory bandwidth, since no test needs the true figure."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "BYTES", 2**22)
         yield
@@ -61,7 +63,7 @@ def kernel_device(monkeypatch):
 
 @pytest.fixture
 def reference_only(monkeypatch):
-    """For tests that watch torch's operations, which a C kernel goes around."""
+    """Turns the C kernels off, for tests that observe torch's operations, which a C kernel bypasses."""
     monkeypatch.setattr(cpu_build, "library", lambda: None)
 
 
@@ -74,11 +76,14 @@ def graph_device(monkeypatch, reference_only):
     return found
 
 
-@pytest.fixture(params=["twin", "c", "triton"])
+@pytest.fixture(params=["reference", "c", "triton"])
 def any_device(request):
-    """Where an operation runs in each of its three forms."""
-    fixture = {"twin": "twins_only", "triton": "kernel_device"}.get(request.param)
-    return (fixture and request.getfixturevalue(fixture)) or torch.device("cpu")
+    """Runs a test with each of an operation's three implementations, and returns the device to use."""
+    if request.param == "triton":
+        return request.getfixturevalue("kernel_device")
+    if request.param == "reference":
+        request.getfixturevalue("reference_only")
+    return torch.device("cpu")
 
 
 @pytest.fixture(scope="session")
@@ -98,5 +103,6 @@ def head_folder(llama, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def own_caches(tmp_path_factory):
+    """Points the caches of datasets and wandb at temporary folders."""
     for name in ("HF_DATASETS_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("cache"))

@@ -1,10 +1,25 @@
-"""The runtime's inner operations.
+"""Holds the low-level operations of decoding (`inference/`) and of training (`training/`), and their kernels.
+It imports no other package of this project, and those two folders do not import each other.
 
-`x.py` holds an operation in plain torch, the *twin*: it is the specification, and runs anywhere.
-`x_triton.py` holds the kernel that replaces it on CUDA, under the same name and signature, and
-`x_c.py` launches the one in C that replaces it on a CPU. An operation may lack either.
+An operation has up to three implementations, with the same name and signature, in files side by side:
 
-Shape letters, here and in the rest of the project:
+    x.py         the reference implementation, in plain torch: it is the specification, and runs on any device
+    x_triton.py  the Triton kernel and its launcher, for CUDA (optional)
+    x_c.py       the launcher of a C kernel in `csrc/`, for CPUs (optional)
+
+To add a kernel:
+
+1. Write the reference implementation in `x.py`, and decorate it with `dispatch.has_kernel`. That registers it:
+   kernels are found by file name and function name. Its first argument must be a tensor, whose device picks the kernel.
+2. For CUDA, add `x_triton.py`, and launch each Triton kernel with `dispatch.launch_triton`.
+3. For CPUs, add the C function to `csrc/`, declare its arguments in `cpu_build.py`, and call it from `x_c.py`.
+   That launcher returns None for inputs that the kernel does not support, and the reference implementation runs.
+4. Compare it with the reference implementation, `operation.__wrapped__`, in `tests/kernels/`. The `any_device`
+   fixture runs a test on all three implementations, and needs no GPU.
+5. Add a case to `decode/eval/selftest/cases.py`, and for Triton a call to `tests/kernels/compile_for_gpus.py`.
+   Tests fail if either is missing.
+
+These letters name tensor dimensions, here and in the rest of the project:
 
     B requests    T tokens      N tree nodes     K tree depth    R rows of any origin
     D hidden      V vocabulary  Vd draft vocabulary              L layers

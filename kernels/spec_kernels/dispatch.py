@@ -1,12 +1,11 @@
-"""Chooses between a twin and its kernels."""
+"""Dispatches each operation to its Triton kernel, its C kernel or its reference implementation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
-from unittest.mock import patch
 
 import torch
 
@@ -15,14 +14,19 @@ from spec_kernels import cpu_build
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
-# Tests add "cpu" to run the kernels in Triton's interpreter.
+# Tensors on these device types go to Triton. With "cpu" among them, the kernels run in Triton's interpreter.
 TRITON_DEVICES = {"cuda"} if find_spec("triton") else set()
+# This is process-wide, not a context variable, because autograd may run a backward pass on another thread.
+_skip_launches = False
 
 
 @cache
 def kernel_of(operation: Callable[..., Any], language: str) -> Callable[..., Any] | None:
-    module = f"{operation.__module__}_{language}"
-    return getattr(import_module(module), operation.__name__, None) if find_spec(module) else None
+    """Returns the operation's launcher in `language` ("triton" or "c"), or None if it has none."""
+    module_name = f"{operation.__module__}_{language}"
+    if not find_spec(module_name):
+        return None
+    return getattr(import_module(module_name), operation.__name__, None)
 
 
 def can_read(tensor: torch.Tensor) -> bool:
@@ -33,36 +37,67 @@ def can_read(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and cpu_build.library() is not None
 
 
-def has_kernel(twin: Callable[Args, Result]) -> Callable[Args, Result]:
-    """Sends a call to the function of the same name in `x_triton.py` or `x_c.py`, by its first argument."""
+def has_kernel(reference: Callable[Args, Result]) -> Callable[Args, Result]:
+    """Makes a function in `x.py` call its namesake in `x_triton.py` or `x_c.py`, by its first argument's device.
 
-    kernel = partial(kernel_of, twin)
+    The decorated function runs where no kernel applies, and stays available as `__wrapped__`.
+    """
 
-    @wraps(twin)
+    @wraps(reference)
     def operation(*args: Args.args, **kwargs: Args.kwargs) -> Result:
-        first: Any = args[0]
+        tensor: Any = args[0]
         # The kernels sum in fp32, which would defeat the purpose of a float64 run.
-        if first.device.type in TRITON_DEVICES and first.dtype != torch.float64 and (run := kernel("triton")):
-            # Triton launches on the current device, wherever the tensors lie.
-            if first.is_cuda and first.device.index != torch.cuda.current_device():
-                with torch.cuda.device(first.device):
-                    return run(*args, **kwargs)
-            return run(*args, **kwargs)
-        if first.is_cpu and (run := kernel("c")) and (result := run(*args, **kwargs)) is not None:
-            return result
-        return twin(*args, **kwargs)
+        if tensor.device.type in TRITON_DEVICES and tensor.dtype != torch.float64:
+            kernel = kernel_of(reference, "triton")
+            if kernel:
+                # Triton launches on the current device, whichever device the tensors are on.
+                if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
+                    with torch.cuda.device(tensor.device):
+                        return kernel(*args, **kwargs)
+                return kernel(*args, **kwargs)
+        if tensor.is_cpu:
+            kernel = kernel_of(reference, "c")
+            result = kernel(*args, **kwargs) if kernel else None
+            if result is not None:
+                return result
+        return reference(*args, **kwargs)
 
     return operation
 
 
+def launch_triton(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
+    """Runs `kernel[grid](*args, **kwargs)`, except inside `without_launches`. Every Triton launch must use it."""
+    if not _skip_launches:
+        kernel[grid](*args, **kwargs)
+
+
+@contextmanager
+def backend(language: str, device_type: str) -> Iterator[None]:
+    """Makes operations on `device_type` use the kernels in `language` ("triton" or "c"), in every thread.
+
+    Triton is used on no other device type until the block ends.
+    """
+    global TRITON_DEVICES
+    assert language in ("triton", "c")
+    previous = TRITON_DEVICES
+    TRITON_DEVICES = {device_type} if language == "triton" else set()
+    try:
+        yield
+    finally:
+        TRITON_DEVICES = previous
+
+
 @contextmanager
 def without_launches(device_type: str) -> Iterator[None]:
-    """For fake tensors: operations allocate what they would on a GPU, and no kernel runs."""
+    """Makes operations on fake tensors of `device_type` allocate what they would on a GPU, and launch no kernel."""
+    global _skip_launches
     if not find_spec("triton"):
         yield
         return
-    with (
-        patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None),
-        patch(f"{__name__}.TRITON_DEVICES", {device_type}),
-    ):
-        yield
+    previous = _skip_launches
+    _skip_launches = True
+    try:
+        with backend("triton", device_type):
+            yield
+    finally:
+        _skip_launches = previous

@@ -40,11 +40,13 @@ def launch_decoding(heads):
         metadata = AttentionMetadata(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
         queries = cache.new_empty(batch, heads, new, 128)
         spec_kernels.tree_attention(queries, cache[0], cache[1], metadata, AttentionOptions(0.1, window, softcap))
-    states, weight = cache.new_empty(48, heads * 128), cache.new_empty(heads * 128)
+    states = cache.new_empty(48, heads * 128)
+    weight = cache.new_empty(heads * 128)
     for update, norms in [(None, None), (states, cache.new_empty(2, 128))]:
         norm_rope_silu.fused_add_rms_norm(states, update, weight, 1e-5)
-        turns, slots = cache.new_empty(2, 48, 128), cache[:2].flatten(1, 2)
-        norm_rope_silu.rope_and_cache(cache.new_empty(48, heads + 16, 128), *turns, *slots, ints(48), norms, 1e-5)
+        cos_sin = cache.new_empty(2, 48, 128)
+        slots = cache[:2].flatten(1, 2)
+        norm_rope_silu.rope_and_cache(cache.new_empty(48, heads + 16, 128), *cos_sin, *slots, ints(48), norms, 1e-5)
     norm_rope_silu.silu_and_mul(cache.new_empty(48, 7 * heads * 128))
     for noise in (None, spec_kernels.Noise(torch.empty(4), ints(4), ints(4), ints(32000))):
         spec_kernels.top_drafts(cache.new_empty(4, 8, 32000), 8, noise)
@@ -58,10 +60,10 @@ def launch_attention(rows, chains, block=1, own=0, widths=(128, 128), dtype=torc
     def states(heads, tokens, width):
         return torch.empty(tokens, heads, width, dtype=dtype, requires_grad=not frozen).transpose(0, 1)
 
-    spans = VarlenMetadata([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
+    metadata = VarlenMetadata([rows], [chains], *(torch.empty(chains, dtype=torch.int64) for _ in range(2)))
     inputs = [states(32, chains * block, widths[0]), *(states(8, rows, width) for width in widths)]
     own = tuple(states(8, chains * own, width).unflatten(1, (chains, own)) for width in widths) if own else None
-    out = varlen_attention(*inputs, spans, AttentionOptions(0.1, **frozen), own)
+    out = varlen_attention(*inputs, metadata, AttentionOptions(0.1, **frozen), own)
     if not frozen:
         out.backward(torch.empty_like(out))
 
@@ -78,13 +80,20 @@ def launch_training(rows=8192, chains=512):
         (128256, Terms(0, 1, 0, 0, 0), False),
     ]:
         logits, teacher = (torch.empty(*size, vocab, dtype=torch.bfloat16) for size in [(7, chains), (rows,)])
-        taught = (teacher, torch.empty(rows)) if with_teacher else (None, None)
-        distil(logits, torch.empty(7, chains), TeacherTargets(torch.empty(rows, dtype=torch.int64), *taught), 1, terms)
+        teacher_outputs = (teacher, torch.empty(rows)) if with_teacher else (None, None)
+        distil(
+            logits,
+            torch.empty(7, chains),
+            TeacherTargets(torch.empty(rows, dtype=torch.int64), *teacher_outputs),
+            1,
+            terms,
+        )
 
 
 def variants(launch, arch):
-    """The distinct kernels that `launch` would compile, by Triton's own reading of the arguments."""
-    backend, found = triton.compiler.make_backend(GPUTarget("cuda", arch, 32)), []
+    """Returns the distinct kernels that `launch` would compile, as Triton itself specialises the arguments."""
+    backend = triton.compiler.make_backend(GPUTarget("cuda", arch, 32))
+    found = []
 
     def record(kernel, *args, grid, warmup, **keywords):
         values, kinds, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
@@ -93,7 +102,7 @@ def variants(launch, arch):
         _, signature, constants, aligned = kernel._pack_args(backend, keywords, values, kinds, options)
         # An annotation fixes a parameter's type, so this would compile and then fail at the launch.
         assert all(signature[name] == "constexpr" for name, value in values.items() if value is None), kernel
-        # The launcher would cut off the high bits without a word.
+        # The launcher would cut off the high bits silently.
         too_large = [name for name, value in values.items() if signature[name] == "i32" and value >= 2**31]
         assert not too_large, (kernel, too_large)
         if (variant := (kernel, signature, constants, aligned, options)) not in found:

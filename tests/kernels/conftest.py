@@ -1,3 +1,5 @@
+"""Builds the C kernels for the tests that call them directly."""
+
 import sys
 
 import pytest
@@ -7,16 +9,16 @@ from spec_kernels import cpu_build
 
 
 @pytest.fixture(scope="session", params=[8, 16], ids="{} lanes".format)
-def built(request):
+def c_library(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_build, "LANES", request.param)
         return request.param, cpu_build.library.__wrapped__()
 
 
 @pytest.fixture
-def c_kernels(built, monkeypatch):
-    """At both vector widths, whichever this CPU has, and on an odd number of threads."""
-    lanes, library = built
+def c_kernels(c_library, monkeypatch):
+    """Runs the C kernels at both vector widths, whichever this CPU has, and on an odd number of threads."""
+    lanes, library = c_library
     if library is None and sys.platform != "linux":
         pytest.skip("no C compiler with OpenMP")
     assert library, "the C kernels do not build"

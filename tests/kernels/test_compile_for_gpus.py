@@ -1,8 +1,11 @@
+"""Checks that every Triton kernel compiles for real GPUs, which needs no GPU."""
+
 import json
 import os
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 ATTENTION = {"attend_split", "attend_spans", "grad_by_rows", "grad_by_keys"}
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
     pytest.importorskip("triton")
     package = Path(spec_kernels.__file__).parent
@@ -23,8 +27,8 @@ def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
     builds = list(map(json.loads, result.stdout.splitlines()))
 
     sources = "".join(path.read_text() for path in package.rglob("*_triton.py"))
-    launched = set(re.findall(r"^ +(\w+)\[.*\]\(", sources, re.MULTILINE))
-    assert {(build["kernel"], build["arch"]) for build in builds} == {(k, a) for k in launched for a in (80, 90)}
+    launched = set(re.findall(r"launch_triton\(\s*(\w+),", sources))
+    assert {(build["kernel"], build["arch"]) for build in builds} == set(product(launched, SHARED_BYTES))
     for build in builds:
         assert build["shared"] <= SHARED_BYTES[build["arch"]], build
         assert build["spilled"] == 0, build

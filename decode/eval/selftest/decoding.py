@@ -1,4 +1,4 @@
-"""Decodes a random model: plain and with drafts, and on CUDA with and without graphs."""
+"""Checks decoding on a random model: with and without drafts, and on CUDA with and without graphs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,14 +27,17 @@ from heads import build_head
 from heads.models.eagle3 import Eagle3Config
 from heads.weights import dtype_name
 
-# How far a token's logit may lie below the best, in their spread. A token taken by mistake lies about 4 below.
+# A generated token's logit may be this many standard deviations below the best. A wrong token is about 4 below.
 TOLERANCES = {torch.float32: 0.01, torch.float16: 0.2, torch.bfloat16: 0.5}
+NAN_GAP = 9  # NaN logits count as this gap, which fails every tolerance.
 
 
-class RandomSource(ModelCheckpoint):
+class RandomCheckpoint(ModelCheckpoint):
+    """Acts as a checkpoint with the given config, random weights and an ASCII tokenizer."""
+
     def __init__(self, config: Any, dtype: torch.dtype, device: torch.device) -> None:
-        letters = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=letters)
+        ascii_tokenizer = Tokenizer(models.BPE({chr(code): code for code in range(128)}, []))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=ascii_tokenizer)
         with TemporaryDirectory() as folder:
             config.save_pretrained(Path(folder))
             super().__init__(folder, dtype_name(dtype), devices=[device], tokenizer=tokenizer)
@@ -44,67 +47,76 @@ class RandomSource(ModelCheckpoint):
         with self.must_fit(), self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, **options)
         for weight in model.requires_grad_(False).parameters():
-            weight.copy_(weight.bfloat16())  # as in a checkpoint
+            weight.copy_(weight.bfloat16())  # A real checkpoint's weights are bf16 values too.
         return model.eval()
 
 
 def load_random_target(config: Any, dtype: torch.dtype, device: torch.device) -> Target:
-    return load_target(RandomSource(config, dtype, device))
+    return load_target(RandomCheckpoint(config, dtype, device))
 
 
-def check_decoding(target: Target, tokens: int) -> Iterator[dict[str, Any]]:
-    """An untrained head shows what a step costs. A draft that is known to be right tests accepting and committing."""
-    spec, on_cuda = target.source.spec, target.device.type == "cuda"
-    prompt, params = torch.randint(spec.vocab_size, (2 * tokens,)).tolist(), SamplingParams(tokens, ignore_eos=True)
+def check_decoding(target: Target, num_tokens: int) -> Iterator[dict[str, Any]]:
+    """Generates `num_tokens` with each drafter, and yields a row of the report for each run.
+
+    An untrained head shows what a decode step costs. A draft taken from the previous reply is known to be correct, so
+    it tests accepting and committing.
+    """
+    spec = target.source.spec
+    on_cuda = target.device.type == "cuda"
+    prompt = torch.randint(spec.vocab_size, (2 * num_tokens,)).tolist()
+    params = SamplingParams(num_tokens, ignore_eos=True)
     shape = TreeShape() if on_cuda else TreeShape(3, 4, 7)
+    head = build_head(Eagle3Config(draft_vocab_size=spec.vocab_size // 4), spec)
     drafters = {
         "plain": Drafter(),
-        f"EAGLE-3, {shape.tokens} tokens": HeadDrafter(
-            build_head(Eagle3Config(draft_vocab_size=spec.vocab_size // 4), spec), shape
-        ),
-        "a right draft": UserProvidedDecodingConfig(max_draft_len=tokens).build(spec),
+        f"EAGLE-3, {shape.tokens} tokens": HeadDrafter(head, shape),
+        "a right draft": UserProvidedDecodingConfig(max_draft_len=num_tokens).build(spec),
     }
-    known: list[int] = []
+    graph_modes = (False, True) if on_cuda else (False,)
+    # On CUDA, a first run compiles kernels and captures graphs, and may decide a near-tie differently.
+    num_runs = 2 if on_cuda else 1
+    last_reply: list[int] = []
     for name, drafter in drafters.items():
-        for graphs in (False, True) if on_cuda else (False,):
-            cache = KvCacheConfig(enable_block_reuse=False)
-            engine = Engine(
-                target,
-                drafter,
-                EngineConfig(
-                    kv_cache=cache,
-                    max_batch_size=1,
-                    max_seq_len=3 * tokens,
-                    cuda_graphs=CudaGraphConfig() if graphs else None,
-                ),
+        for use_graphs in graph_modes:
+            config = EngineConfig(
+                kv_cache=KvCacheConfig(enable_block_reuse=False),
+                max_batch_size=1,
+                max_seq_len=3 * num_tokens,
+                cuda_graphs=CudaGraphConfig() if use_graphs else None,
             )
-            ours = HeadstartBackend(name, engine, by_stage=False)
-            for _ in range(1 + on_cuda):  # the first builds kernels and captures graphs, and may flip a near-tie
-                ours.forget_steps()
-                draft = known[: tokens // 2] if drafter.max_request_draft_tokens else None
-                (reply,) = ours.generate([prompt], replace(params, draft_tokens=draft))
+            engine = Engine(target, drafter, config)
+            backend = HeadstartBackend(name, engine, by_stage=False)
+            for _ in range(num_runs):
+                backend.forget_steps()
+                draft = last_reply[: num_tokens // 2] if drafter.max_request_draft_tokens else None
+                (reply,) = backend.generate([prompt], replace(params, draft_tokens=draft))
                 assert reply.tokens
-                known = reply.tokens
+                last_reply = reply.tokens
             assert reply.acceptance
-            gap, failure = _worst_gap(target, prompt, known), None
-            if graphs and not (engine.graphs and engine.graphs.replays):
-                failure = "no graph was replayed"
-            elif draft and reply.acceptance.length == 1:
-                failure = "no draft was accepted"
-            yield {
+            gap = _max_logit_gap(target, prompt, last_reply)
+            row = {
                 "name": name,
-                "graphs": graphs,
-                "step_seconds": ours.step_seconds,
+                "graphs": use_graphs,
+                "step_seconds": backend.step_seconds,
                 "acceptance_length": reply.acceptance.length,
                 "error": gap,
-                "passed": gap <= TOLERANCES[target.dtype] and not failure,
-            } | ({"failure": failure} if failure else {})
+                "passed": gap <= TOLERANCES[target.dtype],
+            }
+            if use_graphs and not (engine.graphs and engine.graphs.replays):
+                row |= {"passed": False, "failure": "no graph was replayed"}
+            elif draft and reply.acceptance.length == 1:
+                row |= {"passed": False, "failure": "no draft was accepted"}
+            yield row
 
 
-def _worst_gap(target: Target, prompt: list[int], reply: list[int]) -> float:
-    """By the model's own layers, with no cache. A random model has near-ties, so equal text would ask too much."""
-    text = torch.tensor(prompt + reply, device=target.device)
-    states = target.read(text, [len(text)], [target.num_layers])[target.num_layers]
-    logits = target.logits(states[len(prompt) - 1 : -1]).float()
-    gaps = logits.amax(1) - logits.gather(1, text[len(prompt) :, None])[:, 0]
-    return (gaps / logits.std(1)).nan_to_num(9).max().item()
+def _max_logit_gap(target: Target, prompt: list[int], reply: list[int]) -> float:
+    """Returns how many standard deviations the reply's worst token is below its position's best logit.
+
+    The logits come from the model's own layers, with no KV cache. A random model has near-ties, so requiring the same
+    tokens would be too strict.
+    """
+    token_ids = torch.tensor(prompt + reply, device=target.device)
+    hidden_states = target.read(token_ids, [len(token_ids)], [target.num_layers])[target.num_layers]
+    logits = target.logits(hidden_states[len(prompt) - 1 : -1]).float()
+    gaps = logits.amax(1) - logits.gather(1, token_ids[len(prompt) :, None])[:, 0]
+    return (gaps / logits.std(1)).nan_to_num(NAN_GAP).max().item()

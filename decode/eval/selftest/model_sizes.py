@@ -1,16 +1,16 @@
-"""The model whose shapes the self-test takes."""
+"""Defines the model shapes at which the self-test can run."""
 
 from transformers import LlamaConfig
 
 
-def _llama(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int) -> LlamaConfig:
+def _llama(layers: int, hidden: int, intermediate: int, heads: int, kv_heads: int, vocab_size: int) -> LlamaConfig:
     return LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
-        intermediate_size=inner,
+        intermediate_size=intermediate,
         num_attention_heads=heads,
         num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
+        vocab_size=vocab_size,
         max_position_embeddings=8192,
     )
 

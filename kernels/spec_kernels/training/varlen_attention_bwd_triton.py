@@ -1,4 +1,4 @@
-"""The gradients of packed attention.
+"""Computes the gradients of variable-length attention.
 
 One kernel goes by rows and another by keys, and each recomputes the weights. That takes two more products than a single
 kernel would, but every gradient has one writer: there are no atomics, and a step gives the same bits every time.
@@ -9,25 +9,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spec_kernels.dispatch import launch_triton
 from spec_kernels.training.varlen_attention_tiles_triton import (
+    JIT_OPTIONS,
     LOG2_E,
-    VARYING,
+    dot,
     load_run,
     load_tile,
-    locate,
-    product,
-    shapes,
+    shape_constants,
     span_bias,
     store_tile,
     strides,
-    tiling,
+    tile_config,
+    tokens_and_heads,
 )
 
 
 @triton.jit
 def add_query_grad(
     q_grad: tl.tensor,
-    by_row: tl.tuple,
+    row_values: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     key_stride: int,
@@ -39,21 +40,23 @@ def add_query_grad(
     VALUE_WIDTH: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Adds the share of one sequence of keys, not yet scaled."""
-    q, out_grad, log_sum, mean = by_row
-    end, common_start, common_end = tl.max(last) + 1, tl.max(first), tl.min(last) + 1
+    """Adds one sequence of keys' contribution to the queries' gradient, not yet scaled."""
+    q, out_grad, log_sum, mean = row_values
+    end = tl.max(last) + 1
+    common_start = tl.max(first)
+    common_end = tl.min(last) + 1
     for start in range(tl.min(first), end, BLOCK_KEYS):
         bias = tl.zeros([q.shape[0], BLOCK_KEYS], tl.float32)
         if (start < common_start) | (start + BLOCK_KEYS > common_end):
             bias = span_bias(start + tl.arange(0, BLOCK_KEYS)[None, :], first[:, None], last[:, None])
         k = load_run(keys, key_stride, start, end, BLOCK_KEYS, KEY_WIDTH)
-        weights = tl.exp2(product(q, tl.trans(k), bias) * (scale * LOG2_E) - log_sum[:, None])
+        weights = tl.exp2(dot(q, tl.trans(k), bias) * (scale * LOG2_E) - log_sum[:, None])
         v = load_run(values, value_stride, start, end, BLOCK_KEYS, VALUE_WIDTH)
-        q_grad = product(weights * (product(out_grad, tl.trans(v)) - mean[:, None]), k, q_grad)
+        q_grad = dot(weights * (dot(out_grad, tl.trans(v)) - mean[:, None]), k, q_grad)
     return q_grad
 
 
-@triton.jit(**VARYING)
+@triton.jit(**JIT_OPTIONS)
 def grad_by_rows(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -88,31 +91,51 @@ def grad_by_rows(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    block, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1).to(tl.int64)
+    """Computes the gradient of one tile of queries."""
+    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
     rows = block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    inside, chains = rows < row_count, tl.minimum(rows, row_count - 1) // CHAIN_ROWS
-    tokens, heads = locate(rows, kv_head, GROUP)
+    in_bounds = rows < row_count
+    chains = tl.minimum(rows, row_count - 1) // CHAIN_ROWS
+    tokens, heads = tokens_and_heads(rows, kv_head, GROUP)
     slots = tokens * KV_HEADS * GROUP + heads
-    q = load_tile(queries, heads * query_head_stride + tokens * query_stride, inside, KEY_WIDTH)
-    out_grad = load_tile(out_grads, slots * VALUE_WIDTH, inside, VALUE_WIDTH)
+    q = load_tile(queries, heads * query_head_stride + tokens * query_stride, in_bounds, KEY_WIDTH)
+    out_grad = load_tile(out_grads, slots * VALUE_WIDTH, in_bounds, VALUE_WIDTH)
     # Softmax takes from the gradient of each weight their weighted mean, which `grad_by_keys` needs too.
-    mean = tl.sum(load_tile(out, slots * VALUE_WIDTH, inside, VALUE_WIDTH).to(tl.float32) * out_grad.to(tl.float32), 1)
-    tl.store(means + kv_head * row_count + rows, mean, inside)
-    by_row = q, out_grad, tl.load(log_sums + kv_head * row_count + rows, inside, 0.0), mean
+    mean = tl.sum(
+        load_tile(out, slots * VALUE_WIDTH, in_bounds, VALUE_WIDTH).to(tl.float32) * out_grad.to(tl.float32), 1
+    )
+    tl.store(means + kv_head * row_count + rows, mean, in_bounds)
+    row_values = q, out_grad, tl.load(log_sums + kv_head * row_count + rows, in_bounds, 0.0), mean
 
     grad = tl.zeros(q.shape, tl.float32)
-    k, v = keys + kv_head * key_head_stride, values + kv_head * value_head_stride
-    first, last = tl.load(starts + chains).to(tl.int32), tl.load(anchors + chains).to(tl.int32)
+    k = keys + kv_head * key_head_stride
+    v = values + kv_head * value_head_stride
+    first = tl.load(starts + chains).to(tl.int32)
+    last = tl.load(anchors + chains).to(tl.int32)
     grad = add_query_grad(
-        grad, by_row, k, v, key_stride, value_stride, first, last, scale, KEY_WIDTH, VALUE_WIDTH, BLOCK_KEYS
+        grad, row_values, k, v, key_stride, value_stride, first, last, scale, KEY_WIDTH, VALUE_WIDTH, BLOCK_KEYS
     )
     if own_keys is not None:
-        k, v = own_keys + kv_head * own_key_head_stride, own_values + kv_head * own_value_head_stride
-        first, last = chains * own_count, (chains + 1) * own_count - 1
+        k = own_keys + kv_head * own_key_head_stride
+        v = own_values + kv_head * own_value_head_stride
+        first = chains * own_count
+        last = (chains + 1) * own_count - 1
         grad = add_query_grad(
-            grad, by_row, k, v, own_key_stride, own_value_stride, first, last, scale, KEY_WIDTH, VALUE_WIDTH, BLOCK_KEYS
+            grad,
+            row_values,
+            k,
+            v,
+            own_key_stride,
+            own_value_stride,
+            first,
+            last,
+            scale,
+            KEY_WIDTH,
+            VALUE_WIDTH,
+            BLOCK_KEYS,
         )
-    store_tile(query_grads, slots * KEY_WIDTH, inside, grad * scale, KEY_WIDTH)
+    store_tile(query_grads, slots * KEY_WIDTH, in_bounds, grad * scale, KEY_WIDTH)
 
 
 @triton.jit(do_not_specialize=["row_count", "key_count"], do_not_specialize_on_alignment=["firsts", "lasts"])
@@ -146,46 +169,51 @@ def grad_by_keys(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
+    """Computes the gradients of one tile of keys and values."""
     # There are only a few waves of programs, so the early keys of all heads, which most rows see, start together.
-    block, kv_head = tl.program_id(0) // KV_HEADS, (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    block = tl.program_id(0) // KV_HEADS
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     entries = block * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
     stored = entries < key_count
-    keys, values = keys + kv_head * key_head_stride, values + kv_head * value_head_stride
+    keys = keys + kv_head * key_head_stride
+    values = values + kv_head * value_head_stride
     k = load_run(keys, key_stride, block * BLOCK_KEYS, key_count, BLOCK_KEYS, KEY_WIDTH)
     v = load_run(values, value_stride, block * BLOCK_KEYS, key_count, BLOCK_KEYS, VALUE_WIDTH)
-    # The rows that see any key of the tile, and those that see them all.
-    begin, end = tl.load(seen_from + 2 * block) * CHAIN_ROWS, tl.load(seen_until + 2 * block + 1) * CHAIN_ROWS
+    # Rows from `begin` to `end` see some key of the tile, and those in the common range see them all.
+    begin = tl.load(seen_from + 2 * block) * CHAIN_ROWS
+    end = tl.load(seen_until + 2 * block + 1) * CHAIN_ROWS
     common_start = tl.load(seen_from + 2 * block + 1) * CHAIN_ROWS
     common_end = tl.load(seen_until + 2 * block) * CHAIN_ROWS
 
-    k_grad, v_grad = tl.zeros(k.shape, tl.float32), tl.zeros(v.shape, tl.float32)
+    k_grad = tl.zeros(k.shape, tl.float32)
+    v_grad = tl.zeros(v.shape, tl.float32)
     for start in range(begin, end, BLOCK_ROWS):
         rows = start + tl.arange(0, BLOCK_ROWS)
-        inside = rows < end  # the others load zeros, and so add nothing
-        # Keys by rows, so that the weights go into the next products from registers, with no transpose.
+        in_bounds = rows < end  # the others load zeros, and so add nothing
+        # The tile is [keys, rows], so that the weights go into the next products from registers, untransposed.
         bias = tl.zeros([BLOCK_KEYS, BLOCK_ROWS], tl.float32)
         if (start < common_start) | (start + BLOCK_ROWS > common_end):
             chains = tl.minimum(rows, end - 1) // CHAIN_ROWS
             first = tl.load(firsts + chains).to(tl.int32)
             last = tl.load(lasts + chains).to(tl.int32)
             bias = span_bias(entries[:, None], first[None, :], last[None, :])
-        tokens, heads = locate(rows, kv_head, GROUP)
-        q = load_tile(queries, heads * query_head_stride + tokens * query_stride, inside, KEY_WIDTH)
-        log_sum = tl.load(log_sums + kv_head * row_count + rows, inside, 0.0)
-        weights = tl.exp2(product(k, tl.trans(q), bias) * (scale * LOG2_E) - log_sum[None, :])
-        out_grad = load_tile(out_grads, (tokens * (KV_HEADS * GROUP) + heads) * VALUE_WIDTH, inside, VALUE_WIDTH)
-        v_grad = product(weights, out_grad, v_grad)
-        mean = tl.load(means + kv_head * row_count + rows, inside, 0.0)
-        k_grad = product(weights * (product(v, tl.trans(out_grad)) - mean[None, :]), q, k_grad)
+        tokens, heads = tokens_and_heads(rows, kv_head, GROUP)
+        q = load_tile(queries, heads * query_head_stride + tokens * query_stride, in_bounds, KEY_WIDTH)
+        log_sum = tl.load(log_sums + kv_head * row_count + rows, in_bounds, 0.0)
+        weights = tl.exp2(dot(k, tl.trans(q), bias) * (scale * LOG2_E) - log_sum[None, :])
+        out_grad = load_tile(out_grads, (tokens * (KV_HEADS * GROUP) + heads) * VALUE_WIDTH, in_bounds, VALUE_WIDTH)
+        v_grad = dot(weights, out_grad, v_grad)
+        mean = tl.load(means + kv_head * row_count + rows, in_bounds, 0.0)
+        k_grad = dot(weights * (dot(v, tl.trans(out_grad)) - mean[None, :]), q, k_grad)
 
     slots = entries.to(tl.int64) * KV_HEADS + kv_head
     store_tile(key_grads, slots * KEY_WIDTH, stored, k_grad * scale, KEY_WIDTH)
     store_tile(value_grads, slots * VALUE_WIDTH, stored, v_grad, VALUE_WIDTH)
 
 
-def _new_grad(x: Tensor) -> Tensor:
-    """Token by token in memory, as the projection that made `x` wants it."""
-    return x.new_empty(x.shape[1], x.shape[0], x.shape[2]).transpose(0, 1)
+def _new_grad(tensor: Tensor) -> Tensor:
+    """Allocates a gradient that is token-major in memory, as the projection that made the tensor needs it."""
+    return tensor.new_empty(tensor.shape[1], tensor.shape[0], tensor.shape[2]).transpose(0, 1)
 
 
 def gradients(
@@ -201,13 +229,18 @@ def gradients(
     own_keys: Tensor | None,  # [Hkv, C * S, E]
     own_values: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    """Of the last five arguments."""
+    """Returns the gradients of the last five arguments."""
     inputs = queries, keys, values, own_keys, own_values
-    (kv_heads, row_count), chains = log_sums.shape, len(anchors)
+    kv_heads, row_count = log_sums.shape
+    chains = len(anchors)
     own_count = 0 if own_keys is None else own_keys.shape[1] // chains
-    sizes, tiles = shapes(queries, values, chains), tiling("grad_by_rows", queries, values)
-    query_grads, means = _new_grad(queries), torch.empty_like(log_sums)
-    grad_by_rows[triton.cdiv(row_count, tiles["BLOCK_ROWS"]), kv_heads](
+    sizes = shape_constants(queries, values, chains)
+    tiles = tile_config("grad_by_rows", queries, values)
+    query_grads = _new_grad(queries)
+    means = torch.empty_like(log_sums)
+    launch_triton(
+        grad_by_rows,
+        (triton.cdiv(row_count, tiles["BLOCK_ROWS"]), kv_heads),
         *inputs,
         starts,
         anchors,
@@ -224,15 +257,18 @@ def gradients(
         **tiles,
     )
 
-    def of_sequence(keys: Tensor, values: Tensor, firsts: Tensor, lasts: Tensor) -> tuple[Tensor, Tensor]:
-        tiles, key_count = tiling("grad_by_keys", queries, values), keys.shape[1]
+    def key_value_grads(keys: Tensor, values: Tensor, firsts: Tensor, lasts: Tensor) -> tuple[Tensor, Tensor]:
+        tiles = tile_config("grad_by_keys", queries, values)
+        key_count = keys.shape[1]
         edges = torch.arange(0, key_count, tiles["BLOCK_KEYS"], device=keys.device)
         edges = torch.stack([edges, edges + tiles["BLOCK_KEYS"] - 1], dim=1)
-        # Spans never move back, so the chains that see a key are a range: this one, for each end of each tile.
+        # Spans never move back, so the chains that see a key form a range. It is found for both ends of each tile.
         seen_from = torch.searchsorted(lasts, edges, out_int32=True)
         seen_until = torch.searchsorted(firsts, edges, out_int32=True, right=True)
         grads = _new_grad(keys), _new_grad(values)
-        grad_by_keys[(len(edges) * kv_heads,)](
+        launch_triton(
+            grad_by_keys,
+            (len(edges) * kv_heads,),
             queries,
             keys,
             values,
@@ -253,8 +289,8 @@ def gradients(
         )
         return grads
 
-    grads = query_grads, *of_sequence(keys, values, starts, anchors)
+    grads = query_grads, *key_value_grads(keys, values, starts, anchors)
     if own_keys is None or own_values is None:
         return *grads, None, None
     firsts = torch.arange(chains, device=keys.device) * own_count
-    return *grads, *of_sequence(own_keys, own_values, firsts, firsts + (own_count - 1))
+    return *grads, *key_value_grads(own_keys, own_values, firsts, firsts + (own_count - 1))

@@ -1,9 +1,9 @@
-"""What both directions of packed attention share.
+"""Holds what the forward and backward kernels of variable-length attention share.
 
 A program serves one KV head. The *rows* of its products are that head's queries, token by token and then head by
 head. So a tile of keys is loaded once for the whole group, and a tile of rows covers few chains, with similar spans.
 
-A row sees the keys `first` to `last`, and neither ever falls from one row to the next. The chains' own keys, laid end
+A row sees the keys `first` to `last`, and neither decreases from one row to the next. The chains' own keys, laid end
 to end, are a second sequence with spans of that kind, so the same loops serve both.
 """
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Lengths change with every batch, and with them the alignment of any slice of the spans.
-VARYING = {"do_not_specialize": ["row_count", "own_count"], "do_not_specialize_on_alignment": ["starts", "anchors"]}
-# (rows, keys, warps, stages) by kernel and head width, for an A100 and for an H100, whose tensor cores read shared
-# memory and so leave registers for larger tiles. They were chosen by what compiles without spills, and never timed.
+JIT_OPTIONS = {"do_not_specialize": ["row_count", "own_count"], "do_not_specialize_on_alignment": ["starts", "anchors"]}
+# This gives (rows, keys, warps, stages) by kernel and head width, for an A100 and then for an H100, whose tensor cores
+# read shared memory and so leave registers for larger tiles. They were chosen to compile without spills, not timed.
 TILES = {
     "attend_spans": {
         64: [(128, 64, 8, 3), (128, 64, 4, 3)],
@@ -38,62 +38,64 @@ SMALLEST_TILES = 32, 32, 8, 1  # for fp32, whose products are unrolled in regist
 
 
 @triton.jit
-def load_tile(base: tl.tensor, offsets: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The vectors at `offsets`, padded with zeros to a width that `tl.dot` takes."""
-    dims = tl.arange(0, padded(WIDTH))[None, :]
-    return tl.load(base + offsets[:, None] + dims, inside[:, None] & (dims < WIDTH), 0.0)
+def load_tile(base: tl.tensor, offsets: tl.tensor, in_bounds: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Loads the vectors at `offsets`, padded with zeros to a width that `tl.dot` takes."""
+    dims = tl.arange(0, padded_width(WIDTH))[None, :]
+    return tl.load(base + offsets[:, None] + dims, in_bounds[:, None] & (dims < WIDTH), 0.0)
 
 
 @triton.jit
 def load_run(base: tl.tensor, stride: int, start: int, end: int, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """`COUNT` consecutive vectors. `start` moves only the base, so that a loop computes the offsets once."""
+    """Loads `COUNT` consecutive vectors. `start` moves only the base, so that a loop computes the offsets once."""
     steps = tl.arange(0, COUNT)
     return load_tile(base + tl.cast(start, tl.int64) * stride, steps.to(tl.int64) * stride, steps < end - start, WIDTH)
 
 
 @triton.jit
-def store_tile(base: tl.tensor, offsets: tl.tensor, inside: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
-    dims = tl.arange(0, padded(WIDTH))[None, :]
-    tl.store(base + offsets[:, None] + dims, tile, inside[:, None] & (dims < WIDTH))
+def store_tile(base: tl.tensor, offsets: tl.tensor, in_bounds: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr) -> None:
+    dims = tl.arange(0, padded_width(WIDTH))[None, :]
+    tl.store(base + offsets[:, None] + dims, tile, in_bounds[:, None] & (dims < WIDTH))
 
 
 @triton.jit
-def locate(rows: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Tokens and heads, in int64 because strides multiply them."""
+def tokens_and_heads(rows: tl.tensor, kv_head: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row's token and head, in int64 because strides multiply them."""
     rows = rows.to(tl.uint32)  # cheaper to divide
     return (rows // GROUP).to(tl.int64), kv_head * GROUP + (rows % GROUP).to(tl.int64)
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, onto: tl.tensor = None) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor = None) -> tl.tensor:
     # "ieee" keeps fp32 inputs out of tf32; half-precision inputs use tensor cores all the same.
-    return tl.dot(a.to(b.dtype), b, onto, input_precision="ieee")
+    return tl.dot(a.to(b.dtype), b, accumulator, input_precision="ieee")
 
 
 @triton.jit
 def span_bias(entries: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """The mask, as a term of the scores. Only tiles on the edge of a span need it.
+    """Returns the mask as a bias to add to the scores. Only tiles on the edge of a span need it.
 
     The scores themselves must not pass through that branch: Triton would not see that they feed the next product, and
     on an A100 would move them through shared memory.
     """
-    # Unsigned, so that one comparison checks both ends.
+    # The difference is unsigned, so that one comparison checks both ends.
     return tl.where((entries - first).to(tl.uint32) < (last + 1 - first).to(tl.uint32), 0.0, float("-inf"))
 
 
 @triton.constexpr_function
-def padded(width: int) -> int:
+def padded_width(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
 def strides(*tensors: Tensor | None) -> list[int]:
-    """Of the heads and of the tokens, for each tensor."""
-    found = [stride for x in tensors for stride in ((0, 0) if x is None else x.stride()[:2])]
-    assert max(found) < 2**31, "offsets are int64, but strides are passed as int32"
-    return found
+    """Returns the head stride and the token stride of each tensor, in one flat list."""
+    result: list[int] = []
+    for tensor in tensors:
+        result += (0, 0) if tensor is None else tensor.stride()[:2]
+    assert max(result) < 2**31, "offsets are int64, but strides are passed as int32"
+    return result
 
 
-def shapes(queries: Tensor, values: Tensor, chains: int) -> dict[str, int]:
+def shape_constants(queries: Tensor, values: Tensor, chains: int) -> dict[str, int]:
     heads, tokens, key_width = queries.shape
     kv_heads, _, value_width = values.shape
     return {
@@ -110,8 +112,9 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] == 9
 
 
-def tiling(kernel: str, queries: Tensor, values: Tensor) -> dict[str, int]:
-    width = padded(max(queries.shape[2], values.shape[2]))
+def tile_config(kernel: str, queries: Tensor, values: Tensor) -> dict[str, int]:
+    """Returns the tile sizes and launch options of the named kernel, for this dtype, head width and GPU."""
+    width = padded_width(max(queries.shape[2], values.shape[2]))
     if queries.element_size() > 2 or width > 256:
         rows, keys, warps, stages = SMALLEST_TILES
     else:

@@ -1,4 +1,4 @@
-"""Flash attention over packed texts. `packed_tiles_triton.py` says how the work is laid out."""
+"""Computes flash attention over packed sequences. `varlen_attention_tiles_triton.py` says how the work is divided."""
 
 from typing import Any
 
@@ -9,29 +9,30 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spec_kernels.attention_options import AttentionOptions
+from spec_kernels.dispatch import launch_triton
 from spec_kernels.training.varlen_attention import VarlenMetadata
 from spec_kernels.training.varlen_attention_bwd_triton import gradients
 from spec_kernels.training.varlen_attention_tiles_triton import (
+    JIT_OPTIONS,
     LOG2_E,
-    VARYING,
+    dot,
     load_run,
     load_tile,
-    locate,
-    padded,
-    product,
-    shapes,
+    padded_width,
+    shape_constants,
     span_bias,
     store_tile,
     strides,
-    tiling,
+    tile_config,
+    tokens_and_heads,
 )
 
-# Finite, so that a tile in which a row sees nothing gives no inf - inf.
-NOTHING = tl.constexpr(-1e30)
+# The running maximum starts finite, so that a tile in which a row sees nothing gives no inf - inf.
+INITIAL_MAX = tl.constexpr(-1e30)
 
 
 @triton.jit
-def absorb(
+def accumulate_keys(
     state: tl.tuple,
     q: tl.tensor,
     keys: tl.tensor,
@@ -46,9 +47,11 @@ def absorb(
     VALUE_WIDTH: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Takes one sequence of keys into the rows' online softmax, which is in base 2."""
-    top, total, mixed = state
-    end, common_start, common_end = tl.max(last) + 1, tl.max(first), tl.min(last) + 1
+    """Adds one sequence of keys to the rows' online softmax, which is in base 2."""
+    row_max, row_sum, accumulator = state
+    end = tl.max(last) + 1
+    common_start = tl.max(first)
+    common_end = tl.min(last) + 1
     factor = (scale if SOFTCAP is None else SOFTCAP) * LOG2_E
     for start in range(tl.min(first), end, BLOCK_KEYS):
         bias = tl.zeros([q.shape[0], BLOCK_KEYS], tl.float32)
@@ -56,19 +59,21 @@ def absorb(
             bias = span_bias(start + tl.arange(0, BLOCK_KEYS)[None, :], first[:, None], last[:, None])
         k = load_run(keys, key_stride, start, end, BLOCK_KEYS, KEY_WIDTH)
         if SOFTCAP is None:
-            scores = product(q, tl.trans(k), bias)
+            scores = dot(q, tl.trans(k), bias)
         else:
-            scores = 2 * tl.sigmoid(product(q, tl.trans(k)) * (2 * scale / SOFTCAP)) - 1 + bias  # tanh
+            scores = 2 * tl.sigmoid(dot(q, tl.trans(k)) * (2 * scale / SOFTCAP)) - 1 + bias  # tanh
         # Scaled this late, a score takes one fused multiply-add.
-        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-        weights, decay = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+        weights = tl.exp2(scores * factor - new_max[:, None])
+        decay = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * decay + tl.sum(weights, 1)
         v = load_run(values, value_stride, start, end, BLOCK_KEYS, VALUE_WIDTH)
-        mixed = product(weights, v, mixed * decay[:, None])
-    return top, total, mixed
+        accumulator = dot(weights, v, accumulator * decay[:, None])
+    return row_max, row_sum, accumulator
 
 
-@triton.jit(**VARYING)
+@triton.jit(**JIT_OPTIONS)
 def attend_spans(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -102,50 +107,65 @@ def attend_spans(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    # A text's last rows see the most. They go first, so that short programs fill the last wave.
-    block, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1).to(tl.int64)
+    """Computes the output of one tile of rows, and their base-2 logsumexp for the backward pass."""
+    # A sequence's last rows see the most keys. They go first, so that short programs fill the last wave.
+    block = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
     rows = block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    inside, chains = rows < row_count, tl.minimum(rows, row_count - 1) // CHAIN_ROWS
-    tokens, heads = locate(rows, kv_head, GROUP)
-    q = load_tile(queries, heads * query_head_stride + tokens * query_stride, inside, KEY_WIDTH)
+    in_bounds = rows < row_count
+    chains = tl.minimum(rows, row_count - 1) // CHAIN_ROWS
+    tokens, heads = tokens_and_heads(rows, kv_head, GROUP)
+    q = load_tile(queries, heads * query_head_stride + tokens * query_stride, in_bounds, KEY_WIDTH)
 
-    first, last = tl.load(starts + chains).to(tl.int32), tl.load(anchors + chains).to(tl.int32)
+    first = tl.load(starts + chains).to(tl.int32)
+    last = tl.load(anchors + chains).to(tl.int32)
     if WINDOW is not None:
         first = tl.maximum(first, last - WINDOW + 1)
     state = (
-        tl.full([BLOCK_ROWS], NOTHING, tl.float32),
+        tl.full([BLOCK_ROWS], INITIAL_MAX, tl.float32),
         tl.zeros([BLOCK_ROWS], tl.float32),
-        tl.zeros([BLOCK_ROWS, padded(VALUE_WIDTH)], tl.float32),
+        tl.zeros([BLOCK_ROWS, padded_width(VALUE_WIDTH)], tl.float32),
     )
-    k, v = keys + kv_head * key_head_stride, values + kv_head * value_head_stride
-    state = absorb(
+    k = keys + kv_head * key_head_stride
+    v = values + kv_head * value_head_stride
+    state = accumulate_keys(
         state, q, k, v, key_stride, value_stride, first, last, scale, SOFTCAP, KEY_WIDTH, VALUE_WIDTH, BLOCK_KEYS
     )
     if own_keys is not None:
-        k, v = own_keys + kv_head * own_key_head_stride, own_values + kv_head * own_value_head_stride
-        key_stride, value_stride = own_key_stride, own_value_stride
-        first, last = chains * own_count, (chains + 1) * own_count - 1
-        state = absorb(
+        k = own_keys + kv_head * own_key_head_stride
+        v = own_values + kv_head * own_value_head_stride
+        key_stride = own_key_stride
+        value_stride = own_value_stride
+        first = chains * own_count
+        last = (chains + 1) * own_count - 1
+        state = accumulate_keys(
             state, q, k, v, key_stride, value_stride, first, last, scale, SOFTCAP, KEY_WIDTH, VALUE_WIDTH, BLOCK_KEYS
         )
 
-    top, total, mixed = state
-    tl.store(log_sums + kv_head * row_count + rows, top + tl.log2(total), inside)
-    store_tile(out, (tokens * KV_HEADS * GROUP + heads) * VALUE_WIDTH, inside, mixed / total[:, None], VALUE_WIDTH)
+    row_max, row_sum, accumulator = state
+    tl.store(log_sums + kv_head * row_count + rows, row_max + tl.log2(row_sum), in_bounds)
+    store_tile(
+        out, (tokens * KV_HEADS * GROUP + heads) * VALUE_WIDTH, in_bounds, accumulator / row_sum[:, None], VALUE_WIDTH
+    )
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spans: VarlenMetadata, scale: float, window: int | None, softcap: float | None, *inputs: Any
+        ctx: Any, metadata: VarlenMetadata, scale: float, window: int | None, softcap: float | None, *inputs: Any
     ) -> Tensor:
         queries, _, values, own_keys, _ = inputs
-        starts, anchors = spans.starts.contiguous(), spans.anchors.contiguous()
-        (heads, tokens, _), (kv_heads, _, value_width) = queries.shape, values.shape
-        row_count, tiles = tokens * heads // kv_heads, tiling("attend_spans", queries, values)
+        starts = metadata.starts.contiguous()
+        anchors = metadata.anchors.contiguous()
+        heads, tokens, _ = queries.shape
+        kv_heads, _, value_width = values.shape
+        row_count = tokens * heads // kv_heads
+        tiles = tile_config("attend_spans", queries, values)
         out = queries.new_empty(tokens, heads, value_width)
         log_sums = queries.new_empty((kv_heads, row_count), dtype=torch.float32)
-        attend_spans[triton.cdiv(row_count, tiles["BLOCK_ROWS"]), kv_heads](
+        launch_triton(
+            attend_spans,
+            (triton.cdiv(row_count, tiles["BLOCK_ROWS"]), kv_heads),
             *inputs,
             starts,
             anchors,
@@ -157,18 +177,19 @@ class _Attention(torch.autograd.Function):
             scale,
             WINDOW=window,
             SOFTCAP=softcap,
-            **shapes(queries, values, len(anchors)),
+            **shape_constants(queries, values, len(anchors)),
             **tiles,
         )
         ctx.save_for_backward(starts, anchors, out, log_sums, *inputs)
-        ctx.scale, ctx.frozen = scale, bool(window or softcap)
+        ctx.scale = scale
+        ctx.lacks_gradient = bool(window or softcap)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.frozen:
-            raise NotImplementedError("packed attention has no gradient with a window or a soft cap")
+        if ctx.lacks_gradient:
+            raise NotImplementedError("Variable-length attention has no gradient with a window or a soft cap.")
         return None, None, None, None, *gradients(out_grad.contiguous(), ctx.scale, *ctx.saved_tensors)
 
 
@@ -176,13 +197,14 @@ def varlen_attention(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    spans: VarlenMetadata,
+    metadata: VarlenMetadata,
     options: AttentionOptions,
     own: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     assert options.scale > 0, "scores are masked, and their maximum is taken, before they are scaled"
-    own_keys, own_values = (x.flatten(1, 2) for x in own) if own else (None, None)
+    own_keys, own_values = (tensor.flatten(1, 2) for tensor in own) if own else (None, None)
     inputs = [
-        x if x is None or x.stride(2) == 1 else x.contiguous() for x in (queries, keys, values, own_keys, own_values)
+        tensor if tensor is None or tensor.stride(2) == 1 else tensor.contiguous()
+        for tensor in (queries, keys, values, own_keys, own_values)
     ]
-    return _Attention.apply(spans, float(options.scale), options.window or None, options.softcap or None, *inputs)
+    return _Attention.apply(metadata, float(options.scale), options.window or None, options.softcap or None, *inputs)

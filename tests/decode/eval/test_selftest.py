@@ -1,3 +1,5 @@
+"""Tests the `selftest` command on the tiny shapes."""
+
 import json
 import re
 from pathlib import Path
@@ -12,7 +14,7 @@ from decode.eval.selftest.cases import Cases
 from decode.eval.selftest.model_sizes import MODELS
 from decode.verify.base import follow
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on masked lanes
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy warns on masked lanes.
 
 
 def selftest(tmp_path):
@@ -32,16 +34,24 @@ def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
     assert report["passed"] and report["kernel_language"] == "c" and report["kernels"][0]["sdpa_seconds"] > 0
 
 
+def wrong_kernel_of(operation, language):
+    return lambda *args: args[0] * 2
+
+
+def accept_least_likely(verifier, batch, tree, logits, *_):
+    return follow(batch, tree, logits.argmin(2))
+
+
 @pytest.mark.parametrize(
     ("part", "broken", "named"),
     [
-        ("decode.eval.selftest.kernels.kernel_of", lambda *_: lambda *args: args[0] * 2, "tree_attention"),
-        ("decode.verify.base.Verifier.accept", None, "plain"),
+        ("decode.eval.selftest.kernels.kernel_of", wrong_kernel_of, "tree_attention"),
+        ("decode.verify.base.Verifier.accept", accept_least_likely, "plain"),
     ],
 )
 def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(part, broken or (lambda _, batch, tree, logits, __: follow(batch, tree, logits.argmin(2))))
+    monkeypatch.setattr(part, broken)
     with pytest.raises(InputError, match=f"These failed: {named}"):
         selftest(tmp_path)
     assert json.loads((tmp_path / "report.json").read_text())["passed"] is False
@@ -50,5 +60,5 @@ def test_it_names_what_is_broken(part, broken, named, tmp_path, monkeypatch):
 def test_every_operation_with_a_kernel_has_a_case():
     sources = "".join(path.read_text() for path in Path(spec_kernels.__file__).parent.rglob("*.py"))
     covered = {case.operation.__name__ for case in Cases(MODELS["tiny"], torch.device("cpu"), torch.float32)}
-    # Decoding goes through run_layers, and is held against the model's own layers.
+    # The decoding check covers run_layers, by comparing with the model's own layers.
     assert set(re.findall(r"@has_kernel\ndef (\w+)", sources)) == covered | {"run_layers"}

@@ -1,3 +1,5 @@
+"""Tests packing accepted paths, and moving their KV cache entries."""
+
 import pytest
 import torch
 
@@ -14,14 +16,19 @@ def test_packs_the_accepted_nodes(any_device):
 @pytest.mark.parametrize("width", [5, 600])
 def test_moves_overlapping_entries_across_pages_and_nothing_else(width, any_device):
     torch.manual_seed(0)
-    paths, lengths, contexts = ([[0, 2, 3, 4], [0, 0, 0, 0], [0, 1, 6, 0], [0, 1, 2, 3]], [4, 1, 3, 4], [2, 0, 5, 3])
-    cache, page_table = torch.randn(3, 12, 4, 2, width), torch.randperm(12).view(4, 3)
+    paths = [[0, 2, 3, 4], [0, 0, 0, 0], [0, 1, 6, 0], [0, 1, 2, 3]]
+    lengths = [4, 1, 3, 4]
+    contexts = [2, 0, 5, 3]
+    cache = torch.randn(3, 12, 4, 2, width)
+    page_table = torch.randperm(12).view(4, 3)
     expected = cache.clone()
     for path, length, context, pages in zip(paths, lengths, contexts, page_table, strict=True):
         for depth, node in enumerate(path[:length]):
-            source, destination = context + node, context + depth
+            source = context + node
+            destination = context + depth
             expected[:, pages[destination // 4], destination % 4] = cache[:, pages[source // 4], source % 4]
-    cache, page_table = cache.to(any_device), page_table.to(any_device)
+    cache = cache.to(any_device)
+    page_table = page_table.to(any_device)
     packed = pack_paths(page_table.new_tensor(paths), page_table.new_tensor(lengths))
     move_kv(cache, page_table, page_table.new_tensor(contexts), *packed)
     assert torch.equal(cache.cpu(), expected)

@@ -1,3 +1,5 @@
+"""Tests Gumbel-max sampling, and a head's top-k draft tokens."""
+
 import pytest
 import torch
 from scipy import stats
@@ -22,16 +24,18 @@ def test_every_bit_of_a_seed_counts():
 
 
 def test_choices_follow_the_softmax():
-    logits, rows = torch.tensor([1.0, 0.0, -torch.inf, 2.0, -2.0]), 40_000
+    logits = torch.tensor([1.0, 0.0, -torch.inf, 2.0, -2.0])
+    rows = 40_000
     chosen = gumbel_argmax(
         logits.expand(rows, -1), torch.full((rows,), 0.7), torch.arange(rows), torch.full((rows,), 3)
     )
-    counts, allowed = chosen.bincount(minlength=5), logits.isfinite()
+    counts = chosen.bincount(minlength=5)
+    allowed = logits.isfinite()
     assert counts[2] == 0
     assert stats.chisquare(counts[allowed], (logits.double() / 0.7).softmax(0)[allowed] * rows).pvalue > 1e-3
 
 
-def rows_of(count, vocab_size, dtype):
+def sampling_inputs(count, vocab_size, dtype):
     torch.manual_seed(0)
     logits = torch.randn(count, vocab_size).to(dtype)
     logits[::2, 1:3000] = -torch.inf
@@ -42,67 +46,70 @@ def rows_of(count, vocab_size, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("vocab_size", [5, 4500])
-def test_kernel_equals_twin(vocab_size, dtype, kernel_device):
-    args = [x.to(kernel_device) for x in rows_of(24, vocab_size, dtype)]
+def test_kernel_equals_reference(vocab_size, dtype, kernel_device):
+    args = [x.to(kernel_device) for x in sampling_inputs(24, vocab_size, dtype)]
     assert torch.equal(gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
     assert gumbel_argmax(*args)[3] == 2
 
 
 @pytest.mark.parametrize("vocab_size", [5, 4500])
-def test_c_kernel_equals_twin(vocab_size, c_kernels):
-    args = rows_of(900, vocab_size, torch.float32)
+def test_c_kernel_equals_reference(vocab_size, c_kernels):
+    args = sampling_inputs(900, vocab_size, torch.float32)
     assert torch.equal(gumbel_c.gumbel_argmax(*args), gumbel_argmax.__wrapped__(*args))
     assert torch.equal(gumbel_c.argmax(args[0].bfloat16()), args[0].bfloat16().argmax(1))
 
 
-def check_guesses(operation, vocab_size, top_k, noisy, device="cpu", dtype=torch.float32):
+def check_top_drafts(operation, vocab_size, top_k, noisy, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    logits = (3 * torch.randn(3, 2, 2, vocab_size)).to(device, dtype)[:, :, 1]  # as a parallel head's lie
+    logits = (3 * torch.randn(3, 2, 2, vocab_size)).to(device, dtype)[:, :, 1]  # strided, as a parallel head's are
     logits[1, 0, 2:] = -torch.inf  # fewer tokens are left than are wanted
     logits[0, 1, -1] = 20
     ids = torch.randperm(200_000)[:vocab_size]
     parts = torch.tensor([0.0, 0.8, 2.0]), torch.randint(2**62, (3,)), torch.tensor([0, 7, 99_999]), ids
     noise = Noise(*(x.to(device) for x in parts)) if noisy else None
-    chances, drafts = operation(logits, top_k, noise)
-    every = draft_logprobs(logits, noise).clamp(min=MIN_LOGPROB)
-    # By their chances, since tokens may tie.
-    for expected in (every.topk(top_k).values, every.gather(2, drafts)):
-        torch.testing.assert_close(chances, expected, atol=5e-5, rtol=0)
+    logprobs, drafts = operation(logits, top_k, noise)
+    all_logprobs = draft_logprobs(logits, noise).clamp(min=MIN_LOGPROB)
+    # Logprobs are compared, since tokens may tie.
+    for expected in (all_logprobs.topk(top_k).values, all_logprobs.gather(2, drafts)):
+        torch.testing.assert_close(logprobs, expected, atol=5e-5, rtol=0)
     assert drafts.sort().values.diff().all()
 
 
 def check_broken_rows(operation, device="cpu"):
     logits = torch.randn(1, 6, 1100, generator=torch.Generator().manual_seed(0)).to(device)
-    logits[0, 0], logits[0, 1] = torch.nan, -torch.inf
-    logits[0, 2, 1099], logits[0, 3, 0], logits[0, 4, 70] = torch.nan, torch.nan, torch.inf
-    chances, drafts = operation(logits, 4, None)
-    assert (chances[0, :5] == MIN_LOGPROB).all() and (chances[0, 5] > -10).all()
+    logits[0, 0] = torch.nan
+    logits[0, 1] = -torch.inf
+    logits[0, 2, 1099] = torch.nan
+    logits[0, 3, 0] = torch.nan
+    logits[0, 4, 70] = torch.inf
+    logprobs, drafts = operation(logits, 4, None)
+    assert (logprobs[0, :5] == MIN_LOGPROB).all() and (logprobs[0, 5] > -10).all()
     assert drafts.min() >= 0 and drafts.max() < 1100 and drafts.sort().values.diff().all()
 
 
-GUESSES = [(5, 5), (1024, 1), (2051, 8)]
+TOP_K_CASES = [(5, 5), (1024, 1), (2051, 8)]
 
 
 @pytest.mark.parametrize("noisy", [False, True])
-@pytest.mark.parametrize(("vocab_size", "top_k"), GUESSES)
-@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["twin", "kernel"])
-def test_guesses_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, kernel_device):
-    check_guesses(operation, vocab_size, top_k, noisy, kernel_device, torch.bfloat16)
+@pytest.mark.parametrize(("vocab_size", "top_k"), TOP_K_CASES)
+@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["reference", "kernel"])
+def test_top_drafts_are_the_likeliest_tokens(operation, vocab_size, top_k, noisy, kernel_device):
+    check_top_drafts(operation, vocab_size, top_k, noisy, kernel_device, torch.bfloat16)
 
 
 @pytest.mark.parametrize("noisy", [False, True])
-@pytest.mark.parametrize(("vocab_size", "top_k"), [*GUESSES, (255, 255), (49152, 10)])
-def test_c_guesses_are_the_likeliest_tokens(vocab_size, top_k, noisy, c_kernels):
-    check_guesses(gumbel_c.top_drafts, vocab_size, top_k, noisy)
+@pytest.mark.parametrize(("vocab_size", "top_k"), [*TOP_K_CASES, (255, 255), (49152, 10)])
+def test_c_top_drafts_are_the_likeliest_tokens(vocab_size, top_k, noisy, c_kernels):
+    check_top_drafts(gumbel_c.top_drafts, vocab_size, top_k, noisy)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of inf - inf
-@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["twin", "kernel"])
-def test_a_broken_row_gives_hopeless_guesses(operation, kernel_device):
+@pytest.mark.parametrize("operation", [top_drafts.__wrapped__, top_drafts], ids=["reference", "kernel"])
+def test_a_broken_row_gives_the_min_logprob(operation, kernel_device):
     check_broken_rows(operation, kernel_device)
 
 
-def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
+def test_a_broken_row_gives_the_min_logprob_in_c(c_kernels):
     check_broken_rows(gumbel_c.top_drafts)
 
 
@@ -110,7 +117,10 @@ def test_a_broken_row_gives_hopeless_guesses_in_c(c_kernels):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_broken_row_still_gives_an_id_in_the_vocabulary(temperature, any_device):
     logits = torch.zeros(4, 5, device=any_device)
-    logits[0], logits[1], logits[2, 4], logits[3, 2] = torch.nan, -torch.inf, torch.nan, torch.inf
+    logits[0] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, 4] = torch.nan
+    logits[3, 2] = torch.inf
     seeds = torch.arange(4, device=any_device)
     chosen = gumbel_argmax(logits, torch.full((4,), temperature, device=any_device), seeds, seeds)
     assert chosen.min() >= 0 and chosen.max() < 5

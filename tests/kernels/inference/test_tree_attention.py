@@ -1,3 +1,5 @@
+"""Tests tree attention over the paged KV cache, in all three implementations."""
+
 import pytest
 import torch
 
@@ -6,7 +8,7 @@ from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import find_slots
 from tests.support.tiny import random_tree
 
-twin = tree_attention.__wrapped__
+reference = tree_attention.__wrapped__
 PAGE_SIZE = 8
 CASES = {
     "one token": {"nodes": 1, "contexts": [0, 70, 5]},
@@ -23,9 +25,11 @@ CASES = {
 }
 
 
-def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, heads=6, widths=(16, 16), to=()):
+def make_inputs(nodes, contexts, new=None, causal=False, window=None, softcap=None, heads=6, widths=(16, 16), to=()):
     torch.manual_seed(0)
-    batch, new, width = len(contexts), new or nodes, -(-(max(contexts) + nodes) // PAGE_SIZE)
+    batch = len(contexts)
+    new = new or nodes
+    width = -(-(max(contexts) + nodes) // PAGE_SIZE)
     tree = random_tree(batch, nodes, 1)
     depths = torch.arange(nodes).expand(batch, -1) if causal else tree.depths
     floats = [
@@ -33,7 +37,8 @@ def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, hea
         *(torch.randn(batch * width, PAGE_SIZE, 2, size) for size in widths),
     ]
     floats = [x.to(*to) if to else x for x in floats]
-    device, context = floats[0].device, torch.tensor(contexts)
+    device = floats[0].device
+    context = torch.tensor(contexts)
     metadata = AttentionMetadata(
         torch.randperm(batch * width).view(batch, width).to(device),
         PAGE_SIZE,
@@ -45,12 +50,15 @@ def make(nodes, contexts, new=None, causal=False, window=None, softcap=None, hea
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_twin_equals_attention_written_out(case, monkeypatch):
+def test_reference_equals_attention_token_by_token(case, monkeypatch):
     monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
-    args, depths = make(**CASES[case])
+    args, depths = make_inputs(**CASES[case])
     queries, keys, values, metadata, options = args
-    scale, window, softcap = options.scale, options.window, options.softcap
-    found, group = twin(*args), queries.shape[1] // 2
+    scale = options.scale
+    window = options.window
+    softcap = options.softcap
+    found = reference(*args)
+    group = queries.shape[1] // 2
     for b, context in enumerate(metadata.context_lens.tolist()):
         k, v = (x[metadata.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))
         for n, position in enumerate(metadata.positions[b].tolist()):
@@ -64,28 +72,28 @@ def test_twin_equals_attention_written_out(case, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)])
 @pytest.mark.parametrize("case", CASES)
-def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
+def test_kernel_equals_reference(case, dtype, tolerance, kernel_device):
     if dtype == torch.bfloat16 and kernel_device.type == "cpu":
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
-    args, _ = make(**CASES[case], to=(kernel_device, dtype))
-    torch.testing.assert_close(tree_attention(*args), twin(*args), atol=tolerance, rtol=0)
+    args, _ = make_inputs(**CASES[case], to=(kernel_device, dtype))
+    torch.testing.assert_close(tree_attention(*args), reference(*args), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("sharpness", [1, 40])
 @pytest.mark.parametrize("case", CASES)
-def test_c_kernel_equals_twin_or_declines(case, sharpness, c_kernels):
-    (queries, *args), _ = make(**CASES[case])
+def test_c_kernel_equals_reference_or_declines(case, sharpness, c_kernels):
+    (queries, *args), _ = make_inputs(**CASES[case])
     found = tree_attention_c.tree_attention(queries * sharpness, *args)
     if any(word in case for word in ("window", "cap", "odd")):
         assert found is None
     else:
-        torch.testing.assert_close(found, twin(queries * sharpness, *args), atol=3e-6 * sharpness, rtol=0)
+        torch.testing.assert_close(found, reference(queries * sharpness, *args), atol=3e-6 * sharpness, rtol=0)
 
 
 def check_broken_entries(operation, case, part, value, to=()):
     """Breaks one channel of a new token's entry, and every entry that is not in use."""
-    args, _ = make(**CASES[case], to=to)
-    queries, keys, values, metadata, _, window, _ = args
+    args, _ = make_inputs(**CASES[case], to=to)
+    queries, keys, values, metadata, options = args
     expected = operation(*args)
     broken = {"keys": keys, "values": values}[part].flatten(0, 1)
     entries = torch.arange(metadata.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
@@ -95,7 +103,7 @@ def check_broken_entries(operation, case, part, value, to=()):
     broken[slots[-1, entry], :, 3] = value
 
     sees = torch.zeros(metadata.positions.shape, dtype=torch.bool, device=keys.device)
-    sees[-1] = metadata.bias(window, 1, queries.dtype)[-1, 0, :, entry] == 0
+    sees[-1] = metadata.bias(options.window, 1, queries.dtype)[-1, 0, :, entry] == 0
     found = operation(*args)
     assert sees[-1].any() and not sees[-1].all()
     assert torch.equal(found[~sees], expected[~sees])

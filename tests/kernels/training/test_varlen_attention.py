@@ -1,3 +1,5 @@
+"""Tests variable-length attention and its gradients."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,38 +7,43 @@ import torch.nn.functional as F
 from spec_kernels import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
-twin = varlen_attention.__wrapped__
-# A text is its length, with a chain at every row, or its length and the positions of its chains.
+reference = varlen_attention.__wrapped__
+# A sequence is given as its length, with a chain at every row, or as its length and the positions of its chains.
 SPARSE = [(9, []), (150, [0, 3, *range(120, 150)]), (140, []), (20, [4, 5, 11]), (3, [])]
 CASES = {
-    "causal": {"texts": [5, 1, 70]},
-    "causal, with whole tiles seen": {"texts": [3, 270], "heads": (1, 1)},
-    "one row": {"texts": [1]},
-    "window": {"texts": [4, 150], "window": 9, "heads": (2, 1)},
-    "window wider than a tile": {"texts": [220], "window": 140, "heads": (2, 1)},
-    "soft cap": {"texts": [20, 30], "softcap": 1.5},
-    "soft cap and window on own keys": {"texts": [(30, [2, 29])], "block": 2, "own": 3, "softcap": 2, "window": 4},
-    "narrow values": {"texts": [40, 9], "widths": (192, 128), "heads": (2, 2)},
-    "odd widths": {"texts": [9, 20], "own": 2, "widths": (21, 80)},
-    "second pass": {"texts": SPARSE, "own": 1, "heads": (4, 1)},
-    "eighth pass": {"texts": SPARSE, "own": 7, "heads": (4, 1), "widths": (128, 128)},
-    "blocks": {"texts": [(140, [0, 64, 127, 128, 139]), (5, []), (9, [1, 2, 7, 8])], "block": 16, "own": 16},
-    "odd blocks": {"texts": SPARSE, "block": 3, "own": 5, "heads": (3, 1)},
-    "one chain": {"texts": [(40, [33])], "block": 5, "own": 5},
+    "causal": {"sequences": [5, 1, 70]},
+    "causal, with whole tiles seen": {"sequences": [3, 270], "heads": (1, 1)},
+    "one row": {"sequences": [1]},
+    "window": {"sequences": [4, 150], "window": 9, "heads": (2, 1)},
+    "window wider than a tile": {"sequences": [220], "window": 140, "heads": (2, 1)},
+    "soft cap": {"sequences": [20, 30], "softcap": 1.5},
+    "soft cap and window on own keys": {"sequences": [(30, [2, 29])], "block": 2, "own": 3, "softcap": 2, "window": 4},
+    "narrow values": {"sequences": [40, 9], "widths": (192, 128), "heads": (2, 2)},
+    "odd widths": {"sequences": [9, 20], "own": 2, "widths": (21, 80)},
+    "second pass": {"sequences": SPARSE, "own": 1, "heads": (4, 1)},
+    "eighth pass": {"sequences": SPARSE, "own": 7, "heads": (4, 1), "widths": (128, 128)},
+    "blocks": {"sequences": [(140, [0, 64, 127, 128, 139]), (5, []), (9, [1, 2, 7, 8])], "block": 16, "own": 16},
+    "odd blocks": {"sequences": SPARSE, "block": 3, "own": 5, "heads": (3, 1)},
+    "one chain": {"sequences": [(40, [33])], "block": 5, "own": 5},
 }
 
 
-def make(texts, block=1, own=0, window=None, softcap=None, heads=(6, 2), widths=(16, 16), to=("cpu", torch.float64)):
+def make_inputs(
+    sequences, block=1, own=0, window=None, softcap=None, heads=(6, 2), widths=(16, 16), to=("cpu", torch.float64)
+):
     torch.manual_seed(0)
-    rows, positions = zip(*((text, range(text)) if isinstance(text, int) else text for text in texts), strict=True)
-    starts = torch.tensor([sum(rows[:i]) for i, text in enumerate(positions) for _ in text], device=to[0])
-    anchors = starts + starts.new_tensor([position for text in positions for position in text])
-    spans, chains = VarlenMetadata(rows, [len(text) for text in positions], starts, anchors), len(anchors)
+    rows, positions = zip(
+        *((sequence, range(sequence)) if isinstance(sequence, int) else sequence for sequence in sequences), strict=True
+    )
+    starts = torch.tensor([sum(rows[:i]) for i, sequence in enumerate(positions) for _ in sequence], device=to[0])
+    anchors = starts + starts.new_tensor([position for sequence in positions for position in sequence])
+    metadata = VarlenMetadata(rows, [len(sequence) for sequence in positions], starts, anchors)
+    chains = len(anchors)
 
     def randn(*size):
         return torch.randn(size).to(*to)
 
-    # Each has other strides.
+    # Each input has different strides.
     inputs = [
         randn(chains * block, heads[0], widths[0]).transpose(0, 1),
         randn(heads[1], sum(rows), widths[0]),
@@ -45,25 +52,27 @@ def make(texts, block=1, own=0, window=None, softcap=None, heads=(6, 2), widths=
     if own:
         inputs.append(randn(chains, own, heads[1], widths[0]).permute(2, 0, 1, 3))
         inputs.append(randn(widths[1], heads[1], chains, own).permute(1, 2, 3, 0))
-    return inputs, spans, window, softcap
+    return inputs, metadata, window, softcap
 
 
-def run(attention, inputs, spans, window, softcap, with_grads=True):
+def run(attention, inputs, metadata, window, softcap, with_grads=True):
     inputs = [x.detach().requires_grad_() for x in inputs]
     out = attention(
-        *inputs[:3], spans, AttentionOptions(inputs[0].shape[2] ** -0.5, window, softcap), tuple(inputs[3:]) or None
+        *inputs[:3], metadata, AttentionOptions(inputs[0].shape[2] ** -0.5, window, softcap), tuple(inputs[3:]) or None
     )
     out_grad = torch.randn(out.shape[::-1], generator=torch.Generator().manual_seed(1)).to(out).permute(2, 1, 0)
     return [out, *(torch.autograd.grad(out, inputs, out_grad) if with_grads else ())]
 
 
-def with_a_mask(queries, keys, values, spans, options, own):
-    scale, window, softcap = options.scale, options.window, options.softcap
-    chains = torch.arange(len(spans.anchors))
+def with_a_mask(queries, keys, values, metadata, options, own):
+    scale = options.scale
+    window = options.window
+    softcap = options.softcap
+    chains = torch.arange(len(metadata.anchors))
     rows = torch.arange(keys.shape[1])
-    mask = (spans.starts[:, None] <= rows) & (rows <= spans.anchors[:, None])
+    mask = (metadata.starts[:, None] <= rows) & (rows <= metadata.anchors[:, None])
     if window:
-        mask &= spans.anchors[:, None] - rows < window
+        mask &= metadata.anchors[:, None] - rows < window
     if own:
         mask = torch.cat([mask, chains[:, None] == chains.repeat_interleave(own[0].shape[2])], dim=1)
         keys, values = (torch.cat([x, y.flatten(1, 2)], dim=1) for x, y in zip((keys, values), own, strict=True))
@@ -76,39 +85,40 @@ def with_a_mask(queries, keys, values, spans, options, own):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_twin_equals_sdpa_with_a_mask(case):
-    args = make(**CASES[case])
-    torch.testing.assert_close(run(twin, *args), run(with_a_mask, *args), atol=1e-12, rtol=0)
+def test_reference_equals_sdpa_with_a_mask(case):
+    args = make_inputs(**CASES[case])
+    torch.testing.assert_close(run(reference, *args), run(with_a_mask, *args), atol=1e-12, rtol=0)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 4e-2)])
 @pytest.mark.parametrize("case", CASES)
-def test_kernel_equals_twin(case, dtype, tolerance, kernel_device):
+def test_kernel_equals_reference(case, dtype, tolerance, kernel_device):
     if dtype == torch.bfloat16 and kernel_device.type == "cpu":
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
-    inputs, spans, window, softcap = make(**CASES[case], to=(kernel_device, dtype))
-    rest = spans, window, softcap, not (window or softcap)
-    found, expected = run(varlen_attention, inputs, *rest), run(twin, [x.double() for x in inputs], *rest)
+    inputs, metadata, window, softcap = make_inputs(**CASES[case], to=(kernel_device, dtype))
+    rest = metadata, window, softcap, not (window or softcap)
+    found = run(varlen_attention, inputs, *rest)
+    expected = run(reference, [x.double() for x in inputs], *rest)
     assert all(x.dtype == dtype for x in found)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
 
 
 def test_kernel_takes_scores_that_would_overflow_exp(kernel_device):
-    (queries, *inputs), *rest = make([40, 9], own=2, heads=(2, 1), to=(kernel_device, torch.float32))
+    (queries, *inputs), *rest = make_inputs([40, 9], own=2, heads=(2, 1), to=(kernel_device, torch.float32))
     inputs = [queries * 100, *inputs]
-    for found, expected in zip(run(varlen_attention, inputs, *rest), run(twin, inputs, *rest), strict=True):
+    for found, expected in zip(run(varlen_attention, inputs, *rest), run(reference, inputs, *rest), strict=True):
         torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
 @pytest.mark.parametrize("option", [{"window": 2}, {"softcap": 5.0}], ids=str)
 def test_kernel_refuses_a_gradient_that_it_lacks(option, kernel_device):
     with pytest.raises(NotImplementedError, match="no gradient"):
-        run(varlen_attention, *make([5], **option, to=(kernel_device, torch.float32)))
+        run(varlen_attention, *make_inputs([5], **option, to=(kernel_device, torch.float32)))
 
 
 @pytest.mark.parametrize("case", ["causal, with whole tiles seen", "eighth pass"])
-def test_kernel_equals_twin_with_the_tiles_of_an_h100(case, kernel_device, monkeypatch):
+def test_kernel_equals_reference_with_the_tiles_of_an_h100(case, kernel_device, monkeypatch):
     if kernel_device.type == "cuda":
         pytest.skip("a GPU takes its own tiles")
     monkeypatch.setattr("spec_kernels.training.varlen_attention_tiles_triton.is_hopper", lambda device: True)
-    test_kernel_equals_twin(case, torch.float16, 4e-3, kernel_device)
+    test_kernel_equals_reference(case, torch.float16, 4e-3, kernel_device)

@@ -1,4 +1,4 @@
-"""Where the tokens of one forward pass lie in the paged cache, and what each may see."""
+"""Describes where the tokens of one forward pass are stored in the paged KV cache, and what each attends to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,23 +12,23 @@ from spec_kernels.dispatch import has_kernel
 
 
 def find_slots(page_table: Tensor, page_size: int, indices: Tensor) -> Tensor:
-    """The cache slots [B, T] of each request's token `indices` [B, T]."""
+    """Returns the KV cache slots [B, T] of each request's token `indices` [B, T]."""
     return page_table.gather(1, indices // page_size) * page_size + indices % page_size
 
 
 @has_kernel
-def slots_after(page_table: Tensor, page_size: int, context: Tensor, start: int, end: int) -> Tensor:
-    """[B * (end - start)]: those of the entries from `start` to `end` after each context."""
-    offsets = torch.arange(start, end, device=context.device)
-    return find_slots(page_table, page_size, context[:, None] + offsets).flatten()
+def slots_after(page_table: Tensor, page_size: int, context_lens: Tensor, start: int, end: int) -> Tensor:
+    """Returns the slots [B * (end - start)] of the entries from offset `start` to `end` after each context."""
+    offsets = torch.arange(start, end, device=context_lens.device)
+    return find_slots(page_table, page_size, context_lens[:, None] + offsets).flatten()
 
 
 @dataclass
 class AttentionMetadata:
-    """A request's entries are `context` committed ones, then M speculative ones.
+    """Describes one forward pass to attention. All layers share it, so each mask is built once.
 
-    The N new tokens are the last N of those M. A target pass has M = N; a head that grows a tree
-    level by level has M > N. All layers share a layout, so each mask is built once.
+    A request has `context_lens` committed entries in the KV cache, then M speculative ones. The N new tokens are the
+    last N of those M. A pass of the target has M = N; a head that builds a tree level by level has M > N.
     """
 
     page_table: Tensor  # [B, P] int64, covering context + M entries
@@ -40,32 +40,37 @@ class AttentionMetadata:
 
     @property
     def speculative(self) -> int:
-        """M."""
+        """Returns M, the number of speculative entries of each request."""
         return self.positions.shape[1] if self.ancestors is None else self.ancestors.shape[2]
 
     @cached_property
     def slots(self) -> Tensor:
-        """[B * N]: where the new tokens' keys and values go."""
+        """Returns the slots [B * N] that receive the new tokens' keys and values."""
         end = self.speculative
         return slots_after(self.page_table, self.page_size, self.context_lens, end - self.positions.shape[1], end)
 
     def to(self, device: torch.device) -> "AttentionMetadata":
-        """A copy, which builds its own masks there."""
+        """Returns a copy on `device`, which builds its own masks there."""
         ancestors = None if self.ancestors is None else self.ancestors.to(device)
-        page_table, context, positions = (x.to(device) for x in (self.page_table, self.context_lens, self.positions))
-        return AttentionMetadata(page_table, self.page_size, context, positions, ancestors)
+        return AttentionMetadata(
+            self.page_table.to(device),
+            self.page_size,
+            self.context_lens.to(device),
+            self.positions.to(device),
+            ancestors,
+        )
 
     def bitmask(self, window: int | None) -> Tensor:
-        """[B, N, ceil(M / 32)] int32: bit m says that a token sees speculative entry m."""
+        """Returns [B, N, ceil(M / 32)] int32, in which bit m says that a token attends to speculative entry m."""
 
         def build() -> Tensor:
-            seen = F.pad(self._ancestors_within(window), (0, -self.speculative % 32)).unflatten(2, (-1, 32))
-            return (seen.long() << torch.arange(32, device=seen.device)).sum(3).int()
+            visible = F.pad(self._ancestors_within(window), (0, -self.speculative % 32)).unflatten(2, (-1, 32))
+            return (visible.long() << torch.arange(32, device=visible.device)).sum(3).int()
 
-        return self._remember(("bitmask", window), build)
+        return self._cached_mask(("bitmask", window), build)
 
     def bias(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
-        """[B, 1, group * N, P * page_size]: 0 where a token sees an entry, else -inf."""
+        """Returns [B, 1, group * N, P * page_size], which is 0 where a token attends to an entry, and else -inf."""
 
         def build() -> Tensor:
             entries = torch.arange(self.page_table.shape[1] * self.page_size, device=self.context_lens.device)
@@ -73,24 +78,25 @@ class AttentionMetadata:
             committed = offsets < 0
             if window is not None:
                 committed = committed & (self.positions[:, :, None] - entries < window)
-            # A column of False on each side answers for the entries before and after the M.
+            # Entries before and after the M speculative ones index a column of False that is added on each side.
             columns = (offsets.clamp(-1, self.speculative) + 1).expand(-1, self.positions.shape[1], -1)
-            seen = committed | F.pad(self._ancestors_within(window), (1, 1)).gather(2, columns)
-            return torch.where(seen, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
+            visible = committed | F.pad(self._ancestors_within(window), (1, 1)).gather(2, columns)
+            return torch.where(visible, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
 
-        return self._remember(("bias", window, group, dtype), build)
+        return self._cached_mask(("bias", window, group, dtype), build)
 
     def _ancestors_within(self, window: int | None) -> Tensor:
-        seen = self.ancestors
-        if seen is None:
-            batch, new = self.positions.shape
-            seen = self.positions.new_ones((new, new), dtype=torch.bool).tril().expand(batch, -1, -1)
+        """Returns [B, N, M] bool, which marks each token's ancestors inside the sliding window."""
+        visible = self.ancestors
+        if visible is None:
+            batch, num_new = self.positions.shape
+            visible = self.positions.new_ones((num_new, num_new), dtype=torch.bool).tril().expand(batch, -1, -1)
         if window is None:
-            return seen
+            return visible
         # A token has one ancestor at each depth, in order, so the window holds the last few.
-        return seen & (seen.sum(2, keepdim=True) - seen.cumsum(2) < window)
+        return visible & (visible.sum(2, keepdim=True) - visible.cumsum(2) < window)
 
-    def _remember(self, key: tuple, build: Callable[[], Tensor]) -> Tensor:
+    def _cached_mask(self, key: tuple, build: Callable[[], Tensor]) -> Tensor:
         if key not in self._masks:
             self._masks[key] = build()
         return self._masks[key]

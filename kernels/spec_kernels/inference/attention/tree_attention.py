@@ -1,4 +1,4 @@
-"""Attention of a tree of new tokens over a paged cache."""
+"""Computes attention for a tree of new tokens over a paged KV cache."""
 
 import math
 
@@ -17,34 +17,36 @@ GATHER_BYTES = 2**21
 @has_kernel
 def tree_attention(
     queries: Tensor,  # [B, H, N, E]
-    keys: Tensor,  # [pages, page_size, Hkv, E], the new tokens' already written
+    keys: Tensor,  # [pages, page_size, Hkv, E], with the new tokens' keys already stored
     values: Tensor,  # [pages, page_size, Hkv, Ev]
     metadata: AttentionMetadata,
     options: AttentionOptions,
 ) -> Tensor:  # [B, N, H, Ev]
-    """Each token attends to the context, its ancestors and itself, up to `window` positions in all.
+    """Lets each token attend to the context, its ancestors and itself, up to `options.window` positions in all.
 
-    NaN or infinity in a cache entry reaches the tokens that attend to that entry, and no others.
+    NaN or infinity in a KV cache entry reaches the tokens that attend to that entry, and no others.
     """
-    batch, heads, new, width = queries.shape
+    batch, heads, num_new, width = queries.shape
     _, page_size, kv_heads, _ = keys.shape
     # Heads that share keys become rows of one product, which reads those keys once.
     rows = queries.reshape(batch, kv_heads, -1, width)
     bias = metadata.bias(options.window, heads // kv_heads, queries.dtype)
 
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
-        pages, shape = page_table.flatten(), (len(rows), bias.shape[3], kv_heads, -1)
-        k = keys.index_select(0, pages).view(shape).transpose(1, 2)
-        v = values.index_select(0, pages).view(shape).transpose(1, 2)
-        return masked_attention(rows, k, v, bias, options.scale, options.softcap)
+        pages = page_table.flatten()
+        shape = (len(rows), bias.shape[3], kv_heads, -1)
+        gathered_keys = keys.index_select(0, pages).view(shape).transpose(1, 2)
+        gathered_values = values.index_select(0, pages).view(shape).transpose(1, 2)
+        return masked_attention(rows, gathered_keys, gathered_values, bias, options.scale, options.softcap)
 
     request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
-    size = max(1, GATHER_BYTES // request_bytes)
-    if batch <= size:
+    chunk_size = max(1, GATHER_BYTES // request_bytes)
+    if batch <= chunk_size:
         out = attend(rows, metadata.page_table, bias)
     else:
-        out = torch.cat(list(map(attend, rows.split(size), metadata.page_table.split(size), bias.split(size))))
-    return out.reshape(batch, heads, new, -1).transpose(1, 2)
+        chunks = zip(rows.split(chunk_size), metadata.page_table.split(chunk_size), bias.split(chunk_size), strict=True)
+        out = torch.cat([attend(*chunk) for chunk in chunks])
+    return out.reshape(batch, heads, num_new, -1).transpose(1, 2)
 
 
 def masked_attention(
@@ -69,8 +71,9 @@ def masked_attention(
         out = attend(keys, values)
         if math.isfinite(out.sum(dtype=torch.float32)):
             return out
+    # Entries that are not finite are zeroed, and the queries that attend to one get NaN afterwards.
     finite = keys.isfinite().all(dim=3) & values.isfinite().all(dim=3)
-    seen = mask if mask.dtype == torch.bool else mask > -torch.inf
-    affected = (seen & ~finite[:, :, None]).any(dim=3, keepdim=True)
+    visible = mask if mask.dtype == torch.bool else mask > -torch.inf
+    affected = (visible & ~finite[:, :, None]).any(dim=3, keepdim=True)
     out = attend(keys.nan_to_num(0.0, 0.0, 0.0), values.nan_to_num(0.0, 0.0, 0.0))
     return out.masked_fill_(affected, torch.nan)

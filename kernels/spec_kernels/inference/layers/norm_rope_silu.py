@@ -1,4 +1,7 @@
-"""What lies between the matrix products of a Llama layer. On a GPU, each would be several launches of little work."""
+"""Holds the operations between the matrix products of a Llama layer.
+
+Each has a fused kernel, because on a GPU it would otherwise take several launches that do little work.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +11,7 @@ from spec_kernels.dispatch import has_kernel
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """It rounds where transformers does: before the weight, and after."""
+    """Applies RMS norm, and rounds where transformers does: before and after multiplying by the weight."""
     return weight * F.rms_norm(x.float(), weight.shape, None, eps).to(x.dtype)
 
 
@@ -18,27 +21,30 @@ def fused_add_rms_norm(
     update: Tensor | None,  # [R, D]
     weight: Tensor,  # [D]
     eps: float,
-) -> tuple[Tensor, Tensor]:  # the sum, and its RMS norm
-    states = states if update is None else states + update
+) -> tuple[Tensor, Tensor]:
+    """Returns the residual sum `states + update`, and the RMS norm of that sum."""
+    if update is not None:
+        states = states + update
     return states, _rms_norm(states, weight, eps)
 
 
 @has_kernel
 def rope_and_cache(
     qkv: Tensor,  # [R, H + 2 * Hkv, E], contiguous
-    cos: Tensor,  # [R, E] and
-    sin: Tensor,  # [R, E], whose two halves are equal
-    key_slots: Tensor,  # [slots, Hkv, E] and
+    cos: Tensor,  # [R, E], whose two halves are equal
+    sin: Tensor,  # [R, E], likewise
+    key_slots: Tensor,  # [slots, Hkv, E], changed in place
     value_slots: Tensor,  # [slots, Hkv, E], changed in place
     slots: Tensor,  # [R] int64
     head_norms: Tensor | None,  # [2, E]: Qwen3's weights for queries and for keys
     eps: float,
 ) -> Tensor:  # the queries [R, H, E]
-    """RoPE on queries and keys, whose channel i is paired with i + E / 2."""
+    """Applies RoPE to queries and keys, and stores keys and values in the KV cache. Channel i pairs with i + E / 2."""
     kv_heads = key_slots.shape[1]
     queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
     if head_norms is not None:
-        queries, keys = _rms_norm(queries, head_norms[0], eps), _rms_norm(keys, head_norms[1], eps)
+        queries = _rms_norm(queries, head_norms[0], eps)
+        keys = _rms_norm(keys, head_norms[1], eps)
 
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=2)
@@ -51,5 +57,6 @@ def rope_and_cache(
 
 @has_kernel
 def silu_and_mul(gate_up: Tensor) -> Tensor:  # [R, 2 * I], contiguous, to [R, I]
+    """Returns silu(gate) * up, where gate and up are the two halves of each row."""
     gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate) * up

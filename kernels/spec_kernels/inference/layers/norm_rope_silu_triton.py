@@ -1,9 +1,11 @@
-"""One launch for each operation. They work in fp32, and a norm rounds where its twin does."""
+"""Runs each operation in one launch, in fp32. A norm rounds where its reference implementation does."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from spec_kernels.dispatch import launch_triton
 
 BLOCK_GATES = 1024
 
@@ -25,14 +27,17 @@ def add_norm_row(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Adds the update to one row, if there is an update, and normalises the sum."""
     dims = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + dims, dims < WIDTH
-    x, scales = tl.load(states + places, inside, 0.0).to(tl.float32), tl.load(weight + dims, inside, 0.0)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + dims
+    in_bounds = dims < WIDTH
+    x = tl.load(states + offsets, in_bounds, 0.0).to(tl.float32)
+    scales = tl.load(weight + dims, in_bounds, 0.0)
     if update is not None:
-        rounded = (x + tl.load(update + places, inside, 0.0).to(tl.float32)).to(scales.dtype)
-        tl.store(sums + places, rounded, inside)
+        rounded = (x + tl.load(update + offsets, in_bounds, 0.0).to(tl.float32)).to(scales.dtype)
+        tl.store(sums + offsets, rounded, in_bounds)
         x = rounded.to(tl.float32)
-    tl.store(normed + places, rms_norm(x, tl.sum(x * x) / WIDTH, scales, eps), inside)
+    tl.store(normed + offsets, rms_norm(x, tl.sum(x * x) / WIDTH, scales, eps), in_bounds)
 
 
 @triton.jit
@@ -48,18 +53,21 @@ def rotate(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """Of `HEADS` heads that lie side by side."""
-    heads, dims = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    places, inside = heads * 2 * HALF + dims, (heads < HEADS) & (dims < HALF)
-    first = tl.load(source + places, inside, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + places, inside, 0.0).to(tl.float32)
+    """Applies the optional RMS norm, and then RoPE, to `HEADS` consecutive heads."""
+    heads = tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, BLOCK_HALF)[None, :]
+    offsets = heads * 2 * HALF + dims
+    in_bounds = (heads < HEADS) & (dims < HALF)
+    first = tl.load(source + offsets, in_bounds, 0.0).to(tl.float32)
+    second = tl.load(source + HALF + offsets, in_bounds, 0.0).to(tl.float32)
     if weight is not None:
         mean_square = tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF)
         first = rms_norm(first, mean_square, tl.load(weight + dims, dims < HALF, 0.0), eps).to(tl.float32)
         second = rms_norm(second, mean_square, tl.load(weight + HALF + dims, dims < HALF, 0.0), eps).to(tl.float32)
-    c, s = tl.load(cos + dims, dims < HALF, 0.0).to(tl.float32), tl.load(sin + dims, dims < HALF, 0.0).to(tl.float32)
-    tl.store(destination + places, first * c - second * s, inside)
-    tl.store(destination + HALF + places, second * c + first * s, inside)
+    cosines = tl.load(cos + dims, dims < HALF, 0.0).to(tl.float32)
+    sines = tl.load(sin + dims, dims < HALF, 0.0).to(tl.float32)
+    tl.store(destination + offsets, first * cosines - second * sines, in_bounds)
+    tl.store(destination + HALF + offsets, second * cosines + first * sines, in_bounds)
 
 
 @triton.jit
@@ -80,20 +88,26 @@ def rotate_group(
     BLOCK_GROUP: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
-    """A program takes one token's key and value, and the queries that share them."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    source, cos, sin = qkv + row * (GROUP + 2) * KV_HEADS * WIDTH, cos + row * WIDTH, sin + row * WIDTH
-    group, rotated = source + kv_head * GROUP * WIDTH, queries + (row * KV_HEADS + kv_head) * GROUP * WIDTH
+    """Handles one token's key and value of one KV head, and the queries that share them."""
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    source = qkv + row * (GROUP + 2) * KV_HEADS * WIDTH
+    cos = cos + row * WIDTH
+    sin = sin + row * WIDTH
+    group = source + kv_head * GROUP * WIDTH
+    rotated = queries + (row * KV_HEADS + kv_head) * GROUP * WIDTH
     rotate(group, rotated, cos, sin, query_norm, eps, GROUP, WIDTH // 2, BLOCK_GROUP, BLOCK_HALF)
-    key, slot = source + (GROUP * KV_HEADS + kv_head) * WIDTH, (tl.load(slots + row) * KV_HEADS + kv_head) * WIDTH
+    key = source + (GROUP * KV_HEADS + kv_head) * WIDTH
+    slot = (tl.load(slots + row) * KV_HEADS + kv_head) * WIDTH
     rotate(key, key_slots + slot, cos, sin, key_norm, eps, 1, WIDTH // 2, 1, BLOCK_HALF)
     dims = tl.arange(0, 2 * BLOCK_HALF)
     tl.store(value_slots + slot + dims, tl.load(key + KV_HEADS * WIDTH + dims, dims < WIDTH), dims < WIDTH)
 
 
 @triton.jit
-def gate_block(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+def silu_and_mul_block(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + row * 2 * WIDTH + dims, dims < WIDTH, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + dims, dims < WIDTH, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + dims, gate * tl.sigmoid(gate) * up, dims < WIDTH)
@@ -101,14 +115,27 @@ def gate_block(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
 
 def fused_add_rms_norm(states: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     assert weight.dtype == states.dtype and (update is None or update.shape == states.shape)
-    states, update = states.contiguous(), None if update is None else update.contiguous()
-    sums, normed = states if update is None else torch.empty_like(states), torch.empty_like(states)
+    states = states.contiguous()
+    if update is not None:
+        update = update.contiguous()
+    sums = states if update is None else torch.empty_like(states)
+    normed = torch.empty_like(states)
     rows, width = states.shape
     block = triton.next_power_of_2(width)
     # A step has few rows, so each takes as many threads as can load 16 bytes at once.
     warps = min(max(block // 256, 1), 16)
-    add_norm_row[(rows,)](
-        states, update, weight.contiguous(), sums, normed, float(eps), WIDTH=width, BLOCK=block, num_warps=warps
+    launch_triton(
+        add_norm_row,
+        (rows,),
+        states,
+        update,
+        weight.contiguous(),
+        sums,
+        normed,
+        float(eps),
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=warps,
     )
     return sums, normed
 
@@ -124,18 +151,23 @@ def rope_and_cache(
     eps: float,
 ) -> Tensor:
     assert qkv.is_contiguous() and key_slots.is_contiguous() and value_slots.is_contiguous()
-    (rows, all_heads, width), kv_heads = qkv.shape, key_slots.shape[1]
+    rows, all_heads, width = qkv.shape
+    kv_heads = key_slots.shape[1]
     assert cos.shape == sin.shape == (rows, width) and key_slots.shape[1:] == value_slots.shape[1:] == (kv_heads, width)
     group = all_heads // kv_heads - 2
+    query_norm, key_norm = (None, None) if head_norms is None else head_norms.contiguous()
     queries = qkv.new_empty(rows, group * kv_heads, width)
-    rotate_group[rows, kv_heads](
+    launch_triton(
+        rotate_group,
+        (rows, kv_heads),
         qkv,
         cos.contiguous(),
         sin.contiguous(),
         key_slots,
         value_slots,
         slots.contiguous(),
-        *((None, None) if head_norms is None else head_norms.contiguous()),
+        query_norm,
+        key_norm,
         queries,
         float(eps),
         KV_HEADS=kv_heads,
@@ -150,7 +182,10 @@ def rope_and_cache(
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    gate_block[rows, triton.cdiv(width, BLOCK_GATES)](gate_up, out, WIDTH=width, BLOCK=BLOCK_GATES)
+    launch_triton(
+        silu_and_mul_block, (rows, triton.cdiv(width, BLOCK_GATES)), gate_up, out, WIDTH=width, BLOCK=BLOCK_GATES
+    )
     return out

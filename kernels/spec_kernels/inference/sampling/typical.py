@@ -1,4 +1,4 @@
-"""The bar that typical acceptance sets for a token, which is lower where the target is less sure."""
+"""Computes the threshold that typical acceptance sets for a token, which is lower where the target is less certain."""
 
 import math
 
@@ -18,15 +18,16 @@ def typical_floor(
     threshold: float,
     alpha: float,
 ) -> tuple[Tensor, Tensor]:  # floors and totals, each [R], in float32 or wider
-    """With p = softmax(logits / T), the floor is the logit at which p = min(threshold, alpha * exp(-entropy(p))).
+    """Returns each row's floor, which is the lowest acceptable logit, and its total, T * logsumexp(logits / T).
 
-    The best token always reaches it. A token's log p is (logit - total) / T.
+    With p = softmax(logits / T), the floor is the logit at which p = min(threshold, alpha * exp(-entropy(p))). The best
+    token always reaches it. A token's log p is (logit - total) / T.
     """
-    top = logits.amax(dim=1).to(torch.promote_types(logits.dtype, torch.float32))
-    scaled = ((logits - top[:, None]) / temperatures[:, None]).clamp_(min=-NEGLIGIBLE)
+    max_logits = logits.amax(dim=1).to(torch.promote_types(logits.dtype, torch.float32))
+    scaled = ((logits - max_logits[:, None]) / temperatures[:, None]).clamp_(min=-NEGLIGIBLE)
     weights = scaled.exp()
-    mass = weights.sum(dim=1)
-    entropy = mass.log() - (weights * scaled).sum(dim=1) / mass
-    totals = top + temperatures * mass.log()
-    log_bar = (math.log(alpha) - entropy).clamp(max=math.log(threshold))
-    return torch.minimum(totals + temperatures * log_bar, top), totals
+    exp_sums = weights.sum(dim=1)
+    entropy = exp_sums.log() - (weights * scaled).sum(dim=1) / exp_sums
+    totals = max_logits + temperatures * exp_sums.log()
+    log_min_prob = (math.log(alpha) - entropy).clamp(max=math.log(threshold))
+    return torch.minimum(totals + temperatures * log_min_prob, max_logits), totals

@@ -1,4 +1,4 @@
-"""The longest path of a tree that the target agrees with."""
+"""Finds the longest path of a draft tree that the target accepts."""
 
 import torch
 from torch import Tensor
@@ -13,23 +13,26 @@ def longest_path(
     depths: Tensor,  # [B, N] int64
     choices: Tensor,  # [B, N] int64: the target's token after each node
     stop_ids: Tensor,  # [B, S] int64, padded with -1
-    budgets: Tensor,  # [B] int64: how many tokens a request may still emit, at least 1
+    remaining_tokens: Tensor,  # [B] int64: how many tokens a request may still emit, at least 1
     max_depth: int,
 ) -> tuple[Tensor, Tensor]:  # paths [B, K + 1] of nodes from the root, padded with 0; their lengths [B]
-    """A request emits the choices along its path, so the path ends where a choice is a stop id.
+    """Returns each request's longest path whose tokens are the target's choices.
 
-    Of equally long paths, the one that ends at the lowest node wins.
+    A request emits the choices along its path, so the path ends where a choice is a stop id. Of equally long paths, the
+    one that ends at the lowest node wins.
     """
-    wanted = choices.gather(1, parents)
-    stopped = (wanted[:, :, None] == stop_ids[:, None]).any(2)
-    accepted = (depths == 0) | ((tokens == wanted) & ~stopped & (depths < budgets[:, None]))
+    expected = choices.gather(1, parents)
+    stopped = (expected[:, :, None] == stop_ids[:, None]).any(2)
+    accepted = (depths == 0) | ((tokens == expected) & ~stopped & (depths < remaining_tokens[:, None]))
+    # A node stays accepted only if all its ancestors are.
     for _ in range(max_depth - 1):
         accepted = accepted & accepted.gather(1, parents)
     depth, node = (depths * accepted).max(1, keepdim=True)
 
-    upwards = [node]
+    # Walk from the last node up to the root, and then reverse that order.
+    ancestors = [node]
     for _ in range(max_depth):
-        upwards.append(parents.gather(1, upwards[-1]))
+        ancestors.append(parents.gather(1, ancestors[-1]))
     steps_up = depth - torch.arange(max_depth + 1, device=depth.device)
-    paths = torch.cat(upwards, 1).gather(1, steps_up.clamp(min=0)) * (steps_up >= 0)
+    paths = torch.cat(ancestors, 1).gather(1, steps_up.clamp(min=0)) * (steps_up >= 0)
     return paths, depth[:, 0] + 1

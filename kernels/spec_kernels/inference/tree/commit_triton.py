@@ -1,14 +1,16 @@
-"""Packing takes one program for the batch; moving takes one for each request and layer."""
+"""Packs the paths in one program for the batch, and moves the KV cache entries in one per request and layer."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from spec_kernels.dispatch import launch_triton
+
 BLOCK_WIDTH = 1024
 
 
 @triton.jit(do_not_specialize=["batch", "max_depth"])
-def pack(
+def pack_batch(
     paths: tl.tensor,
     lengths: tl.tensor,
     starts: tl.tensor,
@@ -27,10 +29,10 @@ def pack(
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def move(
+def move_entries(
     cache: tl.tensor,
     page_table: tl.tensor,
-    contexts: tl.tensor,
+    context_lens: tl.tensor,
     starts: tl.tensor,
     offsets: tl.tensor,
     layer_stride: tl.int64,  # `int` would mean int32, and one layer's keys can have more elements than that
@@ -39,13 +41,16 @@ def move(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    request, dims = tl.program_id(0), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    request = tl.program_id(0)
+    dims = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     layer = cache + tl.program_id(1).to(tl.int64) * layer_stride + dims
-    pages, after_root = page_table + request * table_width, tl.load(contexts + request) + 1
+    pages = page_table + request * table_width
+    after_root = tl.load(context_lens + request) + 1
     start = tl.load(starts + request)
     # A source never lies before its destination, so going up overwrites nothing that is still needed.
     for level in range(tl.load(starts + request + 1) - start):
-        source, destination = after_root + tl.load(offsets + start + level), after_root + level
+        source = after_root + tl.load(offsets + start + level)
+        destination = after_root + level
         if source != destination:
             source_slot = tl.load(pages + source // PAGE_SIZE) * PAGE_SIZE + source % PAGE_SIZE
             slot = tl.load(pages + destination // PAGE_SIZE) * PAGE_SIZE + destination % PAGE_SIZE
@@ -53,20 +58,26 @@ def move(
 
 
 def pack_paths(paths: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    batch, max_depth = len(paths), paths.shape[1] - 1
-    starts, offsets = paths.new_empty(batch + 1), paths.new_full((batch * max_depth,), -1)
+    batch = len(paths)
+    max_depth = paths.shape[1] - 1
+    starts = paths.new_empty(batch + 1)
+    offsets = paths.new_full((batch * max_depth,), -1)
     block = triton.next_power_of_2(batch + 1)
-    pack[(1,)](paths.contiguous(), lengths.contiguous(), starts, offsets, batch, max_depth, BLOCK_BATCH=block)
+    launch_triton(
+        pack_batch, (1,), paths.contiguous(), lengths.contiguous(), starts, offsets, batch, max_depth, BLOCK_BATCH=block
+    )
     return starts, offsets
 
 
-def move_kv(cache: Tensor, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
+def move_kv(cache: Tensor, page_table: Tensor, context_lens: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
     assert cache.is_contiguous()
     layers, _, page_size, kv_heads, width = cache.shape
-    move[len(context), layers, triton.cdiv(kv_heads * width, BLOCK_WIDTH)](
+    launch_triton(
+        move_entries,
+        (len(context_lens), layers, triton.cdiv(kv_heads * width, BLOCK_WIDTH)),
         cache,
         page_table.contiguous(),
-        context.contiguous(),
+        context_lens.contiguous(),
         starts,
         offsets,
         cache.stride(0),

@@ -1,17 +1,17 @@
-"""Operations on a batch of draft trees. Node 0 is the root and its own parent, and parents precede children."""
+"""Operates on a batch of draft trees. Node 0 is the root and its own parent, and parents precede children."""
 
 import torch
 from torch import Tensor
 
 from spec_kernels.dispatch import has_kernel
 
-PADDING = -torch.inf  # the score that marks no node
-Nodes = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, parents, depths and scores, each [B, N]
+PADDING = -torch.inf  # the cumulative logprob of a padding node
+Nodes = tuple[Tensor, Tensor, Tensor, Tensor]  # tokens, parents, depths and cumulative logprobs, each [B, N]
 
 
 @has_kernel
 def mark_ancestors(parents: Tensor, max_depth: int) -> Tensor:
-    """[B, N, N] bool: row n marks node n and the nodes above it."""
+    """Returns [B, N, N] bool, in which row n marks node n and its ancestors."""
     lineage = [torch.arange(parents.shape[1], device=parents.device).expand_as(parents)]
     for _ in range(max_depth):
         lineage.append(parents.gather(1, lineage[-1]))
@@ -20,39 +20,50 @@ def mark_ancestors(parents: Tensor, max_depth: int) -> Tensor:
 
 
 @has_kernel
-def rank_nodes(scores: Tensor) -> Tensor:
-    """[B, N] int64, from 0 for the likeliest. Ties go to the earlier."""
-    return scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+def rank_nodes(cum_logprobs: Tensor) -> Tensor:
+    """Returns each node's rank [B, N] int64, from 0 for the likeliest. Ties go to the earlier node."""
+    return cum_logprobs.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
 
 
 @has_kernel
-def best_nodes(tokens: Tensor, parents: Tensor, depths: Tensor, scores: Tensor, size: int) -> Nodes:
-    """Those that rank below `size`, in their order. No child outscores its parent, so they form a tree."""
-    kept = scores.argsort(dim=1, descending=True, stable=True)[:, :size].sort(dim=1).values
-    tokens, parents, depths, scores = (x.gather(1, kept) for x in (tokens, parents, depths, scores))
-    return tokens, torch.searchsorted(kept, parents), depths, scores
+def best_nodes(tokens: Tensor, parents: Tensor, depths: Tensor, cum_logprobs: Tensor, size: int) -> Nodes:
+    """Keeps the `size` likeliest nodes, in their order. No child is likelier than its parent, so they form a tree."""
+    kept = cum_logprobs.argsort(dim=1, descending=True, stable=True)[:, :size].sort(dim=1).values
+    tokens, parents, depths, cum_logprobs = (
+        tensor.gather(1, kept) for tensor in (tokens, parents, depths, cum_logprobs)
+    )
+    return tokens, torch.searchsorted(kept, parents), depths, cum_logprobs
 
 
 @has_kernel
-def merge_trees(tokens: Tensor, parents: Tensor, depths: Tensor, scores: Tensor, other: Nodes, max_depth: int) -> Nodes:
-    """The nodes of both. Of a path that both have, the first gets the two chances, and the second becomes padding."""
-    other_tokens, other_parents, other_depths, other_scores = other
+def merge_trees(
+    tokens: Tensor, parents: Tensor, depths: Tensor, cum_logprobs: Tensor, other: Nodes, max_depth: int
+) -> Nodes:
+    """Returns the nodes of both trees.
+
+    Where both have the same path, with probabilities p and q, the first tree's node gets p + q * (1 - p), and the
+    second tree's node becomes padding.
+    """
+    other_tokens, other_parents, other_depths, other_logprobs = other
     alike = (
         (tokens[:, :, None] == other_tokens[:, None])
         & (depths[:, :, None] == other_depths[:, None])
-        & ((scores > PADDING)[:, :, None] & (other_scores > PADDING)[:, None])
+        & ((cum_logprobs > PADDING)[:, :, None] & (other_logprobs > PADDING)[:, None])
     )
     # Two nodes are the same path when their ancestors are alike at every depth.
-    above, other_above = (mark_ancestors(x, max_depth).float() for x in (parents, other_parents))
-    same = alike & (above @ alike.float() @ other_above.mT > depths[:, :, None])
-    shared, twin = same.max(dim=1)
-    # Where each node of `other` ends up: on its twin, or after this tree's nodes.
-    homes = torch.where(shared, twin, tokens.shape[1] + torch.arange(twin.shape[1], device=twin.device))
+    ancestors = mark_ancestors(parents, max_depth).float()
+    other_ancestors = mark_ancestors(other_parents, max_depth).float()
+    same = alike & (ancestors @ alike.float() @ other_ancestors.mT > depths[:, :, None])
+    shared, match = same.max(dim=1)
+    # Each node of `other` maps to its match in this tree, or else to a new index after this tree's nodes.
+    new_indices = torch.where(shared, match, tokens.shape[1] + torch.arange(match.shape[1], device=match.device))
 
-    second_chance = (same * other_scores.exp()[:, None]).amax(dim=2)
-    scores = torch.logaddexp(scores, (second_chance * -scores.expm1()).log())
-    scores = torch.cat([scores, other_scores.masked_fill(shared, PADDING)], dim=1)
-    parents = torch.cat([parents, homes.gather(1, other_parents)], dim=1)
-    # Rounding may lift a child a hair above its parent, and `best_nodes` would then cut it loose.
-    scores = torch.where(mark_ancestors(parents, max_depth), scores[:, None], 0.0).amin(dim=2)
-    return torch.cat([tokens, other_tokens], dim=1), parents, torch.cat([depths, other_depths], dim=1), scores
+    other_probs = (same * other_logprobs.exp()[:, None]).amax(dim=2)
+    cum_logprobs = torch.logaddexp(cum_logprobs, (other_probs * -cum_logprobs.expm1()).log())
+    cum_logprobs = torch.cat([cum_logprobs, other_logprobs.masked_fill(shared, PADDING)], dim=1)
+    parents = torch.cat([parents, new_indices.gather(1, other_parents)], dim=1)
+    # Rounding may put a child slightly above its parent, and `best_nodes` could then keep it without that parent.
+    cum_logprobs = torch.where(mark_ancestors(parents, max_depth), cum_logprobs[:, None], 0.0).amin(dim=2)
+    tokens = torch.cat([tokens, other_tokens], dim=1)
+    depths = torch.cat([depths, other_depths], dim=1)
+    return tokens, parents, depths, cum_logprobs
