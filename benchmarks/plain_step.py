@@ -1,4 +1,4 @@
-"""The training step as it is usually written: a padded batch, whole logits and a square mask.
+"""Computes the training loss in the usual way, as a baseline: with a padded batch, full logits and a square mask.
 
 It has our head, precision and loss, so that only the way of computing them differs.
 """
@@ -19,7 +19,7 @@ from trainer.training.precision import autocast, mixes_precision
 
 
 class SquareAttention:
-    """For a head of one layer. Row t sees the first pass up to t, and row t of each later pass."""
+    """Computes attention for a one-layer head. Row t sees the first pass up to t, and row t of each later pass."""
 
     def __init__(self) -> None:
         self.keys: list[Tensor] = []
@@ -33,38 +33,46 @@ class SquareAttention:
         self.store(keys, values)
         diagonal = torch.eye(queries.shape[2], dtype=torch.bool, device=queries.device)
         mask = torch.cat([torch.ones_like(diagonal).tril(), *[diagonal] * (len(self.keys) - 1)], dim=1)
-        keys, values = torch.cat(self.keys, dim=2), torch.cat(self.values, dim=2)
+        keys = torch.cat(self.keys, dim=2)
+        values = torch.cat(self.values, dim=2)
         return F.scaled_dot_product_attention(
             queries, keys, values, mask, scale=options.scale, enable_gqa=True
         ).transpose(1, 2)
 
 
 def plain_loss(head: SequentialHead, model: Any, samples: Sequence[Sample], recipe: Recipe) -> Tensor:
-    """Forward KL, for a head with an output matrix of its own."""
+    """Returns the forward KL loss, for a head that has its own output matrix."""
     tokens = pad_sequence([sample.tokens for sample in samples], batch_first=True).long().to(model.device)
     is_label = pad_sequence([sample.is_label for sample in samples], batch_first=True).to(model.device)
-    precise, ids = next(head.parameters()).dtype, head.token_ids
+    full_dtype = next(head.parameters()).dtype
+    ids = head.token_ids
     with torch.no_grad():
         output = model(tokens[:, :-1], output_hidden_states=True, use_cache=False)
-        hidden_states = {tap: output.hidden_states[tap].to(precise) for tap in head.taps}
-        embeddings = model.get_input_embeddings()(tokens).to(precise)
-        teacher = output.logits[:, :, ids].to(precise).softmax(dim=2)
+        hidden_states = {tap: output.hidden_states[tap].to(full_dtype) for tap in head.taps}
+        embeddings = model.get_input_embeddings()(tokens).to(full_dtype)
+        target_probs = output.logits[:, :, ids].to(full_dtype).softmax(dim=2)
         del output
 
-    def ahead(x: Tensor, steps: int) -> Tensor:
-        """Row t gets what row t + steps has."""
-        return torch.cat([x[:, steps:], torch.zeros_like(x[:, :steps])], dim=1)[:, : tokens.shape[1] - 1]
+    def ahead(rows: Tensor, steps: int) -> Tensor:
+        """Shifts the rows, so that row t holds what row t + steps held."""
+        return torch.cat([rows[:, steps:], torch.zeros_like(rows[:, :steps])], dim=1)[:, : tokens.shape[1] - 1]
 
-    attend, positions = SquareAttention(), torch.arange(tokens.shape[1] - 1, device=model.device)[None]
-    reached, draftable = torch.ones_like(is_label[:, 1:]), torch.isin(tokens, ids)
-    sums, weights = [], []
+    attend = SquareAttention()
+    positions = torch.arange(tokens.shape[1] - 1, device=model.device)[None]
+    reached = torch.ones_like(is_label[:, 1:])
+    draftable = torch.isin(tokens, ids)
+    sums = []
+    weights = []
     with autocast(model.device, mixes_precision(recipe.target.dtype, model.device)):
         states = head.read(hidden_states, ahead(embeddings, 1), positions, attend)
         for depth in range(1, recipe.depth + 1):
             if depth > 1:
                 states = head.step(states, ahead(embeddings, depth), positions + depth - 1, attend)
-            log_q = head.own_outputs()[0](head.readout(states, depth)).log_softmax(dim=2, dtype=precise)
+            draft_logprobs = head.own_outputs()[0](head.readout(states, depth)).log_softmax(dim=2, dtype=full_dtype)
             reached = reached & ahead(is_label, depth + 1)
-            weights.append((reached & ahead(draftable, depth + 1)).to(precise) * recipe.loss.depth_decay ** (depth - 1))
-            sums.append((F.kl_div(log_q, ahead(teacher, depth), reduction="none").sum(dim=2) * weights[-1]).sum())
+            is_scored = reached & ahead(draftable, depth + 1)
+            weight = is_scored.to(full_dtype) * recipe.loss.depth_decay ** (depth - 1)
+            kl = F.kl_div(draft_logprobs, ahead(target_probs, depth), reduction="none").sum(dim=2)
+            weights.append(weight)
+            sums.append((kl * weight).sum())
     return torch.stack(sums).sum() / torch.stack(weights).sum()

@@ -1,4 +1,4 @@
-"""Time and peak memory of preparing ever more chats, each amount in a process of its own.
+"""Measures the time and peak memory of preparing different numbers of chats, each in its own process.
 
 python -m benchmarks.prepare_data --chats 100000 1000000
 """
@@ -25,17 +25,23 @@ from trainer.run_dir import RunDir
 
 
 def measure(chats: int) -> tuple[float, float, float]:
-    """CPU seconds from the file to the shards, and the peak GiB before and after."""
+    """Returns the CPU seconds from the file to the shards, and the peak GiB before and after."""
     with TemporaryDirectory() as folder:
-        with (path := Path(folder, "chats.jsonl")).open("w") as file:
-            for n in range(chats):
-                texts = {"user": f"What comes after {n}?", "assistant": f"The number after {n} is {n + 1}."}
-                print(json.dumps({"messages": [{"role": x, "content": texts[x]} for x in texts]}), file=file)
+        path = Path(folder, "chats.jsonl")
+        with path.open("w") as file:
+            for number in range(chats):
+                texts = {
+                    "user": f"What comes after {number}?",
+                    "assistant": f"The number after {number} is {number + 1}.",
+                }
+                messages = [{"role": role, "content": text} for role, text in texts.items()]
+                print(json.dumps({"messages": messages}), file=file)
         overrides = {"data.path": path, "data.replies": "data", "train.feature_cache_gib": 0}
         recipe = load_multi_head_config("eagle3_smollm135m", overrides).shared
         source = ModelCheckpoint(recipe.target.model)
         preparation = Preparation(recipe, HiddenStateSource(load_target(source), []), RunDir(Path(folder)), Ranks())
-        before, start = peak_memory(source.device), time.process_time()
+        before = peak_memory(source.device)
+        start = time.process_time()
         data = UserData(recipe, source)
         samples = preparation.samples(data, hold_out(data.questions, source, recipe))
         assert len(samples) == chats - recipe.validation.prompts

@@ -1,10 +1,10 @@
-"""Tokens a second with a drafter against plain decoding, at several numbers of concurrent requests.
+"""Measures tokens a second with a drafter and with plain decoding, at several numbers of concurrent requests.
 
     python -m benchmarks.throughput --model M --drafter D [--drafter useless:D] [--concurrency 1 4 16 32]
 
-`useless:D` is the head D with its weights shuffled. Each engine answers the same requests, reads their prompts in
-the time that is counted, and has an adaptive draft that starts with no knowledge. The engine that has written least
-takes the next turn, so a noisy machine slows all alike. A second plain engine shows the noise that is left.
+`useless:D` is the head D with its weights shuffled. Each engine serves the same requests, with prefill counted in its
+time, and its adaptive draft size starts with no measurements. The engine that has generated the fewest tokens runs the
+next iteration, so a noisy machine slows all alike. A second plain engine shows the remaining noise.
 """
 
 import argparse
@@ -33,30 +33,34 @@ from spec_common.errors import InputError
 
 PLAIN = ("plain", "plain again")
 USELESS = "useless:"
-WAVES = 3  # requests for each place in the batch, so that most of the time is spent at full load
+REQUESTS_PER_SLOT = 3  # so that most of the time is spent at full load
 
 
 class Backend:
-    def __init__(self, target: Target, name: str, prompts: list[list[int]], concurrency: int, reply: int) -> None:
-        # The prompts come round again, which those of real users would not.
-        cache, room = KvCacheConfig(0.1, enable_block_reuse=False), max(map(len, prompts)) + reply
+    """Holds one engine with all its requests submitted, and times its iterations."""
+
+    def __init__(self, target: Target, name: str, prompts: list[list[int]], concurrency: int, max_tokens: int) -> None:
+        # Prefix caching is off, because the prompts repeat, which real users' would not.
+        cache = KvCacheConfig(0.1, enable_block_reuse=False)
+        max_seq_len = max(map(len, prompts)) + max_tokens
         drafter = make_drafter(name, target.source)
         self.engine = Engine(
             target,
             drafter,
-            EngineConfig(kv_cache=cache, max_batch_size=concurrency, max_seq_len=room, adaptive_draft=True),
+            EngineConfig(kv_cache=cache, max_batch_size=concurrency, max_seq_len=max_seq_len, adaptive_draft=True),
         )
-        self.requests = [self.engine.request(prompt, SamplingParams(reply)) for prompt in prompts]
+        self.requests = [self.engine.request(prompt, SamplingParams(max_tokens)) for prompt in prompts]
         for request in self.requests:
             self.engine.submit(request)
-        self.name, self.seconds = name, 0.0
+        self.name = name
+        self.seconds = 0.0
         self.sizes: Counter[int] = Counter()
 
     @property
     def tokens(self) -> int:
         return sum(len(request.tokens) - request.prompt_length for request in self.requests)
 
-    def take_turn(self) -> None:
+    def step(self) -> None:
         start = time.perf_counter()
         self.engine.step()
         if self.engine.overlap:  # or its step would run in the next engine's time
@@ -71,10 +75,19 @@ def make_drafter(name: str, source: ModelCheckpoint) -> Drafter:
     drafter = build_drafter(parse_drafter(name.removeprefix(USELESS)), source.spec)
     if name.startswith(USELESS):
         if not isinstance(drafter, HeadDrafter):
-            raise InputError(f"{USELESS} shuffles a head's weights, and {name} names none. Name one head.")
+            raise InputError(f"{USELESS} shuffles a head's weights, but {name} is not a head. Give it a single head.")
         for weight in drafter.head.parameters():
             weight.data = weight.flatten()[torch.randperm(weight.numel())].view_as(weight).detach()
     return drafter
+
+
+def run_interleaved(backends: list[Backend]) -> None:
+    """Steps the engine that has generated the fewest tokens, until all have finished."""
+    while True:
+        busy = [backend for backend in backends if backend.engine.busy]
+        if not busy:
+            return
+        min(busy, key=lambda backend: backend.tokens).step()
 
 
 def main(argv: list[str]) -> None:
@@ -92,20 +105,21 @@ def main(argv: list[str]) -> None:
 
     table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Steps by tree size")
     for concurrency in args.concurrency:
-        work = list(islice(cycle(prompts), max(len(prompts), WAVES * concurrency)))
+        work = list(islice(cycle(prompts), max(len(prompts), REQUESTS_PER_SLOT * concurrency)))
         names = [*PLAIN, *args.drafter]
-        plain, *_ = contenders = [Backend(target, name, work, concurrency, args.max_tokens) for name in names]
-        while busy := [contender for contender in contenders if contender.engine.busy]:
-            min(busy, key=lambda contender: contender.tokens).take_turn()
-        for contender in contenders:
-            speed, pairs = contender.tokens / contender.seconds, zip(contender.requests, plain.requests, strict=True)
+        backends = [Backend(target, name, work, concurrency, args.max_tokens) for name in names]
+        plain = backends[0]
+        run_interleaved(backends)
+        for backend in backends:
+            speed = backend.tokens / backend.seconds
+            pairs = zip(backend.requests, plain.requests, strict=True)
             table.add_row(
                 str(concurrency),
-                contender.name,
+                backend.name,
                 f"{speed:.1f}",
                 f"{speed * plain.seconds / plain.tokens:.3f}",
                 f"{sum(ours.tokens == theirs.tokens for ours, theirs in pairs) / len(work):.0%}",
-                " ".join(f"{size}:{count}" for size, count in sorted(contender.sizes.items())),
+                " ".join(f"{size}:{count}" for size, count in sorted(backend.sizes.items())),
             )
     out.print(table)
 

@@ -1,9 +1,9 @@
-"""Our training step against a plain one, on the same batches of a finished run.
+"""Compares our training step with a plain one, on the same batches of a finished run.
 
     python -m benchmarks.train_step runs/quickstart [--steps N] [--any.recipe.key VALUE]
 
-Each contender has a process of its own, which gives its peak memory, and they take turns a step at a time.
-The target runs in every step: there is no feature cache here.
+Each variant has a process of its own, which gives its peak memory, and they alternate step by step.
+The target runs in every step: there is no hidden-state cache here.
 """
 
 import argparse
@@ -42,13 +42,15 @@ from trainer.training.module import HeadModule
 from trainer.training.optimizer import Muon, parameter_groups
 from trainer.training.precision import has_fast_bf16, mixes_precision
 
-# For each: whether the step is ours, and how many times over it has the data.
-CONTENDERS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 10)}
+# Each variant says whether it uses our step, and how many copies of the data it has.
+VARIANTS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 10)}
 WARM_UP_STEPS = 1
 
 
-def stepper(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: bool) -> Callable[[list[Sample]], float]:
-    head, device = first_head(recipe, source.spec), source.device
+def make_step(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: bool) -> Callable[[list[Sample]], float]:
+    """Returns a function that takes one optimizer step on a batch, and returns its loss."""
+    head = first_head(recipe, source.spec)
+    device = source.device
     assert isinstance(head, SequentialHead)
     target = load_target(source) if ours else None
     model = target.model if target else source.load_model()
@@ -56,8 +58,9 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: boo
     def read(text: torch.Tensor, tap: int) -> torch.Tensor:
         return model.base_model(text[None], output_hidden_states=True).hidden_states[tap][0]
 
-    ends = model.get_input_embeddings(), model.get_output_embeddings().weight
-    head.start_from(samples.label_counts, *ends, target.read_one if target else read)
+    embed = model.get_input_embeddings()
+    output_matrix = model.get_output_embeddings().weight
+    head.start_from(samples.label_counts, embed, output_matrix, target.read_one if target else read)
     head.to(device)
     if target:
         hidden_states = HiddenStateSource(target, taps_needed(head, recipe))
@@ -65,7 +68,8 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: boo
     fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
     groups = parameter_groups(SOLE_HEAD, head, recipe.train)
     optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
-    optimizer.gradient_scales, optimizer.share_of_peak = {SOLE_HEAD: 1.0}, 0.1
+    optimizer.gradient_scales = {SOLE_HEAD: 1.0}
+    optimizer.share_of_peak = 0.1
 
     def step(batch: list[Sample]) -> float:
         if target:
@@ -80,21 +84,25 @@ def stepper(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: boo
     return step
 
 
-def contend(recipe: Recipe, shards: list[Path], ours: bool, copies: int, turns: Connection) -> None:
+def run_variant(recipe: Recipe, shards: list[Path], ours: bool, copies: int, pipe: Connection) -> None:
+    """Takes a step whenever the pipe sends True, and replies with its figures. At the end it sends the peak memory."""
     host_memory.limit_kernel_caches()
     transformers.utils.logging.disable_progress_bar()
     source = ModelCheckpoint(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
     samples = Samples(shards * copies, source.spec.vocab_size)
-    step, plan = stepper(recipe, samples, source, ours), plan_steps(samples.lengths, samples.labels, recipe.train, 0)
+    step = make_step(recipe, samples, source, ours)
+    plan = plan_steps(samples.lengths, samples.labels, recipe.train, 0)
     batches: Iterator[list[int]] = cycle(batch for planned in plan for batch in planned)
     host_memory.release()
     on_gpu = source.device.type == "cuda"
-    turns.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
-    while turns.recv():
-        start, batch = time.perf_counter(), [samples[index] for index in next(batches)]
-        loss, lengths = step(batch), [len(sample.tokens) for sample in batch]
-        turns.send((time.perf_counter() - start, sum(lengths), len(lengths) * max(lengths), loss))
-    turns.send(peak_memory(source.device))
+    pipe.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
+    while pipe.recv():
+        start = time.perf_counter()
+        batch = [samples[index] for index in next(batches)]
+        loss = step(batch)
+        lengths = [len(sample.tokens) for sample in batch]
+        pipe.send((time.perf_counter() - start, sum(lengths), len(lengths) * max(lengths), loss))
+    pipe.send(peak_memory(source.device))
 
 
 def main(argv: list[str]) -> None:
@@ -104,24 +112,30 @@ def main(argv: list[str]) -> None:
     args, overrides = parser.parse_known_args(argv)
     recipe = load_multi_head_config(str(args.run / "recipe.yaml"), overrides).shared
     shards = sorted(args.run.glob("data/replies-*"))
-    require(shards and recipe.head.kind == "eagle3", f"{args.run} is no EAGLE-3 run with replies. Name one.")
+    require(
+        shards and recipe.head.kind == "eagle3",
+        f"{args.run} is not an EAGLE-3 run with replies. Give the folder of one.",
+    )
 
-    context, lines, loaded = multiprocessing.get_context("spawn"), {}, {}
-    for name, options in CONTENDERS.items():
-        lines[name], far_end = context.Pipe()
-        context.Process(target=contend, args=(recipe, shards, *options, far_end), daemon=True).start()
-        far_end.close()
-        loaded[name] = lines[name].recv()
-    steps: dict[str, list[tuple[float, int, int, float]]] = {name: [] for name in lines}
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    loaded = {}
+    for name, options in VARIANTS.items():
+        pipes[name], child_end = context.Pipe()
+        context.Process(target=run_variant, args=(recipe, shards, *options, child_end), daemon=True).start()
+        child_end.close()
+        loaded[name] = pipes[name].recv()
+    steps: dict[str, list[tuple[float, int, int, float]]] = {name: [] for name in pipes}
     for _ in range(WARM_UP_STEPS + args.steps):
-        for name, line in lines.items():
-            line.send(True)
-            steps[name].append(line.recv())
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            steps[name].append(pipe.recv())
 
     table = Table("Step", "Tokens/s", "Peak, GiB", "Above the loaded models", "Last loss")
-    for name, line in lines.items():
-        line.send(False)
-        peak, (seconds, tokens, _, losses) = line.recv(), zip(*steps[name][WARM_UP_STEPS:], strict=True)
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        peak = pipe.recv()
+        seconds, tokens, _, losses = zip(*steps[name][WARM_UP_STEPS:], strict=True)
         sizes = (f"{size / 2**30:.2f}" for size in (peak, peak - loaded[name]))
         table.add_row(name, f"{sum(tokens) / sum(seconds):,.0f}", *sizes, f"{losses[-1]:.3f}")
     for process in multiprocessing.active_children():

@@ -1,4 +1,7 @@
-"""Trains draft heads. `fit` and `prepare` are its public names, and load on first use, so that --help is quick."""
+"""Trains draft heads for a frozen target model.
+
+The public names, `fit` and `prepare`, are imported on first use, so that --help does not load torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

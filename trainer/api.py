@@ -1,4 +1,4 @@
-"""Training from Python: the whole run, or a Lightning module for a Trainer of the user's own."""
+"""Trains from Python: `fit` does the whole run, and `prepare` returns a module for the user's own Lightning Trainer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ import lightning as L
 
 from spec_common.errors import require
 from trainer import host_memory
+from trainer.callbacks.checkpoint import TrainingState
 from trainer.callbacks.validation import Validation
 from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import default_output
@@ -25,37 +26,46 @@ Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train
 def fit(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> Path:
-    """As `python -m trainer fit`. Gives the folder of the head, or of the fastest of several."""
-    return run_to_the_end(
-        load_multi_head_config(str(recipe), overrides or {}), Path(output or default_output(recipe)), resume
-    )
+    """Does what `python -m trainer fit` does. Returns the folder of the head, or of the fastest of several."""
+    multi_head = load_multi_head_config(str(recipe), overrides or {})
+    return run_to_the_end(multi_head, Path(output or default_output(recipe)), resume)
 
 
 def prepare(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> L.LightningModule:
-    """Loads the target and makes the data. The module brings its own batches, and saves its best head in `output`."""
+    """Loads the target and prepares the data. Returns a module that supplies its own batches.
+
+    The module saves its best head in `output`.
+    """
     host_memory.limit_kernel_caches()
     multi_head = load_multi_head_config(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
-    run, cluster = RunDir(Path(output or default_output(recipe))), Cluster(multi_head.shared)
-    require(cluster.zero is None, "The keys under parallel need our own Trainer. Remove them, or call `fit`.")
+    run = RunDir(Path(output or default_output(recipe)))
+    cluster = Cluster(multi_head.shared)
     require(
-        not any(one.exports or one.wandb.log_head for one in multi_head.recipes.values()),
-        "export and wandb.log_head act at the end of `fit`. Remove them, and run `python -m trainer export` later.",
+        cluster.zero is None, "The keys under parallel do not work with your own Trainer. Remove them, or call `fit`."
+    )
+    require(
+        not any(config.exports or config.wandb.log_head for config in multi_head.recipes.values()),
+        "export and wandb.log_head work only with `fit`. Remove them, and run `python -m trainer export` later.",
     )
     with run.claimed():
-        run.check(multi_head, resume)
-        fit = Fit(multi_head, run, cluster, resume, None)
-        return SelfContainedModule(fit, fit.prepare(Ranks(device=cluster.devices[0])))
+        run.check_and_repair(multi_head, resume)
+        job = Fit(multi_head, run, cluster, resume, None)
+        return SelfContainedModule(job, job.prepare(Ranks(device=cluster.devices[0])))
 
 
 class SelfContainedModule(HeadModule):
-    def __init__(self, fit: Fit, prepared: Prepared) -> None:
-        super().__init__(fit.heads, fit.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
-        self.prepared, self.accumulate = prepared, fit.recipe.train.accumulate
-        self.validation = Validation(self, prepared.held_out, fit.run, _ToLoggers(self))
+    """Adds the batches, the validation and the resume state that `fit` would otherwise supply."""
+
+    def __init__(self, job: Fit, prepared: Prepared) -> None:
+        super().__init__(job.heads, job.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
+        self.prepared = prepared
+        self.accumulate = job.recipe.train.accumulate
+        self.validation = Validation(self, prepared.held_out, job.run, _TrainerLoggers(self))
 
     def setup(self, stage: str) -> None:
+        """Refuses a Trainer whose settings contradict the recipe."""
         trainer = self.trainer
         require(trainer.world_size == 1, "This module trains on one device. Set devices=1, or call `trainer.fit`.")
         require(
@@ -75,7 +85,7 @@ class SelfContainedModule(HeadModule):
         return [self.validation]
 
     def train_dataloader(self) -> Iterator[TrainBatch]:
-        """All of the recipe's epochs, as one of Lightning's."""
+        """Returns the batches of all the recipe's epochs, as a single Lightning epoch."""
         return self.prepared.batches(self, self.accumulate)
 
     def training_step(self, batch: TrainBatch, index: int) -> dict[str, Any]:
@@ -87,13 +97,15 @@ class SelfContainedModule(HeadModule):
         self.trainer.should_stop = True
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["headstart"] = [self.step, self.optimizer.whole_moments(), self.validation.curves]
+        checkpoint["headstart"] = list(TrainingState.capture(self, self.validation))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.step, self.optimizer.restored, self.validation.curves = checkpoint["headstart"]
+        TrainingState(*checkpoint["headstart"]).restore(self, self.validation)
 
 
-class _ToLoggers(MetricsLogger):
+class _TrainerLoggers(MetricsLogger):
+    """Sends validation metrics to the loggers of the user's Trainer."""
+
     def __init__(self, module: L.LightningModule) -> None:
         self.module = module
 

@@ -3,20 +3,21 @@
 import ctypes
 import os
 
-KERNELS_KEPT = 32
+MAX_CACHED_KERNELS = 32
 
 
 def limit_kernel_caches() -> None:
-    """Call it before the first product.
+    """Limits oneDNN's kernel caches. Call it before the first matrix multiplication.
 
-    oneDNN and torch's wrapper of it each keep a kernel for the last 1,024 shapes, at megabytes apiece. No two
-    batches have one shape, so they would take gigabytes for nothing.
+    oneDNN and torch's wrapper of it each cache kernels for the last 1,024 shapes, at megabytes apiece. No two batches
+    have the same shape, so the caches would waste gigabytes.
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, str(KERNELS_KEPT))
+        os.environ.setdefault(variable, str(MAX_CACHED_KERNELS))
 
 
 def release() -> None:
-    """Gives the system what the last phase has freed, since the next one seldom finds gaps of its own sizes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
-        trim(0)
+    """Returns freed memory to the system, because the next phase seldom allocates the same sizes again."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+    if malloc_trim:
+        malloc_trim(0)

@@ -1,4 +1,4 @@
-"""One run, from a recipe to saved heads. Every rank runs all of this."""
+"""Carries out one run, from a recipe to saved heads. Every rank executes all of this module."""
 
 import json
 import sys
@@ -12,13 +12,15 @@ import lightning as L
 from decode.eval.prompts import Question, read_questions, write_questions
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
+from decode.model.target import Target
 from heads import Head
 from spec_common.console import log, out
 from spec_common.errors import require
 from trainer import export, host_memory
-from trainer.callbacks.checkpoint import Checkpoints, newest_checkpoint, read_checkpoint
+from trainer.callbacks.checkpoint import Checkpoints
 from trainer.callbacks.progress import ProgressCallback
 from trainer.callbacks.validation import Validation
+from trainer.checkpoint_file import newest_checkpoint, read_checkpoint
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.data import chat_samples
 from trainer.data.collate import TrainBatch
@@ -37,37 +39,44 @@ from trainer.reporting.logger import MetricsLogger, open_logger
 from trainer.reporting.model_card import generate_command
 from trainer.run_dir import RunDir
 from trainer.training.head_init import first_heads
-from trainer.training.loss import taps_needed
+from trainer.training.loss import HeadLoss, taps_needed
 from trainer.training.module import HeadModule
 from trainer.training.timers import BATCHES
 
 
 def run_to_the_end(multi_head: MultiHeadConfig, output: Path, resume: bool = False) -> Path:
-    """Gives the folder of the fastest head. Only the leader knows which that is."""
+    """Trains or resumes a run, and returns the folder of the fastest head. Only rank 0 knows which that is."""
     host_memory.limit_kernel_caches()
-    run, cluster = RunDir(output), Cluster(multi_head.shared)
-    leads = cluster.rank == 0
-    log.quiet = not leads
-    with ExitStack() as leader_only:
-        if leads:
-            leader_only.enter_context(run.claimed())
-        run.check(multi_head, resume)
+    run = RunDir(output)
+    cluster = Cluster(multi_head.shared)
+    is_rank_zero = cluster.rank == 0
+    log.quiet = not is_rank_zero
+    with ExitStack() as rank_zero_stack:
+        if is_rank_zero:
+            rank_zero_stack.enter_context(run.claimed())
+        run.check_and_repair(multi_head, resume)
         checkpoint = newest_checkpoint(run)
         finished = checkpoint is not None and read_checkpoint(checkpoint)["finished"]
-        for folder in map(run.head, multi_head.recipes if finished else ()):
-            require(folder.exists(), f"The run has finished, and {folder} is gone. Delete its checkpoints to retrain.")
+        if finished:
+            _check_heads_exist(multi_head, run)
         if not (finished and run.results.exists()):
-            Fit(multi_head, run, cluster, resume, checkpoint).to_the_end(leader_only)
-        if leads:
+            Fit(multi_head, run, cluster, resume, checkpoint).train_and_report(rank_zero_stack)
+        if is_rank_zero:
             fastest = _summarise(multi_head, run)
             export.export_asked(multi_head, run)
             return fastest
     return run.head(next(iter(multi_head.recipes)))
 
 
+def _check_heads_exist(multi_head: MultiHeadConfig, run: RunDir) -> None:
+    for name in multi_head.recipes:
+        folder = run.head(name)
+        require(folder.exists(), f"The run has finished, but {folder} is missing. Delete its checkpoints to retrain.")
+
+
 @dataclass
 class Prepared:
-    """All that training needs, beside its heads."""
+    """Holds everything that training needs, apart from the heads."""
 
     ranks: Ranks
     hidden_states: HiddenStateSource
@@ -75,19 +84,30 @@ class Prepared:
     held_out: list[Question]
     steps: list[Step]
 
-    def batches(self, module: HeadModule, per_step: int) -> Iterator[TrainBatch]:
+    def batches(self, module: HeadModule, batches_per_step: int) -> Iterator[TrainBatch]:
+        """Returns this rank's batches for the steps that are still to be taken."""
         strides = {recipe.train.anchor_stride for recipe in module.recipes.values()}
-        return rank_batches(self.steps, module.step, self.samples, strides, self.ranks, per_step)
+        return rank_batches(self.steps, module.step, self.samples, strides, self.ranks, batches_per_step)
 
 
 class Fit:
+    """Builds the heads, prepares the data, trains and reports.
+
+    Bad input is refused in the constructor or early in `prepare`, before the target's weights load.
+    """
+
     def __init__(
         self, multi_head: MultiHeadConfig, run: RunDir, cluster: Cluster, resume: bool, checkpoint: Path | None
     ) -> None:
-        """Whatever can be refused is refused here, or early in `prepare`, before the weights load."""
-        self.multi_head, self.recipe, self.run, self.cluster = multi_head, multi_head.shared, run, cluster
-        self.resume, self.checkpoint, self.charts = resume, checkpoint, MetricsLogger()
-        target, data = self.recipe.target, self.recipe.data
+        self.multi_head = multi_head
+        self.recipe = multi_head.shared
+        self.run = run
+        self.cluster = cluster
+        self.resume = resume
+        self.checkpoint = checkpoint
+        self.metrics_logger = MetricsLogger()
+        target = self.recipe.target
+        data = self.recipe.data
         self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, cluster.devices)
         check_takes_heads(self.source.spec)
         self.heads: dict[str, Head] = first_heads(multi_head, self.source.spec)
@@ -97,33 +117,41 @@ class Fit:
         if not data.sources:
             chat_samples.user_turn_start(self.source)
 
-    def to_the_end(self, leader_only: ExitStack) -> None:
-        with self.cluster.running() as (trainer, ranks):
-            prepared = self.prepare(ranks, lambda: self._open_charts(leader_only))
+    def train_and_report(self, rank_zero_stack: ExitStack) -> None:
+        with self.cluster.running(zero_leaf_class=HeadLoss) as (trainer, ranks):
+            prepared = self.prepare(ranks, lambda: self._open_logger(rank_zero_stack))
             module, checkpoints = self._train(trainer, prepared)
 
-        if not ranks.leads:  # with status 0 also when stopped, or the launcher would kill the leader mid-sentence
+        # The other ranks exit with status 0 even after a signal. Otherwise the launcher would kill rank 0 too early.
+        if not ranks.leads:
             return
         if module.step < module.steps:
-            log.print(f"Saved after step {module.step} of {module.steps}. Add --resume to go on.")
+            log.print(f"Saved after step {module.step} of {module.steps}. Add --resume to continue.")
             sys.exit(128 + checkpoints.stop.signal)
-        target, held_out = prepared.hidden_states.target, prepared.held_out
-        rows = results.measure(self.multi_head, target, held_out, self.run, checkpoints.validation.curves)
-        if len(rows) > 1:
-            results.plot(rows, self.run.plot)
-        self.charts.log_results(rows, self.run.plot if len(rows) > 1 else None)
+        self._report(prepared, checkpoints.validation)
+
+    def _report(self, prepared: Prepared, validation: Validation) -> None:
+        """Benchmarks the saved heads, and writes the results and the report."""
+        target = prepared.hidden_states.target
+        held_out = prepared.held_out
+        rows = results.measure(self.multi_head, target, held_out, self.run, validation.curves)
+        plot = self.run.plot if len(rows) > 1 else None
+        if plot:
+            results.plot(rows, plot)
+        self.metrics_logger.log_results(rows, plot)
         if self.recipe.wandb.log_head:
-            self.charts.log_heads({name: self.run.head(name) for name in self.heads})
+            self.metrics_logger.log_heads({name: self.run.head(name) for name in self.heads})
         write_report(self.multi_head, target, held_out, self.run, rows)
         self.run.save_results(rows)
 
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
+        """Loads the target, prepares the samples and plans the steps. Rank 0 calls `before_loading` first."""
         self.run.check_shared(ranks)
         chat_samples.pin_clock(self.source, self.run.start_time(ranks, self.resume))
         data = self.recipe.data
         server = ReplyServer(data.server, data.server_model, self.source, data.batch_size) if data.server else None
-        given = UserData(self.recipe, self.source) if data.sources else None
-        held_out = [] if given is None else hold_out(given.questions, self.source, self.recipe)
+        user_data = UserData(self.recipe, self.source) if data.sources else None
+        held_out = [] if user_data is None else hold_out(user_data.questions, self.source, self.recipe)
         if ranks.leads:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
@@ -134,32 +162,39 @@ class Fit:
             self.run.results.unlink(missing_ok=True)
             self.run.save_recipe(self.multi_head)
         preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server)
-        if given is None:
+        if user_data is None:
             chats = preparation.invent_chats()
             held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
-        samples = preparation.samples(chats if given is None else given, held_out)
+        samples = preparation.samples(chats if user_data is None else user_data, held_out)
         if preparation.resumes_earlier_release and self.run.questions.exists():
             held_out = read_questions(self.run.questions)
         steps = plan_steps(samples.lengths, samples.labels, self.recipe.train, self.recipe.seed)
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
-        if ranks.count > (usual := sum(map(len, steps[0]))):
-            log.print(f"A step has about {usual} samples for {ranks.count} ranks. Raise train.accumulate to use them.")
-        target = hidden_states.target
+        step_samples = sum(len(batch) for batch in steps[0])
+        if ranks.count > step_samples:
+            log.print(
+                f"A step has only about {step_samples} samples for {ranks.count} ranks. "
+                "Raise train.accumulate to keep every rank busy."
+            )
+        self._initialise_heads(samples, hidden_states.target)
+        return Prepared(ranks, hidden_states, samples, held_out, steps)
+
+    def _initialise_heads(self, samples: Samples, target: Target) -> None:
+        """Chooses the draft vocabulary and the initial weights of each head that has no warm start."""
         for name, head in self.heads.items():
             if not self.recipes[name].train.warm_start:
                 head.start_from(samples.label_counts, target.embed, target.output_matrix, target.read_one)
-        return Prepared(ranks, hidden_states, samples, held_out, steps)
 
-    def _open_charts(self, leader_only: ExitStack) -> None:
+    def _open_logger(self, rank_zero_stack: ExitStack) -> None:
         if self.checkpoint is None:
             self.run.metrics.unlink(missing_ok=True)
-        self.charts = leader_only.enter_context(
+        self.metrics_logger = rank_zero_stack.enter_context(
             open_logger(self.multi_head, self.run.path, self.run.metrics, self.resume)
         )
 
     def _train(self, trainer: L.Trainer, prepared: Prepared) -> tuple[HeadModule, Checkpoints]:
         module = HeadModule(self.heads, self.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
-        validation = Validation(module, prepared.held_out, self.run, self.charts)
+        validation = Validation(module, prepared.held_out, self.run, self.metrics_logger)
         data_hash = f"{module.target.weights_hash} {prepared.samples.hash}"
         checkpoints = Checkpoints(self.run, self.recipe.train.checkpoint_steps, data_hash, validation)
         if self.checkpoint:
@@ -168,15 +203,18 @@ class Fit:
             write_questions(self.run.questions, prepared.held_out)
         host_memory.release()
         if module.step < module.steps:
-            trainer.callbacks += [ProgressCallback(module, self.charts), validation, checkpoints]  # type: ignore[attr-defined]
+            callbacks = [ProgressCallback(module, self.metrics_logger), validation, checkpoints]
+            trainer.callbacks += callbacks  # type: ignore[attr-defined]
             batches = prepared.batches(module, trainer.accumulate_grad_batches)
             trainer.fit(module, module.stopwatch.timed(BATCHES, batches))
         return module, checkpoints
 
 
 def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
+    """Prints the results and a command that uses the fastest head. Returns that head's folder."""
     rows = json.loads(run.results.read_bytes())["heads"]
-    fastest, validation = rows[0], multi_head.shared.validation
+    fastest = rows[0]
+    validation = multi_head.shared.validation
     out.print(f"The report is in {run.report}.")
     if len(rows) > 1:
         out.print(results.table(rows))

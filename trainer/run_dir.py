@@ -1,4 +1,4 @@
-"""What a run keeps on disk."""
+"""Names the files that a run keeps on disk, and checks that a run may start or resume there."""
 
 import errno
 import fcntl
@@ -25,16 +25,25 @@ from trainer.distributed.collectives import Ranks
 # These keys say where and how fast a run goes, and not what it learns. The checksum of a stored recipe covers all the
 # other keys, so adding a stored key to this list needs a new kind of checksum line.
 FREE_TO_CHANGE = (
-    *("wandb.", "parallel.", "target.gpus", "data.batch_size", "data.server"),
-    *("train.checkpoint_", "train.compile", "train.feature_cache_gib", "validation.timed_prompts"),
+    "wandb.",
+    "parallel.",
+    "target.gpus",
+    "data.batch_size",
+    "data.server",
+    "train.checkpoint_",
+    "train.compile",
+    "train.feature_cache_gib",
+    "validation.timed_prompts",
 )
 # NFS remembers for up to a minute that a file was not there.
-SHARING_SECONDS = 90
+SHARED_DISK_TIMEOUT_SECONDS = 90
 RECIPE_CHECKSUM = re.compile(rb"# checksum: ([0-9a-f]{8})")
 RESULT_FIGURES = ("training_minutes", "acceptance_length", "tokens_per_second", "speedup")
 
 
 class RunDir:
+    """Represents a run's output folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.yaml"
@@ -57,12 +66,12 @@ class RunDir:
         return self.path / "export" / name / format_name
 
     def checkpoints(self) -> list[Path]:
-        """Those that exist, the newest first."""
+        """Returns the checkpoint files that exist, newest first."""
         return [path for path in (self.checkpoint, self.previous_checkpoint) if path.exists()]
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the leader. The system frees the lock however the process ends."""
+        """Locks the folder against other runs. Only rank 0 calls it. The lock is freed however the process ends."""
         check_writable(self.lock)
         with self.lock.open("a") as lock:
             try:
@@ -72,35 +81,39 @@ class RunDir:
                     error.errno not in (errno.EAGAIN, errno.EACCES),
                     f"Another fit is running in {self.path}. Wait for it, or choose another --output.",
                 )
-            for folder in (self.path, self.data, self.head(SOLE_HEAD), self.path / "export", self.path / "wandb"):
-                discard_pending(folder)
-            for parent in (self.features, self.path / "heads", self.path / "export"):
-                for folder in parent.glob("*/"):
-                    discard_pending(folder)
+            self._discard_partial_files()
             yield
 
+    def _discard_partial_files(self) -> None:
+        """Removes the half-written files that a killed run left."""
+        for folder in (self.path, self.data, self.head(SOLE_HEAD), self.path / "export", self.path / "wandb"):
+            discard_pending(folder)
+        for parent in (self.features, self.path / "heads", self.path / "export"):
+            for folder in parent.glob("*/"):
+                discard_pending(folder)
+
     def check_shared(self, ranks: Ranks) -> None:
-        """Ranks read each other's data and the leader's checkpoint."""
-        mark = secrets.token_hex(8)
+        """Checks that all ranks see the same folder, since they read each other's data and rank 0's checkpoint."""
+        marker = secrets.token_hex(8)
         if ranks.leads:
-            self.lock.write_text(mark)
-        mark = ranks.gather(mark)[0]
-        for _ in range(SHARING_SECONDS):
+            self.lock.write_text(marker)
+        marker = ranks.gather(marker)[0]
+        for _ in range(SHARED_DISK_TIMEOUT_SECONDS):
             with suppress(OSError):
-                if self.lock.read_bytes() == mark.encode():
+                if self.lock.read_bytes() == marker.encode():
                     return
             time.sleep(1)
         raise InputError(
-            f"{self.path} is not the folder that rank 0 has. Choose an --output on a disk that all nodes share."
+            f"{self.path} is not the same folder as on rank 0. Choose an --output on a disk that all nodes share."
         )
 
     def start_time(self, ranks: Ranks, resume: bool) -> datetime:
-        """Returns when the run was first started, by the leader's clock."""
+        """Returns when the run was first started, by rank 0's clock."""
         started = datetime.now().replace(microsecond=0)
         if ranks.leads:
             stored = self._stored_start_time() if resume else None
             started = stored or started
-            # A damaged time stays for the user to mend, because the checkpoints' data may depend on it.
+            # A damaged time stays for the user to fix, because the checkpoints' data may depend on it.
             if stored or not (self.started.exists() and self.checkpoints()):
                 write_text(self.started, f"{started.isoformat()}\n{json_checksum(started.isoformat())}\n")
         return datetime.fromisoformat(ranks.gather(started.isoformat())[0])
@@ -113,33 +126,53 @@ class RunDir:
             if checksums in ([], [json_checksum(text)]):
                 return datetime.fromisoformat(text)
         log.print(
-            f"{self.started} is damaged, so a chat template that writes the date gets today's. If yours does, replace "
-            "the file's contents with the time of the first start, as in 2025-03-24T09:30:00."
+            f"{self.started} is damaged, so a chat template that includes the date gets today's. If yours does, "
+            "replace the file's contents with the time of the first start, as in 2025-03-24T09:30:00."
         )
         return None
 
-    def check(self, multi_head: MultiHeadConfig, resume: bool) -> None:
-        """Nothing is overwritten without `resume`, and weights only by the recipe that trained them."""
-        trained = self.checkpoints() + [path for path in (self.path / "head", self.path / "heads") if path.exists()]
-        require(
-            resume or not (trained or any(self.data.glob("*"))),
-            f"{self.path} holds an earlier run. Add --resume to go on with it, or choose another --output.",
-        )
-        if resume and self.results.exists() and not self._has_whole_results():
+    def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool) -> None:
+        """Does what `check` does, and also deletes damaged results and rewrites a damaged recipe."""
+        if resume and self.results.exists() and not self._has_intact_results():
             log.print(f"{self.results} is damaged, so the heads will be measured again.")
             self.results.unlink(missing_ok=True)
+        recipe_needs_rewriting = self.check(multi_head, resume)
+        if recipe_needs_rewriting:
+            self.save_recipe(multi_head)
+
+    def check(self, multi_head: MultiHeadConfig, resume: bool) -> bool:
+        """Refuses to overwrite a run without `resume`, or to resume one with another recipe. It writes nothing.
+
+        Returns True if the stored recipe is damaged, and its checksum shows that `multi_head` can replace it.
+        """
+        head_folders = [path for path in (self.path / "head", self.path / "heads") if path.exists()]
+        trained = self.checkpoints() + head_folders
+        require(
+            resume or not (trained or any(self.data.glob("*"))),
+            f"{self.path} holds an earlier run. Add --resume to continue it, or choose another --output.",
+        )
         if not (resume and self.recipe.exists()):
-            require(not trained, f"{self.path} has lost its {self.recipe.name}. Choose another --output.")
-            return
-        before, after = self._earlier_settings(multi_head), _settings(multi_head.as_dict())
-        if before is None:
             require(
-                not trained,
-                f"{self.recipe} is damaged or was edited, and the recipe given is not known to be the one that trained "
-                "the run. Resume with the recipe and flags that started it, restore the file, or choose another "
-                "--output. If you know that the file is right, remove its checksum line.",
+                not trained, f"{self.path} has no {self.recipe.name}, so it cannot be resumed. Choose another --output."
             )
-            return
+            return False
+        stored, checksum = self._read_recipe()
+        if stored is not None:
+            self._check_changes(stored, _settings(multi_head.as_dict()), trained)
+            return False
+        if checksum == _recipe_checksum(multi_head.as_dict()):
+            log.print(f"{self.recipe} is damaged, and will be written again.")
+            return True
+        require(
+            not trained,
+            f"{self.recipe} is damaged or was edited, and the recipe given is not known to be the one that trained "
+            "the run. Resume with the recipe and flags that started it, restore the file, or choose another "
+            "--output. If you know that the file is right, remove its checksum line.",
+        )
+        return False
+
+    def _check_changes(self, before: Mapping[str, Any], after: Mapping[str, Any], trained: Sequence[Path]) -> None:
+        """Reports changed settings. It refuses those that affect learning if `trained` lists any saved weights."""
         changes = {
             key: f"{key} was {before[key]} and is now {value}"
             for key, value in after.items()
@@ -148,28 +181,25 @@ class RunDir:
         refused = [text for key, text in changes.items() if not _is_free_to_change(key)]
         require(
             not (trained and refused),
-            f"The run in {self.path} had another recipe: {'; '.join(refused)}. "
-            f"Resume with --recipe {self.recipe} --output {self.path}, or choose another --output. To train anew "
+            f"The run in {self.path} used a different recipe: {'; '.join(refused)}. "
+            f"Resume with --recipe {self.recipe} --output {self.path}, or choose another --output. To retrain "
             f"there, keeping the data that still fits the recipe, first delete {' and '.join(map(str, trained))}.",
         )
         if changes:
             log.print(f"Resuming with changes: {'; '.join(changes.values())}.")
 
-    def _earlier_settings(self, multi_head: MultiHeadConfig) -> dict[str, Any] | None:
-        """Reads the stored recipe. A damaged one gives None, unless its checksum shows that `multi_head` can replace it."""
+    def _read_recipe(self) -> tuple[dict[str, Any] | None, str | None]:
+        """Returns the stored settings, or None if they are damaged, and the stored checksum if there is one."""
         checksum = None
         with suppress(OSError, ValueError, TypeError, AttributeError, RecursionError, yaml.YAMLError):
             data = self.recipe.read_bytes()
-            if match := RECIPE_CHECKSUM.match(data):
+            match = RECIPE_CHECKSUM.match(data)
+            if match:
                 checksum = match[1].decode()
             keys = yaml.safe_load(data)
             if keys and checksum in (None, _recipe_checksum(keys)):
-                return _settings(keys)
-        if checksum != _recipe_checksum(multi_head.as_dict()):
-            return None
-        log.print(f"{self.recipe} is damaged, and will be written again.")
-        self.save_recipe(multi_head)
-        return _settings(multi_head.as_dict())
+                return _settings(keys), checksum
+        return None, checksum
 
     def save_recipe(self, multi_head: MultiHeadConfig) -> None:
         keys = multi_head.as_dict()
@@ -178,7 +208,7 @@ class RunDir:
     def save_results(self, rows: Sequence[Mapping[str, Any]]) -> None:
         write_json(self.results, with_checksum({"heads": rows}))
 
-    def _has_whole_results(self) -> bool:
+    def _has_intact_results(self) -> bool:
         try:
             content = json.loads(self.results.read_bytes())
             verify_json(content)

@@ -1,4 +1,4 @@
-"""Training without a run around it."""
+"""Trains a tiny head without a run around it."""
 
 import lightning as L
 import torch
@@ -30,15 +30,16 @@ def own_replies(target):
 
 
 def readouts(head, target, tokens, anchors, depth):
-    """[K, A, W], of the chains at some rows of one text."""
-    tokens, anchors = torch.as_tensor(tokens).long(), torch.as_tensor(anchors)
+    """Returns the readouts [K, A, W] of the chains that start at some rows of one text."""
+    tokens = torch.as_tensor(tokens).long()
+    anchors = torch.as_tensor(anchors)
     rows = [len(tokens) - 1]
     hidden_states = target.read(tokens[:-1], rows, head.taps)
-    spans = (
+    metadata = (
         VarlenMetadata.causal(rows, tokens.device),
         VarlenMetadata(rows, [len(anchors)], torch.zeros_like(anchors), anchors),
     )
-    return torch.stack(unroll(head, hidden_states, tokens[1:], target.embed(tokens[1:]), *spans, depth))
+    return torch.stack(unroll(head, hidden_states, tokens[1:], target.embed(tokens[1:]), *metadata, depth))
 
 
 def module_for(target, head=(), loss=(), **train):
@@ -56,9 +57,16 @@ def module_for(target, head=(), loss=(), **train):
 
 
 def train(module, batches, steps=None):
-    """The target reads a batch that comes again only once."""
-    module.steps, kept, complete = steps or len(batches), {}, module.hidden_states.complete
-    module.hidden_states.complete = lambda batch, *args: (
-        kept.get(batch.keys[0]) or kept.setdefault(batch.keys[0], complete(batch, *args))
-    )
+    """Trains on the batches. The target's hidden states are computed only once for a repeated batch."""
+    module.steps = steps or len(batches)
+    computed = {}
+    complete = module.hidden_states.complete
+
+    def complete_once(batch, *args):
+        key = batch.keys[0]
+        if key not in computed:
+            computed[key] = complete(batch, *args)
+        return computed[key]
+
+    module.hidden_states.complete = complete_once
     L.Trainer(accelerator="cpu", max_epochs=1, barebones=True).fit(module, iter(batches))

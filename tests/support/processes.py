@@ -1,4 +1,4 @@
-"""`fit` in processes of its own, on the CPU."""
+"""Runs `fit` in processes of its own, on the CPU."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from tempfile import TemporaryFile
 
 TRAINER = ["-m", "trainer"]
-PATIENCE = 300  # seconds, after which a run counts as hung
+PATIENCE = 300  # the seconds after which a run counts as hung
 
 
 def free_port():
@@ -19,7 +19,7 @@ def free_port():
 
 @contextmanager
 def started(*arguments, **variables):
-    """A Python process, with `finish()` for its status and output. Nothing that it starts outlives the context."""
+    """Yields a Python process whose `finish()` returns its status and output. Its children end with the context."""
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
     env.pop("WANDB_SERVICE", None)  # the tests' own, in which a killed run would stay open
     with TemporaryFile("w+") as output:

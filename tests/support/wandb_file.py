@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-BLOCK, HEADER = 32768, 7
+BLOCK = 32768
+HEADER = 7
 ENDS_A_RECORD = (1, 4)
 
 
@@ -14,18 +15,20 @@ def records(data):
     record_type = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
     parts = []
     for block_start in range(0, len(data), BLOCK):
-        block, at = data[block_start : block_start + BLOCK], 0 if block_start else HEADER
-        while len(block) - at >= HEADER:
-            size, kind = int.from_bytes(block[at + 4 : at + 6], "little"), block[at + 6]
-            parts.append(block[at + HEADER : at + HEADER + size])
-            at += HEADER + size
+        block = data[block_start : block_start + BLOCK]
+        offset = 0 if block_start else HEADER
+        while len(block) - offset >= HEADER:
+            size = int.from_bytes(block[offset + 4 : offset + 6], "little")
+            kind = block[offset + 6]
+            parts.append(block[offset + HEADER : offset + HEADER + size])
+            offset += HEADER + size
             if kind in ENDS_A_RECORD:
                 yield record_type.FromString(b"".join(parts))
                 parts = []
 
 
 def charts(run_folder):
-    """The values logged under each key, in order."""
+    """Returns the values that were logged under each key, in order."""
     pytest.importorskip("wandb.sdk")
     values = {}
     for path in sorted(Path(run_folder).glob("wandb/offline-run-*/*.wandb")):

@@ -1,4 +1,4 @@
-"""A stand-in for W&B's server on localhost, which answers enough for a login and a run."""
+"""Serves a mock of W&B on localhost, which answers enough for a login and a run."""
 
 import gzip
 import json
@@ -30,7 +30,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def graphql(request):
-    query, variables = request["query"], request.get("variables") or {}
+    query = request["query"]
+    variables = request.get("variables") or {}
     if "upsertBucket" in query:
         project = {"id": "1", "name": variables.get("project") or "tests", "entity": {"id": "1", "name": "me"}}
         bucket = {"id": "1", "name": variables.get("name"), "displayName": "run", "project": project}
@@ -44,9 +45,10 @@ def graphql(request):
 
 @contextmanager
 def serve_wandb():
-    """Gives a server with its `url`, and its `requests` so far as path, credentials and body."""
+    """Yields a server with its `url`, and its `requests` so far as (path, credentials, body)."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

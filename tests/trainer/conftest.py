@@ -1,3 +1,5 @@
+"""Provides the tiny recipe that the trainer's tests share."""
+
 import pytest
 import yaml
 

@@ -1,4 +1,4 @@
-"""Training from Python, for any target, and the report that it leaves."""
+"""Tests training from Python, and the report that a run writes."""
 
 import csv
 import re
@@ -18,13 +18,13 @@ from heads.formats.native import SavedHead
 from tests.support import tiny
 from tests.support.chats import write
 
-NASTY = "<script>alert(1)</script>\x1b"
+MARKUP = "<script>alert(1)</script>\x1b"
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 
 @pytest.fixture(scope="module")
 def overrides(tmp_path_factory):
-    rows = [{"prompt": f"{NASTY}{n}", "category": ("<b>", "two")[n % 2]} for n in range(24)]
+    rows = [{"prompt": f"{MARKUP}{n}", "category": ("<b>", "two")[n % 2]} for n in range(24)]
     return {"data": {"path": write(tmp_path_factory.mktemp("data") / "a.jsonl", rows)}, "train.epochs": 6}
 
 
@@ -41,7 +41,7 @@ def test_the_report_stands_alone_and_users_text_stays_text(head):
     assert f"{SavedHead.load(head).training['acceptance_length']:.3f}" in page
     assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
     assert all(part in page for part in ("By depth", "<th>_b_</th>", "Speed-up")) and page.count("<mark>") > 1
-    assert "<script" not in page and "\x1b" not in page and NASTY[:-1] in unescape(page)
+    assert "<script" not in page and "\x1b" not in page and MARKUP[:-1] in unescape(page)
 
 
 def test_the_module_learns_the_same_in_a_users_own_trainer(head, recipe_file, overrides, tmp_path):

@@ -1,3 +1,5 @@
+"""Tests `fit` from the command line: what it logs, prints and refuses."""
+
 import json
 import os
 import shlex
@@ -25,7 +27,7 @@ from trainer.training.module import HeadModule
 
 @pytest.fixture(scope="module")
 def finished(recipe_file, tmp_path_factory):
-    """A run as a user starts it: in a process of its own, in another folder, with no W&B login."""
+    """Runs `fit` as a user would: in its own process, in another folder, and with no W&B login."""
     home = tmp_path_factory.mktemp("home")
     dropped = ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "TRITON_INTERPRET")
     env = {key: value for key, value in os.environ.items() if key not in dropped}
@@ -118,7 +120,9 @@ def test_a_dry_run_leaves_damaged_files_as_they_are(finished, recipe_file, tmp_p
     assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
 
 
-def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_folder, tmp_path, monkeypatch, capsys):
+def test_a_server_generates_the_replies_also_after_it_was_down(
+    recipe_file, llama_folder, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
     monkeypatch.setattr(regenerate_remote, "PAUSES", (0, 0))
     data = str(tmp_path / "chats.jsonl")
@@ -133,7 +137,8 @@ def test_a_server_writes_the_replies_also_after_it_was_down(recipe_file, llama_f
         with pytest.raises(InputError, match="--resume"):
             fit("remote", "--data.server", served.url)
         kept = sum(len(list(read_shard(path))) for path in tmp_path.glob("remote/data/replies-*"))
-        served.down_after, served.replies = None, 0
+        served.down_after = None
+        served.replies = 0
         weights = fit("remote", "--data.server", served.url)
     # A retry of the failed run may still arrive.
     assert kept and 20 - kept <= served.replies < 24 - kept and served.peak > 1
@@ -160,10 +165,12 @@ def test_a_head_is_trained_on_the_adapter_that_it_will_serve(recipe_file, llama_
 def test_a_warm_start_on_other_data_begins_with_the_same_vocabulary_and_weights(
     finished, recipe_file, tmp_path, monkeypatch
 ):
-    first, step = {}, HeadModule.training_step
+    first = {}
+    step = HeadModule.training_step
 
     def spy(self, *args):
-        first.update(first or {name: value.clone() for name, value in self.heads[""].state_dict().items()})
+        if not first:
+            first.update({name: value.clone() for name, value in self.heads[""].state_dict().items()})
         return step(self, *args)
 
     monkeypatch.setattr(HeadModule, "training_step", spy)

@@ -1,4 +1,4 @@
-"""However a run ends, `--resume` gives the weights of an unbroken one, bit for bit."""
+"""Tests that however a run ends, `--resume` gives the weights of an uninterrupted one, bit for bit."""
 
 import os
 import random
@@ -39,24 +39,27 @@ def assert_same(found, expected):
 
 @pytest.fixture(scope="module")
 def fit(recipe_file, tmp_path_factory):
-    """The arguments for a run of ten steps, whose loss depends on the random state as dropout's would."""
-    data, stock = write(tmp_path_factory.mktemp("data") / "chats.jsonl", ROWS), HeadModule.losses
+    """Yields a function that makes the arguments of a ten-step run, whose loss is random as with dropout."""
+    data = write(tmp_path_factory.mktemp("data") / "chats.jsonl", ROWS)
+    original = HeadModule.losses
     flags = ["--data.path", data, "--data.chats=26", "--train.accumulate=2", "--validation.timed_prompts=1", "--resume"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(HeadModule, "losses", lambda *args: stock(*args) * (1 + torch.rand(())))
+        patch.setattr(HeadModule, "losses", lambda *args: original(*args) * (1 + torch.rand(())))
         yield lambda run, *more: ["fit", "--recipe", recipe_file, "--output", str(run), *flags, *more]
 
 
 @pytest.fixture(scope="module")
 def unbroken(fit, tmp_path_factory):
-    main.main(fit(run := tmp_path_factory.mktemp("unbroken")))
+    run = tmp_path_factory.mktemp("unbroken")
+    main.main(fit(run))
     assert state(run)["step"] == 10
     return run
 
 
 @pytest.fixture(scope="module")
 def after_four(fit, tmp_path_factory):
-    stopped_fit(fit(run := tmp_path_factory.mktemp("stopped")), step=4)
+    run = tmp_path_factory.mktemp("stopped")
+    stopped_fit(fit(run), step=4)
     return run
 
 
@@ -81,7 +84,7 @@ def test_ten_steps_equal_four_and_six_in_one_wandb_run(fit, run, unbroken, capsy
     assert len(parts) == 2 and len({part.name.rpartition("-")[2] for part in parts}) == 1
 
 
-def test_ctrl_c_saves_first_and_gives_the_key_back(fit, run):
+def test_ctrl_c_saves_first_and_restores_the_signal_handler(fit, run):
     handler = signal.getsignal(signal.SIGINT)
     stopped_fit(fit(run), step=7, number=signal.SIGINT)
     assert state(run)["step"] == 7 and signal.getsignal(signal.SIGINT) == handler
@@ -90,8 +93,10 @@ def test_ctrl_c_saves_first_and_gives_the_key_back(fit, run):
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "missing"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, fit, run, unbroken, capsys):
     last = run / "last.ckpt"
-    data, half = last.read_bytes(), last.stat().st_size // 2
-    last.write_bytes(data[:half] + (bytes(1000) + data[half + 1000 :]) * (damage == "zeroed"))
+    data = last.read_bytes()
+    half = last.stat().st_size // 2
+    tail = bytes(1000) + data[half + 1000 :] if damage == "zeroed" else b""
+    last.write_bytes(data[:half] + tail)
     if damage == "missing":  # killed between the two renames
         last.unlink()
     stopped_fit(fit(run), step=5)
@@ -101,24 +106,22 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, fit, run, unb
     assert_same(run, unbroken)
 
 
-def test_with_no_whole_checkpoint_nothing_is_overwritten(fit, run):
+def test_with_no_intact_checkpoint_nothing_is_overwritten(fit, run):
     for checkpoint in run.glob("*.ckpt"):
         checkpoint.write_bytes(b"PK")
-    with pytest.raises(InputError, match="No checkpoint is whole"):
+    with pytest.raises(InputError, match="Every checkpoint is damaged"):
         main.main(fit(run))
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(fit, run, unbroken, monkeypatch):
-    before, limits, stock = (
-        (run / "last.ckpt").read_bytes(),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-        Checkpoints.save,
-    )
+    before = (run / "last.ckpt").read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    original = Checkpoints.save
 
     def save(*args):
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
         try:
-            stock(*args)
+            original(*args)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -148,7 +151,7 @@ def test_changed_data_is_refused_and_the_run_keeps_its_own(fit, run, after_four,
         assert (run / kept.relative_to(after_four)).read_bytes() == kept.read_bytes()
 
 
-def test_a_template_that_writes_the_date_keeps_that_of_the_first_start(fit, tmp_path, monkeypatch):
+def test_a_template_that_includes_the_date_keeps_that_of_the_first_start(fit, tmp_path, monkeypatch):
     model = tiny.save_model(tmp_path / "model", template="{{ strftime_now('%d %b') }}" + tiny.CHATML)
     for step, day in [(2, 24), (4, 25)]:
         clock = type("Clock", (datetime,), {"now": lambda day=day: datetime(2024, 3, day)})
@@ -168,11 +171,13 @@ def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
         main.main([word for word in fit(run) if word != "--resume"])
 
 
+@pytest.mark.slow
 def test_five_kills_at_random_moments(recipe_file, tmp_path):
     """Each kill comes a little after some file has appeared or changed, so that all fall within the work."""
     flags = ["--data.chats=140", "--data.batch_size=16", "--train.checkpoint_steps=1", "--train.feature_cache_gib=1"]
-    command, run = [*TRAINER, "fit", "--recipe", recipe_file, *flags, "--resume", "--output"], tmp_path / "run"
-    moments = random.Random(0)
+    command = [*TRAINER, "fit", "--recipe", recipe_file, *flags, "--resume", "--output"]
+    run = tmp_path / "run"
+    delays = random.Random(0)
 
     def stamps(pattern):
         return {
@@ -181,11 +186,12 @@ def test_five_kills_at_random_moments(recipe_file, tmp_path):
 
     (run / "data").mkdir(parents=True)
     for pattern in [("data", "prompts"), ("data", "replies"), *[(".", "last.ckpt")] * 3]:
-        before, deadline = stamps(pattern), time.monotonic() + PATIENCE
+        before = stamps(pattern)
+        deadline = time.monotonic() + PATIENCE
         with started(*command, run) as process:
             while stamps(pattern) == before and process.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.002)
-            time.sleep(moments.uniform(0, 0.2))
+            time.sleep(delays.uniform(0, 0.2))
             process.kill()
             status, text = process.finish()
         assert status == -signal.SIGKILL, text

@@ -15,19 +15,19 @@ from trainer.run_dir import RunDir
 ROWS = [{"name": "", "training_minutes": 1.5, "acceptance_length": 2.25, "tokens_per_second": 80.0, "speedup": 1.25}]
 
 
-def second_rank(leader_says):
+def second_rank(rank_0_value):
     store = dist.HashStore()
-    store.set("gather/1/0", json.dumps(leader_says))
+    store.set("gather/1/0", json.dumps(rank_0_value))
     return Ranks(1, 2, store=store)
 
 
-def test_every_rank_takes_the_leader_s_start_time(tmp_path):
+def test_every_rank_takes_rank_0_s_start_time(tmp_path):
     assert RunDir(tmp_path).start_time(second_rank("2024-03-24T23:59:59"), True) == datetime(2024, 3, 24, 23, 59, 59)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("has_a_run", [False, True])
-def test_a_folder_that_is_not_the_leader_s_is_refused(has_a_run, tmp_path, monkeypatch):
+def test_a_folder_that_is_not_rank_0_s_is_refused(has_a_run, tmp_path, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     if has_a_run:
         RunDir(tmp_path).check_shared(Ranks())
@@ -35,8 +35,9 @@ def test_a_folder_that_is_not_the_leader_s_is_refused(has_a_run, tmp_path, monke
         RunDir(tmp_path).check_shared(second_rank("mark"))
 
 
-def test_a_shared_folder_may_show_the_leader_s_mark_late(tmp_path, monkeypatch):
-    run, contents = RunDir(tmp_path), ["mark", "an earlier mark"]
+def test_a_shared_folder_may_show_rank_0_s_mark_late(tmp_path, monkeypatch):
+    run = RunDir(tmp_path)
+    contents = ["mark", "an earlier mark"]
     monkeypatch.setattr("time.sleep", lambda _: run.lock.write_text(contents.pop()))
     run.check_shared(second_rank("mark"))
     assert not contents
@@ -65,8 +66,8 @@ def test_a_damaged_recipe_is_restored_from_the_one_given_and_is_never_trained_wi
     whole = trained.recipe.read_bytes()
     edit(trained.recipe, "lr: 0.01", "lr: 0.03")
     with pytest.raises(InputError, match=r"recipe\.yaml is damaged"):
-        trained.check(load_multi_head_config(str(trained.recipe)), resume=True)
-    trained.check(multi_head, resume=True)
+        trained.check_and_repair(load_multi_head_config(str(trained.recipe)), resume=True)
+    trained.check_and_repair(multi_head, resume=True)
     assert trained.recipe.read_bytes() == whole
 
 
@@ -77,12 +78,12 @@ def test_no_flipped_bit_in_the_recipe_lets_another_one_resume(trained, recipe_fi
     places = [*range(0, size, 199), *range(setting, setting + 10)]
     for _ in with_each_bit_flipped(trained.recipe, places):
         with pytest.raises(InputError, match=r"recipe\.yaml"):
-            trained.check(other, resume=True)
+            trained.check_and_repair(other, resume=True)
 
 
 def test_keys_that_are_free_to_change_may_be_edited_in_the_stored_recipe(trained, capsys):
     edit(trained.recipe, "checkpoint_steps: 3", "checkpoint_steps: 5")
-    trained.check(load_multi_head_config(str(trained.recipe)), resume=True)
+    trained.check_and_repair(load_multi_head_config(str(trained.recipe)), resume=True)
     assert not capsys.readouterr().err
 
 
@@ -90,12 +91,12 @@ def test_small_files_without_checksums_still_open(trained, multi_head):
     trained.recipe.write_text(trained.recipe.read_text().partition("\n")[2])
     trained.started.write_text("2024-03-24T23:59:59\n")
     trained.results.write_text(json.dumps({"heads": ROWS}))
-    trained.check(multi_head, resume=True)
+    trained.check_and_repair(multi_head, resume=True)
     assert trained.results.exists()
     assert trained.start_time(Ranks(), resume=True) == datetime(2024, 3, 24, 23, 59, 59)
 
 
-def test_no_flipped_bit_gives_another_start_time_without_a_word(trained, capsys):
+def test_no_flipped_bit_gives_another_start_time_silently(trained, capsys):
     started = trained.start_time(Ranks(), resume=False)
     for damaged in with_each_bit_flipped(trained.started):
         found = trained.start_time(Ranks(), resume=True)
@@ -108,9 +109,9 @@ def test_no_flipped_bit_gives_another_start_time_without_a_word(trained, capsys)
 def test_damaged_results_are_removed_so_that_they_are_measured_again(trained, multi_head):
     trained.recipe.write_text("seed: 0")  # A short recipe keeps the many checks quick.
     trained.save_results(ROWS)
-    trained.check(multi_head, resume=True)
+    trained.check_and_repair(multi_head, resume=True)
     for _ in with_each_bit_flipped(trained.results, range(0, trained.results.stat().st_size, 3)):
-        trained.check(multi_head, resume=True)
+        trained.check_and_repair(multi_head, resume=True)
         assert not trained.results.exists() or json.loads(trained.results.read_bytes())["heads"] == ROWS
 
 

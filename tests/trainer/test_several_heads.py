@@ -1,3 +1,5 @@
+"""Tests a run that trains several heads from one forward pass of the target."""
+
 import contextlib
 import io
 import json
@@ -42,8 +44,10 @@ def fit(recipe, output, *flags):
 
 @pytest.fixture(scope="module")
 def finished(recipe, tmp_path_factory):
-    """The run, its last words, and how many passes the target made over training batches."""
-    run, passes, read = tmp_path_factory.mktemp("run"), [], Target.read
+    """Returns the run, its output, and how many passes the target made over training batches."""
+    run = tmp_path_factory.mktemp("run")
+    passes = []
+    read = Target.read
     with pytest.MonkeyPatch.context() as patch:
         # A head's first weights take a few passes over texts of their own.
         patch.setattr(Target, "read_one", lambda target, text, tap: read(target, text, [len(text)], [tap])[tap])
@@ -57,7 +61,8 @@ def test_the_target_runs_once_a_step(finished):
 
 
 def test_each_chart_shows_what_bench_measures(finished, llama_folder, tmp_path):
-    run, logged = finished[0], charts(finished[0])
+    run = finished[0]
+    logged = charts(finished[0])
     drafters = [f"--drafter={run}/heads/{name}" for name in HEADS]
     files = [f"--questions={run}/validation.jsonl", f"--json={tmp_path}/out.json"]
     decode_cli.main(["bench", f"--model={llama_folder}", *drafters, *files, "--max-tokens=16"])
@@ -82,7 +87,8 @@ def test_the_run_ends_with_a_table_and_a_plot(finished, recipe):
 
 
 def test_a_head_ends_as_it_would_alone_also_after_an_interruption(finished, recipe, tmp_path, monkeypatch):
-    flags, step = ["--heads.eagle3=null", "--heads.medusa=null", "--resume"], HeadModule.training_step
+    flags = ["--heads.eagle3=null", "--heads.medusa=null", "--resume"]
+    step = HeadModule.training_step
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(HeadModule, "training_step", lambda self, *args: step(self, *args) | {"": 0 / (self.step - 5)})
         fit(recipe, tmp_path, *flags)
@@ -95,13 +101,15 @@ def test_a_head_ends_as_it_would_alone_also_after_an_interruption(finished, reci
 
 
 def test_a_static_tree_is_served_unless_another_is_asked_for(finished, llama):
-    def growth(**options):
+    def tree_builder(**options):
         config = HeadDecodingConfig(speculative_model=finished[0] / "heads/medusa", **options)
         return config.build(llama.source.spec).tree_builder_for(1)
 
-    assert isinstance(growth(), StaticTreeBuilder) and isinstance(growth(use_dynamic_tree=True), DynamicTreeBuilder)
+    assert isinstance(tree_builder(), StaticTreeBuilder) and isinstance(
+        tree_builder(use_dynamic_tree=True), DynamicTreeBuilder
+    )
     with pytest.raises(InputError, match="longer than the 3 that this medusa head"):
-        growth(max_draft_len=4)
+        tree_builder(max_draft_len=4)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
-"""A run's two newest checkpoints. Each is one file of whole tensors, so any number of ranks can resume from it."""
+"""Saves a run's checkpoints, of which the newest two are kept, and restores training from one."""
 
 import random
-import zipfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning as L
 import torch
@@ -13,74 +12,66 @@ from spec_common.atomic_io import atomic_file
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from trainer.callbacks.validation import Validation
+from trainer.checkpoint_file import FORMAT_VERSION, Checkpoint, read_checkpoint
+from trainer.checkpoint_file import newest_checkpoint as newest_checkpoint
 from trainer.distributed.signals import StopRequest
 from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule
-
-FORMAT_VERSION = 3
-DIRECTORY_ATTRIBUTE = 0x10  # This bit marks an entry of a zip file as a directory.
-Checkpoint = dict[str, Any]
+from trainer.training.optimizer import Moments
 
 
-def newest_checkpoint(run: RunDir) -> Path | None:
-    """Returns the newest checkpoint that is whole."""
-    found = run.checkpoints()
-    for path in found:
-        version = _version_if_whole(path)
-        if version is not None:
-            require(version <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade Headstart.")
-            require(version == FORMAT_VERSION, f"{path} is older than the first release. Delete it, and its head.")
-            return path
-        log.print(f"{path} is damaged.")
-    require(not found, f"No checkpoint is whole. Delete {' and '.join(map(str, found))} to train from the start.")
-    return None
+class TrainingState(NamedTuple):
+    """Holds what a resumed run needs besides the weights.
 
+    Our checkpoints store the fields by name, and those of a user's own Trainer store them as a list. So neither their
+    names nor their order may change.
+    """
 
-def _version_if_whole(path: Path) -> int | None:
-    """Verifies the checksums of the zip file, which torch ignores."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # For an entry that is marked as a directory, torch returns uninitialised memory.
-            has_directory = any(entry.external_attr & DIRECTORY_ATTRIBUTE for entry in archive.infolist())
-            if has_directory or archive.testzip() is not None:
-                return None
-        return int(read_checkpoint(path)["format_version"])
-    except PermissionError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Make it readable, then run this again.") from error
-    except MemoryError:
-        raise
-    except Exception:  # Damage makes zipfile, its decompressors and the unpickler raise errors of almost any type.
-        return None
+    step: int
+    moments: dict[str, Moments]
+    curves: dict[str, list[tuple[float, float]]]
 
+    @classmethod
+    def capture(cls, module: HeadModule, validation: Validation) -> "TrainingState":
+        """Gathers the state. All ranks must call it."""
+        return cls(module.step, module.optimizer.full_moments(), validation.curves)
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Mapped, so that a rank reads only its pieces."""
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    def restore(self, module: HeadModule, validation: Validation) -> None:
+        module.step = self.step
+        module.optimizer.restored = self.moments
+        validation.curves = self.curves
 
 
 class Checkpoints(EveryStep):
-    """List it last, so that a checkpoint holds what the other callbacks did in its step."""
+    """Saves a checkpoint every `every_steps` steps, at the last step, and when a signal stops the run.
+
+    List it last, so that a checkpoint includes what the other callbacks did in its step.
+    """
 
     def __init__(self, run: RunDir, every_steps: int, data_hash: str, validation: Validation) -> None:
-        self.run, self.every_steps, self.data_hash, self.validation = run, every_steps, data_hash, validation
+        self.run = run
+        self.every_steps = every_steps
+        self.data_hash = data_hash
+        self.validation = validation
         self.stop = StopRequest()
-        self.last_is_whole = False
+        self.last_is_intact = False
         self.random_state: dict[str, Any] | None = None
 
     def restore(self, module: HeadModule, path: Path) -> None:
-        """Call it before the heads are sharded."""
+        """Loads a checkpoint into the module. Call it before ZeRO shards the heads."""
         checkpoint = read_checkpoint(path)
-        # Other samples mean another draft vocabulary and another plan of steps.
+        # Different samples would give a different draft vocabulary and different batches.
         require(
             checkpoint["data_hash"] == self.data_hash,
             f"The target or the data has changed since {path} was written. Restore it, or choose another --output.",
         )
         for name, head in module.heads.items():
             head.load_state_dict(checkpoint["heads"][name])
-        module.step, module.optimizer.restored = checkpoint["step"], checkpoint["moments"]
-        module.skipped_steps, module.bad_streaks = Counter(checkpoint["skipped"]), Counter(checkpoint["bad_streaks"])
+        TrainingState(checkpoint["step"], checkpoint["moments"], checkpoint["curves"]).restore(module, self.validation)
+        module.skipped_steps = Counter(checkpoint["skipped"])
+        module.bad_streaks = Counter(checkpoint["bad_streaks"])
         module.stopwatch.seconds.update(checkpoint["seconds"])
-        self.validation.curves, self.last_is_whole = checkpoint["curves"], path == self.run.checkpoint
+        self.last_is_intact = path == self.run.checkpoint
         self.random_state = checkpoint["random"][module.ranks.rank % len(checkpoint["random"])]
         if module.ranks.leads:
             self.run.restore_metrics(checkpoint.get("metrics"))
@@ -98,36 +89,35 @@ class Checkpoints(EveryStep):
         self.stop.stop_listening()
 
     def after_step(self, module: HeadModule) -> None:
-        if self.stop.agreed(module.ranks):
+        if self.stop.on_any_rank(module.ranks):
             module.trainer.should_stop = True
         if module.trainer.should_stop or module.step % self.every_steps == 0 or module.step == module.steps:
             self.save(module)
 
     def save(self, module: HeadModule) -> None:
+        """Gathers a checkpoint, which rank 0 writes. All ranks must call it."""
         checkpoint = {
             "format_version": FORMAT_VERSION,
             "data_hash": self.data_hash,
-            "step": module.step,
+            **TrainingState.capture(module, self.validation)._asdict(),
             "finished": module.step == module.steps,
-            "heads": {name: module.whole_weights(name) for name in module.heads},
-            "moments": module.optimizer.whole_moments(),
+            "heads": {name: module.full_weights(name) for name in module.heads},
             "skipped": dict(module.skipped_steps),
             "bad_streaks": dict(module.bad_streaks),
             "seconds": dict(module.stopwatch.seconds),
-            "curves": self.validation.curves,
             "random": module.ranks.gather(_random_state(module.device)),
         }
         if not module.ranks.leads:
             return
         checkpoint["metrics"] = self.run.read_metrics()
         try:
-            # A damaged last one must not push out the whole one before it.
-            keep_as = self.run.previous_checkpoint if self.last_is_whole else None
+            # A damaged last.ckpt must not replace the intact previous.ckpt.
+            keep_as = self.run.previous_checkpoint if self.last_is_intact else None
             with atomic_file(self.run.checkpoint, keep_as) as pending:
                 _write(checkpoint, pending)
         except InputError as error:
-            raise InputError(f"{error} With --resume it goes on from the last checkpoint.") from error
-        self.last_is_whole = True
+            raise InputError(f"{error} Then add --resume to continue from the last checkpoint.") from error
+        self.last_is_intact = True
 
 
 def _write(checkpoint: Checkpoint, path: Path) -> None:
@@ -144,8 +134,8 @@ def _random_state(device: torch.device) -> dict[str, Any]:
 
 
 def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
+    version, internal_state, gauss = state["python"]
+    random.setstate((version, tuple(internal_state), gauss))
     torch.set_rng_state(torch.tensor(state["cpu"], dtype=torch.uint8))
     if state["cuda"] and device.type == "cuda":
         torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)

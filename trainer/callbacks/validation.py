@@ -1,4 +1,4 @@
-"""Replays held-out replies through the runtime, and keeps the weights with which each head does best."""
+"""Replays held-out replies through the runtime, and saves each head at its best acceptance length."""
 
 import copy
 from collections import Counter, defaultdict
@@ -27,72 +27,93 @@ from trainer.training.module import EveryStep, HeadModule
 
 
 def serving_copy(head: Head) -> Head:
-    """Weights in bf16, which a CPU reads twice as fast. Validation and the saved head both use this copy."""
+    """Returns a frozen copy in bf16, which a CPU reads twice as fast. Validation and the saved head both use it."""
     served = copy.deepcopy(head).requires_grad_(False)
     for weight in served.parameters():
-        weight.data, weight.grad = weight.data.to(torch.bfloat16), None
+        weight.data = weight.data.to(torch.bfloat16)
+        weight.grad = None
     return served
 
 
 class Validation(EveryStep):
-    """Each rank replays its share of the prompts with a plain copy of the head, which needs no collective."""
+    """Validates the heads. Each rank replays its share of the prompts with an unsharded copy, needing no collective."""
 
-    def __init__(self, module: HeadModule, questions: Sequence[Question], run: RunDir, charts: MetricsLogger) -> None:
-        """Make it before the heads are sharded."""
-        self.recipes, self.target, self.ranks = module.recipes, module.target, module.ranks
-        self.config, self.run, self.charts = next(iter(self.recipes.values())).validation, run, charts
-        self.plain = {name: serving_copy(head) for name, head in module.heads.items()}
+    def __init__(
+        self, module: HeadModule, questions: Sequence[Question], run: RunDir, metrics_logger: MetricsLogger
+    ) -> None:
+        """Generates the held-out replies and copies the heads. Call it before ZeRO shards them."""
+        self.recipes = module.recipes
+        self.target = module.target
+        self.ranks = module.ranks
+        self.config = next(iter(self.recipes.values())).validation
+        self.run = run
+        self.metrics_logger = metrics_logger
+        self.serving_heads = {name: serving_copy(head) for name, head in module.heads.items()}
         self.questions = self.ranks.share(questions)
         prompts = [question.prompt(self.target.source) for question in self.questions]
-        taps = [tap for head in self.plain.values() for tap in head.taps]
+        taps = [tap for head in self.serving_heads.values() for tap in head.taps]
         self.replay = Replay(self.target, prompts, self.config.params, taps) if prompts else None
         replies = [request.reply for request in self.replay.recorded] if self.replay else []
-        self.reply_tokens = torch.tensor(self._from_all([token for reply in replies for token in reply]))
-        # For each head and validation: the minutes that it had trained, and its acceptance length.
-        self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in self.plain}
+        self.reply_tokens = torch.tensor(self._gather([token for reply in replies for token in reply]))
+        # Each validation adds a point to its head's curve: the minutes trained, and the acceptance length.
+        self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in self.serving_heads}
 
     def after_step(self, module: HeadModule) -> None:
-        # Evenly spaced, with the last at the last step.
-        times, step = self.config.times, module.step
+        # Validations are evenly spaced, and the last one comes at the last step.
+        times = self.config.times
+        step = module.step
         if step * times // module.steps == (step - 1) * times // module.steps:
             return
-        for name, head in self.plain.items():
-            head.load_state_dict(module.whole_weights(name))
+        for name, head in self.serving_heads.items():
+            head.load_state_dict(module.full_weights(name))
             metrics = self.validate(name, head, step, module.stopwatch.seconds[name] / 60)
-            self.charts.log({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
+            self.metrics_logger.log({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
+            label = f"Step {step}, {name}" if name else f"Step {step}"
             log.print(
-                f"Step {step}{name and f', {name}'}: acceptance length {metrics['acceptance_length']:.3f}, "
+                f"{label}: acceptance length {metrics['acceptance_length']:.3f}, "
                 f"vocabulary coverage {metrics['vocabulary_coverage']:.1%}"
             )
 
     def validate(self, name: str, head: Head, step: int, minutes: float) -> dict[str, float]:
+        """Returns the head's metrics, and saves the head if its acceptance length is the best so far."""
         recipe = self.recipes[name]
         shape = recipe.tree.shape
         paths = self._static_tree(head, shape) if recipe.tree.static else None
-        own = self.replay.steps(HeadDrafter(copy.deepcopy(head), paths or shape)) if self.replay else []
-        steps = self._from_all([(self.questions[taken.prompt].category, taken.context, taken.emitted) for taken in own])
+        local = self.replay.steps(HeadDrafter(copy.deepcopy(head), paths or shape)) if self.replay else []
+        steps = self._gather([(self.questions[each.prompt].category, each.context, each.emitted) for each in local])
         acceptance = SpecDecodeStats.of(emitted for *_, emitted in steps)
 
-        if all(acceptance.length > earlier for _, earlier in self.curves[name]):  # the same on every rank
-            chain = self._chain(head, None if paths else shape, acceptance)
-            if self.ranks.leads:
-                folder, training = self.run.head(name), record(recipe, acceptance, step, chain)
-                saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, training)
-                saved.save(folder)
-                write_text(folder / CARD, model_card(saved))
+        is_best = all(acceptance.length > earlier for _, earlier in self.curves[name])  # the same on every rank
+        if is_best:
+            self._save(name, head, paths, acceptance, step)
         self.curves[name].append((minutes, acceptance.length))
 
-        groups = defaultdict(list)
+        by_depth = enumerate(acceptance.by_depth(shape.depth), start=1)
         by_context = acceptance_by_context((context, emitted) for _, context, emitted in steps)
+        by_category = defaultdict(list)
         for category, _, emitted in steps:
-            groups[f"acceptance_in_{category}"].append(emitted)
+            by_category[category].append(emitted)
         return {
             "acceptance_length": acceptance.length,
-            **{f"acceptance_at_depth_{n}": share for n, share in enumerate(acceptance.by_depth(shape.depth), start=1)},
-            **{key: SpecDecodeStats.of(emitted).length for key, emitted in groups.items()},
+            **{f"acceptance_at_depth_{depth}": share for depth, share in by_depth},
+            **{f"acceptance_in_{key}": SpecDecodeStats.of(emitted).length for key, emitted in by_category.items()},
             **{f"acceptance_to_context_{bound}": counts.length for bound, counts in by_context.items()},
             "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
         }
+
+    def _save(
+        self, name: str, head: Head, paths: list[list[int]] | None, acceptance: SpecDecodeStats, step: int
+    ) -> None:
+        """Saves the head and its model card. All ranks must call it, and rank 0 writes."""
+        recipe = self.recipes[name]
+        shape = recipe.tree.shape
+        chain = self._chain(head, None if paths else shape, acceptance)
+        if not self.ranks.leads:
+            return
+        folder = self.run.head(name)
+        saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, record(recipe, acceptance, step, chain))
+        saved.save(folder)
+        write_text(folder / CARD, model_card(saved))
 
     def _chain(self, head: Head, validated: TreeShape | None, acceptance: SpecDecodeStats) -> Chain | None:
         """Measures the chain that an export's command serves, unless that is the tree that was just validated."""
@@ -101,13 +122,14 @@ class Validation(EveryStep):
             return None
         shape = TreeShape(tokens, 1, tokens)
         if shape != validated:
-            own = self.replay.steps(HeadDrafter(copy.deepcopy(head), shape)) if self.replay else []
-            acceptance = SpecDecodeStats.of(self._from_all([step.emitted for step in own]))
+            local = self.replay.steps(HeadDrafter(copy.deepcopy(head), shape)) if self.replay else []
+            acceptance = SpecDecodeStats.of(self._gather([step.emitted for step in local]))
         return Chain(tokens, acceptance.length)
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
-        own = accepted_paths(self.replay, copy.deepcopy(head), shape) if self.replay else Counter()
-        return static_tree(Counter(map(tuple, self._from_all(list(own.elements())))), shape.tokens)
+        local = accepted_paths(self.replay, copy.deepcopy(head), shape) if self.replay else Counter()
+        return static_tree(Counter(map(tuple, self._gather(list(local.elements())))), shape.tokens)
 
-    def _from_all(self, items: list[Any]) -> list[Any]:
+    def _gather(self, items: list[Any]) -> list[Any]:
+        """Concatenates the items of all ranks."""
         return [item for share in self.ranks.gather(items) for item in share]

@@ -9,17 +9,17 @@ from subprocess import Popen
 
 from spec_common.console import print_last_words
 
-# A rank that exits with a status has reported an error, with which the watchdog ends the leader within this time.
+# A rank that exits with a status has reported an error, with which the watchdog ends rank 0 within this time.
 REPORTING_SECONDS = 10
 
 
 class Children:
-    """These are the processes of rank 1 and above. Under torchrun and srun there are none: those report a death."""
+    """Watches the processes of rank 1 and above. There are none under torchrun or srun, which report deaths."""
 
     def __init__(self, processes: Sequence[Popen]) -> None:
         self.processes = processes
         self.done = threading.Event()
-        self.ending = threading.Lock()
+        self.exit_lock = threading.Lock()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -29,15 +29,18 @@ class Children:
             yield
         except BaseException:
             self.done.set()
-            self._kill_all()  # they would go on waiting for the leader
+            self._kill_all()  # they would go on waiting for rank 0
             raise
         self.done.set()
 
     def _wait_for(self, rank: int, process: Popen) -> None:
         status = process.wait()
-        if status == 0 or self.done.wait(REPORTING_SECONDS if status > 0 else 0):
+        if status == 0:
             return
-        self.ending.acquire()  # it is never released, so only the first death is reported
+        grace_seconds = REPORTING_SECONDS if status > 0 else 0
+        if self.done.wait(grace_seconds):
+            return
+        self.exit_lock.acquire()  # it is never released, so only the first death is reported
         print_last_words(f"error: {describe_death(rank, status)}")
         self._kill_all()
         os._exit(1)  # the main thread may be in a collective, which no exception reaches
@@ -50,12 +53,12 @@ class Children:
 def describe_death(rank: int, status: int) -> str:
     """Says how a rank ended. `status` is Popen's, which is minus the number of a signal."""
     if status > 0:
-        return f"rank {rank} exited with status {status}. See its output above, then add --resume to go on."
+        return f"rank {rank} exited with status {status}. See its output above, then add --resume to continue."
     names = {known.value: known.name for known in signal.Signals}
     name = names.get(-status, f"signal {-status}")
     if name == "SIGKILL":
         return (
             f"rank {rank} was killed by SIGKILL, which most often means that the machine ran out of memory. "
-            "Free some or lower parallel.ranks, then add --resume to go on."
+            "Free some or lower parallel.ranks, then add --resume to continue."
         )
-    return f"rank {rank} was killed by {name}. Add --resume to go on."
+    return f"rank {rank} was killed by {name}. Add --resume to continue."

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C end a run after the step in hand, on all ranks at once, so that it can be saved."""
+"""Lets SIGTERM and Ctrl-C stop all ranks together after the current step, so that a checkpoint can be saved."""
 
 import os
 import signal
@@ -11,33 +11,35 @@ from trainer.distributed.collectives import Ranks
 
 
 class StopRequest:
+    """Records a stop signal until the end of the step. A second Ctrl-C interrupts at once."""
+
     def __init__(self) -> None:
-        self.signal = 0  # the number of the one that any rank got
+        self.signal = 0  # the signal that any rank received, or 0
         self.earlier_handlers: dict[int, Any] = {}
 
     def listen(self) -> None:
-        """In place of Lightning's handler, which starts a collective wherever the signal finds the process."""
-        if threading.current_thread() is not threading.main_thread():  # no other may set a handler
+        """Replaces Lightning's handler, which would start a collective at whatever point the signal arrives."""
+        if threading.current_thread() is not threading.main_thread():  # no other thread may set a handler
             return
         self.earlier_handlers = {
-            number: signal.signal(number, self._heard) for number in (signal.SIGINT, signal.SIGTERM)
+            number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
         }
 
     def stop_listening(self) -> None:
-        """Lightning has by then put back the handlers that it found, except after an error."""
-        if signal.getsignal(signal.SIGINT) == self._heard:
+        """Restores the earlier SIGINT handler. Lightning has already done so, except after an error."""
+        if signal.getsignal(signal.SIGINT) == self._handle:
             signal.signal(signal.SIGINT, self.earlier_handlers[signal.SIGINT])
 
-    def agreed(self, ranks: Ranks) -> bool:
-        """A collective."""
-        newest = int(ranks.stack(torch.tensor([self.signal])).max())
-        self.signal = self.signal or newest
-        return newest > 0
+    def on_any_rank(self, ranks: Ranks) -> bool:
+        """Tells whether any rank has received a signal. It is a collective."""
+        received = int(ranks.stack(torch.tensor([self.signal])).max())
+        self.signal = self.signal or received
+        return received > 0
 
-    def _heard(self, number: int, _: Any) -> None:
+    def _handle(self, number: int, _: Any) -> None:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         if not self.signal and os.environ.get("LOCAL_RANK", "0") == "0":
-            # Not print, whose lock the interrupted code may hold.
+            # This avoids print, whose lock the interrupted code may hold.
             os.write(2, b"\nSaving after this step, then stopping. A second Ctrl-C stops at once.\n")
         self.signal = number

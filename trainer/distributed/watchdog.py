@@ -1,6 +1,7 @@
-"""Ends every rank with the first error of any, rather than leave the others waiting in a collective."""
+"""Ends every rank with the first error of any rank, so that none is left waiting in a collective."""
 
 import os
+import signal
 import threading
 import time
 import traceback
@@ -15,99 +16,122 @@ from spec_common.errors import first_line
 from trainer.distributed.collectives import Ranks
 
 POLL_SECONDS = 0.25
-# Whichever rank exits first has its launcher kill the rest, so each waits this long for them to say why.
-LAST_WORDS_SECONDS = 5
-# Generous, since a rank's pulse stops while a library holds the interpreter's lock, or its node swaps.
+# Whichever rank exits first has its launcher kill the rest, so each waits this long for them to print the cause.
+EXIT_GRACE_SECONDS = 5
+# This is generous, because a rank's heartbeat stops while a library holds the GIL, or while its node swaps.
 SILENCE_SECONDS = 300
 # A killed rank breaks the others' collectives. Whoever started it knows the true cause, and has this long to say so.
 LAUNCHER_SECONDS = 1
-LEADER_IS_GONE = (
+RANK_ZERO_IS_GONE = (
     "rank 0 is gone. If it printed no error it was killed, most often by SIGKILL when its machine ran out of memory. "
-    "Add --resume to go on."
+    "Add --resume to continue."
 )
 
 
-class Pulse:
-    """Finds a rank that died without a word. Each listens to the next, so the store's load is small."""
+class Heartbeat:
+    """Detects a rank that died silently. Each rank watches only the next, which keeps the store's load small."""
 
     def __init__(self, store: dist.Store, ranks: Ranks) -> None:
-        self.store, self.rank, self.neighbour = store, ranks.rank, (ranks.rank + 1) % ranks.count
-        self.heard = self.missed = 0
+        self.store = store
+        self.rank = ranks.rank
+        self.neighbour = (ranks.rank + 1) % ranks.count
+        self.neighbour_beats = 0
+        self.missed = 0
 
     def beat(self) -> None:
-        self.store.add(f"pulse/{self.rank}", 1)
-        heard = self.store.add(f"pulse/{self.neighbour}", 0)
-        self.heard, self.missed = heard, self.missed + 1 if heard == self.heard else 0
+        self.store.add(f"heartbeat/{self.rank}", 1)
+        beats = self.store.add(f"heartbeat/{self.neighbour}", 0)
+        if beats == self.neighbour_beats:
+            self.missed += 1
+        else:
+            self.missed = 0
+        self.neighbour_beats = beats
 
     @property
     def neighbour_is_gone(self) -> bool:
-        """By this rank's beats and not by a clock, which nodes disagree on, and which runs on in a suspended job."""
+        """Tells whether the next rank has been silent for too long.
+
+        Time is counted in this rank's beats, because nodes' clocks disagree, and a clock runs on in a suspended job.
+        """
         return self.missed * POLL_SECONDS > SILENCE_SECONDS
 
 
 class Watchdog:
-    def __init__(self, ranks: Ranks, speaks: bool) -> None:
-        """One rank of each node `speaks`, so that every node's log holds the cause once."""
+    """Polls the store for another rank's error, and publishes this rank's own."""
+
+    def __init__(self, ranks: Ranks, prints_errors: bool) -> None:
+        """Set `prints_errors` on one rank of each node, so that every node's log shows the cause once."""
         assert ranks.store is not None
-        self.ranks, self.speaks = ranks, speaks
-        # A connection of its own, which a wait on the main thread does not hold.
+        self.ranks = ranks
+        self.prints_errors = prints_errors
+        # The watchdog has its own connection, so that a wait on the main thread does not block it.
         self.store: dist.Store = ranks.store.clone()  # type: ignore[attr-defined]
-        self.ending, self.done = threading.Lock(), threading.Event()
+        self.exit_lock = threading.Lock()
+        self.done = threading.Event()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """All ranks leave it together."""
+        """Watches for errors inside the context, which all ranks leave together."""
         thread = threading.Thread(target=self._watch, daemon=True)
         thread.start()
         try:
             yield
             self.ranks.gather()
         except KeyboardInterrupt:
-            self._end(f"rank {self.ranks.rank} was interrupted. Add --resume to go on.", status=130)
+            self._end(f"rank {self.ranks.rank} was interrupted. Add --resume to continue.", status=128 + signal.SIGINT)
         except Exception as error:
-            if explain(error) is None:
-                time.sleep(LAUNCHER_SECONDS)
-            cause = explain(error) or f"{type(error).__name__}: {first_line(error)}"
-            self._end(f"on rank {self.ranks.rank}: {cause}", None if explain(error) else traceback.format_exc())
+            self._end_with_error(error)
         self.done.set()
         thread.join()
-        # The leader may host the store, and must outlive the others' last use of it.
-        self._wait_for_all("left", patient=self.ranks.leads)
+        # Rank 0 may host the store, and must outlive the others' last use of it.
+        self._barrier("left", wait=self.ranks.leads)
+
+    def _end_with_error(self, error: Exception) -> NoReturn:
+        cause = explain(error)
+        details = None
+        if cause is None:
+            time.sleep(LAUNCHER_SECONDS)
+        if not cause:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            details = traceback.format_exc()
+        self._end(f"on rank {self.ranks.rank}: {cause}", details)
 
     def _watch(self) -> None:
-        pulse = Pulse(self.store, self.ranks)
+        heartbeat = Heartbeat(self.store, self.ranks)
         with suppress(dist.DistError):
             while not self.store.check(["error"]):
                 if self.done.wait(POLL_SECONDS):
                     return
-                pulse.beat()
-                if pulse.neighbour_is_gone:
+                heartbeat.beat()
+                if heartbeat.neighbour_is_gone:
                     self._end(
-                        f"rank {pulse.neighbour} has been silent for {SILENCE_SECONDS} seconds. "
-                        "Check whether its node is down or ran out of memory, then add --resume to go on."
+                        f"rank {heartbeat.neighbour} has been silent for {SILENCE_SECONDS} seconds. "
+                        "Check whether its node is down or ran out of memory, then add --resume to continue."
                     )
-        self._end(LEADER_IS_GONE)
+        self._end(RANK_ZERO_IS_GONE)
 
     def _end(self, message: str, details: str | None = None, status: int = 1) -> NoReturn:
-        """`message` gives way to an earlier one, of which it is then only a consequence."""
-        self.ending.acquire()
-        speaks = self.speaks
+        """Exits the process. If another rank has reported an error, that one is printed instead of `message`."""
+        self.exit_lock.acquire()
+        prints_errors = self.prints_errors
         try:
             first = self.store.compare_set("error", "", printable(message)).decode()
-        except dist.DistError:  # the store has gone with the leader, so rank 1 speaks for the leader's node
-            first = message if self.ranks.leads else LEADER_IS_GONE
-            speaks = speaks or self.ranks.rank == 1
+        except dist.DistError:  # the store has gone with rank 0, so rank 1 prints for that node
+            first = message if self.ranks.leads else RANK_ZERO_IS_GONE
+            prints_errors = prints_errors or self.ranks.rank == 1
         if details and first == printable(message):
             print_last_words(details.rstrip())
-        if speaks:
+        if prints_errors:
             print_last_words(f"error: {first}")
-        self._wait_for_all("ended", patient=True)
-        time.sleep(POLL_SECONDS * self.ranks.leads)  # it may host the store, which the others are still asking
+        self._barrier("ended", wait=True)
+        if self.ranks.leads:
+            time.sleep(POLL_SECONDS)  # it may host the store, which the others are still polling
         os._exit(status)  # the main thread may be in a collective, which no exception reaches
 
-    def _wait_for_all(self, counter: str, patient: bool) -> None:
-        deadline = time.monotonic() + LAST_WORDS_SECONDS
+    def _barrier(self, counter: str, wait: bool) -> None:
+        """Counts this rank as arrived. With `wait`, it then waits a limited time for the others."""
+        deadline = time.monotonic() + EXIT_GRACE_SECONDS
         with suppress(dist.DistError):
             self.store.add(counter, 1)
-            while patient and self.store.add(counter, 0) < self.ranks.count and time.monotonic() < deadline:
+            while wait and self.store.add(counter, 0) < self.ranks.count and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS / 10)

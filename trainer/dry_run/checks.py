@@ -1,4 +1,4 @@
-"""A dry run refuses what `fit` would refuse before it loads the target, without writing or using the network."""
+"""Refuses what `fit` would refuse before it loads the target, without writing anything or using the network."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import out
 from spec_common.errors import require, require_package
-from trainer.callbacks.checkpoint import newest_checkpoint
+from trainer.checkpoint_file import newest_checkpoint
 from trainer.config.first_rows import check_first_rows, is_hub_name
 from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.config.schema import Recipe
@@ -19,16 +19,6 @@ from trainer.run_dir import RunDir
 from trainer.training.head_init import first_head
 
 
-class _UntouchedRunFolder(RunDir):
-    """Its `check` leaves damaged files for `fit` to replace."""
-
-    def save_recipe(self, multi_head: MultiHeadConfig) -> None:
-        pass
-
-    def _has_whole_results(self) -> bool:
-        return True
-
-
 def nearest_existing(path: Path) -> Path:
     """Returns the path if it exists, and otherwise the folder in which it would be made."""
     path = path.resolve()
@@ -36,10 +26,11 @@ def nearest_existing(path: Path) -> Path:
 
 
 def check_output(multi_head: MultiHeadConfig, output: Path, resume: bool) -> None:
+    """Checks that the run could start or resume in `output`. Damaged files are left for `fit` to repair."""
     place = nearest_existing(output)
     require(place.is_dir(), f"Cannot write in {output}: {place} is a file. Choose another --output.")
     require(os.access(place, os.W_OK | os.X_OK), f"Cannot write in {place}. Choose another --output.")
-    run = _UntouchedRunFolder(output)
+    run = RunDir(output)
     run.check(multi_head, resume)
     newest_checkpoint(run)
 
@@ -56,10 +47,11 @@ def check_machine(recipe: Recipe) -> None:
 
 
 def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> None:
+    """Checks that each local warm-start head loads and matches its recipe."""
     for name, recipe in multi_head.recipes.items():
         warm_start = recipe.train.warm_start
         if warm_start and is_hub_name(warm_start):
-            out.print(f"Not checked: {warm_start}, which is no local folder and is taken for a head on the Hub.")
+            out.print(f"Not checked: {warm_start}, which is not a local folder and is assumed to be a head on the Hub.")
         elif warm_start:
             with about_head(name):
                 first_head(recipe, source.spec)
@@ -67,11 +59,12 @@ def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> N
 
 def check_data(recipe: Recipe, source: ModelCheckpoint) -> int | None:
     """Checks every local row. Returns the number of chats that the run would draw, where that can be told."""
-    data, model = recipe.data, recipe.target.model
+    data = recipe.data
+    model = recipe.target.model
     has_tokenizer = model not in CONFIGS or Path(model).exists()  # otherwise `source` has only the published shapes
-    on_the_hub = [one.path for one in data.sources if is_hub_name(one.path)]
+    on_the_hub = [entry.path for entry in data.sources if is_hub_name(entry.path)]
     for name in on_the_hub:
-        out.print(f"Not checked: {name}, which is no local path and is taken for a data set on the Hub.")
+        out.print(f"Not checked: {name}, which is not a local path and is assumed to be a data set on the Hub.")
     if data.server:
         out.print("Not checked: data.server.")
     if not data.sources:
@@ -90,6 +83,6 @@ def check_data(recipe: Recipe, source: ModelCheckpoint) -> int | None:
             "to train on. Lower it, or add data.",
         )
         return min(rows, data.chats or rows)
-    given = UserData(recipe, source)
-    hold_out(given.questions, source, recipe)
-    return len(given)
+    user_data = UserData(recipe, source)
+    hold_out(user_data.questions, source, recipe)
+    return len(user_data)

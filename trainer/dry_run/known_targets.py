@@ -1,4 +1,4 @@
-"""The published shapes of the models that the shipped recipes name, for a dry run with no network or login."""
+"""Holds the published configs of the models in the shipped recipes, so that a dry run needs no network or login."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -51,7 +51,7 @@ CONFIGS: dict[str, PreTrainedConfig] = {
 
 
 def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelCheckpoint:
-    """A source that is good for its config alone."""
+    """Returns a checkpoint for planning. For a known model that is not a local path, only its config is usable."""
     if name not in CONFIGS or Path(name).exists():
         return ModelCheckpoint(name, dtype, adapter)
     with TemporaryDirectory() as folder:

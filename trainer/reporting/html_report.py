@@ -1,4 +1,4 @@
-"""A run's report: one HTML file that needs no network, for those without W&B."""
+"""Writes a run's report: one HTML file that needs neither a network nor W&B."""
 
 import base64
 import io
@@ -25,13 +25,15 @@ from trainer.run_dir import RunDir
 
 TEMPLATE = Path(__file__).with_name("report.html")
 SAMPLES = 3
+MIN_POINTS_WITHOUT_MARKERS = 12
 Curves = dict[str, dict[int, float]]  # by chart, and then by step
 
 
 def write_report(
     multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], run: RunDir, rows: Sequence[Row]
 ) -> None:
-    curves, names = _curves(run.metrics), [row["name"] for row in rows]
+    curves = _curves(run.metrics)
+    names = [row["name"] for row in rows]
     page = Environment(autoescape=True, undefined=StrictUndefined, finalize=lambda value: printable(str(value)))
     text = page.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         title=run.path.resolve().name,
@@ -50,9 +52,11 @@ def write_report(
 
 
 def _curves(path: Path) -> Curves:
-    """Of the steps that a resumed run took again, the last stands."""
+    """Reads the metrics file. Where a resumed run repeated a step, the last value is kept."""
     curves: Curves = {}
-    for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+    if not path.exists():
+        return curves
+    for line in path.read_text(encoding="utf-8").splitlines():
         with suppress(ValueError, TypeError, AttributeError):  # a kill may have cut the line
             step, values = json.loads(line)
             for key, value in values.items():
@@ -61,13 +65,16 @@ def _curves(path: Path) -> Curves:
 
 
 def _plot(curves: Curves, names: Sequence[str], key: str, title: str) -> str:
+    """Returns a line chart of one metric as a data URL."""
     from matplotlib.figure import Figure  # slow to import
 
-    figure, picture = Figure(figsize=(5.2, 3.3), metadata="constrained"), io.BytesIO()
+    figure = Figure(figsize=(5.2, 3.3), layout="constrained")
+    picture = io.BytesIO()
     axes = figure.subplots()
     for name in names:
         points = sorted(curves.get(chart(name, key), {}).items())
-        axes.plot([x for x, _ in points], [y for _, y in points], marker="o" * (len(points) < 12), label=name)
+        marker = "o" if len(points) < MIN_POINTS_WITHOUT_MARKERS else ""
+        axes.plot([step for step, _ in points], [value for _, value in points], marker=marker, label=name)
     axes.set(title=title, xlabel="Step")
     axes.spines[["top", "right"]].set_visible(False)
     if len(names) > 1:
@@ -76,26 +83,35 @@ def _plot(curves: Curves, names: Sequence[str], key: str, title: str) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 
 
-def _table(curves: Curves, names: Sequence[str], prefix: str, shown: Callable[[float], str]) -> dict[str, list[str]]:
-    """For each chart that begins with `prefix`, every head's figure at its best step."""
+def _table(
+    curves: Curves, names: Sequence[str], prefix: str, format_value: Callable[[float], str]
+) -> dict[str, list[str]]:
+    """Returns a row for each metric that begins with `prefix`, with every head's value at its best step."""
     table: dict[str, list[str]] = {}
     for column, name in enumerate(names):
         lengths = curves.get(chart(name, "val/acceptance_length"), {})
         best = max(lengths, key=lengths.__getitem__, default=None)
         for key, values in curves.items():
             if key.startswith(chart(name, prefix)) and best in values:
-                table.setdefault(key.removeprefix(chart(name, prefix)), [""] * len(names))[column] = shown(values[best])
-    return dict(sorted(table.items(), key=lambda item: item[0].zfill(9) if item[0].isdecimal() else item[0]))
+                cells = table.setdefault(key.removeprefix(chart(name, prefix)), [""] * len(names))
+                cells[column] = format_value(values[best])
+    return {label: table[label] for label in sorted(table, key=_sort_key)}
+
+
+def _sort_key(label: str) -> str:
+    """Pads numbers with zeros, so that they sort by value."""
+    return label.zfill(9) if label.isdecimal() else label
 
 
 def _samples(
     multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], head: Path
 ) -> list[dict[str, Any]]:
-    params, prompts = multi_head.shared.validation.params, [question.prompt(target.source) for question in questions]
+    """Generates a reply to each question, split into pieces that were drafted and pieces that were not."""
+    params = multi_head.shared.validation.params
+    prompts = [question.prompt(target.source) for question in questions]
     drafter = HeadDecodingConfig(speculative_model=head).build(target.source.spec)
-    engine = Engine(
-        target, drafter, EngineConfig(max_batch_size=1, max_seq_len=max(map(len, prompts)) + params.max_tokens)
-    )
+    max_seq_len = max(map(len, prompts)) + params.max_tokens
+    engine = Engine(target, drafter, EngineConfig(max_batch_size=1, max_seq_len=max_seq_len))
     return [
         {"prompt": question.turns[0], "pieces": list(drafted_pieces(engine, engine.request(prompt, params)))}
         for question, prompt in zip(questions, prompts, strict=True)

@@ -1,4 +1,4 @@
-"""Where the curves go: a file, for the report, and W&B."""
+"""Logs metrics to W&B, and to the file from which the report is made."""
 
 import json
 import os
@@ -21,16 +21,17 @@ RUN_ID = re.compile(r"[^:;,#?/\\']{1,128}")  # W&B reserves these characters
 
 
 class MetricsLogger:
-    """Without a file and a run, as on every rank but the leader, it drops what it is given."""
+    """Writes metrics to a file and a W&B run. With neither, as on every rank but 0, it discards them."""
 
     def __init__(self, file: Path | None = None, run: Any = None) -> None:
-        self.file, self.run = file, run
+        self.file = file
+        self.run = run
 
     def log(self, values: Mapping[str, float], step: int) -> None:
         if self.file:
             with self.file.open("a", encoding="utf-8") as lines:
                 lines.write(json.dumps([step, values]) + "\n")
-        # Not W&B's own step, which refuses the ones that a resumed run takes again.
+        # The step is logged as a value, because W&B's own step refuses those that a resumed run repeats.
         if self.run:
             self.run.log({**values, STEP: step})
 
@@ -71,7 +72,7 @@ def _earlier_id(id_file: Path) -> str | None:
         return None
     records = list(id_file.parent.glob("*run-*/run-*.wandb"))
     if not records:
-        log.print(f"{id_file} is damaged, so the charts go on in a new W&B run.")
+        log.print(f"{id_file} is damaged, so the charts continue in a new W&B run.")
         return None
     newest = max(records, key=lambda record: record.stat().st_mtime)
     return newest.stem.removeprefix("run-")
@@ -79,6 +80,7 @@ def _earlier_id(id_file: Path) -> str | None:
 
 @contextmanager
 def open_logger(multi_head: MultiHeadConfig, folder: Path, file: Path, resume: bool) -> Iterator[MetricsLogger]:
+    """Yields a logger that writes to `file`, and also to W&B if that is installed."""
     if not is_installed("wandb"):
         require(not multi_head.shared.wandb.log_head, "wandb.log_head needs W&B. Run `pip install wandb`.")
         log.print("W&B is not installed, so the curves go only into the run's report.")

@@ -1,4 +1,4 @@
-"""How a run ends: its heads are timed live, and set side by side in a table and a plot."""
+"""Benchmarks a run's saved heads, and compares them in a table and a plot."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from trainer.config.multi_head import MultiHeadConfig
 from trainer.run_dir import RunDir
 
 Row = dict[str, Any]
-# The key of each figure, with its heading and format.
+# This maps the key of each figure to its heading and its format.
 COLUMNS = {
     "training_minutes": ("Its own\ntraining, min", "{:.1f}"),
     "acceptance_length": ("Acceptance\nlength", "{:.3f}"),
@@ -31,12 +31,16 @@ def measure(
     run: RunDir,
     curves: Mapping[str, list[tuple[float, float]]],
 ) -> list[Row]:
-    """A row for each saved head, the fastest first. A replay has no target pass, so it cannot tell speed."""
-    source, config = target.source, multi_head.shared.validation
+    """Returns a row for each saved head, fastest first.
+
+    It decodes for real, because validation's replay does not run the target and so cannot measure speed.
+    """
+    source = target.source
+    config = multi_head.shared.validation
     drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
     timed = questions[: config.timed_prompts]
-    room = bench.context_needed(source, timed, config.params)
-    report = bench.bench(target, drafters, timed, config.params, room, adaptive=True)
+    max_seq_len = bench.context_needed(source, timed, config.params)
+    report = bench.bench(target, drafters, timed, config.params, max_seq_len, adaptive=True)
     rows = [
         {
             "name": name,
@@ -62,13 +66,15 @@ def table(rows: Sequence[Row]) -> Table:
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
+    """Saves a picture of each head's learning curve and speed-up."""
     from matplotlib.figure import Figure  # slow to import
 
-    figure = Figure(figsize=(10, 4), metadata="constrained")
+    figure = Figure(figsize=(10, 4), layout="constrained")
     learning, speed = figure.subplots(1, 2)
     for row in rows:
         (line,) = learning.plot(*zip(*row["curve"], strict=True), marker="o", label=row["name"])
-        speed.bar_label(speed.barh(row["name"], row["speedup"], color=line.get_color()), fmt="%.2fx", padding=3)
+        bar = speed.barh(row["name"], row["speedup"], color=line.get_color())
+        speed.bar_label(bar, fmt="%.2fx", padding=3)
     learning.set(xlabel="Minutes of the head's own training", ylabel="Acceptance length, held out")
     learning.legend()
     speed.set(xlabel="Speed against plain decoding, batch 1")

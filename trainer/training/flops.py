@@ -1,4 +1,4 @@
-"""The FLOPs that a step needs: its matrix products and causal attention, without what is computed twice."""
+"""Counts a step's model FLOPs: matrix multiplications and causal attention, without recomputation."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,47 +14,68 @@ from spec_kernels.training.varlen_attention import VarlenMetadata
 from trainer.config.schema import Recipe
 from trainer.training.unroll import unroll
 
-BACKWARD = 2  # times the forward pass
+BACKWARD = 2  # the cost of a backward pass, in forward passes
 
 
 class Flops:
+    """Holds the FLOPs for each row (a token), each label, and each query-key pair of attention.
+
+    A text of n rows has n ** 2 / 2 pairs, and a multiply-add counts as 2.
+    """
+
     def __init__(
         self, target: Target, taps: Iterable[int], heads: Mapping[str, Head], recipes: Mapping[str, Recipe]
     ) -> None:
-        config, spec, depth = target.source.config, target.source.spec, max(taps) / target.num_layers
+        config = target.source.config
+        spec = target.source.spec
+        depth = max(taps) / target.num_layers
         shape = target.kv_shape
         self.target_row = 2 * _active_weights(target, config.to_dict()) * depth
         self.target_pair = 2 * spec.num_heads * (shape.key_width + shape.value_width) * shape.layers * depth
-        self.head_row = self.head_pair = self.label = self.label_pair = 0.0
+        self.head_row = 0.0
+        self.head_pair = 0.0
+        self.label = 0.0
+        self.label_pair = 0.0
         for name, head in heads.items():
             self._add(head, recipes[name])
 
     def of_target(self, rows: Sequence[int]) -> float:
-        """For texts of that many rows."""
+        """Returns the target's FLOPs, up to the deepest tap, for texts with these numbers of rows."""
         return sum(self.target_row * count + self.target_pair * count**2 / 2 for count in rows)
 
     def of_heads(self, rows: Sequence[int], labels: int) -> float:
+        """Returns the FLOPs of all heads, forward and backward, for texts with these numbers of rows."""
         pairs = sum(count**2 / 2 for count in rows)
         per_label = self.label + self.label_pair * pairs / sum(rows)
         return self.head_row * sum(rows) + self.head_pair * pairs + per_label * labels
 
     def _add(self, head: Head, recipe: Recipe) -> None:
         with torch.device("meta"):
-            shell = build_head(head.config, head.target).bfloat16()  # on meta, experts take nothing else
-            least, one_more_row, one_more_chain = (_unrolled(shell, recipe.depth, *n) for n in [(2, 1), (3, 1), (2, 2)])
-        shape, passes, chains = head.kv_shape, 1 + BACKWARD, 1 / recipe.train.anchor_stride
+            meta_head = build_head(head.config, head.target).bfloat16()  # on meta, experts support only bf16
+            # The cost is linear, so one more row or chain gives the cost of each.
+            base = _unroll_flops(meta_head, recipe.depth, rows=2, chains=1)
+            row_flops = _unroll_flops(meta_head, recipe.depth, rows=3, chains=1) - base
+            chain_flops = _unroll_flops(meta_head, recipe.depth, rows=2, chains=2) - base
+        shape = head.kv_shape
+        passes = 1 + BACKWARD
+        chains_per_label = 1 / recipe.train.anchor_stride
         pair = passes * 2 * head.target.num_heads * (shape.key_width + shape.value_width) * shape.layers
         logits = 2 * head.target.hidden_size * len(head.d2t)
-        self.head_row += passes * (one_more_row - least)
-        self.label += passes * (one_more_chain - least) * chains
-        self.label += (passes if head.own_outputs() else passes - 1) * logits * recipe.depth * chains
-        self.label += logits * recipe.loss.needs_final_state
-        self.head_pair += 0 if isinstance(head, ParallelHead) else pair
-        self.label_pair += pair * chains * (head.slots if isinstance(head, ParallelHead) else recipe.depth - 1)
+        logit_passes = passes if head.own_outputs() else passes - 1  # a frozen matrix needs no gradient
+        self.head_row += passes * row_flops
+        self.label += passes * chain_flops * chains_per_label
+        self.label += logit_passes * logits * recipe.depth * chains_per_label
+        if recipe.loss.needs_final_state:
+            self.label += logits
+        if isinstance(head, ParallelHead):
+            self.label_pair += pair * chains_per_label * head.slots
+        else:
+            self.head_pair += pair
+            self.label_pair += pair * chains_per_label * (recipe.depth - 1)
 
 
 def _active_weights(target: Target, config: dict) -> float:
-    """Those that multiply a token on its way to the final state. Experts come as a stack, of which it meets a few."""
+    """Counts the weights that multiply one token in the target's layers. Of a stack of experts, only a few do."""
     total = 0.0
     for module in target.model.modules():
         if module is target.lm_head or isinstance(module, torch.nn.Embedding):
@@ -67,20 +88,22 @@ def _active_weights(target: Target, config: dict) -> float:
     return total
 
 
-def _unrolled(head: Head, depth: int, rows: int, chains: int) -> int:
+def _unroll_flops(head: Head, depth: int, rows: int, chains: int) -> int:
+    """Counts the FLOPs of the matrix multiplications in one forward unroll."""
     states = torch.empty(rows, head.target.hidden_size, dtype=torch.bfloat16)
     tokens = torch.zeros(rows, dtype=torch.int64)
     experts = {torch.ops.aten._grouped_mm: lambda left, right, *_, **__: 2 * left[0] * left[1] * right[-1]}
-    spans = [VarlenMetadata([rows], [count], tokens[:count], tokens[:count]) for count in (rows, chains)]
+    metadata = [VarlenMetadata([rows], [count], tokens[:count], tokens[:count]) for count in (rows, chains)]
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=experts) as counter:
-        unroll(head, dict.fromkeys(head.taps, states), tokens, states, spans[0], spans[1], depth)
+        unroll(head, dict.fromkeys(head.taps, states), tokens, states, metadata[0], metadata[1], depth)
     return counter.get_total_flops()
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """A second's worth: the maker's figure for a GPU that Lightning knows, and else that of a large product here."""
-    if device.type == "cuda" and (known := get_available_flops(device, dtype)):
-        return known
+    """Returns peak FLOP/s: the maker's figure for a GPU that Lightning knows, or else that of a large matmul here."""
+    published = get_available_flops(device, dtype) if device.type == "cuda" else None
+    if published:
+        return published
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.ones(size, size, dtype=dtype, device=device)
     return 2 * size**3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(3))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from trainer.config.schema import Recipe
 
 
 def first_heads(multi_head: MultiHeadConfig, target: TargetSpec) -> dict[str, Head]:
+    """Returns the initial head of each recipe, by name."""
     heads = {}
     for name, recipe in multi_head.recipes.items():
         with about_head(name):
@@ -22,24 +24,36 @@ def first_heads(multi_head: MultiHeadConfig, target: TargetSpec) -> dict[str, He
 
 
 def first_head(recipe: Recipe, target: TargetSpec) -> Head:
-    """Without a warm start, its vocabulary is still to be chosen."""
+    """Returns the head that training starts from. Without a warm start, its draft vocabulary is not yet chosen."""
     torch.manual_seed(recipe.seed)
-    if not (name := recipe.train.warm_start):
+    warm_start = recipe.train.warm_start
+    if not warm_start:
         head = build_head(recipe.head, target)
         head.load_released()
         return head
-    earlier = load_head(name, target).head
+    earlier = load_head(warm_start, target).head
     if earlier.own_embeddings is not None:
-        log.print(f"{name} came with its own embeddings. Training uses the target's instead.")
-    wanted, found, kind = asdict(recipe.head), asdict(earlier.config), recipe.head.kind
-    defaults = asdict(HEADS[kind][0](kind))
-    keys = (
-        [key for key in wanted if wanted[key] not in (defaults[key], found[key])] if kind == found["kind"] else ["kind"]
-    )
-    changes = [f"head.{key} to {json.dumps(found[key])}" for key in keys]
-    require(not changes, f"The head {name} has another shape. To start from it, set {' and '.join(changes)}.")
-    if taken := [f"head.{key} {json.dumps(found[key])}" for key in wanted if wanted[key] != found[key]]:
-        log.print(f"From {name} come {', '.join(taken)}.")
+        log.print(f"{warm_start} came with its own embeddings. Training uses the target's instead.")
+    _check_settings(asdict(recipe.head), asdict(earlier.config), warm_start)
     head = build_head(earlier.config, replace(earlier.target, name=target.name))
     head.load_state_dict(earlier.state_dict())
     return head
+
+
+def _check_settings(wanted: dict[str, Any], found: dict[str, Any], warm_start: str) -> None:
+    """Refuses recipe keys that contradict the warm start. A key left at its default takes the warm start's value."""
+    kind = wanted["kind"]
+    if kind == found["kind"]:
+        config_class, _ = HEADS[kind]
+        defaults = asdict(config_class(kind))
+        conflicts = [key for key in wanted if wanted[key] not in (defaults[key], found[key])]
+    else:
+        conflicts = ["kind"]
+    changes = [f"head.{key} to {json.dumps(found[key])}" for key in conflicts]
+    require(
+        not changes,
+        f"The head in {warm_start} does not match the recipe. To start from it, set {' and '.join(changes)}.",
+    )
+    inherited = [f"head.{key} = {json.dumps(found[key])}" for key in wanted if wanted[key] != found[key]]
+    if inherited:
+        log.print(f"Using these settings from the warm-start head {warm_start}: {', '.join(inherited)}.")

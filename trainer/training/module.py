@@ -1,4 +1,4 @@
-"""The Lightning module: heads that learn a frozen target's distribution, from one pass of it.
+"""Defines the Lightning module, in which heads learn a frozen target's distribution from one shared forward pass.
 
 They share nothing else. Each is clipped, skipped and stepped by itself, and ends with the weights
 that it would have in a run of its own, on any number of ranks.
@@ -22,17 +22,22 @@ from trainer.config.schema import Recipe
 from trainer.data.collate import TrainBatch
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.distributed.collectives import Ranks
-from trainer.distributed.zero_strategy import Zero
-from trainer.training.loss import Objective, Teacher
+from trainer.distributed.zero_strategy import ZeroStrategy
+from trainer.training.loss import HeadLoss, Teacher
 from trainer.training.optimizer import Muon, parameter_groups
 from trainer.training.precision import has_fast_bf16
 from trainer.training.timers import CACHE, TARGET, Stopwatch
 
-WARMUP_SHARE, DECAY_SHARE = 0.03, 0.7
+# The learning rate rises linearly over the first 3% of the steps, holds, and falls linearly over the last 70%.
+WARMUP_SHARE = 0.03
+DECAY_SHARE = 0.7
+# A run ends after this many steps in a row in which a head's gradient is not finite.
 MAX_BAD_STREAK = 10
 
 
 class HeadModule(L.LightningModule):
+    """Trains one or more heads, by name, on the hidden states of one target."""
+
     def __init__(
         self,
         heads: Mapping[str, Head],
@@ -44,19 +49,24 @@ class HeadModule(L.LightningModule):
         super().__init__()
         # A `Target` is no nn.Module, so it stays out of the parameters, and ZeRO never sees it.
         self.target: Target = hidden_states.target
-        self.heads, self.recipes, self.hidden_states, self.ranks = dict(heads), recipes, hidden_states, ranks
-        self.objectives = nn.ModuleList(Objective(heads[name], self.target, recipes[name]) for name in heads)
+        self.heads = dict(heads)
+        self.recipes = recipes
+        self.hidden_states = hidden_states
+        self.ranks = ranks
+        # This name is part of the keys in the checkpoints that a user's own Trainer writes.
+        self.objectives = nn.ModuleList(HeadLoss(heads[name], self.target, recipes[name]) for name in heads)
         # Master weights are never in half precision, where a norm's small updates would round away.
-        self.precise = torch.promote_types(self.target.dtype, torch.float32)
-        if any(weight.dtype != self.precise for weight in self.parameters()):  # fake weights cannot be converted
-            self.objectives.to(self.precise)
+        self.full_dtype = torch.promote_types(self.target.dtype, torch.float32)
+        if any(weight.dtype != self.full_dtype for weight in self.parameters()):  # fake weights cannot be converted
+            self.objectives.to(self.full_dtype)
         fast = self.objectives[0].mixed and has_fast_bf16(self.target.device)
-        self.fast_dtype = torch.bfloat16 if fast else self.precise
+        self.fast_dtype = torch.bfloat16 if fast else self.full_dtype
         self.stopwatch = Stopwatch(self.target.device)
         groups = [group for name in heads for group in parameter_groups(name, heads[name], recipes[name].train)]
         self.optimizer = Muon(groups, ranks, self.fast_dtype, self.stopwatch.switch)
-        self.step, self.steps = 0, steps  # done, and in all
-        self.ends_step = False  # whether the batch in hand does
+        self.step = 0  # the number of steps taken
+        self.steps = steps
+        self.ends_step = False  # whether the current batch is the last of its step
         self.skipped_steps: Counter[str] = Counter()
         self.bad_streaks: Counter[str] = Counter()
 
@@ -71,18 +81,24 @@ class HeadModule(L.LightningModule):
         return {"loss": losses.sum() * (batches * self.ranks.count), "by_head": losses.detach()}
 
     def losses(self, batch: TrainBatch) -> Tensor:
+        """Returns each head's part of the step's mean loss, for one batch."""
         self.stopwatch.switch(CACHE)
         cached = self.hidden_states.cached(batch)
         self.stopwatch.switch(TARGET)
-        teacher, losses = Teacher(self.target, batch, self.hidden_states.complete(batch, cached, self.precise)), []
+        teacher = Teacher(self.target, batch, self.hidden_states.complete(batch, cached, self.full_dtype))
         del cached
-        for name, objective in zip(self.heads, self.objectives, strict=True):
+        losses = []
+        for name, head_loss in zip(self.heads, self.objectives, strict=True):
             self.stopwatch.switch(name)
-            losses.append(objective(teacher, teacher.embeddings.new_zeros((), requires_grad=True)))
+            loss = head_loss(teacher, teacher.embeddings.new_zeros((), requires_grad=True))
             # Autograd goes back through the heads one after the other, each from its loss.
-            losses[-1].register_hook(partial(lambda name, _: self.stopwatch.switch(name), name))
+            loss.register_hook(partial(self._time_backward, name))
+            losses.append(loss)
         self.stopwatch.switch(None)
         return torch.stack(losses)
+
+    def _time_backward(self, name: str, gradient: Tensor) -> None:
+        self.stopwatch.switch(name)
 
     def on_after_backward(self) -> None:
         self.stopwatch.switch(None)
@@ -90,7 +106,14 @@ class HeadModule(L.LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.ends_step:  # under DeepSpeed it is called for every batch
             return
-        step, steps, norms = self.step, self.steps, self._gradient_norms()
+        self._clip_or_skip(self._gradient_norms())
+        warmup = (self.step + 1) / WARMUP_SHARE
+        decay = (self.steps - self.step) / DECAY_SHARE
+        self.optimizer.share_of_peak = min(warmup, self.steps, decay) / self.steps
+        self.step += 1
+
+    def _clip_or_skip(self, norms: Mapping[str, float]) -> None:
+        """Tells the optimizer how far to scale each head's gradient down, and which heads skip the step."""
         for name, norm in norms.items():
             self.bad_streaks[name] = 0 if math.isfinite(norm) else self.bad_streaks[name] + 1
             require(
@@ -106,32 +129,32 @@ class HeadModule(L.LightningModule):
         self.optimizer.gradient_scales = {
             name: min(1.0, self.recipes[name].train.max_gradient_norm / norm) for name, norm in usable.items()
         }
-        self.optimizer.share_of_peak = min((step + 1) / WARMUP_SHARE, steps, (steps - step) / DECAY_SHARE) / steps
-        self.step += 1
 
     def _gradient_norms(self) -> dict[str, float]:
-        """The same on every rank, so that all skip together."""
+        """Returns each head's gradient norm. It is the same on every rank, so all ranks skip a step together."""
         if self.zero:
             self.zero.wait_for_gradients()
         norms = []
         for head in self.heads.values():
-            pieces = (self.zero.gradient_piece(weight) if self.zero else weight.grad for weight in head.parameters())
-            parts = [torch.linalg.vector_norm(piece).to(self.device) for piece in pieces if piece is not None]
+            shards = (self.zero.gradient_shard(weight) if self.zero else weight.grad for weight in head.parameters())
+            parts = [torch.linalg.vector_norm(shard).to(self.device) for shard in shards if shard is not None]
             norms.append(torch.stack(parts).norm())
-        return dict(zip(self.heads, self.ranks.stack(torch.stack(norms)).norm(dim=0).tolist(), strict=True))
+        total_norms = self.ranks.stack(torch.stack(norms)).norm(dim=0)
+        return dict(zip(self.heads, total_norms.tolist(), strict=True))
 
     @property
-    def zero(self) -> Zero | None:
-        return strategy if isinstance(strategy := self.trainer.strategy, Zero) else None
+    def zero(self) -> ZeroStrategy | None:
+        strategy = self.trainer.strategy
+        return strategy if isinstance(strategy, ZeroStrategy) else None
 
-    def whole_weights(self, name: str) -> dict[str, Tensor]:
-        """A copy of a head's state on the host. All ranks call it."""
-        with self.zero.whole_weights(self.heads[name]) if self.zero else nullcontext():
+    def full_weights(self, name: str) -> dict[str, Tensor]:
+        """Returns an unsharded copy of a head's state on the host. All ranks must call it."""
+        with self.zero.gathered_weights(self.heads[name]) if self.zero else nullcontext():
             return {key: value.to("cpu", copy=True) for key, value in self.heads[name].state_dict().items()}
 
 
 class EveryStep(L.Callback):
-    """Lightning's hooks follow batches, of which a step may have several."""
+    """Calls `after_step` once for each optimizer step. Lightning's hooks run for each of a step's batches."""
 
     def on_train_batch_end(self, trainer: L.Trainer, module: Any, *_: Any) -> None:
         if module.ends_step:

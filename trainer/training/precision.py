@@ -1,4 +1,4 @@
-"""Where training multiplies in bfloat16. Weights, moments and losses stay in float32 all the same."""
+"""Decides when training multiplies in bfloat16. Weights, optimizer moments and losses always stay in float32."""
 
 import torch
 
@@ -6,7 +6,10 @@ from decode.core.hardware import gpu_has_bf16
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """A CPU with the instructions multiplies about three times as fast in it, and any other many times slower."""
+    """Tells whether the device has bf16 instructions.
+
+    A CPU with them multiplies about three times as fast in bf16, and one without them many times slower.
+    """
     if device.type != "cpu":  # tests stand in for a GPU where there is none
         return not torch.cuda.is_available() or gpu_has_bf16()
     capabilities = torch.cpu.get_capabilities()
@@ -14,10 +17,17 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def mixes_precision(dtype: str, device: torch.device) -> bool:
-    """For a recipe's `target.dtype`. On a CPU, auto keeps the target itself in float32, where it decodes best."""
+    """Tells whether heads train in mixed precision, given the recipe's `target.dtype`.
+
+    On a CPU, "auto" keeps the target itself in float32, in which it decodes fastest.
+    """
     return has_fast_bf16(device) if dtype == "auto" else dtype in ("bfloat16", "float16")
 
 
 def autocast(device: torch.device, enabled: bool) -> torch.autocast:
-    """Turn it off for the target, which computes as it will in decoding: bfloat16 moves its odds by several percent."""
+    """Returns a bf16 autocast context.
+
+    Disable it for the target, which must compute as it will in decoding: bf16 moves its probabilities by several
+    percent.
+    """
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)

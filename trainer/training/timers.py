@@ -1,4 +1,4 @@
-"""Shares a run's time out among its heads, the target and the data."""
+"""Attributes a run's time to its heads, the target and the data."""
 
 import time
 from collections import defaultdict
@@ -7,11 +7,16 @@ from typing import TypeVar
 
 import torch
 
-BATCHES, CACHE, TARGET = "(batches)", "(cache)", "(target)"  # no head can have these names
+# These own the time that is not a head's. No head can have one of these names.
+BATCHES = "(batches)"
+CACHE = "(cache)"
+TARGET = "(target)"
 Item = TypeVar("Item")
 
 
 class Stopwatch:
+    """Adds up seconds for one owner at a time."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.seconds: defaultdict[str, float] = defaultdict(float)
@@ -19,7 +24,7 @@ class Stopwatch:
         self.since = 0.0
 
     def switch(self, owner: str | None) -> None:
-        """From now on the time is `owner`'s, or nobody's."""
+        """Attributes the time from now on to `owner`, or to nobody if that is None."""
         if owner == self.owner:
             return
         if self.device.type == "cuda":
@@ -27,10 +32,11 @@ class Stopwatch:
         now = time.perf_counter()
         if self.owner is not None:
             self.seconds[self.owner] += now - self.since
-        self.owner, self.since = owner, now
+        self.owner = owner
+        self.since = now
 
     def timed(self, owner: str, items: Iterator[Item]) -> Iterator[Item]:
-        """The time to make each item is `owner`'s."""
+        """Yields the items, and attributes the time taken to produce each to `owner`."""
         self.switch(owner)
         for item in items:
             self.switch(None)

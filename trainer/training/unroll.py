@@ -1,4 +1,4 @@
-"""Drives a head in training: a draft chain from every anchor at once, along the true tokens.
+"""Unrolls a head for training: it drafts a chain from every anchor row at once, with teacher forcing.
 
 For a sequential head this is EAGLE-3's training-time test.
 """
@@ -15,21 +15,22 @@ from heads.spec import HiddenStates
 from spec_kernels import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
-Stored = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
+PassKV = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
 
 
 class ChainAttention:
-    """The attention that a chain gets in decoding, for one pass.
+    """Computes, for one pass, the attention that each chain would get in decoding.
 
-    The first pass is causal over the true features. In each later pass, the chain that began at
+    The first pass is causal over the target's hidden states. In each later pass, the chain that began at
     row t sees the first pass's rows up to t, and its own entries from this pass and every one since.
     """
 
-    def __init__(self, spans: VarlenMetadata, earlier: Sequence[Stored]) -> None:
-        self.spans, self.earlier = spans, earlier
-        self.stored: Stored = []
+    def __init__(self, metadata: VarlenMetadata, earlier: Sequence[PassKV]) -> None:
+        self.metadata = metadata
+        self.earlier = earlier
+        self.stored: PassKV = []
 
-    # Its shapes change with every batch, and its kernel is as fused as it can be.
+    # Attention is not compiled: its shapes change with every batch, and its kernel is already fused.
     @torch.compiler.disable
     def store(self, keys: Tensor, values: Tensor) -> None:
         self.stored.append((keys[0].to(values.dtype), values[0]))
@@ -37,33 +38,44 @@ class ChainAttention:
     @torch.compiler.disable
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         self.store(keys, values)
-        context, *later = (stored[len(self.stored) - 1] for stored in (*self.earlier, self.stored))
-        own: Any = None
-        if later:  # a block has several tokens a chain
-            by_chain = (len(self.spans.anchors), -1)
-            own = tuple(torch.cat([x.unflatten(1, by_chain) for x in xs], dim=2) for xs in zip(*later, strict=True))
-        return varlen_attention(queries[0].to(values.dtype), *context, self.spans, options, own)[None]
+        layer = len(self.stored) - 1
+        context, *later = (stored[layer] for stored in (*self.earlier, self.stored))
+        chain_kv: Any = None
+        if later:
+            later_keys, later_values = zip(*later, strict=True)
+            chain_kv = (self._by_chain(later_keys), self._by_chain(later_values))
+        return varlen_attention(queries[0].to(values.dtype), *context, self.metadata, options, chain_kv)[None]
+
+    def _by_chain(self, passes: Sequence[Tensor]) -> Tensor:
+        """Joins the passes' entries into [Hkv, chains, entries, E]. A parallel head's pass adds several to a chain."""
+        shape = (len(self.metadata.anchors), -1)
+        return torch.cat([entries.unflatten(1, shape) for entries in passes], dim=2)
 
 
 def unroll(
     head: Head,
     hidden_states: HiddenStates,  # each [R, D]
     next_tokens: Tensor,  # [R]: the token after each row
-    embeddings: Tensor,  # [R, D]: of those
+    embeddings: Tensor,  # [R, D]: of next_tokens
     texts: VarlenMetadata,
     chains: VarlenMetadata,
     depth: int,
-    recompute: bool = False,  # keep only what passes hand on, and run each again in the backward pass
+    recompute: bool = False,  # checkpoint the activations of each pass
     compiled: bool = False,
 ) -> list[Tensor]:  # `depth` readouts [N, ...]
-    """At depth j, from 1, the chain from row t may know tokens up to t + j, and scores token t + j + 1."""
-    passes: list[Stored] = []
+    """Returns the head's pre-logit hidden states (readouts) at each depth.
 
-    def run(method: Callable[..., Tensor], spans: VarlenMetadata, *inputs: Any) -> Tensor:
-        earlier, method = tuple(passes), torch.compile(method, dynamic=True) if compiled else method
+    At depth j, counted from 1, the chain from row t sees tokens up to t + j, and predicts token t + j + 1.
+    """
+    passes: list[PassKV] = []
 
-        def one_pass() -> tuple[Tensor, Stored]:
-            attend = ChainAttention(spans, earlier)
+    def run(method: Callable[..., Tensor], metadata: VarlenMetadata, *inputs: Any) -> Tensor:
+        earlier = tuple(passes)
+        if compiled:
+            method = torch.compile(method, dynamic=True)
+
+        def one_pass() -> tuple[Tensor, PassKV]:
+            attend = ChainAttention(metadata, earlier)
             return method(*inputs, attend), attend.stored
 
         states, stored = checkpoint(one_pass, use_reentrant=False) if recompute else one_pass()
@@ -73,16 +85,18 @@ def unroll(
     rows = {tap: hidden_states[tap][None] for tap in head.taps}
     states = run(head.read, texts, rows, embeddings[None], texts.positions[None])[:, chains.anchors]
     positions = chains.positions[None]
-    # Chains that run off the end of their text read on in the next. They have no label there.
-    newest = [(chains.anchors + step).clamp(max=len(next_tokens) - 1) for step in range(depth)]
+    # Chains that run off the end of their text continue into the next one, but have no label there.
+    input_rows = [(chains.anchors + step).clamp(max=len(next_tokens) - 1) for step in range(depth)]
 
     if isinstance(head, ParallelHead):
         block = run(head.block, chains, states, positions)[0].unbind(1)
-        return [head.readout(vectors, next_tokens[at]) for vectors, at in zip(block, newest, strict=False)]
+        return [
+            head.readout(vectors, next_tokens[step_rows]) for vectors, step_rows in zip(block, input_rows, strict=False)
+        ]
 
     assert isinstance(head, SequentialHead)
     readouts = [head.readout(states, 1)[0]]
-    for step, at in enumerate(newest[1:], start=1):
-        states = run(head.step, chains, states, embeddings[None, at], positions + step)
+    for step, step_rows in enumerate(input_rows[1:], start=1):
+        states = run(head.step, chains, states, embeddings[None, step_rows], positions + step)
         readouts.append(head.readout(states, step + 1)[0])
     return readouts

@@ -1,4 +1,4 @@
-"""What is decided, and refused, before any rank starts."""
+"""Tests what is decided, and what is refused, before any rank starts."""
 
 import json
 import os
@@ -103,7 +103,7 @@ def test_a_wrong_start_is_refused(flags, options, message, cluster):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ([], "no DeepSpeed configuration"),
+        ([], "not a DeepSpeed configuration"),
         ({"optimizer": {"type": "AdamW"}}, "set train.optimizer"),
         ({"bf16": {"enabled": True}}, "set target.dtype"),
         ({"gradient_accumulation_steps": 4}, "set train.accumulate"),
@@ -112,14 +112,16 @@ def test_a_wrong_start_is_refused(flags, options, message, cluster):
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "NVMe"),
     ],
 )
-def test_a_json_that_fights_the_recipe_is_refused(config, message, cluster, tmp_path):
-    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+def test_a_json_that_conflicts_with_the_recipe_is_refused(config, message, cluster, tmp_path):
+    path = tmp_path / "ds.json"
+    path.write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
         cluster(f"--parallel.deepspeed_config={path}", "--parallel.zero_stage=2")
 
 
 def test_a_json_s_own_settings_reach_deepspeed(cluster, tmp_path):
     config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 5}}
-    (path := tmp_path / "ds.json").write_text(json.dumps(config))
+    path = tmp_path / "ds.json"
+    path.write_text(json.dumps(config))
     zero = cluster(f"--parallel.deepspeed_config={path}").zero
     assert "bf16" not in zero and config["zero_optimization"].items() <= zero["zero_optimization"].items()

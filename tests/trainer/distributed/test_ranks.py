@@ -1,4 +1,4 @@
-"""Real DeepSpeed on two CPU ranks, under each launcher."""
+"""Tests real DeepSpeed on two CPU ranks, under each launcher."""
 
 import json
 import signal
@@ -18,7 +18,7 @@ from tests.support.stopped_runs import stopped_fit
 from tests.support.wandb_file import charts
 from trainer.cli import main
 
-pytestmark = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
 SGD = {"optimizer": "sgd", "lr": 0.05}  # AdamW and Muon would hide a gradient of the wrong size
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 HEADS = {
@@ -31,7 +31,7 @@ WITH_FAULT = Path(__file__).parents[2] / "support" / "with_fault.py"
 
 @pytest.fixture(scope="module")
 def recipe(recipe_file, tmp_path_factory):
-    """Three shards, and steps of three batches: two ranks take two each."""
+    """Returns the arguments of a run with three shards, and steps of three batches, which two ranks pad to two each."""
     values = {
         "base": recipe_file,
         "target": {"dtype": "float32"},
@@ -57,7 +57,8 @@ def assert_same_run(found, expected):
     assert after["finished"] and after["data_hash"] == wanted["data_hash"]
     torch.testing.assert_close(after["heads"], wanted["heads"], atol=2e-5, rtol=0)
     torch.testing.assert_close(after["moments"], wanted["moments"], atol=1e-6, rtol=1e-3)
-    logged, wanted = charts(found), charts(expected)
+    logged = charts(found)
+    wanted = charts(expected)
     for key in wanted:
         if "acceptance" in key or key.endswith("train/loss"):
             assert logged[key] == pytest.approx(wanted[key], rel=1e-4), key
@@ -66,7 +67,8 @@ def assert_same_run(found, expected):
         torch.testing.assert_close(saved.head.state_dict(), wanted.head.state_dict())
         assert saved.static_paths == wanted.static_paths
 
-    model, params = saved.head.target.name, SamplingParams(8, ignore_eos=True)
+    model = saved.head.target.name
+    params = SamplingParams(8, ignore_eos=True)
     drafted = LLM(model, speculative_config=HeadDecodingConfig(speculative_model=found / "heads/sgd"))
     assert drafted.generate([5, 6], params).outputs == LLM(model).generate([5, 6], params).outputs
 
@@ -122,7 +124,8 @@ def test_a_run_moves_from_one_process_to_two_with_offload_and_back(recipe, alone
 
 
 def test_a_value_that_deepspeed_refuses_is_named(recipe, tmp_path):
-    (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"reduce_bucket_size": "large"}}))
+    path = tmp_path / "ds.json"
+    path.write_text(json.dumps({"zero_optimization": {"reduce_bucket_size": "large"}}))
     with started(*TRAINER, *recipe, "--output", tmp_path / "run", "--parallel.deepspeed_config", path) as process:
         status, text = process.finish()
     assert status != 0 and "Traceback" not in text
@@ -130,7 +133,7 @@ def test_a_value_that_deepspeed_refuses_is_named(recipe, tmp_path):
 
 
 def ends_of_two_ranks(recipe, output, **fault):
-    """Started as Lightning would, so that each one's status and output is seen."""
+    """Starts two ranks as Lightning would, and returns the status and the output of each."""
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     command = [WITH_FAULT, *recipe, "--output", output, "--parallel.ranks=2"]
     with ExitStack() as stack:
@@ -151,7 +154,6 @@ def test_a_rank_that_is_killed_while_the_data_is_written_ends_the_other(recipe, 
     assert "error: rank 1 has been silent" in text
 
 
-@pytest.mark.slow
 def test_a_rank_that_fit_started_is_named_with_the_signal_that_killed_it(recipe, tmp_path):
     command = [WITH_FAULT, *recipe, "--output", tmp_path, "--parallel.ranks=2"]
     with started(*command, FAULT="SIGKILL", FAULT_STEP="2") as process:

@@ -1,3 +1,5 @@
+"""Tests that the death of one rank is detected, and reported once."""
+
 import queue
 import signal
 import subprocess
@@ -9,15 +11,16 @@ import torch.distributed as dist
 from spec_common.console import log
 from trainer.distributed import children, watchdog
 from trainer.distributed.collectives import Ranks
-from trainer.distributed.watchdog import POLL_SECONDS, SILENCE_SECONDS, Pulse
+from trainer.distributed.watchdog import POLL_SECONDS, SILENCE_SECONDS, Heartbeat
 
 
 def test_only_an_unbroken_silence_counts_as_a_death():
-    store, patience = dist.HashStore(), int(SILENCE_SECONDS / POLL_SECONDS)
-    first, last = (Pulse(store, Ranks(rank, 3)) for rank in (0, 2))
+    store = dist.HashStore()
+    max_missed = int(SILENCE_SECONDS / POLL_SECONDS)
+    first, last = (Heartbeat(store, Ranks(rank, 3)) for rank in (0, 2))
     for _ in range(3):
         first.beat()
-        for _ in range(patience + 1):
+        for _ in range(max_missed + 1):
             last.beat()
             assert not last.neighbour_is_gone
     last.beat()
@@ -62,8 +65,8 @@ class LostStore:
     check = add = compare_set = fail
 
 
-def test_rank_1_says_that_the_leader_is_gone(exits, capsys):
+def test_rank_1_says_that_rank_0_is_gone(exits, capsys):
     for rank in (1, 2):
-        watchdog.Watchdog(Ranks(rank, 3, store=LostStore()), speaks=False)._watch()
+        watchdog.Watchdog(Ranks(rank, 3, store=LostStore()), prints_errors=False)._watch()
         assert exits.get_nowait() == 1
-    assert capsys.readouterr().err == f"error: {watchdog.LEADER_IS_GONE}\n"
+    assert capsys.readouterr().err == f"error: {watchdog.RANK_ZERO_IS_GONE}\n"

@@ -1,17 +1,20 @@
-"""Every shipped recipe at its real shapes, on tensors without storage, and the dry run that reports on them."""
+"""Tests every shipped recipe at its real shapes, on tensors without storage, and the dry run's report."""
 
 import re
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from decode import InputError
+from decode.core.host_memory import HostMemory
 from decode.drafters.head.drafter import HeadDrafter
 from heads import build_head
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import SHIPPED
+from trainer.dry_run import memory
 from trainer.dry_run.fake_step import Allocations, estimate_memory
 from trainer.dry_run.known_targets import shapes_of
 
@@ -66,7 +69,7 @@ def test_the_figures_are_those_of_the_published_model(dry_run):
     assert "8,030.3 M in the target, 424.7 M in the head" in text
     assert "15.0  target" in text and "0.5  optimizer" in text
     assert "1.50e+10 in the target" in text  # twice its 7.0e9 weights, and attention
-    assert "features 6250.0" in text and "Set it to 6251, or to 0" in text  # 32 KiB a token
+    assert "hidden states 6250.0" in text and "Set it to 6251, or to 0" in text  # 32 KiB a token
 
 
 @pytest.mark.parametrize(
@@ -80,6 +83,21 @@ def test_what_it_says_to_change_makes_the_run_fit(flags, remedy, dry_run):
     advice = dry_run(*flags, error="will not fit in memory").partition("It will not fit")[2].splitlines()[1]
     assert remedy in advice
     assert dry_run(*flags, *advice.split()).endswith("It fits.\n")
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected_gib"), [(None, 32), ("its container's memory limit", 4), ("`ulimit -v`", 8)]
+)
+def test_two_cpu_ranks_share_the_ram_or_a_container_but_not_a_ulimit(limit, expected_gib, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * memory.GIB))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=memory.GIB))
+    monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(7 * memory.GIB, limit))
+    assert memory.cpu_capacity(ranks=2) == (expected_gib * memory.GIB, limit)
+
+
+def test_a_cpu_run_that_exceeds_the_memory_limit_is_refused(dry_run, recipe_file, monkeypatch):
+    monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(0, "`ulimit -v`"))
+    assert "limited by `ulimit -v`" in dry_run(recipe_file, error="will not fit in memory")
 
 
 def test_allocations_count_a_storage_once_while_it_lives():

@@ -1,4 +1,4 @@
-"""wandb's own settings decide where a run goes. The only server is a stand-in on localhost."""
+"""Tests that wandb's own settings decide where a run goes. The only server is a mock on localhost."""
 
 import os
 from base64 import b64encode

@@ -1,4 +1,4 @@
-"""What is minimised, and what becomes of a step."""
+"""Tests the loss against plain formulas, and what a step does to the weights."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -20,15 +20,16 @@ from trainer.config.multi_head import SOLE_HEAD
 from trainer.data.collate import collate
 from trainer.data.shards import Sample
 from trainer.run_dir import RunDir
-from trainer.training import loss as objective
+from trainer.training import loss as loss_module
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 WEIGHTS = {"kl": 0.3, "ce": 0.1, "tv": 1.8, "lk_alpha": 0.7, "lk_hybrid": 0.4, "features": 2.0}
 
 
 def plain_terms(logits, teacher_logits, ids, label):
-    """Each loss as its paper writes it."""
-    log_q, p = logits.log_softmax(0), teacher_logits[ids].softmax(0)
+    """Returns each loss term, computed as its paper writes it."""
+    log_q = logits.log_softmax(0)
+    p = teacher_logits[ids].softmax(0)
     kl = F.kl_div(log_q, p, reduction="sum")
     alpha = torch.minimum(teacher_logits.softmax(0)[ids], log_q.exp()).sum()
     share = torch.exp(-3 * alpha.detach())
@@ -47,26 +48,27 @@ def plain_terms(logits, teacher_logits, ids, label):
     ],
 )
 def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, stride, llama, monkeypatch):
-    monkeypatch.setattr(objective, "chunk_rows", lambda *_: 7)
+    monkeypatch.setattr(loss_module, "chunk_rows", lambda *_: 7)
     module = module_for(llama, head, loss | {"depth_decay": 0.6}, depth=3, anchor_stride=stride)
-    head, ids = module.heads[SOLE_HEAD], module.heads[SOLE_HEAD].token_ids
+    head = module.heads[SOLE_HEAD]
+    ids = module.heads[SOLE_HEAD].token_ids
     for weight in head.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8]  # two replies of one chat, and a short prompt
     samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
     starts = [(sample, at) for sample in samples for at in range(2, len(sample.tokens)) if sample.supervised[at]]
 
-    on_logits, on_readouts = [], []
+    on_logits = []
+    on_readouts = []
     for (tokens, supervised), start in starts[1 % stride :: stride]:
         tokens = tokens[None].long()
         hidden_states = tiny.read(llama, tokens[:, :-1])
         for step, readout in enumerate(readouts(head, llama, tokens[0], [start - 2], 3)[:, 0]):
-            if (at := start + step) == len(supervised) or not supervised[at]:
+            at = start + step
+            if at == len(supervised) or not supervised[at]:
                 break
-            final_state, logits = (
-                hidden_states[6][0, at - 1],
-                head.logits(readout, step + 1, llama.output_for(ids, False)),
-            )
+            final_state = hidden_states[6][0, at - 1]
+            logits = head.logits(readout, step + 1, llama.output_for(ids, False))
             terms = plain_terms(logits, llama.logits(final_state), ids, tokens[0, at])
             if tokens[0, at] in ids:
                 on_logits.append((0.6**step, sum(loss.get(name, 0) * term for name, term in terms.items())))
@@ -83,7 +85,8 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
 
 
 def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_mask(llama):
-    module, spans = module_for(llama), [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
+    module = module_for(llama)
+    spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
     samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
     expected = plain_loss(module.heads[SOLE_HEAD], llama.source.load_model(), samples, module.recipes[SOLE_HEAD])
     (found,) = module.losses(collate(samples))
@@ -93,7 +96,8 @@ def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_ma
 
 @pytest.mark.parametrize("head", [{"draft_vocab_size": None}, DSPARK | {"draft_vocab_size": 1000}])
 def test_no_logits_are_larger_than_a_chunk(head, tmp_path):
-    vocab_size, tallest = 32_000, []
+    vocab_size = 32_000
+    tallest = []
     target = tiny.load(tiny.save_model(tmp_path, vocab_size=vocab_size), "float32")
 
     class Watch(TorchDispatchMode):
@@ -110,22 +114,24 @@ def test_no_logits_are_larger_than_a_chunk(head, tmp_path):
 
 
 def test_cross_entropy_alone_stops_the_target_at_the_deepest_tap_and_makes_none_of_its_logits(llama, monkeypatch):
-    module, batch = module_for(llama, loss={"kl": 0, "ce": 1}), own_replies(llama)
+    module = module_for(llama, loss={"kl": 0, "ce": 1})
+    batch = own_replies(llama)
     monkeypatch.setattr(llama.model.model.layers[5], "forward", lambda *_, **__: pytest.fail("the last layer ran"))
-    module.objectives[0].output_in = lambda _: pytest.fail("the target's output layer ran")
+    module.objectives[0].target_output = lambda _: pytest.fail("the target's output layer ran")
     assert module.losses(batch) > 0
 
 
 def test_the_target_makes_logits_only_for_labels(llama):
-    module, rows = module_for(llama, depth=1), []
-    output = module.objectives[0].output_in(llama.dtype)
-    module.objectives[0].output_in = lambda _: lambda states: rows.append(len(states)) or output(states)
+    module = module_for(llama, depth=1)
+    rows = []
+    output = module.objectives[0].target_output(llama.dtype)
+    module.objectives[0].target_output = lambda _: lambda states: rows.append(len(states)) or output(states)
     module.losses(collate([Sample.of(range(50), [False] * 43 + [True] * 7)]))
     assert rows == [7]
 
 
 @pytest.mark.parametrize("head", [{}, DSPARK])
-def test_the_kernels_give_the_step_of_their_twins(head, llama_folder, kernel_device, monkeypatch):
+def test_the_kernels_give_the_step_of_their_reference_implementations(head, llama_folder, kernel_device, monkeypatch):
     target = tiny.load(llama_folder, "float32")
     samples = [Sample.of(range(n, 3 * n), [False] * n + [True] * n) for n in (9, 4)]
     batch = move_data_to_device(collate(samples), kernel_device)
@@ -155,8 +161,10 @@ def test_compiled_passes_give_the_same_gradient_and_serve_batches_of_any_size(ll
 
 
 def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folder, tmp_path):
-    target, run = tiny.load(llama_folder, "bfloat16"), RunDir(tmp_path)
-    batches, checkpoints = [own_replies(target)] * 20, Checkpoints(run, 20, "", SimpleNamespace(curves={}))
+    target = tiny.load(llama_folder, "bfloat16")
+    run = RunDir(tmp_path)
+    batches = [own_replies(target)] * 20
+    checkpoints = Checkpoints(run, 20, "", SimpleNamespace(curves={}))
     before = module_for(target).heads[SOLE_HEAD].state_dict()
     norms = [name for name in before if "norm" in name]
     for steps in (20, 40):
@@ -175,7 +183,8 @@ def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folde
 
 @pytest.mark.parametrize("fault", ["empty mask", "infinity"])
 def test_a_bad_batch_changes_no_weight(fault, llama):
-    good, bad = own_replies(llama), collate([Sample.of(range(9), [fault != "empty mask"] * 9)])
+    good = own_replies(llama)
+    bad = collate([Sample.of(range(9), [fault != "empty mask"] * 9)])
 
     def weights_after(batches):
         module = module_for(llama)
@@ -187,7 +196,8 @@ def test_a_bad_batch_changes_no_weight(fault, llama):
         return module.heads[SOLE_HEAD].state_dict(), module.skipped_steps[SOLE_HEAD]
 
     # The data ends before the schedule does, and the good batch has given the optimizer momentum.
-    (expected, _), (found, skipped) = weights_after([good]), weights_after([good, bad])
+    (expected, _) = weights_after([good])
+    (found, skipped) = weights_after([good, bad])
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert skipped == 1
 

@@ -1,3 +1,5 @@
+"""Tests the optimizer against torch's own."""
+
 import pytest
 import torch
 
@@ -19,7 +21,8 @@ def test_steps_equal_those_of_torch(shape, rule):
     optimizer = Muon([group], Ranks(), torch.float32, lambda _: None)
     optimizer.gradient_scales = {"": 0.5}
     for gradient in torch.randn(4, *shape):
-        ours.grad, theirs.grad = 2 * gradient, gradient.clone()
+        ours.grad = 2 * gradient
+        theirs.grad = gradient.clone()
         optimizer.step()
         reference.step()
     # torch orthogonalises in bf16.

@@ -1,3 +1,5 @@
+"""Tests when training uses mixed precision."""
+
 import pytest
 import torch
 
