@@ -24,7 +24,7 @@ FIXED = {
     "is_encoder_decoder": False,
     "pruned_heads": {},
 }
-# The families whose layer is Llama's, or differs from it only by tensors that we would find.
+# These families have Llama's layer, or one that differs only by tensors, which the check of the weights would report.
 LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
 
@@ -44,66 +44,72 @@ GENERATION = (
     r"bad_words_ids|remove_invalid_values|(begin_)?suppress_tokens"
 )
 HARMLESS = re.compile("|".join([PROVENANCE, STORAGE, TRAINING, SPECIAL_TOKENS, CALLING, GENERATION]))
-MOST_NAMED = 8
+MAX_KEYS_IN_MESSAGE = 8
 
 
-def check_types(contract: FormatMapping, settings: Settings) -> None:
-    """Makes each size in `settings` a number, or raises a ValueError that names it."""
-    prefix = contract.layer_keys or ""
-    kinds = {prefix + name: float if name == "rms_norm_eps" else int for name in SIZES.values()}
-    kinds |= {f"{prefix}rope_theta": float, f"{prefix}sliding_window": int, "num_target_layers": int}
-    for name, kind in kinds.items():
-        if settings.get(name) is not None and type(settings[name]) is not int:
-            try:
-                settings[name] = typed(settings[name], kind, name)
-            except InputError as error:
-                raise ValueError(str(error)) from error
+def check_types(mapping: FormatMapping, settings: Settings) -> None:
+    """Converts each size in `settings` to a number, in place, or raises a ValueError that names it."""
+    prefix = mapping.layer_prefix or ""
+    types: dict[str, type] = {prefix + name: int for name in SIZES.values()}
+    types[f"{prefix}rms_norm_eps"] = float
+    types[f"{prefix}rope_theta"] = float
+    types[f"{prefix}sliding_window"] = int
+    types["num_target_layers"] = int
+    for name, expected_type in types.items():
+        value = settings.get(name)
+        if value is None or type(value) is int:
+            continue
+        try:
+            settings[name] = typed(value, expected_type, name)
+        except InputError as error:
+            raise ValueError(str(error)) from error
 
 
-def check_keys(contract: FormatMapping, settings: Settings, target: TargetSpec) -> None:
+def check_keys(mapping: FormatMapping, settings: Settings, target: TargetSpec) -> None:
     """Refuses a config that asks for anything that we would not do. A key that is null asks for nothing."""
-    stated = {name: value for name, value in settings.items() if value is not None}
-    for name, value in stated.items():
-        only = contract.only.get(name, FIXED.get(name.removeprefix(LAYER), value))
-        require(value is only or value == only, f"its {name} is {value}, and we support only {only}")
-    if contract.kind != "medusa":  # which has no attention
-        for prefix in {"", contract.layer_keys or ""}:
-            _check_window(stated, prefix, target)
-    if contract.layer_keys is not None:
-        family = stated.get(f"{contract.layer_keys}model_type", "llama")
-        require(family in LLAMA_LIKE, f"its model_type is {family}, and heads here have the layer of Llama or Qwen")
-    require("dflash2" not in str(stated.get("architectures")).lower(), "its architectures name DFlash 2")
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name, value in given.items():
+        supported = mapping.required_values.get(name, FIXED.get(name.removeprefix(LAYER), value))
+        require(value is supported or value == supported, f"its {name} is {value}, and we support only {supported}")
+    if mapping.kind != "medusa":  # Medusa has no attention
+        for prefix in {"", mapping.layer_prefix or ""}:
+            _check_window(given, prefix, target)
+    if mapping.layer_prefix is not None:
+        family = given.get(f"{mapping.layer_prefix}model_type", "llama")
+        require(family in LLAMA_LIKE, f"its model_type is {family}, and we support only the layers of Llama and Qwen")
+    require("dflash2" not in str(given.get("architectures")).lower(), "it is a DFlash 2 head, which we do not support")
 
-    unknown = [name for name in stated if not _is_known(name, stated[name], contract)]
+    unknown = [name for name, value in given.items() if not _is_known(name, value, mapping)]
     if unknown:
-        named = ", ".join(unknown[:MOST_NAMED])
         raise InputError(
-            f"its config.json sets {named}, which we do not implement. "
+            f"its config.json sets {', '.join(unknown[:MAX_KEYS_IN_MESSAGE])}, which we do not implement. "
             "If a key does not change what the head computes, remove it from a copy of the head"
         )
 
 
-def _check_window(stated: Settings, prefix: str, target: TargetSpec) -> None:
-    layer_types = stated.get(f"{prefix}layer_types", [])
-    others = [kind for kind in layer_types if kind not in ("full_attention", "sliding_attention")]
-    require(not others, f"its layer_types include {others[:1]}, and heads here have full attention")
-    window = stated.get(f"{prefix}sliding_window")
+def _check_window(settings: Settings, prefix: str, target: TargetSpec) -> None:
+    layer_types = settings.get(f"{prefix}layer_types", [])
+    unsupported = [name for name in layer_types if name not in ("full_attention", "sliding_attention")]
+    require(not unsupported, f"its layer_types include {unsupported[:1]}, and we support only full attention")
+    window = settings.get(f"{prefix}sliding_window")
     if window and window >= target.max_positions:  # no context is long enough to reach it
         return
-    require("sliding_attention" not in layer_types, "its layer_types have layers with a sliding window")
-    # Mistral has no switch for its window, and Qwen states a size even when the switch is off.
-    is_on = stated.get(f"{prefix}use_sliding_window", not layer_types)
-    require(not (window and is_on), f"its sliding_window is {window}, and heads here attend to the whole context")
+    require("sliding_attention" not in layer_types, "its layer_types include layers with a sliding window")
+    # Mistral has no switch for its window, and Qwen gives a size even when the switch is off.
+    is_enabled = settings.get(f"{prefix}use_sliding_window", not layer_types)
+    require(not (window and is_enabled), f"its sliding_window is {window}, and we support only full attention")
 
 
-def _is_known(name: str, value: object, contract: FormatMapping) -> bool:
-    if name in contract.only or name in contract.also_known or any(key.theirs == name for key in contract.keys):
+def _is_known(name: str, value: object, mapping: FormatMapping) -> bool:
+    if name in mapping.required_values or name in mapping.other_known_keys:
         return True
-    plain = name.removeprefix(LAYER)
-    if value == {} or plain in FIXED or plain in WINDOW_KEYS or HARMLESS.fullmatch(plain):
+    if any(key.theirs == name for key in mapping.keys):
+        return True
+    short_name = name.removeprefix(LAYER)
+    if value == {} or short_name in FIXED or short_name in WINDOW_KEYS or HARMLESS.fullmatch(short_name):
         return True
     if name in ("speculators_model_type", "num_target_layers", "target_hidden_size"):
         return True
-    # Medusa and Hydra state no layer of their own, so in their configs these keys describe the target.
-    is_layer_key = plain.partition(".")[0] in (*SIZES.values(), *ROPE_KEYS, "num_hidden_layers")
-    return is_layer_key and name == (contract.layer_keys or "") + plain
+    # Medusa and Hydra describe no layer of their own, so in their configs these keys describe the target.
+    is_layer_key = short_name.partition(".")[0] in (*SIZES.values(), *ROPE_KEYS, "num_hidden_layers")
+    return is_layer_key and name == (mapping.layer_prefix or "") + short_name

@@ -1,4 +1,4 @@
-"""Gives a head the shape that a layout demands, and takes that back, without changing what it drafts."""
+"""Converts a head to the options and vocabulary that a format requires, and back, without changing what it drafts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,43 +10,56 @@ from torch import Tensor
 from heads.base import Head
 from heads.registry import build_head
 
-TargetModel = Callable[[], Any]  # gives the transformers model, and is called only where a layout needs a copy
+# Returns the target's transformers model. It is called only if a format needs a copy of the target's weights.
+TargetLoader = Callable[[], Any]
 
 
-def refit(
-    head: Head, options: Mapping[str, Any], token_ids: Tensor, scale: float, model: TargetModel | None = None
+def convert_head(
+    head: Head, options: Mapping[str, Any], token_ids: Tensor, scale: float, load_target: TargetLoader | None = None
 ) -> Head:
-    """A copy with other `options`, that drafts `token_ids`, and scales embeddings by `scale` if it scales them."""
-    made: Any = build_head(replace(head.config, **options), head.target)
-    have, dtype = head.state_dict(), next(head.parameters()).dtype
+    """Returns a copy of the head with other `options`, whose draft vocabulary is `token_ids`.
 
-    def tensor(name: str, like: Tensor) -> Tensor:
+    If this kind of head scales its embeddings, the copy scales them by `scale`. A bias that the head lacks is zero,
+    and an output matrix that it lacks is the target's.
+    """
+    converted: Any = build_head(replace(head.config, **options), head.target)
+    original = head.state_dict()
+    dtype = next(head.parameters()).dtype
+
+    def tensor_for(name: str, placeholder: Tensor) -> Tensor:
         if name == "d2t":
             return token_ids - torch.arange(len(token_ids))
-        if name in have:
-            values = have[name].clone()
+        is_output = name.startswith("lm_head")
+        if name in original:
+            values = original[name].clone()
         elif name.endswith(".bias"):
-            values = torch.zeros(len(head.d2t) if name.startswith("lm_head") else len(like), dtype=dtype)
-        elif model is None:
+            values = torch.zeros(len(head.d2t) if is_output else len(placeholder), dtype=dtype)
+        elif load_target is None:
             raise ValueError(f"{name} is missing")
         else:
-            values = model().get_output_embeddings().weight[head.token_ids].to(dtype)
-        return _rows_for(token_ids, values, head) if name.startswith("lm_head") else values
+            values = load_target().get_output_embeddings().weight[head.token_ids].to(dtype)
+        return _rows_for(token_ids, values, head) if is_output else values
 
-    made.load_state_dict({name: tensor(name, like) for name, like in made.state_dict().items()}, assign=True)
-    if hasattr(made, "embedding_scale"):
-        made.rescale_embeddings(scale)
-    return made
+    tensors = {name: tensor_for(name, placeholder) for name, placeholder in converted.state_dict().items()}
+    converted.load_state_dict(tensors, assign=True)
+    if hasattr(converted, "embedding_scale"):
+        converted.rescale_embeddings(scale)
+    return converted
 
 
 def embedding_scale(head: Any) -> float:
+    """Returns the factor by which the head multiplies the target's embeddings."""
     return head.embedding_scale.factor.item() if hasattr(head, "embedding_scale") else 1.0
 
 
 def _rows_for(token_ids: Tensor, rows: Tensor, head: Head) -> Tensor:
-    """A token that the head lacks gets the mean row. Its logit is then the mean of the others, and never the best."""
+    """Returns the rows of an output layer for `token_ids`, given its `rows` for the head's draft vocabulary.
+
+    A token that the head lacks gets the mean row. Its logit is then the mean of the others, and never the highest.
+    """
     if torch.equal(token_ids, head.token_ids):
         return rows
-    table = rows.float().mean(dim=0).to(rows.dtype).expand(head.target.vocab_size, *rows.shape[1:]).clone()
+    mean_row = rows.float().mean(dim=0).to(rows.dtype)
+    table = mean_row.expand(head.target.vocab_size, *rows.shape[1:]).clone()
     table[head.token_ids] = rows
     return table[token_ids]

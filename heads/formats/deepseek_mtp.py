@@ -1,4 +1,4 @@
-"""The place of an MTP module in a checkpoint of DeepSeek-V3's layout."""
+"""Reads and writes the MTP module inside a checkpoint that has DeepSeek-V3's layout."""
 
 import copy
 import logging
@@ -18,124 +18,160 @@ from heads.spec import TargetSpec
 from heads.weights import read_weights, tensor_faults
 from spec_common.errors import require
 
-# The checkpoint repeats these two of the target's beside the module.
+# The checkpoint repeats these two of the target's tensors inside the module.
 COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
-# A tensor of all experts here, and its parts in the checkpoint, where each expert has its own.
+# We keep all experts in one tensor. The checkpoint has these projections for each expert.
 EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+SCALE_SUFFIX = "_scale_inv"  # added to an FP8 weight's name, it names the weight's scales
+DEFAULT_BLOCK_SIZE = (128, 128)  # the rows and columns that share one FP8 scale
+MIN_BLOCK_MAGNITUDE = 1e-12  # keeps a block of zeros from having a scale of zero
+MAX_FAULTS_IN_MESSAGE = 5
 
 
 def load_module(head: Head) -> None:
     """Fills an MTP head from the layer after the target's last, in the checkpoint's precision."""
     target = head.target
-    prefix = f"model.layers.{target.num_layers}."
-    found = read_weights(target.name, prefix=prefix)
+    prefix = _module_prefix(target)
+    stored = read_weights(target.name, prefix=prefix)
     require(
-        found,
+        stored,
         f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
-        "Fine-tunes and conversions often drop it: use the original model, or train a head from nothing.",
+        "Fine-tunes and conversions often drop it. Use the original model, or train a head from scratch.",
     )
-    for name, original in COPIES.items():
-        if prefix + name in found:
-            _compare_copy(prefix + name, found[prefix + name], original, target)
-    found = _dequantised({name: found[name] for name in found if name.removeprefix(prefix) not in COPIES}, target)
-    _fill(head, found, prefix)
-
-
-def _compare_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
-    """The module shares these matrices by design. A fine-tune of the target may have left its copies behind."""
-    original = read_weights(target.name, prefix=original_name).get(original_name)
-    if original is None:  # the target's output matrix is tied to its embeddings
-        return
-    pairs = zip(tensor.split(ROWS_AT_ONCE), original.split(ROWS_AT_ONCE), strict=False)
-    if tensor.shape != original.shape or not all(same_rows(ours.float(), theirs.float()) for ours, theirs in pairs):
-        logging.getLogger(__name__).warning(
-            f"In {target.name}, {name} is not a copy of {original_name}. The MTP module drafts with the second, so "
-            "fewer drafts may be accepted. `fit` with head.native adapts the module to it."
-        )
-
-
-def _fill(head: Head, found: dict[str, Tensor], prefix: str) -> None:
-    target, tensors = head.target, {name: tensor for name, tensor in head.state_dict().items() if name != "d2t"}
-    parts = {name: _parts(name, tensor, prefix) for name, tensor in tensors.items()}
-    faults = tensor_faults(found, {name: part for group in parts.values() for name, part in group.items()})
-    require(
-        not faults,
-        f"The MTP module of {target.name} does not match its config: {'; '.join(faults[:5])}. Fetch it again, whole.",
-    )
-    loaded = {name: torch.cat([found.pop(key) for key in parts[name]]).view_as(tensors[name]) for name in tensors}
-    head.load_state_dict({**loaded, "d2t": head.d2t}, assign=True)
+    for name, original_name in COPIES.items():
+        if prefix + name in stored:
+            _warn_if_not_a_copy(prefix + name, stored[prefix + name], original_name, target)
+    stored = {name: tensor for name, tensor in stored.items() if name.removeprefix(prefix) not in COPIES}
+    stored = _dequantise(stored, target)
+    _fill(head, stored, prefix)
 
 
 def save_checkpoint(head: Head, folder: Path) -> Head:
-    """Writes the target's checkpoint with `head` for its module, and gives the head as the stored types round it.
-
-    Shards without a part of the module are linked, not copied.
-    """
+    """Writes the target's checkpoint with `head` as its MTP module. Returns the head as the stored dtypes round it."""
     target = head.target
-    prefix, source = f"model.layers.{target.num_layers}.", Path(target.name)
-    source = source if source.is_dir() else Path(snapshot_download(target.name))
-    tensors = {name: tensor.clone() for name, tensor in head.state_dict().items()}
-    parts = {k: part for name in tensors if name != "d2t" for k, part in _parts(name, tensors[name], prefix).items()}
-    old = read_weights(target.name, prefix=prefix)
-    new = {name: part.to(old[name].dtype, copy=True) for name, part in parts.items()}
-    for name in (name for name in parts if f"{name}_scale_inv" in old):
-        new[name], new[f"{name}_scale_inv"] = _quantised(parts[name], old[name].dtype, target)
+    prefix = _module_prefix(target)
+    old_tensors = read_weights(target.name, prefix=prefix)
+    new_tensors = {}
+    for name, tensor in _weights(head).items():
+        for stored_name, part in _checkpoint_parts(name, tensor, prefix).items():
+            dtype = old_tensors[stored_name].dtype
+            if stored_name + SCALE_SUFFIX in old_tensors:
+                quantised, scales = _quantise(part, dtype, target)
+                new_tensors[stored_name] = quantised
+                new_tensors[stored_name + SCALE_SUFFIX] = scales
+            else:
+                new_tensors[stored_name] = part.to(dtype, copy=True)
+    _copy_checkpoint(target.name, folder, new_tensors)
 
-    for path in (path for path in source.iterdir() if path.is_file() and path.name != "README.md"):
+    rounded = copy.deepcopy(head)
+    _fill(rounded, _dequantise(new_tensors, target), prefix)
+    return rounded
+
+
+def _module_prefix(target: TargetSpec) -> str:
+    return f"model.layers.{target.num_layers}."
+
+
+def _weights(head: Head) -> dict[str, Tensor]:
+    """Returns the head's tensors that the checkpoint holds, which is all but the vocabulary map."""
+    return {name: tensor for name, tensor in head.state_dict().items() if name != "d2t"}
+
+
+def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
+    """Compares a matrix that the module shares with its target. A fine-tune may have left a stale copy of it."""
+    original = read_weights(target.name, prefix=original_name).get(original_name)
+    if original is None:  # the target's output matrix is tied to its embeddings
+        return
+    chunks = zip(tensor.split(ROWS_AT_ONCE), original.split(ROWS_AT_ONCE), strict=False)
+    if tensor.shape != original.shape or not all(same_rows(ours.float(), theirs.float()) for ours, theirs in chunks):
+        logging.getLogger(__name__).warning(
+            f"In {target.name}, {name} is not a copy of {original_name}. The MTP module drafts with the second, so "
+            "fewer drafts may be accepted. To adapt the module to it, run `fit` with head.native."
+        )
+
+
+def _fill(head: Head, stored: dict[str, Tensor], prefix: str) -> None:
+    """Moves the checkpoint's tensors out of `stored` and into the head, so that no weight is held twice."""
+    weights = _weights(head)
+    parts = {name: _checkpoint_parts(name, tensor, prefix) for name, tensor in weights.items()}
+    needed = {stored_name: part for group in parts.values() for stored_name, part in group.items()}
+    faults = tensor_faults(stored, needed)
+    require(
+        not faults,
+        f"The MTP module of {head.target.name} does not match its config: "
+        f"{'; '.join(faults[:MAX_FAULTS_IN_MESSAGE])}. Download the checkpoint again.",
+    )
+    loaded = {"d2t": head.d2t}
+    for name, tensor in weights.items():
+        loaded[name] = torch.cat([stored.pop(stored_name) for stored_name in parts[name]]).view_as(tensor)
+    head.load_state_dict(loaded, assign=True)
+
+
+def _copy_checkpoint(model: str, folder: Path, new_tensors: dict[str, Tensor]) -> None:
+    """Copies a checkpoint with some tensors replaced. Shards that hold none of them are linked, not copied."""
+    source = Path(model) if Path(model).is_dir() else Path(snapshot_download(model))
+    for path in source.iterdir():
+        if not path.is_file() or path.name == "README.md":
+            continue
         if path.suffix != ".safetensors":
             shutil.copyfile(path, folder / path.name)
-        elif changed := new.keys() & (shard := load_file(path)).keys():
-            save_file(shard | {name: new[name] for name in changed}, folder / path.name, {"format": "pt"})
+            continue
+        shard = load_file(path)
+        replaced = {name: new_tensors[name] for name in shard if name in new_tensors}
+        if replaced:
+            save_file(shard | replaced, folder / path.name, {"format": "pt"})
         else:
             _link(path.resolve(), folder / path.name)
-    stored = copy.deepcopy(head)
-    _fill(stored, _dequantised(new, target), prefix)
-    return stored
 
 
 def _link(path: Path, link: Path) -> None:
     try:
         link.hardlink_to(path)
-    except OSError:  # another disk
+    except OSError:  # the two are on different disks
         link.symlink_to(path)
 
 
-def _parts(name: str, tensor: Tensor, prefix: str) -> dict[str, Tensor]:
-    """One of the head's tensors as the checkpoint holds it, in the order of its rows."""
+def _checkpoint_parts(name: str, tensor: Tensor, prefix: str) -> dict[str, Tensor]:
+    """Splits one of the head's tensors into those that the checkpoint holds, in the order of its rows."""
     name = prefix + ("shared_head.norm.weight" if name == "norm.weight" else name.removeprefix("layer.stock."))
     stem, _, last = name.rpartition(".")
     if last not in EXPERTS:
         return {name: tensor}
-    return {
-        f"{stem}.{number}.{projection}.weight": part
-        for number, expert in enumerate(tensor)
-        for projection, part in zip(EXPERTS[last], expert.chunk(len(EXPERTS[last])), strict=True)
-    }
+    projections = EXPERTS[last]
+    parts = {}
+    for index, expert in enumerate(tensor):
+        for projection, part in zip(projections, expert.chunk(len(projections)), strict=True):
+            parts[f"{stem}.{index}.{projection}.weight"] = part
+    return parts
 
 
-def _dequantised(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, Tensor]:
-    """The released weights are FP8, with a scale for each block. One without its scales counts as missing."""
-    plain = {}
+def _dequantise(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, Tensor]:
+    """Converts FP8 weights to bfloat16. One without its scales is left out, and so is reported as missing."""
+    dequantised = {}
     for name, tensor in tensors.items():
-        if (scales := tensors.get(f"{name}_scale_inv")) is not None:
-            plain[name] = (tensor.float() * _for_each_weight(scales, tensor, target)).bfloat16()
-        elif tensor.itemsize > 1 and not name.endswith("_scale_inv"):
-            plain[name] = tensor
-    return plain
+        scales = tensors.get(name + SCALE_SUFFIX)
+        if scales is not None:
+            dequantised[name] = (tensor.float() * _expand_scales(scales, tensor, target)).bfloat16()
+        elif tensor.itemsize > 1 and not name.endswith(SCALE_SUFFIX):
+            dequantised[name] = tensor
+    return dequantised
 
 
-def _quantised(weight: Tensor, dtype: torch.dtype, target: TargetSpec) -> tuple[Tensor, Tensor]:
-    largest = F.max_pool2d(weight.float().abs()[None], _block_size(target), ceil_mode=True)[0]
-    scales = largest.clamp(min=1e-12) / torch.finfo(dtype).max
-    return (weight.float() / _for_each_weight(scales, weight, target)).to(dtype), scales
+def _quantise(weight: Tensor, dtype: torch.dtype, target: TargetSpec) -> tuple[Tensor, Tensor]:
+    """Returns the FP8 weight and its scales. A block's scale is its max magnitude over the dtype's max value."""
+    block_max = F.max_pool2d(weight.float().abs()[None], _block_size(target), ceil_mode=True)[0]
+    scales = block_max.clamp(min=MIN_BLOCK_MAGNITUDE) / torch.finfo(dtype).max
+    return (weight.float() / _expand_scales(scales, weight, target)).to(dtype), scales
 
 
-def _for_each_weight(scales: Tensor, weight: Tensor, target: TargetSpec) -> Tensor:
+def _expand_scales(scales: Tensor, weight: Tensor, target: TargetSpec) -> Tensor:
+    """Repeats each block's scale, so that there is one for every element of the weight."""
     rows, columns = _block_size(target)
-    return scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)[: len(weight), : weight.shape[1]]
+    expanded = scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
+    return expanded[: len(weight), : weight.shape[1]]
 
 
 def _block_size(target: TargetSpec) -> tuple[int, int]:
     quantisation = (target.native_mtp or {}).get("quantization_config") or {}
-    rows, columns = quantisation.get("weight_block_size") or (128, 128)
+    rows, columns = quantisation.get("weight_block_size") or DEFAULT_BLOCK_SIZE
     return rows, columns

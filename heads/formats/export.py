@@ -1,4 +1,4 @@
-"""Writes a head in an engine's layout, and proves it by loading it again."""
+"""Writes a head in an engine's format, and checks the result by loading it again."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,10 +8,10 @@ import torch
 
 from heads.base import Head
 from heads.formats import deepseek_mtp
-from heads.formats.convert import TargetModel, embedding_scale, refit
-from heads.formats.engines import OURS, Route, route_for
+from heads.formats.convert import TargetLoader, convert_head, embedding_scale
+from heads.formats.engines import OURS, HeadSupport, support_for
 from heads.formats.llama_config import write_layer_keys
-from heads.formats.load import NOTES, NOTES_VERSION, load_head, weights_fingerprint
+from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
 from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.native import CONFIG, SavedHead
 from heads.registry import build_head
@@ -20,67 +20,83 @@ from spec_common.atomic_io import write_json
 from spec_common.checksums import save_tensors
 from spec_common.typed_config import nested
 
-# Our fields that an export may change, or may state in another way.
-REFITTED = ("draft_vocab_size", "own_lm_head", "bias", "intermediate_size")
+# An export may change these options, or express them in another way. The sidecar file keeps the originals.
+CONVERTED_OPTIONS = ("draft_vocab_size", "own_lm_head", "bias", "intermediate_size")
 
 
-class ExportFault(Exception):
-    """An export that does not load as the head that it was made from. The fault is ours."""
+class ExportMismatchError(Exception):
+    """Reports an export that does not load as the head that it was made from. That is a bug in Headstart."""
 
 
-def write_head(saved: SavedHead, name: str, folder: Path, model: TargetModel) -> None:
-    """Fills an empty folder."""
-    head = saved.head
-    if name == OURS:
+def write_head(saved: SavedHead, format_name: str, folder: Path, load_target: TargetLoader) -> None:
+    """Writes the head into an empty folder, loads it again, and compares the two bit for bit."""
+    if format_name == OURS:
         saved.save(folder)
-        return _compare(head, load_head(folder).head)
-    route = route_for(head, name)
-    if route.contract is None:
-        stored = deepseek_mtp.save_checkpoint(head, folder)
-        again = build_head(head.config, replace(head.target, name=str(folder)))
-        again.load_released()
-        again.d2t = head.d2t
-        return _compare(stored, again)
-
-    fitted = _fitted(head, route, route.contract, model)
-    tensors = _tensors(fitted, route.contract)
-    if route.contract.carries_embeddings:
-        tensors["embed_tokens.weight"] = model().get_input_embeddings().weight.to(next(head.parameters()).dtype)
-    if route.contract.weights.endswith(".safetensors"):
-        save_tensors(folder / route.contract.weights, tensors, {"format": "pt"})
     else:
-        torch.save(tensors, folder / route.contract.weights)
-    write_json(folder / CONFIG, nested(_settings(fitted, route.contract) | dict(route.stated)))
-    notes = {
-        "format_version": NOTES_VERSION,
-        **saved.description(),
-        "options": {key: value for key, value in vars(head.config).items() if key in REFITTED},
-        "weights_fingerprint": weights_fingerprint(route.contract, str(folder)),
-        "embedding_scale": embedding_scale(head),
-        "token_ids": None if len(fitted.d2t) == len(head.d2t) else head.token_ids.tolist(),
-    }
-    write_json(folder / NOTES, notes)
-    return _compare(head, load_head(folder).head)
+        support = support_for(saved.head, format_name)
+        if support.mapping is None:
+            _write_into_checkpoint(saved.head, folder)
+            return
+        _write_mapped(saved, support, support.mapping, folder, load_target)
+    _check_same(saved.head, load_head(folder).head)
 
 
-def drafts_more_tokens(head: Head, name: str) -> bool:
-    """Whether the engine would score with the target's whole output matrix, where the head knows a part."""
-    if name == OURS or len(head.d2t) == head.target.vocab_size or head.own_outputs():
+def drafts_more_tokens(head: Head, format_name: str) -> bool:
+    """Tells whether the engine would use the target's whole output matrix for a head with a draft vocabulary."""
+    if format_name == OURS or len(head.d2t) == head.target.vocab_size or head.own_outputs():
         return False
-    route = route_for(head, name)
-    return not (route.maps_vocabulary or (route.contract and route.contract.forced.get("own_lm_head")))
+    support = support_for(head, format_name)
+    gets_own_matrix = support.mapping is not None and support.mapping.forced_options.get("own_lm_head")
+    return not (support.has_draft_vocab or gets_own_matrix)
 
 
-def _fitted(head: Head, route: Route, contract: FormatMapping, model: TargetModel) -> Head:
-    whole = len(head.d2t) == head.target.vocab_size or not route.maps_vocabulary
-    options = {**contract.forced, "draft_vocab_size": None if whole else len(head.d2t)}
-    if not whole and not head.own_outputs():  # no engine cuts the target's matrix down by itself
-        options["own_lm_head"] = True
-    return refit(head, options, torch.arange(head.target.vocab_size) if whole else head.token_ids, 1, model)
+def _write_into_checkpoint(head: Head, folder: Path) -> None:
+    rounded = deepseek_mtp.save_checkpoint(head, folder)
+    reloaded = build_head(head.config, replace(head.target, name=str(folder)))
+    reloaded.load_released()
+    reloaded.d2t = head.d2t
+    _check_same(rounded, reloaded)
 
 
-def _tensors(head: Head, contract: FormatMapping) -> Tensors:
-    tensors = {contract.their_name(name): tensor.contiguous() for name, tensor in head.state_dict().items()}
+def _write_mapped(
+    saved: SavedHead, support: HeadSupport, mapping: FormatMapping, folder: Path, load_target: TargetLoader
+) -> None:
+    head = saved.head
+    converted = _convert_for(head, support, mapping, load_target)
+    tensors = _stored_tensors(converted, mapping)
+    if mapping.includes_embeddings:
+        tensors["embed_tokens.weight"] = load_target().get_input_embeddings().weight.to(next(head.parameters()).dtype)
+    if mapping.weights_file.endswith(".safetensors"):
+        save_tensors(folder / mapping.weights_file, tensors, {"format": "pt"})
+    else:
+        torch.save(tensors, folder / mapping.weights_file)
+    write_json(folder / CONFIG, nested(_stored_settings(converted, mapping) | dict(support.config_overrides)))
+    sidecar = {
+        "format_version": SIDECAR_VERSION,
+        **saved.metadata(),
+        "options": {key: value for key, value in vars(head.config).items() if key in CONVERTED_OPTIONS},
+        "weights_fingerprint": weights_fingerprint(mapping, str(folder)),
+        "embedding_scale": embedding_scale(head),
+        "token_ids": None if len(converted.d2t) == len(head.d2t) else head.token_ids.tolist(),
+    }
+    write_json(folder / SIDECAR, sidecar)
+
+
+def _convert_for(head: Head, support: HeadSupport, mapping: FormatMapping, load_target: TargetLoader) -> Head:
+    options = dict(mapping.forced_options)
+    if len(head.d2t) == head.target.vocab_size or not support.has_draft_vocab:
+        options["draft_vocab_size"] = None
+        token_ids = torch.arange(head.target.vocab_size)
+    else:
+        options["draft_vocab_size"] = len(head.d2t)
+        token_ids = head.token_ids
+        if not head.own_outputs():  # no engine selects the rows of the target's matrix by itself
+            options["own_lm_head"] = True
+    return convert_head(head, options, token_ids, scale=1, load_target=load_target)
+
+
+def _stored_tensors(head: Head, mapping: FormatMapping) -> Tensors:
+    tensors = {mapping.stored_name(name): tensor.contiguous() for name, tensor in head.state_dict().items()}
     tensors.pop("embedding_scale.factor", None)
     if head.config.draft_vocab_size is None:
         del tensors["d2t"]
@@ -89,26 +105,31 @@ def _tensors(head: Head, contract: FormatMapping) -> Tensors:
     return tensors
 
 
-def _settings(head: Head, contract: FormatMapping) -> Settings:
+def _stored_settings(head: Head, mapping: FormatMapping) -> Settings:
     dtype = dtype_name(next(head.parameters()).dtype)
-    settings = contract.stated(head) | {"dtype": dtype, "torch_dtype": dtype}
-    if contract.layer_keys is not None:
-        settings |= {contract.layer_keys + key: value for key, value in write_layer_keys(head).items()}
-    for key in contract.keys:
-        if (value := getattr(head.config, key.ours)) is not None:
-            settings[key.theirs] = key.written(value, head.target)
+    settings = mapping.base_config(head) | {"dtype": dtype, "torch_dtype": dtype}
+    if mapping.layer_prefix is not None:
+        settings |= {mapping.layer_prefix + key: value for key, value in write_layer_keys(head).items()}
+    for key in mapping.keys:
+        value = getattr(head.config, key.ours)
+        if value is not None:
+            settings[key.theirs] = key.to_theirs(value, head.target)
     return settings
 
 
-def _compare(head: Head, again: Head) -> None:
-    def facts(one: Head) -> dict[str, Any]:
-        return {**asdict(one.config), "rope": one.target.rope, "norm_eps": one.target.norm_eps}
+def _check_same(head: Head, reloaded: Head) -> None:
+    found_settings = _settings_of(reloaded)
+    differences = [key for key, value in _settings_of(head).items() if found_settings[key] != value]
+    expected = _bytes_of(head)
+    found = _bytes_of(reloaded)
+    differences += [name for name in expected | found if name not in expected or not expected[name].equal(found[name])]
+    if differences:
+        raise ExportMismatchError(f"The export differs from the head in {', '.join(differences)}.")
 
-    def bits(one: Head) -> Tensors:
-        return {name: tensor.flatten().view(torch.uint8) for name, tensor in one.state_dict().items()}
 
-    wanted, found = bits(head), bits(again)
-    differing = [key for key, value in facts(head).items() if facts(again)[key] != value]
-    differing += [name for name in wanted | found if name not in wanted or not wanted[name].equal(found[name])]
-    if differing:
-        raise ExportFault(f"the export came back with another {', '.join(differing)}")
+def _settings_of(head: Head) -> dict[str, Any]:
+    return {**asdict(head.config), "rope": head.target.rope, "norm_eps": head.target.norm_eps}
+
+
+def _bytes_of(head: Head) -> Tensors:
+    return {name: tensor.flatten().view(torch.uint8) for name, tensor in head.state_dict().items()}

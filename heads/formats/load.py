@@ -1,4 +1,4 @@
-"""Loads a head in whatever layout it has. Nothing but JSON and tensors is read: no code that came with it runs."""
+"""Loads a head in any supported format. Only JSON and tensors are read: no code that came with the head runs."""
 
 import json
 import logging
@@ -16,18 +16,27 @@ from heads.base import MAX_PADDING, Head
 from heads.embeddings import check_table
 from heads.formats import mappings
 from heads.formats.config_keys import check_keys, check_types
-from heads.formats.convert import refit
+from heads.formats.convert import convert_head
 from heads.formats.llama_config import read_layer_keys
-from heads.formats.mappings import FormatMapping, Settings, Tensors, renamed
-from heads.formats.native import SavedHead, check_version, explained, filled_head, locate, read_checked, read_config
+from heads.formats.mappings import FormatMapping, Key, Settings, Tensors, apply_renames
+from heads.formats.native import (
+    SavedHead,
+    check_version,
+    head_from_tensors,
+    locate,
+    read_checksummed,
+    read_config,
+    report_malformed,
+)
 from heads.registry import HEADS
 from heads.spec import TargetSpec
 from heads.weights import find_file, hash_weights, read_weights, weight_files
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten, nested, typed
 
-# Beside an export: what we know of the head, and its layout has no place for. Engines do not read it.
-NOTES, NOTES_VERSION = "headstart.json", 1
+# This file sits beside an export, and holds what the engine's format has no place for. Engines do not read it.
+SIDECAR = "headstart.json"
+SIDECAR_VERSION = 1
 SPECULATORS = {
     "eagle3": mappings.SPECULATORS_EAGLE3,
     "dflash": mappings.SPECULATORS_DFLASH,
@@ -35,38 +44,47 @@ SPECULATORS = {
 }
 EMBEDDINGS = ("embed_tokens.weight", "input_embed_fn.weight")  # the second is Hydra's
 # The authors' code does not draft with these: they serve training, are never called, or are computed from the config.
-UNUSED = r"verifier_(lm_head|norm)\.weight|prefix_embeding_layer\.embed_tokens\.weight|.*\.inv_freq"
+UNUSED_TENSORS = r"verifier_(lm_head|norm)\.weight|prefix_embeding_layer\.embed_tokens\.weight|.*\.inv_freq"
+# A published head names no tree, so it gets this one, within what it can draft.
+DEFAULT_TREE_DEPTH = 6
+MAX_TREE_DEPTH = 15
+DEFAULT_TREE_TOP_K = 8
+DEFAULT_TREE_TOKENS = 47
 
 
 class OtherTarget(InputError):
-    """The head was made for another model."""
+    """Reports that the head was made for another model."""
 
 
 def load_head(name: str | Path, target: TargetSpec | None = None) -> SavedHead:
-    """From a folder or the Hub, and checked against `target`. Only our own heads and exports can do without one."""
-    place = locate(name)
-    config = read_config(place)
-    with explained(name):
-        saved = SavedHead.load(place) if "format_version" in config else _imported(place, config, target)
+    """Loads a head from a folder or the Hub, and checks it against `target`.
+
+    Only our own heads and exports can be loaded without a target.
+    """
+    location = locate(name)
+    config = read_config(location)
+    with report_malformed(name):
+        saved = SavedHead.load(location) if "format_version" in config else _import_head(location, config, target)
     if target:
         check_same_target(saved.head.target, target, str(name))
     return saved
 
 
 def is_head(name: str, config: Any) -> bool:
-    """Or else a model. An EAGLE-1 head has the config of a model with one layer."""
-    if "model_type" not in config or _marked_contract(config):
+    """Tells a head from a language model. An EAGLE-1 head has the config of a model with one layer."""
+    if "model_type" not in config or _detect_mapping(config):
         return True
     return config.get("num_hidden_layers") == 1 and any(key.endswith("fc.weight") for key in read_weights(name))
 
 
 def named_target(config: dict[str, Any]) -> str | None:
-    """The model that a published head says that it is for."""
+    """Returns the target that a published head's config names, if any."""
     settings = dict(flatten(config))
     return settings.get("speculators_config.verifier.name_or_path") or settings.get("base_model_name_or_path")
 
 
 def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -> None:
+    """Refuses a target whose sizes or vocabulary differ from those of the one that the head was trained on."""
     differences = [
         f"{field} {getattr(trained, field)} against {getattr(target, field)}"
         for field in ("hidden_size", "num_layers")
@@ -81,11 +99,17 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
         )
 
 
-def _marked_contract(config: dict[str, Any]) -> FormatMapping | None:
+def weights_fingerprint(mapping: FormatMapping, location: str) -> str:
+    """Returns a hash that tells an export's weights from later ones. A change of dtype alone does not change it."""
+    return hash_weights(weight_files(location, _weight_filenames(mapping)), sample=True)
+
+
+def _detect_mapping(config: dict[str, Any]) -> FormatMapping | None:
+    """Returns the format that a config's keys identify, if they identify one."""
     architectures = " ".join(config.get("architectures") or ()).lower()
     if "speculators_model_type" in config:
         method = config["speculators_model_type"]
-        require(method in SPECULATORS, f"A speculators head of the type {method} cannot run here. Choose another.")
+        require(method in SPECULATORS, f"A speculators head of the type {method} is not supported. Choose another.")
         return SPECULATORS[method]
     if "hydra_num_heads" in config:
         return mappings.HYDRA_PREFIX if config.get("hydra_head_arch") == "prefix-mlp" else mappings.HYDRA
@@ -100,83 +124,95 @@ def _marked_contract(config: dict[str, Any]) -> FormatMapping | None:
     return mappings.EAGLE if "eagle" in architectures else None
 
 
-def _imported(place: str, config: dict[str, Any], target: TargetSpec | None) -> SavedHead:
-    contract, settings = _marked_contract(config), dict(flatten(config))
-    if contract is None:
-        is_eagle = config.get("num_hidden_layers") == 1
-        require(is_eagle, f"{place} is no draft head in a layout that we know. Name the head/ folder of a `fit` run.")
-        contract = mappings.EAGLE
-    notes = json.loads(path.read_bytes()) if (path := find_file(place, NOTES)) else None
-    if notes:
-        check_version(notes["format_version"], NOTES_VERSION, place)
-        target = typed(notes["target"], TargetSpec, f"The target in {NOTES}")
+def _import_head(location: str, config: dict[str, Any], target: TargetSpec | None) -> SavedHead:
+    """Loads a head that is in another engine's format: a published one, or one of our exports."""
+    mapping = _detect_mapping(config)
+    if mapping is None:
+        require(
+            config.get("num_hidden_layers") == 1,  # an EAGLE-1 head has no other mark
+            f"{location} is not a draft head in a format that we know. Give the head/ folder of a `fit` run.",
+        )
+        mapping = mappings.EAGLE
+    sidecar_path = find_file(location, SIDECAR)
+    sidecar = json.loads(sidecar_path.read_bytes()) if sidecar_path else None
+    if sidecar:
+        check_version(sidecar["format_version"], SIDECAR_VERSION, location)
+        target = typed(sidecar["target"], TargetSpec, f"The target in {SIDECAR}")
     elif target is None:
-        raise InputError(f"The head in {place} does not say which model it is for. Name it with --model.")
+        raise InputError(f"The head in {location} does not say which model it is for. Name it with --model.")
     else:
         target = replace(target, name=named_target(config) or "another model")
 
-    check_types(contract, settings)
-    with _refusing(place):
-        check_keys(contract, settings, target)
-        spec = _spec(contract, nested(settings), target)
-        require(not find_file(place, "mask_embedding.pt"), "it has a trained embedding for its mask")
-    tensors = _read_tensors(contract, place, is_ours=bool(notes))
-    with _refusing(place):
-        embeddings = _take_embeddings(tensors, spec)
-        options = _options(contract, settings, tensors, target)
-    head = _filled(contract, options, spec, tensors, place)
-    if notes and _were_changed(contract, place, notes):
+    settings = dict(flatten(config))
+    check_types(mapping, settings)
+    with _report_unsupported(location):
+        check_keys(mapping, settings, target)
+        spec = _read_spec(mapping, nested(settings), target)
+        require(not find_file(location, "mask_embedding.pt"), "it has a trained embedding for its mask")
+    tensors = _read_tensors(mapping, location, is_ours=bool(sidecar))
+    with _report_unsupported(location):
+        embeddings = _pop_embeddings(tensors, spec)
+        options = _head_options(mapping, settings, tensors, target)
+        if mapping.kind == "eagle3" and not sidecar:  # our exports always have the matrix, unless they are damaged
+            require(
+                "lm_head.weight" in tensors,
+                "it has no lm_head.weight, and we cannot run an EAGLE-3 head that shares its target's output matrix",
+            )
+    head = _build_imported(mapping, options, spec, tensors, location)
+
+    if not sidecar:
+        saved = SavedHead(head, None, _default_tree(head))
+    elif _weights_were_edited(mapping, location, sidecar):
         # Undoing the export would drop tensors that are no longer copies, and its measurements no longer hold.
-        saved = SavedHead.described(head, notes | {"training": None})
-    elif notes:
-        saved = _restored(head, notes)
+        saved = SavedHead.from_metadata(head, sidecar | {"training": None})
     else:
-        # It names no tree, so it gets the default one.
-        depth = min(head.config.max_depth or 6, 15)
-        saved = SavedHead(head, None, {"depth": depth, "top_k": min(8, len(head.d2t)), "tokens": 47})
+        saved = _undo_export(head, sidecar)
     saved.head.own_embeddings = embeddings
     return saved
 
 
 @contextmanager
-def _refusing(place: str) -> Iterator[None]:
-    """Makes a whole message from a clause about the head."""
+def _report_unsupported(location: str) -> Iterator[None]:
+    """Completes the message of an `InputError` that holds only a clause about the head, such as "its rope is X"."""
     try:
         yield
     except InputError as error:
         cause = str(error).rstrip(".")
-        raise InputError(f"The head in {place} cannot run here: {cause}. Choose another, or train one.") from error
+        raise InputError(f"The head in {location} is not supported: {cause}. Choose another, or train one.") from error
 
 
-def weights_fingerprint(contract: FormatMapping, place: str) -> str:
-    """Tells an export's weights from later ones in the same folder. A change of dtype alone does not change it."""
-    return hash_weights(weight_files(place, _filenames(contract)), sample=True)
+def _default_tree(head: Head) -> dict[str, int]:
+    return {
+        "depth": min(head.config.max_depth or DEFAULT_TREE_DEPTH, MAX_TREE_DEPTH),
+        "top_k": min(DEFAULT_TREE_TOP_K, len(head.d2t)),
+        "tokens": DEFAULT_TREE_TOKENS,
+    }
 
 
-def _were_changed(contract: FormatMapping, place: str, notes: dict[str, Any]) -> bool:
-    written = notes.get("weights_fingerprint")  # the first release stored none
-    return written is not None and written != weights_fingerprint(contract, place)
+def _weights_were_edited(mapping: FormatMapping, location: str, sidecar: dict[str, Any]) -> bool:
+    exported = sidecar.get("weights_fingerprint")  # the first release stored none
+    return exported is not None and exported != weights_fingerprint(mapping, location)
 
 
-def _filenames(contract: FormatMapping) -> list[str]:
-    return [contract.weights, str(Path(contract.weights).with_suffix(".safetensors")), "pytorch_model.bin"]
+def _weight_filenames(mapping: FormatMapping) -> list[str]:
+    return [mapping.weights_file, str(Path(mapping.weights_file).with_suffix(".safetensors")), "pytorch_model.bin"]
 
 
-def _read_tensors(contract: FormatMapping, place: str, is_ours: bool) -> Tensors:
-    read = read_checked if is_ours else read_weights
+def _read_tensors(mapping: FormatMapping, location: str, is_ours: bool) -> Tensors:
+    read = read_checksummed if is_ours else read_weights
     tensors: Tensors = {}
-    for stored_name, tensor in read(place, _filenames(contract)).items():
-        name = renamed(stored_name.removeprefix("model."), contract.aliases)
+    for stored_name, tensor in read(location, _weight_filenames(mapping)).items():
+        name = apply_renames(stored_name.removeprefix("model."), mapping.aliases)
         require(
             name not in tensors or torch.equal(tensors[name], tensor),
-            f"The weights in {place} hold two different tensors for {name}. Remove the one that is not the head's.",
+            f"The weights in {location} hold two different tensors for {name}. Remove the one that is not the head's.",
         )
-        if not re.fullmatch(UNUSED, name):
+        if not re.fullmatch(UNUSED_TENSORS, name):
             tensors[name] = tensor
     return tensors
 
 
-def _take_embeddings(tensors: Tensors, spec: TargetSpec) -> Tensor | None:
+def _pop_embeddings(tensors: Tensors, spec: TargetSpec) -> Tensor | None:
     """Removes the head's embedding table from `tensors`. A second one stays, and is refused as unknown."""
     for name in EMBEDDINGS:
         if name in tensors:
@@ -185,76 +221,89 @@ def _take_embeddings(tensors: Tensors, spec: TargetSpec) -> Tensor | None:
     return None
 
 
-def _stated_options(contract: FormatMapping, settings: Settings, target: TargetSpec) -> dict[str, Any]:
-    """Gives the fields that the config states. Where it has several keys for one field, they must agree."""
-    hints = get_type_hints(HEADS[contract.kind][0])
+def _explicit_options(mapping: FormatMapping, settings: Settings, target: TargetSpec) -> dict[str, Any]:
+    """Returns the options that the config gives. If it has several keys for one option, they must agree."""
+    hints = get_type_hints(HEADS[mapping.kind][0])
     options: dict[str, Any] = {}
-    sources: dict[str, str] = {}
-    for key in contract.keys:
+    first_keys: dict[str, str] = {}
+    for key in mapping.keys:
         if settings.get(key.theirs) is None:
             continue
         value = typed(settings[key.theirs], hints[key.ours], f"its {key.theirs}")
         if key.ours not in options:
-            options[key.ours] = key.read(value, target)
-            sources[key.ours] = key.theirs
+            options[key.ours] = key.to_ours(value, target)
+            first_keys[key.ours] = key.theirs
         elif key.ours != "taps":
-            require(value == options[key.ours], f"its {sources[key.ours]} and {key.theirs} differ")
-        elif options["taps"] and value != (expected := key.written(options["taps"], target)):
-            advice = "should each be one less" if expected != options["taps"] else "should be the same for this target"
-            logging.getLogger(__name__).warning(
-                f"In this head's config, {sources['taps']} is {options['taps']} and {key.theirs} is {value}, which "
-                f"{advice}. We and vLLM read the first, and SGLang the second. "
-                "`python -m decode doctor` tells which taps are right."
-            )
+            require(value == options[key.ours], f"its {first_keys[key.ours]} and {key.theirs} differ")
+        elif options["taps"]:
+            _warn_if_taps_disagree(first_keys["taps"], options["taps"], key, value, target)
     return options
 
 
-def _options(contract: FormatMapping, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    stated = _stated_options(contract, settings, target)
-    options: dict[str, Any] = {"draft_vocab_size": None} | contract.implied(settings, tensors, target) | stated
-    # DFlash's authors' code reads transformers' `hidden_states`, as we do.
+def _warn_if_taps_disagree(first_key: str, taps: list[int], key: Key, layer_ids: list[int], target: TargetSpec) -> None:
+    expected = key.to_theirs(taps, target)
+    if layer_ids == expected:
+        return
+    advice = "should be the same for this target" if expected == taps else "should each be one less"
+    logging.getLogger(__name__).warning(
+        f"In this head's config, {first_key} is {taps} and {key.theirs} is {layer_ids}, which {advice}. "
+        "Headstart and vLLM read the first, and SGLang the second. "
+        "`python -m decode doctor` tells which taps are right."
+    )
+
+
+def _head_options(mapping: FormatMapping, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    explicit = _explicit_options(mapping, settings, target)
+    options: dict[str, Any] = {"draft_vocab_size": None} | mapping.infer_options(settings, tensors, target) | explicit
+    # The DFlash authors' code reads transformers' `hidden_states`, whose last entry is normalised, as ours is.
     require(
-        contract is mappings.DFLASH or target.num_layers not in options.get("taps", ()),
+        mapping is mappings.DFLASH or target.num_layers not in options.get("taps", ()),
         f"its taps {options.get('taps')} include the last layer's output before the norm, which we do not keep",
     )
-    if contract.kind == "dflash":
-        require("mask_token_id" in options, "it names no mask_token_id")
+    if mapping.kind == "dflash":
+        require("mask_token_id" in options, "it has no mask_token_id")
     return options
 
 
-def _spec(contract: FormatMapping, config: dict[str, Any], target: TargetSpec) -> TargetSpec:
-    layers = config.get("num_target_layers") or target.num_layers
-    if contract.layer_keys is None:
+def _read_spec(mapping: FormatMapping, config: dict[str, Any], target: TargetSpec) -> TargetSpec:
+    """Returns `target` with the sizes that the head's config gives."""
+    if mapping.layer_prefix is None:
         sizes = {key: config[key] for key in ("hidden_size", "vocab_size") if key in config}
         return replace(target, **sizes)
-    spec = read_layer_keys(config[contract.layer_keys[:-1]] if contract.layer_keys else config, target)
-    require(config.get("target_hidden_size") in (None, spec.hidden_size), "it is not as wide as its target")
-    return replace(spec, num_layers=layers)
+    layer_keys = config[mapping.layer_prefix.removesuffix(".")] if mapping.layer_prefix else config
+    spec = read_layer_keys(layer_keys, target)
+    require(config.get("target_hidden_size") in (None, spec.hidden_size), "its hidden size is not its target's")
+    return replace(spec, num_layers=config.get("num_target_layers") or target.num_layers)
 
 
-def _filled(contract: FormatMapping, options: dict[str, Any], spec: TargetSpec, tensors: Tensors, place: str) -> Head:
-    config_class = HEADS[contract.kind][0]
-    config = config_class(**{one.name: options[one.name] for one in fields(config_class) if one.name in options})
-    members = tensors.pop("t2d", None)
+def _build_imported(
+    mapping: FormatMapping, options: dict[str, Any], spec: TargetSpec, tensors: Tensors, location: str
+) -> Head:
+    config_class = HEADS[mapping.kind][0]
+    field_names = {field.name for field in fields(config_class)}
+    config = config_class(**{name: value for name, value in options.items() if name in field_names})
+    is_in_draft_vocab = tensors.pop("t2d", None)  # [V] bool
     if (config.draft_vocab_size or spec.vocab_size) >= spec.vocab_size:
         offsets = tensors.get("d2t")
         require(
             offsets is None or not offsets.any(),
-            f"In {place}, d2t maps a draft vocabulary, and draft_vocab_size names none. Set that key to its length.",
+            f"In {location}, d2t maps a draft vocabulary, but draft_vocab_size gives none. Set it to d2t's length.",
         )
-        tensors["d2t"], members = torch.zeros(spec.vocab_size, dtype=torch.int64), None
-    if contract.kind in ("eagle", "hydra"):
+        tensors["d2t"] = torch.zeros(spec.vocab_size, dtype=torch.int64)
+        is_in_draft_vocab = None
+    if mapping.kind in ("eagle", "hydra"):
         tensors.setdefault("embedding_scale.factor", torch.ones(()))
-    head = filled_head(config, spec, tensors, place, contract.their_name)
+    head = head_from_tensors(config, spec, tensors, location, mapping.stored_name)
     require(
-        members is None or members.nonzero()[:, 0].tolist() == head.token_ids.tolist(),
-        f"In {place}, d2t and t2d name different draft vocabularies. d2t must hold offsets: id = i + d2t[i].",
+        is_in_draft_vocab is None or is_in_draft_vocab.nonzero()[:, 0].tolist() == head.token_ids.tolist(),
+        f"In {location}, d2t and t2d name different draft vocabularies. d2t must hold offsets: id = i + d2t[i].",
     )
     return head
 
 
-def _restored(head: Head, notes: dict[str, Any]) -> SavedHead:
-    """The head as it was before its export."""
-    token_ids = head.token_ids if notes["token_ids"] is None else torch.tensor(notes["token_ids"])
-    head = refit(head, notes["options"], token_ids, notes["embedding_scale"])
-    return SavedHead.described(filled_head(head.config, head.target, head.state_dict(), NOTES), notes)
+def _undo_export(head: Head, sidecar: dict[str, Any]) -> SavedHead:
+    """Returns the head as it was before its export."""
+    token_ids = head.token_ids if sidecar["token_ids"] is None else torch.tensor(sidecar["token_ids"])
+    head = convert_head(head, sidecar["options"], token_ids, sidecar["embedding_scale"])
+    checked = head_from_tensors(head.config, head.target, head.state_dict(), SIDECAR)
+    return SavedHead.from_metadata(checked, sidecar)

@@ -1,4 +1,4 @@
-"""What each layout calls a head's tensors and settings. Export reads a table from left to right, and import back."""
+"""Maps a head's tensor names and options to those of each other format. Export and import share these tables."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,80 +18,99 @@ Settings = dict[str, Any]  # a config.json, with dots in the keys where it nests
 Tensors = dict[str, Tensor]
 Renames = Sequence[tuple[str, Any]]  # arguments of `re.sub`
 
+# The speculators package nests the keys of the head's layer under this prefix.
+LAYER = "transformer_layer_config."
+SPECULATORS_DEFAULT_TOKENS = 3  # the draft size that we write for a head that can draft to any depth
+
 
 @dataclass(frozen=True)
 class Key:
-    """A field of ours may have several. All are written, and the first that a config has is read."""
+    """Pairs one of our options with a key of the format's config.
+
+    An option may have several keys. Export writes them all, and import reads the first that the config has.
+    """
 
     ours: str
     theirs: str
-    shift: int = 0  # for taps: -1 where a layer is named by its output
+    shift: int = 0  # for taps: -1 if the format numbers a layer by its output
 
-    def written(self, value: Any, target: TargetSpec) -> Any:
-        """Gives our value as the layout states it."""
+    def to_theirs(self, value: Any, target: TargetSpec) -> Any:
+        """Converts our value to the format's."""
         return [tap + self.shift for tap in value] if self.ours == "taps" else value
 
-    def read(self, value: Any, target: TargetSpec) -> Any:
-        """Gives the layout's value as we state it."""
-        return [number - self.shift for number in value] if self.ours == "taps" else value
+    def to_ours(self, value: Any, target: TargetSpec) -> Any:
+        """Converts the format's value to ours."""
+        return [layer_id - self.shift for layer_id in value] if self.ours == "taps" else value
 
 
 class SGLangTaps(Key):
-    """SGLang numbers an EAGLE-3 head's taps in a way that depends on the target's family."""
+    """Converts an EAGLE-3 head's taps for SGLang, whose numbering depends on the target's family."""
 
-    def written(self, value: Any, target: TargetSpec) -> Any:
+    def to_theirs(self, value: Any, target: TargetSpec) -> Any:
         return sglang_taps.to_layer_ids(value, target)
 
-    def read(self, value: Any, target: TargetSpec) -> Any:
+    def to_ours(self, value: Any, target: TargetSpec) -> Any:
         return sglang_taps.from_layer_ids(value, target)
 
 
 @dataclass(frozen=True)
 class FormatMapping:
+    """Describes how one format stores one kind of head.
+
+    Args:
+        kind: Our name for the kind of head.
+        keys: The options that the format's config has keys for.
+        renames: Turn our tensor names into the format's.
+        layer_prefix: The prefix of the keys that give the layer's sizes and rope, or None if the config has none.
+        weights_file: The name of the file of weights.
+        forced_options: On export, the values of our options for which the format leaves no choice.
+        base_config: On export, returns the keys of the config that `keys` and the layer do not cover.
+        includes_embeddings: On export, whether to add a copy of the target's embeddings.
+        aliases: On import, turn other spellings of the format's tensor names into the usual one.
+        required_values: On import, the only value that we support for each of these keys.
+        other_known_keys: On import, keys that `infer_options` reads, that repeat a tensor's shape, or that affect
+            only training.
+        infer_options: On import, returns the values of options that no key gives. It may fix the tensors in place.
+    """
+
     kind: str
     keys: Sequence[Key] = ()
-    names: Renames = ()
-    layer_keys: str | None = ""  # the prefix of Llama's sizes and rope, if the layout states them
-    weights: str = "model.safetensors"
-    # For export.
-    forced: Mapping[str, Any] = field(default_factory=dict)  # our fields, where the layout leaves no choice
-    stated: Callable[[Head], Settings] = lambda head: {}
-    carries_embeddings: bool = False  # a copy of the target's
-    # For import.
+    renames: Renames = ()
+    layer_prefix: str | None = ""
+    weights_file: str = "model.safetensors"
+    forced_options: Mapping[str, Any] = field(default_factory=dict)
+    base_config: Callable[[Head], Settings] = lambda head: {}
+    includes_embeddings: bool = False
     aliases: Renames = ()
-    only: Mapping[str, Any] = field(default_factory=dict)  # with any other value, it is a method that we lack
-    also_known: Sequence[str] = ()  # keys that `implied` reads, that the tensors' shapes repeat, or that only train
-    # Our fields where no key gives them. It may mend the tensors.
-    implied: Callable[[Settings, Tensors, TargetSpec], dict[str, Any]] = lambda settings, tensors, target: {}
+    required_values: Mapping[str, Any] = field(default_factory=dict)
+    other_known_keys: Sequence[str] = ()
+    infer_options: Callable[[Settings, Tensors, TargetSpec], dict[str, Any]] = lambda settings, tensors, target: {}
 
-    def their_name(self, name: str) -> str:
-        return renamed(name, self.names)
+    def stored_name(self, name: str) -> str:
+        """Returns the format's name for one of our tensors."""
+        return apply_renames(name, self.renames)
 
 
-def renamed(name: str, renames: Renames) -> str:
+def apply_renames(name: str, renames: Renames) -> str:
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
-def papers_taps(layers: int) -> list[int]:
-    """What every engine gives an EAGLE-3 head that names none."""
-    return [2, layers // 2, layers - 3]
+def default_eagle3_taps(num_layers: int) -> list[int]:
+    """Returns the paper's taps, which every engine uses for an EAGLE-3 head whose config names none."""
+    return [2, num_layers // 2, num_layers - 3]
 
 
-def _same(*names: str) -> list[Key]:
+def _same_name(*names: str) -> list[Key]:
     return [Key(name, name) for name in names]
-
-
-def _has(tensors: Tensors, part: str) -> bool:
-    return any(part in name for name in tensors)
 
 
 # EAGLE-1
 
 
-def _eagle_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    """The key `bias` proves nothing, since engines also take it for the attention's."""
+def _infer_eagle(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    """Infers the bias from the tensors first, since engines also read the key `bias` as the attention's."""
     if "fc.bias" in tensors and not tensors["fc.bias"].any():
         del tensors["fc.bias"]
         return {"bias": False}
@@ -100,39 +119,40 @@ def _eagle_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> 
 
 EAGLE = FormatMapping(
     "eagle",
-    keys=_same("qkv_bias"),
-    names=[(r"^layer\.", "layers.0.")],
-    forced={"bias": True},  # SGLang has one, and would leave it random
-    stated=lambda head: {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "bias": False},
-    only={"num_hidden_layers": 1},
-    also_known=["bias"],
-    implied=_eagle_implied,
+    keys=_same_name("qkv_bias"),
+    renames=[(r"^layer\.", "layers.0.")],
+    forced_options={"bias": True},  # SGLang always has a bias, and would leave a missing one random
+    base_config=lambda head: {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "bias": False},
+    required_values={"num_hidden_layers": 1},
+    other_known_keys=["bias"],
+    infer_options=_infer_eagle,
 )
 
 # EAGLE-3
 
 
-def _eagle3_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    return {"taps": papers_taps(target.num_layers), "fc_norm": False, "qk_norm": _has(tensors, ".q_norm.")}
+def _infer_eagle3(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    has_qk_norm = any(".q_norm." in name for name in tensors)
+    return {"taps": default_eagle3_taps(target.num_layers), "fc_norm": False, "qk_norm": has_qk_norm}
 
 
-EAGLE3_SWITCHES = _same("draft_vocab_size", "fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
+EAGLE3_OPTIONS = _same_name("draft_vocab_size", "fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
 EAGLE3 = FormatMapping(
     "eagle3",
     keys=[
         Key("taps", "eagle_aux_hidden_state_layer_ids"),  # vLLM's
         SGLangTaps("taps", "eagle_config.eagle_aux_hidden_state_layer_ids"),
         Key("norm_before_fc", "eagle_config.norm_before_fc"),
-        *EAGLE3_SWITCHES,
+        *EAGLE3_OPTIONS,
     ],
-    stated=lambda head: {
+    base_config=lambda head: {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
-        "draft_vocab_size": len(head.d2t),  # by which TensorRT-LLM knows the method
+        "draft_vocab_size": len(head.d2t),  # TensorRT-LLM recognises the method by this key
         "eagle_config.use_aux_hidden_state": True,
     },
     aliases=[(r"^layers\.0\.", "midlayer.")],
-    only={
+    required_values={
         "num_hidden_layers": 1,
         "eagle_config.use_aux_hidden_state": True,
         "eagle_config.return_hidden_post_norm": False,
@@ -143,16 +163,16 @@ EAGLE3 = FormatMapping(
         "bias": False,
         "qkv_bias": False,
     },
-    # Both describe layers beyond the one that `only` allows.
-    also_known=["eagle_config.next_layer_regular", "eagle_config.parallel_draft_heads_num_layers"],
-    implied=_eagle3_implied,
+    # Both describe layers beyond the one that `required_values` allows.
+    other_known_keys=["eagle_config.next_layer_regular", "eagle_config.parallel_draft_heads_num_layers"],
+    infer_options=_infer_eagle3,
 )
 
 # DFlash
 
 
 def _has_own_output(tensors: Tensors) -> bool:
-    """One with a vocabulary of its own must."""
+    """Tells whether the head needs its own output matrix, as any with a draft vocabulary does."""
     return "lm_head.weight" in tensors or "d2t" in tensors
 
 
@@ -166,19 +186,19 @@ DFLASH = FormatMapping(
         Key("layers", "num_hidden_layers"),
         Key("draft_vocab_size", "draft_vocab_size"),
     ],
-    stated=lambda head: {
+    base_config=lambda head: {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "num_target_layers": head.target.num_layers,
         "layer_types": ["full_attention"] * head.kv_shape.layers,
     },
-    only={
+    required_values={
         **dict.fromkeys(("is_causal", "dflash_config.causal"), False),
         **dict.fromkeys(("sample_from_anchor", "dflash_config.sample_from_anchor"), False),
         "dflash_config.output_multiplier": 1,
         "dflash_config.attention_mode": "gqa",
     },
-    implied=lambda settings, tensors, target: {
+    infer_options=lambda settings, tensors, target: {
         "own_lm_head": _has_own_output(tensors),
         "taps": spread_taps(settings["num_hidden_layers"], target.num_layers),
     },
@@ -187,11 +207,9 @@ DFLASH = FormatMapping(
 
 # The speculators package
 
-LAYER = "transformer_layer_config."
 
-
-def _speculators(method: str, family: str, head: Head) -> Settings:
-    proposal = {"proposal_type": "greedy", "speculative_tokens": head.config.max_depth or 3}
+def _speculators_config(method: str, family: str, head: Head) -> Settings:
+    proposal = {"proposal_type": "greedy", "speculative_tokens": head.config.max_depth or SPECULATORS_DEFAULT_TOKENS}
     return {
         "architectures": [f"{method}DraftModel"],
         "speculators_model_type": method.lower(),
@@ -207,30 +225,30 @@ def _speculators(method: str, family: str, head: Head) -> Settings:
 
 SPECULATORS_EAGLE3 = FormatMapping(
     "eagle3",
-    keys=[Key("taps", "eagle_aux_hidden_state_layer_ids"), *EAGLE3_SWITCHES],
-    names=[(r"^midlayer\.", "layers.0.")],
-    layer_keys=LAYER,
-    stated=lambda head: (
-        _speculators("Eagle3", "qwen3" if vars(head.config)["qk_norm"] else "llama", head)
-        | {f"{LAYER}num_aux_hidden_states": len(head.taps)}  # or vLLM would expect three
+    keys=[Key("taps", "eagle_aux_hidden_state_layer_ids"), *EAGLE3_OPTIONS],
+    renames=[(r"^midlayer\.", "layers.0.")],
+    layer_prefix=LAYER,
+    base_config=lambda head: (
+        _speculators_config("Eagle3", "qwen3" if vars(head.config)["qk_norm"] else "llama", head)
+        | {f"{LAYER}num_aux_hidden_states": len(head.taps)}  # otherwise vLLM would expect three
     ),
-    carries_embeddings=True,  # or the package may leave them as whatever its memory held
-    only={f"{LAYER}num_hidden_layers": 1, "embed_requires_grad": False},
-    also_known=[f"{LAYER}num_aux_hidden_states"],
+    includes_embeddings=True,  # otherwise the package may leave them uninitialised
+    required_values={f"{LAYER}num_hidden_layers": 1, "embed_requires_grad": False},
+    other_known_keys=[f"{LAYER}num_aux_hidden_states"],
     # The package always writes the key. Where it is missing, vLLM turns it on.
-    implied=lambda *found: _eagle3_implied(*found) | {"norm_before_residual": True},
+    infer_options=lambda *arguments: _infer_eagle3(*arguments) | {"norm_before_residual": True},
 )
 
 
-def _speculators_dflash_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    """Gives the package's defaults, which are not ours."""
-    require(settings.get("aux_hidden_state_layer_ids"), "it names no aux_hidden_state_layer_ids")
+def _infer_speculators_dflash(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    """Returns the package's defaults, which are not ours."""
+    require(settings.get("aux_hidden_state_layer_ids"), "it has no aux_hidden_state_layer_ids")
     return {"own_lm_head": _has_own_output(tensors), "block_size": 8}
 
 
-def _speculators_dspark_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+def _infer_speculators_dspark(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
     defaults = {"anchor_predicts": True, "markov_rank": 256, "confidence": True}
-    return _speculators_dflash_implied(settings, tensors, target) | defaults
+    return _infer_speculators_dflash(settings, tensors, target) | defaults
 
 
 SPECULATORS_DFLASH = FormatMapping(
@@ -239,33 +257,34 @@ SPECULATORS_DFLASH = FormatMapping(
         Key("taps", "aux_hidden_state_layer_ids"),
         Key("layers", f"{LAYER}num_hidden_layers"),
         Key("anchor_predicts", "sample_from_anchor"),
-        *_same("draft_vocab_size", "block_size", "mask_token_id"),
+        *_same_name("draft_vocab_size", "block_size", "mask_token_id"),
     ],
-    layer_keys=LAYER,
-    stated=lambda head: _speculators("DFlash", "qwen3", head),
-    also_known=["sliding_window_non_causal", "max_anchors"],  # the first acts only on a window, which is refused
-    implied=_speculators_dflash_implied,
+    layer_prefix=LAYER,
+    base_config=lambda head: _speculators_config("DFlash", "qwen3", head),
+    other_known_keys=["sliding_window_non_causal", "max_anchors"],  # the first acts only on a window, which is refused
+    infer_options=_infer_speculators_dflash,
 )
 SPECULATORS_DSPARK = replace(
     SPECULATORS_DFLASH,
     keys=[*SPECULATORS_DFLASH.keys, Key("markov_rank", "markov_rank"), Key("confidence", "enable_confidence_head")],
-    names=[
+    renames=[
         (r"^markov\.table\.", "markov_head.markov_w1."),
         (r"^markov\.output\.", "markov_head.markov_w2."),
         (r"^confidence\.", "confidence_head.proj."),
     ],
-    stated=lambda head: (
-        _speculators("DSpark", "qwen3", head) | {"confidence_head_with_markov": vars(head.config)["markov_rank"] > 0}
+    base_config=lambda head: (
+        _speculators_config("DSpark", "qwen3", head)
+        | {"confidence_head_with_markov": vars(head.config)["markov_rank"] > 0}
     ),
-    only={"markov_head_type": "vanilla"},
-    also_known=[*SPECULATORS_DFLASH.also_known, "confidence_head_with_markov"],
-    implied=_speculators_dspark_implied,
+    required_values={"markov_head_type": "vanilla"},
+    other_known_keys=[*SPECULATORS_DFLASH.other_known_keys, "confidence_head_with_markov"],
+    infer_options=_infer_speculators_dspark,
 )
 
 # Medusa
 
 
-def _vllm_medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+def _infer_vllm_medusa(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
     if not settings.get("medusa_fc_bias"):
         biases = [name for name in tensors if name.startswith("blocks.") and name.endswith(".bias")]
         require(
@@ -290,10 +309,10 @@ def _vllm_medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpe
 VLLM_MEDUSA = FormatMapping(
     "medusa",
     keys=[Key("depth", "num_heads"), Key("blocks", "num_hidden_layers")],
-    names=[(r"^blocks\.(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.")],
-    layer_keys=None,  # vLLM takes any key with `num` and `heads` in it for num_heads
-    forced={"own_lm_head": True},
-    stated=lambda head: {
+    renames=[(r"^blocks\.(\d+)\.(\d+)\.linear\.", r"blocks.\1.layers.\2.")],
+    layer_prefix=None,  # vLLM takes any key with `num` and `heads` in it for num_heads
+    forced_options={"own_lm_head": True},
+    base_config=lambda head: {
         "architectures": ["MedusaModel"],
         "model_type": "medusa",
         "hidden_size": head.target.hidden_size,
@@ -301,46 +320,47 @@ VLLM_MEDUSA = FormatMapping(
         "medusa_fc_bias": True,
         "original_lm_head": False,
     },
-    also_known=["medusa_fc_bias", "original_lm_head", "truncated_vocab_size", "max_paths", "topk", "max_seq_len"],
-    implied=_vllm_medusa_implied,
+    other_known_keys=["medusa_fc_bias", "original_lm_head", "truncated_vocab_size", "max_paths", "topk", "max_seq_len"],
+    infer_options=_infer_vllm_medusa,
 )
 
 
-def _medusa_implied(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
-    for name in list(tensors):  # the output matrix is numbered as one more block
+def _infer_medusa(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    for name in list(tensors):  # the format numbers the output matrix as one more block
         tensors[re.sub(r"^(\d+)\.\d+\.weight$", r"\1.1.weight", name)] = tensors.pop(name)
     # The published configs say 2 heads, and their files hold 5.
-    return {"own_lm_head": True, "depth": len({name.partition(".")[0] for name in tensors if name[0].isdigit()})}
+    head_indices = {name.partition(".")[0] for name in tensors if name[0].isdigit()}
+    return {"own_lm_head": True, "depth": len(head_indices)}
 
 
 MEDUSA = FormatMapping(
     "medusa",
     keys=[Key("blocks", "medusa_num_layers")],
-    names=[(r"^blocks\.", ""), (r"^lm_heads\.(\d+)\.", r"\1.1.")],  # export allows one block
-    layer_keys=None,
-    weights="medusa_lm_head.pt",
-    forced={"own_lm_head": True},
-    stated=lambda head: {"medusa_num_heads": head.config.max_depth, "base_model_name_or_path": head.target.name},
-    also_known=["medusa_num_heads", "version"],
-    implied=_medusa_implied,
+    renames=[(r"^blocks\.", ""), (r"^lm_heads\.(\d+)\.", r"\1.1.")],  # export allows one block
+    layer_prefix=None,
+    weights_file="medusa_lm_head.pt",
+    forced_options={"own_lm_head": True},
+    base_config=lambda head: {"medusa_num_heads": head.config.max_depth, "base_model_name_or_path": head.target.name},
+    other_known_keys=["medusa_num_heads", "version"],
+    infer_options=_infer_medusa,
 )
 
 # Hydra
 
 
-def _hydra(architecture: str, names: Renames) -> FormatMapping:
-    only = {"hydra_head_arch": architecture, "grounded_heads": True, "hidden_state_offset": 0}
+def _hydra(architecture: str, renames: Renames) -> FormatMapping:
+    required_values = {"hydra_head_arch": architecture, "grounded_heads": True, "hidden_state_offset": 0}
     return FormatMapping(
         "hydra",
         keys=[Key("depth", "hydra_num_heads"), Key("blocks", "hydra_num_layers")],
-        names=names,
-        layer_keys=None,
-        weights="hydra_lm_head.pt",
-        forced={"bias": True},
-        stated=lambda head: {**only, "base_model_name_or_path": head.target.name},
-        only=only,
-        also_known=["dropout_rate"],
-        implied=lambda *_: {"bias": True, "prefix_attention": architecture != "mlp"},
+        renames=renames,
+        layer_prefix=None,
+        weights_file="hydra_lm_head.pt",
+        forced_options={"bias": True},
+        base_config=lambda head: {**required_values, "base_model_name_or_path": head.target.name},
+        required_values=required_values,
+        other_known_keys=["dropout_rate"],
+        infer_options=lambda *_: {"bias": True, "prefix_attention": architecture != "mlp"},
     )
 
 
@@ -349,7 +369,7 @@ HYDRA_PREFIX = _hydra(
     "prefix-mlp",
     [
         # A dropout layer stands before each block and each output matrix.
-        (r"^blocks\.(\d+)\.(\d+)\.", lambda found: f"hydra_mlp.{found[1]}.{2 * int(found[2]) + 1}."),
+        (r"^blocks\.(\d+)\.(\d+)\.", lambda match: f"hydra_mlp.{match[1]}.{2 * int(match[2]) + 1}."),
         (r"^lm_heads\.(\d+)\.", r"hydra_lm_head.\1.1."),
         (r"^prefix\.", "prefix_embeding_layer.layers.0."),
         (r"^prefix_norm\.", "prefix_embeding_layer.norm."),

@@ -11,7 +11,7 @@ from heads.spec import TargetSpec
 DEEPSEEK_LIKE = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "kimi_k25")
 
 
-def can_state(taps: Sequence[int], target: TargetSpec) -> bool:
+def can_express(taps: Sequence[int], target: TargetSpec) -> bool:
     """Tells whether any list of ids makes SGLang read these taps."""
     return target.family not in DEEPSEEK_LIKE or taps[0] != 1
 
@@ -27,4 +27,4 @@ def from_layer_ids(ids: Sequence[int], target: TargetSpec) -> list[int]:
         return list(ids)
     if target.family == "gpt_oss" and target.num_layers in ids:  # no layer has that number, so they are taps
         return list(ids)
-    return [number + 1 for number in ids]
+    return [layer_id + 1 for layer_id in ids]

@@ -1,3 +1,5 @@
+"""Runs scripts in the Python environments of other engines."""
+
 import os
 import subprocess
 from pathlib import Path
@@ -6,11 +8,12 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def outside():
-    """Runs a script of this folder with the Python that a variable names, or skips the test."""
+def external_script():
+    """Makes a function that runs a script of this folder with the Python that a variable names, or skips the test."""
 
     def runner(variable, script):
-        if not (python := os.environ.get(variable)):
+        python = os.environ.get(variable)
+        if not python:
             pytest.skip(f"{variable} does not name a Python with that package; see docs/export.md")
         env = {key: value for key, value in os.environ.items() if key not in ("TRITON_INTERPRET", "HF_HUB_OFFLINE")}
 

@@ -19,15 +19,18 @@ DEPTH = 3
 def save_new(job):
     sizes = {"hidden_size": 64, "intermediate_size": 72, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes |= {"head_dim": 32, "vocab_size": 300, "rope_parameters": {"rope_type": "default", "rope_theta": 777.0}}
-    model_class, options = SpeculatorModel.registry[job["method"]], job["options"]
-    about = SpeculatorsConfig(
+    model_class = SpeculatorModel.registry[job["method"]]
+    options = job["options"]
+    speculators_config = SpeculatorsConfig(
         algorithm=job["method"],
         proposal_methods=[GreedyTokenProposalConfig(speculative_tokens=DEPTH)],
         default_proposal_method="greedy",
         verifier=VerifierConfig(name_or_path=job["target"], architectures=["LlamaForCausalLM"]),
     )
     layer = AutoConfig.for_model(job["family"], num_hidden_layers=job["layers"], **sizes)
-    model = model_class(model_class.config_class(transformer_layer_config=layer, speculators_config=about, **options))
+    model = model_class(
+        model_class.config_class(transformer_layer_config=layer, speculators_config=speculators_config, **options)
+    )
     ids = torch.randperm(300)[: options["draft_vocab_size"]].sort().values
     model.load_vocab_mappings(torch.isin(torch.arange(300), ids), ids - torch.arange(len(ids)))
     model.load_verifier_weights()
@@ -38,13 +41,15 @@ def save_new(job):
 
 @torch.no_grad()
 def score(job, text):
-    """The logits [K, Vd] of the chain at the row before the last K + 1 tokens."""
+    """Returns the logits [K, Vd] of the chain at the row before the last K + 1 tokens."""
     config = SpeculatorModel.config_class.from_pretrained(job["head"])
     config.transformer_layer_config._attn_implementation = "eager"
-    model, seen = SpeculatorModel.from_pretrained(job["head"], config=config, dtype=torch.float32).eval(), []
+    model = SpeculatorModel.from_pretrained(job["head"], config=config, dtype=torch.float32).eval()
     states = AutoModelForCausalLM.from_pretrained(job["target"])(text, output_hidden_states=True).hidden_states
-    hidden_states, row = torch.cat([states[tap] for tap in model.target_layer_ids], dim=2), text.shape[1] - DEPTH - 2
+    hidden_states = torch.cat([states[tap] for tap in model.target_layer_ids], dim=2)
+    row = text.shape[1] - DEPTH - 2
     if job["method"] == "eagle3":
+        seen = []
         model.lm_head.register_forward_hook(lambda *call: seen.append(call[2][0, row]))
         model(hidden_states[:, :-1], text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=DEPTH)
         return torch.stack(seen)

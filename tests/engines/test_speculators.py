@@ -1,4 +1,4 @@
-"""The speculators package and we give the same logits, whichever of us wrote the head."""
+"""Tests that the speculators package and Headstart give the same logits, whichever of the two saved the head."""
 
 import json
 
@@ -34,8 +34,9 @@ OURS["our dspark"] = {"method": "dspark"}
 
 
 @pytest.fixture(scope="module")
-def scored(outside, tmp_path_factory):
-    run, folder = outside("HEADSTART_SPECULATORS", "in_speculators.py"), tmp_path_factory.mktemp("speculators")
+def scored(external_script, tmp_path_factory):
+    run = external_script("HEADSTART_SPECULATORS", "in_speculators.py")
+    folder = tmp_path_factory.mktemp("speculators")
     target = exports.save_target(folder / "target")
     jobs = {
         name: job | {"head": str(folder / name), "target": target.source.name} for name, job in (THEIRS | OURS).items()

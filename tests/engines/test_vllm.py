@@ -1,4 +1,4 @@
-"""Real vLLM serves our exports with the line that we print, and drafts what we draft."""
+"""Tests that real vLLM serves our exports with the command that we print, and drafts what we draft."""
 
 import json
 import os
@@ -12,22 +12,26 @@ from decode import SamplingParams
 from decode.constants import QUESTIONS
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.eval.prompts import read_questions
-from heads.formats.load import NOTES, load_head
+from heads.formats.load import SIDECAR, load_head
 from tests.support import exports, tiny
 from trainer.cli import main
 
 pytestmark = pytest.mark.engine
-MODEL, MAX_TOKENS, CHAIN, COMPARED_DRAFTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 128, 3, 100
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_TOKENS = 128
+CHAIN = 3
+COMPARED_DRAFTS = 100
 
 
 @pytest.fixture(scope="module")
-def in_vllm(outside):
-    return outside("HEADSTART_VLLM", "in_vllm.py")
+def in_vllm(external_script):
+    return external_script("HEADSTART_VLLM", "in_vllm.py")
 
 
 @pytest.fixture(scope="module")
 def heads(in_vllm):
-    if not (run := os.environ.get("HEADSTART_RUN")):
+    run = os.environ.get("HEADSTART_RUN")
+    if not run:
         pytest.skip("HEADSTART_RUN does not name a finished run of compare_smollm135m.yaml")
     return Path(run, "heads")
 
@@ -46,7 +50,9 @@ def target(heads):
     ],
 )
 def test_vllm_accepts_what_we_accept(name, engine, in_vllm, heads, target, tmp_path, capsys):
-    folder, job, answer = tmp_path / "export", tmp_path / "job.json", tmp_path / "answer.json"
+    folder = tmp_path / "export"
+    job = tmp_path / "job.json"
+    answer = tmp_path / "answer.json"
     main.main(["export", str(heads / name), "--to", str(folder), "--format", engine])
     _, _, model, *flags = shlex.split(capsys.readouterr().out)
     llm = {"model": model} | ({"speculative_config": json.loads(flags[1])} if flags else {})
@@ -57,11 +63,9 @@ def test_vllm_accepts_what_we_accept(name, engine, in_vllm, heads, target, tmp_p
 
     drafter = HeadDecodingConfig(speculative_model=heads / name, max_draft_len=CHAIN).build(target.source.spec)
     ours = tiny.acceptance(tiny.decode(target, drafter, prompts, SamplingParams(MAX_TOKENS))).length
-    (folder / NOTES).unlink()
-    head, sample = (
-        load_head(folder, target.source.spec).head,
-        theirs["drafts"][:: len(theirs["drafts"]) // COMPARED_DRAFTS],
-    )
+    (folder / SIDECAR).unlink()
+    head = load_head(folder, target.source.spec).head
+    sample = theirs["drafts"][:: len(theirs["drafts"]) // COMPARED_DRAFTS]
     # The last row's chain runs along vLLM's draft.
     chains = (exports.logits(head, target, torch.tensor([*text, *draft]), CHAIN)[:, -1] for text, draft in sample)
     same = [chain.argmax(dim=1).tolist() == draft for chain, (_, draft) in zip(chains, sample, strict=True)]

@@ -1,4 +1,4 @@
-"""Tiny heads in other engines' layouts."""
+"""Exports tiny heads in other engines' formats, and edits the files."""
 
 import json
 from dataclasses import asdict
@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from decode.core.tree import TreeShape
 from heads.formats.engines import FORMATS
 from heads.formats.export import write_head
-from heads.formats.load import NOTES
+from heads.formats.load import SIDECAR
 from heads.formats.native import SavedHead
 from tests.support import learning, tiny
 from trainer.callbacks.validation import serving_copy
@@ -24,12 +24,12 @@ OPTIONS = {
     "dflash": DFLASH,
     "dspark": DFLASH | {"anchor_predicts": True, "markov_rank": 8, "confidence": True},
 }
-PAIRS = [(engine, method) for engine, one in FORMATS.items() for method in one.routes if method in OPTIONS]
+PAIRS = [(engine, method) for engine in FORMATS for method in FORMATS[engine].variants if method in OPTIONS]
 TEXT = torch.arange(20, 60)
 
 
 def save_target(folder, **changes):
-    """With eight layers, the paper's taps differ."""
+    """Saves and loads a target with eight layers, which is enough for the paper's three taps to differ."""
     return tiny.load(tiny.save_model(folder, num_hidden_layers=8, sharpness=4, **changes), "float32")
 
 
@@ -41,25 +41,26 @@ def saved_head(target, engine, method, **changes):
 
 
 def export(folder, target, engine, method, as_published=False, **changes):
-    """Gives the head. As published, the folder holds only what the engine reads."""
+    """Exports a new head, and returns it. With `as_published`, the folder holds only what the engine reads."""
     saved = saved_head(target, engine, method, **changes)
     folder.mkdir(exist_ok=True)
     write_head(saved, engine, folder, target.source.load_model)
     if as_published:
-        (folder / NOTES).unlink()
+        (folder / SIDECAR).unlink()
     return saved.head
 
 
 @torch.no_grad()
 def logits(head, target, text=TEXT, depth=3):
-    """[K, A, V] at each row of a text. Tokens that the head cannot draft have -inf."""
+    """Returns the logits [depth, rows, V] along a text. Tokens that the head cannot draft have -inf."""
     head = head.float()
     head.borrow(target.embed)
-    output, rows = target.output_for(head.token_ids, packed=False), torch.arange(len(text) - depth - 1)
-    found = [head.logits(x, n, output) for n, x in enumerate(learning.readouts(head, target, text, rows, depth), 1)]
-    return torch.full((depth, len(rows), target.vocab_size), -torch.inf).index_copy(
-        2, head.token_ids, torch.stack(found)
-    )
+    output = target.output_for(head.token_ids, packed=False)
+    rows = torch.arange(len(text) - depth - 1)
+    readouts = learning.readouts(head, target, text, rows, depth)
+    by_depth = [head.logits(readout, level, output) for level, readout in enumerate(readouts, 1)]
+    all_tokens = torch.full((depth, len(rows), target.vocab_size), -torch.inf)
+    return all_tokens.index_copy(2, head.token_ids, torch.stack(by_depth))
 
 
 def read_config(folder):
@@ -67,17 +68,25 @@ def read_config(folder):
 
 
 def edit_config(folder, change):
-    change(config := read_config(folder))
+    config = read_config(folder)
+    change(config)
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def read_tensors(folder):
+def weights_file(folder):
     (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt"))
+    return path
+
+
+def read_tensors(folder):
+    path = weights_file(folder)
     tensors = torch.load(path) if path.suffix == ".pt" else load_file(path)
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def edit_tensors(folder, change):
-    change(tensors := read_tensors(folder))
-    (path,) = (path for path in folder.iterdir() if path.suffix in (".safetensors", ".pt"))
-    (torch.save if path.suffix == ".pt" else save_file)(tensors, path)
+    tensors = read_tensors(folder)
+    change(tensors)
+    path = weights_file(folder)
+    save = torch.save if path.suffix == ".pt" else save_file
+    save(tensors, path)

@@ -1,3 +1,5 @@
+"""Tests the `export` command, the recipe key of that name, and the model card."""
+
 import json
 import shlex
 import shutil
@@ -30,7 +32,7 @@ def run(recipe_file, tmp_path_factory):
     return folder
 
 
-def exported(head, folder, *flags):
+def run_export(head, folder, *flags):
     main.main(["export", str(head), "--to", str(folder), *flags])
 
 
@@ -55,10 +57,11 @@ def test_fit_refuses_an_impossible_export_before_it_loads_weights(flags, recipe_
         )
 
 
-def test_it_prints_the_line_that_serves_it(run, llama_folder, tmp_path, capsys):
-    folder, lines = tmp_path / "it's here", {}
+def test_it_prints_the_serving_command(run, llama_folder, tmp_path, capsys):
+    folder = tmp_path / "it's here"
+    lines = {}
     for engine in ("vllm", "sglang", "trtllm"):
-        exported(run, folder, "--format", engine)
+        run_export(run, folder, "--format", engine)
         lines[engine] = shlex.split(capsys.readouterr().out)
     assert lines["vllm"][:4] == ["vllm", "serve", str(llama_folder), "--speculative-config"]
     assert json.loads(lines["vllm"][4]) == {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 3}
@@ -68,7 +71,7 @@ def test_it_prints_the_line_that_serves_it(run, llama_folder, tmp_path, capsys):
 
 def test_the_card_has_the_target_data_recipe_and_acceptance(run, tmp_path):
     saved = SavedHead.load(run)
-    saved.head.target = type(saved.head.target)(**vars(saved.head.target) | {"name": "acme/chat-8b"})
+    saved.head.target = replace(saved.head.target, name="acme/chat-8b")
     saved.training["recipe"]["data"]["path"] = "acme/chats"
     export.export(saved, "vllm", tmp_path / "out")
     card = ModelCard.load(tmp_path / "out/README.md")
@@ -85,28 +88,28 @@ def test_push_uploads_the_folder_and_a_failure_keeps_it(run, tmp_path, monkeypat
     calls = []
     monkeypatch.setattr(HfApi, "create_repo", lambda _, name, **options: calls.append(options) or RepoUrl(name))
     monkeypatch.setattr(HfApi, "upload_folder", lambda _, **options: calls.append(options))
-    exported(run, tmp_path / "a", "--push", "acme/head")
+    run_export(run, tmp_path / "a", "--push", "acme/head")
     assert calls[0]["private"] and (calls[1]["repo_id"], calls[1]["folder_path"]) == ("acme/head", tmp_path / "a")
     assert '"model": "acme/head"' in capsys.readouterr().out
 
     monkeypatch.setattr(HfApi, "upload_folder", lambda *_, **__: 1 / 0)
-    with pytest.raises(InputError, match=r"is whole in .*hf auth login"):
-        exported(run, tmp_path / "b", "--push", "acme/head")
+    with pytest.raises(InputError, match=r"is saved in .*hf auth login"):
+        run_export(run, tmp_path / "b", "--push", "acme/head")
     assert load_head(tmp_path / "b")
 
 
 def test_nothing_but_an_earlier_export_is_replaced(run, tmp_path, monkeypatch):
-    exported(run, tmp_path / "out", "--format", "headstart")
-    exported(run, tmp_path / "out")
+    run_export(run, tmp_path / "out", "--format", "headstart")
+    run_export(run, tmp_path / "out")
     shutil.copytree(run / "head", tmp_path / "head")
     before = (tmp_path / "out/config.json").read_text()
     with monkeypatch.context() as patch, pytest.raises(InputError, match="unchanged"):
         patch.setattr(export, "model_card", lambda *_: open(tmp_path / "no/such"))  # noqa: SIM115
-        exported(run, tmp_path / "out", "--format", "speculators")
+        run_export(run, tmp_path / "out", "--format", "speculators")
     (tmp_path / "out/notes.txt").write_text("mine")
     for folder in ("out", "head", "out/notes.txt"):
         with pytest.raises(InputError, match="Give --to a"):
-            exported(run, tmp_path / folder)
+            run_export(run, tmp_path / folder)
     assert (tmp_path / "out/config.json").read_text() == before and len(list(tmp_path.iterdir())) == 2
 
 
@@ -114,8 +117,8 @@ def test_a_published_head_is_converted_for_another_engine(tmp_path, capsys):
     target = exports.save_target(tmp_path / "target")
     head = exports.export(tmp_path / "in", target, "vllm", "dflash", as_published=True, draft_vocab_size=None)
     with pytest.raises(InputError, match="Name it with --model"):
-        exported(tmp_path / "in", tmp_path / "out")
-    exported(tmp_path / "in", tmp_path / "out", "--model", target.source.name, "--format", "headstart")
+        run_export(tmp_path / "in", tmp_path / "out")
+    run_export(tmp_path / "in", tmp_path / "out", "--model", target.source.name, "--format", "headstart")
     assert exports.logits(SavedHead.load(tmp_path / "out").head, target).equal(exports.logits(head, target))
 
 
@@ -129,12 +132,13 @@ def test_it_says_when_the_engine_will_serve_other_weights(run, tmp_path, capsys)
     saved.training["recipe"]["target"]["adapter"] = "acme/lora"
     export.export(saved, "vllm", tmp_path / "out")
     assert "LoRA adapter" in capsys.readouterr().err
-    exported(run, tmp_path / "out", "--model", str(tiny.save_model(tmp_path / "other", seed=3)))
+    run_export(run, tmp_path / "out", "--model", str(tiny.save_model(tmp_path / "other", seed=3)))
     assert "trained on other weights" in capsys.readouterr().err
 
 
 def test_the_figure_beside_an_engines_command_is_that_of_its_chain(run, llama_folder):
-    saved, target = SavedHead.load(run), tiny.load(llama_folder, "float32")
+    saved = SavedHead.load(run)
+    target = tiny.load(llama_folder, "float32")
     prompts = [question.prompt(target.source) for question in read_questions(RunDir(run).questions)]
     drafter = HeadDecodingConfig(speculative_model=run, max_draft_len=3).build(target.source.spec)
     chain = tiny.acceptance(tiny.decode(target, drafter, prompts, SamplingParams(16))).length
@@ -149,7 +153,8 @@ def test_the_figure_beside_an_engines_command_is_that_of_its_chain(run, llama_fo
 
 
 def test_no_value_in_a_heads_config_becomes_markup_in_its_card(run):
-    saved, markup = SavedHead.load(run), "\n\n<script>\r```\n---\n# <script>"
+    saved = SavedHead.load(run)
+    markup = "\n\n<script>\r```\n---\n# <script>"
     training = dict(flatten(saved.training))
     shown = 0
     for key in training:
@@ -162,7 +167,7 @@ def test_no_value_in_a_heads_config_becomes_markup_in_its_card(run):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
-def test_a_targets_name_is_one_argument_and_no_flag(engine, run):
+def test_a_targets_name_is_one_argument_and_never_a_flag(engine, run):
     saved = SavedHead.load(run)
     saved.head.target = replace(saved.head.target, name="--unsafe $(id) 'a'")
     lines = model_card(saved, engine).splitlines()
@@ -177,8 +182,8 @@ def test_it_says_that_newer_vllm_has_no_medusa(llama, tmp_path, capsys):
 
 def test_a_conversion_that_would_lose_a_heads_own_embeddings_is_refused(llama, tmp_path):
     exports.export(tmp_path / "in", llama, "speculators", "eagle3", as_published=True)
-    exported(tmp_path / "in", tmp_path / "copy")
+    run_export(tmp_path / "in", tmp_path / "copy")
     exports.edit_tensors(tmp_path / "in", lambda tensors: tensors["embed_tokens.weight"][-1].neg_())
     with pytest.raises(InputError, match="other embeddings"):
-        exported(tmp_path / "in", tmp_path / "out")
+        run_export(tmp_path / "in", tmp_path / "out")
     assert not (tmp_path / "out").exists()

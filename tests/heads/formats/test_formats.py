@@ -1,4 +1,4 @@
-"""What holds for every pair of engine and head."""
+"""Tests what must hold for every pair of engine and head."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from decode import InputError, SamplingParams
 from decode.drafters.registry import build_drafter, parse_drafter
 from heads.formats import mappings
-from heads.formats.export import ExportFault, drafts_more_tokens
+from heads.formats.export import ExportMismatchError, drafts_more_tokens
 from heads.formats.load import load_head
 from heads.layers import Attention
 from tests.support import exports, tiny
@@ -17,7 +17,9 @@ from trainer.config.loader import load_multi_head_config
 from trainer.training.head_init import first_head
 
 every_pair = pytest.mark.parametrize(("engine", "method"), PAIRS)
-with_taps = pytest.mark.parametrize(("engine", "method"), [p for p in PAIRS if "taps" in exports.OPTIONS[p[1]]])
+with_taps = pytest.mark.parametrize(
+    ("engine", "method"), [pair for pair in PAIRS if "taps" in exports.OPTIONS[pair[1]]]
+)
 WITH_ROPE = [pair for pair in PAIRS if pair[1] not in ("medusa", "hydra")]
 ROPES = {
     "default": {"rope_theta": 123456.0},
@@ -33,29 +35,30 @@ def target(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def roped(tmp_path_factory):
-    def one(kind):
+def targets_by_rope(tmp_path_factory):
+    def target_with(kind):
         scaled = {} if kind == "default" else {"original_max_position_embeddings": 80}
         rope = {"rope_type": kind, **ROPES[kind], **scaled}
         return exports.save_target(tmp_path_factory.mktemp(kind), rope_parameters=rope)
 
-    return {kind: one(kind) for kind in ROPES}
+    return {kind: target_with(kind) for kind in ROPES}
 
 
 @every_pair
 @pytest.mark.parametrize("draft_vocab_size", [200, None])
 def test_a_head_comes_back_bit_for_bit(engine, method, draft_vocab_size, target, tmp_path):
     head = export(tmp_path, target, engine, method, draft_vocab_size=draft_vocab_size)
-    again = load_head(tmp_path, target.source.spec)
-    assert (again.head.config, again.target_weights_hash) == (head.config, target.weights_hash)
-    torch.testing.assert_close(again.head.state_dict(), head.state_dict(), atol=0, rtol=0)
-    assert torch.equal(logits(again.head, target), logits(head, target))
+    reloaded = load_head(tmp_path, target.source.spec)
+    assert (reloaded.head.config, reloaded.target_weights_hash) == (head.config, target.weights_hash)
+    torch.testing.assert_close(reloaded.head.state_dict(), head.state_dict(), atol=0, rtol=0)
+    assert torch.equal(logits(reloaded.head, target), logits(head, target))
 
 
 @every_pair
 def test_what_the_engine_reads_drafts_as_the_head_does(engine, method, target, tmp_path):
     head = export(tmp_path, target, engine, method, as_published=True)
-    wanted, found = logits(head, target), logits(load_head(tmp_path, target.source.spec).head, target)
+    wanted = logits(head, target)
+    found = logits(load_head(tmp_path, target.source.spec).head, target)
     # A copy of the target's output matrix is rounded to the head's bfloat16.
     torch.testing.assert_close(found[:, :, head.token_ids], wanted[:, :, head.token_ids], atol=0.1, rtol=0)
     assert torch.isin(found.argmax(dim=2), head.token_ids).all() != drafts_more_tokens(head, engine)
@@ -66,7 +69,8 @@ def test_it_decodes_as_published_far_past_any_training_length(engine, method, ta
     export(tmp_path, target, engine, method, as_published=True)
     edit_config(tmp_path, lambda config: config.update(max_position_embeddings=32))
     drafter = build_drafter(parse_drafter(str(tmp_path), 3), target.source.spec)
-    prompt, params = list(range(5, 250)), SamplingParams(12, ignore_eos=True)
+    prompt = list(range(5, 250))
+    params = SamplingParams(12, ignore_eos=True)
     plain, drafted = (tiny.decode(target, one, [prompt], params)[0] for one in (None, drafter))
     assert drafted.reply == plain.reply and drafted.acceptance.drafted
 
@@ -75,22 +79,31 @@ def test_it_decodes_as_published_far_past_any_training_length(engine, method, ta
 def test_a_missing_extra_or_misshapen_tensor_is_named(engine, method, target, tmp_path):
     export(tmp_path, target, engine, method)
     first, second = sorted(name for name in read_tensors(tmp_path) if name.endswith("weight"))[-2:]
-    edit_tensors(tmp_path, lambda all: (all.pop(first), all.update({second: torch.ones(3), "extra": torch.ones(1)})))
+
+    def damage(tensors):
+        del tensors[first]
+        tensors[second] = torch.ones(3)
+        tensors["extra"] = torch.ones(1)
+
+    edit_tensors(tmp_path, damage)
     with pytest.raises(InputError) as refusal:
         load_head(tmp_path, target.source.spec)
     assert all(part in str(refusal.value) for part in (f"{first} is missing", f"{second} is [3]", "extra is unknown"))
 
 
 def test_an_export_that_comes_back_changed_is_not_reported_done(target, tmp_path, monkeypatch):
-    monkeypatch.setitem(mappings.EAGLE3.__dict__, "keys", [k for k in mappings.EAGLE3.keys if k.ours != "taps"])
-    with pytest.raises(ExportFault, match="taps"):
+    keys_without_taps = [key for key in mappings.EAGLE3.keys if key.ours != "taps"]
+    monkeypatch.setitem(mappings.EAGLE3.__dict__, "keys", keys_without_taps)
+    with pytest.raises(ExportMismatchError, match="taps"):
         export(tmp_path, target, "vllm", "eagle3")
 
 
 @with_taps
 def test_taps_are_the_inputs_of_those_layers_after_a_round_trip(engine, method, target, tmp_path):
     head = export(tmp_path, target, engine, method, as_published=True, taps=[1, 4, 7])
-    taps, model, hooked = load_head(tmp_path, target.source.spec).head.taps, target.source.load_model(), {}
+    taps = load_head(tmp_path, target.source.spec).head.taps
+    model = target.source.load_model()
+    hooked = {}
     for tap in head.taps:
         model.model.layers[tap - 1].register_forward_hook(lambda *seen, tap=tap: hooked.update({tap: seen[2][0]}))
     model(exports.TEXT[None])
@@ -111,7 +124,7 @@ def test_repeated_taps_and_taps_out_of_range_fail_by_name(engine, method, taps, 
 
 
 @every_pair
-def test_a_vocabulary_map_is_needed_whole(engine, method, target, tmp_path):
+def test_a_wrong_or_missing_vocabulary_map_is_refused(engine, method, target, tmp_path):
     head = export(tmp_path, target, engine, method, as_published=True)
     if "d2t" not in read_tensors(tmp_path):
         assert len(load_head(tmp_path, target.source.spec).head.d2t) == tiny.VOCAB_SIZE
@@ -133,24 +146,33 @@ def test_a_warm_start_keeps_the_map_and_the_logits(engine, method, as_published,
     keys = f"{{target: {{model: x}}, data: {{chats: 99}}, head: {{kind: {exports.OPTIONS[method]['kind']}}}}}"
     (tmp_path / "recipe.yaml").write_text(keys)
     recipe = load_multi_head_config(str(tmp_path / "recipe.yaml"), [f"--train.warm_start={tmp_path / 'head'}"]).shared
-    started, earlier = first_head(recipe, target.source.spec), load_head(tmp_path / "head", target.source.spec).head
+    started = first_head(recipe, target.source.spec)
+    earlier = load_head(tmp_path / "head", target.source.spec).head
     assert torch.equal(started.d2t, earlier.d2t) and torch.equal(logits(started, target), logits(earlier, target))
 
 
 @pytest.mark.parametrize(("engine", "method"), WITH_ROPE)
 @pytest.mark.parametrize("kind", ROPES)
 @pytest.mark.parametrize("dropped", [["rope_parameters"], ["rope_theta", "rope_scaling"]])
-def test_rope_is_transformers_own_from_either_layout(engine, method, kind, dropped, roped, tmp_path):
-    target = roped[kind]
+def test_rope_matches_transformers_with_the_keys_of_version_4_or_5(
+    engine, method, kind, dropped, targets_by_rope, tmp_path
+):
+    target = targets_by_rope[kind]
     if engine == "eagle" and kind != "default":
         with pytest.raises(InputError, match=f"no {kind} rope"):
             export(tmp_path, target, engine, method)
         return
     export(tmp_path, target, engine, method, as_published=True)
-    edit_config(tmp_path, lambda all: [all.get("transformer_layer_config", all).pop(key, None) for key in dropped])
-    head, config = load_head(tmp_path, target.source.spec).head, read_config(tmp_path)
+
+    def drop_keys(config):
+        for key in dropped:
+            config.get("transformer_layer_config", config).pop(key, None)
+
+    edit_config(tmp_path, drop_keys)
+    head = load_head(tmp_path, target.source.spec).head
+    config = read_config(tmp_path)
     ropes = [module.rope for module in head.modules() if isinstance(module, Attention)]
-    if engine != "hydra":  # whose layer has the target's config
+    if engine != "hydra":  # Hydra's layer uses the target's config
         ropes.append(LlamaRotaryEmbedding(LlamaConfig.from_dict(config.get("transformer_layer_config", config))))
     arguments = torch.zeros(1), torch.arange(300)[None]
     for rope in ropes:
@@ -158,12 +180,12 @@ def test_rope_is_transformers_own_from_either_layout(engine, method, kind, dropp
 
 
 @pytest.mark.parametrize(("engine", "method"), [pair for pair in WITH_ROPE if pair[0] != "hydra"])
-def test_a_head_never_inherits_rope_and_an_unknown_one_is_refused(engine, method, roped, tmp_path):
+def test_a_head_never_inherits_rope_and_an_unknown_one_is_refused(engine, method, targets_by_rope, tmp_path):
     def with_keys(**keys):
         edit_config(tmp_path, lambda config: config.get("transformer_layer_config", config).update(keys))
-        return load_head(tmp_path, roped["default"].source.spec).head.target.rope
+        return load_head(tmp_path, targets_by_rope["default"].source.spec).head.target.rope
 
-    export(tmp_path, roped["default"], engine, method)
+    export(tmp_path, targets_by_rope["default"], engine, method)
     with pytest.raises(InputError, match=r"10 in rope_theta, and 123456\.0 in rope_parameters"):
         with_keys(rope_theta=10)
     assert with_keys(rope_theta=None, rope_parameters=None) == {"rope_type": "default", "rope_theta": 10000}

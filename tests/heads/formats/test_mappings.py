@@ -1,4 +1,4 @@
-"""Each engine's names, shapes and keys, written out by hand from its source. Only a real engine proves more."""
+"""Pins each engine's tensor names, shapes and config keys, as its source has them. tests/engines runs the engines."""
 
 from dataclasses import replace
 
@@ -8,18 +8,20 @@ from transformers import AutoConfig
 
 from decode import InputError
 from heads.formats.export import write_head
-from heads.formats.load import NOTES, load_head
+from heads.formats.load import SIDECAR, load_head
 from tests.support import exports, tiny
 from tests.support.exports import edit_config, export, read_config, read_tensors
 
-D, V = 64, 300
+D = 64
+V = 300
 
 
 def layer(prefix, inputs=D, inner=96, norms=("input_layernorm", "post_attention_layernorm"), qk_norm=False):
     shapes = {"self_attn.q_proj": [D, inputs], "self_attn.k_proj": [32, inputs], "self_attn.v_proj": [32, inputs]}
     shapes |= {"self_attn.o_proj": [D, D], "mlp.gate_proj": [inner, D], "mlp.up_proj": [inner, D]}
     shapes |= {"mlp.down_proj": [D, inner]} | {norm: [D] for norm in norms}
-    shapes |= {"self_attn.q_norm": [16], "self_attn.k_norm": [16]} if qk_norm else {}
+    if qk_norm:
+        shapes |= {"self_attn.q_norm": [16], "self_attn.k_norm": [16]}
     return {f"{prefix}{name}.weight": shape for name, shape in shapes.items()}
 
 
@@ -43,7 +45,10 @@ def hydra(first, second, output):
 
 
 def medusa(block, output):
-    return {k: v for n in range(3) for k, v in (linear(block.format(n), D, D) | {output.format(n): [V, D]}).items()}
+    shapes = {}
+    for depth in range(3):
+        shapes |= linear(block.format(depth), D, D) | {output.format(depth): [V, D]}
+    return shapes
 
 
 MAPPED = {"lm_head.weight": [200, D], "d2t": [200], "t2d": [V]}
@@ -120,8 +125,11 @@ def target(tmp_path_factory):
 
 
 def part_of(config, wanted):
-    """A key that must be absent is pinned as None."""
-    return {k: part_of(config[k], v) if isinstance(v, dict) else config.get(k) for k, v in wanted.items()}
+    """Returns the config's values for the keys of `wanted`. A key that must be absent is pinned as None."""
+    return {
+        key: part_of(config[key], value) if isinstance(value, dict) else config.get(key)
+        for key, value in wanted.items()
+    }
 
 
 @pytest.mark.parametrize(("engine", "method"), exports.PAIRS)
@@ -170,7 +178,7 @@ def test_a_target_that_the_engine_would_misread_is_refused(engine, method, messa
 
 @pytest.fixture(scope="module")
 def six_heads(tmp_path_factory):
-    """Its width of 64 is no multiple of its head count, which Qwen3 allows and Llama does not."""
+    """Returns a target whose hidden size is not a multiple of its head count. Qwen3 allows that, but not Llama."""
     return exports.save_target(tmp_path_factory.mktemp("qwen3"), family="qwen3", num_attention_heads=6)
 
 
@@ -199,7 +207,7 @@ def test_sglang_is_told_the_taps_of_a_deepseek_like_target_in_its_own_way(family
         written("sglang", [1, 3, 5])
     for engine, taps, ids in [("sglang", [2, 4], [1, 3]), ("sglang", [3, 5], [3, 5]), ("vllm", [1, 3], [0, 2])]:
         assert written(engine, taps) == ids
-        (tmp_path / NOTES).unlink()
+        (tmp_path / SIDECAR).unlink()
         edit_config(tmp_path, lambda config: config.pop("eagle_aux_hidden_state_layer_ids"))
         assert load_head(tmp_path, spec).head.taps == taps
     assert "SGLang" not in caplog.text

@@ -1,3 +1,5 @@
+"""Tests Headstart's own format for heads."""
+
 import json
 import shutil
 
@@ -30,7 +32,8 @@ def test_bad_taps_fail_by_name(taps, message):
 
 
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llama):
-    head, counts = tiny.head(llama, draft_vocab_size=3), torch.zeros(tiny.VOCAB_SIZE)
+    head = tiny.head(llama, draft_vocab_size=3)
+    counts = torch.zeros(tiny.VOCAB_SIZE)
     counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
     head.start_from(counts, llama.embed, llama.lm_head.weight, llama.read_one)
     assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
@@ -61,8 +64,8 @@ def test_a_wrong_tensor_is_named(damage, message, head_folder, tmp_path):
     [
         ("config.json", '{"format_version": 2}', "Upgrade"),
         ("config.json", '{"model_type": "llama"}', "lacks 'format_version'"),
-        ("config.json", "[", "not a whole"),
-        ("model.safetensors", "cut", "not whole"),
+        ("config.json", "[", "not a valid head"),
+        ("model.safetensors", "cut", "damaged or incomplete"),
     ],
 )
 def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):
@@ -73,9 +76,10 @@ def test_a_wrong_file_is_refused(name, content, message, head_folder, tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
-    (path := tmp_path / "file").write_text("old")
-    with pytest.raises(InputError, match="unchanged"), atomic_file(path) as draft:
-        draft.write_text("ne")
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(InputError, match="unchanged"), atomic_file(path) as pending:
+        pending.write_text("ne")
         raise OSError
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("file", "old")]
 

@@ -1,4 +1,4 @@
-"""The ways in which other people's checkpoints differ from our exports."""
+"""Tests the ways in which other people's checkpoints differ from our exports."""
 
 import pytest
 import torch
@@ -42,7 +42,8 @@ def test_the_eagle3_authors_file_is_a_pickle_with_no_taps_or_rope(published, loa
     as_pickle(tmp_path, **{"embed_tokens.weight": target.embed.weight.half()})
     kept = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
     config = {key: exports.read_config(tmp_path)[key] for key in (*kept, "draft_vocab_size", "model_type")}
-    edit_config(tmp_path, lambda all: (all.clear(), all.update(config, architectures=["LlamaForCausalLM"])))
+    edit_config(tmp_path, dict.clear)
+    edit_config(tmp_path, lambda empty: empty.update(config, architectures=["LlamaForCausalLM"]))
     assert torch.equal(logits(load(), target), logits(head, target))
     llm = LLM(target.source.name, speculative_config=Eagle3DecodingConfig(max_draft_len=3, speculative_model=tmp_path))
     assert llm.generate([5, 6], SamplingParams(4)).finished
@@ -123,13 +124,13 @@ def test_a_pickle_that_would_run_code_is_refused(published, load, tmp_path):
     ("engine", "method", "keys", "message"),
     [
         ("vllm", "eagle3", {"num_hidden_layers": 2}, "num_hidden_layers is 2"),
-        ("vllm", "eagle3", {"target_hidden_size": 128}, "not as wide"),
+        ("vllm", "eagle3", {"target_hidden_size": 128}, "hidden size is not its target's"),
         ("vllm", "eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 3, 8]}, "before the norm"),
-        ("vllm", "eagle3", {"hidden_size": "wide"}, "not a whole head"),
+        ("vllm", "eagle3", {"hidden_size": "wide"}, "not a valid head"),
         ("vllm", "dflash", {"layer_types": ["sliding_attention"] * 2}, "sliding window"),
         ("vllm", "dflash", {"is_causal": True}, "is_causal is True"),
         ("vllm", "dflash", {"num_target_layers": 36}, "num_layers 36 against 8"),
-        ("vllm", "medusa", {"num_heads": 10**9}, "more depth than there are tensors"),
+        ("vllm", "medusa", {"num_heads": 10**9}, "sets depth to 1000000000, but"),
         ("speculators", "eagle3", {"speculators_model_type": "peagle"}, "type peagle"),
         ("speculators", "eagle3", {"embed_requires_grad": True}, "embed_requires_grad"),
         ("hydra", "hydra", {"hidden_state_offset": 2}, "hidden_state_offset is 2"),
@@ -144,14 +145,22 @@ def test_a_pickle_that_would_run_code_is_refused(published, load, tmp_path):
         ("hydra", "hydra++", {"sliding_window": 4}, "sliding_window is 4"),
     ],
 )
-def test_a_variant_that_we_lack_is_refused(engine, method, keys, message, published, load, tmp_path):
+def test_an_unsupported_variant_is_refused(engine, method, keys, message, published, load, tmp_path):
     published(engine, method)
     edit_config(tmp_path, lambda config: config.update(keys))
     with pytest.raises(InputError, match=message):
         load()
 
 
-def test_a_model_of_one_layer_is_no_eagle_head(published, tmp_path):
+def test_an_eagle3_head_without_an_output_matrix_is_refused_as_unsupported(published, load, tmp_path):
+    published("vllm", "eagle3", draft_vocab_size=None)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(InputError, match="not supported: .*an EAGLE-3 head that shares its target's output") as refusal:
+        load()
+    assert "Copy" not in str(refusal.value)
+
+
+def test_a_model_of_one_layer_is_not_taken_for_an_eagle_head(published, tmp_path):
     published("vllm", "eagle")
     model = tiny.save_model(tmp_path / "model", num_hidden_layers=1)
     kinds = [type(parse_drafter(str(folder))[0]) for folder in (tmp_path, model)]
@@ -162,7 +171,8 @@ def test_a_model_of_one_layer_is_no_eagle_head(published, tmp_path):
 def test_a_head_loads_by_its_name_on_the_hub(engine, method, target, tmp_path, monkeypatch):
     """Offline, the Hub's client answers from its cache."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    repository, commit = tmp_path / "models--acme--head", "0" * 40
+    repository = tmp_path / "models--acme--head"
+    commit = "0" * 40
     for part in ("refs", "snapshots"):
         (repository / part).mkdir(parents=True)
     (repository / "refs/main").write_text(commit)
@@ -189,7 +199,13 @@ def test_embeddings_that_are_not_the_targets_draw_a_warning(published, target, t
         edit_tensors(tmp_path, lambda tensors: tensors["embed_tokens.weight"].normal_())
 
 
-LAYOUTS = [("vllm", "eagle3"), ("vllm", "eagle"), ("sglang", "dflash"), ("speculators", "eagle3"), ("vllm", "dspark")]
+FORMATS_WITH_A_LAYER = [
+    ("vllm", "eagle3"),
+    ("vllm", "eagle"),
+    ("sglang", "dflash"),
+    ("speculators", "eagle3"),
+    ("vllm", "dspark"),
+]
 UNSUPPORTED = [
     ({"sliding_window": 4, "use_sliding_window": True}, "sliding_window is 4"),
     ({"sliding_window": 4, "layer_types": None}, "sliding_window is 4"),
@@ -213,7 +229,7 @@ HARMLESS = [
 ]
 
 
-@pytest.mark.parametrize(("engine", "method"), LAYOUTS)
+@pytest.mark.parametrize(("engine", "method"), FORMATS_WITH_A_LAYER)
 def test_every_key_of_the_layer_is_read_harmless_or_refused_by_name(engine, method, published, load, tmp_path):
     head = published(engine, method)
     original = (tmp_path / "config.json").read_text()
@@ -244,9 +260,10 @@ def test_dspark_has_the_speculators_defaults_for_keys_that_it_lacks(published, l
 
 
 def drafts_of(folder, target):
-    """Gives the tokens of every tree that the head proposes in a short reply."""
+    """Returns the tokens of every tree that the head proposes in a short reply."""
     drafter = HeadDecodingConfig(speculative_model=folder, max_draft_len=3).build(target.source.spec)
-    propose, drafts = drafter.propose, []
+    propose = drafter.propose
+    drafts = []
 
     def recorded(batch):
         tree = propose(batch)
