@@ -1,6 +1,6 @@
-"""Draft heads: plain modules that know nothing of Lightning, caches or trees.
+"""Defines the draft heads: plain torch modules that know nothing of Lightning, KV caches or trees.
 
-The names here load on first use, so that `spec_common.errors` can be imported without torch.
+The names here are imported on first use, so that importing one small module does not load every head.
 """
 
 from importlib import import_module

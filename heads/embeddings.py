@@ -12,7 +12,7 @@ from spec_common.errors import require
 
 ROWS_AT_ONCE = 4096
 # A row that differs by less than this share of its norm is a copy that was stored in another precision.
-ROUNDING = 0.02
+ROUNDING_TOLERANCE = 0.02
 
 
 def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
@@ -20,8 +20,8 @@ def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
     needed = [target.vocab_size, target.hidden_size]
     fits = table.ndim == 2 and table.shape[1] == needed[1] and abs(len(table) - needed[0]) <= MAX_PADDING
     require(fits and len(table), f"its {name} is {list(table.shape)}, not {needed}")
-    is_real = table.is_floating_point() and table.itemsize > 1
-    require(is_real, f"its {name} is of the type {dtype_name(table.dtype)}")
+    is_unquantised_float = table.is_floating_point() and table.itemsize > 1
+    require(is_unquantised_float, f"its {name} is of the type {dtype_name(table.dtype)}")
 
 
 @torch.no_grad()
@@ -39,8 +39,8 @@ def is_copy_of(table: Tensor, embed: Any) -> bool:
 
 
 def same_rows(found: Tensor, wanted: Tensor) -> bool:
-    """Tells whether two matrices are equal but for rounding."""
+    """Tells whether two matrices are equal apart from rounding."""
     norms = wanted.norm(dim=1)
     # The rows of unused tokens can be so small that float16 stores them as zeros.
-    allowed = ROUNDING * norms.clamp(min=ROUNDING * norms.mean().item())
+    allowed = ROUNDING_TOLERANCE * norms.clamp(min=ROUNDING_TOLERANCE * norms.mean().item())
     return bool(((found - wanted).norm(dim=1) <= allowed).all())

@@ -1,4 +1,4 @@
-"""The parts that heads share, under the tensor names that serving engines expect."""
+"""Defines the layers that heads share, with the tensor names that serving engines expect."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -14,8 +14,11 @@ from heads.spec import Attend, KVShape, TargetSpec
 from spec_common.errors import require
 from spec_kernels import AttentionOptions
 
+RANDOM_INIT_SCALE = 0.1  # shrinks the random part of a matrix that starts close to the identity
+
 
 def check_taps(taps: list[int], layers: int) -> list[int]:
+    """Returns `taps` after checking them against a target with this many layers."""
     for tap in taps:
         require(
             0 <= tap <= layers,
@@ -27,25 +30,30 @@ def check_taps(taps: list[int], layers: int) -> list[int]:
 
 
 def deep_taps(layers: int) -> list[int]:
-    """EAGLE-3's two deeper taps, and the deepest that every engine can give."""
+    """Returns EAGLE-3's two deeper taps, and the deepest one that every serving engine can supply."""
     return sorted({max(tap, 1) for tap in (layers // 2, layers - 3, layers - 1)})
 
 
 def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
-    """Of that many `Attention` layers."""
+    """Returns the KV cache shape of this many `Attention` layers."""
     return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)
 
 
-def joining(count: int, target: TargetSpec, gain: float = 1, bias: bool = False) -> nn.Linear:
-    """Joins that many vectors. It starts out passing on the last, which is nearest to what the output matrix reads."""
+def concat_projection(count: int, target: TargetSpec, gain: float = 1, bias: bool = False) -> nn.Linear:
+    """Returns a linear layer that projects `count` concatenated vectors to one.
+
+    It starts close to `gain` times the identity on the last vector, which is the most like the output layer's input.
+    """
     width = target.hidden_size
     linear = nn.Linear(count * width, width, bias)
-    linear.weight.data.mul_(0.1)[:, -width:].diagonal().add_(gain)
+    weight = linear.weight.data
+    weight.mul_(RANDOM_INIT_SCALE)
+    weight[:, -width:].diagonal().add_(gain)
     return linear
 
 
 class Norm(nn.Module):
-    """RMSNorm that takes any float input, since features and master weights differ in precision."""
+    """Applies RMSNorm to input of any float type, since hidden states and master weights differ in precision."""
 
     def __init__(self, target: TargetSpec, width: int | None = None) -> None:
         super().__init__()
@@ -57,7 +65,7 @@ class Norm(nn.Module):
 
 
 class EmbeddingScale(nn.Module):
-    """Brings embeddings to the size of the state that they are joined with, for a head that norms neither.
+    """Scales embeddings to the magnitude of the state that they are joined with, for a head that norms neither.
 
     They are tens of times smaller, and a short run never grows the weights that would make up for it.
     The factor is fixed, so it can be folded into the matrix that follows.
@@ -70,13 +78,13 @@ class EmbeddingScale(nn.Module):
         self.register_buffer("factor", torch.ones(()))
 
     def adapt_to(self, embeddings: Tensor) -> None:
-        # A power of two is exact in every precision.
+        """Sets the factor to 1 / RMS, rounded to a power of two so that it is exact in every precision."""
         self.factor.copy_(embeddings.square().mean().rsqrt().log2().round().exp2())
 
     @torch.no_grad()
-    def change_to(self, factor: float, readers: Iterable[Tensor]) -> None:
-        """`readers` are the weights that multiply the scaled embeddings. They make up for the change."""
-        for weights in readers:
+    def change_to(self, factor: float, next_weights: Iterable[Tensor]) -> None:
+        """Sets the factor, and rescales the weights that multiply the embeddings so that outputs do not change."""
+        for weights in next_weights:
             weights *= self.factor.item() / factor
         self.factor.fill_(factor)
 
@@ -85,6 +93,8 @@ class EmbeddingScale(nn.Module):
 
 
 class Attention(nn.Module):
+    """Applies Llama's projections and RoPE, and leaves the attention itself and the KV cache to `attend`."""
+
     def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False, qkv_bias: bool = False) -> None:
         super().__init__()
         self.head_dim = target.head_dim
@@ -93,7 +103,8 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
         self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
         self.o_proj = nn.Linear(target.num_heads * self.head_dim, target.hidden_size, bias=False)
-        self.q_norm, self.k_norm = (Norm(target, self.head_dim) if qk_norm else nn.Identity() for _ in range(2))
+        self.q_norm = Norm(target, self.head_dim) if qk_norm else nn.Identity()
+        self.k_norm = Norm(target, self.head_dim) if qk_norm else nn.Identity()
         self.rope = LlamaRotaryEmbedding(
             LlamaConfig(
                 head_dim=self.head_dim, max_position_embeddings=target.max_positions, rope_parameters=dict(target.rope)
@@ -101,17 +112,19 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        queries, keys = self.q_norm(self._heads(self.q_proj(x))), self.k_norm(self._heads(self.k_proj(x)))
+        queries = self.q_norm(self._split_heads(self.q_proj(x)))
+        keys = self.k_norm(self._split_heads(self.k_proj(x)))
         queries, keys = apply_rotary_pos_emb(queries, keys, *self.rope(queries, positions))
-        return self.o_proj(attend(queries, keys, self._heads(self.v_proj(x)), self.options).flatten(2))
+        values = self._split_heads(self.v_proj(x))
+        return self.o_proj(attend(queries, keys, values, self.options).flatten(2))
 
     def store(self, x: Tensor, positions: Tensor, attend: Attend) -> None:
-        """Offers `x` to later queries."""
-        keys = self.k_norm(self._heads(self.k_proj(x)))
+        """Stores the keys and values of `x` for later queries, without computing attention."""
+        keys = self.k_norm(self._split_heads(self.k_proj(x)))
         _, keys = apply_rotary_pos_emb(keys[:, :0], keys, *self.rope(keys, positions))
-        attend.store(keys, self._heads(self.v_proj(x)))
+        attend.store(keys, self._split_heads(self.v_proj(x)))
 
-    def _heads(self, x: Tensor) -> Tensor:
+    def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
 
 
@@ -136,7 +149,7 @@ class LayerInputs:
 
 
 class LlamaStyleLayer(nn.Module, ABC):
-    """A layer of attention and a gated MLP. Decoding runs any such layer on fused kernels, from its `inputs`."""
+    """Runs attention and a gated MLP. Decoding can run any such layer on fused kernels, given its `inputs`."""
 
     self_attn: Attention
     post_attention_layernorm: Norm
@@ -157,7 +170,7 @@ class LlamaStyleLayer(nn.Module, ABC):
 
 
 class DecoderLayer(LlamaStyleLayer):
-    """Llama's layer at the target's sizes; with `qkv_bias` Qwen2's, and with `qk_norm` Qwen3's."""
+    """Implements Llama's layer at the target's sizes. `qkv_bias` makes it Qwen2's, and `qk_norm` Qwen3's."""
 
     def __init__(self, target: TargetSpec, input_norm: bool = True, **attention: bool) -> None:
         super().__init__()
@@ -171,7 +184,7 @@ class DecoderLayer(LlamaStyleLayer):
 
 
 class ResidualBlock(nn.Module):
-    """Medusa's block. It starts out passing on the first `width` channels of its input."""
+    """Implements Medusa's block. It starts as the identity on the first `width` channels of its input."""
 
     def __init__(self, input_size: int, width: int) -> None:
         super().__init__()
@@ -187,4 +200,5 @@ class ResidualBlock(nn.Module):
 
 
 def residual_blocks(input_size: int, width: int, count: int) -> nn.Sequential:
-    return nn.Sequential(*(ResidualBlock(width if n else input_size, width) for n in range(count)))
+    input_sizes = [input_size] + [width] * (count - 1)
+    return nn.Sequential(*(ResidualBlock(size, width) for size in input_sizes))

@@ -1,4 +1,4 @@
-"""Every kind of head, by the name that recipes and saved heads use."""
+"""Lists every kind of head under the name that recipes and saved heads use."""
 
 from collections.abc import Callable
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from spec_kernels import AttentionOptions
 
-HiddenStates = Mapping[int, Tensor]  # each [B, T, D]
+HiddenStates = Mapping[int, Tensor]  # [B, T, D] for each tap
 Projection = Callable[[Tensor], Tensor]
-# Rope types whose angles depend on the position alone. The others change with the length of the pass.
+# The angles of these RoPE types depend on the position alone. The others change with the sequence length.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
 
 
 class Attend(Protocol):
-    """Attention as a driver supplies it. A pass calls it once for each layer, in order."""
+    """Computes attention for a head. Training and decoding each supply one, which every layer calls in order."""
 
     def __call__(
         self,
@@ -26,11 +26,13 @@ class Attend(Protocol):
     ) -> Tensor: ...  # [B, T, H, Ev]
 
     def store(self, keys: Tensor, values: Tensor) -> None:
-        """In place of a call, for tokens that others attend to and that ask nothing themselves."""
+        """Stores keys and values in place of a call, for tokens that are attended to but have no queries."""
 
 
 @dataclass(frozen=True)
 class KVShape:
+    """Gives the size of one token's entry in a KV cache."""
+
     layers: int
     heads: int
     key_width: int
@@ -43,7 +45,7 @@ class KVShape:
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """A target's identity, and the sizes that a head's own layers take from it."""
+    """Identifies a target, and holds the sizes that a head's own layers take from it."""
 
     name: str
     tokenizer_hash: str

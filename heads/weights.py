@@ -1,4 +1,4 @@
-"""Files of weights: finding, reading, checking and hashing them."""
+"""Finds, reads, checks and hashes files of weights."""
 
 import hashlib
 import json
@@ -14,13 +14,14 @@ from transformers.utils import cached_file
 
 from spec_common.errors import InputError, first_line, require
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # as transformers prefers them
-# Of a large tensor, this many evenly spaced runs of this many values are read.
-RUNS, RUN_LENGTH = 4, 2048
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+# A sampled hash reads only a few evenly spaced slices of each large tensor.
+NUM_SLICES = 4
+SLICE_LENGTH = 2048
 
 
 def find_file(name: str, filename: str) -> Path | None:
-    """From a folder, or from a repository on the Hub."""
+    """Returns a file of a folder or of a Hub repository, or None if there is no such file."""
     try:
         path = cached_file(name, filename)
     except (OSError, ValueError):
@@ -29,46 +30,52 @@ def find_file(name: str, filename: str) -> Path | None:
 
 
 def weight_files(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> list[Path]:
-    """The first of `filenames` that there is: whole, or those of its shards that have a tensor under `prefix`."""
+    """Returns the first of `filenames` that exists, or those of its shards that have a tensor under `prefix`."""
     for filename in filenames:
-        if whole := find_file(name, filename):
-            return [whole]
-        if index := find_file(name, f"{filename}.index.json"):
-            places = json.loads(index.read_bytes())["weight_map"]
-            shards = {shard for key, shard in places.items() if key.startswith(prefix)}
+        single_file = find_file(name, filename)
+        if single_file:
+            return [single_file]
+        index = find_file(name, f"{filename}.index.json")
+        if index:
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            shards = {shard for key, shard in weight_map.items() if key.startswith(prefix)}
             return [Path(str(cached_file(name, shard))) for shard in shards]
-    raise InputError(f"{name} has no {' or '.join(dict.fromkeys(filenames))}. Fetch or save it again, whole.")
+    raise InputError(f"{name} has no {' or '.join(dict.fromkeys(filenames))}. Download or save all of its files again.")
 
 
 def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> dict[str, Tensor]:
+    """Returns the tensors whose names begin with `prefix`, from a folder or a Hub repository."""
     try:
         found = (pair for path in weight_files(name, filenames, prefix) for pair in _tensors(path))
         # The copies do not change with the file, and do not share memory as a pickle's tensors may.
         return {key: tensor.clone() for key, tensor in found if key.startswith(prefix)}
     except UnpicklingError as error:
         raise InputError(
-            f"The weights of {name} are damaged, or are a pickle that would run code, which we never do. "
+            f"The weights of {name} are damaged, or are a pickle that would run code, which is not allowed. "
             "Fetch them again, or ask for them as safetensors."
         ) from error
     except (SafetensorError, EOFError, RuntimeError, OSError, KeyError, json.JSONDecodeError) as error:
-        raise InputError(f"{name} is not whole: {first_line(error).rstrip('.')}. Fetch or copy it again.") from error
+        cause = first_line(error).rstrip(".")
+        raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
 def tensor_faults(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
-    """A head that lacks a tensor would still give the right text, only slowly."""
+    """Lists the tensors that are missing, unknown, or of the wrong shape or type.
+
+    This must be strict, because a head with wrong weights still gives the right text, only slowly.
+    """
     faults = [f"{key} is missing" for key in needed if key not in found]
     for key, tensor in found.items():
         if key not in needed:
             faults.append(f"{key} is unknown")
         elif tensor.shape != needed[key].shape:
             faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
-        elif _is_real(tensor) != _is_real(needed[key]):
+        elif _is_unquantised_float(tensor) != _is_unquantised_float(needed[key]):
             faults.append(f"{key} is of the type {dtype_name(tensor.dtype)}")
     return faults
 
 
-def _is_real(tensor: Tensor) -> bool:
-    """Not integers, and not quantised."""
+def _is_unquantised_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize > 1
 
 
@@ -77,7 +84,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def hash_weights(files: Sequence[Path], sample: bool) -> str:
-    """Of the files and not of a loaded model, so that placement cannot change it.
+    """Hashes the weights in the files rather than in a loaded model, so that device placement has no effect.
 
     It is the same however the tensors are sharded, and in any dtype that holds their values.
     """
@@ -85,8 +92,8 @@ def hash_weights(files: Sequence[Path], sample: bool) -> str:
     for path in files:
         for key, tensor in _tensors(path):
             values = tensor.detach().flatten()
-            if sample and len(values) > RUNS * RUN_LENGTH:
-                values = values.unfold(0, RUN_LENGTH, len(values) // RUNS)
+            if sample and len(values) > NUM_SLICES * SLICE_LENGTH:
+                values = values.unfold(0, SLICE_LENGTH, len(values) // NUM_SLICES)
             # One byte a value means quantised, and torch cannot convert all such types.
             values = values.view(torch.uint8) if values.element_size() == 1 else values.double()
             hashes[key] = hashlib.sha256(values.contiguous().numpy().data).hexdigest()
@@ -98,7 +105,7 @@ def hash_json(value: object) -> str:
 
 
 def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """Mapped, so that only what is looked at is read."""
+    """Yields a file's tensors. They are memory-mapped, so that only the parts that are used are read."""
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
             keys = file.keys()
@@ -111,7 +118,7 @@ def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _plain_parts(key: str, tensor: object) -> Iterator[tuple[str, Tensor]]:
-    """A pickle may hold a quantised tensor as a subclass around its integers and scales."""
+    """Yields plain tensors. A pickle may hold a quantised one as a subclass around its integers and scales."""
     if hasattr(tensor, "__tensor_flatten__"):
         for part in tensor.__tensor_flatten__()[0]:
             yield from _plain_parts(f"{key}.{part}", getattr(tensor, part))

@@ -1,4 +1,4 @@
-# Every kind of head on one small model, from one pass of it. The run ends with a table and a plot.
+# Trains every kind of head on one small model, sharing its forward pass. The run ends with a table and a plot.
 # `--heads.NAME null` leaves one out, and `--target.model` names your own.
 base: base/smollm135m.yaml
 

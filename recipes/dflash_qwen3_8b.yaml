@@ -12,7 +12,7 @@ head:
   block_size: 16
   # The outputs of layers 1, 9, 17, 25 and 33.
   taps: [2, 10, 18, 26, 34]
-  # A row of the embedding that the tokenizer never gives.
+  # The tokenizer never produces this id.
   mask_token_id: 151669
 
 # DDTree. The paper's own draft is a chain: top_k 1 and 15 tokens.

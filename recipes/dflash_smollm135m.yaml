@@ -8,6 +8,6 @@ head:
   block_size: 4
 
 train:
-  # A block costs four rows, and its neighbour teaches much the same.
+  # Each block costs four rows, and neighbouring blocks give much the same training signal.
   anchor_stride: 2
   lr: 1.2e-2

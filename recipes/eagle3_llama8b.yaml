@@ -5,7 +5,7 @@ head:
   kind: eagle3
   # The inputs of these layers: the paper's choice for 32.
   taps: [2, 16, 29]
-  # A smaller vocabulary drafts faster, but tokens outside it are never proposed.
+  # A smaller vocabulary drafts faster, but tokens outside it are never drafted.
   # Raise it for multilingual text.
   draft_vocab_size: 32000
 

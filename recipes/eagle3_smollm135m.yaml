@@ -1,4 +1,4 @@
-# The quick start: an EAGLE-3.1 head, the kind that accepts most.
+# The quick start: an EAGLE-3.1 head, the kind with the highest acceptance length.
 base: base/smollm135m.yaml
 
 head:

@@ -6,7 +6,7 @@ head:
   depth: 4
   blocks: 4
   prefix_attention: true
-  # Each depth trains its own output matrix. The authors' target had this many tokens in all.
+  # Each depth trains its own output matrix. The authors' target had a vocabulary of this size.
   draft_vocab_size: 32000
 
 tree:

@@ -11,7 +11,7 @@ tree:
   depth: 4
   top_k: 10
   tokens: 63
-  # The paper's kind of tree. A dynamic one accepts more from the same weights.
+  # The paper's kind of tree. A dynamic one gives a higher acceptance length with the same weights.
   static: true
 
 loss:

@@ -8,5 +8,5 @@ head:
   own_lm_head: true
 
 train:
-  # Its blocks start at 0, and have far to go.
+  # Its blocks are initialised to 0, so they need a high learning rate.
   lr: 2e-2

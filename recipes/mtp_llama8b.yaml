@@ -1,4 +1,4 @@
-# An MTP head from nothing for Llama-3.1-8B-Instruct with FastMTP's loss, on one 80 GB GPU.
+# An MTP head trained from scratch for Llama-3.1-8B-Instruct with FastMTP's loss, on one 80 GB GPU.
 base: base/llama8b.yaml
 
 head:

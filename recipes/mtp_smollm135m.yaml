@@ -1,4 +1,4 @@
-# An MTP module from nothing, with one set of weights for all depths.
+# An MTP module trained from scratch, with one set of weights for all depths.
 base: base/smollm135m.yaml
 
 head:

@@ -1,4 +1,4 @@
-"""The one error for what a user can mend. It lives in the lowest package so that all can raise it."""
+"""Defines the one error for mistakes that a user can fix, and the helpers that raise it."""
 
 import math
 from importlib.util import find_spec
@@ -9,24 +9,20 @@ class InputError(ValueError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises InputError with the message unless the condition holds."""
     if not condition:
         raise InputError(message)
 
 
 def require_positive(config: object, *names: str, prefix: str = "") -> None:
+    """Checks attributes of an object that is not a `@config` class, such as parsed flags. None passes."""
     for name in names:
         value = getattr(config, name)
         require(value is None or 0 < value < math.inf, f"{prefix}{name} is {value}. Set it above 0.")
 
 
-def require_not_negative(config: object, *names: str, prefix: str = "") -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or 0 <= value < math.inf, f"{prefix}{name} is {value}. Set it to 0 or more.")
-
-
 def is_installed(package: str) -> bool:
-    """A mere folder of that name, such as the wandb/ that W&B leaves behind, would import too."""
+    """Tells whether a package is installed. A bare folder of its name, such as W&B's wandb/, does not count."""
     spec = find_spec(package)
     return bool(spec and spec.origin)
 
@@ -36,5 +32,5 @@ def require_package(package: str, feature: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Returns the first line of a library's error, which is short enough to quote."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -92,6 +92,11 @@ class Range:
         return " and ".join(phrase.format(bound) for phrase, bound in phrases.items() if bound is not None)
 
 
+def _parse_path(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value
+
+
+PathText = Annotated[str, BeforeValidator(_parse_path)]  # It also takes a Path, and stores it as text.
 Number = Annotated[T, Range()]
 Positive = Annotated[T, Range(gt=0)]
 NonNegative = Annotated[T, Range(ge=0)]
@@ -240,10 +245,6 @@ def _with_parsers(kind: Any) -> Any:
 
 def _is_text_or_number(value: Any) -> bool:
     return isinstance(value, str | int | float) and not isinstance(value, bool)
-
-
-def _parse_path(value: Any) -> Any:
-    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _parse_null(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A batch of draft trees, as tensors whose shapes never depend on their contents."""
+"""Holds a batch of draft trees as tensors whose shapes never depend on their contents."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from spec_common.errors import require, require_positive
+from spec_common.errors import require
+from spec_common.typed_config import Positive, config
 from spec_kernels.dispatch import can_read
 from spec_kernels.inference.tree.tree_ops import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
@@ -15,23 +16,22 @@ MAX_DEPTH = 64
 MAX_NODES = 256
 
 
-@dataclass(frozen=True)
+@config(frozen=True, prefix="The tree's ")
 class TreeShape:
-    """How much is drafted in a step.
+    """Limits the size of the tree that is drafted in each step.
 
     Args:
-        depth: The most draft tokens that one step can accept.
-        top_k: The most children of a node. 1 gives a chain. A head that must run again for each node that it
-            expands also expands only this many at each depth.
+        depth: The maximum number of draft tokens that one step can accept.
+        top_k: The maximum number of children of a node. 1 gives a chain. A head that must run again for each node
+            that it expands also expands only this many nodes at each depth.
         tokens: How many draft tokens the target verifies in a step.
     """
 
-    depth: int = 6
-    top_k: int = 8
-    tokens: int = 47
+    depth: Positive[int] = 6
+    top_k: Positive[int] = 8
+    tokens: Positive[int] = 47
 
     def __post_init__(self) -> None:
-        require_positive(self, "depth", "top_k", "tokens", prefix="The tree's ")
         require(
             self.depth <= MAX_DEPTH,
             f"A draft of depth {self.depth} is longer than the {MAX_DEPTH} that the engine allows. "
@@ -49,18 +49,24 @@ class TreeShape:
         )
 
     def depth_for(self, size: int) -> int:
-        """How deep to draft when only `size` nodes will be verified. The deepest levels would be cut away."""
+        """Returns how deep to draft when only `size` nodes will be verified, since pruning drops the deepest levels.
+
+        The heuristic scales the depth by the square root of the share of the draft tokens that are kept.
+        """
         return min(self.depth, size - 1, math.ceil(self.depth * math.sqrt((size - 1) / self.tokens)))
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the root, a request's last emitted token, and is its own parent. Parents precede children."""
+    """Holds one draft tree for each request.
+
+    Node 0 is the root, which is the request's last emitted token, and is its own parent. Parents precede children.
+    """
 
     tokens: Tensor  # [B, N] int64
     parents: Tensor  # [B, N] int64
     depths: Tensor  # [B, N] int64
-    cum_logprobs: Tensor  # [B, N] float32: log of the estimated chance of being accepted; PADDING marks no node
+    cum_logprobs: Tensor  # [B, N] float32: the estimated logprob of being accepted; PADDING marks a padding node
     max_depth: int
     # [B, N, V] float32: the distribution from which each node's children were sampled, in their order and without
     # replacement. None if they were chosen in any other way, or pruned since.
@@ -68,13 +74,13 @@ class Tree:
 
     @classmethod
     def root(cls, tokens: Tensor) -> "Tree":
-        """The tree of plain decoding, from tokens [B]."""
+        """Returns the tree of plain decoding, which has only the roots `tokens` [B]."""
         zeros = tokens.new_zeros((len(tokens), 1))
         return cls(tokens[:, None], zeros, zeros, zeros.float(), 0)
 
     @classmethod
     def chain(cls, tokens: Tensor, scores: Tensor) -> "Tree":
-        """From tokens and scores [B, N] that begin with the root."""
+        """Returns a chain, from tokens and cumulative logprobs [B, N] that begin with the root."""
         depths = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         return cls(tokens, (depths - 1).clamp(min=0), depths, scores, tokens.shape[1] - 1)
 
@@ -92,12 +98,12 @@ class Tree:
 
     @cached_property
     def ancestors(self) -> Tensor:
-        """[B, N, N] bool: row n marks node n and the nodes above it."""
+        """Returns a mask [B, N, N] whose row n marks node n and its ancestors."""
         return mark_ancestors(self.parents, self.max_depth)
 
     @property
     def ranks(self) -> Tensor:
-        """[B, N]: `best(size)` keeps the nodes that rank below `size`."""
+        """Returns each node's rank [B, N]. `best(size)` keeps the nodes that rank below `size`."""
         return rank_nodes(self.cum_logprobs)
 
     def without_broken_scores(self) -> "Tree":
@@ -113,15 +119,20 @@ class Tree:
         return replace(self, cum_logprobs=scores)
 
     def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes. Pruning drops `draft_probs`: the samples that survive it no longer follow them."""
-        return self if size >= self.size else Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
+        """Keeps the `size` likeliest nodes. Pruning drops `draft_probs`, which the survivors no longer follow."""
+        if size >= self.size:
+            return self
+        return Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
 
     def merge(self, other: "Tree") -> "Tree":
-        """Every path of both trees, once. A path that both propose counts as two independent chances. No proposals."""
+        """Returns a tree with every path of both trees once, and without `draft_probs`.
+
+        A path that is in both gets the probability 1 - (1 - p) * (1 - q), as if the two were independent.
+        """
         max_depth = max(self.max_depth, other.max_depth)
         return Tree(*merge_trees(*self.nodes, other.nodes, max_depth), max_depth)
 
 
 def at_nodes(values: Tensor, nodes: Tensor) -> Tensor:
-    """[B, F, W], from `values` [B, N, W] and `nodes` [B, F]. `take_along_dim` would take three operations."""
+    """Gathers [B, F, W] from `values` [B, N, W] at `nodes` [B, F]. `take_along_dim` would take three operations."""
     return values.gather(1, nodes[:, :, None].expand(-1, -1, values.shape[2]))

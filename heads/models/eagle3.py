@@ -1,26 +1,40 @@
-"""EAGLE-3 (Li et al., 2025): one decoder layer over several of the target's features. EAGLE-3.1 is two switches."""
+"""Implements EAGLE-3 (Li et al., 2025): one decoder layer over hidden states from several of the target's layers.
 
-from dataclasses import dataclass, replace
+With `fc_norm` and `norm_output` it is EAGLE-3.1.
+"""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from heads.base import HeadConfig, Reader, SequentialHead
-from heads.layers import MLP, Attention, LayerInputs, LlamaStyleLayer, Norm, check_taps, deep_taps, joining, kv_shape
-from heads.models.eagle3_init import embedding_from, start_copying
+from heads.base import HeadConfig, HiddenStatesFn, SequentialHead
+from heads.layers import (
+    MLP,
+    Attention,
+    LayerInputs,
+    LlamaStyleLayer,
+    Norm,
+    check_taps,
+    concat_projection,
+    deep_taps,
+    kv_shape,
+)
+from heads.models.eagle3_init import fit_embedding_map, init_induction_head
 from heads.spec import Attend, HiddenStates, TargetSpec
-from spec_common.errors import require, require_positive
+from spec_common.errors import require
+from spec_common.typed_config import Number, Positive, config
 
 
-@dataclass
+@config
 class Eagle3Config(HeadConfig):
-    """An EAGLE-3 head.
+    """Configures an EAGLE-3 head.
 
     Args:
-        taps: The layers whose inputs the head reads, ascending; L is the final, normed state.
+        taps: The target layers whose inputs the head reads, ascending; L is the final hidden state, after the norm.
             The default for L layers is 1, L // 2, L - 3 and L - 1, and the paper's is 2, L // 2 and L - 3.
             With tap 0 or 1, fc_norm and two KV heads, the head starts out able to copy from its context.
-            Other engines cannot give taps 0 and L.
+            Other engines cannot supply taps 0 and L.
         intermediate_size: Width of the head's MLP. The default is the target's.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
@@ -30,9 +44,9 @@ class Eagle3Config(HeadConfig):
     """
 
     kind: str = "eagle3"
-    draft_vocab_size: int | None = 32000
-    taps: list[int] | None = None
-    intermediate_size: int | None = None
+    draft_vocab_size: Positive[int] | None = 32000
+    taps: list[Number[int]] | None = None
+    intermediate_size: Positive[int] | None = None
     fc_norm: bool = True
     norm_output: bool = False
     norm_before_fc: bool = False
@@ -40,12 +54,12 @@ class Eagle3Config(HeadConfig):
     qk_norm: bool = False
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "intermediate_size", prefix="head.")
         require(not (self.fc_norm and self.norm_before_fc), "head.norm_before_fc replaces head.fc_norm. Turn one off.")
 
 
 class Eagle3Layer(LlamaStyleLayer):
+    """Attends over the token's embedding and the state, concatenated. Only the state is in the residual."""
+
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
         super().__init__()
         self.norm_before_residual = config.norm_before_residual
@@ -58,13 +72,19 @@ class Eagle3Layer(LlamaStyleLayer):
 
     @torch.no_grad()
     def _attend_to_own_token(self, target: TargetSpec) -> None:
-        """The token reaches the state through attention alone, so a head must first learn to look at its
-        own row. It starts out doing so when queries equal keys, and values read only the embedding."""
-        attention, width = self.self_attn, target.hidden_size
-        keys = attention.k_proj.weight.normal_(std=(2 * width) ** -0.5).unflatten(0, (target.num_kv_heads, -1))
-        group = target.num_heads // target.num_kv_heads
-        attention.q_proj.weight.copy_(keys.repeat_interleave(group, dim=0).flatten(0, 1))
-        attention.v_proj.weight.normal_(std=width**-0.5)[:, width:] = 0
+        """Initialises attention so that each row attends to itself.
+
+        The token reaches the state through attention alone, so a head would otherwise have to learn this first.
+        It holds when the queries equal the keys, and the values read only the embedding.
+        """
+        attention = self.self_attn
+        width = target.hidden_size
+        attention.k_proj.weight.normal_(std=(2 * width) ** -0.5)
+        keys = attention.k_proj.weight.unflatten(0, (target.num_kv_heads, -1))
+        group_size = target.num_heads // target.num_kv_heads
+        attention.q_proj.weight.copy_(keys.repeat_interleave(group_size, dim=0).flatten(0, 1))
+        attention.v_proj.weight.normal_(std=width**-0.5)
+        attention.v_proj.weight[:, width:] = 0
 
     def inputs(self) -> LayerInputs:
         if self.norm_before_residual:
@@ -73,24 +93,28 @@ class Eagle3Layer(LlamaStyleLayer):
 
 
 class Eagle3(SequentialHead):
+    """Projects the tapped hidden states to one state, and advances that with one decoder layer."""
+
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
         layers = target.num_layers
         taps = sorted({1, *deep_taps(layers)}) if config.taps is None else check_taps(config.taps, layers)
         super().__init__(replace(config, taps=taps), target)
-        self.taps, self.kv_shape, self.norm_output = taps, kv_shape(target), config.norm_output
+        self.taps = taps
+        self.kv_shape = kv_shape(target)
+        self.norm_output = config.norm_output
         self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
         self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in taps)
         self.input_norm = Norm(target, len(taps) * target.hidden_size) if config.norm_before_fc else nn.Identity()
-        self.fc = joining(len(taps), target)
+        self.fc = concat_projection(len(taps), target)
         self.midlayer = Eagle3Layer(config, target)
         self.norm = Norm(target)
 
-    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: HiddenStatesFn) -> None:
         # Copying takes one KV head, and another must go on attending to the row's own token.
         fits = self.target.num_kv_heads > 1 and self.target.head_dim <= self.target.hidden_size
         if fits and self.taps[0] <= 1 and isinstance(self.fc_norm[0], Norm):
-            to_embedding = embedding_from(lambda text: read(text, self.taps[0]), typical_ids, embeddings)
-            start_copying(self.fc, self.midlayer.self_attn, embeddings, to_embedding)
+            to_embedding = fit_embedding_map(lambda text: read(text, self.taps[0]), typical_ids, embeddings)
+            init_induction_head(self.fc, self.midlayer.self_attn, embeddings, to_embedding)
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         taps = [norm(hidden_states[tap]) for norm, tap in zip(self.fc_norm, self.taps, strict=True)]

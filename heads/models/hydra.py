@@ -1,36 +1,30 @@
-"""Hydra (Ankner et al., 2024): Medusa's networks, each also reading the tokens drafted before its own."""
-
-from dataclasses import dataclass
+"""Implements Hydra (Ankner et al., 2024): Medusa's networks, each also given the tokens drafted before its own."""
 
 import torch
 from torch import Tensor, nn
 
-from heads.base import HeadConfig, Reader, SequentialHead
+from heads.base import HeadConfig, HiddenStatesFn, SequentialHead
 from heads.layers import DecoderLayer, EmbeddingScale, Norm, kv_shape, residual_blocks
 from heads.spec import Attend, HiddenStates, TargetSpec
-from spec_common.errors import require_positive
+from spec_common.typed_config import Positive, config
 
 
-@dataclass
+@config
 class HydraConfig(HeadConfig):
-    """A Hydra head. Hydra++ has four blocks and prefix attention, and learns by loss.kl.
+    """Configures a Hydra head. Hydra++ has four blocks and prefix attention, and trains with loss.kl.
 
     Args:
         depth: How many tokens it drafts, each with a network of its own.
         blocks: Residual blocks in each network.
-        prefix_attention: First pass the target's states through one decoder layer.
+        prefix_attention: First pass the target's hidden states through one decoder layer.
         bias: Give the output matrices a bias, as the authors do.
     """
 
     kind: str = "hydra"
-    depth: int = 4
-    blocks: int = 1
+    depth: Positive[int] = 4
+    blocks: Positive[int] = 1
     prefix_attention: bool = False
     bias: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "depth", "blocks", prefix="head.")
 
     @property
     def max_depth(self) -> int:
@@ -38,12 +32,14 @@ class HydraConfig(HeadConfig):
 
 
 class Hydra(SequentialHead):
-    """A state is the target's final state, and after it the embedding of every token since."""
+    """Keeps as its state the target's final hidden state, followed by the embedding of every token since."""
 
     def __init__(self, config: HydraConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
-        width, depths = target.hidden_size, range(1, config.depth + 1)
-        self.state_width, self.kv_shape = 2 * width, kv_shape(target, int(config.prefix_attention))
+        width = target.hidden_size
+        depths = range(1, config.depth + 1)
+        self.state_width = 2 * width
+        self.kv_shape = kv_shape(target, int(config.prefix_attention))
         self.prefix = DecoderLayer(target) if config.prefix_attention else None
         self.prefix_norm = Norm(target) if config.prefix_attention else nn.Identity()
         self.embedding_scale = EmbeddingScale()
@@ -51,10 +47,13 @@ class Hydra(SequentialHead):
         self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), config.bias) for _ in depths)
 
     def rescale_embeddings(self, factor: float) -> None:
-        first = [weight.data for name, weight in self.blocks.named_parameters() if name.split(".")[1] == "0"]
-        self.embedding_scale.change_to(factor, [w[:, self.target.hidden_size :] for w in first if w.ndim == 2])
+        """Changes the embeddings' scale without changing the head's outputs."""
+        # Only the first block of each network reads the embeddings, which follow the hidden state in its input.
+        first_blocks = [weight.data for name, weight in self.blocks.named_parameters() if name.split(".")[1] == "0"]
+        embedding_columns = [weight[:, self.target.hidden_size :] for weight in first_blocks if weight.ndim == 2]
+        self.embedding_scale.change_to(factor, embedding_columns)
 
-    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: Reader) -> None:
+    def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: HiddenStatesFn) -> None:
         self.embedding_scale.adapt_to(embeddings)
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:

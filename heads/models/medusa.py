@@ -1,6 +1,4 @@
-"""Medusa (Cai et al., 2024): for each depth, a small network over the target's final state."""
-
-from dataclasses import dataclass
+"""Implements Medusa (Cai et al., 2024): for each depth, a small network over the target's final hidden state."""
 
 import torch
 from torch import Tensor, nn
@@ -8,12 +6,12 @@ from torch import Tensor, nn
 from heads.base import HeadConfig, ParallelHead
 from heads.layers import residual_blocks
 from heads.spec import Attend, HiddenStates, TargetSpec
-from spec_common.errors import require_positive
+from spec_common.typed_config import Positive, config
 
 
-@dataclass
+@config
 class MedusaConfig(HeadConfig):
-    """A Medusa head.
+    """Configures a Medusa head.
 
     Args:
         depth: How many tokens it drafts, each with a network of its own.
@@ -22,13 +20,9 @@ class MedusaConfig(HeadConfig):
     """
 
     kind: str = "medusa"
-    depth: int = 4
-    blocks: int = 1
+    depth: Positive[int] = 4
+    blocks: Positive[int] = 1
     own_lm_head: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "depth", "blocks", prefix="head.")
 
     @property
     def max_depth(self) -> int:
@@ -36,9 +30,12 @@ class MedusaConfig(HeadConfig):
 
 
 class Medusa(ParallelHead):
+    """Drafts each depth independently, without attention."""
+
     def __init__(self, config: MedusaConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
-        width, depths = target.hidden_size, range(config.depth)
+        width = target.hidden_size
+        depths = range(config.depth)
         self.blocks = nn.ModuleList(residual_blocks(width, width, config.blocks) for _ in depths)
         self.lm_heads = nn.ModuleList(nn.Linear(width, len(self.d2t), bias=False) for _ in depths if config.own_lm_head)
 

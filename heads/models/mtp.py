@@ -1,23 +1,25 @@
-"""Multi-token prediction (DeepSeek-AI, 2024), with one module for all depths as in FastMTP (Cai et al., 2025)."""
+"""Implements multi-token prediction (DeepSeek-AI, 2024).
 
-from dataclasses import dataclass
+One module serves all depths, as in FastMTP (Cai et al., 2025).
+"""
 
 import torch
 from torch import Tensor
 
 from heads.base import HeadConfig, SequentialHead
 from heads.formats.deepseek_mtp import load_module
-from heads.layers import DecoderLayer, Norm, joining, kv_shape
-from heads.models import deepseek_layer
+from heads.layers import DecoderLayer, Norm, concat_projection, kv_shape
+from heads.models.deepseek_layer import DeepseekLayer
 from heads.spec import Attend, HiddenStates, TargetSpec
+from spec_common.typed_config import config
 
 
-@dataclass
+@config
 class MTPConfig(HeadConfig):
-    """An MTP head.
+    """Configures an MTP head.
 
     Args:
-        native: Start from the module in the target's own checkpoint (DeepSeek-V3 and R1), not from nothing.
+        native: Start from the module in the target's own checkpoint (DeepSeek-V3 and R1), not from scratch.
     """
 
     kind: str = "mtp"
@@ -25,12 +27,16 @@ class MTPConfig(HeadConfig):
 
 
 class MTP(SequentialHead):
+    """Norms and joins a hidden state and the next token's embedding, and runs one decoder layer on them."""
+
     def __init__(self, config: MTPConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
-        self.enorm, self.hnorm, self.norm = Norm(target), Norm(target), Norm(target)
-        self.eh_proj = joining(2, target)
-        self.layer = deepseek_layer.Layer(target) if config.native else DecoderLayer(target)
-        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, deepseek_layer.Layer) else kv_shape(target)
+        self.enorm = Norm(target)
+        self.hnorm = Norm(target)
+        self.norm = Norm(target)
+        self.eh_proj = concat_projection(2, target)
+        self.layer = DeepseekLayer(target) if config.native else DecoderLayer(target)
+        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, DeepseekLayer) else kv_shape(target)
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.step(hidden_states[self.target.num_layers], embeddings, positions, attend)
@@ -41,5 +47,5 @@ class MTP(SequentialHead):
         return self.norm(self.layer(self.eh_proj(joined), positions, attend))
 
     def load_released(self) -> None:
-        if isinstance(self.layer, deepseek_layer.Layer):
+        if isinstance(self.layer, DeepseekLayer):
             load_module(self)

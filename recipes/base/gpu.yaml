@@ -4,11 +4,11 @@ target:
   dtype: bfloat16
 
 data:
-  # Only the prompts and history are used: the target writes the replies that are learnt.
+  # Only the prompts and history are used: the target generates the replies to train on.
   # Your own traffic is the best data, as in `--data.path logs.jsonl`.
   path: HuggingFaceH4/ultrachat_200k
   split: train_sft
-  # Time grows in step with this, and acceptance with its logarithm. null takes all.
+  # Training time grows linearly with this, and acceptance with its logarithm. null takes all.
   chats: 50000
   # Match the temperature that you serve at.
   temperature: 0.7

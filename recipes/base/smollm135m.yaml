@@ -7,7 +7,7 @@ head:
   # So little data teaches only the frequent tokens. Raise it with data.chats.
   draft_vocab_size: 4096
 
-# The tree that is validated, saved with the head and served by default. A CPU pays for every token
+# The tree that is validated, saved with the head and served by default. A CPU spends time on every token
 # that it verifies, so a small tree is fastest there. On a GPU, try top_k 8 and 47 tokens.
 tree:
   depth: 3
@@ -15,7 +15,7 @@ tree:
   tokens: 7
 
 data:
-  # With no `path`, the target writes this many prompts and answers them. More chats are the
+  # With no `path`, the target generates this many prompts and answers them. More chats are the
   # surest way to a better head, and take half of the run's time.
   chats: 800
   max_length: 512

@@ -1,4 +1,4 @@
-"""A tiny DeepSeek-V3 checkpoint with an MTP module, under the names and in the shards of the released one."""
+"""Saves a tiny DeepSeek-V3 checkpoint with an MTP module, under the names and in the shards of the released one."""
 
 import json
 

@@ -1,4 +1,7 @@
-"""Documents every recipe key from its dataclass. `make keys` saves that, since importing the classes takes seconds."""
+"""Generates the help for every recipe key from its config class.
+
+`make keys` saves the text in help.txt, because importing the classes would make `--help` take seconds.
+"""
 
 import inspect
 import json
@@ -15,26 +18,35 @@ from trainer.config.data_config import SourceConfig
 from trainer.config.schema import Recipe
 
 WIDTH = 100
+INDENT = " " * 6
+# This matches an entry under "Args:" in a docstring: the name, and its text with any continuation lines.
+ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
 def key_help() -> str:
-    sections = [
-        (f"{key}.", kind) for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind) and key != "head"
-    ]
-    sections += [("head.", config) for config, _ in HEADS.values()]
-    parts = [_section("--", Recipe), *(_section(f"--{prefix}", kind) for prefix, kind in sections)]
-    return "\n\n".join(map("\n".join, [*parts, _section("", SourceConfig)])) + "\n"
+    """Returns the part of `fit --help` that lists the recipe keys."""
+    sections: list[tuple[str, Any]] = [("--", Recipe)]
+    for key, section in get_type_hints(Recipe).items():
+        if is_dataclass(section) and key != "head":
+            sections.append((f"--{key}.", section))
+    sections += [("--head.", head_config) for head_config, _ in HEADS.values()]
+    sections.append(("", SourceConfig))
+    return "\n\n".join("\n".join(_section_lines(prefix, section)) for prefix, section in sections) + "\n"
 
 
-def _section(prefix: str, kind: Any) -> Iterator[str]:
-    texts = [inspect.cleandoc(base.__doc__) for base in reversed(kind.__mro__[:-1])]
-    meanings = dict(pair for text in texts for pair in re.findall(r"(?m)^    (\w+): (.*(?:\n {8}.*)*)", text))
-    yield fill(texts[-1].partition("\n\n")[0], WIDTH)
-    for field in fields(kind):
-        if not is_dataclass(hint := get_type_hints(kind)[field.name]):
-            default = "" if field.default in (MISSING, "") else f" (default: {json.dumps(field.default)})"
-            yield f"  {prefix}{field.name}: {type_name(hint)}{default}"
-            yield fill(" ".join(meanings[field.name].split()), WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 6)
+def _section_lines(prefix: str, section: Any) -> Iterator[str]:
+    """Yields a config class's summary, and then the type, default and description of each of its keys."""
+    docstrings = [inspect.cleandoc(base.__doc__) for base in reversed(section.__mro__[:-1])]
+    descriptions = dict(pair for docstring in docstrings for pair in ARGUMENT.findall(docstring))
+    hints = get_type_hints(section)
+    yield fill(docstrings[-1].partition("\n\n")[0], WIDTH)
+    for field in fields(section):
+        if is_dataclass(hints[field.name]):
+            continue
+        default = "" if field.default in (MISSING, "") else f" (default: {json.dumps(field.default)})"
+        yield f"  {prefix}{field.name}: {type_name(hints[field.name])}{default}"
+        description = " ".join(descriptions[field.name].split())
+        yield fill(description, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)
 
 
 if __name__ == "__main__":

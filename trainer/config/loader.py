@@ -1,4 +1,4 @@
-"""From recipe files and the command line to a run's recipes.
+"""Builds a run's recipes from recipe files and the command line.
 
 Keys come in layers: a file's `base`, the file, the command line. A later layer wins. Within one, a key
 under `heads.NAME` wins over the same key for all heads, and that over the head's own `base`.
@@ -8,11 +8,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from heads import HEADS
 from spec_common.errors import InputError, require
-from spec_common.typed_config import flatten
+from spec_common.typed_config import flatten, nested
 from trainer.config.multi_head import OWN_TRAIN_KEYS, SOLE_HEAD, MultiHeadConfig, about_head, is_head_key
 from trainer.config.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting
 from trainer.config.schema import Recipe
@@ -22,39 +23,21 @@ SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).it
 
 
 def load_multi_head_config(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> MultiHeadConfig:
-    """`overrides` are words of the command line, or keys with their values."""
+    """Loads a recipe for each head. `overrides` are command-line arguments, or a mapping of keys to values."""
     layers = read_layers(name, overrides)
-    return MultiHeadConfig({head: _recipe(head, layers) for head in _names(layers) or [SOLE_HEAD]})
+    head_names = _head_names(layers) or [SOLE_HEAD]
+    return MultiHeadConfig({head: _build_recipe(head, layers) for head in head_names})
 
 
-def _names(layers: Sequence[Layer]) -> list[str]:
-    """Of the heads under `heads`, in order."""
-    wanted: dict[str, bool] = {}
+def _head_names(layers: Sequence[Layer]) -> list[str]:
+    """Returns the names under `heads` in order, without those that a later layer has dropped."""
+    is_kept: dict[str, bool] = {}
     for layer in layers:
-        for key, value in layer.values.items():
-            if key.partition(".")[0] != "heads":
-                continue
-            _, head, rest = [*key.split(".", 2), "", ""][:3]
-            place, drop = f"{key}, in {layer.place},", not rest and value in (None, "null")
-            require(
-                re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", head, re.ASCII),
-                f"{place} does not name a head. Write heads as a mapping from names of letters, digits, - and _, "
-                "as compare_smollm135m.yaml does.",
-            )
-            require(
-                rest or drop or value == {},
-                f"{place} is {value!r}. Give it keys, such as {key}.base, or null to drop it.",
-            )
-            require(layer.files or wanted, f"{place} needs a recipe with `heads`, such as compare_smollm135m.yaml.")
-            # A mistyped name must neither drop nothing, nor, as a flag, add a head.
-            added = not drop and (layer.files or {f"heads.{head}.base", f"heads.{head}.head.kind"} & {*layer.values})
-            require(
-                added or head in wanted,
-                f"{place} names none of the heads so far ({', '.join(wanted)}). To add one, set heads.{head}.base.",
-            )
-            wanted[head] = not drop
-    names = [name for name in wanted if wanted[name]]
-    require(names or not wanted, "Every head under heads is dropped. Keep one.")
+        for key in layer.values:
+            if key.partition(".")[0] == "heads":
+                _record_head(is_kept, key, layer)
+    names = [name for name in is_kept if is_kept[name]]
+    require(names or not is_kept, "Every head under heads is dropped. Keep one.")
     require(
         len({name.lower() for name in names}) == len(names),
         "Two names under heads differ only in case, and some disks would give them one folder. Rename one.",
@@ -62,60 +45,104 @@ def _names(layers: Sequence[Layer]) -> list[str]:
     return names
 
 
-def _settings(name: str, layers: Sequence[Layer]) -> Settings:
+def _record_head(is_kept: dict[str, bool], key: str, layer: Layer) -> None:
+    """Checks a key under `heads`, and notes in `is_kept` whether it keeps or drops the head that it names."""
+    value = layer.values[key]
+    head, _, subkey = key.partition(".")[2].partition(".")
+    place = f"{key}, in {layer.place},"
+    is_dropped = not subkey and value in (None, "null")
+    require(
+        re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", head, re.ASCII),
+        f"{place} does not name a head. Write heads as a mapping from names of letters, digits, - and _, "
+        "as compare_smollm135m.yaml does.",
+    )
+    require(
+        subkey or is_dropped or value == {},
+        f"{place} is {value!r}. Give it keys, such as {key}.base, or null to drop it.",
+    )
+    require(layer.files or is_kept, f"{place} needs a recipe with `heads`, such as compare_smollm135m.yaml.")
+    # A mistyped name must not silently drop nothing, or add a head from the command line.
+    defines_head = f"heads.{head}.base" in layer.values or f"heads.{head}.head.kind" in layer.values
+    may_be_new = not is_dropped and (layer.files or defines_head)
+    require(
+        may_be_new or head in is_kept,
+        f"{place} names none of the heads so far ({', '.join(is_kept)}). To add one, set heads.{head}.base.",
+    )
+    is_kept[head] = not is_dropped
+
+
+def _merge_layers(name: str, layers: Sequence[Layer]) -> Settings:
+    """Returns the value that wins for each key of the head `name`."""
     settings: Settings = {}
-    for_all: Settings = {}
-    prefix, run_files = f"heads.{name}.", {layer.files[-1].resolve() for layer in layers if layer.files}
+    shared: Settings = {}
+    prefix = f"heads.{name}."
+    run_files = {layer.files[-1].resolve() for layer in layers if layer.files}
     for layer in layers:
         own = {key.removeprefix(prefix): value for key, value in layer.values.items() if key.startswith(prefix)}
-        if f"heads.{name}" in layer.values or "base" in own:  # the head starts afresh
-            settings = dict(for_all)
+        if f"heads.{name}" in layer.values or "base" in own:  # The head is defined anew.
+            settings = dict(shared)
         if "base" in own:
-            bases = file_layers(own.pop("base"), layer.files)
-            require(
-                not _names(bases),
-                f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
-            )
-            # A file that the whole run builds on has had its say, and must not undo what came after it.
-            inherited = _settings(SOLE_HEAD, [base for base in bases if base.files[-1].resolve() not in run_files])
-            _check_keys(inherited)
-            _override(settings, {key: value for key, value in inherited.items() if is_head_key(key)})
+            _override(settings, _base_settings(own.pop("base"), prefix, layer, run_files))
         for key in own:
             require(
                 is_head_key(key),
-                f"{prefix}{key}, in {layer.place}, is no key of a single head. Those are base, export, all under head, "
-                f"tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
+                f"{prefix}{key}, in {layer.place}, cannot be set for a single head. A head may set base, export, "
+                f"all keys under head, tree and loss, and under train: {', '.join(OWN_TRAIN_KEYS)}.",
             )
-        # An empty mapping sets nothing.
-        common = {
-            k: (v, layer.place)
-            for k, v in layer.values.items()
-            if not k.startswith("heads.") and v != {} and (v is not None or k not in SECTIONS)
-        }
-        _override(for_all, common)
-        _override(settings, common | {k: (v, layer.place) for k, v in own.items() if v != {}})
+        shared_changes = _shared_settings(layer)
+        own_changes = {key: (value, layer.place) for key, value in own.items() if value != {}}
+        _override(shared, shared_changes)
+        _override(settings, shared_changes | own_changes)
+    return settings
+
+
+def _base_settings(base: Any, prefix: str, layer: Layer, run_files: set[Path]) -> Settings:
+    """Returns the keys that a head takes from its own base recipe."""
+    bases = file_layers(base, layer.files)
+    require(
+        not _head_names(bases),
+        f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
+    )
+    # A file that the whole run builds on has been applied already. Applying it again would undo later layers.
+    new_bases = [base_layer for base_layer in bases if base_layer.files[-1].resolve() not in run_files]
+    inherited = _merge_layers(SOLE_HEAD, new_bases)
+    _check_keys(inherited)
+    return {key: value for key, value in inherited.items() if is_head_key(key)}
+
+
+def _shared_settings(layer: Layer) -> Settings:
+    """Returns the keys that a layer sets for all heads. An empty section sets nothing."""
+    settings: Settings = {}
+    for key, value in layer.values.items():
+        is_empty = value == {} or (value is None and key in SECTIONS)
+        if not key.startswith("heads.") and not is_empty:
+            settings[key] = (value, layer.place)
     return settings
 
 
 def _override(settings: Settings, changes: Settings) -> None:
-    if "head.kind" in changes:  # another kind keeps only what it understands
-        known = _types(_kind(changes))
-        for key in [key for key in settings if key.startswith("head.") and key not in known]:
-            del settings[key]
+    """Applies the changes. A new head.kind first drops the keys under head that it does not have."""
+    if "head.kind" in changes:
+        known = key_types(_kind(changes))
+        for key in list(settings):
+            if key.startswith("head.") and key not in known:
+                del settings[key]
     override(settings, changes)
 
 
-def _recipe(name: str, layers: Sequence[Layer]) -> Recipe:
+def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
     with about_head(name):
-        settings = _settings(name, layers)
+        settings = _merge_layers(name, layers)
         _check_keys(settings)
-        sections, types = _sections(_kind(settings)), _types(_kind(settings))
-        given: dict[str, Any] = {key: {} for key in sections}
-        for key, (value, place) in settings.items():
-            section, _, field = key.rpartition(".")
-            (given[section] if section else given)[field] = typed_setting(key, value, place, types[key])
-        if "depth" not in given["tree"] and (most := sections["head"](**given["head"]).max_depth):
-            given["tree"]["depth"] = min(sections["tree"].depth, most)
+        kind = _kind(settings)
+        sections = _sections(kind)
+        types = key_types(kind)
+        values = {key: typed_setting(key, value, place, types[key]) for key, (value, place) in settings.items()}
+        given: dict[str, Any] = {key: {} for key in sections} | nested(values)
+        if "depth" not in given["tree"]:  # The default must not be deeper than the head can draft.
+            max_depth = sections["head"](**given["head"]).max_depth
+            if max_depth:
+                given["tree"]["depth"] = min(sections["tree"].depth, max_depth)
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
 
 
@@ -129,20 +156,22 @@ def _sections(kind: str) -> dict[str, Any]:
     return SECTIONS | {"head": HEADS[kind][0]}
 
 
-def _types(kind: str) -> dict[str, Any]:
-    """Of every key that a recipe with that kind of head has."""
+def key_types(kind: str) -> dict[str, Any]:
+    """Returns the type of every key of a recipe with this kind of head."""
     types = {key: get_type_hints(section) for key, section in _sections(kind).items()}
     return dict(flatten(get_type_hints(Recipe) | types))
 
 
 def _check_keys(settings: Settings) -> None:
+    """Refuses an unknown key, and suggests the one that was probably meant."""
     kind = _kind(settings)
-    known = _types(kind)
+    known = key_types(kind)
     for key, (_, place) in settings.items():
         if key in known:
             continue
-        others = [other for other in HEADS if key in _types(other)]
+        others = [other for other in HEADS if key in key_types(other)]
         require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")
-        close = [k for k in known if k.endswith(f".{key.rpartition('.')[2]}")] or get_close_matches(key, known, 1)
+        last_part = key.rpartition(".")[2]
+        close = [other for other in known if other.endswith(f".{last_part}")] or get_close_matches(key, known, 1)
         advice = f"Did you mean {' or '.join(close)}?" if close else "`python -m trainer fit --help` lists them."
         raise InputError(f"{key}, in {place}, is not a recipe key. {advice}")

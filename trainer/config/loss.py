@@ -1,35 +1,33 @@
-"""The recipe's choice among the losses. `spec_kernels.training.distill_loss` computes them."""
+"""Defines the loss section of a recipe. `spec_kernels.training.distill_loss` computes the terms."""
 
-from dataclasses import dataclass
-
-from spec_common.errors import require, require_not_negative
+from spec_common.errors import require
+from spec_common.typed_config import NonNegative, config
 from spec_kernels.training.distill_loss import Terms
 
 
-@dataclass
+@config(prefix="loss.")
 class LossConfig:
-    """What is minimised: a sum of these, each with its weight.
+    """Sets the weight of each term of the loss.
 
     Args:
-        kl: Forward KL from the target's distribution, which has the gradient of soft cross-entropy.
-        ce: Cross-entropy on the token that the reply has.
-        tv: Total variation, which is the chance of a rejection. Alone, it hardly learns from a cold start.
-        lk_alpha: Minus the log of the chance of acceptance.
-        lk_hybrid: KL while acceptance is low, and total variation as it rises.
-        features: Smooth L1 between what the head gives its output matrix and the target's final state.
-        depth_decay: The weight of each depth against the one before.
+        kl: Forward KL from the target's distribution, which has the same gradient as soft cross-entropy.
+        ce: Cross-entropy on the reply's token.
+        tv: Total variation, which is the probability of a rejection. Alone, it trains a new head very slowly.
+        lk_alpha: The negative log of the probability of acceptance.
+        lk_hybrid: KL while acceptance is low, shifting to total variation as it rises.
+        features: Smooth L1 between the head's pre-logit hidden state and the target's final hidden state.
+        depth_decay: The weight of each depth relative to the one before.
     """
 
-    kl: float = 1.0
-    ce: float = 0.0
-    tv: float = 0.0
-    lk_alpha: float = 0.0
-    lk_hybrid: float = 0.0
-    features: float = 0.0
-    depth_decay: float = 0.8
+    kl: NonNegative[float] = 1.0
+    ce: NonNegative[float] = 0.0
+    tv: NonNegative[float] = 0.0
+    lk_alpha: NonNegative[float] = 0.0
+    lk_hybrid: NonNegative[float] = 0.0
+    features: NonNegative[float] = 0.0
+    depth_decay: NonNegative[float] = 0.8
 
     def __post_init__(self) -> None:
-        require_not_negative(self, *vars(self), prefix="loss.")
         require(
             self.ce or self.needs_final_state,
             "Every weight under loss is 0, so nothing would be learnt. Set loss.kl to 1.",
@@ -37,10 +35,12 @@ class LossConfig:
 
     @property
     def needs_overlap(self) -> bool:
+        """Tells whether a term uses the probability of acceptance, sum(min(target_probs, draft_probs))."""
         return bool(self.tv or self.lk_alpha or self.lk_hybrid)
 
     @property
     def needs_final_state(self) -> bool:
+        """Tells whether a term uses the target's final hidden state, or the logits that it gives."""
         return bool(self.kl or self.features or self.needs_overlap)
 
     @property

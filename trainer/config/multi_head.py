@@ -1,4 +1,4 @@
-"""The heads of one run, and what they share."""
+"""Holds the recipes of the heads that one run trains, and says which keys they share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,24 +15,25 @@ OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm
 
 @dataclass
 class MultiHeadConfig:
-    """The heads of a run, by name. Each has a whole recipe, and those differ only where `is_head_key`."""
+    """Holds a whole recipe for each head, by name. They differ only in the keys that `is_head_key` allows."""
 
     recipes: dict[str, Recipe]
 
     @property
     def shared(self) -> Recipe:
+        """Returns one of the recipes, from which to read the keys that all heads share."""
         return next(iter(self.recipes.values()))
 
     def as_dict(self) -> dict[str, Any]:
-        """As a recipe file would have it."""
+        """Returns the keys as a recipe file would have them."""
         if SOLE_HEAD in self.recipes:
             return asdict(self.shared)
-        heads = {name: _pick(recipe, own=True) for name, recipe in self.recipes.items()}
-        return _pick(self.shared, own=False) | {"heads": heads}
+        heads = {name: _select_keys(recipe, own=True) for name, recipe in self.recipes.items()}
+        return _select_keys(self.shared, own=False) | {"heads": heads}
 
 
 def is_head_key(key: str) -> bool:
-    """Whether the heads of one run may differ in it."""
+    """Tells whether the heads of one run may differ in this key."""
     section, _, name = key.partition(".")
     return section in ("head", "tree", "loss", "export") or (section == "train" and name in OWN_TRAIN_KEYS)
 
@@ -49,14 +50,15 @@ def about_head(name: str) -> Iterator[None]:
 
 
 def chart(head: str, key: str) -> str:
-    """The name of one of a head's curves."""
+    """Returns the name under which a head's metric is logged."""
     return key if head == SOLE_HEAD else f"{head}/{key}"
 
 
 def without_server(keys: dict[str, Any]) -> dict[str, Any]:
-    """Cards and reports get passed on, and the name of a host may be private."""
+    """Blanks data.server, because model cards and reports get shared and a host's name may be private."""
     return keys | {"data": keys["data"] | {"server": None}}
 
 
-def _pick(recipe: Recipe, own: bool) -> dict[str, Any]:
+def _select_keys(recipe: Recipe, own: bool) -> dict[str, Any]:
+    """Returns either the head's own keys or the shared ones."""
     return nested({key: value for key, value in flatten(asdict(recipe)) if is_head_key(key) == own})

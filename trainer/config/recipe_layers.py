@@ -1,4 +1,4 @@
-"""Reads recipe files and the command line as layers of keys. It needs no torch, and nor does the data section."""
+"""Reads recipe files and the command line as layers of keys. It does not import torch."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,38 +11,47 @@ from spec_common.typed_config import flatten, typed
 from trainer.config.data_config import DataConfig
 from trainer.config.yaml_reader import parse_yaml, read_yaml
 
-# Found by path: in an editable install, a user's own recipes/ folder would answer an import.
+# This is found by path, because in an editable install an import could find a user's own recipes/ folder.
 SHIPPED = Path(__file__).parents[2] / "recipes"
-# Keys that describe one model or one data set, and so do not outlive it.
-OF_THE_DATA = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats")
-DEPENDANTS = {"target.model": ("head.taps", "head.mask_token_id"), "data.path": OF_THE_DATA, "data.mix": OF_THE_DATA}
-Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it stands
+# These keys describe one model or one data set, so they are reset when that is replaced.
+DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats")
+DEPENDENT_KEYS = {"target.model": ("head.taps", "head.mask_token_id"), "data.path": DATA_KEYS, "data.mix": DATA_KEYS}
+Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it was set
 
 
 @dataclass
 class Layer:
-    values: dict[str, Any]  # under keys as the command line spells them
-    place: str
-    files: tuple[Path, ...] = ()  # its own, after those that led to it
+    """Holds the keys that one recipe file, or the command line, sets."""
+
+    values: dict[str, Any]  # by dotted key
+    place: str  # names the layer in errors
+    files: tuple[Path, ...] = ()  # the chain of files that led to this layer, ending with its own
 
 
 def read_layers(name: str, overrides: Sequence[str] | Mapping[str, Any]) -> list[Layer]:
     """Returns the layers of the recipe's bases, of the recipe, and of the overrides, in that order."""
     if isinstance(overrides, Mapping):
-        last = Layer(_keys(flatten(overrides)), "the overrides")
+        last = Layer(_lower_case_keys(flatten(overrides)), "the overrides")
     else:
-        last = Layer(_keys(_flags(overrides)), "the command line")
+        last = Layer(_lower_case_keys(_parse_flags(overrides)), "the command line")
     return [*file_layers(name), last]
 
 
 def override(settings: Settings, changes: Settings) -> None:
     """Applies the changes, and drops the keys that described a model or data set which they replace."""
-    for key, dependants in DEPENDANTS.items():
-        if key in changes and str(changes[key][0]) != str(settings.get(key, [None])[0]):
-            is_cleared = changes[key][0] in (None, "null")
-            for dependant in dependants if key in settings or key.startswith("data.") else ():
-                if not (is_cleared and dependant in ("data.chats", "data.path", "data.mix")):
-                    settings.pop(dependant, None)
+    for key, dependent_keys in DEPENDENT_KEYS.items():
+        if key not in changes:
+            continue
+        old_value = settings[key][0] if key in settings else None
+        new_value = changes[key][0]
+        is_first_model = key == "target.model" and key not in settings
+        if str(new_value) == str(old_value) or is_first_model:
+            continue
+        # Setting one source of data to null leaves the other source, and the number of chats, in place.
+        kept = ("data.chats", "data.path", "data.mix") if new_value in (None, "null") else ()
+        for dependent_key in dependent_keys:
+            if dependent_key not in kept:
+                settings.pop(dependent_key, None)
     settings.update(changes)
 
 
@@ -54,7 +63,7 @@ def typed_setting(key: str, value: Any, place: str, kind: Any) -> Any:
 
 
 def data_section(layers: Sequence[Layer]) -> DataConfig | None:
-    """Returns None if the section is not valid. Loading the whole recipe then says why, and can suggest any key."""
+    """Returns the data section, or None if it is not valid. Loading the whole recipe then reports the mistake."""
     settings: Settings = {}
     for layer in layers:
         values = {key: value for key, value in layer.values.items() if key.startswith("data.") and value != {}}
@@ -76,48 +85,51 @@ def default_output(recipe: str | Path) -> Path:
     return Path("runs", Path(recipe).stem)
 
 
-def _keys(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    """In lower case, but for the name of a head."""
+def _lower_case_keys(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the pairs with their keys in lower case, except for the name of a head."""
     keys = {}
     for key, value in pairs:
-        parts = key.split(".")
-        is_name = [n == 1 and parts[0].lower() == "heads" for n in range(len(parts))]
-        keys[".".join(part if kept else part.lower() for part, kept in zip(parts, is_name, strict=True))] = value
+        parts = key.lower().split(".")
+        if parts[0] == "heads" and len(parts) > 1:
+            parts[1] = key.split(".")[1]
+        keys[".".join(parts)] = value
     return keys
 
 
-def _find(name: str, folder: Path, unless: Sequence[Path]) -> Path:
-    """A file of the user's comes before a shipped recipe of that name, but may build on it."""
+def _find_recipe(name: str, folder: Path, visited: Sequence[Path]) -> Path:
+    """Finds a recipe. A user's file takes precedence over a shipped recipe of its name, but may use it as a base."""
     places = [folder / Path(name).expanduser(), SHIPPED / name, SHIPPED / f"{name}.yaml"]
     found = [path for path in places if path.is_file()]
     shipped = ", ".join(sorted(path.name for path in SHIPPED.glob("*.yaml")))
     require(found, f"There is no recipe {name}. Give the path of a YAML file, or one of: {shipped}.")
-    fresh = [path for path in found if path.resolve() not in map(Path.resolve, unless)]
-    require(fresh, f"{found[0]} is its own base, directly or through other recipes. Remove one of those keys.")
-    return fresh[0]
+    unvisited = [path for path in found if path.resolve() not in map(Path.resolve, visited)]
+    require(unvisited, f"{found[0]} is its own base, directly or through other recipes. Remove one of those keys.")
+    return unvisited[0]
 
 
 def file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
+    """Returns the layers of a recipe's bases and then its own. `after` is the chain of files that led to it."""
     require(
         isinstance(name, str) and name.isprintable(),
         f"A recipe's base is {name!r}. Give the name or path of one recipe.",
     )
-    path = _find(name, after[-1].parent if after else Path(), after)
+    path = _find_recipe(name, after[-1].parent if after else Path(), after)
     values = read_yaml(path)
     require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
     twice = [key for key, count in Counter(key for key, _ in flatten(values)).items() if count > 1]
     require(not twice, f"{path} sets {', '.join(twice)} twice, with dots and without. Remove one.")
-    values = _keys(flatten(values))
+    values = _lower_case_keys(flatten(values))
     bases = file_layers(values.pop("base"), (*after, path)) if "base" in values else []
     return [*bases, Layer(values, str(path), (*after, path))]
 
 
-def _flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _parse_flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yields the key and value of each `--KEY VALUE` or `--KEY=VALUE`."""
     words = iter(overrides)
     for word in words:
-        require(word.startswith("--"), f"{word} belongs to no key. Write each as --KEY VALUE.")
+        require(word.startswith("--"), f"{word} does not follow a key. Write each as --KEY VALUE.")
         key, equals, given = word[2:].partition("=")
         value = given if equals else next(words, None)
         if value is None or (not equals and value.startswith("--")):
-            raise InputError(f"{word} is no flag of fit, or is a recipe key without a value. See `fit --help`.")
+            raise InputError(f"{word} is not a flag of fit, or is a recipe key without a value. See `fit --help`.")
         yield key, value

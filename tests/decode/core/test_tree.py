@@ -1,3 +1,5 @@
+"""Tests merging and pruning of draft trees."""
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +13,7 @@ path_sets = st.lists(st.lists(st.integers(0, 2), max_size=4).map(tuple), max_siz
 
 
 def build(paths, seed, padding=2):
-    """The tree of every prefix of `paths`, with random scores that never rise along a path."""
+    """Returns the tree of every prefix of `paths`, with random scores that never rise along a path."""
     generator = torch.Generator().manual_seed(seed)
     nodes = sorted({path[:n] for path in [(), *paths] for n in range(len(path) + 1)}, key=lambda p: (len(p), p))
     parents, scores = [nodes.index(path[:-1]) for path in nodes], [0.0]
@@ -23,7 +25,7 @@ def build(paths, seed, padding=2):
 
 
 @given(path_sets, path_sets)
-def test_merging_keeps_each_path_once_and_adds_up_chances(first, second):
+def test_merging_keeps_each_path_once_and_combines_probabilities(first, second):
     a, b = build(first, 0), build(second, 1)
     one, two = chances(a), chances(b)
     expected = {path: 1 - (1 - one.get(path, 0)) * (1 - two.get(path, 0)) for path in one | two}
@@ -39,7 +41,7 @@ def test_the_best_nodes_form_a_tree(first, second, size):
 
 
 @given(path_sets, path_sets, st.integers(1, 6))
-def test_the_c_kernels_equal_their_twins(first, second, size):
+def test_the_c_kernels_equal_their_reference_implementations(first, second, size):
     a, b = build(first, 0), build(second, 1)
     merged = Tree(*(field.expand(2, -1) for field in a.merge(b).nodes), 4)
     for operation, args in [

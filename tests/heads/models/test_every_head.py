@@ -1,4 +1,4 @@
-"""What every head must do. A new kind needs a line in CASES, and nothing else."""
+"""Tests what every head must do. A new kind needs a line in CASES, and nothing else."""
 
 from dataclasses import asdict
 from functools import partial
@@ -52,7 +52,7 @@ PARAMS = {
 
 @pytest.fixture(scope="module")
 def targets(tmp_path_factory):
-    # A head learns the target's odds. A random model's are nearly flat, so sharpen them to a trained one's.
+    # A head learns the target's probabilities. A random model's are nearly flat, so sharpen them to a trained one's.
     llama = tiny.save_model(tmp_path_factory.mktemp("llama"), sharpness=4)
     # Grouped experts have no float64.
     return tiny.load(llama), tiny.load(deepseek.save(tmp_path_factory.mktemp("deepseek"), sharpness=4), "float32")
@@ -78,7 +78,7 @@ def new_head(case, target, monkeypatch):
 
 @pytest.fixture(scope="module")
 def overfitted(case, target, tmp_path_factory):
-    """The folder of a head that has learnt eight answers by heart."""
+    """Returns the folder of a head that has memorised eight answers."""
     module = learning.module_for(target, case | {"draft_vocab_size": None}, lr=1e-2)
     learning.train(module, [learning.own_replies(target)] * (300 if "qkv_bias" in case else 200))
     folder = tmp_path_factory.mktemp("head")
@@ -88,13 +88,13 @@ def overfitted(case, target, tmp_path_factory):
 
 @torch.no_grad()
 def trained_logits(head, target, text, path):
-    """What the training driver gives the children of `path`, drafted after `text`; and the readout behind it."""
+    """Returns the logits and the readout that training gives the children of `path`, drafted after `text`."""
     readout = learning.readouts(head, target, [*text, *path], [len(text) - 2], len(path) + 1)[-1, 0]
     return head.logits(readout, len(path) + 1, target.output_for(head.token_ids, packed=False)), readout
 
 
-def under_way(target, drafter):
-    """A batch after long accepted paths, when a head's cache must hold true features only."""
+def batch_in_progress(target, drafter):
+    """Returns a batch after long accepted paths, when a head's KV cache must come from true hidden states only."""
     prompts, params = tiny.PROMPTS[1:3], PARAMS["greedy"]
     oracle = tiny.Oracle(tiny.decode(target, None, prompts, params), decoys=True)
     merged = MergedDrafter([drafter, oracle])
@@ -113,7 +113,7 @@ def test_every_kind_has_a_case():
 
 def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_head):
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 3, 30))
-    batch, paths = under_way(target, drafter), [()]
+    batch, paths = batch_in_progress(target, drafter), [()]
     with torch.inference_mode():
         draft_steps = drafter.draft_steps(batch)
         for depth in range(1, DEPTH + 1):
@@ -131,7 +131,7 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_he
 @pytest.mark.parametrize("tree", ["tree", "static"])
 def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_head):
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 2, 9) if tree == "tree" else TREES[tree])
-    batch, top_k = under_way(target, drafter), drafter.shape.top_k
+    batch, top_k = batch_in_progress(target, drafter), drafter.shape.top_k
     with torch.inference_mode():
         trees = drafter.propose(batch)
 
@@ -170,7 +170,7 @@ def test_no_label_leaks(target, new_head):
         tokens = torch.arange(20, 38).index_fill(0, torch.tensor(changed), token)
         return learning.readouts(head, target, tokens, anchors, DEPTH)
 
-    # Experts that share a product with other rows round differently.
+    # Experts that share a matmul with other rows round differently.
     moved = (readouts(5) - readouts(6)).abs().amax(dim=2) > (1e-5 if head.target.native_mtp else 0)
     labels = anchors + torch.arange(2, DEPTH + 2)[:, None]
     assert not moved[labels <= changed].any()

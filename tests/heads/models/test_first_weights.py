@@ -1,11 +1,11 @@
-"""What a head can do before it has learnt anything."""
+"""Tests what a head can do before it has learnt anything."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from heads.base import FIRST_SHARPNESS
-from heads.models.eagle3_init import embedding_from
+from heads.models.eagle3_init import fit_embedding_map
 from tests.support import learning, tiny
 
 
@@ -20,7 +20,7 @@ def target(tmp_path_factory):
 
 @torch.no_grad()
 def first_drafts(target, tokens, **options):
-    """The logits for each token from the third on, and the target's for the token before it."""
+    """Returns the logits for each token from the third on, and the target's for the token before it."""
     head = tiny.head(target, scramble=False, draft_vocab_size=None, **options).double()
     hidden_states = tiny.read(target, tokens[None, :-1])
     (readouts,) = learning.readouts(head, target, tokens, torch.arange(len(tokens) - 2), 1)
@@ -36,10 +36,10 @@ def test_with_a_shallow_tap_eagle3_favours_the_token_that_followed_last_time(tap
     assert beaten > 0.7 if copies else beaten < 0.6
 
 
-def test_a_rows_own_token_is_read_off_features_that_mix_it_with_noise():
+def test_a_rows_own_token_is_recovered_from_hidden_states_that_mix_it_with_noise():
     torch.manual_seed(0)
     embeddings, mixing = torch.randn(200, 32), torch.linalg.qr(torch.randn(32, 32)).Q
-    found = embedding_from(
+    found = fit_embedding_map(
         lambda ids: embeddings[ids] @ mixing.T + 0.1 * torch.randn(len(ids), 32), torch.arange(200), embeddings
     )
     torch.testing.assert_close(found, mixing.T, atol=0.06, rtol=0)

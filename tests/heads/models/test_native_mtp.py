@@ -1,4 +1,4 @@
-"""A target's own MTP module, from a checkpoint in DeepSeek-V3's layout."""
+"""Tests a target's own MTP module, loaded from a checkpoint in DeepSeek-V3's layout."""
 
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Tests how recipes are layered, typed and checked."""
+
 from dataclasses import replace
 
 import pytest
@@ -8,7 +10,7 @@ from heads import HEADS
 from heads.models.mtp import MTPConfig
 from trainer.cli.gen_help import key_help
 from trainer.cli.main import main
-from trainer.config.loader import _types, load_multi_head_config
+from trainer.config.loader import key_types, load_multi_head_config
 
 
 def load_recipe(name, overrides):
@@ -58,7 +60,8 @@ def test_a_later_layer_wins_and_within_one_the_head_s_own_key(tmp_path):
 
 
 def test_a_head_added_later_keeps_what_the_run_changed_in_their_common_base(tmp_path):
-    (path := tmp_path / "mine.yaml").write_text("{base: compare_smollm135m.yaml, tree: {tokens: 20}}")
+    path = tmp_path / "mine.yaml"
+    path.write_text("{base: compare_smollm135m.yaml, tree: {tokens: 20}}")
     multi_head = load_multi_head_config(str(path), ["--heads.new.base", "hydra_smollm135m"])
     assert multi_head.recipes["new"] == multi_head.recipes["hydra"]
     assert multi_head.recipes["new"].tree.tokens == 20
@@ -71,7 +74,7 @@ def test_a_new_base_replaces_the_old_one():
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_the_defaults_of_a_kind_fit_together(kind, tmp_path):
-    path = write(tmp_path, least=f"{{target: {{model: m}}, data: {{chats: 99}}, head: {{kind: {kind}}}}}")
+    path = write(tmp_path, minimal=f"{{target: {{model: m}}, data: {{chats: 99}}, head: {{kind: {kind}}}}}")
     recipe = load_recipe(path, [])
     assert recipe.tree.depth == min(6, recipe.depth)
 
@@ -110,7 +113,7 @@ def test_overrides_are_typed_and_leave_the_other_keys(recipe_file):
         ("--head.blocks 2", "a key of medusa and hydra heads, not of eagle3"),
         ("--head.kind medusa", "drafts 4 tokens and trains them all, but train.depth is 3"),
         ("--head.kind hydra --head.depth 2", "drafts 2 tokens, and tree.depth is 3"),
-        ("--head.kind dflash --head.block_size 1", "2 or more"),
+        ("--head.kind dflash --head.block_size 1", "head.block_size is 1. Set it to a whole number of at least 2"),
         ("--loss.kl 0", "nothing would be learnt"),
         ("--loss.tv -1", "loss.tv is -1"),
         ("--heads.a.base mtp_smollm135m", "needs a recipe with `heads`"),
@@ -128,7 +131,7 @@ def test_a_bad_override_is_named(overrides, message, recipe_file):
         ("--heads.medussa null", "none of the heads so far"),
         ("--heads.a/b.head.kind mtp", "does not name a head"),
         ("--heads.MTP.head.kind mtp", "only in case"),
-        ("--heads.mtp.train.epochs 3", "For the head mtp: heads.models.mtp.train.epochs.* no key of a single"),
+        ("--heads.mtp.train.epochs 3", "For the head mtp: heads.mtp.train.epochs.* cannot be set for a single"),
         ("--heads.a.base compare_smollm135m", "a recipe of several heads"),
         ("--heads.a.base typo.yaml", "train.lrr, in typo.yaml, is not a recipe key"),
     ],
@@ -154,7 +157,7 @@ def test_a_bad_override_of_several_heads_is_named(overrides, message, tmp_path, 
         ("train:\n  lr: 1\n  lr: 2", "line 3, is not valid YAML: lr is set twice"),
         ("a: &a {b: *a}", "nested more than"),
         ("data: {mix: [{weight: 1}]}", "has an entry with weight. Give it path"),
-        ("train: {epochs: 1.5}", "is '1.5'. Give a whole number"),
+        ("train: {epochs: 1.5}", "is '1.5'. Set it to a whole number"),
         ("train: {lr: 1}\ntrain.lr: 2", "sets train.lr twice"),
         ("trian: {epochs: 1}", r"trian.epochs, in .*r.yaml, is not a recipe key"),
         ("data: {chats: 99}", "target.model is not set"),
@@ -172,7 +175,7 @@ def test_help_explains_every_key_as_its_dataclass_does(capsys):
         main(["fit", "--help"])
     text = capsys.readouterr().out
     assert key_help() in text, "run `make keys`"
-    assert all(f"--{key}: " in text for kind in HEADS for key in _types(kind)) and "Passes over the data." in text
+    assert all(f"--{key}: " in text for kind in HEADS for key in key_types(kind)) and "Passes over the data." in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
