@@ -1,10 +1,11 @@
-"""What the engine asks of a drafter."""
+"""Defines `Drafter`, the hooks through which the engine gets drafts, and `DecodingConfig`, which builds one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import SkipValidation
 from torch import Tensor
 
 from decode.batch import Batch
@@ -16,74 +17,129 @@ from decode.model.target import Target
 from decode.verify.base import Verifier
 from heads.spec import HiddenStates, KVShape, TargetSpec
 from spec_common.errors import require, require_positive
+from spec_common.typed_config import config
 
 
 @dataclass
 class Committed:
-    """The tokens that just joined each context, from position `batch.context_lens` on: a prompt's, or a path's."""
+    """Holds the tokens that were just added to each context, from position `batch.context_lens` on.
 
-    hidden_states: HiddenStates  # each [B, T, D]
-    next_tokens: Tensor  # [B, T]: the token after each
-    lengths: Tensor  # [B]: how many of the T are real
+    They are a chunk of the prompt after a prefill, and the accepted path of the tree after a decode step.
+    """
+
+    hidden_states: HiddenStates  # [B, T, D] for each tap
+    next_tokens: Tensor  # [B, T]: the token that follows each of them
+    lengths: Tensor  # [B]: how many of the T are not padding
 
 
 class Drafter:
-    """This base class drafts nothing, which is plain decoding."""
+    """Proposes a tree of draft tokens for each request. This base class drafts nothing, which is plain decoding.
 
-    size = 1  # the most nodes in its trees, the root included
-    num_lookahead_slots = 1  # the most cache entries after a context that a step writes, the target's included
-    taps: Sequence[int] = ()  # the features that it wants to observe
-    kv_shapes: Sequence[KVShape] = ()  # the stores that it wants in the cache, known once it is prepared
-    needs_tokens = False  # whether it reads the requests' tokens, so that a step must wait for the last one
-    supports_overlap = True  # whether a step may be launched before the host has read the last one's results
-    max_request_draft_tokens = 0  # the longest `draft_tokens` that it takes from a request
+    Every hook has a default, so override only those that you need. If your drafts are computed in Python from the
+    requests' tokens, subclass `HostDrafter` instead. The engine calls the hooks in this order, all from one thread:
+
+        at start-up:           prepare, then attach
+        after a prefill pass:  extend
+        in a decode step:      capturable, prepare_inputs, propose, (the target's pass), on_target_logits,
+                               (the verifier), extend
+        when a request ends:   release
+
+    Speculation may be paused for any number of steps. Such a step has a draft size of 1, and calls none of
+    `prepare_inputs`, `propose` and `on_target_logits`. It may also postpone `extend` until speculation resumes.
+
+    `propose`, `on_target_logits` and `extend` run inside the step. To keep a GPU busy they should only launch device
+    work of fixed shapes, and read no tensor on the host. Host work belongs in `prepare_inputs`.
+
+    With a lossless verifier a wrong draft costs only time, and never changes the output.
+    """
+
+    # Set these in `__init__`, because the engine reads them before it calls `prepare`.
+    size = 1  # the max number of nodes in a tree, the root included
+    num_lookahead_slots = 1  # the max number of KV cache slots after a context that a step writes, the target's too
+    taps: Sequence[int] = ()  # the target layers whose input hidden states `extend` needs
+    needs_tokens = False  # whether drafting reads `request.tokens`, so that it must wait for the previous step
+    supports_overlap = True  # whether a step may be launched before the host has read the previous step's results
+    max_request_draft_tokens = 0  # the max length of `SamplingParams.draft_tokens` that a request may bring
+
+    # This one may be set as late as `prepare`.
+    kv_shapes: Sequence[KVShape] = ()  # the shapes of the drafter's own stores in the paged KV cache
 
     def size_for(self, batch_size: int) -> int:
+        """Returns the max number of nodes in a tree at this batch size, which must not exceed `size`."""
         return self.size
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        """Puts weights and tables on the device. The cache is then sized to what is left."""
+        """Puts weights and tables on the device. The KV cache is sized afterwards, from the memory that is left.
+
+        A table that is indexed by `batch.rows` needs `max_batch_size` rows, which includes one for padding.
+        """
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
-        """Takes one store for each of `kv_shapes`. In the target's, it may write after each context."""
+        """Receives one KV store for each of `kv_shapes`, and the target's store.
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        """Does the host's share of a draft before the step. `propose` finds the result in `batch.draft_inputs`."""
-        return Staged()
+        The drafter may write to the target's store only in the `num_lookahead_slots` after each context.
+        """
 
     def capturable(self, requests: Sequence[Request]) -> bool:
-        """Tells whether a CUDA graph may replay `propose`, `on_target_logits` and `extend`, without their Python.
+        """Tells whether a CUDA graph may replay `propose`, `on_target_logits` and `extend` for these requests.
 
-        They may then read the batch's tensors, those that `prepare_inputs` sent with `batch.num_pad_rows` extra rows,
-        and the drafter's own, which they change only in place.
+        A replay runs none of their Python. They may then read only the batch's tensors, those that `prepare_inputs`
+        staged, and the drafter's own, which they must change in place. An engine without graphs does not ask.
         """
         return False
 
+    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+        """Does the host's part of drafting, and sends its results to the device through `stager`.
+
+        It runs before every step that drafts, even one that a graph replays, and may read `batch.requests` and change
+        any state. Its tensors need `batch.num_pad_rows` padding rows. Any other value that changes what the step does
+        belongs in the result's `graph_key`. `propose` finds the result in `batch.draft_inputs`.
+        """
+        return Staged()
+
     def propose(self, batch: Batch) -> Tree:
-        """Only the `batch.draft_size` likeliest nodes are verified. At 1, neither this nor `stage` is called."""
+        """Returns a tree of at most `size` nodes for each row, whose root is `batch.last_token_ids`.
+
+        A node must come after its parent, and its `cum_logprobs` must not exceed its parent's. The engine verifies at
+        most the `batch.draft_size` nodes with the highest values, so they should estimate the logprob of acceptance.
+        """
         return Tree.root(batch.last_token_ids)
 
     def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
-        """Sees the tree that was verified, after merging and pruning, and the target's logits [B, N, V] on it."""
+        """Receives the target's logits [B, N, V] for the token after each node, rejected nodes included.
+
+        `tree` is the one that is verified, after merging and pruning, so it may differ from the proposed one. The
+        verifier runs next and may overwrite `logits`: do not change them, and copy what you keep.
+        """
 
     def extend(self, batch: Batch, committed: Committed) -> None:
-        """With `taps` or `kv_shapes`, it sees each token that its pages lack, in order, before it next proposes.
+        """Receives the hidden states of newly committed tokens, to update the drafter's KV cache or other state.
 
-        A shared prefix is skipped, but never the last token. After a pre-emption it starts over, on another row.
+        A drafter with `taps` or `kv_shapes` gets every token that its pages lack, in order, before it next proposes.
+        Tokens found in the prefix cache are skipped, but the last token of a prompt never is. After a pre-emption the
+        request starts again, possibly in another row.
         """
 
     def release(self, request: Request) -> None:
-        """The request has ended."""
+        """Frees what was kept for a request that has finished, failed or been cancelled.
+
+        It may be called for a request that no other hook has seen. It is not called for a pre-emption.
+        """
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class DecodingConfig(ABC):
-    """How users name a drafter. It is built, and refused, before the target's weights load."""
+    """Holds a drafter's settings. It is checked and built before the target's weights load, so errors come early.
 
-    max_concurrency: int | None = None  # no drafts for larger batches
-    draft_len_schedule: dict[int, int] | None = None  # the most draft tokens for batches up to each size
+    A field marked `SkipValidation` is stored as given: any truthy value works as a flag, and any path-like as a path.
+    """
+
+    max_concurrency: SkipValidation[int | None] = None  # Speculation is paused for larger batches.
+    # This maps a batch size to the max number of draft tokens for batches up to that size.
+    draft_len_schedule: SkipValidation[dict[int, int] | None] = None
 
     def __post_init__(self) -> None:
+        # These checks are here, and not in the annotations, so that they also hold in a plain dataclass subclass.
         require_positive(self, "max_concurrency")
         require(
             all(size > 0 and tokens >= 0 for size, tokens in (self.draft_len_schedule or {}).items()),
@@ -91,32 +147,38 @@ class DecodingConfig(ABC):
         )
 
     @abstractmethod
-    def build(self, target: TargetSpec) -> Drafter: ...
+    def build(self, target: TargetSpec) -> Drafter:
+        """Returns a new drafter, or raises `InputError` if the settings do not fit the target."""
 
     def verifier(self) -> Verifier | None:
-        """The acceptance rule that its fields ask for."""
+        """Returns the verifier that the settings ask for, or None for the default one."""
         return None
 
     def draft_limit(self, batch_size: int) -> int:
-        if batch_size > (self.max_concurrency or batch_size):
+        """Returns the max number of draft tokens that the settings allow at this batch size."""
+        if self.max_concurrency and batch_size > self.max_concurrency:
             return 0
-        schedule = self.draft_len_schedule or {batch_size: MAX_NODES}
-        return next((schedule[size] for size in sorted(schedule) if batch_size <= size), 0)
+        if not self.draft_len_schedule:
+            return MAX_NODES
+        for max_batch_size in sorted(self.draft_len_schedule):
+            if batch_size <= max_batch_size:
+                return self.draft_len_schedule[max_batch_size]
+        return 0
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class ModelDecodingConfig(DecodingConfig):
-    """For a drafter that has weights of its own."""
+    """Holds the settings of a drafter that has weights of its own."""
 
-    speculative_model: str | Path | None = None  # a folder or a Hub name
-    speculative_model_dir: str | Path | None = None  # its old name
+    speculative_model: SkipValidation[str | Path | None] = None  # a folder or a Hub name
+    speculative_model_dir: SkipValidation[str | Path | None] = None  # the old name of speculative_model
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.speculative_model = self.speculative_model or self.speculative_model_dir
         require(
             self.speculative_model_dir in (None, self.speculative_model),
-            "speculative_model_dir is the old name of speculative_model, and they differ. Drop it.",
+            "speculative_model_dir is the old name of speculative_model, and they differ. Set only one of them.",
         )
 
     @property

@@ -1,4 +1,4 @@
-"""The base of drafters that work on the host, which already has the tokens."""
+"""Defines the base class of drafters that compute their drafts in Python, from the requests' tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,28 +14,34 @@ from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
 from spec_kernels.inference.tree.tree_ops import PADDING
 
-Branch = tuple[int, ...]  # the tokens from below the root down to a node
-# The log chance that each branch is accepted. A branch comes after its parent, and never outscores it.
+Branch = tuple[int, ...]  # the tokens on the path to a node, without the root
+# A draft maps each branch to the logprob that it is accepted. A branch comes after its parent, and never outscores it.
 Draft = dict[Branch, float]
 State = TypeVar("State")
+# A node is its token, its parent's index, its depth and its cumulative logprob. Plain tuples are the quickest to make.
+Node = tuple[int, int, int, float]
+PADDING_ROOT: Node = (0, 0, 0, 0.0)
+PADDING_NODE: Node = (0, 0, 1, PADDING)
 
 
 class HostDrafter(Drafter, ABC, Generic[State]):
+    """Turns a `Draft` for each request into a batch of trees. A subclass implements `start` and `draft`."""
+
     needs_tokens = True
 
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, 1, tokens)
         self.size = self.num_lookahead_slots = tokens + 1
-        # Not by row: a request that is pre-empted keeps its tokens, and so its state.
+        # States are kept by request and not by row, because a pre-empted request keeps its tokens but not its row.
         self.states: dict[Request, State] = {}
 
     @abstractmethod
     def start(self, request: Request) -> State:
-        """What to keep for a request until it ends."""
+        """Returns the state to keep for a request until it ends."""
 
     @abstractmethod
     def draft(self, request: Request, state: State) -> Draft:
-        """The request may have gained any number of tokens since the last call, for drafting can pause."""
+        """Returns a request's draft. It may have gained any number of tokens since the last call."""
 
     def state(self, request: Request) -> State:
         if request not in self.states:
@@ -47,17 +53,18 @@ class HostDrafter(Drafter, ABC, Generic[State]):
         rows = []
         for request in batch.requests:
             draft = self.draft(request, self.state(request))
-            rows.append(_nodes(request, draft, batch.draft_size))
-        rows += [[(0, 0, 0, 0.0)]] * batch.num_pad_rows
+            rows.append(_best_nodes(request, draft, batch.draft_size))
+        rows += [[PADDING_ROOT]] * batch.num_pad_rows
         if batch.for_graph:
             width = min(self.size, batch.draft_size)
             max_depth = min(self.shape.depth, batch.draft_size - 1)
-        else:  # The tree is no wider than it must be, since the target pays for padding as for any node.
+        else:  # The tree is no wider than it must be, because padding costs the target as much as any node.
             width = max(map(len, rows))
             max_depth = max(depth for row in rows for _, _, depth, _ in row)
-        rows = [row + [(0, 0, 1, PADDING)] * (width - len(row)) for row in rows]
+        rows = [row + [PADDING_NODE] * (width - len(row)) for row in rows]
+        # The three integer fields are sent as one tensor [3, B, N].
         tokens, parents, depths = stager.send([[[node[field] for node in row] for row in rows] for field in range(3)])
-        cum_logprobs = stager.send([[node[3] for node in row] for row in rows], torch.float32)
+        cum_logprobs = stager.send([[logprob for _, _, _, logprob in row] for row in rows], torch.float32)
         return Staged(Tree(tokens, parents, depths, cum_logprobs, max_depth), graph_key=max_depth)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
@@ -71,9 +78,14 @@ class HostDrafter(Drafter, ABC, Generic[State]):
         self.states.pop(request, None)
 
 
-def _nodes(request: Request, draft: Draft, size: int) -> list[tuple[int, int, int, float]]:
-    """The token, parent, depth and score of the root and of the likeliest branches that the reply has room for."""
-    room = request.max_length - len(request.tokens)
-    kept = sorted((branch for branch in draft if len(branch) < room), key=lambda branch: -draft[branch])[: size - 1]
-    places = {branch: place for place, branch in enumerate([(), *kept])}
-    return [(request.tokens[-1], 0, 0, 0.0), *((b[-1], places[b[:-1]], len(b), draft[b]) for b in kept)]
+def _best_nodes(request: Request, draft: Draft, size: int) -> list[Node]:
+    """Returns at most `size` nodes: the root, and the likeliest branches that fit in the rest of the reply."""
+    remaining_tokens = request.max_length - len(request.tokens)
+    branches = [branch for branch in draft if len(branch) < remaining_tokens]
+    branches.sort(key=lambda branch: -draft[branch])  # The sort is stable, so a parent stays before its children.
+    nodes = [(request.tokens[-1], 0, 0, 0.0)]
+    indices: dict[Branch, int] = {(): 0}
+    for branch in branches[: size - 1]:
+        indices[branch] = len(nodes)
+        nodes.append((branch[-1], indices[branch[:-1]], len(branch), draft[branch]))
+    return nodes

@@ -1,4 +1,4 @@
-"""Several drafters as one."""
+"""Combines several drafters into one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ from decode.model.target import Target
 
 
 class MergedDrafter(Drafter):
-    """Keeps the likeliest nodes of all their trees, so a step verifies no more than with the largest."""
+    """Merges the drafters' trees and keeps the likeliest nodes, as many as the largest drafter alone would propose."""
 
     def __init__(self, drafters: Sequence[Drafter]) -> None:
         self.drafters = drafters
@@ -38,9 +38,9 @@ class MergedDrafter(Drafter):
         self.kv_shapes = [shape for drafter in self.drafters for shape in drafter.kv_shapes]
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
-        left = iter(stores)
+        remaining_stores = iter(stores)
         for drafter in self.drafters:
-            drafter.attach(list(islice(left, len(drafter.kv_shapes))), target_store)
+            drafter.attach(list(islice(remaining_stores, len(drafter.kv_shapes))), target_store)
 
     def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
         parts = [drafter.prepare_inputs(batch, stager) for drafter in self.drafters]

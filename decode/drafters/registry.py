@@ -1,7 +1,7 @@
-"""From what `--drafter` names to configs, and from configs to one drafter."""
+"""Parses `--drafter` into configs, and builds one drafter from configs."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ from heads.weights import find_file
 from spec_common.errors import require
 
 BUILT_IN: dict[str, Callable[[], DecodingConfig]] = {
-    # A pool of its own for each request, so that one user's text does not show in another's timing.
+    # Each request has its own pool, so that one user's text cannot be inferred from another's timing.
     "ngram": partial(NGramDecodingConfig, is_use_oldest=False, is_public_pool=False),
     "suffix": SuffixAutomatonDecodingConfig,
     "lookahead": LookaheadDecodingConfig,
@@ -45,39 +45,55 @@ FLAGS = {
 
 
 def build_drafter(configs: DecodingConfig | Sequence[DecodingConfig] | None, target: TargetSpec) -> Drafter:
+    """Builds the configs' drafters, and merges them if there are several. No config means plain decoding."""
+    if not configs:
+        return Drafter()
     if not isinstance(configs, Sequence):
-        return configs.build(target) if configs else Drafter()
-    drafters = [config.build(target) for config in configs] or [Drafter()]
+        return configs.build(target)
+    drafters = [config.build(target) for config in configs]
     return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
 
 
 def parse_drafter(
     name: str, depth: int | None = None, top_k: int | None = None, tokens: int | None = None
 ) -> list[DecodingConfig]:
-    """From the command line's `D` or `D+D2`, and its flags for the tree."""
+    """Returns a config for each drafter in `D` or `D+D2`, with the command line's flags for the tree applied."""
     parts = [name] if Path(name).exists() else name.split("+")
     require(all(parts), f"--drafter {name!r} has an empty name. Write {DRAFTERS}.")
-    wishes = {field: value for field, value in zip(FLAGS, (depth, top_k, tokens), strict=True) if value is not None}
-    configs, unused = [], set(wishes)
-    for config in map(_named, parts):
-        changes: dict[str, Any] = {field: value for field, value in wishes.items() if hasattr(config, field)}
-        unused -= set(changes)
-        length = changes.get("max_draft_len", getattr(config, "max_draft_len", None))
-        if tokens is not None and length is not None and "max_total_draft_tokens" not in changes:  # a chain
-            changes["max_draft_len"] = min(length, tokens)
-            unused.discard("max_total_draft_tokens")
-        configs.append(replace(config, **changes))
-    require(not unused, f"{name} has no use for {' or '.join(sorted(map(FLAGS.__getitem__, unused)))}. Drop it.")
+    given = {field: value for field, value in zip(FLAGS, (depth, top_k, tokens), strict=True) if value is not None}
+    configs = []
+    unused_fields = set(given)
+    for part in parts:
+        config, used_fields = _apply_tree_flags(_config_for(part), given)
+        configs.append(config)
+        unused_fields -= used_fields
+    unused_flags = sorted(FLAGS[field] for field in unused_fields)
+    require(not unused_flags, f"The drafter {name} does not use {' or '.join(unused_flags)}. Remove the flag.")
     return configs
 
 
-def _named(name: str) -> DecodingConfig:
-    # A folder of that name is meant only if it holds a head or a model.
+def _apply_tree_flags(config: DecodingConfig, given: Mapping[str, int]) -> tuple[DecodingConfig, set[str]]:
+    """Returns the config with the values that apply to it, and the keys of `given` that it used."""
+    changes: dict[str, Any] = {field: value for field, value in given.items() if hasattr(config, field)}
+    used_fields = set(changes)
+    max_tokens = given.get("max_total_draft_tokens")
+    depth = changes.get("max_draft_len", getattr(config, "max_draft_len", None))
+    if max_tokens is not None and depth is not None and "max_total_draft_tokens" not in changes:
+        # This drafter has only a length, so --draft-tokens limits that.
+        changes["max_draft_len"] = min(depth, max_tokens)
+        used_fields.add("max_total_draft_tokens")
+    return replace(config, **changes), used_fields
+
+
+def _config_for(name: str) -> DecodingConfig:
+    """Returns the default config for a built-in drafter, a datastore, a draft model or a head."""
+    # A folder with the name of a built-in drafter takes precedence only if it holds a head or a model.
     if name in BUILT_IN and not any(Path(name).glob("**/config.json")):
         return BUILT_IN[name]()
     if is_datastore(name):
         return RESTDecodingConfig(datastore=name)
-    with suppress(*MALFORMED):  # loading it as a head will say what is wrong
-        if (config := find_file(name, "config.json")) and not is_head(name, json.loads(config.read_bytes())):
+    with suppress(*MALFORMED):  # Loading it as a head will report what is wrong.
+        config_file = find_file(name, "config.json")
+        if config_file and not is_head(name, json.loads(config_file.read_bytes())):
             return DraftTargetDecodingConfig(speculative_model=name)
     return HeadDecodingConfig(speculative_model=name)

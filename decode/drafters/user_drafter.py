@@ -1,4 +1,4 @@
-"""Calls a drafter object of the user's own, by TensorRT-LLM's convention and under its names."""
+"""Calls a drafter object that the user supplies, with TensorRT-LLM's protocol and attribute names."""
 
 import logging
 import operator
@@ -11,7 +11,7 @@ from spec_common.errors import InputError, require
 
 
 class RequestView:
-    """What the user's code sees of a request. It is the same object in every step."""
+    """Shows a request to the user's code. It is the same object in every step."""
 
     def __init__(self, request: Request, request_id: int) -> None:
         self._request = request
@@ -19,21 +19,23 @@ class RequestView:
         self.py_batch_idx = request.row
         self.py_orig_prompt_len = request.prompt_length
         self.py_max_new_tokens = request.max_length - request.prompt_length
-        self.py_draft_tokens: Any = []  # the user's code sets it
+        self.py_draft_tokens: Any = []  # The user's code sets this.
 
     def get_tokens(self, beam: int = 0) -> list[int]:
-        """A copy of the prompt and the reply so far."""
+        """Returns a copy of the prompt and the reply so far."""
         return list(self._request.tokens)
 
 
 @dataclass
 class ScheduledRequests:
+    """Holds the batch that the user's code drafts for."""
+
     generation_requests: list[RequestView]
-    context_requests: list[RequestView] = field(default_factory=list)  # nothing is drafted while a prompt is read
+    context_requests: list[RequestView] = field(default_factory=list)  # always empty: a prefill has no draft
 
 
 class UserDrafter:
-    """Whatever the user's code does wrong ends the requests concerned, and no others."""
+    """Wraps the user's drafter, so that an error or a bad draft fails only the requests that it concerns."""
 
     def __init__(self, drafter: Any, resource_manager: Any, depth: int, vocab_size: int) -> None:
         require(
@@ -41,13 +43,16 @@ class UserDrafter:
             f"drafter is {drafter!r}. Give an object that has prepare_draft_tokens(scheduled_requests, "
             "resource_manager).",
         )
-        self.drafter, self.resource_manager, self.depth, self.vocab_size = drafter, resource_manager, depth, vocab_size
+        self.drafter = drafter
+        self.resource_manager = resource_manager
+        self.depth = depth
+        self.vocab_size = vocab_size
         self.views: dict[Request, RequestView] = {}
         self.next_id = 0
 
     def drafts(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
-        """For those that it did not fail."""
-        views = list(map(self._fresh_view, requests))
+        """Returns each request's draft tokens. A request whose drafting fails is ended and left out."""
+        views = [self._reset_view(request) for request in requests]
         try:
             if hasattr(self.resource_manager, "prepare_resources"):
                 self.resource_manager.prepare_resources(ScheduledRequests(list(views)))
@@ -56,35 +61,43 @@ class UserDrafter:
             if len(requests) == 1:
                 requests[0].fail(error)
                 return {}
-            # Only a call for each alone tells whom the error concerns.
-            return {request: draft for alone in requests for request, draft in self.drafts([alone]).items()}
+            return self._draft_one_by_one(requests)
         drafts = {}
         for request, view in zip(requests, views, strict=True):
             try:
-                drafts[request] = self._checked(view.py_draft_tokens)
+                drafts[request] = self._check_draft(view.py_draft_tokens)
             except InputError as error:
                 request.fail(error)
         return drafts
 
     def release(self, request: Request) -> None:
-        if (view := self.views.pop(request, None)) and hasattr(self.resource_manager, "free_resources"):
+        view = self.views.pop(request, None)
+        if view and hasattr(self.resource_manager, "free_resources"):
             try:
                 self.resource_manager.free_resources(view)
-            except Exception:  # the reply is whole, so there is nothing left to fail
+            except Exception:  # The request has already ended, so the error can only be logged.
                 logging.getLogger(__name__).exception("The resource manager's free_resources raised an error.")
 
-    def _fresh_view(self, request: Request) -> RequestView:
+    def _draft_one_by_one(self, requests: Sequence[Request]) -> dict[Request, list[int]]:
+        """Calls the user's code for each request alone, which is the only way to tell which one caused an error."""
+        drafts = {}
+        for request in requests:
+            drafts.update(self.drafts([request]))
+        return drafts
+
+    def _reset_view(self, request: Request) -> RequestView:
         if request not in self.views:
             self.views[request] = RequestView(request, self.next_id)
             self.next_id += 1
         view = self.views[request]
-        view.py_batch_idx, view.py_draft_tokens = request.row, []
+        view.py_batch_idx = request.row
+        view.py_draft_tokens = []
         return view
 
-    def _checked(self, draft: Any) -> list[int]:
+    def _check_draft(self, draft: Any) -> list[int]:
         try:
             tokens = [] if draft is None else list(map(operator.index, draft))
-        except Exception as error:  # a generator runs the user's code only now
+        except Exception as error:  # If `draft` is a generator, the user's code runs here and may raise anything.
             raise InputError(f"py_draft_tokens are not token ids: {error}. Give a list of ints.") from error
         require(
             len(tokens) <= self.depth,

@@ -1,4 +1,4 @@
-"""Drafts from outside: the tokens that a request brings, and then those of the user's own drafter object."""
+"""Drafts tokens that come from outside: first a request's own `draft_tokens`, then those of the user's drafter."""
 
 import math
 from collections.abc import Sequence
@@ -15,57 +15,78 @@ from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.user_drafter import UserDrafter
 from heads import TargetSpec
-from spec_common.errors import require, require_positive
+from spec_common.errors import require
+from spec_common.typed_config import Positive, config
+
+# Each request starts as if 3 of 4 earlier draft tokens had been correct.
+PRIOR_CORRECT = 3
+PRIOR_CHECKED = 4
 
 
 @dataclass
-class Record:
-    """A request's latest draft, and how its drafts have fared. Nothing else tells how good a caller's are."""
+class DraftHistory:
+    """Holds a request's latest draft, and counts how many of its earlier draft tokens were correct."""
 
     tokens: list[int] = field(default_factory=list)
-    start: int = 0  # the position of the first of them
-    right: int = 3  # the counts begin with a fair opinion
-    judged: int = 4
+    start: int = 0  # the position of `tokens[0]` in the request
+    num_correct: int = PRIOR_CORRECT
+    num_checked: int = PRIOR_CHECKED
 
-    def replace_draft(self, tokens: list[int], text: list[int]) -> None:
-        for drafted, emitted in zip(self.tokens, text[self.start :], strict=False):
-            self.judged += 1
+    def replace_draft(self, tokens: list[int], request_tokens: list[int]) -> None:
+        """Checks the previous draft against what was generated, up to its first error, and stores the new one."""
+        for drafted, emitted in zip(self.tokens, request_tokens[self.start :], strict=False):
+            self.num_checked += 1
             if drafted != emitted:
                 break
-            self.right += 1
-        self.tokens, self.start = tokens, len(text)
+            self.num_correct += 1
+        self.tokens = tokens
+        self.start = len(request_tokens)
 
 
-class ExternalDrafter(HostDrafter[Record]):
+class ExternalDrafter(HostDrafter[DraftHistory]):
+    """Drafts a chain of given tokens. They come with no scores, so it scores them by the request's history:
+
+        P(token i is accepted | the i tokens before it were) = (num_correct + i) / (num_checked + i)
+
+    The earlier tokens count as correct, because token i matters only if they are.
+    """
+
     def __init__(self, depth: int, vocab_size: int, user: UserDrafter | None = None) -> None:
         super().__init__(depth, depth)
-        self.max_request_draft_tokens, self.vocab_size, self.user = depth, vocab_size, user
+        self.max_request_draft_tokens = depth
+        self.vocab_size = vocab_size
+        self.user = user
 
-    def start(self, request: Request) -> Record:
-        return Record()
+    def start(self, request: Request) -> DraftHistory:
+        return DraftHistory()
 
     def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        given = {request: tokens for request in batch.requests if (tokens := _still_open(request))}
-        others = [request for request in batch.requests if request not in given]
-        drafts = given | (self.user.drafts(others) if self.user and others else {})
+        drafts = {}
+        for request in batch.requests:
+            if tokens := _remaining_draft_tokens(request):
+                drafts[request] = tokens
+        with_logits = {request for request in drafts if request.params.draft_logits is not None}
+        without_draft = [request for request in batch.requests if request not in drafts]
+        if self.user and without_draft:
+            drafts.update(self.user.drafts(without_draft))
         for request in batch.requests:
             self.state(request).replace_draft(drafts.get(request, []), request.tokens)
+
         staged = super().prepare_inputs(batch, stager)
-        sampled = {request for request in given if request.params.draft_logits is not None}
-        if batch.needs_draft_probs and sampled:
+        if batch.needs_draft_probs and with_logits:
             tree = staged.value
-            return Staged(replace(tree, draft_probs=self._draft_probs(batch, tree, sampled)))
+            return Staged(replace(tree, draft_probs=self._draft_probs(batch, tree, with_logits)))
         return staged
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return all(request.params.draft_logits is None for request in requests)
 
-    def draft(self, request: Request, state: Record) -> Draft:
+    def draft(self, request: Request, state: DraftHistory) -> Draft:
         draft: Draft = {}
-        score = 0.0
-        for above in range(len(state.tokens)):  # a token matters only if those above it were right too
-            score += math.log((state.right + above) / (state.judged + above))
-            draft[tuple(state.tokens[: above + 1])] = score
+        cum_logprob = 0.0
+        for index in range(len(state.tokens)):
+            cum_logprob += math.log((state.num_correct + index) / (state.num_checked + index))
+            draft[tuple(state.tokens[: index + 1])] = cum_logprob
         return draft
 
     def release(self, request: Request) -> None:
@@ -73,45 +94,51 @@ class ExternalDrafter(HostDrafter[Record]):
         if self.user:
             self.user.release(request)
 
-    def _draft_probs(self, batch: Batch, tree: Tree, sampled: set[Request]) -> Tensor:
-        """Each chain's own tokens as certainties, which is lossless for any draft, unless it came with logits.
+    def _draft_probs(self, batch: Batch, tree: Tree, with_logits: set[Request]) -> Tensor:
+        """Returns the draft probabilities [B, N, V] of the token after each node, for rejection sampling.
 
-        Those stay valid when a draft is resumed in a later step. A rejection ends the agreement, since the token
-        that replaces a rejected one is never that token. So all that has happened depended on earlier tokens
-        alone, and the next is still a fresh sample of its row.
+        They are the softmax of a request's `draft_logits`. Without logits they are one-hot, which is lossless for any
+        draft.
+
+        The logits stay valid when a draft is resumed in a later step. A rejected token is never replaced by itself, so
+        a reply that still agrees with the draft has had no rejection. All that has happened therefore depended only on
+        earlier draft tokens, and the next one is still an independent sample from its row of logits.
         """
         draft_probs = tree.cum_logprobs.new_zeros((*tree.tokens.shape, self.vocab_size))
         draft_probs.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
         for row, request in zip(draft_probs, batch.requests, strict=True):
-            if request in sampled:
+            if request in with_logits:
                 logits = request.params.draft_logits[len(request.reply) :][: tree.size - 1]
                 row[: len(logits)] = logits.to(row.device, non_blocking=True).softmax(dim=1)
         return draft_probs
 
 
-def _still_open(request: Request) -> list[int]:
-    """What is left of the caller's draft, if the reply has agreed with it so far."""
-    given, written = list(request.params.draft_tokens or ()), len(request.tokens) - request.prompt_length
-    return given[written:] if written < len(given) and given[:written] == request.reply else []
+def _remaining_draft_tokens(request: Request) -> list[int]:
+    """Returns the rest of the request's own `draft_tokens`, or none if the reply has diverged from them."""
+    draft_tokens = list(request.params.draft_tokens or ())
+    num_generated = len(request.tokens) - request.prompt_length
+    if num_generated < len(draft_tokens) and draft_tokens[:num_generated] == request.reply:
+        return draft_tokens[num_generated:]
+    return []
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class UserProvidedDecodingConfig(DecodingConfig):
-    """Lets requests bring `SamplingParams.draft_tokens`. Where they have none left, `drafter` is asked."""
+    """Lets requests bring `SamplingParams.draft_tokens`. `drafter` drafts for those that have none left."""
 
-    max_draft_len: int
-    drafter: Any = None  # has prepare_draft_tokens(scheduled_requests, resource_manager)
-    resource_manager: Any = None  # its prepare_resources and free_resources are called, if it has them
+    max_draft_len: Positive[int]
+    drafter: Any = None  # an object with prepare_draft_tokens(scheduled_requests, resource_manager)
+    resource_manager: Any = None  # Its prepare_resources and free_resources are called, if it has them.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "max_draft_len")
         require(
             self.drafter is not None or self.resource_manager is None,
-            "resource_manager serves a drafter, and there is none. Add drafter, or drop it.",
+            "resource_manager is set, but drafter is not. Set drafter, or remove resource_manager.",
         )
 
     def build(self, target: TargetSpec) -> Drafter:
-        depth, vocab_size = self.max_draft_len, target.vocab_size
-        user = None if self.drafter is None else UserDrafter(self.drafter, self.resource_manager, depth, vocab_size)
-        return ExternalDrafter(depth, vocab_size, user)
+        user = None
+        if self.drafter is not None:
+            user = UserDrafter(self.drafter, self.resource_manager, self.max_draft_len, target.vocab_size)
+        return ExternalDrafter(self.max_draft_len, target.vocab_size, user)

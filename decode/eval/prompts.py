@@ -1,4 +1,4 @@
-"""Prompts to measure with. They are written in Spec-Bench's format, and read from data of any shape."""
+"""Reads the prompts for a measurement from any supported data format, and writes them in Spec-Bench's."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -14,37 +14,43 @@ from spec_common.data.readers import TEXT, find_files, read_rows, suffix
 from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, at, parse_row
 from spec_common.errors import InputError, require
 
-# Spec-Bench's six tasks. Its file names the first by MT-Bench's own categories.
+# Spec-Bench has six tasks. Its file labels the questions of the first with MT-Bench's own categories.
 MT_BENCH = {"writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities"}
 OTHER_TASKS = {"translation", "summarization", "qa", "math_reasoning", "rag"}
 
 
 @dataclass(frozen=True)
 class Question:
+    """Holds the user's turns of one chat, or one text to continue."""
+
     category: str
     turns: tuple[str, ...]
     system: str | None = None
-    is_raw: bool = False  # its one turn is a text to go on with, and no chat
+    is_raw: bool = False  # If true, the only turn is a text to continue, with no chat template.
     tools: Sequence[dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, content: Content, category: str) -> "Question | None":
-        """The user's turns of a chat. Tokens, and a chat without a user, hold no question."""
+        """Makes a question of a row. Returns None for token ids, blank text or a chat with no user message."""
         if isinstance(content, Text):
             return cls(category, (content.text,), is_raw=True) if content.text.strip() else None
         if not isinstance(content, Chat):
             return None
-        first, asked = content.messages[0], [one["content"] for one in content.messages if one["role"] == "user"]
+        user_turns = [message["content"] for message in content.messages if message["role"] == "user"]
+        if not user_turns:
+            return None
+        first = content.messages[0]
         system = first["content"] if first["role"] == "system" else None
-        return cls(category, (*asked, *content.follow_ups), system, tools=content.tools) if asked else None
+        return cls(category, (*user_turns, *content.follow_ups), system, tools=content.tools)
 
     def prompt(self, source: ModelCheckpoint, replies: Sequence[str] = ()) -> list[int]:
+        """Returns the token ids of the prompt that follows `replies`."""
         if self.is_raw:
             return source.chat.plain_text_ids(self.turns[0])
         return source.chat.ids(self.messages(replies), self.tools)
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
-        """The chat up to the first turn that has no reply yet."""
+        """Returns the chat up to the first turn that has no reply yet."""
         messages = [] if self.system is None else [{"role": "system", "content": self.system}]
         for turn, reply in zip(self.turns, replies, strict=False):
             messages += [{"role": "user", "content": turn}, {"role": "assistant", "content": reply}]
@@ -53,23 +59,28 @@ class Question:
 
 def read_questions(name: str | Path) -> list[Question]:
     questions = [question for path in find_files(name, log.print) for question in _read(path)]
-    require(questions, f"{name} has no questions. Write one a row, or leave out --questions.")
+    require(questions, f"{name} has no questions. Put one in each row, or leave out --questions.")
     return questions
 
 
 def write_questions(path: Path, questions: Sequence[Question]) -> None:
-    rows = (
-        {"question_id": n, "category": q.category}
-        | ({"text": q.turns[0]} if q.is_raw else {"turns": q.turns})
-        | ({} if q.system is None else {"system": q.system})
-        | ({"tools": q.tools} if q.tools else {})
-        for n, q in enumerate(questions, start=1)
-    )
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    lines = []
+    for number, question in enumerate(questions, start=1):
+        row: dict[str, Any] = {"question_id": number, "category": question.category}
+        if question.is_raw:
+            row["text"] = question.turns[0]
+        else:
+            row["turns"] = question.turns
+        if question.system is not None:
+            row["system"] = question.system
+        if question.tools:
+            row["tools"] = question.tools
+        lines.append(json.dumps(row) + "\n")
+    write_text(path, "".join(lines))
 
 
 def by_task(questions: Sequence[Question]) -> list[Question]:
-    """In Spec-Bench's file, MT-Bench's categories become one, in which they take turns. Any other stays as it is."""
+    """Interleaves MT-Bench's categories into one, if these are Spec-Bench's questions. Others are left unchanged."""
     if {question.category for question in questions} - MT_BENCH != OTHER_TASKS:
         return list(questions)
     chats = take_evenly([question for question in questions if question.category in MT_BENCH], None)
@@ -78,7 +89,7 @@ def by_task(questions: Sequence[Question]) -> list[Question]:
 
 
 def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Question]:
-    """The first of each category, then the second of each, and so on."""
+    """Returns up to `limit` questions: the first of each category, then the second of each, and so on."""
     categories: dict[str, list[Question]] = {}
     for question in questions:
         categories.setdefault(question.category, []).append(question)
@@ -89,9 +100,10 @@ def _read(path: Path) -> Iterator[Question]:
     for row in read_rows(path, COLUMNS, log.print):
         with at(row.place):
             content, category = parse_row(row.read())
-            if not (question := Question.of(content, category or "all")):
+            question = Question.of(content, category or "all")
+            if question is None:
                 raise InputError("it has no turn of a user")
-        if suffix(path) == TEXT:  # a question on each line
+        if suffix(path) == TEXT:  # A text file has one question on each line.
             yield from (Question("all", (line.strip(),)) for line in question.turns[0].split("\n") if line.strip())
         else:
             yield question

@@ -1,7 +1,10 @@
-"""Measures drafters with no pass of the target.
+"""Measures a drafter's acceptance without running the target.
 
-What the target writes does not depend on the draft. So once its replies and their features are
-recorded, the engine can look both up by position, and takes the very steps that it would take live.
+What the target generates does not depend on the draft. So once its replies and their hidden states are recorded, the
+engine can look both up by position, and takes the same steps that it would take live.
+
+Replay has no logits, so it never calls `Drafter.on_target_logits`. Its steps are therefore exact for heads, but not for
+a drafter that learns from that hook (token recycling and lookahead). Measure those with the benchmark.
 """
 
 from collections.abc import Sequence
@@ -28,22 +31,28 @@ from heads.spec import HiddenStates, KVShape
 from spec_kernels import AttentionMetadata
 
 BATCH_SIZE = 64
-CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)  # a head may be in training beside it
+# The KV cache takes only half of the free memory, because a head may be in training on the same device.
+CACHE = KvCacheConfig(free_gpu_memory_fraction=0.5, enable_block_reuse=False)
 
 
 @dataclass(frozen=True)
 class Step:
-    prompt: int  # its index among the prompts
-    context: int  # the tokens before it
+    """Describes one request's decode step."""
+
+    prompt: int  # the index of the request's prompt
+    context: int  # how many tokens the request had before the step
     emitted: int
 
 
 class Replay:
+    """Records the target's replies and hidden states once, and then replays them for any number of drafters."""
+
     def __init__(
         self, target: Target, prompts: Sequence[list[int]], params: SamplingParams, taps: Sequence[int]
     ) -> None:
-        """Has the target answer `prompts`, once. `taps` are all that later drafters will read."""
-        self.target, self.taps = target, sorted({*taps, target.num_layers})
+        """Generates the replies. `taps` must include the taps of every drafter that will be replayed."""
+        self.target = target
+        self.taps = sorted({*taps, target.num_layers})
         self.config = EngineConfig(
             kv_cache=CACHE,
             max_batch_size=min(len(prompts), BATCH_SIZE),
@@ -55,49 +64,62 @@ class Replay:
         self.hidden_states = {request: recorder.take(request) for request in engine.complete(self.recorded)}
 
     def steps(self, drafter: Drafter) -> list[Step]:
-        """Every verify step that live decoding with `drafter` would take."""
-        originals: dict[Request, Request] = {}
-        runner = partial(_ReplayRunner, self, originals)
-        # Its passes look values up on the host, which neither a graph nor an overlapped step allows.
+        """Returns the decode steps that live decoding would take, if `drafter` does not use `on_target_logits`."""
+        originals: dict[Request, Request] = {}  # the recorded request for each replayed one
+        # The runner looks values up on the host, which neither a CUDA graph nor an overlapped step allows.
         config = replace(self.config, overlap=False, cuda_graphs=None)
-        engine = Engine(self.target, drafter, config, make_runner=runner)
-        for old in self.recorded:
-            originals[engine.request(old.tokens[: old.prompt_length], replace(old.params, seed=old.seed))] = old
-        numbers = {request: number for number, request in enumerate(originals)}
-        # The first token comes from the prompt's pass.
-        lengths, steps = {request: request.prompt_length + 1 for request in originals}, []
+        engine = Engine(self.target, drafter, config, make_runner=partial(_ReplayRunner, self, originals))
+        for original in self.recorded:
+            prompt = original.tokens[: original.prompt_length]
+            request = engine.request(prompt, replace(original.params, seed=original.seed))
+            originals[request] = original
+        prompt_indices = {request: index for index, request in enumerate(originals)}
+        lengths = {request: request.prompt_length + 1 for request in originals}  # The prefill gives the first token.
+
+        steps = []
         for request in engine.run(originals):
-            if emitted := len(request.tokens) - lengths[request]:
-                steps.append(Step(numbers[request], lengths[request], emitted))
-                lengths[request] += emitted
+            num_emitted = len(request.tokens) - lengths[request]
+            if num_emitted:
+                steps.append(Step(prompt_indices[request], lengths[request], num_emitted))
+                lengths[request] += num_emitted
         return steps
 
 
 class _ReplayRunner(ModelRunner):
-    """Nodes off the recorded text get its features and choices too. They are never accepted, so it is no matter."""
+    """Looks up the target's hidden states and tokens by position.
 
-    def __init__(self, replay: Replay, originals: dict[Request, Request], *parts: Any) -> None:
-        super().__init__(*parts)
-        self.replay, self.originals = replay, originals
+    A node that departs from the recorded text gets the recorded values too. It is never accepted, so they are not used.
+    """
+
+    def __init__(self, replay: Replay, originals: dict[Request, Request], *runner_args: Any) -> None:
+        super().__init__(*runner_args)
+        self.replay = replay
+        self.originals = originals
 
     def _target_shape(self) -> PlacedShape:
-        return KVShape(0, 0, 0, 0), []
+        return KVShape(0, 0, 0, 0), []  # The target needs no KV cache.
 
     def _score(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> HiddenStates:
         recorded = [self.replay.hidden_states[self.originals[request]] for request in batch.requests]
-        # The nodes of one depth share a position, so each is fetched from the host once.
-        offsets = metadata.positions - batch.context_lens[:, None]
-        window = _look_up(recorded, batch.context_lens[:, None] + torch.arange(int(offsets.max()) + 1).to(offsets))
+        # Nodes of the same depth share a position, so each position is copied from the host only once.
+        starts = batch.context_lens[:, None]
+        offsets = metadata.positions - starts
+        window = _look_up(recorded, starts + torch.arange(int(offsets.max()) + 1).to(offsets))
         taps = {*self.drafter.taps, self.target.num_layers}
         return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}
 
-    def _judge(self, batch: Batch, tree: Tree, final_states: Tensor) -> VerifyOutput:
-        texts = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
-        verified = follow(batch, tree, _look_up(texts, batch.context_lens[:, None] + tree.depths + 1))
-        verified.top_logits = torch.zeros_like(verified.tokens)  # they were finite, or the recording would have failed
+    def _verify(self, batch: Batch, tree: Tree, final_states: Tensor) -> VerifyOutput:
+        recorded = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
+        target_tokens = _look_up(recorded, batch.context_lens[:, None] + tree.depths + 1)
+        verified = follow(batch, tree, target_tokens)
+        verified.top_logits = torch.zeros_like(verified.tokens)  # They were finite, or the recording would have failed.
         return verified
 
 
 def _look_up(recorded: Sequence[Tensor], positions: Tensor) -> Tensor:
-    rows = zip(recorded, positions.cpu(), strict=True)
-    return torch.stack([values[wanted.clamp(max=len(values) - 1)] for values, wanted in rows]).to(positions.device)
+    """Returns each request's recorded values at `positions` [B, N]. A position past the end gives the last value."""
+    rows = [
+        values[row_positions.clamp(max=len(values) - 1)]
+        for values, row_positions in zip(recorded, positions.cpu(), strict=True)
+    ]
+    return torch.stack(rows).to(positions.device)

@@ -1,6 +1,7 @@
-"""`python -m decode tune`: for each batch size, climbs to the tree that gives a head the most tokens a second.
+"""Finds, by hill climbing, the tree that gives a head the most tokens per second at each batch size.
 
-Acceptance is replayed, which needs no pass of the target. Steps are timed live.
+A tree's speed-up is its acceptance length divided by the cost of its step. The acceptance length comes from replay,
+which does not run the target. Steps are timed live.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,16 +19,19 @@ from decode.model.target import Target
 from heads import Head
 from spec_common.console import progress
 
-TOKENS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)  # with the root, sizes that fill kernels' tiles
+# With the root added, these sizes fill the kernels' tiles.
+TOKEN_COUNTS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63, 95, 127, 191, 255)
 TOP_KS = (1, 2, 3, 4, 6, 8, 12, 16)
-GAIN = 1.01  # a smaller one would be noise
+MIN_GAIN = 1.01  # A smaller ratio between two speed-ups would be noise.
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Holds the measurements of one tree."""
+
     shape: TreeShape
     acceptance_length: float
-    cost: float  # in plain steps
+    cost: float  # the time of a step, as a multiple of a plain decode step's
 
     @property
     def speedup(self) -> float:
@@ -42,51 +46,66 @@ def tune(
     params: SamplingParams,
     batch_sizes: Sequence[int],
 ) -> dict[int, Trial]:
+    """Returns the best trial for each batch size."""
     best: dict[int, Trial] = {}
     with progress("Tuning", len(set(batch_sizes))) as advance:
         replay = Replay(target, prompts, params, head.taps)
 
         @cache
-        def accepts(shape: TreeShape) -> float:
+        def acceptance_length(shape: TreeShape) -> float:
             return SpecDecodeStats.of(step.emitted for step in replay.steps(HeadDrafter(head, shape))).length
 
-        def trials(batch: list[list[int]], shapes: list[TreeShape]) -> list[Trial]:
-            return list(map(Trial, shapes, map(accepts, shapes), step_costs(target, head, shapes, batch, params)))
+        def run_trials(batch: list[list[int]], shapes: list[TreeShape]) -> list[Trial]:
+            costs = step_costs(target, head, shapes, batch, params)
+            return [Trial(shape, acceptance_length(shape), cost) for shape, cost in zip(shapes, costs, strict=True)]
 
         for size in sorted(set(batch_sizes)):
-            best[size] = climb(start, partial(trials, list(islice(cycle(prompts), size))), head)
-            start = best[size].shape  # a larger batch wants a smaller tree
+            batch = list(islice(cycle(prompts), size))
+            best[size] = climb(start, partial(run_trials, batch), head)
+            start = best[size].shape  # The best tree shrinks as the batch grows, so the next search starts here.
             advance()
     return best
 
 
-def climb(shape: TreeShape, trials: Callable[[list[TreeShape]], list[Trial]], head: Head) -> Trial:
-    left: set[TreeShape] = set()
+def climb(shape: TreeShape, run_trials: Callable[[list[TreeShape]], list[Trial]], head: Head) -> Trial:
+    """Moves to the best neighbouring tree until none is MIN_GAIN times as fast as the current one."""
+    visited: set[TreeShape] = set()
     while True:
-        here, *around = trials([shape, *(other for other in neighbours(shape, head) if other not in left)])
-        best = max(around, key=lambda trial: trial.speedup, default=here)
-        if best.speedup < GAIN * here.speedup:
-            return here
-        left.add(shape)
+        candidates = [other for other in neighbours(shape, head) if other not in visited]
+        current, *others = run_trials([shape, *candidates])
+        best = max(others, key=lambda trial: trial.speedup, default=current)
+        if best.speedup < MIN_GAIN * current.speedup:
+            return current
+        visited.add(shape)
         shape = best.shape
 
 
 def neighbours(shape: TreeShape, head: Head) -> list[TreeShape]:
-    """One notch away in one of the three numbers. The others give way where they must."""
-
-    def beside(value: int, ladder: Sequence[int]) -> list[int]:
-        return [n for n in ladder if n < value][-1:] + [n for n in ladder if n > value][:1]
-
-    def sound(depth: int, top_k: int, tokens: int) -> TreeShape:
-        depth, top_k = min(depth, tokens), min(top_k, tokens, len(head.d2t))
-        return TreeShape(depth, top_k, depth if top_k == 1 else tokens)
-
-    depth, top_k, tokens = shape.depth, shape.top_k, shape.tokens
-    deepest = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH)
-    found = [sound(n, top_k, max(tokens, n)) for n in beside(depth, range(1, deepest + 1))]
-    found += [sound(depth, n, max(tokens, n, depth + 1)) for n in beside(top_k, TOP_KS)]
-    for n in beside(tokens, TOKENS):
-        children = max(top_k, 1 + (n > tokens))
-        is_full = sum(children**level for level in range(1, depth + 1)) < n
-        found.append(sound(min(depth + is_full, deepest), children, n))
+    """Returns the trees that are one step away in depth, top-k or tokens. The other two are adjusted to fit."""
+    max_depth = min(head.config.max_depth or MAX_DEPTH, MAX_DEPTH)
+    found = []
+    for depth in _adjacent(shape.depth, range(1, max_depth + 1)):
+        found.append(_valid_shape(head, depth, shape.top_k, max(shape.tokens, depth)))
+    for top_k in _adjacent(shape.top_k, TOP_KS):
+        found.append(_valid_shape(head, shape.depth, top_k, max(shape.tokens, top_k, shape.depth + 1)))
+    for tokens in _adjacent(shape.tokens, TOKEN_COUNTS):
+        # To hold more tokens, a chain must branch and a full tree must get deeper.
+        top_k = max(shape.top_k, 2) if tokens > shape.tokens else shape.top_k
+        capacity = sum(top_k**level for level in range(1, shape.depth + 1))
+        depth = shape.depth + 1 if capacity < tokens else shape.depth
+        found.append(_valid_shape(head, min(depth, max_depth), top_k, tokens))
     return [other for other in dict.fromkeys(found) if other != shape]
+
+
+def _adjacent(value: int, choices: Sequence[int]) -> list[int]:
+    """Returns the nearest choice below `value` and the nearest above it, where they exist."""
+    below = [choice for choice in choices if choice < value]
+    above = [choice for choice in choices if choice > value]
+    return below[-1:] + above[:1]
+
+
+def _valid_shape(head: Head, depth: int, top_k: int, tokens: int) -> TreeShape:
+    """Lowers the numbers until they describe a tree that the head can draft."""
+    depth = min(depth, tokens)
+    top_k = min(top_k, tokens, len(head.d2t))
+    return TreeShape(depth, top_k, depth if top_k == 1 else tokens)

@@ -1,4 +1,4 @@
-"""Every lossless drafter, as the command line names it, writes what transformers writes on every family."""
+"""Every lossless drafter, as the command line names it, generates what transformers does on every family."""
 
 import pytest
 
@@ -46,5 +46,5 @@ def test_it_equals_generate(name, known):
     params = [SamplingParams(TOKENS, ignore_eos=True, draft_tokens=draft) for draft in drafts]
     found = tiny.decode(target, drafter, PROMPTS, params)
     assert [request.tokens for request in found] == expected
-    if name in ("datastore", "external", "all"):  # these know the text
+    if name in ("datastore", "external", "all"):  # These drafters know the text.
         assert tiny.acceptance(found).length > 1.4

@@ -65,13 +65,13 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
     model, prompt, count = target.source.load_model(), [5, 9], 20_000
 
     def allowed(tokens):
-        """Temperature 0.8, top-k 6, then top-p 0.8."""
+        """Applies temperature 0.8, top-k 6, then top-p 0.8."""
         top = (model(torch.tensor([tokens])).logits[0, -1] / 0.8).topk(6)
         probs = top.values.softmax(0)
         kept = probs.cumsum(0) - probs < 0.8
         return zip(top.indices[kept].tolist(), (probs[kept] / probs[kept].sum()).tolist(), strict=True)
 
-    # The first token comes from the prompt's pass. The pair after it is what a draft could bend.
+    # The first token comes from the prefill. A draft could bias only the pair after it.
     exact = {
         (a, b, c): p * q * r
         for a, p in allowed(prompt)
@@ -95,7 +95,7 @@ def test_sampled_pairs_follow_the_exact_probabilities(tmp_path):
     assert stats.chisquare([seen[key] for key in exact], [p * count for p in exact.values()]).pvalue > 1e-3
 
 
-def test_a_long_prompt_is_read_in_chunks_to_the_same_effect(llama):
+def test_a_long_prompt_gives_the_same_result_with_chunked_prefill(llama):
     def run(chunk):
         engine = Engine(
             llama,
@@ -136,7 +136,7 @@ def test_a_head_of_nans_is_only_slow(llama):
 def test_the_whole_engine_decodes_on_the_triton_kernels(temperature, tmp_path, request, monkeypatch):
     folder = tiny.save_model(tmp_path, "gemma2", num_hidden_layers=2, sliding_window=8, attn_logit_softcapping=2.0)
     prompts, params = tiny.PROMPTS[::3], SamplingParams(10, temperature, seed=3, ignore_eos=True)
-    on_twins = tiny.decode(tiny.load(folder, "float32"), None, prompts, params)
+    on_reference = tiny.decode(tiny.load(folder, "float32"), None, prompts, params)
 
     request.getfixturevalue("kernel_device")
     launched = set()
@@ -145,8 +145,8 @@ def test_the_whole_engine_decodes_on_the_triton_kernels(temperature, tmp_path, r
     monkeypatch.setattr("triton.runtime.KernelInterface.__getitem__", spy)
     target = tiny.load(folder, "float32")
     head = HeadDrafter(tiny.head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
-    on_kernels = tiny.decode(target, MergedDrafter([head, tiny.Oracle(on_twins, decoys=True)]), prompts, params)
+    on_kernels = tiny.decode(target, MergedDrafter([head, tiny.Oracle(on_reference, decoys=True)]), prompts, params)
 
-    assert [r.tokens for r in on_kernels] == [r.tokens for r in on_twins]
+    assert [r.tokens for r in on_kernels] == [r.tokens for r in on_reference]
     assert tiny.acceptance(on_kernels).length > 2
     assert launched >= {"attend_split", "find_path", "pack", "move", *["best_of_block"] * temperature}

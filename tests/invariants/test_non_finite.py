@@ -35,7 +35,7 @@ def load(tmp_path_factory):
 @pytest.fixture
 def break_tokens(monkeypatch):
     def break_tokens(target, tokens):
-        """Makes the target's hidden states NaN wherever it reads one of the tokens."""
+        """Makes the target's hidden states NaN wherever its input is one of the tokens."""
         weight = target.embed.weight.data.clone()
         weight[list(tokens)] = torch.nan
         monkeypatch.setattr(target.embed.weight, "data", weight)
@@ -93,7 +93,7 @@ def test_broken_rejected_nodes_leave_the_text_as_it_is(dtype, params, name, load
     drafter = made.get(name) or tiny.drafter(name, target)
     assert 0 in unused_tokens(plain)
     break_tokens(target, unused_tokens(plain))
-    _, found = serve(target, drafter, PROMPTS * 2, params)  # the later ones share prefixes and reuse pages
+    _, found = serve(target, drafter, PROMPTS * 2, params)  # The later ones hit the prefix cache and reuse pages.
     assert texts(found) == texts(plain) * 2
     assert {request.finish_reason for request in found} == {"length"}
     assert found[-1].num_cached_tokens > 0
@@ -124,7 +124,7 @@ def test_a_request_whose_logits_are_not_finite_ends_alone(
 @pytest.mark.parametrize(
     "verifier", [RejectionSampling(), TypicalAcceptance(), RelaxedAcceptance(3, 0.2, 9, 2)], ids=type
 )
-def test_every_rule_stops_at_the_first_broken_node_that_it_accepts(verifier, load, break_tokens):
+def test_every_verifier_stops_at_the_first_broken_node_that_it_accepts(verifier, load, break_tokens):
     target = load("float32")
     _, plain = serve(target, None, PROMPTS, SAMPLED)
     _, healthy = serve(target, tiny.Oracle(plain, decoys=True), PROMPTS, SAMPLED, verifier=verifier)
@@ -140,7 +140,7 @@ def test_the_error_is_found_in_a_replayed_step_that_runs_ahead(name, load, break
     target = load("float32", for_graphs=True)
     _, plain = serve(target, None, PROMPTS, GREEDY, graphs=False)
     reply, drafter = first_tokens_of_its_own(plain), name and tiny.drafter(name, target)
-    break_tokens(target, {reply[-1], *unused_tokens(plain)})  # the graph's blank rows are broken too
+    break_tokens(target, {reply[-1], *unused_tokens(plain)})  # The graph's padding rows are broken too.
     engine, (failed, *others) = serve(target, drafter, PROMPTS, GREEDY, cuda_graphs=CudaGraphConfig([4]), overlap=True)
     assert engine.graphs.replays > 3
     assert_failed(failed, reply)

@@ -1,4 +1,4 @@
-"""Guards that fail a test when weights load or a step waits for the device."""
+"""Holds guards that fail a test when weights load or a step waits for the device."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 @pytest.fixture
 def no_weights(monkeypatch):
+    """Fails the test if a model's weights are loaded."""
     monkeypatch.setattr(
         "decode.model.checkpoint.ModelCheckpoint.load_model", lambda *a, **k: pytest.fail("weights were loaded")
     )
@@ -18,6 +19,8 @@ COPIES = {"tolist", "cpu", "numpy", "item", "__bool__", "__int__", "__index__", 
 
 
 class NoValueDependence(TorchDispatchMode):
+    """Fails on an operation whose output shape or host result depends on a tensor's values."""
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
         if name.startswith("index_put") or name == "index":
@@ -28,7 +31,7 @@ class NoValueDependence(TorchDispatchMode):
 
 
 class NoCopies(TorchFunctionMode):
-    """On a CPU these never reach the dispatcher."""
+    """Fails on a copy between host and device. On a CPU these calls never reach the dispatcher."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name = getattr(function, "__name__", "")

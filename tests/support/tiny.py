@@ -1,4 +1,4 @@
-"""Tiny seeded models and drafters, which keep the tests offline and quick."""
+"""Builds tiny seeded models and drafters, which keep the tests offline and quick."""
 
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -27,7 +27,9 @@ CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
-EOS, VOCAB_SIZE, TAPS = 1, 300, [1, 3, 5]
+EOS = 1
+VOCAB_SIZE = 300
+TAPS = [1, 3, 5]
 SIZES = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -52,16 +54,17 @@ PROMPTS = [[5, 9, 77], [200], list(range(10, 51)), [8, 3] * 9, list(range(99, 80
 
 
 def tokenizer(template=CHATML, reverse=False):
-    """A token for each byte, and words up to the size of the vocabulary."""
+    """Returns a tokenizer with a token for each byte, and words that fill the rest of the vocabulary."""
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)]
     pieces += [f"word{n}" for n in range(VOCAB_SIZE - len(pieces))]
     core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
 def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **changes):
-    """A change of None leaves that size out."""
+    """Saves a random model and its tokenizer. A change of None leaves that key out of the config."""
     torch.manual_seed(seed)
     sizes = {key: value for key, value in (SIZES | changes).items() if value is not None}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
@@ -77,7 +80,7 @@ def load(folder, dtype="float64"):
 
 
 def read(target, tokens, taps=()):
-    """The features of one text [1, T], with its final states."""
+    """Returns the hidden states of one text [1, T] at `taps`, and its final hidden states."""
     hidden_states = target.read(tokens[0], [tokens.shape[1]], {*taps, target.num_layers})
     return {tap: states[None] for tap, states in hidden_states.items()}
 
@@ -88,7 +91,7 @@ def head_config(kind="eagle3", **options):
 
 
 def head(target, scramble=True, **options):
-    """With `scramble`, no weight is left at the 0 or 1 that would hide a part from a test."""
+    """Builds an untrained head. `scramble` moves weights away from 0 and 1, which would hide a part from a test."""
     torch.manual_seed(1)
     made = build_head(head_config(**options), target.source.spec)
     made.load_released()
@@ -105,7 +108,7 @@ def save_head(folder, target):
 
 
 def drafter(name, target):
-    """As the command line names them, but `head` is an untrained one."""
+    """Builds a drafter from its name on the command line. The name `head` gives an untrained head."""
 
     def one(part):
         if part == "head":
@@ -116,14 +119,14 @@ def drafter(name, target):
 
 
 def _vary_norms(model):
-    """Norms of all ones would hide a swap of two."""
+    """Randomises the norms' weights, because weights of all ones would hide two swapped norms."""
     for name, weight in model.named_parameters():
         if weight.ndim == 1 and "norm" in name:
             weight.data += 0.2 * torch.randn_like(weight)
 
 
 def decode(target, drafter, prompts, params, **options):
-    """The finished requests, in the order of their prompts."""
+    """Returns the finished requests, in the order of their prompts."""
     engine = Engine(target, drafter, EngineConfig(**options))
     each = params if isinstance(params, list) else [params] * len(prompts)
     requests = list(map(engine.request, prompts, each))
@@ -132,7 +135,7 @@ def decode(target, drafter, prompts, params, **options):
 
 
 def next_batch(engine):
-    """What the engine's next step would be given."""
+    """Returns the batch that the engine's next decode step would get."""
     requests = [request for request in engine.scheduler.running if request.reply]
     assert engine.scheduler.grow(requests)
     return engine.runner.prepare_inputs(requests, engine.drafter.size, Stager(engine.target.device))
@@ -141,7 +144,8 @@ def next_batch(engine):
 @contextmanager
 def fused_passes():
     """Yields a set that gains "target" and "head" as each runs through the fused layers."""
-    passes, run_layers = set(), fused_llama.run_layers
+    passes = set()
+    run_layers = fused_llama.run_layers
 
     def watched(states, layers, *others):
         passes.add("head" if len(layers) == 1 else "target")
@@ -159,13 +163,14 @@ def acceptance(requests):
 
 
 class Oracle(Drafter):
-    """Drafts what the target is known to write. With `decoys`, a wrong sibling comes before each right node."""
+    """Drafts what the target is known to generate. With `decoys`, a wrong sibling comes before each right node."""
 
     needs_tokens = True
 
     def __init__(self, finished, depth=4, decoys=False):
         self.texts = {(*r.tokens[: r.prompt_length], r.params.seed): r.tokens for r in finished}
-        self.depth, self.decoys = depth, decoys
+        self.depth = depth
+        self.decoys = decoys
         self.size = self.num_lookahead_slots = 1 + depth * (1 + decoys)
 
     def propose(self, batch):
@@ -183,9 +188,10 @@ class Oracle(Drafter):
 
 
 def random_tree(batch, nodes, vocab_size, generator=None):
-    """Siblings may repeat a token."""
+    """Returns a batch of random trees, in which siblings may have the same token."""
     parents = (torch.rand(batch, nodes, generator=generator) * torch.arange(nodes)).long()
-    depths, scores = torch.zeros_like(parents), torch.zeros(batch, nodes)
+    depths = torch.zeros_like(parents)
+    scores = torch.zeros(batch, nodes)
     for node in range(1, nodes):
         above = parents[:, node, None]
         depths[:, node] = depths.gather(1, above)[:, 0] + 1
@@ -197,7 +203,8 @@ def random_tree(batch, nodes, vocab_size, generator=None):
 class RandomDrafter(Drafter):
     def __init__(self, nodes=12, vocab_size=VOCAB_SIZE):
         self.size = self.num_lookahead_slots = nodes
-        self.vocab_size, self.generator = vocab_size, torch.Generator().manual_seed(0)
+        self.vocab_size = vocab_size
+        self.generator = torch.Generator().manual_seed(0)
 
     def propose(self, batch):
         tree = random_tree(len(batch.last_token_ids), self.size, self.vocab_size, self.generator)

@@ -48,7 +48,8 @@ class TunedHeadDrafter(HeadDrafter):
         self.num_lookahead_slots = max(drafter.num_lookahead_slots for drafter in (self, *self.choices.values()))
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        if choice := self.choices.get(_precision(target.source)):
+        choice = self.choices.get(_precision(target.source))
+        if choice is not None:
             self.tree_builders = choice.tree_builders
         super().prepare(target, max_batch_size)
 
@@ -70,6 +71,14 @@ def tuned_trees(head: str | Path | None, source: ModelCheckpoint | None = None) 
     found = tunings(head)
     precision = _precision(source) if source else next(iter(found), ANY_PRECISION)
     return found.get(precision) or found.get(ANY_PRECISION)
+
+
+def with_single_request_tree(trees: TreesByBatchSize | None, saved: SavedHead) -> TreesByBatchSize:
+    """Returns the tuned trees, with the head's validated tree for batch size 1 if none was tuned for that size.
+
+    A tree that was tuned only for large batches would be too small for one request.
+    """
+    return {1: TreeShape(**saved.tree)} | (trees or {})
 
 
 def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape], source: ModelCheckpoint | None = None) -> Path:
@@ -98,9 +107,10 @@ def _read(path: Path) -> dict[str, TreesByBatchSize]:
         return {}
     try:
         content = json.loads(path.read_bytes())
-        if (version := content["format_version"]) <= FORMAT_VERSION:
+        version = content["format_version"]
+        if version <= FORMAT_VERSION:
             verify_json(content)
-            return {name: _trees(entry) for name, entry in content["devices"].items()}
+            return {name: _parse_trees(entry) for name, entry in content["devices"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{path} cannot be read ({first_line(error)}). Delete it, and run `python -m decode tune` again."
@@ -108,7 +118,7 @@ def _read(path: Path) -> dict[str, TreesByBatchSize]:
     raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Headstart.")
 
 
-def _trees(entry: Mapping[str, Any]) -> TreesByBatchSize:
+def _parse_trees(entry: Mapping[str, Any]) -> TreesByBatchSize:
     trees = {}
     for size, shape in entry.items():
         if int(size) < 1:

@@ -1,6 +1,7 @@
-"""A tokenised corpus and its suffix array, in a folder from which they are mapped into memory."""
+"""Builds, saves and searches REST's datastore: a tokenised corpus and its suffix array, which are memory-mapped."""
 
 import json
+import math
 import warnings
 import zlib
 from bisect import bisect_left
@@ -16,10 +17,10 @@ from spec_common.errors import InputError, first_line, require
 
 FORMAT_VERSION = 1
 MANIFEST = "datastore.json"
-# Named by its checksum, so that a rebuild leaves the old store whole until the manifest changes.
+# The file is named after its checksum, so that a rebuild leaves the old store intact until the manifest changes.
 ARRAYS = "datastore-{}.npy"
-END = -1  # follows each document, and sorts before every token
-SORTED_TOKENS = 16  # suffixes are in the order of their first tokens only
+END = -1  # It follows each document, and sorts before every token.
+SORTED_TOKENS = 16  # Suffixes are sorted by this many of their first tokens only.
 MAX_TOKENS = 2**31 - 1
 
 
@@ -28,8 +29,10 @@ def is_datastore(path: str | Path) -> bool:
 
 
 class Datastore:
+    """Finds what follows a sequence of tokens in a corpus."""
+
     def __init__(self, arrays: np.ndarray) -> None:
-        """From [2, T] int32: the tokens, and their positions in the order of the suffixes that begin there."""
+        """Takes [2, T] int32: the tokens, and the suffix array (positions in the order of their suffixes)."""
         self.arrays = arrays
         self.tokens, self.suffixes = arrays
 
@@ -38,24 +41,19 @@ class Datastore:
         pieces = [np.array([*document, END], dtype=np.int32) for document in documents if len(document) > 1]
         count = sum(map(len, pieces))
         require(count, "The corpus has no text of two tokens or more. Name files that hold some.")
-        require(count <= MAX_TOKENS, f"The corpus has {count} tokens, and a datastore holds {MAX_TOKENS}. Use fewer.")
+        require(count <= MAX_TOKENS, f"The corpus has {count} tokens, but the limit is {MAX_TOKENS}. Use fewer.")
         tokens = np.concatenate(pieces)
         return cls(np.stack([tokens, _sort_suffixes(tokens)], dtype=np.int32))
 
-    def search(self, text: Sequence[int], depth: int, most: int) -> tuple[int, list[list[int]]]:
-        """The length of the longest end of `text` that goes on in a document, and up to `depth` tokens after it.
+    def search(self, text: Sequence[int], depth: int, max_matches: int) -> tuple[int, list[list[int]]]:
+        """Finds the longest suffix of `text` that a document continues. Returns its length and its continuations.
 
-        Those come from `most` of its occurrences, spread evenly, so that each next token keeps its share.
+        Each continuation has up to `depth` tokens. They come from at most `max_matches` occurrences, evenly spaced in
+        sorted order, so that each next token keeps its share.
         """
-        length, found = 0, range(0)
-        too_long = min(len(text) + 1, SORTED_TOKENS)
-        while length + 1 < too_long:
-            size = (length + too_long) // 2
-            if occurrences := self._occurrences(list(text[-size:])):
-                length, found = size, occurrences
-            else:
-                too_long = size
-        starts = self.suffixes[found.start : found.stop : -(-len(found) // most) or 1].astype(np.int64) + length
+        length, occurrences = self._longest_suffix(text)
+        stride = max(math.ceil(len(occurrences) / max_matches), 1)
+        starts = self.suffixes[occurrences.start : occurrences.stop : stride].astype(np.int64) + length
         rows = self.tokens.take(starts[:, None] + np.arange(depth), mode="clip").tolist()
         return length, [row[: row.index(END)] if END in row else row for row in rows]
 
@@ -66,17 +64,20 @@ class Datastore:
             np.save(file, self.arrays)
         identity = {"model": target.name, "tokenizer_hash": target.tokenizer_hash, "checksum": checksum}
         write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **identity})
-        for earlier in set(folder.glob(ARRAYS.format("[0-9a-f]" * 8))) - {path}:
-            earlier.unlink(missing_ok=True)
+        for old_path in set(folder.glob(ARRAYS.format("[0-9a-f]" * 8))) - {path}:
+            old_path.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, name: str | Path, target: TargetSpec) -> "Datastore":
-        folder, rebuild = Path(name).expanduser(), f"`python -m decode datastore --model {target.name}`"
+        """Maps a saved datastore into memory, and checks that it is intact and has the target's vocabulary."""
+        folder = Path(name).expanduser()
+        rebuild = f"`python -m decode datastore --model {target.name}`"
         require(is_datastore(folder), f"There is no datastore at {name}. Name its folder, or build one with {rebuild}.")
         try:
             manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+            version = manifest["format_version"]
             require(
-                (version := manifest["format_version"]) <= FORMAT_VERSION,
+                version <= FORMAT_VERSION,
                 f"The datastore in {name} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade Headstart.",
             )
@@ -93,18 +94,33 @@ class Datastore:
         except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
             cause = f"{MANIFEST} lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise InputError(
-                f"The datastore in {name} is damaged: {cause}. Copy it again, or build it anew with {rebuild}."
+                f"The datastore in {name} is damaged: {cause}. Copy it again, or rebuild it with {rebuild}."
             ) from error
         return store
 
-    def _occurrences(self, pattern: list[int]) -> range:
-        """The places in `suffixes` that begin with `pattern` and one more token of the same document."""
+    def _longest_suffix(self, text: Sequence[int]) -> tuple[int, range]:
+        """Returns the length and the occurrences of the longest suffix that is found, by bisection on the length."""
+        length = 0
+        found = range(0)
+        too_long = min(len(text) + 1, SORTED_TOKENS)
+        while length + 1 < too_long:
+            middle = (length + too_long) // 2
+            if occurrences := self._occurrences(list(text[-middle:])):
+                length = middle
+                found = occurrences
+            else:
+                too_long = middle
+        return length, found
 
-        def beginning(position: np.int32) -> list[int]:
+    def _occurrences(self, pattern: list[int]) -> range:
+        """Returns the range of `suffixes` that start with `pattern` and one more token of the same document."""
+
+        def prefix(position: np.int32) -> list[int]:
             return self.tokens[position:][: len(pattern) + 1].tolist()
 
-        first = bisect_left(self.suffixes, [*pattern, END + 1], key=beginning)
-        return range(first, bisect_left(self.suffixes, [*pattern, MAX_TOKENS], first, key=beginning))
+        first = bisect_left(self.suffixes, [*pattern, END + 1], key=prefix)
+        end = bisect_left(self.suffixes, [*pattern, MAX_TOKENS], first, key=prefix)
+        return range(first, end)
 
     def _checksum(self) -> str:
         return f"{zlib.crc32(self.arrays.data):08x}"
@@ -122,12 +138,14 @@ def _map_arrays(path: Path) -> np.ndarray:
 
 
 def _sort_suffixes(tokens: np.ndarray) -> np.ndarray:
-    """Prefix doubling: the ranks of two spans, side by side in one integer, order the span of twice the length."""
-    ranks, span = tokens.astype(np.int64) - END + 1, 1  # 0 is past the end
+    """Returns the suffix array, by prefix doubling: the ranks of two adjacent spans, packed, sort their union."""
+    ranks = tokens.astype(np.int64) - END + 1  # Rank 0 stands for a position past the end.
+    span = 1
     while True:
         keys = ranks << 32
         keys[:-span] |= ranks[span:]
-        order, span = keys.argsort(), 2 * span
+        order = keys.argsort()
+        span *= 2
         if span >= SORTED_TOKENS:
             return order
         keys = keys[order]

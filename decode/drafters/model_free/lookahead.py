@@ -1,13 +1,18 @@
-"""Lookahead decoding: the pass that verifies also refines a window of guesses, whose columns are n-grams to draft.
+"""Drafts by lookahead decoding: the pass that verifies also refines a window of guesses by Jacobi iteration.
 
-The window's cells are ordinary nodes of the tree. One that happens to be right is accepted like any other.
+Each refined column of the window yields an n-gram. A draft has two kinds of nodes:
+
+- The stored n-grams that start with the request's last token vote (see match_voting.py), each with a length of 1 and
+  a weight of AGE_DECAY ** age, where the newest has age 0.
+- The window's cells are ordinary nodes, with P(cell is accepted | its parent was) = CELL_PROBABILITY. One that happens
+  to be right is accepted like any other.
 """
 
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -20,104 +25,122 @@ from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Branch, Draft, HostDrafter
 from decode.drafters.model_free.match_voting import Match, vote
 from heads import TargetSpec
-from spec_common.errors import require, require_positive
+from spec_common.errors import require
+from spec_common.typed_config import Positive, Range, config
 
-CELL_CHANCE = 0.04  # that a cell is right, if the one above it is
-DOUBT = 2.5  # an n-gram is found by one token, but often matches more
-PREFERENCE = 0.7  # the weight of an n-gram against that of the next newer one
+CELL_PROBABILITY = 0.04
+AGE_DECAY = 0.7
+MISS_WEIGHT = 2.5  # It is low because an n-gram is looked up by one token, but often matches more.
 
 
 class Window:
-    """A request's columns of N - 1 guesses, and the n-grams found so far."""
+    """Holds a request's columns of `ngram_size - 1` guesses each, and the n-grams found so far."""
 
-    def __init__(self, prompt: list[int], width: int, ngram_size: int, kept: int) -> None:
-        self.ngram_size, self.kept, self.read_until = ngram_size, kept, 0
-        chooser = random.Random(0)
-        self.columns = [chooser.choices(prompt, k=ngram_size - 1) for _ in range(width)]
-        self.ngrams: defaultdict[int, list[Branch]] = defaultdict(list)  # by their first token, the newest first
+    def __init__(self, prompt: list[int], width: int, ngram_size: int, max_ngrams: int) -> None:
+        self.ngram_size = ngram_size
+        self.max_ngrams = max_ngrams  # for each first token
+        self.num_seen_tokens = 0
+        rng = random.Random(0)
+        self.columns = [rng.choices(prompt, k=ngram_size - 1) for _ in range(width)]
+        # This maps a token to the rest of each n-gram that starts with it, the newest first.
+        self.ngrams: defaultdict[int, list[Branch]] = defaultdict(list)
 
-    def branches(self) -> Iterator[Branch]:
-        """Down to each column's last cell. A column hangs under the first cells of those before it."""
-        firsts = [column[0] for column in self.columns]
-        return ((*firsts[:place], *column)[1:] for place, column in enumerate(self.columns))
+    def branches(self) -> list[Branch]:
+        """Returns the path to each column's last cell. It runs through the first cells of the earlier columns."""
+        first_cells = [column[0] for column in self.columns]
+        # The first cell of the first column is the root, which a branch leaves out.
+        return [(*first_cells[:index], *column)[1:] for index, column in enumerate(self.columns)]
 
-    def refine(self, choices: dict[Branch, int]) -> None:
-        """One Jacobi step, from the target's choice after each branch. A column that was pruned waits."""
-        for column, branch in zip(self.columns, list(self.branches()), strict=True):
-            if branch in choices:
-                column.append(choices[branch])
-                self._keep(column)
+    def refine(self, predictions: dict[Branch, int]) -> None:
+        """Takes one Jacobi step, given the target's top token after each branch. A pruned column stays as it is."""
+        for column, branch in zip(self.columns, self.branches(), strict=True):
+            if branch in predictions:
+                column.append(predictions[branch])
+                self._add_ngram(column)
                 del column[0]
 
-    def read(self, tokens: list[int]) -> None:
-        """Takes the text's own n-grams too, and its last token as the first cell."""
-        for end in range(max(self.read_until + 1, self.ngram_size), len(tokens) + 1):
-            self._keep(tokens[end - self.ngram_size : end])
-        self.read_until, self.columns[0][0] = len(tokens), tokens[-1]
+    def advance(self, tokens: list[int]) -> None:
+        """Stores the request's own new n-grams, and makes its last token the first cell."""
+        for end in range(max(self.num_seen_tokens + 1, self.ngram_size), len(tokens) + 1):
+            self._add_ngram(tokens[end - self.ngram_size : end])
+        self.num_seen_tokens = len(tokens)
+        self.columns[0][0] = tokens[-1]
 
-    def _keep(self, ngram: list[int]) -> None:
-        known, rest = self.ngrams[ngram[0]], tuple(ngram[1:])
-        known[:] = [rest, *(other for other in known if other != rest)][: self.kept]
+    def _add_ngram(self, ngram: list[int]) -> None:
+        first_token = ngram[0]
+        newest = tuple(ngram[1:])
+        older = [other for other in self.ngrams[first_token] if other != newest]
+        self.ngrams[first_token] = [newest, *older][: self.max_ngrams]
 
 
 class LookaheadDrafter(HostDrafter[Window]):
-    def __init__(self, width: int, ngram_size: int, guesses: int) -> None:
-        depth, tokens = max(width - 1, 1) + ngram_size - 2, (width + guesses) * (ngram_size - 1) - 1
+    def __init__(self, width: int, ngram_size: int, max_ngrams: int) -> None:
+        depth = max(width - 1, 1) + ngram_size - 2
+        tokens = (width + max_ngrams) * (ngram_size - 1) - 1  # One cell is the root.
         require(
             depth <= MAX_DEPTH and tokens < MAX_NODES,
-            f"This lookahead has {tokens} draft tokens, {depth} deep, and the engine allows {MAX_NODES - 1}, "
-            f"{MAX_DEPTH} deep. Lower max_window_size, max_ngram_size or max_verification_set_size.",
+            f"These lookahead settings give {tokens} draft tokens and a depth of {depth}, but the limits are "
+            f"{MAX_NODES - 1} and {MAX_DEPTH}. Lower max_window_size, max_ngram_size or max_verification_set_size.",
         )
         super().__init__(depth, tokens)
-        self.width, self.ngram_size, self.guesses = width, ngram_size, guesses
-        self.reviewed: tuple[Sequence[Request], Tensor] | None = None
+        self.width = width
+        self.ngram_size = ngram_size
+        self.max_ngrams = max_ngrams
+        # This holds the previous step's requests, and [B, N, 3]: each node's token, parent and predicted next token.
+        self.last_step: tuple[Sequence[Request], Tensor] | None = None
 
     def start(self, request: Request) -> Window:
-        return Window(request.tokens, self.width, self.ngram_size, self.guesses)
+        return Window(request.tokens, self.width, self.ngram_size, self.max_ngrams)
 
     def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        if self.reviewed:  # that step has landed, so the read does not wait
-            (requests, nodes), self.reviewed = self.reviewed, None
-            for request, its_nodes in zip(requests, nodes.tolist(), strict=True):
-                if request in self.states:
-                    self.states[request].refine(_choices_by_branch(its_nodes))
+        self._refine_windows()
         return super().prepare_inputs(batch, stager)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
-        return False  # `review` keeps its tensor for the host
+        return False  # `on_target_logits` stores a new tensor for the host in each step.
 
     def draft(self, request: Request, state: Window) -> Draft:
-        state.read(request.tokens)
-        matches = [Match(rest, 1, PREFERENCE**age) for age, rest in enumerate(state.ngrams[request.tokens[-1]])]
-        draft = vote(matches, self.shape.tokens, DOUBT)
+        state.advance(request.tokens)
+        ngrams = state.ngrams[request.tokens[-1]]
+        matches = [Match(ngram, length=1, weight=AGE_DECAY**age) for age, ngram in enumerate(ngrams)]
+        draft = vote(matches, self.shape.tokens, MISS_WEIGHT)
         for branch in state.branches():
             for depth in range(1, len(branch) + 1):
-                draft.setdefault(branch[:depth], draft.get(branch[: depth - 1], 0.0) + math.log(CELL_CHANCE))
+                parent_logprob = draft.get(branch[: depth - 1], 0.0)
+                draft.setdefault(branch[:depth], parent_logprob + math.log(CELL_PROBABILITY))
         return draft
 
     def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
         tokens = tree.tokens.masked_fill(~tree.valid, -1)
-        self.reviewed = batch.requests, torch.stack([tokens, tree.parents, logits.max(dim=2).indices], dim=2)
+        predictions = logits.max(dim=2).indices
+        self.last_step = batch.requests, torch.stack([tokens, tree.parents, predictions], dim=2)
+
+    def _refine_windows(self) -> None:
+        if self.last_step is None:
+            return
+        requests, nodes = self.last_step
+        self.last_step = None
+        # That step has finished, so `tolist` does not wait for the device.
+        for request, request_nodes in zip(requests, nodes.tolist(), strict=True):
+            if request in self.states:
+                self.states[request].refine(_predictions_by_branch(request_nodes))
 
 
-def _choices_by_branch(nodes: list[list[int]]) -> dict[Branch, int]:
-    """From each node's token, parent and choice. Merging and pruning move nodes, so only its path names one."""
+def _predictions_by_branch(nodes: list[list[int]]) -> dict[Branch, int]:
+    """Maps each branch to the target's top token after it. Merging and pruning move nodes, so indices would not do."""
     branches: list[Branch] = [()]
     for token, parent, _ in nodes[1:]:
         branches.append((*branches[parent], token))
-    return {branch: choice for branch, (_, _, choice) in zip(branches, nodes, strict=True)}
+    return {branch: prediction for branch, (_, _, prediction) in zip(branches, nodes, strict=True)}
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class LookaheadDecodingConfig(DecodingConfig):
-    max_window_size: int = 4  # the columns that are refined in a step
-    max_ngram_size: int = 3
-    max_verification_set_size: int = 4  # the n-grams that are drafted in a step
+    """Configures lookahead decoding."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "max_window_size", "max_verification_set_size")
-        require(self.max_ngram_size > 1, f"max_ngram_size is {self.max_ngram_size}. Set it to 2 or more.")
+    max_window_size: Positive[int] = 4  # the number of columns that are refined in a step
+    max_ngram_size: Annotated[int, Range(ge=2)] = 3
+    max_verification_set_size: Positive[int] = 4  # the number of n-grams that are drafted in a step
 
     def build(self, target: TargetSpec) -> Drafter:
         return LookaheadDrafter(self.max_window_size, self.max_ngram_size, self.max_verification_set_size)

@@ -1,107 +1,131 @@
-"""Drafts what followed the text's last few tokens where they occurred before: prompt lookup."""
+"""Drafts by prompt lookup: it copies what followed earlier occurrences of the request's last few tokens.
+
+It finds the longest n-gram at the end of the request that has occurred before. Each stored occurrence then votes
+(see match_voting.py) with
+
+    length = how many tokens before it equal the request's last tokens, up to MAX_MATCH_LENGTH
+    weight = RANK_DECAY ** rank, where the preferred occurrence (the oldest or the newest) has rank 0
+"""
 
 from collections import deque
 from dataclasses import dataclass
+
+from pydantic import SkipValidation
 
 from decode.core.request import Request
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.model_free.match_voting import MAX_MATCH_LENGTH, Match, continuation, vote
 from heads import TargetSpec
-from spec_common.errors import require_positive
+from spec_common.typed_config import Positive, config
 
-Place = tuple[list[int], int]  # a text, and the position after an occurrence in it
+Occurrence = tuple[list[int], int]  # a text, and the position in it just after the n-gram
 
-MAX_PLACES = 8  # of one n-gram: with these weights, further ones would decide nothing
-PREFERENCE = 0.4  # the weight of a place against that of the one before it
-PUBLIC_NGRAMS = 2**18  # a public pool holds the latest one to two times as many occurrences
+RANK_DECAY = 0.4
+MAX_OCCURRENCES = 8  # This many are stored for each n-gram. Further ones would weigh too little to matter.
+PUBLIC_NGRAMS = 2**18  # A public pool holds the latest occurrences: between this many and twice as many.
 
 
-class Pool:
-    """For each n-gram, the places where it occurred, the preferred one first."""
+class NGramPool:
+    """Maps each n-gram to its occurrences, the preferred one first."""
 
-    def __init__(self, kept: int, oldest: bool, capacity: int | None = None) -> None:
-        self.kept, self.oldest, self.capacity, self.added = kept, oldest, capacity, 0
-        # It forgets a generation at a time. Evicting n-grams singly would let the common ones pin old texts.
-        self.generations: deque[dict[tuple[int, ...], tuple[Place, ...]]] = deque([{}], maxlen=2)
+    def __init__(self, max_occurrences: int, prefer_oldest: bool, capacity: int | None = None) -> None:
+        self.max_occurrences = max_occurrences
+        self.prefer_oldest = prefer_oldest
+        self.capacity = capacity  # of one generation
+        self.num_added = 0  # to the latest generation
+        # A whole generation is evicted at once. With eviction by n-gram, the common ones would keep old texts alive.
+        self.generations: deque[dict[tuple[int, ...], tuple[Occurrence, ...]]] = deque([{}], maxlen=2)
 
-    def add(self, ngram: tuple[int, ...], place: Place) -> None:
-        if self.added == self.capacity:
+    def add(self, ngram: tuple[int, ...], occurrence: Occurrence) -> None:
+        if self.num_added == self.capacity:
             self.generations.append({})
-            self.added = 0
+            self.num_added = 0
         latest = self.generations[-1]
-        latest[ngram] = self._join(latest.get(ngram, ()), (place,))
-        self.added += 1
+        latest[ngram] = self._join(latest.get(ngram, ()), (occurrence,))
+        self.num_added += 1
 
-    def find(self, ngram: tuple[int, ...]) -> tuple[Place, ...]:
-        places: tuple[Place, ...] = ()
+    def find(self, ngram: tuple[int, ...]) -> tuple[Occurrence, ...]:
+        occurrences: tuple[Occurrence, ...] = ()
         for generation in self.generations:
-            places = self._join(places, generation.get(ngram, ()))
-        return places
+            occurrences = self._join(occurrences, generation.get(ngram, ()))
+        return occurrences
 
-    def _join(self, older: tuple[Place, ...], newer: tuple[Place, ...]) -> tuple[Place, ...]:
-        return (older + newer if self.oldest else newer + older)[: self.kept]
+    def _join(self, older: tuple[Occurrence, ...], newer: tuple[Occurrence, ...]) -> tuple[Occurrence, ...]:
+        joined = older + newer if self.prefer_oldest else newer + older
+        return joined[: self.max_occurrences]
 
 
 @dataclass
-class Reader:
-    pool: Pool
-    position: int = 1  # the n-grams that end before it are in the pool
+class NGramState:
+    """Holds the pool that a request uses, and how much of the request is in it."""
+
+    pool: NGramPool
+    position: int = 1  # The request's n-grams that end before this position are in the pool.
 
 
-class NGramDrafter(HostDrafter[Reader]):
+class NGramDrafter(HostDrafter[NGramState]):
     def __init__(
         self, depth: int, max_ngram: int, *, keep_all: bool = True, oldest: bool = False, public: bool = False
     ) -> None:
         super().__init__(depth, depth)
-        self.max_ngram, self.kept, self.oldest = max_ngram, MAX_PLACES if keep_all else 1, oldest
-        self.public_pool = Pool(self.kept, oldest, PUBLIC_NGRAMS) if public else None
+        self.max_ngram = max_ngram
+        self.max_occurrences = MAX_OCCURRENCES if keep_all else 1
+        self.prefer_oldest = oldest
+        self.public_pool = NGramPool(self.max_occurrences, oldest, PUBLIC_NGRAMS) if public else None
 
-    def start(self, request: Request) -> Reader:
-        return Reader(self.public_pool or Pool(self.kept, self.oldest))
+    def start(self, request: Request) -> NGramState:
+        return NGramState(self.public_pool or NGramPool(self.max_occurrences, self.prefer_oldest))
 
-    def draft(self, request: Request, state: Reader) -> Draft:
-        tokens, depth = request.tokens, self.shape.depth
-        self._read(tokens, state)
-        found = (state.pool.find(tuple(tokens[-size:])) for size in range(min(self.max_ngram, len(tokens)), 0, -1))
-        matches = [
-            Match(continuation(text, end, depth, loops=text is tokens), _agreement(text, end, tokens), PREFERENCE**rank)
-            for rank, (text, end) in enumerate(next(filter(None, found), ()))
-        ]
+    def draft(self, request: Request, state: NGramState) -> Draft:
+        tokens = request.tokens
+        depth = self.shape.depth
+        self._add_new_ngrams(tokens, state)
+        matches = []
+        for rank, (text, end) in enumerate(self._find_longest_ngram(tokens, state.pool)):
+            following = continuation(text, end, depth, loops=text is tokens)
+            matches.append(Match(following, _match_length(text, end, tokens), RANK_DECAY**rank))
         return vote(matches, depth)
 
     def release(self, request: Request) -> None:
-        if self.public_pool and request in self.states:  # the end of the reply, which no step has read
-            self._read(request.tokens, self.states[request])
+        if self.public_pool and request in self.states:  # No draft has added the last step's tokens to the pool.
+            self._add_new_ngrams(request.tokens, self.states[request])
         super().release(request)
 
-    def _read(self, tokens: list[int], reader: Reader) -> None:
-        for end in range(reader.position, len(tokens)):
-            place = (tokens, end)
+    def _add_new_ngrams(self, tokens: list[int], state: NGramState) -> None:
+        for end in range(state.position, len(tokens)):
+            occurrence = (tokens, end)
             for start in range(max(0, end - self.max_ngram), end):
-                reader.pool.add(tuple(tokens[start:end]), place)
-        reader.position = len(tokens)
+                state.pool.add(tuple(tokens[start:end]), occurrence)
+        state.position = len(tokens)
+
+    def _find_longest_ngram(self, tokens: list[int], pool: NGramPool) -> tuple[Occurrence, ...]:
+        """Returns the occurrences of the longest suffix of `tokens` that is in the pool."""
+        for size in range(min(self.max_ngram, len(tokens)), 0, -1):
+            if occurrences := pool.find(tuple(tokens[-size:])):
+                return occurrences
+        return ()
 
 
-def _agreement(text: list[int], end: int, tokens: list[int]) -> int:
-    """How many tokens before `end` equal the last of `tokens`."""
-    most = min(end, len(tokens), MAX_MATCH_LENGTH)
-    return next((size for size in range(most) if text[end - size - 1] != tokens[-size - 1]), most)
+def _match_length(text: list[int], end: int, tokens: list[int]) -> int:
+    """Returns the length of the common suffix of `text[:end]` and `tokens`, up to MAX_MATCH_LENGTH."""
+    max_length = min(end, len(tokens), MAX_MATCH_LENGTH)
+    for length in range(max_length):
+        if text[end - length - 1] != tokens[-length - 1]:
+            return length
+    return max_length
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class NGramDecodingConfig(DecodingConfig):
-    """The three flags have TensorRT-LLM's defaults."""
+    """Configures prompt lookup. The three flags have TensorRT-LLM's defaults."""
 
-    max_draft_len: int = 10
-    max_matching_ngram_size: int = 4
-    is_keep_all: bool = True  # whether an n-gram's other occurrences are kept too, and may branch the draft
-    is_use_oldest: bool = True  # whether its oldest occurrence is preferred, or its newest
-    is_public_pool: bool = True  # whether requests draft from each other's text, which shows in their timing
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "max_draft_len", "max_matching_ngram_size")
+    max_draft_len: Positive[int] = 10
+    max_matching_ngram_size: Positive[int] = 4
+    is_keep_all: SkipValidation[bool] = True  # whether an n-gram's other occurrences vote too, and may branch the draft
+    is_use_oldest: SkipValidation[bool] = True  # whether its oldest occurrence is preferred, or its newest
+    # If true, requests draft from each other's text, which their timing can reveal.
+    is_public_pool: SkipValidation[bool] = True
 
     def build(self, target: TargetSpec) -> Drafter:
         return NGramDrafter(

@@ -1,7 +1,12 @@
-"""Drafts what most often followed the text's end in a corpus: REST, retrieval-based speculative decoding."""
+"""Drafts by REST (retrieval-based speculative decoding): it copies what followed the request's last tokens in a corpus.
 
-from dataclasses import dataclass
+It finds the longest suffix of the request in the datastore. Up to MAX_MATCHES of that suffix's occurrences then vote
+(see match_voting.py), each with the suffix's length and a weight of 1.
+"""
+
 from pathlib import Path
+
+from pydantic import SkipValidation
 
 from decode.core.request import Request
 from decode.drafters.base import Drafter
@@ -10,9 +15,10 @@ from decode.drafters.model_free.datastore import Datastore
 from decode.drafters.model_free.match_voting import Match, vote
 from decode.drafters.model_free.tree_size import SizedTreeConfig
 from heads import TargetSpec
+from spec_common.typed_config import config
 
-SAMPLES = 128  # of a match's occurrences: enough to rank the branches that have a chance
-DOUBT = 16.0  # a match in another text says less than one in the request's own
+MAX_MATCHES = 128  # This many are enough to rank the likely branches.
+MISS_WEIGHT = 16.0  # It is high because a match in another text predicts less than one in the request's own.
 
 
 class RESTDrafter(HostDrafter[None]):
@@ -24,13 +30,15 @@ class RESTDrafter(HostDrafter[None]):
         return None
 
     def draft(self, request: Request, state: None) -> Draft:
-        length, continuations = self.datastore.search(request.tokens, self.shape.depth, SAMPLES)
-        return vote([Match(tokens, length) for tokens in continuations], self.shape.tokens, DOUBT)
+        length, continuations = self.datastore.search(request.tokens, self.shape.depth, MAX_MATCHES)
+        return vote([Match(tokens, length) for tokens in continuations], self.shape.tokens, MISS_WEIGHT)
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class RESTDecodingConfig(SizedTreeConfig):
-    datastore: str | Path  # a folder that `python -m decode datastore` wrote
+    """Configures drafting from a datastore."""
+
+    datastore: SkipValidation[str | Path]  # a folder that `python -m decode datastore` wrote
 
     def build(self, target: TargetSpec) -> Drafter:
         return RESTDrafter(Datastore.load(self.datastore, target), *self.depth_and_tokens())

@@ -1,58 +1,65 @@
-"""Drafts what followed the longest earlier occurrence of the text's end, however long it is: SAM decoding."""
+"""Drafts by SAM decoding: it copies what followed the longest suffix of the request that occurred earlier in it.
 
-from dataclasses import dataclass
+For a suffix of m tokens it drafts a chain of min(max_draft_len, DRAFTED_PER_MATCHED * m) tokens. The chain is scored as
+a single match (see match_voting.py) of length min(m, MAX_MATCH_LENGTH).
+"""
 
 from decode.core.request import Request
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.model_free.match_voting import MAX_MATCH_LENGTH, Match, continuation, vote
 from heads import TargetSpec
-from spec_common.errors import require_positive
+from spec_common.typed_config import Positive, config
 
-DRAFTED_PER_MATCHED = 4  # beyond this, the tokens after a short match are not worth their place in the pass
+DRAFTED_PER_MATCHED = 4  # Further tokens after a short match are too unlikely to be worth verifying.
 
 
 class SuffixAutomaton:
-    """Takes a token in amortised constant time. A state is the substrings that end at the same places."""
+    """Indexes all substrings of a text, in amortised constant time for each appended token.
+
+    A state stands for the substrings that end at the same set of positions.
+    """
 
     def __init__(self) -> None:
-        # For each state. State 0 is the empty string.
+        # Each list has one entry for each state. State 0 is the empty string.
         self.edges: list[dict[int, int]] = [{}]
-        self.links = [-1]  # to the state of the longest suffix that ends at more places
-        self.lengths = [0]  # of its longest substring
+        self.links = [-1]  # the state of the longest suffix that ends at more positions
+        self.lengths = [0]  # the length of its longest substring
         self.ends = [0]  # the position after its first occurrence
-        self.whole = 0  # the state of the whole text
+        self.last_state = 0  # the state of the whole text
 
     def __len__(self) -> int:
-        return self.lengths[self.whole]
+        return self.lengths[self.last_state]
 
     def append(self, token: int) -> None:
-        state, size = self.whole, len(self) + 1
-        self.whole = self._add({}, 0, size, size)
+        state = self.last_state
+        size = len(self) + 1
+        self.last_state = self._add_state(edges={}, link=0, length=size, end=size)
         while state >= 0 and token not in self.edges[state]:
-            self.edges[state][token] = self.whole
+            self.edges[state][token] = self.last_state
             state = self.links[state]
         if state >= 0:
-            self.links[self.whole] = self._split(state, token)
+            self.links[self.last_state] = self._split(state, token)
 
     def longest_repeat(self) -> tuple[int, int]:
-        """Of the longest suffix that occurred before: the position after its first occurrence, and its length."""
-        state = self.links[self.whole]
+        """Finds the longest suffix that occurred before. Returns the end of its first occurrence, and its length."""
+        state = self.links[self.last_state]
         return self.ends[state], self.lengths[state]
 
     def _split(self, state: int, token: int) -> int:
-        """The state whose longest substring is that of `state` and then `token`. It is made if there is none."""
-        longer, length = self.edges[state][token], self.lengths[state] + 1
+        """Returns the state whose longest substring is that of `state` plus `token`, and creates it if necessary."""
+        longer = self.edges[state][token]
+        length = self.lengths[state] + 1
         if self.lengths[longer] == length:
             return longer
-        shorter = self._add(self.edges[longer].copy(), self.links[longer], length, self.ends[longer])
+        shorter = self._add_state(self.edges[longer].copy(), self.links[longer], length, self.ends[longer])
         self.links[longer] = shorter
         while state >= 0 and self.edges[state][token] == longer:
             self.edges[state][token] = shorter
             state = self.links[state]
         return shorter
 
-    def _add(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
+    def _add_state(self, edges: dict[int, int], link: int, length: int, end: int) -> int:
         self.edges.append(edges)
         self.links.append(link)
         self.lengths.append(length)
@@ -69,16 +76,15 @@ class SuffixAutomatonDrafter(HostDrafter[SuffixAutomaton]):
             state.append(token)
         end, length = state.longest_repeat()
         depth = min(self.shape.depth, DRAFTED_PER_MATCHED * length)
-        return vote([Match(continuation(request.tokens, end, depth, loops=True), min(length, MAX_MATCH_LENGTH))], depth)
+        following = continuation(request.tokens, end, depth, loops=True)
+        return vote([Match(following, min(length, MAX_MATCH_LENGTH))], depth)
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class SuffixAutomatonDecodingConfig(DecodingConfig):
-    max_draft_len: int = 16
+    """Configures drafting with a suffix automaton."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "max_draft_len")
+    max_draft_len: Positive[int] = 16
 
     def build(self, target: TargetSpec) -> Drafter:
         return SuffixAutomatonDrafter(self.max_draft_len, self.max_draft_len)

@@ -1,7 +1,12 @@
-"""Token recycling: after each token, drafts what the target ranked highest the last time that it read that token."""
+"""Drafts by token recycling: after a token, it drafts what the target ranked highest when it last scored that token.
+
+A table holds the NUM_SUCCESSORS best successors of each token. Their logits came from another context, so they are
+flattened and discounted:
+
+    log P(successor is accepted | its parent was) = log_softmax(LOGIT_SCALE * the top logits) + LOG_DISCOUNT
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,56 +18,66 @@ from decode.drafters.base import Drafter
 from decode.drafters.model_free.tree_size import SizedTreeConfig
 from decode.model.target import Target
 from heads import TargetSpec
+from spec_common.typed_config import config
 from spec_kernels.inference.tree.tree_ops import PADDING
 
-SUCCESSORS = 8
-# The target's probabilities were those of another context. They are flattened, and hold only in part.
-SHARPNESS, LOG_TRUST = 0.6, -0.8
+NUM_SUCCESSORS = 8
+LOGIT_SCALE = 0.6
+LOG_DISCOUNT = -0.8
 
 
 class TokenRecyclingDrafter(Drafter):
-    """One table on the device serves all requests, and the host has no part in it."""
+    """Keeps one table on the device for all requests, and does no work on the host."""
 
     def __init__(self, depth: int, tokens: int) -> None:
-        self.shape = TreeShape(depth, min(SUCCESSORS, tokens), tokens)
+        self.shape = TreeShape(depth, min(NUM_SUCCESSORS, tokens), tokens)
         self.size = self.num_lookahead_slots = tokens + 1
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        rows = target.vocab_size + 1  # the last takes the writes of padding
-        self.successors = torch.zeros((rows, SUCCESSORS), dtype=torch.int64, device=target.device)
-        self.chances = torch.full((rows, SUCCESSORS), PADDING, dtype=torch.float32, device=target.device)
+        num_rows = target.vocab_size + 1  # Padding nodes write to the last row.
+        self.successors = torch.zeros((num_rows, NUM_SUCCESSORS), dtype=torch.int64, device=target.device)
+        self.logprobs = torch.full((num_rows, NUM_SUCCESSORS), PADDING, dtype=torch.float32, device=target.device)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return True
 
     def propose(self, batch: Batch) -> Tree:
-        root, most = Tree.root(batch.last_token_ids), min(self.size, batch.draft_size)
-        levels = [root.nodes]
-        first, max_depth = 0, self.shape.depth_for(most)  # `first` is where the last level begins
+        """Grows the tree by beam search through the table, and keeps the likeliest nodes of all levels."""
+        max_nodes = min(self.size, batch.draft_size)
+        max_depth = self.shape.depth_for(max_nodes)
+        levels = [Tree.root(batch.last_token_ids).nodes]
+        level_start = 0  # the index of the first node of the latest level
         for depth in range(1, max_depth + 1):
-            tokens, _, _, scores = levels[-1]
-            scores = (scores[:, :, None] + self.chances[tokens]).flatten(1)
-            scores, kept = scores.topk(min(most - depth, scores.shape[1]), dim=1)
+            tokens, _, _, cum_logprobs = levels[-1]
+            candidates = (cum_logprobs[:, :, None] + self.logprobs[tokens]).flatten(1)
+            # A node at this depth has `depth` ancestors, which leaves room for `max_nodes - depth` such nodes.
+            cum_logprobs, kept = candidates.topk(min(max_nodes - depth, candidates.shape[1]), dim=1)
             children = self.successors[tokens].flatten(1).gather(1, kept)
-            levels.append((children, first + kept // SUCCESSORS, torch.full_like(kept, depth), scores))
-            first += tokens.shape[1]
-        tokens, parents, depths, scores = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
-        return Tree(tokens, parents, depths, scores, max_depth).best(most)
+            parents = level_start + kept // NUM_SUCCESSORS
+            levels.append((children, parents, torch.full_like(kept, depth), cum_logprobs))
+            level_start += tokens.shape[1]
+        tokens, parents, depths, cum_logprobs = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
+        return Tree(tokens, parents, depths, cum_logprobs, max_depth).best(max_nodes)
 
     def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
-        """Learns from every node, the rejected ones too."""
-        top, successors = logits.flatten(0, 1).topk(SUCCESSORS, dim=1)
-        chances = ((top.float() * SHARPNESS).log_softmax(dim=1) + LOG_TRUST).nan_to_num(nan=PADDING, neginf=PADDING)
-        rows = tree.tokens.masked_fill(~tree.valid, len(self.chances) - 1).flatten()
-        # A GPU orders writes to one row as it likes. So all nodes of a token write what the likeliest of them
-        # saw, whose context is the truest; ties go to the earlier.
+        """Updates the table from every node, rejected ones included."""
+        top_logits, successors = logits.flatten(0, 1).topk(NUM_SUCCESSORS, dim=1)
+        logprobs = (top_logits.float() * LOGIT_SCALE).log_softmax(dim=1) + LOG_DISCOUNT
+        logprobs = logprobs.nan_to_num(nan=PADDING, neginf=PADDING)
+        num_rows = len(self.logprobs)
+        rows = tree.tokens.masked_fill(~tree.valid, num_rows - 1).flatten()
+        # A GPU does not order writes to the same row. So all nodes with one token write the values of the likeliest
+        # of them, whose context is the most likely to be real. A tie goes to the earlier node.
         order = tree.cum_logprobs.flatten().argsort(descending=True, stable=True)
-        ranks = rows.new_empty(len(self.chances)).scatter_reduce_(0, rows, order.argsort(), "amin", include_self=False)
-        winners = order[ranks[rows]]
-        self.successors[rows], self.chances[rows] = successors[winners], chances[winners]
+        best_ranks = rows.new_empty(num_rows).scatter_reduce_(0, rows, order.argsort(), "amin", include_self=False)
+        best_nodes = order[best_ranks[rows]]
+        self.successors[rows] = successors[best_nodes]
+        self.logprobs[rows] = logprobs[best_nodes]
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class TokenRecyclingDecodingConfig(SizedTreeConfig):
+    """Configures token recycling."""
+
     def build(self, target: TargetSpec) -> Drafter:
         return TokenRecyclingDrafter(*self.depth_and_tokens())

@@ -1,26 +1,24 @@
-"""The size of a tree that costs nothing to draft, so that only the target's pass limits it."""
-
-from dataclasses import dataclass
+"""Chooses the default size of a tree that costs nothing to draft, so that only the cost of verifying limits it."""
 
 from decode.core import hardware
 from decode.drafters.base import DecodingConfig
-from spec_common.errors import require_positive
+from spec_common.typed_config import Positive, config
 
-DEPTH = 8
-# A CPU pays for every node, and a GPU hardly notices the first few dozen.
-CPU_TOKENS, GPU_TOKENS = 7, 63
+DEFAULT_DEPTH = 8
+# On a CPU every node adds to the cost of a step. On a GPU the first few dozen are almost free.
+CPU_TOKENS = 7
+GPU_TOKENS = 63
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class SizedTreeConfig(DecodingConfig):
-    max_draft_len: int | None = None
-    max_total_draft_tokens: int | None = None
+    """Holds a tree's depth and number of draft tokens, whose defaults depend on the device."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "max_draft_len", "max_total_draft_tokens")
+    max_draft_len: Positive[int] | None = None
+    max_total_draft_tokens: Positive[int] | None = None
 
     def depth_and_tokens(self) -> tuple[int, int]:
-        usual = CPU_TOKENS if hardware.default_device().type == "cpu" else GPU_TOKENS
-        tokens = self.max_total_draft_tokens or max(usual, self.max_draft_len or 0)
-        return self.max_draft_len or min(DEPTH, tokens), tokens
+        default_tokens = CPU_TOKENS if hardware.default_device().type == "cpu" else GPU_TOKENS
+        tokens = self.max_total_draft_tokens or max(default_tokens, self.max_draft_len or 0)
+        depth = self.max_draft_len or min(DEFAULT_DEPTH, tokens)
+        return depth, tokens

@@ -1,4 +1,4 @@
-"""What the benchmark asks of a way of decoding."""
+"""Defines the interface through which the benchmark generates with an engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,20 +10,22 @@ from decode.core.stats import SpecDecodeStats
 
 @dataclass(kw_only=True)
 class Reply:
-    """Its times count from when its batch was handed in."""
+    """Holds one generated reply. Its times are measured from when its batch was submitted."""
 
     length: int  # in tokens
     first_token_seconds: float
     seconds: float
     text: str
-    tokens: list[int] | None = None  # a server tells neither these nor its acceptance
+    tokens: list[int] | None = None  # A server reports neither these nor the acceptance.
     acceptance: SpecDecodeStats | None = None
-    cached_tokens: int = 0  # of the prompt, which it did not have to read
+    cached_tokens: int = 0  # the prompt tokens that came from a prefix cache
 
 
 class Backend(ABC):
+    """Generates the replies for one row of the report."""
+
     name: str
 
     @abstractmethod
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams) -> list[Reply]:
-        """Answers the prompts as one batch."""
+        """Generates a reply to each prompt, as one batch."""

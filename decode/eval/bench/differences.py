@@ -1,4 +1,4 @@
-"""Where a reply leaves plain decoding's."""
+"""Finds where a reply first differs from plain decoding's."""
 
 from bisect import bisect
 from typing import Any
@@ -9,29 +9,36 @@ from decode.model.target import Target
 
 
 def difference(target: Target, prompt: list[int], expected: Reply, found: Reply) -> dict[str, Any] | None:
+    """Returns the number (from 1) and the logit gap of the first token that differs, or None if none does."""
     tokens = expected.tokens
     assert tokens is not None
     if found.tokens is not None:
         return None if found.tokens == tokens else first_difference(target, prompt, tokens, found.tokens)
-    text = _bare(found.text)
-    if text == _bare(expected.text):
+
+    # A server returns only text, so this looks for the shortest prefix of the tokens that the text does not start with.
+    text = _comparable(found.text)
+    if text == _comparable(expected.text):
         return None
 
-    def strays(count: int) -> bool:
-        return not text.startswith(_bare(target.source.tokenizer.decode(tokens[:count], skip_special_tokens=True)))
+    def differs_within(num_tokens: int) -> bool:
+        prefix = target.source.tokenizer.decode(tokens[:num_tokens], skip_special_tokens=True)
+        return not text.startswith(_comparable(prefix))
 
-    return {"token": bisect(range(len(tokens)), False, key=strays), "logit_gap": None}
+    return {"token": bisect(range(len(tokens)), False, key=differs_within), "logit_gap": None}
 
 
 def first_difference(target: Target, prompt: list[int], expected: list[int], found: list[int]) -> dict[str, Any]:
-    """In greedy decoding, a gap near 0 is a tie that rounding broke differently, and a large one is a bug."""
-    index = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
-    if index is None:
-        return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
-    logits = target.logits(SingleSequenceRunner(target, prompt, expected[:index]).last_state)
-    return {"token": index + 1, "logit_gap": (logits[expected[index]] - logits[found[index]]).item()}
+    """Returns the number (from 1) of the first token that differs, and the gap between the two tokens' logits.
+
+    In greedy decoding, a gap near 0 is a tie that rounding broke differently, and a large one is a bug.
+    """
+    for index, (expected_token, found_token) in enumerate(zip(expected, found, strict=False)):
+        if expected_token != found_token:
+            logits = target.logits(SingleSequenceRunner(target, prompt, expected[:index]).last_state)
+            return {"token": index + 1, "logit_gap": (logits[expected_token] - logits[found_token]).item()}
+    return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
 
 
-def _bare(text: str) -> str:
-    """Servers differ in whether they send a reply's first space, and a character of which it holds only a part."""
+def _comparable(text: str) -> str:
+    """Strips a leading space and an incomplete last character, which some servers send and others do not."""
     return text.lstrip(" ").rstrip("\N{REPLACEMENT CHARACTER}")

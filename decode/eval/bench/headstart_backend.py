@@ -1,4 +1,4 @@
-"""Our own engine as a contender."""
+"""Runs Headstart's engine as a backend of the benchmark."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,44 +13,49 @@ from decode.eval.bench.stage_timer import STAGES, StageTimer
 
 
 class HeadstartBackend(Backend):
-    """Also times its steps: the engine's turns once the batch's prompts are all read."""
+    """Generates with an engine, and times its decode steps: the iterations after the whole batch is prefilled."""
 
     def __init__(self, name: str, engine: Engine, by_stage: bool) -> None:
-        self.name, self.engine = name, engine
-        self.clock = StageTimer(engine.runner) if by_stage else None
+        self.name = name
+        self.engine = engine
+        self.stage_timer = StageTimer(engine.runner) if by_stage else None
         self.forget_steps()
 
     def forget_steps(self) -> None:
-        self.steps, self.seconds = 0, defaultdict[str, float](float)
+        """Resets the step timings, as after a warm-up."""
+        self.num_steps = 0
+        self.seconds = defaultdict[str, float](float)
 
     @property
     def step_seconds(self) -> float | None:
-        return self.seconds["step"] / self.steps if self.steps else None
+        return self.seconds["step"] / self.num_steps if self.num_steps else None
 
     @property
     def stage_seconds(self) -> dict[str, float] | None:
-        return {stage: self.seconds[stage] / self.steps for stage in STAGES} if self.steps else None
+        return {stage: self.seconds[stage] / self.num_steps for stage in STAGES} if self.num_steps else None
 
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams) -> list[Reply]:
-        engine, start = self.engine, perf_counter()
+        engine = self.engine
+        start = perf_counter()
         requests = [engine.request(prompt, params) for prompt in prompts]
-        first: dict[Request, float] = {}
-        last: dict[Request, float] = {}
+        first_token_seconds: dict[Request, float] = {}
+        last_token_seconds: dict[Request, float] = {}
         for request in requests:
             engine.submit(request)
-        # With overlap, the last turn only waits for a step that was launched in vain.
         while engine.busy:
-            is_step = len(first) == len(requests) and bool(engine.scheduler.running)
-            for request in self._step() if is_step else engine.step():
+            # With overlap, the last iteration only waits for a spare step. No request is running, so it is not timed.
+            is_decode_step = len(first_token_seconds) == len(requests) and bool(engine.scheduler.running)
+            updated = self._timed_step() if is_decode_step else engine.step()
+            for request in updated:
                 if request.error:
                     raise request.error
-                last[request] = perf_counter() - start
-                first.setdefault(request, last[request])
+                last_token_seconds[request] = perf_counter() - start
+                first_token_seconds.setdefault(request, last_token_seconds[request])
         return [
             Reply(
                 length=len(request.reply),
-                first_token_seconds=first[request],
-                seconds=last[request],
+                first_token_seconds=first_token_seconds[request],
+                seconds=last_token_seconds[request],
                 text=request.text,
                 tokens=request.reply,
                 acceptance=request.acceptance,
@@ -58,10 +63,11 @@ class HeadstartBackend(Backend):
             for request in requests
         ]
 
-    def _step(self) -> list[Request]:
+    def _timed_step(self) -> list[Request]:
         start = perf_counter()
-        with self.clock.adding_to(self.seconds) if self.clock else nullcontext():
-            advanced = self.engine.step()
+        with self.stage_timer.adding_to(self.seconds) if self.stage_timer else nullcontext():
+            updated = self.engine.step()
         self.seconds["step"] += perf_counter() - start
-        self.steps += bool(advanced)  # with overlap, the first turn only launches one
-        return advanced
+        if updated:  # With overlap, the first iteration only launches a step.
+            self.num_steps += 1
+        return updated

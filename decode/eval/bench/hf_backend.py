@@ -1,4 +1,4 @@
-"""transformers' own `generate` as a peer: plain, with prompt lookup, or assisted by a smaller model."""
+"""Runs transformers' `generate` as a backend: plain, with prompt lookup, or assisted by a smaller model."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -16,12 +16,14 @@ from decode.model.target import Target
 from heads.weights import dtype_name
 from spec_common.errors import require
 
-# Spec-Bench's settings for prompt lookup.
-LOOKUP_TOKENS, LOOKUP_NGRAM = 10, 3
+# These are Spec-Bench's settings for prompt lookup.
+LOOKUP_TOKENS = 10
+LOOKUP_NGRAM = 3
+PAD_TOKEN_ID = 0
 
 
 class Mode:
-    """What `--transformers` names. It is refused before any weights load."""
+    """Parses a value of `--transformers`, so that a bad one is reported before any weights load."""
 
     def __init__(self, mode: str, source: ModelCheckpoint, batch_size: int) -> None:
         require(mode, f"--transformers has an empty mode. Write {TRANSFORMERS_MODES}.")
@@ -30,7 +32,7 @@ class Mode:
         self.assistant: ModelCheckpoint | None = None
         if mode == "plain":
             return
-        require(batch_size == 1, f"transformers drafts only at batch size 1. Drop --transformers {mode}.")
+        require(batch_size == 1, f"transformers drafts only at batch size 1. Remove --transformers {mode}.")
         kind, colon, tokens = mode.partition(":")
         if kind == "lookup":
             tokens = tokens if colon else str(LOOKUP_TOKENS)
@@ -41,50 +43,61 @@ class Mode:
             self.options = {"prompt_lookup_num_tokens": int(tokens), "max_matching_ngram_size": LOOKUP_NGRAM}
             return
         self.assistant = ModelCheckpoint(mode, dtype_name(source.dtype), devices=[source.device])
-        ours, theirs = ((s.spec.tokenizer_hash, s.spec.vocab_size, s.has_encoder) for s in (source, self.assistant))
-        require(ours == theirs, f"{mode} cannot assist {source.name}. Name a model of its family, with its vocabulary.")
+        require(
+            self.assistant.spec.tokenizer_hash == source.spec.tokenizer_hash
+            and self.assistant.spec.vocab_size == source.spec.vocab_size
+            and self.assistant.has_encoder == source.has_encoder,
+            f"{mode} cannot assist {source.name}. Name a model of the same family, with the same vocabulary.",
+        )
 
 
 class HFBackend(Backend):
     def __init__(self, mode: Mode, model: Any, target: Target) -> None:
-        """`model` is a second copy of the target, as transformers loads it."""
-        self.name, self.model, self.target = mode.name, model, target
-        self.options = mode.options | ({"assistant_model": mode.assistant.load_model()} if mode.assistant else {})
+        """Takes as `model` a second copy of the target, as transformers loads it."""
+        self.name = mode.name
+        self.model = model
+        self.target = target
+        self.options = dict(mode.options)
+        if mode.assistant:
+            self.options["assistant_model"] = mode.assistant.load_model()
 
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams) -> list[Reply]:
-        target, width, options = self.target, max(map(len, prompts)), dict(self.options)
-        stops = set() if params.ignore_eos else target.eos_ids
-        if temperature := params.effective_temperature:
+        target = self.target
+        options = dict(self.options)
+        stop_ids = set() if params.ignore_eos else target.eos_ids
+        temperature = params.effective_temperature
+        if temperature:
             torch.manual_seed((params.seed or 0) % 2**63)
             options |= {"temperature": temperature, "top_k": params.top_k or 0, "top_p": params.top_p or 1.0}
-        stream = _Stream()
-        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=target.device)
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
+        streamer = _TimingStreamer()
+        width = max(map(len, prompts))
+        ids = [[PAD_TOKEN_ID] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         self.model.generate(
-            ids,
-            attention_mask=mask,
+            torch.tensor(ids, device=target.device),
+            attention_mask=torch.tensor(mask, device=target.device),
             max_new_tokens=min(params.max_tokens, target.max_positions - width - len(target.prompt_suffix)),
             do_sample=bool(temperature),
             num_beams=1,
             repetition_penalty=1.0,
-            eos_token_id=list(stops) or None,
-            pad_token_id=0,
-            streamer=stream,
+            eos_token_id=list(stop_ids) or None,
+            pad_token_id=PAD_TOKEN_ID,
+            streamer=streamer,
             **options,
         )
-        return [self._reply(stream, row, stops) for row in range(len(prompts))]
+        return [self._reply(streamer, row, stop_ids) for row in range(len(prompts))]
 
-    def _reply(self, stream: "_Stream", row: int, stops: set[int]) -> Reply:
-        """A row of a batch has ended at its stop token, however long it is padded afterwards."""
+    def _reply(self, streamer: "_TimingStreamer", row: int, stop_ids: set[int]) -> Reply:
+        """Returns one row's reply. It ends at its stop token, even if the row is padded after that."""
         tokens: list[int] = []
-        times, counts = [], []
-        for seconds, batch in stream.passes[1:]:  # the first holds the prompts
-            new = batch[row].reshape(-1).tolist()
-            new = new[: next((n for n, token in enumerate(new, start=1) if token in stops), None)]
-            tokens += new
+        times = []
+        counts = []
+        for seconds, batch in streamer.passes[1:]:  # The first entry holds the prompts.
+            new_tokens = _through_stop_token(batch[row].reshape(-1).tolist(), stop_ids)
+            tokens += new_tokens
             times.append(seconds)
-            counts.append(len(new))
-            if tokens[-1] in stops:
+            counts.append(len(new_tokens))
+            if tokens[-1] in stop_ids:
                 break
         return Reply(
             length=len(tokens),
@@ -92,12 +105,12 @@ class HFBackend(Backend):
             seconds=times[-1],
             text=self.target.source.tokenizer.decode(tokens, skip_special_tokens=True),
             tokens=tokens,
-            acceptance=SpecDecodeStats.of(counts[1:]),
+            acceptance=SpecDecodeStats.of(counts[1:]),  # The first pass is the prefill.
         )
 
 
-class _Stream:
-    """A streamer that notes what each pass of the model emitted, and when."""
+class _TimingStreamer:
+    """Records the tokens that each forward pass emitted, and when."""
 
     def __init__(self) -> None:
         self.start = perf_counter()
@@ -107,4 +120,12 @@ class _Stream:
         self.passes.append((perf_counter() - self.start, tokens))
 
     def end(self) -> None:
-        """`generate` calls it, and there is nothing left to note."""
+        """Does nothing, but `generate` calls it."""
+
+
+def _through_stop_token(tokens: list[int], stop_ids: set[int]) -> list[int]:
+    """Cuts off whatever follows the first stop token."""
+    for index, token in enumerate(tokens):
+        if token in stop_ids:
+            return tokens[: index + 1]
+    return tokens

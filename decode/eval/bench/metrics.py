@@ -1,4 +1,4 @@
-"""One contender's replies, and the figures that are made of them."""
+"""Collects one backend's replies, and computes its row of the report."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,67 +12,82 @@ from decode.eval.bench.backend import Backend, Reply
 from decode.eval.prompts import Question
 
 RESAMPLES = 4000
-MIN_BATCHES = 5  # a bootstrap over fewer would claim far too much
+MIN_BATCHES = 5  # A bootstrap over fewer batches would give far too narrow an interval.
 
 
-class Record:
-    def __init__(self, contender: Backend, compared: bool) -> None:
-        """Its text is `compared` if it should be plain decoding's."""
-        self.contender, self.compared = contender, compared
-        # By question.
+class BackendResults:
+    """Holds a backend's replies, and where they differ from plain decoding's."""
+
+    def __init__(self, backend: Backend, should_match_plain: bool) -> None:
+        self.backend = backend
+        self.should_match_plain = should_match_plain
+        # The keys of these two are the questions' indices.
         self.replies = defaultdict[int, list[Reply]](list)
         self.differences: dict[int, dict[str, Any]] = {}
         self.seconds = 0.0
 
-    def add(self, numbers: Sequence[int], replies: Sequence[Reply]) -> None:
-        for number, reply in zip(numbers, replies, strict=True):
-            self.replies[number].append(reply)
+    def add(self, indices: Sequence[int], replies: Sequence[Reply]) -> None:
+        """Adds one batch's replies to the questions with these indices."""
+        for index, reply in zip(indices, replies, strict=True):
+            self.replies[index].append(reply)
         self.seconds += max(reply.seconds for reply in replies)
 
     def speeds(self) -> np.ndarray:
-        """Tokens a second on each question, the prompt's time included. Its turns count together."""
-        chats = [self.replies[number] for number in range(len(self.replies))]
-        return np.array([sum(r.length for r in chat) / sum(r.seconds for r in chat) for chat in chats])
+        """Returns the tokens per second on each question, over all its turns and with the prefill included."""
+        speeds = []
+        for index in range(len(self.replies)):
+            replies = self.replies[index]
+            speeds.append(sum(reply.length for reply in replies) / sum(reply.seconds for reply in replies))
+        return np.array(speeds)
 
-    def summary(self, plain: "Record", questions: Sequence[Question], batch_size: int) -> dict[str, Any]:
-        speeds, base, replies = self.speeds(), plain.speeds(), self._replies(range(len(questions)))
+    def summary(self, plain: "BackendResults", questions: Sequence[Question], batch_size: int) -> dict[str, Any]:
+        """Returns the report's row. As in Spec-Bench, speed-up = mean speed / plain decoding's mean speed."""
+        speeds = self.speeds()
+        plain_speeds = plain.speeds()
+        replies = self._replies(range(len(questions)))
         categories = defaultdict(list)
-        for number, question in enumerate(questions):
-            categories[question.category].append(number)
-        later_tokens = sum(max(reply.length - 1, 0) for reply in replies)
-        later_seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
+        for index, question in enumerate(questions):
+            categories[question.category].append(index)
+        decode_tokens = sum(max(reply.length - 1, 0) for reply in replies)
+        decode_seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
         return {
-            "name": self.contender.name,
+            "name": self.backend.name,
             "acceptance_length": _acceptance_length(replies),
             "tokens_per_second": float(speeds.mean()),
-            "speedup": float(speeds.mean() / base.mean()),
-            "speedup_interval": interval(speeds, base, batch_size),
-            "identical": 1 - len(self.differences) / len(questions) if self.compared else None,
+            "speedup": float(speeds.mean() / plain_speeds.mean()),
+            "speedup_interval": interval(speeds, plain_speeds, batch_size),
+            "identical": 1 - len(self.differences) / len(questions) if self.should_match_plain else None,
             "first_token_seconds": fmean(reply.first_token_seconds for reply in replies),
-            "decode_tokens_per_second": later_tokens / later_seconds if later_seconds else None,
+            "decode_tokens_per_second": decode_tokens / decode_seconds if decode_seconds else None,
             "throughput": sum(reply.length for reply in replies) / self.seconds,
             "cached_prompt_tokens": sum(reply.cached_tokens for reply in replies),
-            "speedup_by_category": {name: float(speeds[ns].sum() / base[ns].sum()) for name, ns in categories.items()},
-            "acceptance_by_category": {name: _acceptance_length(self._replies(ns)) for name, ns in categories.items()},
+            "speedup_by_category": {
+                name: float(speeds[indices].sum() / plain_speeds[indices].sum()) for name, indices in categories.items()
+            },
+            "acceptance_by_category": {
+                name: _acceptance_length(self._replies(indices)) for name, indices in categories.items()
+            },
             "tokens_per_second_by_question": speeds.tolist(),
-            "differences": [{"question": n + 1, **where} for n, where in sorted(self.differences.items())],
+            "differences": [{"question": index + 1, **where} for index, where in sorted(self.differences.items())],
         }
 
-    def _replies(self, numbers: Iterable[int]) -> list[Reply]:
-        return [reply for number in numbers for reply in self.replies[number]]
+    def _replies(self, indices: Iterable[int]) -> list[Reply]:
+        return [reply for index in indices for reply in self.replies[index]]
 
 
-def interval(speeds: np.ndarray, base: np.ndarray, batch_size: int) -> list[float] | None:
-    """A 95% bootstrap interval for the speed-up. It covers the choice of questions and the noise in their times.
+def interval(speeds: np.ndarray, plain_speeds: np.ndarray, batch_size: int) -> list[float] | None:
+    """Returns a 95% bootstrap interval for the speed-up, which covers the choice of questions and the timing noise.
 
-    Repeating a question would cover only the noise, and flatter a drafter that learns. Questions that ran in one
-    batch share their noise, so they are drawn together.
+    Repeating a question would cover only the noise, and would favour a drafter that learns. Questions that ran in one
+    batch share their noise, so they are resampled together.
     """
-    sums = np.add.reduceat(np.stack([speeds, base]), range(0, len(speeds), batch_size), axis=1)
-    if (batches := sums.shape[1]) < MIN_BATCHES:
+    batch_sums = np.add.reduceat(np.stack([speeds, plain_speeds]), range(0, len(speeds), batch_size), axis=1)
+    num_batches = batch_sums.shape[1]
+    if num_batches < MIN_BATCHES:
         return None
-    ours, theirs = sums[:, np.random.default_rng(0).integers(batches, size=(RESAMPLES, batches))].sum(axis=2)
-    return np.quantile(ours / theirs, [0.025, 0.975]).tolist()
+    resampled = np.random.default_rng(0).integers(num_batches, size=(RESAMPLES, num_batches))
+    totals, plain_totals = batch_sums[:, resampled].sum(axis=2)
+    return np.quantile(totals / plain_totals, [0.025, 0.975]).tolist()
 
 
 def _acceptance_length(replies: Sequence[Reply]) -> float | None:

@@ -1,4 +1,4 @@
-"""Every contender answers a batch of prompts before any goes on to the next, so a noisy machine slows them alike."""
+"""Runs the benchmark. All backends finish a batch before any starts the next, so that noise affects them equally."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from decode.engine.engine import Engine
 from decode.eval.bench.backend import Backend
 from decode.eval.bench.differences import difference
 from decode.eval.bench.headstart_backend import HeadstartBackend
-from decode.eval.bench.metrics import Record
+from decode.eval.bench.metrics import BackendResults
 from decode.eval.prompts import Question
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import ModelCheckpoint
@@ -23,6 +23,8 @@ from heads.weights import dtype_name
 from spec_common.console import progress
 
 CPU_WARM_UP_TOKENS = 8
+# A reply may take more tokens when its text is tokenised again as history, so it gets this many times its length.
+RETOKENISATION_MARGIN = 4
 
 
 def bench(
@@ -30,42 +32,47 @@ def bench(
     drafters: dict[str, Drafter],
     questions: Sequence[Question],
     params: SamplingParams,
-    room: int,  # the most tokens in a chat
+    room: int,  # the max number of tokens in a chat, from `context_needed`
     peers: Sequence[Backend] = (),
     batch_size: int = 1,
-    before_plain: Callable[[], object] = lambda: None,  # is called just before each turn of plain decoding
-    adaptive: bool = False,  # whether drafts shrink as in serving; if not, they are drafted in full, as in validation
+    before_plain: Callable[[], object] = lambda: None,  # It is called just before each batch of plain decoding.
+    adaptive: bool = False,  # whether the draft size adapts as in serving; if not, it is fixed as in validation
 ) -> dict[str, Any]:
-    source, on_cpu = target.source, _steps_in_line(target)
+    """Times plain decoding, each drafter and each peer on the questions, and returns the report."""
+    source = target.source
+    on_cpu = _runs_synchronously(target)
 
-    def entrant(name: str, drafter: Drafter, by_stage: bool) -> HeadstartBackend:
+    def make_backend(name: str, drafter: Drafter, by_stage: bool) -> HeadstartBackend:
         cache = KvCacheConfig(enable_block_reuse=False)  # A peer prefills every prompt in full too.
         config = EngineConfig(kv_cache=cache, max_batch_size=batch_size, max_seq_len=room, adaptive_draft=adaptive)
         if by_stage:  # Stages cannot be told apart inside a graph, or while two steps overlap.
             config = replace(config, overlap=False, cuda_graphs=None)
-        engine = Engine(target, drafter, config)
-        return HeadstartBackend(name, engine, by_stage)
+        return HeadstartBackend(name, Engine(target, drafter, config), by_stage)
 
-    ours = [entrant(name, drafter, by_stage=on_cpu) for name, drafter in [("plain", Drafter()), *drafters.items()]]
-    openings = [question.prompt(source) for question in questions]
-    _warm_up([*ours, *peers], openings, params, batch_size, on_cpu)
-    # A peer samples with other noise, so only its greedy text is compared.
-    records = [
-        Record(one, isinstance(one, HeadstartBackend) or not params.effective_temperature) for one in [*ours, *peers]
-    ]
-    _race(target, records, questions, params, batch_size, before_plain)
+    named_drafters = [("plain", Drafter()), *drafters.items()]
+    own_backends = [make_backend(name, drafter, by_stage=on_cpu) for name, drafter in named_drafters]
+    first_prompts = [question.prompt(source) for question in questions]
+    _warm_up([*own_backends, *peers], first_prompts, params, batch_size, on_cpu)
 
-    rows = [record.summary(records[0], questions, batch_size) for record in records]
-    for row, contender in zip(rows, ours, strict=False):
-        step, plain_step = contender.step_seconds, ours[0].step_seconds
-        if not on_cpu:  # waiting for the device after each stage would have slowed the race
-            drafter = contender.engine.drafter
-            del contender.engine
-            contender = entrant(contender.name, drafter, by_stage=True)
-            _warm_up([contender], openings[:1], params, batch_size, on_cpu)
-            contender.generate(openings[:batch_size], params)
-        cost = step / plain_step if step and plain_step else None
-        row.update(step_seconds=step, step_cost=cost, stage_seconds=contender.stage_seconds)
+    results = []
+    for any_backend in [*own_backends, *peers]:
+        # A peer samples with other random numbers, so its output is compared only in greedy decoding.
+        should_match_plain = isinstance(any_backend, HeadstartBackend) or not params.effective_temperature
+        results.append(BackendResults(any_backend, should_match_plain))
+    _run_questions(target, results, questions, params, batch_size, before_plain)
+
+    rows = [result.summary(results[0], questions, batch_size) for result in results]
+    plain_step_seconds = own_backends[0].step_seconds
+    for row, backend in zip(rows, own_backends, strict=False):
+        step_seconds = backend.step_seconds
+        if not on_cpu:  # Stages are timed in a run of their own, because waiting for the GPU after each one is slow.
+            drafter = backend.engine.drafter
+            del backend.engine  # This frees its KV cache for the next engine.
+            backend = make_backend(backend.name, drafter, by_stage=True)
+            _warm_up([backend], first_prompts[:1], params, batch_size, on_cpu)
+            backend.generate(first_prompts[:batch_size], params)
+        step_cost = step_seconds / plain_step_seconds if step_seconds and plain_step_seconds else None
+        row.update(step_seconds=step_seconds, step_cost=step_cost, stage_seconds=backend.stage_seconds)
     return {
         "model": source.name,
         "adapter": source.adapter,
@@ -79,75 +86,83 @@ def bench(
         "batch_size": batch_size,
         "adaptive_draft": adaptive,
         "plain": rows[0],
-        "drafters": rows[1 : len(ours)],
-        "peers": rows[len(ours) :],
+        "drafters": rows[1 : len(own_backends)],
+        "peers": rows[len(own_backends) :],
     }
 
 
 def context_needed(source: ModelCheckpoint, questions: Sequence[Question], params: SamplingParams) -> int:
-    """Enough context for every chat. One that cannot fit is refused now, not minutes into the run."""
-    room = 0
+    """Returns a context length that fits every chat. A chat that cannot fit is refused now, not during the run."""
+    max_length = 0
     for question in questions:
-        prompt = question.prompt(source, [""] * (len(question.turns) - 1))
-        replies = [0] * (len(question.turns) - 1) * params.max_tokens
-        source.check_prompt(prompt + replies)
-        # A reply may take more tokens when it is encoded again as history.
-        room = max(room, len(prompt) + 4 * len(question.turns) * params.max_tokens)
-    return room
+        num_earlier_replies = len(question.turns) - 1
+        prompt = question.prompt(source, [""] * num_earlier_replies)
+        reply_placeholders = [0] * (num_earlier_replies * params.max_tokens)
+        source.check_prompt(prompt + reply_placeholders)
+        max_length = max(max_length, len(prompt) + RETOKENISATION_MARGIN * len(question.turns) * params.max_tokens)
+    return max_length
 
 
-def _steps_in_line(target: Target) -> bool:
-    """Whether the host's clock tells when a stage has ended."""
+def _runs_synchronously(target: Target) -> bool:
+    """Tells whether a stage's work is done when its call returns, so that the host's clock can time it."""
     return target.device.type == "cpu"
 
 
 def _warm_up(
-    contenders: Sequence[Backend], openings: list[list[int]], params: SamplingParams, batch_size: int, on_cpu: bool
+    backends: Sequence[Backend], prompts: list[list[int]], params: SamplingParams, batch_size: int, on_cpu: bool
 ) -> None:
-    # Backwards, so that no cache of prompts and no drafter that learns meets a question before it is timed.
-    prompts, params = sorted((prompt[::-1] for prompt in openings), key=len), replace(params, ignore_eos=True)
+    # The prompts are reversed, so that no prefix cache and no drafter that learns sees a question before it is timed.
+    prompts = sorted((prompt[::-1] for prompt in prompts), key=len)
+    params = replace(params, ignore_eos=True)
     if on_cpu:
         batches = [prompts[:batch_size], prompts[-1:]]
         params = replace(params, max_tokens=min(params.max_tokens, CPU_WARM_UP_TOKENS))
-    else:  # kernels are built, and graphs captured, for each size that a batch and its contexts come to have
+    else:  # Kernels are compiled and graphs captured for each power of two of the batch size and the context length.
         sizes = {min(2**power, batch_size) for power in range(batch_size.bit_length() + 1)}
         by_length = {len(prompt).bit_length(): prompt for prompt in prompts}
         batches = [[prompt] * size for prompt in by_length.values() for size in sizes]
-    for contender in contenders:
+    for backend in backends:
         for batch in batches:
-            contender.generate(batch, params)
-        if isinstance(contender, HeadstartBackend):
-            contender.forget_steps()
+            backend.generate(batch, params)
+        if isinstance(backend, HeadstartBackend):
+            backend.forget_steps()
 
 
-def _race(
+def _run_questions(
     target: Target,
-    records: list[Record],
+    results: list[BackendResults],
     questions: Sequence[Question],
     params: SamplingParams,
     batch_size: int,
     before_plain: Callable[[], object],
 ) -> None:
-    """The first record is plain decoding's, whose replies all later turns follow."""
-    plain, order = records[0], Random(0)
+    """Fills in `results`. The first is plain decoding's, and its replies are every backend's chat history."""
+    plain = results[0]
+    rng = Random(0)
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
-        for turn, numbers in _batches(questions, batch_size):
-            prompts = [questions[n].prompt(target.source, [reply.text for reply in plain.replies[n]]) for n in numbers]
-            for record in order.sample(records, len(records)):  # so that none always runs in the same one's wake
-                if record is plain:
+        for turn, indices in _batches(questions, batch_size):
+            prompts = []
+            for index in indices:
+                history = [reply.text for reply in plain.replies[index]]
+                prompts.append(questions[index].prompt(target.source, history))
+            # The order is shuffled, so that no backend always runs after the same other one.
+            for result in rng.sample(results, len(results)):
+                if result is plain:
                     before_plain()
-                record.add(numbers, record.contender.generate(prompts, params))
-            for record in (record for record in records if record.compared):
-                for number, prompt in zip(numbers, prompts, strict=True):
-                    expected, found = plain.replies[number][turn], record.replies[number][turn]
-                    if where := difference(target, prompt, expected, found):
-                        record.differences.setdefault(number, {"turn": turn + 1, **where})
-            advance(len(numbers))
+                result.add(indices, result.backend.generate(prompts, params))
+            for result in results:
+                if not result.should_match_plain:
+                    continue
+                for index, prompt in zip(indices, prompts, strict=True):
+                    where = difference(target, prompt, plain.replies[index][turn], result.replies[index][turn])
+                    if where:
+                        result.differences.setdefault(index, {"turn": turn + 1, **where})
+            advance(len(indices))
 
 
 def _batches(questions: Sequence[Question], size: int) -> Iterator[tuple[int, list[int]]]:
-    """A turn, and the questions that take it together. All first turns come first, which keeps batches full."""
+    """Yields a chat turn and the indices of a batch of questions. Going turn by turn keeps the batches full."""
     for turn in range(max(len(question.turns) for question in questions)):
-        numbers = [number for number, question in enumerate(questions) if turn < len(question.turns)]
-        for start in range(0, len(numbers), size):
-            yield turn, numbers[start : start + size]
+        indices = [index for index, question in enumerate(questions) if turn < len(question.turns)]
+        for start in range(0, len(indices), size):
+            yield turn, indices[start : start + size]

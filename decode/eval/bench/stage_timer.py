@@ -9,7 +9,7 @@ import torch
 
 from decode.engine.model_runner import ModelRunner, StageListener
 
-# The last is what the engine does around a step: scheduling, staging and reading results.
+# The last stage is what the engine does around a step: scheduling, staging and reading results.
 STAGES = ("propose", "score", "accept", "commit", "observe", "host")
 
 

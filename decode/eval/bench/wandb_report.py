@@ -1,4 +1,4 @@
-"""A report as a W&B run. W&B never asks for a login: without one it records offline."""
+"""Logs a benchmark's report as a W&B run. It never asks for a login: without one, the run is recorded offline."""
 
 import os
 from pathlib import Path
@@ -9,21 +9,26 @@ from spec_common.wandb_run import start_run
 
 
 def log_report(report: Report, project: str, plot: Path | None) -> None:
-    """Call it once the timing is over, since W&B's service takes its share of the cores."""
+    """Logs the report. Call it only after all timing, because W&B's background service uses the CPU."""
     import wandb
 
     config = {key: value for key, value in report.items() if key not in ("plain", "drafters", "peers")}
     with start_run(Path(os.environ.get("WANDB_DIR", "")), project=project, job_type="bench", config=config) as run:
-        figures = {row["name"]: _figures(row) for row in rows_of(report)}
-        columns = list(figures["plain"])
-        table = wandb.Table(["name", *columns], [[name, *map(row.get, columns)] for name, row in figures.items()])
-        run.log({f"{name}/{key}": value for name, row in figures.items() for key, value in row.items()})
-        run.log({"table": table} | ({"plot": wandb.Image(str(plot))} if plot and plot.suffix == ".png" else {}))
+        metrics = {row["name"]: _metrics(row) for row in rows_of(report)}
+        columns = list(metrics["plain"])
+        table = wandb.Table(["name", *columns], [[name, *map(row.get, columns)] for name, row in metrics.items()])
+        run.log({f"{name}/{key}": value for name, row in metrics.items() for key, value in row.items()})
+        media: dict[str, Any] = {"table": table}
+        if plot and plot.suffix == ".png":
+            media["plot"] = wandb.Image(str(plot))
+        run.log(media)
 
 
-def _figures(row: dict[str, Any]) -> dict[str, float]:
-    """Its numbers, with those of each category and stage."""
-    flat = row | dict(zip(("speedup_low", "speedup_high"), row["speedup_interval"] or (), strict=False))
+def _metrics(row: dict[str, Any]) -> dict[str, float]:
+    """Returns a row's numbers as a flat dict, with those of each category and stage."""
+    flat = dict(row)
+    if row["speedup_interval"]:
+        flat["speedup_low"], flat["speedup_high"] = row["speedup_interval"]
     for key in ("speedup_by_category", "acceptance_by_category", "stage_seconds"):
         flat |= {f"{key}/{name}": value for name, value in (row.get(key) or {}).items()}
     return {key: value for key, value in flat.items() if isinstance(value, int | float)}

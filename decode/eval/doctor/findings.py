@@ -1,4 +1,4 @@
-"""From a head's files and its measures to what is wrong with it."""
+"""Works out what is wrong with a head, from its files and its measurements."""
 
 import json
 from collections.abc import Iterator
@@ -9,43 +9,58 @@ from decode.eval.doctor.measures import Measures
 from decode.model.target import Target
 from heads.formats.native import SavedHead
 
-# A variant is blamed if it has this many times the stated setting's accepted drafts, and a little more than noise.
-CLEARLY_BETTER, NOISE = 1.02, 0.01
-MIN_FIRST_DRAFT_ACCURACY, MIN_COVERAGE = 0.2, 0.7
-FADED = 0.4  # of the accepted drafts that it has elsewhere
+# The counts of accepted draft tokens below are per step, which is the acceptance length minus 1.
+# A setting is reported as wrong if a variant accepts more than VARIANT_MIN_RATIO * the stated count + VARIANT_NOISE.
+VARIANT_MIN_RATIO = 1.02
+VARIANT_NOISE = 0.01
+MIN_FIRST_DRAFT_ACCURACY = 0.2
+MIN_COVERAGE = 0.7
+# Prompts or long contexts are reported if the head accepts less than this share of its count elsewhere.
+MIN_ACCEPTED_SHARE = 0.4
 MIN_SPEEDUP = 1.0
 FIT_AGAIN = "`python -m trainer fit --train.warm_start` with this head"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """Describes one problem, and how to fix it."""
+
     cause: str
     evidence: str
     advice: str
 
 
 def diagnose(saved: SavedHead, target: Target, measures: Measures) -> list[Finding]:
-    """The vaguer findings are made only where no sharper one explains the figures."""
-    findings = [*_weights(saved), *_target(saved, target), *_vocabulary(saved, measures), *_rope(saved, target)]
-    findings += [finding for finding in _settings(measures) if finding.cause not in {f.cause for f in findings}]
-    return findings or list(_acceptance(saved, measures)) or list(_cost(measures))
+    """Returns the specific findings. General ones, on acceptance and then on cost, are made only if there are none."""
+    findings = [
+        *_check_weights(saved),
+        *_check_target(saved, target),
+        *_check_vocabulary(saved, measures),
+        *_check_rope(saved, target),
+    ]
+    known_causes = {finding.cause for finding in findings}
+    findings += [finding for finding in _check_settings(measures) if finding.cause not in known_causes]
+    return findings or list(_check_acceptance(saved, measures)) or list(_check_cost(measures))
 
 
 def shown(value: Any) -> str:
-    if isinstance(value, dict):  # a rope
-        base, kind = value["rope_theta"], value["rope_type"]
+    """Formats the value of a setting for a message."""
+    if isinstance(value, dict):  # Only RoPE parameters are a dict.
+        base = value["rope_theta"]
+        kind = value["rope_type"]
         return f"base {base:g}" if kind == "default" else f"base {base:g} with {kind} scaling"
     return str(value).lower()
 
 
-def _weights(saved: SavedHead) -> Iterator[Finding]:
+def _check_weights(saved: SavedHead) -> Iterator[Finding]:
     weights = dict(saved.head.named_parameters())
-    if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
+    broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
+    if broken:
         advice = "Train again with a lower train.lr, or copy the head again."
         yield Finding("broken weights", f"{broken[0]} holds NaN or infinity.", advice)
 
 
-def _target(saved: SavedHead, target: Target) -> Iterator[Finding]:
+def _check_target(saved: SavedHead, target: Target) -> Iterator[Finding]:
     made_for = saved.head.target.name
     advice = f"Serve that model as it was, or adapt the head to this one: {FIT_AGAIN}."
     if saved.target_weights_hash not in (None, target.weights_hash):
@@ -58,14 +73,15 @@ def _target(saved: SavedHead, target: Target) -> Iterator[Finding]:
         yield Finding("another target", evidence, advice)
 
 
-def _vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
-    head, coverage = saved.head, measures.vocabulary_coverage
+def _check_vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
+    head = saved.head
+    coverage = measures.vocabulary_coverage
     size = len(head.d2t)
     if size < head.target.vocab_size and not head.d2t.any() and measures.first_guess < MIN_FIRST_DRAFT_ACCURACY:
         yield Finding(
             "vocabulary map lost",
             f"d2t is all zeros, so the head's {size:,} outputs are read as the tokens 0 to {size - 1:,}.",
-            "Take d2t from the checkpoint that these weights were trained with. One built from other data will not do.",
+            "Take d2t from the checkpoint that these weights were trained with. One from other data will not match.",
         )
     elif coverage < MIN_COVERAGE:
         yield Finding(
@@ -75,11 +91,15 @@ def _vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
         )
 
 
-def _rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
-    """We train with the target's. A small head loses too little to a wrong one for the variants to show it."""
-    stated, trained = saved.head.target.rope, target.source.spec.rope
-    inherited = saved.training and saved.training["recipe"]["train"].get("warm_start")
-    if saved.target_weights_hash == target.weights_hash and not inherited and stated != trained:
+def _check_rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
+    """Compares the head's RoPE parameters with the target's, which Headstart trains with.
+
+    A small head loses too little acceptance with wrong ones for the variants to reveal it.
+    """
+    stated = saved.head.target.rope
+    trained = target.source.spec.rope
+    warm_started = saved.training and saved.training["recipe"]["train"].get("warm_start")
+    if saved.target_weights_hash == target.weights_hash and not warm_started and stated != trained:
         yield Finding(
             "wrong rope",
             f"Its config has rope {shown(stated)}, and it was trained with its target's, {shown(trained)}.",
@@ -87,51 +107,57 @@ def _rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
         )
 
 
-def _settings(measures: Measures) -> Iterator[Finding]:
-    stated = measures.with_long_chats
+def _check_settings(measures: Measures) -> Iterator[Finding]:
+    stated_length = measures.with_long_chats
     working = [variant for variant in measures.variants if variant.first_guess >= MIN_FIRST_DRAFT_ACCURACY]
     best = max(working, key=lambda variant: variant.acceptance_length, default=None)
-    if best and best.acceptance_length - 1 > CLEARLY_BETTER * (stated - 1) + NOISE:
-        numbering = (
-            " That is head.taps in our format, and eagle_aux_hidden_state_layer_ids or aux_hidden_state_layer_ids in "
-            "others. The lists under eagle_config and dflash_config hold numbers that are each one less."
-        ) * (best.setting == "taps")
-        yield Finding(
-            f"wrong {best.setting}",
-            f"With {best.setting} {shown(best.tried)} it accepts {best.acceptance_length:.2f}, and with the stated "
-            f"{shown(best.stated)} only {stated:.2f}.",
-            f"Set {best.setting} to {shown(best.tried)} in the head's config.json.{numbering}",
+    if best and best.acceptance_length - 1 > VARIANT_MIN_RATIO * (stated_length - 1) + VARIANT_NOISE:
+        advice = f"Set {best.setting} to {shown(best.tried)} in the head's config.json."
+        if best.setting == "taps":
+            advice += (
+                " The key is head.taps in Headstart's format, and eagle_aux_hidden_state_layer_ids or "
+                "aux_hidden_state_layer_ids in others. In a list under eagle_config or dflash_config, subtract 1 from "
+                "each number."
+            )
+        evidence = (
+            f"Its acceptance length is {best.acceptance_length:.2f} with {best.setting} {shown(best.tried)}, and only "
+            f"{stated_length:.2f} with the stated {shown(best.stated)}."
         )
+        yield Finding(f"wrong {best.setting}", evidence, advice)
 
 
-def _acceptance(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
-    length, by_context = measures.acceptance_length, measures.acceptance_by_context
+def _check_acceptance(saved: SavedHead, measures: Measures) -> Iterator[Finding]:
+    length = measures.acceptance_length
+    by_context = measures.acceptance_by_context
+    longest = max(by_context, default=0)
     if measures.first_guess < MIN_FIRST_DRAFT_ACCURACY:
         yield Finding(
             "untrained weights",
-            f"Its best guess at the next token is right {measures.first_guess:.0%} of the time, and no other setting "
-            "helps. Minutes of training give a small model's head 30%.",
+            f"Its first draft token is accepted {measures.first_guess:.0%} of the time, and no other setting helps. "
+            "A small model's head reaches 30% after a few minutes of training.",
             "Check that these are the trained weights, and for this model. If so, train it on more data.",
         )
-    elif saved.training and length - 1 < FADED * (saved.training["acceptance_length"] - 1):
+    elif saved.training and length - 1 < MIN_ACCEPTED_SHARE * (saved.training["acceptance_length"] - 1):
         yield Finding(
             "unfamiliar prompts",
-            f"It accepts {length:.2f} here, and {saved.training['acceptance_length']:.2f} in its validation.",
+            f"Its acceptance length is {length:.2f} here, "
+            f"and {saved.training['acceptance_length']:.2f} in its validation.",
             f"Train it on prompts like these: {FIT_AGAIN}, and --data.path.",
         )
-    elif by_context[longest := max(by_context)] - 1 < FADED * (length - 1):
+    elif by_context[longest] - 1 < MIN_ACCEPTED_SHARE * (length - 1):
         yield Finding(
             "long contexts",
-            f"It accepts {length:.2f} here, and {by_context[longest]:.2f} beyond {longest // 2:,} tokens.",
+            f"Its acceptance length is {length:.2f} here, "
+            f"and {by_context[longest]:.2f} beyond {longest // 2:,} tokens.",
             f"If you serve such lengths, train it on them: {FIT_AGAIN}, and a larger data.max_length.",
         )
 
 
-def _cost(measures: Measures) -> Iterator[Finding]:
+def _check_cost(measures: Measures) -> Iterator[Finding]:
     if measures.speedup < MIN_SPEEDUP:
         yield Finding(
             "costly step",
-            f"The head is sound and accepts {measures.acceptance_length:.2f}, but a step with its "
+            f"The head works, with an acceptance length of {measures.acceptance_length:.2f}, but a step with its "
             f"{measures.tree.tokens} draft tokens costs {measures.step_cost:.2f} plain steps on this device.",
             "Find a smaller tree with `python -m decode tune`, and serve without --fixed-draft.",
         )

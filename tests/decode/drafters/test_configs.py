@@ -1,5 +1,8 @@
 """TensorRT-LLM's fields, and the command line's names and flags, are honoured or refused."""
 
+import math
+
+import numpy as np
 import pytest
 
 from decode import (
@@ -7,6 +10,7 @@ from decode import (
     InputError,
     MedusaDecodingConfig,
     MTPDecodingConfig,
+    NGramDecodingConfig,
     RelaxedAcceptance,
     TypicalAcceptance,
 )
@@ -54,7 +58,13 @@ def test_what_cannot_be_honoured_is_refused(config, options, message, head_folde
         config(**{"speculative_model": head_folder} | options).build(llama.source.spec)
 
 
-def test_fields_and_flags_choose_the_rule():
+def test_loosely_typed_settings_are_accepted():
+    config = NGramDecodingConfig(max_draft_len=np.int64(3), is_keep_all=None, draft_len_schedule={2: 3, math.inf: 1})
+    assert config.build(None).size == 4
+    assert [config.draft_limit(size) for size in (2, 99)] == [3, 1]
+
+
+def test_fields_and_flags_choose_the_verifier():
     assert Eagle3DecodingConfig().verifier() is MTPDecodingConfig().verifier() is None
     assert Eagle3DecodingConfig(greedy_sampling=False, posterior_threshold=0.2).verifier() == TypicalAcceptance(0.2)
     relaxed = MTPDecodingConfig(use_relaxed_acceptance_for_thinking=True, relaxed_topk=10, relaxed_delta=0.6).verifier()
@@ -67,13 +77,13 @@ def test_fields_and_flags_choose_the_rule():
     [
         ("--drafter ngram --relaxed-topk 3", "--relaxed-topk needs --acceptance relaxed"),
         ("--acceptance typical", "Add --drafter"),
-        ("--drafter ngram --draft-top-k 2", "no use for --draft-top-k"),
-        ("--drafter lookahead --draft-depth 2", "no use for --draft-depth"),
+        ("--drafter ngram --draft-top-k 2", "does not use --draft-top-k"),
+        ("--drafter lookahead --draft-depth 2", "does not use --draft-depth"),
         ("--drafter ngram+", "empty name"),
         ("--drafter ngarm", "no head at ngarm"),
     ],
 )
-def test_a_flag_with_no_use_is_refused(words, message, llama_folder):
+def test_a_flag_that_does_not_apply_is_refused(words, message, llama_folder):
     with pytest.raises(InputError, match=message):
         main(["generate", "--model", str(llama_folder), *words.split(), "Hi"])
 

@@ -1,4 +1,4 @@
-"""REST's datastore, and the command that builds it."""
+"""Tests REST's datastore, and the command that builds it."""
 
 import json
 from dataclasses import replace
@@ -32,7 +32,7 @@ def saved(tmp_path, spec):
 
 @pytest.fixture
 def command(llama, llama_folder, tmp_path):
-    """Builds from files of these names and bytes, and gives the documents' texts."""
+    """Builds from files of these names and bytes, and returns the documents' texts."""
 
     def run(files):
         for name, content in files.items():
@@ -55,12 +55,12 @@ def test_search_finds_what_brute_force_does(documents, text):
         ]
 
     longest = max((size for size in range(1, min(len(text), 15) + 1) if after(size)), default=0)
-    length, found = Datastore.build(documents).search(text, 3, most=1000)
+    length, found = Datastore.build(documents).search(text, 3, max_matches=1000)
     assert (length, sorted(found)) == (longest, sorted(after(longest)) if longest else [])
 
 
 def test_a_sample_of_many_occurrences_keeps_their_shares():
-    _, found = Datastore.build([[1, 2], [1, 3], [1, 3], [1, 3]] * 250).search([1], 2, most=20)
+    _, found = Datastore.build([[1, 2], [1, 3], [1, 3], [1, 3]] * 250).search([1], 2, max_matches=20)
     assert (found.count([2]), found.count([3])) == (5, 15)
 
 

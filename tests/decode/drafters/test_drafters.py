@@ -1,3 +1,5 @@
+"""A head's config and the command line's flags give the expected tree."""
+
 import pytest
 import torch
 

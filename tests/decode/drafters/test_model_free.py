@@ -1,4 +1,4 @@
-"""What the drafters without a model draft, on cases that can be worked by hand."""
+"""Checks the model-free drafters' trees, on cases that can be worked by hand."""
 
 import sys
 from itertools import count
@@ -46,7 +46,7 @@ def test_ngram_branches_if_it_keeps_all_matches(keep_all, firsts):
     assert len(draft) == 6
 
 
-def test_a_match_is_surer_the_further_back_it_goes():
+def test_a_longer_match_gets_a_higher_probability():
     short, long = (drafted(NGramDrafter(1, 1), [*range(9), *range(start, 8)]) for start in (7, 0))
     assert short == {(8,): pytest.approx(0.2)}
     assert long[8,] > 0.7
@@ -142,7 +142,7 @@ def test_the_automaton_drafts_from_the_longest_match_and_catches_up():
 
 
 def lookahead_step(drafter, one, reshape=lambda tree: tree):
-    """Against a target that always counts on by one."""
+    """Takes a step against a target that always predicts its input token plus one."""
     batch, tree = staged(drafter, one)
     tree = reshape(tree)
     drafter.on_target_logits(batch, tree, torch.nn.functional.one_hot(tree.tokens + 1, 100).float())
@@ -180,7 +180,7 @@ def test_lookahead_keeps_the_newest_ngrams_of_the_text():
 
 
 def recycled(llama, tokens, scores, tops):
-    """A drafter that has reviewed chains, on whose nodes the target's best two were `tops`."""
+    """Returns a drafter that has seen logits for these chains, whose best two tokens at each node were `tops`."""
     drafter, tops = TokenRecyclingDrafter(3, 4), torch.tensor(tops)
     drafter.prepare(llama, 2)
     logits = torch.zeros(*tops.shape[:2], tiny.VOCAB_SIZE)

@@ -1,4 +1,4 @@
-"""The drafters without a model, in the engine."""
+"""Runs the model-free drafters in the engine."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ NAMES = ["ngram", "public ngram", "automaton", "rest", "lookahead", "recycling",
 
 
 class Copier:
-    """A user's drafter: what followed the first occurrence of the last token."""
+    """Drafts, as a user's drafter, what followed the first occurrence of the last token."""
 
     def prepare_draft_tokens(self, scheduled_requests, resource_manager):
         for request in scheduled_requests.generation_requests:
@@ -32,7 +32,7 @@ class Copier:
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
-    """It writes few tokens, so it repeats itself, and which comes next depends on the context."""
+    """Loads a model that repeats itself, since it uses few tokens. Its next token still depends on the context."""
     target = tiny.load(tiny.save_model(tmp_path_factory.mktemp("few"), num_hidden_layers=2, initializer_range=0.05))
     target.lm_head.register_forward_hook(lambda _, __, logits: logits * 8 - 99 * (torch.arange(tiny.VOCAB_SIZE) > 9))
     return target

@@ -1,4 +1,4 @@
-"""Drafts that a request brings, and those of the user's own drafter."""
+"""Tests the drafts that a request brings, and those of the user's own drafter."""
 
 from collections import Counter
 from itertools import product
@@ -30,11 +30,13 @@ def external(llama):
     return lambda **options: UserProvidedDecodingConfig(max_draft_len=6, **options).build(llama.source.spec)
 
 
-class Knower:
-    """Drafts the next three tokens of known texts. For the one with the prompt [200], it calls `mishap`."""
+class OracleDrafter:
+    """Drafts the next three tokens of known texts. For the one with the prompt [200], it calls `fault`."""
 
-    def __init__(self, finished, mishap=None):
-        self.texts, self.mishap, self.managers = {r.tokens[0]: r.tokens for r in finished}, mishap, set()
+    def __init__(self, finished, fault=None):
+        self.texts = {request.tokens[0]: request.tokens for request in finished}
+        self.fault = fault
+        self.managers = set()
 
     def prepare_draft_tokens(self, scheduled_requests, resource_manager=None):
         self.managers.add(resource_manager)
@@ -42,7 +44,7 @@ class Knower:
             tokens = view.get_tokens(0)
             assert view.py_orig_prompt_len + view.py_max_new_tokens == len(self.texts[tokens[0]])
             draft = np.array(self.texts[tokens[0]][len(tokens) :][:3])
-            view.py_draft_tokens = self.mishap() if self.mishap and tokens[0] == 200 else draft
+            view.py_draft_tokens = self.fault() if self.fault and tokens[0] == 200 else draft
             tokens.clear()
         scheduled_requests.generation_requests.clear()
 
@@ -82,7 +84,7 @@ def test_too_long_a_given_draft_is_refused(llama, external):
         Engine(llama, external()).request([5], SamplingParams(draft_tokens=[1] * 7))
 
 
-def test_proposals_are_the_rows_of_the_open_tokens_and_else_certainties(external):
+def test_draft_probs_come_from_the_remaining_logits_or_are_one_hot(external):
     logits = torch.randn(3, tiny.VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
     sampled, chosen = request([1], draft_tokens=[5, 6, 7], draft_logits=logits), request([1], draft_tokens=[8, 9, 3])
     sampled.tokens.append(5)
@@ -119,22 +121,23 @@ def test_a_sampled_draft_that_is_resumed_keeps_the_distribution_under_rejection_
 
 
 @pytest.mark.parametrize(("emitted", "low", "high"), [([7, 7, 7, 7], 0.95, 1), ([8], 0, 0.25)])
-def test_the_chances_follow_how_the_drafts_fared(emitted, low, high, external):
+def test_the_probabilities_follow_the_accuracy_of_earlier_drafts(emitted, low, high, external):
     class Sevens:
         def prepare_draft_tokens(self, scheduled_requests, resource_manager):
             scheduled_requests.generation_requests[0].py_draft_tokens = [7, 7, 7]
 
     drafter, one = external(drafter=Sevens()), request([200])
     for _ in range(10):
-        chances = drafted(drafter, one)
+        probabilities = drafted(drafter, one)
         one.tokens += emitted
-    assert low < chances[7,] < high
+    assert low < probabilities[7,] < high
 
 
 def test_the_users_drafter_takes_over_from_a_given_draft_and_its_resources_are_managed(llama, plain, external):
     class Manager:
         def __init__(self):
-            self.prepared, self.freed = set(), []
+            self.prepared = set()
+            self.freed = []
 
         def prepare_resources(self, scheduled_requests):
             self.prepared |= {view.request_id for view in scheduled_requests.generation_requests}
@@ -143,17 +146,17 @@ def test_the_users_drafter_takes_over_from_a_given_draft_and_its_resources_are_m
             self.freed.append(view.request_id)
             raise RuntimeError("and this harms no request")
 
-    knower, manager = Knower(plain), Manager()
+    oracle, manager = OracleDrafter(plain), Manager()
     params = [SamplingParams(12, ignore_eos=True, draft_tokens=plain[0].reply[:5]), *[GREEDY] * 4]
-    found = tiny.decode(llama, external(drafter=knower, resource_manager=manager), tiny.PROMPTS, params)
+    found = tiny.decode(llama, external(drafter=oracle, resource_manager=manager), tiny.PROMPTS, params)
     assert [(r.tokens, r.finish_reason) for r in found] == [(r.tokens, "length") for r in plain]
     assert found[0].acceptance.steps == {6: 1, 4: 1, 2: 1}
-    assert knower.managers == {manager}
+    assert oracle.managers == {manager}
     assert sorted(manager.freed) == sorted(manager.prepared) == list(range(5))
 
 
 @pytest.mark.parametrize(
-    ("mishap", "message"),
+    ("fault", "message"),
     [
         (lambda: [1] * 7, "gave 7 tokens, and max_draft_len is 6"),
         (lambda: [1, 300], "the id 300, and the model's are 0 to 299"),
@@ -164,8 +167,8 @@ def test_the_users_drafter_takes_over_from_a_given_draft_and_its_resources_are_m
     ],
 )
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_mishap_ends_its_request_and_the_others_go_on(mishap, message, overlap, llama, plain, external):
-    drafter = external(drafter=Knower(plain, mishap))
+def test_a_faulty_draft_ends_its_request_and_the_others_go_on(fault, message, overlap, llama, plain, external):
+    drafter = external(drafter=OracleDrafter(plain, fault))
     engine = Engine(llama, drafter, EngineConfig(overlap=overlap))
     requests = [engine.request(prompt, GREEDY) for prompt in tiny.PROMPTS]
     assert len(list(engine.complete(requests))) == 5
@@ -177,14 +180,14 @@ def test_a_mishap_ends_its_request_and_the_others_go_on(mishap, message, overlap
     assert not (drafter.states or drafter.user.views or failed.pages)
 
 
-@pytest.mark.parametrize("options", [{"drafter": "ngram"}, {"drafter": Knower}, {"resource_manager": object()}])
+@pytest.mark.parametrize("options", [{"drafter": "ngram"}, {"drafter": OracleDrafter}, {"resource_manager": object()}])
 def test_bad_settings_are_named(options, external):
     with pytest.raises(InputError, match=f"^{next(iter(options))}"):
         external(**options)
 
 
 @pytest.mark.parametrize("n", [1, 2])
-def test_several_replies_do_not_lean_on_one_sampled_draft(n, llama_folder):
+def test_several_replies_do_not_share_one_sampled_draft(n, llama_folder):
     params = SamplingParams(2, 1.0, n=n, draft_tokens=[5], draft_logits=torch.zeros(1, tiny.VOCAB_SIZE))
     with LLM(llama_folder, speculative_config=UserProvidedDecodingConfig(max_draft_len=1)) as llm:
         requests = llm.engine_thread.prepare([7], params).requests

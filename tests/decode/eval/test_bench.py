@@ -1,3 +1,5 @@
+"""Tests the benchmark's report, its peers, and the files of questions."""
+
 import json
 
 import numpy as np
@@ -55,18 +57,18 @@ def test_the_stages_add_up_to_the_step_and_the_limit_is_the_weights(bench, head_
     assert bench("--weights", "int8")["limit"]["weight_bytes"] < limit["weight_bytes"] * 0.6
 
 
-def test_a_batch_writes_what_its_prompts_write_alone(bench, head_folder):
+def test_a_batch_generates_what_its_prompts_generate_alone(bench, head_folder):
     report = bench("--drafter", head_folder, "--transformers", "--batch-size", 2, "--dtype", "float64")
     assert [row["identical"] for row in report["drafters"] + report["peers"]] == [1, 1]
 
 
-def test_an_adaptive_draft_is_trimmed_as_in_serving(bench, head_folder, monkeypatch):
-    trimmed = []
+def test_an_adaptive_draft_is_pruned_as_in_serving(bench, head_folder, monkeypatch):
+    pruned = []
     monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: 10 + rows)
-    monkeypatch.setattr(CostAwarePruning, "trim", lambda draft_size_policy, tree: trimmed.append(tree) or tree.best(2))
-    assert not bench("--drafter", head_folder)["adaptive_draft"] and not trimmed
+    monkeypatch.setattr(CostAwarePruning, "prune", lambda draft_size_policy, tree: pruned.append(tree) or tree.best(2))
+    assert not bench("--drafter", head_folder)["adaptive_draft"] and not pruned
     report = bench("--drafter", head_folder, "--adaptive-draft", "--dtype", "float64")
-    assert report["adaptive_draft"] and trimmed and report["drafters"][0]["identical"] == 1
+    assert report["adaptive_draft"] and pruned and report["drafters"][0]["identical"] == 1
 
 
 def test_a_server_is_timed_on_the_same_prompts(bench, url, monkeypatch):

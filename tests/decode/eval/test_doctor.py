@@ -29,12 +29,12 @@ def target(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sound(target, tmp_path_factory):
-    """A head that knows the answers to QUESTIONS by heart."""
+    """Saves a head that has memorised the replies to QUESTIONS."""
     prompts = [target.source.chat.ids(question.messages()) for question in QUESTIONS]
     requests = tiny.decode(target, None, prompts, SamplingParams(MAX_TOKENS))
     module = learning.module_for(target, {"taps": [2, 4, 6], "draft_vocab_size": 250}, lr=1e-2, depth=2)
-    head, written = module.heads[SOLE_HEAD], torch.tensor([token for one in requests for token in one.reply])
-    counts = torch.bincount(written, minlength=tiny.VOCAB_SIZE)
+    head, generated = module.heads[SOLE_HEAD], torch.tensor([token for one in requests for token in one.reply])
+    counts = torch.bincount(generated, minlength=tiny.VOCAB_SIZE)
     head.start_from(counts + torch.arange(300) / 300, target.embed, target.output_matrix, target.read_one)
     module = type(module)(module.heads, module.recipes, module.hidden_states, module.ranks, 1)
     learning.train(module, [collate(list(map(learning.sample_of, requests)))] * 25)

@@ -1,4 +1,4 @@
-"""All time in here is made up, but for one run of the command."""
+"""Tests tuning and `tuning.json`. Timings are made up, except in the tests that run the command or time steps."""
 
 import json
 import shutil
@@ -13,6 +13,7 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.head.tuned_trees import _this_device, save_tuned_trees, tuned_trees
 from decode.eval.prompts import Question, write_questions
+from decode.eval.step_timing import step_costs
 from decode.eval.tune import Trial, climb, neighbours
 from decode.model.checkpoint import ModelCheckpoint
 from tests.support import tiny
@@ -49,6 +50,18 @@ def test_the_command_saves_a_tree_for_each_batch_size(llama_folder, folder, tmp_
     assert tuned_trees(folder, ModelCheckpoint(llama_folder, "bfloat16")) is None
 
 
+def test_steps_are_timed_in_a_context_that_is_shorter_than_the_timings(llama):
+    prompts = [[5] * (llama.max_positions - 6)] * 2
+    costs = step_costs(llama, tiny.head(llama), [TreeShape(1, 1, 1), TreeShape(2, 2, 3)], prompts, SamplingParams())
+    assert len(costs) == 2 and min(costs) > 0
+
+
+def test_a_prompt_that_fills_the_context_cannot_be_timed(llama):
+    prompts = [[5] * (llama.max_positions - 1)]
+    with pytest.raises(InputError, match=r"context of 320 tokens\. Choose shorter --questions"):
+        step_costs(llama, tiny.head(llama), [TreeShape(1, 1, 1)], prompts, SamplingParams())
+
+
 def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monkeypatch):
     trees, seen = {1: TreeShape(4, 3, 9), 3: TreeShape(2, 1, 2)}, set()
     save_tuned_trees(folder, trees, llama.source)
@@ -60,7 +73,7 @@ def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monk
         return tree
 
     monkeypatch.setattr(HeadDrafter, "propose", noted)
-    params = [SamplingParams(most, ignore_eos=True) for most in (30, 18, 6, 6)]
+    params = [SamplingParams(length, ignore_eos=True) for length in (30, 18, 6, 6)]
     drafter = HeadDecodingConfig(speculative_model=folder).build(llama.source.spec)
     found, plain = (tiny.decode(llama, one, [[5, 9]] * 4, params) for one in (drafter, None))
     assert [request.tokens for request in found] == [request.tokens for request in plain]
@@ -97,6 +110,7 @@ def test_tuning_for_a_large_batch_leaves_a_lone_request_its_tree(llama, folder):
     validated = config.build(llama.source.spec).size_for(1)
     save_tuned_trees(folder, {16: TreeShape(1, 1, 1)})
     assert [config.build(llama.source.spec).size_for(size) for size in (1, 16)] == [validated, 2] != [2, 2]
+    assert config.single_request_tree(config.load(llama.source.spec), llama.source).tokens + 1 == validated
 
 
 def write_without_checksum(folder, shape, size=1):
