@@ -24,7 +24,9 @@ from spec_common.errors import InputError, first_line, require
 PENDING_SUFFIX = ".partial"
 STAGING_NAME = re.compile(rf"\.(?P<destination>.+)\.[0-9a-f]{{8}}{re.escape(PENDING_SUFFIX)}", re.DOTALL)
 # A staging folder holds the lock, the new contents, and for a moment the folder that they replace.
-LOCK, NEW, OLD = "lock", "new", "old"
+LOCK = "lock"
+NEW = "new"
+OLD = "old"
 # On a file system without locks, a staging folder counts as abandoned at this age.
 ABANDONED_SECONDS = 24 * 3600
 
@@ -86,9 +88,10 @@ def _staging(path: Path, tidy: bool) -> Iterator[Path]:
         finally:
             _discard(staging, lock, path)
     except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(
-            f"Cannot write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
-            "What was there is unchanged. Free some space or mend the folder, then run this again."
+            f"Cannot write {path}: {cause}. "
+            "What was there is unchanged. Free some space or fix the folder, then run this again."
         ) from error
 
 
@@ -122,6 +125,7 @@ def _discard_if_abandoned(staging: Path, destination: Path) -> None:
 
 
 def _discard(staging: Path, lock: BinaryIO, destination: Path) -> None:
+    """Deletes a staging folder, after restoring the old contents if they were moved aside and not replaced."""
     with suppress(OSError):
         with lock:
             stopped_between_renames = (staging / OLD).exists() and (staging / NEW).exists()
@@ -145,7 +149,7 @@ def _flush(path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Call it before long work whose result goes to `path`."""
+    """Raises an `InputError` if `path` cannot be written. Call it before long work whose result goes there."""
     require(not path.is_dir(), f"{path} is a folder. Name a file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ MISMATCH = "its contents do not match their checksum"
 
 
 class DamagedFileError(ValueError):
-    """A stored file is not what was written. The caller rebuilds the file, or refuses it by name."""
+    """A stored file is not what was written. The caller rebuilds the file, or reports it by name."""
 
 
 def json_checksum(value: object) -> str:

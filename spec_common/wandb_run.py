@@ -7,8 +7,8 @@ from typing import Any
 from spec_common.console import log
 from spec_common.errors import InputError, first_line
 
-LOCAL_MODES = ("offline", "dryrun", "disabled")  # in these, wandb uploads nothing and needs no login
-# wandb would otherwise wait without end for a server that has gone. `wandb sync` uploads what is left.
+LOCAL_MODES = ("offline", "dryrun", "disabled")  # In these, wandb uploads nothing and needs no login.
+# wandb would otherwise wait forever for a server that has gone. `wandb sync` uploads what is left.
 FINISH_SECONDS = 1800
 
 
@@ -16,11 +16,11 @@ def logged_in() -> bool:
     """Asks wandb whether it has credentials for the server in its settings. Nobody is prompted, and nothing is sent."""
     import wandb
 
-    if wandb.run is not None:  # the caller's own run is open, and wandb.login would only warn
+    if wandb.run is not None:  # The caller's own run is open, and wandb.login would only warn.
         return not wandb.run.offline
     settings = wandb.setup().settings
     was_silent = settings.silent
-    settings.silent = True  # otherwise wandb asks the server for the user's name, to print it
+    settings.silent = True  # Otherwise wandb asks the server for the user's name, to print it.
     try:
         return wandb.login(prompt=False, verify=False)
     finally:
@@ -40,14 +40,14 @@ def start_run(folder: Path, **options: Any) -> Any:
             log.print(f"No W&B login, so the run is recorded offline in {folder / 'wandb'}; `wandb sync` uploads it.")
         settings = wandb.Settings(
             silent=True,
-            console="off",  # capturing it would take the terminal from the progress bars
+            console="off",  # Capturing it would take the terminal from the progress bars.
             finish_timeout=configured.finish_timeout or FINISH_SECONDS,
         )
         # The path is absolute because W&B's service may have been started in another folder.
         run = wandb.init(dir=folder.resolve(), mode=mode, settings=settings, **options)
-    except Exception as error:  # its service has errors of its own kinds
+    except Exception as error:  # W&B's service has its own exception classes.
         cause = first_line(error).rstrip(".")
-        raise InputError(f"W&B did not start: {cause}. Mend that, or set WANDB_MODE=offline.") from error
+        raise InputError(f"W&B did not start: {cause}. Fix that, or set WANDB_MODE=offline.") from error
     if mode not in LOCAL_MODES:
         log.print(f"W&B: {run.url}")
     return run

@@ -29,6 +29,7 @@ KINDS_OF_TURN = {"system": "system prompts", "tool": "tool results"}
 
 
 def load_tokenizer(name: str) -> Any:
+    """Loads the tokenizer of a folder or a Hub model, with its chat template."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ValueError, ImportError) as error:
@@ -79,7 +80,7 @@ class CallFormat:
     """Says how a template needs to be given a message with tool calls."""
 
     arguments_as_text: bool = False
-    null_content: bool = False  # DeepSeek's templates write the calls only if the content is null
+    null_content: bool = False  # DeepSeek's templates render the calls only if the content is null.
 
     def apply(self, message: Message) -> Message:
         if not message.get("tool_calls"):
@@ -92,7 +93,12 @@ class CallFormat:
         return message
 
 
-CALL_FORMATS = (CallFormat(), CallFormat(True, False), CallFormat(False, True), CallFormat(True, True))
+CALL_FORMATS = (
+    CallFormat(),
+    CallFormat(arguments_as_text=True),
+    CallFormat(null_content=True),
+    CallFormat(arguments_as_text=True, null_content=True),
+)
 
 
 class ChatFormat:
@@ -114,9 +120,9 @@ class ChatFormat:
             self._warn_of_no_template()
             return "\n\n".join(message["content"] for message in messages)
         if any(map(named_thinking, messages)):
-            # A template may refuse thinking in a place where it ignores the name that the data uses.
+            # A template may reject thinking in a place where it ignores the name that the data uses.
             with suppress(InputError):
-                return self._render(list(map(_under_every_name, messages)), tools, add_generation_prompt)
+                return self._render(list(map(_with_all_thinking_fields, messages)), tools, add_generation_prompt)
         return self._render(messages, tools, add_generation_prompt)
 
     def ids(self, messages: Sequence[Message], tools: Any = None) -> list[int]:
@@ -124,7 +130,7 @@ class ChatFormat:
         return self.encode(self.text(messages, tools))
 
     def encode(self, chat_text: str) -> list[int]:
-        """Tokenizes a rendered chat. A template writes its own special tokens."""
+        """Tokenizes a rendered chat. A template renders its own special tokens."""
         return self.tokenizer.encode(chat_text, add_special_tokens=not self.has_template, verbose=False)
 
     def plain_text_ids(self, text: str) -> list[int]:
@@ -155,9 +161,9 @@ class ChatFormat:
         try:
             text = self.text(marked, marked_tools, add_generation_prompt=False)
             if marked[-1]["role"] == "assistant" and len(marked) > 1:
-                # Mistral's templates write the system prompt only while the chat waits for a reply.
+                # Mistral's templates render the system prompt only while the chat waits for a reply.
                 text += self.text(marked[:-1], marked_tools)
-        except InputError:  # a template that checks the names reads them
+        except InputError:  # A template that rejects the markers does read those parts.
             return set()
         return {kind for marker, kind in kinds.items() if marker not in text}
 
@@ -188,22 +194,22 @@ class ChatFormat:
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise InputError(
-                f"The chat template of {self.model_name} refuses a chat: {first_line(error).rstrip('.')}. "
+                f"The chat template of {self.model_name} rejects a chat: {first_line(error).rstrip('.')}. "
                 "Give it the roles and fields that the template takes."
             ) from error
 
     def _call_format(self, tools: Any) -> CallFormat:
-        """Finds, once for each template, the first format in which the template writes a trial call properly."""
+        """Finds, once for each template, the first format in which the template renders a trial call properly."""
         try:
             template = self.tokenizer.get_chat_template(tools=tools)
-        except ValueError:  # none of its named templates fits, which rendering reports
+        except ValueError:  # None of its named templates fits, which rendering reports.
             return CallFormat()
         if template not in self._call_formats:
-            working = (call_format for call_format in CALL_FORMATS if self._writes_calls(call_format, tools))
+            working = (call_format for call_format in CALL_FORMATS if self._renders_calls(call_format, tools))
             self._call_formats[template] = next(working, CallFormat())
         return self._call_formats[template]
 
-    def _writes_calls(self, call_format: CallFormat, tools: Any) -> bool:
+    def _renders_calls(self, call_format: CallFormat, tools: Any) -> bool:
         arguments = {"city": "Oslo"}
         call = {"id": "call00001", "type": "function", "function": {"name": MARKER, "arguments": arguments}}
         reply = call_format.apply({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -215,7 +221,7 @@ class ChatFormat:
         return MARKER in text and str(arguments) not in text
 
 
-def _under_every_name(message: Message) -> Message:
+def _with_all_thinking_fields(message: Message) -> Message:
     """Copies a message's thinking to each of its usual names, since a template reads only one of them."""
     thinking = named_thinking(message)
     return message | dict.fromkeys(THINKING_FIELDS, thinking) if thinking else message

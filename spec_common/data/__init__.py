@@ -1,1 +1,2 @@
-"""Users' files as they come: every container, and every shape of row."""
+"""Reads users' data for training, benchmarks and datastores, without importing torch.
+`readers` turns files into rows, and `row_formats` turns a row into a chat, a text or tokens."""

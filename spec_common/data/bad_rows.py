@@ -1,4 +1,4 @@
-"""Chooses the advice that goes with a bad row."""
+"""Words the error for a bad row of training data, with the advice that fits it."""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -7,22 +7,35 @@ from spec_common.data.readers import Row
 from spec_common.errors import InputError
 
 ROWS_TRIED = 100
-SKIP = "Mend it, or set data.skip_bad_rows to true."
+FIX_OR_SKIP = "Fix that row, or set data.skip_bad_rows to true."
 
 
-def advice_for_first_row(later_rows: Iterable[Row], check: Callable[[Row], object]) -> str:
-    """Advises skipping a bad first row only if one of the next rows passes `check`, since nothing is left otherwise."""
-    failures = 1
+def describe_bad_row(row: Row, error: InputError) -> str:
+    """Returns a sentence with the row's place and what is wrong with it."""
+    return f"{row.place}: {str(error).rstrip('.')}."
+
+
+def bad_row_error(
+    row: Row, error: InputError, num_good_rows: int, later_rows: Iterable[Row], check: Callable[[Row], object]
+) -> InputError:
+    """Returns the error to raise for a row that failed `check`, after `num_good_rows` had passed it."""
+    advice = FIX_OR_SKIP if num_good_rows else _advice_for_first_row(later_rows, check)
+    return InputError(f"{describe_bad_row(row, error)} {advice}")
+
+
+def _advice_for_first_row(later_rows: Iterable[Row], check: Callable[[Row], object]) -> str:
+    """Advises skipping only if one of the next rows passes `check`, since nothing would be left otherwise."""
+    num_bad_rows = 1
     try:
         for row in islice(later_rows, ROWS_TRIED - 1):
             if _passes(row, check):
-                return SKIP
-            failures += 1
-    except InputError:  # the file itself is broken further on
+                return FIX_OR_SKIP
+            num_bad_rows += 1
+    except InputError:  # The file itself is broken further on.
         pass
-    if failures == 1:
-        return "Mend it."
-    return f"None of the first {failures} rows can be read, so convert the whole file."
+    if num_bad_rows == 1:
+        return "Fix that row."
+    return f"None of the first {num_bad_rows} rows can be read, so convert the whole file."
 
 
 def _passes(row: Row, check: Callable[[Row], object]) -> bool:

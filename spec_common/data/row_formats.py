@@ -1,4 +1,7 @@
-"""Tells what a row holds by its fields, and makes it a chat, a text or tokens."""
+"""Recognises a row's format by its fields, and parses it into a chat, a text or tokens.
+
+The errors here are clauses about the row. The caller puts the row's place before them, and advice after them.
+"""
 
 import ast
 import json
@@ -9,11 +12,13 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from spec_common.data.readers import column_name, parse_json
+from spec_common.data.readers import check_text, column_name, parse_json
 from spec_common.errors import InputError, require
 
 Message = dict[str, Any]
-MAX_NESTING, MAX_UNREAD = 64, 20
+MAX_NESTING = 64
+MAX_UNUSED_FIELDS = 20  # No more names of unused fields are collected once there are this many.
+IGNORED_LABEL = -100  # transformers marks a token without a loss in this way.
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -27,8 +32,8 @@ TOKENS = ("input_ids", "loss_mask", "labels", "attention_mask")
 INPUTS = ("context", "input")  # what an instruction is about
 SYSTEMS = ("system", "system_prompt")
 COLUMNS = {*CHATS, *PROMPTS, *REPLIES, *INPUTS, *SYSTEMS, *TOKENS, "turns", "text", "category"}
-# A value as Python prints it, and any gap before the next. NumPy puts no comma there.
-PRINTED = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\]}\d])(\s++(?=['"\[{\d-]))?""", re.DOTALL)
+# This matches the end of a value as Python prints it, and any gap before the next, in which NumPy puts no comma.
+PRINTED_VALUE = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\]}\d])(\s++(?=['"\[{\d-]))?""", re.DOTALL)
 EXAMPLE = (
     'Write rows like {"messages": [{"role": "user", "content": "Hi"}]}, {"prompt": "Hi"} or {"text": "Rain fell."}'
 )
@@ -36,6 +41,8 @@ EXAMPLE = (
 
 @dataclass(frozen=True)
 class Chat:
+    """Holds a conversation in OpenAI's message format."""
+
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] | None = None
     follow_ups: Sequence[str] = ()  # the user's later turns, where the data has no replies to stand between them
@@ -43,11 +50,15 @@ class Chat:
 
 @dataclass(frozen=True)
 class Text:
+    """Holds a plain text, all of which is learnt."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """Holds a row that is already tokenized, and its loss mask."""
+
     ids: Sequence[int]
     supervised: Sequence[bool]
 
@@ -70,30 +81,36 @@ class Arguments(dict[str, Any]):
 
 
 @contextmanager
-def at(place: str, advice: str = "Mend it.") -> Iterator[None]:
-    """Gives a row's error its place."""
+def at(place: str, advice: str = "Fix that row.") -> Iterator[None]:
+    """Adds a row's place and `advice` to an `InputError` that is raised inside it."""
     try:
         yield
     except InputError as error:
         raise InputError(f"{place}: {str(error).rstrip('.')}. {advice}") from None
 
 
-def parse_row(value: Any, unread: set[str] | None = None) -> tuple[Content, str | None]:
-    """What a row holds, and its category. The names of its other fields are added to `unread`."""
-    row = _fields(
-        {"messages": value} if isinstance(value, list) else {"prompt": value} if isinstance(value, str) else value
-    )
-    # A blank cell is an absent field. But corpora do have blank texts.
-    row = {name: x for name, x in row.items() if name == "text" or not (isinstance(x, str) and not x.strip())}
+def parse_row(value: Any, unused_fields: set[str] | None = None) -> tuple[Content, str | None]:
+    """Returns a row's content and category. The names of its other fields are added to `unused_fields`."""
+    if isinstance(value, list):
+        value = {"messages": value}
+    elif isinstance(value, str):
+        value = {"prompt": value}
+    # A blank cell counts as a missing field, except for `text`, since corpora do have blank texts.
+    row = {name: item for name, item in _fields(value).items() if name == "text" or not _is_blank(item)}
     require(not {"image", "images"} & row.keys(), "it has an image, and heads learn only text")
-    content, category = _take_content(row), row.pop("category" if "category" in row else "source", None)
-    if unread is not None and len(unread) < MAX_UNREAD:
-        unread.update(row)
+    content = _take_content(row)
+    category = row.pop("category" if "category" in row else "source", None)
+    if unused_fields is not None and len(unused_fields) < MAX_UNUSED_FIELDS:
+        unused_fields.update(row)
     return content, None if category is None else _text(str(category), "category")
 
 
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
 def _take_content(row: dict[str, Any]) -> Content:
-    """Removes the fields that it reads."""
+    """Returns the row's content. Like every `_take` function, it removes the fields that it reads from `row`."""
     if "input_ids" in row:
         return _tokens({column: row.pop(column) for column in TOKENS if column in row})
     follow_ups: list[str] = []
@@ -139,15 +156,16 @@ def _take_prompt(row: dict[str, Any]) -> tuple[list[Message], list[str]]:
 def _take_history(row: dict[str, Any]) -> list[Message]:
     given = row.pop("history", "[]")
     messages = []
-    for n, pair in enumerate([] if given == "[]" else _list(given, "history")):
-        require(isinstance(pair, list) and len(pair) == 2, f"history[{n}] is not a pair of a prompt and a reply")
+    pairs = [] if given == "[]" else _list(given, "history")
+    for index, pair in enumerate(pairs):
+        require(isinstance(pair, list) and len(pair) == 2, f"history[{index}] is not a pair of a prompt and a reply")
         for side, role in enumerate(("user", "assistant")):
-            messages.append({"role": role, "content": _content(pair[side], f"history[{n}][{side}]")})
+            messages.append({"role": role, "content": _content(pair[side], f"history[{index}][{side}]")})
     return messages
 
 
 def _take_reply(row: dict[str, Any]) -> list[Message]:
-    """Reads the last reply. A list of texts holds alternatives, so all but the first stay in the row as unread."""
+    """Reads the last reply. A list of texts holds alternatives, so all but the first stay in the row, unused."""
     field, reply = _take(row, REPLIES)
     if _is_list_of_texts(reply):
         reply, *alternatives = reply
@@ -159,10 +177,11 @@ def _take_reply(row: dict[str, Any]) -> list[Message]:
 def _take_tools(row: dict[str, Any]) -> list[dict[str, Any]] | None:
     tools = row.pop("tools", None)
     with suppress(InputError):
-        tools = _structure(tools)
+        tools = _parse_cell(tools)
     if not tools:
         return None
-    require(isinstance(tools, list) and all(isinstance(x, dict) for x in tools), "tools is not a list of objects")
+    is_list_of_objects = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+    require(is_list_of_objects, "tools is not a list of objects")
     return tools
 
 
@@ -171,36 +190,41 @@ def _is_list_of_texts(value: Any) -> bool:
 
 
 def _turns(value: Any, role: str, field: str) -> list[Message]:
-    if isinstance(value, str) and value.startswith(('[{"', "[{'")):  # a table's cell may hold messages
+    """Reads a prompt or a reply, which is either the content of one turn of `role` or a list of messages."""
+    if isinstance(value, str) and value.startswith(('[{"', "[{'")):  # A table's cell may hold messages.
         with suppress(InputError):
             return _messages(_list(value, field), field)
-    if isinstance(value, list) and all(isinstance(x, dict) and "type" not in x for x in value):
+    if isinstance(value, list) and all(isinstance(item, dict) and "type" not in item for item in value):
         return _messages(value, field)
     return [{"role": role, "content": _content(value, field)}]
 
 
 def _messages(turns: list[Any], field: str) -> list[Message]:
-    return [_message(turn, f"{field}[{n}]") for n, turn in enumerate(turns)]
+    return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
 
 
 def _message(turn: Any, field: str) -> Message:
+    """Converts a turn in OpenAI's or ShareGPT's format into a message."""
     fields = _fields(turn, field)
     content_field = f"{field}.value" if "value" in fields and "content" not in fields else f"{field}.content"
-    named, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    require(named is not None, f"{field} has no role")
-    role = column_name(named)
-    require(role in ROLES, f"the role {str(named)[:40]!r} of {field} is not one of {', '.join(ROLES)}")
+    given_role = fields.pop("role", fields.pop("from", None))
+    content = fields.pop("content", fields.pop("value", None))
+    require(given_role is not None, f"{field} has no role")
+    role = column_name(given_role)
+    require(role in ROLES, f"the role {str(given_role)[:40]!r} of {field} is not one of {', '.join(ROLES)}")
     calls_field = f"{field}.tool_calls"
     if role == "function_call":
-        calls, calls_field = content, content_field
+        calls = content
+        calls_field = content_field
         with suppress(InputError):
-            calls = _structure(content)
-        fields["tool_calls"], content = calls if isinstance(calls, list) else [calls], None
+            calls = _parse_cell(content)
+        fields["tool_calls"] = calls if isinstance(calls, list) else [calls]
+        content = None
     elif "function_call" in fields:  # OpenAI's older name
         fields.setdefault("tool_calls", [fields.pop("function_call")])
     if "tool_calls" in fields:
         calls = _list(fields["tool_calls"], calls_field)
-        fields["tool_calls"] = [_call(call, f"{calls_field}[{n}]") for n, call in enumerate(calls)]
+        fields["tool_calls"] = [_call(call, f"{calls_field}[{index}]") for index, call in enumerate(calls)]
         content = "" if content is None else content
     if isinstance(content, dict) and ROLES[role] == "tool":
         _check_value(content)
@@ -213,7 +237,7 @@ def _content(content: Any, field: str) -> str:
     """Returns a turn's text. Text parts are joined with line breaks, as the server joins them."""
     if not isinstance(content, list):
         return _text(content, field)
-    return "\n".join(_part(part, f"{field}[{n}]") for n, part in enumerate(content))
+    return "\n".join(_part(part, f"{field}[{index}]") for index, part in enumerate(content))
 
 
 def _part(part: Any, field: str) -> str:
@@ -226,48 +250,51 @@ def _part(part: Any, field: str) -> str:
 
 
 def _call(call: Any, field: str) -> dict[str, Any]:
-    """Most templates want the arguments as an object, and OpenAI's API gives them as text."""
+    """Normalises a tool call. Most templates need the arguments as an object, and OpenAI's API gives them as text."""
     fields = _fields(call, field)
     function = _fields(fields.pop("function"), f"{field}.function") if "function" in fields else {}
-    name, arguments = (function.get(key, fields.pop(key, None)) for key in ("name", "arguments"))
+    name = function.get("name", fields.pop("name", None))
+    arguments = function.get("arguments", fields.pop("arguments", None))
     require(isinstance(name, str), f"{field} has no name")
     if isinstance(arguments, str):
-        with suppress(InputError):  # a model may have written broken JSON, and that is then what it wrote
+        with suppress(InputError):  # Broken JSON is kept as it is, since a model may have generated it.
             parsed = parse_json(arguments)
             arguments = Arguments(parsed, arguments) if isinstance(parsed, dict) else parsed
     return {**fields, "type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
 def _tokens(row: dict[str, Any]) -> Tokens:
+    """Reads `input_ids` without their padding. The mask is `loss_mask`, or else `labels`, or else every token."""
+
     def numbers(column: str) -> list[int]:
         values = _list(row[column], column)
-        require(all(isinstance(value, int) for value in values), f"{column} holds more than whole numbers")
+        require(all(isinstance(value, int) for value in values), f"{column} has a non-integer value")
         return values
 
     ids = numbers("input_ids")
     masks = {}
     if "loss_mask" in row:
-        require({*numbers("loss_mask")} <= {0, 1}, "loss_mask holds more than 0 and 1")
+        require({*numbers("loss_mask")} <= {0, 1}, "loss_mask has values other than 0 and 1")
         masks["loss_mask"] = list(map(bool, numbers("loss_mask")))
     if "labels" in row:
         labels = numbers("labels")
-        require(
-            all(x in (-100, token) for x, token in zip(labels, ids, strict=False)), "labels are not input_ids or -100"
-        )
-        masks["labels"] = [label != -100 for label in labels]
+        match_ids = all(label in (IGNORED_LABEL, token) for label, token in zip(labels, ids, strict=False))
+        require(match_ids, f"each of its labels must equal the token in input_ids, or be {IGNORED_LABEL}")
+        masks["labels"] = [label != IGNORED_LABEL for label in labels]
     attended = list(map(bool, numbers("attention_mask"))) if "attention_mask" in row else [True] * len(ids)
     for column, mask in (masks | {"attention_mask": attended}).items():
-        require(len(mask) == len(ids), f"{column} has {len(mask)} entries, and input_ids {len(ids)}")
+        require(len(mask) == len(ids), f"{column} has {len(mask)} entries, but input_ids has {len(ids)}")
     supervised = next(iter(masks.values()), attended)
     return Tokens(list(compress(ids, attended)), list(compress(supervised, attended)))
 
 
 def _fields(value: Any, what: str = "it") -> dict[str, Any]:
-    """Under plain names, and without the empty ones."""
+    """Returns an object's fields under normalised names, without the empty ones."""
     require(isinstance(value, dict), f"{what} is not an object")
     fields: dict[str, Any] = {}
     for key, item in value.items():
-        if item is not None and item != [] and item == item:  # pandas writes NaN for an empty cell
+        is_nan = item != item  # pandas writes NaN for an empty cell.
+        if item is not None and item != [] and not is_nan:
             name = column_name(key)
             require(fields.setdefault(name, item) == item, f"{what} has two fields named {name}")
     return fields
@@ -281,27 +308,32 @@ def _take(row: dict[str, Any], synonyms: Sequence[str]) -> tuple[str, Any]:
     return name, first
 
 
-def _structure(value: Any) -> Any:
-    """A table's cell holds a list as JSON, or as pandas prints it."""
+def _parse_cell(value: Any) -> Any:
+    """Parses a table's cell that holds a list or an object, as JSON or as pandas prints it."""
     if not isinstance(value, str):
         return value
     try:
         return parse_json(value)
     except InputError:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(PRINTED.sub(lambda found: found[1] + "," * bool(found[2]), value.strip()))
+            return ast.literal_eval(PRINTED_VALUE.sub(_comma_for_gap, value.strip()))
         raise
+
+
+def _comma_for_gap(match: re.Match[str]) -> str:
+    value_end, gap = match.groups()
+    return f"{value_end}," if gap else value_end
 
 
 def _list(value: Any, what: str) -> list[Any]:
     with suppress(InputError):
-        value = _structure(value)
+        value = _parse_cell(value)
     require(isinstance(value, list) and value, f"{what} is not a list, or is an empty one")
     return value
 
 
 def _text(value: Any, what: str) -> str:
-    """A number is text too, as it would be in a table."""
+    """Returns a value as text. A number counts as text, as it would in a table."""
     if not isinstance(value, str | int | float):
         found = {dict: "an object", list: "a list", type(None): "missing"}.get(type(value), type(value).__name__)
         raise InputError(f"{what} is not text: it is {found}")
@@ -310,16 +342,16 @@ def _text(value: Any, what: str) -> str:
 
 
 def _texts(values: list[Any], field: str) -> list[str]:
-    return [_text(value, f"{field}[{n}]") for n, value in enumerate(values)]
+    return [_text(value, f"{field}[{index}]") for index, value in enumerate(values)]
 
 
 def _check_value(value: Any, depth: int = 0) -> None:
+    """Rejects a value that is nested too deeply, or that has invalid text anywhere in it."""
     require(depth <= MAX_NESTING, f"it is nested more than {MAX_NESTING} levels deep, which is the limit")
-    if isinstance(value, list | dict):
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    if isinstance(value, list):
+        for item in value:
             _check_value(item, depth + 1)
-    elif isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()
-        except UnicodeError:
-            raise InputError("it has half a character, or the file is not saved as UTF-8 or UTF-16") from None
+    elif isinstance(value, str):
+        check_text(value)

@@ -3,7 +3,8 @@
 from spec_common.data.row_formats import Message
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 def named_thinking(message: Message) -> str:
@@ -13,13 +14,14 @@ def named_thinking(message: Message) -> str:
 
 
 def has_structured_thinking(message: Message) -> bool:
-    """Some APIs give thinking as an object or a list, which holds no text that a template would write."""
+    """Tells whether the thinking is an object or a list, as some APIs give it. No template renders that."""
     return any(isinstance(message.get(field), dict | list) and message[field] for field in THINKING_FIELDS)
 
 
 def split_thinking(message: Message) -> tuple[str, Message]:
     """Returns a reply's thinking, whether it is named or inline, and the reply without it."""
-    inline, answer = "", message["content"]
+    inline = ""
+    answer = message["content"]
     # The opening mark is missing where the prompt held it, and the closing mark where the reply was cut short.
     if CLOSE in answer or answer.lstrip().startswith(OPEN):
         inline, _, answer = answer.partition(CLOSE)

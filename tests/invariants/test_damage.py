@@ -87,7 +87,7 @@ def with_another_value(draw, value):
 
 
 @pytest.fixture(scope="module")
-def num_lookahead_slots(tmp_path_factory):
+def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("damaged")
 
 
@@ -122,39 +122,39 @@ def data_file(name, encoding, compressed):
 
 
 @pytest.mark.parametrize(("encoding", "compressed"), [("utf-8", False), ("utf-16", True)])
-def test_whole_data_is_read(encoding, compressed, read_data, num_lookahead_slots):
+def test_whole_data_is_read(encoding, compressed, read_data, scratch):
     for name in CONTAINERS:
-        (num_lookahead_slots / name).write_bytes(data_file(name, encoding, compressed))
-        texts = read_data(num_lookahead_slots / name)
+        (scratch / name).write_bytes(data_file(name, encoding, compressed))
+        texts = read_data(scratch / name)
         assert len(texts) == len(PAIRS)
         assert all(any(question in text for text in texts) for question, _ in PAIRS)
 
 
 @settings(max_examples=250)
 @given(st.data(), st.sampled_from(list(CONTAINERS)), st.sampled_from(["utf-8", "utf-16"]), st.booleans())
-def test_damaged_bytes_of_data(read_data, num_lookahead_slots, data, name, encoding, compressed):
-    (num_lookahead_slots / name).write_bytes(data.draw(with_other_bytes(data_file(name, encoding, compressed))))
-    unless_refused(read_data, num_lookahead_slots / name)
+def test_damaged_bytes_of_data(read_data, scratch, data, name, encoding, compressed):
+    (scratch / name).write_bytes(data.draw(with_other_bytes(data_file(name, encoding, compressed))))
+    unless_refused(read_data, scratch / name)
 
 
-def test_whole_rows_are_read(read_data, num_lookahead_slots):
+def test_whole_rows_are_read(read_data, scratch):
     for row in ROWS:
-        (num_lookahead_slots / "a.jsonl").write_text(json.dumps(row))
-        assert read_data(num_lookahead_slots / "a.jsonl") or row == PROMPTS_ONLY
+        (scratch / "a.jsonl").write_text(json.dumps(row))
+        assert read_data(scratch / "a.jsonl") or row == PROMPTS_ONLY
 
 
 @given(ODD)
-def test_a_column_that_is_not_used_may_hold_a_value_of_any_type(read_data, num_lookahead_slots, value):
-    assume(value != "\ud800")  # Half a character is refused wherever it is.
-    (num_lookahead_slots / "a.jsonl").write_text(json.dumps(SHAPES["openai"](("2 + 3", "5")) | {"notes": value}))
-    assert read_data(num_lookahead_slots / "a.jsonl") == ["<s>user\n2 + 3</s>\n<s>assistant\n5</s>"]
+def test_a_column_that_is_not_used_may_hold_a_value_of_any_type(read_data, scratch, value):
+    assume(value != "\ud800")  # A lone surrogate is not valid text.
+    (scratch / "a.jsonl").write_text(json.dumps(SHAPES["openai"](("2 + 3", "5")) | {"notes": value}))
+    assert read_data(scratch / "a.jsonl") == ["<s>user\n2 + 3</s>\n<s>assistant\n5</s>"]
 
 
 @settings(max_examples=400)
 @given(st.sampled_from(ROWS).flatmap(with_another_value))
-def test_damaged_rows(read_data, num_lookahead_slots, row):
-    (num_lookahead_slots / "a.jsonl").write_text(json.dumps(row))
-    unless_refused(read_data, num_lookahead_slots / "a.jsonl")
+def test_damaged_rows(read_data, scratch, row):
+    (scratch / "a.jsonl").write_text(json.dumps(row))
+    unless_refused(read_data, scratch / "a.jsonl")
 
 
 RECIPES = [
@@ -164,9 +164,9 @@ RECIPES.append({"base": "eagle3_smollm135m", "export": ["vllm"], "data": {"mix":
 
 
 @pytest.mark.parametrize("keys", RECIPES)
-def test_whole_recipes_are_read(keys, num_lookahead_slots):
-    (num_lookahead_slots / "r.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
-    found = load_multi_head_config(str(num_lookahead_slots / "r.yaml")).as_dict()
+def test_whole_recipes_are_read(keys, scratch):
+    (scratch / "r.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
+    found = load_multi_head_config(str(scratch / "r.yaml")).as_dict()
     if "base" in keys:
         assert (found["export"], found["data"]["mix"][0]["path"]) == (["vllm"], "a")
     else:
@@ -175,12 +175,10 @@ def test_whole_recipes_are_read(keys, num_lookahead_slots):
 
 @settings(max_examples=200)
 @given(st.data(), st.sampled_from(RECIPES), st.booleans())
-def test_damaged_recipes(num_lookahead_slots, data, keys, as_bytes):
+def test_damaged_recipes(scratch, data, keys, as_bytes):
     text = with_other_bytes(yaml.safe_dump(keys).encode()) if as_bytes else with_another_value(keys).map(yaml.safe_dump)
-    (num_lookahead_slots / "r.yaml").write_bytes(
-        drawn if isinstance(drawn := data.draw(text), bytes) else drawn.encode()
-    )
-    multi_head = unless_refused(load_multi_head_config, str(num_lookahead_slots / "r.yaml"))
+    (scratch / "r.yaml").write_bytes(drawn if isinstance(drawn := data.draw(text), bytes) else drawn.encode())
+    multi_head = unless_refused(load_multi_head_config, str(scratch / "r.yaml"))
     assert multi_head is None or multi_head.shared.train.epochs > 0
 
 
@@ -221,10 +219,10 @@ def test_whole_heads_are_served(heads, plain_tokens):
 
 @settings(max_examples=300)
 @given(st.data())
-def test_damaged_heads(heads, plain_tokens, num_lookahead_slots, data):
+def test_damaged_heads(heads, plain_tokens, scratch, data):
     target, folders = heads
-    shutil.rmtree(num_lookahead_slots / "head", ignore_errors=True)
-    folder = shutil.copytree(data.draw(st.sampled_from(folders)), num_lookahead_slots / "head")
+    shutil.rmtree(scratch / "head", ignore_errors=True)
+    folder = shutil.copytree(data.draw(st.sampled_from(folders)), scratch / "head")
     path = data.draw(st.sampled_from(sorted(folder.iterdir())))
     if path.suffix == ".json" and data.draw(st.integers(0, 4)):
         path.write_text(json.dumps(data.draw(with_another_value(json.loads(path.read_text())))))

@@ -1,4 +1,4 @@
-"""Chat templates of our own with the structure of well-known families', and two kinds of tokenizer for them."""
+"""Provides our own chat templates with the structure of well-known families', and two tokenizers for them."""
 
 from dataclasses import dataclass
 

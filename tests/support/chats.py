@@ -1,4 +1,4 @@
-"""Chats for training tests."""
+"""Provides chats for training tests."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The same chats in every row format and container."""
+"""Provides the same chats in every row format and container."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on a free local port, which answers with our own engine and fails on demand."""
+"""Runs an OpenAI-compatible server on a free local port, which generates with our engine and fails on demand."""
 
 import json
 import threading
@@ -15,7 +15,7 @@ DROP, HANG = "drop", "hang"
 
 @dataclass
 class Served:
-    """Options may change while it runs. Those about replies spare the probe, whose prompt is a text."""
+    """Holds the server's options, which may change while it runs. Those about replies do not apply to the probe."""
 
     target: Any
     models: list | None = None  # by default, the target's name
@@ -34,7 +34,9 @@ class Served:
     peak: int = 0
 
     def __post_init__(self):
-        self.open, self.state, self.engine_lock = 0, threading.Condition(), threading.Lock()
+        self.open = 0
+        self.state = threading.Condition()
+        self.engine_lock = threading.Lock()
         self.closed = threading.Event()
 
     def answer(self, path, authorization, body):

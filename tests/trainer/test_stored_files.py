@@ -1,4 +1,4 @@
-"""Tests that a flipped bit in a shard, a cached feature or a checkpoint is either noticed or harmless."""
+"""Tests that a flipped bit in a shard, cached hidden states or a checkpoint is either noticed or harmless."""
 
 import pytest
 import torch
@@ -60,7 +60,7 @@ def test_a_shard_that_is_damaged_during_training_is_refused(shard):
         samples[1]
 
 
-def test_damaged_features_are_never_given(tmp_path):
+def test_damaged_hidden_states_are_never_returned(tmp_path):
     cache = HiddenStateCache(tmp_path, "inputs", 1, 1, Ranks())
     hidden_states = torch.arange(12.0, dtype=torch.bfloat16).view(2, 2, 3)
     cache.put(b"key", hidden_states)
@@ -75,7 +75,7 @@ def test_damaged_features_are_never_given(tmp_path):
     assert torch.equal(cache.get(b"key"), hidden_states)
 
 
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path):
     run = RunDir(tmp_path)
     checkpoint = {"format_version": FORMAT_VERSION, "weights": torch.arange(4.0)}
     for path in (run.checkpoint, run.previous_checkpoint):

@@ -1,1 +1,2 @@
-"""From chats, prompts or nothing at all to batches of tokens."""
+"""Turns a recipe's data into training batches, together with the target's hidden states for them.
+Rows (`sources`) become shards of tokens (`prepare`), which are packed into steps (`sampler`) and collated."""

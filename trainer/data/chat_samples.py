@@ -1,4 +1,4 @@
-"""Turns chats into tokens with the target's own template, so that no header pattern is kept by hand."""
+"""Tokenizes chats with the target's own template, so that no model needs a hand-written pattern for its headers."""
 
 import json
 import re
@@ -11,13 +11,14 @@ from spec_common.errors import require
 from trainer.data.replies import ReplyEncoder
 
 Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learnt
+PLACEHOLDER = "\ue000"  # This private-use character shows where a template puts the content of a turn.
 CLOCK_CALL = re.compile(r"""\bstrftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
 def pin_clock(source: ModelCheckpoint, moment: datetime) -> None:
-    """Some templates write today's date, so after midnight the same chats would be other data.
+    """Fixes the date that a template renders. Otherwise the same chats would give other tokens after midnight.
 
-    transformers hands a template no function of ours, so each call is replaced by its result.
+    transformers passes no function of ours to a template, so each call is replaced by its result.
     """
 
     def pinned(template: str) -> str:
@@ -31,7 +32,7 @@ def pin_clock(source: ModelCheckpoint, moment: datetime) -> None:
 
 
 def is_learnt(reply: Message) -> bool:
-    """A reply with a weight of 0 is context only, as in OpenAI's fine-tuning files."""
+    """Tells whether a reply is trained on. A weight of 0 makes it context only, as in OpenAI's fine-tuning files."""
     return reply.get("weight") not in (0, "0")
 
 
@@ -48,53 +49,57 @@ def prompts(source: ModelCheckpoint, chat: Chat) -> Iterator[list[int]]:
 
 
 def followed_up(chat: Chat, reply: str) -> Chat:
+    """Returns the chat extended by `reply` and by the user's next turn."""
     turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": chat.follow_ups[0]}]
     return Chat([*chat.messages, *turns], chat.tools, chat.follow_ups[1:])
 
 
 def transcripts(
-    source: ModelCheckpoint, content: Content, eos_ids: set[int], losses: set[str] | None = None
+    source: ModelCheckpoint, content: Content, eos_ids: set[int], omitted: set[str] | None = None
 ) -> Iterator[Transcript]:
-    """Encodes the data's own words, and adds what this leaves out of a chat to `losses`.
+    """Tokenizes a row with its own replies, and adds a note to `omitted` for each thing that this leaves out.
 
-    Each reply stands after the prompt that serving would build. That gives one transcript, unless the template
+    Each reply follows the prompt that serving would build. That gives one transcript, unless the template
     rewrites history, as those that drop old thinking do.
     """
     if isinstance(content, Text):
-        yield (ids := source.chat.plain_text_ids(content.text)), [True] * len(ids)
+        ids = source.chat.plain_text_ids(content.text)
+        yield ids, [True] * len(ids)
         return
     if not isinstance(content, Chat):
         yield list(content.ids), list(content.supervised)
         return
-    losses = set() if losses is None else losses
+    omitted = set() if omitted is None else omitted
     tokens: list[int] = []
     supervised: list[bool] = []
-    asked = False
+    has_prompt = False
     for turn, message in enumerate(content.messages):
-        asked |= message["role"] == "user"
+        has_prompt |= message["role"] == "user"
         if message["role"] != "assistant" or not is_learnt(message):
             continue
-        if not asked:
-            losses.add("chats with a reply before any prompt, which is not learnt")
+        if not has_prompt:
+            omitted.add("chats with a reply before any prompt, which is not learnt")
             continue
         reply = ReplyEncoder(source.chat, content.messages[:turn], content.tools, eos_ids).encode(message)
         if reply.lost_thinking:
-            losses.add("chats with thinking that the template leaves out")
-        if reply.ids[: reply.start][: len(tokens)] != tokens:
+            omitted.add("chats with thinking that the template leaves out")
+        extends_transcript = reply.ids[: reply.start][: len(tokens)] == tokens
+        if not extends_transcript:
             yield tokens, supervised
             supervised = []
         tokens = reply.ids
-        supervised = supervised + [False] * (reply.start - len(supervised)) + [True] * (len(tokens) - reply.start)
+        prompt_mask = [False] * (reply.start - len(supervised))
+        reply_mask = [True] * (len(tokens) - reply.start)
+        supervised = supervised + prompt_mask + reply_mask
     if tokens:
         yield tokens, supervised
 
 
 def user_turn_start(source: ModelCheckpoint) -> list[int]:
-    """The template up to where the user's words begin. From there, a chat model writes a prompt."""
+    """Returns the template's tokens up to where the user's text begins. From there, a chat model generates a prompt."""
     require(
         source.chat.has_template,
-        f"{source.name} has no chat template, so it cannot write its own prompts. Give some in data.path.",
+        f"{source.name} has no chat template, so it cannot generate its own prompts. Give some in data.path.",
     )
-    mark = "\ue000"
-    before = source.chat.text([{"role": "user", "content": mark}]).partition(mark)[0]
+    before = source.chat.text([{"role": "user", "content": PLACEHOLDER}]).partition(PLACEHOLDER)[0]
     return source.tokenizer.encode(before, add_special_tokens=False)

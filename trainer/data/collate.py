@@ -1,4 +1,7 @@
-"""A batch: samples laid end to end, with no padding. Row t of a sample pairs its token t with token t + 1."""
+"""Packs samples end to end into a batch, with no padding. Row t of a sample pairs its token t with token t + 1.
+
+A batch has R rows and M labels. A chain is a run of draft steps that is unrolled from one label; there are N of them.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,20 +18,22 @@ FILLER = Sample.of([0] * (FIRST_LABEL + 1), [False] * (FIRST_LABEL + 1))
 
 @dataclass
 class Labels:
-    """The M tokens that are learnt, in order. With none, there is one that no chain reaches."""
+    """Holds the M tokens that are learnt, in order. If there are none, it holds one that no chain reaches."""
 
     tokens: Tensor  # [M]
     streaks: Tensor  # [M]: how many labels in a row end at this one, which is the deepest chain to reach it
     turn: int  # with a stride, chains begin at the labels whose number leaves the same remainder as this
 
     def beginnings(self, stride: int) -> Tensor:
-        """[N]: the first label of each chain. There is always one, if need be past the end."""
+        """Returns the first label [N] of each chain. There is always one, even if it lies past the end."""
         first = self.turn % stride
         return torch.arange(first, max(len(self.tokens), first + 1), stride, device=self.tokens.device)
 
 
 @dataclass
 class TrainBatch:
+    """Holds the packed samples of one forward pass."""
+
     keys: list[bytes]  # of its samples
     tokens: Tensor  # [R]
     next_tokens: Tensor  # [R]
@@ -40,33 +45,37 @@ class TrainBatch:
 
 
 def find_labels(samples: Sequence[Sample], turn: int) -> tuple[Labels, Tensor]:
-    """The labels, and their rows."""
+    """Returns the samples' labels, and the rows [M] whose next token they are."""
     is_label = torch.cat([sample.is_label[1:] for sample in samples])
-    places = torch.arange(len(is_label))
-    streaks = places - torch.where(is_label, -1, places).cummax(dim=0).values
-    rows = places[is_label] if is_label.any() else places[:1]
-    return Labels(torch.cat([sample.tokens[1:] for sample in samples])[rows].long(), streaks[rows], turn), rows
+    all_rows = torch.arange(len(is_label))
+    last_unlabelled_row = torch.where(is_label, -1, all_rows).cummax(dim=0).values
+    run_lengths = all_rows - last_unlabelled_row
+    rows = all_rows[is_label] if is_label.any() else all_rows[:1]
+    next_tokens = torch.cat([sample.tokens[1:] for sample in samples])
+    return Labels(next_tokens[rows].long(), run_lengths[rows], turn), rows
 
 
 def collate(
     samples: Sequence[Sample], strides: Iterable[int] = (1,), turn: int = 0, step_labels: Labels | None = None
 ) -> TrainBatch:
+    """Builds a batch with chains for each of `strides`. `turn` shifts the labels at which they begin."""
     texts = VarlenMetadata.causal([len(sample.tokens) - 1 for sample in samples], torch.device("cpu"))
     labels, rows = find_labels(samples, turn)
-    owners = torch.arange(len(samples)).repeat_interleave(torch.tensor(texts.rows))
+    sample_of_row = torch.arange(len(samples)).repeat_interleave(torch.tensor(texts.rows))
 
     def chains(stride: int) -> VarlenMetadata:
-        anchors = (rows[labels.beginnings(stride).clamp(max=len(rows) - 1)] - 1).clamp(min=0)
-        counts = owners[anchors].bincount(minlength=len(samples))
+        first_labels = labels.beginnings(stride).clamp(max=len(rows) - 1)
+        anchors = (rows[first_labels] - 1).clamp(min=0)
+        counts = sample_of_row[anchors].bincount(minlength=len(samples))
         return VarlenMetadata(texts.rows, counts.tolist(), texts.starts[anchors], anchors)
 
     return TrainBatch(
-        [sample.key for sample in samples],
-        torch.cat([sample.tokens[:-1] for sample in samples]).long(),
-        torch.cat([sample.tokens[1:] for sample in samples]).long(),
-        texts,
-        labels,
-        rows,
-        {stride: chains(stride) for stride in strides},
-        step_labels or labels,
+        keys=[sample.key for sample in samples],
+        tokens=torch.cat([sample.tokens[:-1] for sample in samples]).long(),
+        next_tokens=torch.cat([sample.tokens[1:] for sample in samples]).long(),
+        texts=texts,
+        labels=labels,
+        label_rows=rows,
+        chains={stride: chains(stride) for stride in strides},
+        step_labels=step_labels or labels,
     )

@@ -1,4 +1,4 @@
-"""Lets a run that the first release stopped resume on the very samples that it was training on.
+"""Lets a run that the first release stopped resume on the same samples that it was training on.
 
 That release rendered some chats differently, so the same rows may now give other samples than its checkpoint expects.
 """
@@ -20,6 +20,6 @@ def samples_of_earlier_release(run: RunDir, weights_hash: str, vocab_size: int) 
         return None
     try:
         samples = Samples(paths, vocab_size)
-    except InputError:  # a damaged shard is written again from the data
+    except InputError:  # A damaged shard is rebuilt from the data.
         return None
     return samples if read_checkpoint(checkpoint)["data_hash"] == f"{weights_hash} {samples.hash}" else None

@@ -1,4 +1,4 @@
-"""The target's features on disk, a file for each sample, which all ranks share and a resumed run finds again."""
+"""Caches the target's hidden states on disk, in one file for each sample. All ranks and resumed runs share it."""
 
 import shutil
 from pathlib import Path
@@ -13,56 +13,61 @@ from spec_common.errors import InputError, require
 from trainer.distributed.collectives import Ranks
 
 FORMAT_VERSION = 1
-CUT_SHORT = "file not fully covered"  # safetensors says this of a file with a whole header and too little data.
+TENSOR_NAME = "features"
+TRUNCATED = "file not fully covered"  # safetensors says this of a file with a whole header and too little data.
 
 
 class HiddenStateCache:
-    def __init__(self, root: Path, decided_by: object, most_bytes: int, budget_gib: float, ranks: Ranks) -> None:
-        """All ranks make it together. What is under `root` from anything but `decided_by` is deleted."""
-        needed = f"The feature cache may take {most_bytes / 2**30:.3g} GiB"
-        advice = "set train.feature_cache_gib to 0, which computes the features in each epoch."
+    """Stores hidden states in a folder named by the hash of everything that they depend on."""
+
+    def __init__(self, root: Path, inputs: object, max_bytes: int, budget_gib: float, ranks: Ranks) -> None:
+        """Must be called on all ranks. It deletes the caches under `root` that were made for other `inputs`."""
+        needed = f"The hidden-state cache may take {max_bytes / 2**30:.3g} GiB"
+        advice = "set train.feature_cache_gib to 0, which computes the hidden states in each epoch."
         require(
-            most_bytes <= budget_gib * 2**30,
+            max_bytes <= budget_gib * 2**30,
             f"{needed}, and train.feature_cache_gib is {budget_gib:g}. Raise it, or {advice}",
         )
-        self.folder = root / hash_json([FORMAT_VERSION, decided_by])
+        self.folder = root / hash_json([FORMAT_VERSION, inputs])
         if ranks.leads:
             self.folder.mkdir(parents=True, exist_ok=True)
             for stale in set(root.glob("[0-9a-f]" * 16)) - {self.folder}:
                 shutil.rmtree(stale)
-            room = shutil.disk_usage(root).free + sum(file.stat().st_size for file in self.folder.iterdir())
+            stored_bytes = sum(file.stat().st_size for file in self.folder.iterdir())
+            available_bytes = shutil.disk_usage(root).free + stored_bytes
             require(
-                most_bytes <= room,
-                f"{needed}, and the disk of {root} has room for {room / 2**30:.3g}. Free some, or {advice}",
+                max_bytes <= available_bytes,
+                f"{needed}, and the disk of {root} has room for {available_bytes / 2**30:.3g} GiB. "
+                f"Free some, or {advice}",
             )
         ranks.gather()
 
     def get(self, key: bytes) -> Tensor | None:
         """Returns None for a file that is missing or cut short, as after a copy that was interrupted.
 
-        Other damage is refused. Features that are computed again can differ in rounding, because they come from another
-        batch, or from a prefill in place of decoding. The user decides whether to accept that.
+        Other damage is an error. Recomputed hidden states can differ in rounding, because they come from another batch,
+        or from a prefill instead of decode steps. The user decides whether to accept that.
         """
         path = self._path(key)
         try:
             tensors, _ = load_tensors(path)
-            if "features" not in tensors:
-                raise DamagedFileError("it holds no features")
+            if TENSOR_NAME not in tensors:
+                raise DamagedFileError("it holds no hidden states")
         except FileNotFoundError:
             return None
         except DamagedFileError as error:
-            if CUT_SHORT in str(error) or not path.stat().st_size:
-                log.print(f"{path} is cut short, so its features are computed again. They may differ in rounding.")
+            if TRUNCATED in str(error) or not path.stat().st_size:
+                log.print(f"{path} is cut short, so its hidden states are recomputed. They may differ in rounding.")
                 return None
             raise InputError(
                 f"{path} is damaged: {error}. Delete it, or all of {self.folder.parent}, and add --resume. "
-                "The features are then computed again, and may differ in rounding."
+                "The hidden states are then recomputed, and may differ in rounding."
             ) from error
-        return tensors["features"]
+        return tensors[TENSOR_NAME]
 
     def put(self, key: bytes, hidden_states: Tensor) -> None:
         with atomic_file(self._path(key), tidy=False) as pending:
-            save_tensors(pending, {"features": hidden_states.cpu().contiguous()}, {})
+            save_tensors(pending, {TENSOR_NAME: hidden_states.cpu().contiguous()}, {})
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()[:32]}.safetensors"

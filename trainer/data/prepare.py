@@ -1,4 +1,4 @@
-"""Makes a run's training samples and held-out questions. Each rank makes every so-many-th shard."""
+"""Makes a run's training samples, generating prompts and replies where needed. Shards go to ranks round-robin."""
 
 import hashlib
 import json
@@ -18,9 +18,9 @@ from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.hidden_states import HiddenStateSource
-from trainer.data.regenerate import KEY_PREFIX, ReplyGenerator, Shard, Writer, own_runtime
+from trainer.data.regenerate import KEY_PREFIX, ReplyGenerator, Shard, ShardGenerator, generate_locally
 from trainer.data.regenerate_remote import ReplyServer
-from trainer.data.shards import Samples, read_shard, write_shard
+from trainer.data.shards import Sample, Samples, read_shard, write_shard
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
 from trainer.data.tokenize import encoded, log_counts
@@ -32,6 +32,8 @@ Contents = Sequence[Content] | UserData
 
 
 class Preparation:
+    """Turns rows into shards in the run's folder. Its public methods must be called on all ranks."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -40,46 +42,60 @@ class Preparation:
         ranks: Ranks,
         server: ReplyServer | None = None,
     ) -> None:
-        self.recipe, self.data, self.run, self.ranks = recipe, recipe.data, run, ranks
-        self.hidden_states, self.target, self.source = hidden_states, hidden_states.target, hidden_states.target.source
+        self.recipe = recipe
+        self.data = recipe.data
+        self.run = run
+        self.ranks = ranks
+        self.hidden_states = hidden_states
+        self.target = hidden_states.target
+        self.source = self.target.source
         self.max_length = min(recipe.data.max_length, self.target.max_positions)
-        author: ReplyGenerator = partial(own_runtime, hidden_states, self.data.batch_size, self.max_length)
+        generate: ReplyGenerator = partial(generate_locally, hidden_states, self.data.batch_size, self.max_length)
         if server:
-            author = partial(server.complete, eos_ids=self.target.eos_ids)
-        self.writer = Writer(author, self.target.weights_hash, self.max_length, trained_on=bool(run.checkpoints()))
+            generate = partial(server.complete, eos_ids=self.target.eos_ids)
+        trained_on = bool(run.checkpoints())
+        self.generator = ShardGenerator(generate, self.target.weights_hash, self.max_length, trained_on)
         self.reply_params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=recipe.seed)
         self.left_out: Counter[str] = Counter()
         self.resumes_earlier_release = False  # whether `samples` gave those that an earlier release stored
 
     def invent_chats(self, count: int | None = None) -> list[Chat]:
-        """The target writes the user's turn, always at temperature 1: a colder model repeats itself."""
-        count, start = count or self.data.chats or 0, chat_samples.user_turn_start(self.source)
+        """Has the target generate user turns, always at temperature 1, since a lower one makes it repeat itself."""
+        count = count or self.data.chats or 0
+        start = chat_samples.user_turn_start(self.source)
         require(
             len(start) < self.max_length,
             f"The chat template alone takes {len(start)} tokens. Raise data.max_length well above that.",
         )
-        shards = (Shard(self._path("prompts", n), [start] * len(own), len(own)) for n, own in self._shares(count))
+        shards = (
+            Shard(self._path("prompts", number), [start] * size, size) for number, size in self._own_shard_sizes(count)
+        )
         params = SamplingParams(self.data.max_prompt_tokens, temperature=1.0, seed=self.recipe.seed)
-        paths = self._write("Writing prompts", count, shards, params)
-        written = (sample.tokens[sample.supervised] for path in paths for sample in read_shard(path))
-        texts = {self.source.tokenizer.decode(ids, skip_special_tokens=True).strip(): None for ids in written}
-        chats = [Chat([{"role": "user", "content": text}]) for text in texts if text]
-        self.left_out["empty or repeated prompts dropped"] += (count - len(chats)) * self.ranks.leads
+        paths = self._generate("Generating prompts", count, shards, params)
+        generated = (sample.tokens[sample.supervised] for path in paths for sample in read_shard(path))
+        texts = (self.source.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in generated)
+        chats = [Chat([{"role": "user", "content": text}]) for text in dict.fromkeys(texts) if text]
+        # Every rank has all the chats, so only rank 0 counts them.
+        num_dropped = count - len(chats) if self.ranks.rank == 0 else 0
+        self.left_out["empty or repeated prompts dropped"] += num_dropped
         return chats
 
     def samples(self, contents: Contents, held_out: list[Question]) -> Samples:
-        """Only chats have replies to write. Texts and tokens are learnt as they are."""
-        rewrites = self.data.replies == "target" and (not isinstance(contents, UserData) or contents.has_chats)
-        as_given = self.data.replies == "data" or (isinstance(contents, UserData) and contents.has_others)
-        if (samples := self._samples_of_earlier_release()) is not None:
+        """Returns the training samples. Only chats get generated replies; texts and tokens are learnt as they are."""
+        has_chats = not isinstance(contents, UserData) or contents.has_chats
+        has_texts_or_tokens = isinstance(contents, UserData) and contents.has_texts_or_tokens
+        regenerates = self.data.replies == "target" and has_chats
+        as_given = self.data.replies == "data" or has_texts_or_tokens
+        samples = self._samples_of_earlier_release()
+        if samples is not None:
             self.resumes_earlier_release = True
-            log.print(f"An earlier release began this run, so it goes on with the samples in {self.run.data}.")
-            self._open_cache_for_stored(samples, contents, held_out, rewrites)
+            log.print(f"An earlier release began this run, so it continues with the samples in {self.run.data}.")
+            self._open_cache_for_stored(samples, contents, held_out, regenerates)
             return samples
-        paths = self._given(contents, held_out) if as_given else []
+        paths = self._tokenize_given(contents, held_out) if as_given else []
         samples = Samples(paths, self.source.spec.vocab_size)
-        if rewrites:
-            paths += self._own_replies(contents, held_out, sum(samples.lengths))
+        if regenerates:
+            paths += self._generate_replies(contents, held_out, sum(samples.lengths))
             samples = Samples(paths, self.source.spec.vocab_size)
         elif self.recipe.train.feature_cache_gib:
             self._open_cache(samples.hash, sum(samples.lengths))
@@ -93,46 +109,53 @@ class Preparation:
         return samples
 
     def _samples_of_earlier_release(self) -> Samples | None:
-        if not self.writer.trained_on:
+        if not self.generator.trained_on:
             return None
         samples = samples_of_earlier_release(self.run, self.target.weights_hash, self.source.spec.vocab_size)
         return samples if all(self.ranks.gather(samples is not None)) else None
 
     def _open_cache_for_stored(
-        self, samples: Samples, contents: Contents, held_out: list[Question], rewrites: bool
+        self, samples: Samples, contents: Contents, held_out: list[Question], regenerates: bool
     ) -> None:
-        """Opens the feature cache under the key that it had, as long as the prompts are rendered as before."""
+        """Opens the hidden-state cache under the key that it had, as long as the prompts are rendered as before."""
         if self.recipe.train.feature_cache_gib:
-            data_hash = _digest(self._summaries(contents, held_out)) if rewrites else samples.hash
+            data_hash = _digest(self._summaries(contents, held_out)) if regenerates else samples.hash
             self._open_cache(data_hash, sum(samples.lengths))
 
-    def _own_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
-        """A chat's follow-ups wait for the reply before them, so they are written in rounds."""
-        if self.recipe.train.feature_cache_gib:  # the space is checked first, for replies of full length
+    def _generate_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
+        """Generates replies in rounds, because a chat's follow-up needs the reply before it."""
+        num_follow_ups = contents.num_follow_ups if isinstance(contents, UserData) else 0
+        max_follow_ups = contents.max_follow_ups if isinstance(contents, UserData) else 0
+        if self.recipe.train.feature_cache_gib:
+            # The disk space is checked first, for replies of full length.
             summaries = self._summaries(contents, held_out)
-            later = contents.follow_ups * self.max_length if isinstance(contents, UserData) else 0
-            self._open_cache(_digest(summaries), sum(tokens for _, tokens in summaries) + later + other_tokens)
-        rounds = 1 + (contents.most_follow_ups if isinstance(contents, UserData) else 0)
+            first_round_tokens = sum(tokens for _, tokens in summaries)
+            follow_up_tokens = num_follow_ups * self.max_length
+            self._open_cache(_digest(summaries), first_round_tokens + follow_up_tokens + other_tokens)
         paths = []
-        for round_ in range(rounds):
-            title = f"Writing turn {round_ + 1}" if round_ else "Writing replies"
-            shards = self._reply_shards(contents, held_out, round_, self.left_out)
-            paths += self._write(title, len(contents), shards, self.reply_params)
+        for round_index in range(1 + max_follow_ups):
+            title = f"Generating replies, turn {round_index + 1}" if round_index else "Generating replies"
+            shards = self._reply_shards(contents, held_out, round_index, self.left_out)
+            paths += self._generate(title, len(contents), shards, self.reply_params)
         return paths
 
     def _reply_shards(
-        self, contents: Contents, held_out: list[Question], round_: int, left_out: Counter[str]
+        self, contents: Contents, held_out: list[Question], round_index: int, left_out: Counter[str]
     ) -> Iterator[Shard]:
-        for number, size, group in self._groups(contents, held_out, Counter() if round_ else left_out):
+        """Yields this rank's shards of one round, with their prompts."""
+        dropped_rows: Counter[str] = Counter() if round_index else left_out  # Only the first round counts them.
+        for number, size, group in self._groups(contents, held_out, dropped_rows):
             chats = [chat for chat in group if isinstance(chat, Chat)]
-            for earlier in range(round_):
-                chats = self._followed_up(chats, self._replies_path(earlier, number))
-            prompts = [
-                p for chat in chats for p in list(chat_samples.prompts(self.source, chat))[-1 if round_ else 0 :]
-            ]
+            for earlier_round in range(round_index):
+                chats = self._followed_up(chats, self._replies_path(earlier_round, number))
+            prompts = []
+            for chat in chats:
+                chat_prompts = list(chat_samples.prompts(self.source, chat))
+                # In a later round, all but the last prompt have had their replies.
+                prompts += chat_prompts[-1:] if round_index else chat_prompts
             fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
             left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
-            yield Shard(self._replies_path(round_, number), fitting, size)
+            yield Shard(self._replies_path(round_index, number), fitting, size)
 
     def _summaries(self, contents: Contents, held_out: list[Question]) -> list[tuple[str, int]]:
         """Summarises the first round's shards of all ranks."""
@@ -141,72 +164,101 @@ class Preparation:
         return sorted(summary for share in self.ranks.gather(own) for summary in share)
 
     def _followed_up(self, chats: list[Chat], path: Path) -> list[Chat]:
-        """Those with more to ask, each with its reply from the shard at `path`."""
+        """Returns the chats that have a follow-up, extended by it and by their reply in the shard at `path`."""
         replies = {}
-        for sample in read_shard(path) if path.exists() else ():
-            replies[*sample.tokens[~sample.supervised].tolist(),] = sample.tokens[sample.supervised]
-        asking = ((chat, tuple(self.source.chat.ids(chat.messages, chat.tools))) for chat in chats if chat.follow_ups)
-        decode = partial(self.source.tokenizer.decode, skip_special_tokens=True)
-        return [chat_samples.followed_up(chat, decode(replies[prompt])) for chat, prompt in asking if prompt in replies]
+        if path.exists():
+            for sample in read_shard(path):
+                prompt = tuple(sample.tokens[~sample.supervised].tolist())
+                replies[prompt] = sample.tokens[sample.supervised]
+        extended = []
+        for chat in chats:
+            if not chat.follow_ups:
+                continue
+            prompt = tuple(self.source.chat.ids(chat.messages, chat.tools))
+            if prompt in replies:
+                reply = self.source.tokenizer.decode(replies[prompt], skip_special_tokens=True)
+                extended.append(chat_samples.followed_up(chat, reply))
+        return extended
 
-    def _replies_path(self, round_: int, number: int) -> Path:
-        return self._path(f"replies{round_ + 1}" if round_ else "replies", number)
+    def _replies_path(self, round_index: int, number: int) -> Path:
+        return self._path(f"replies{round_index + 1}" if round_index else "replies", number)
 
     def _summary(self, shard: Shard, params: SamplingParams) -> tuple[str, int]:
-        """What decides its samples, and the most tokens that they can have."""
+        """Returns a hash of what the shard's samples depend on, and the maximum number of their tokens."""
         tokens = sum(min(len(prompt) + params.max_tokens, self.max_length) for prompt in shard.prompts)
         return _digest([shard.prompts, params.temperature, params.seed]), tokens
 
-    def _given(self, contents: Contents, held_out: list[Question]) -> list[Path]:
-        paths, keeps_replies = [], self.data.replies == "data"
-        encode = partial(encoded, self.source, self.target.eos_ids, self.max_length, self.left_out)
-        with progress("Encoding", self._own_count(len(contents))) as advance:
-            rewrites_too = not keeps_replies and isinstance(contents, UserData) and contents.has_chats
-            for number, size, group in self._groups(contents, held_out, Counter() if rewrites_too else self.left_out):
-                if made := [x for one in group if keeps_replies or not isinstance(one, Chat) for x in encode(one)]:
-                    paths.append(self._path("given", number))
-                    write_shard(paths[-1], made, key=KEY_PREFIX)  # quick to make, so never reused
+    def _tokenize_given(self, contents: Contents, held_out: list[Question]) -> list[Path]:
+        """Writes the shards of the rows that are learnt as they are, and returns those of all ranks."""
+        keeps_replies = self.data.replies == "data"
+        also_regenerates = not keeps_replies and isinstance(contents, UserData) and contents.has_chats
+        # Regeneration goes over the same rows, and counts the dropped ones itself.
+        dropped_rows: Counter[str] = Counter() if also_regenerates else self.left_out
+        paths = []
+        with progress("Tokenizing", self._num_own_rows(len(contents))) as advance:
+            for number, size, group in self._groups(contents, held_out, dropped_rows):
+                samples: list[Sample] = []
+                for content in group:
+                    if keeps_replies or not isinstance(content, Chat):
+                        samples += encoded(self.source, self.target.eos_ids, self.max_length, self.left_out, content)
+                if samples:
+                    path = self._path("given", number)
+                    write_shard(path, samples, key=KEY_PREFIX)  # These are quick to make, so they are never reused.
+                    paths.append(path)
                 advance(size)
-        return self._from_all(paths)
+        return self._gather_paths(paths)
 
     def _groups(
         self, contents: Contents, held_out: list[Question], left_out: Counter[str]
     ) -> Iterator[tuple[int, int, list[Content]]]:
-        """For each of this rank's shards: its number, how many rows were read, and those of them to train on."""
-        prompts, stream = Prompts(self.source), iter(contents)
-        asked = prompts.gists(held_out)
-        for number, group in enumerate(iter(lambda: list(islice(stream, SHARD_CHATS)), [])):
-            if number % self.ranks.count == self.ranks.rank:
-                objections = [prompts.objection(content, asked) for content in group]
-                left_out.update(filter(None, objections))
-                yield number, len(group), [x for x, why in zip(group, objections, strict=True) if not why]
+        """Yields, for each of this rank's shards, its number, how many rows it covers, and the rows to train on."""
+        prompts = Prompts(self.source)
+        held_out_keys = prompts.gists(held_out)
+        for number, group in enumerate(_batched(contents, SHARD_CHATS)):
+            if number % self.ranks.count != self.ranks.rank:
+                continue
+            kept = []
+            for content in group:
+                reason = prompts.objection(content, held_out_keys)
+                if reason:
+                    left_out[reason] += 1
+                else:
+                    kept.append(content)
+            yield number, len(group), kept
 
-    def _shares(self, chats: int) -> Sequence[tuple[int, range]]:
-        """This rank's shards, each as its number and its chats."""
-        return self.ranks.share(
-            list(enumerate(range(chats)[at : at + SHARD_CHATS] for at in range(0, chats, SHARD_CHATS)))
-        )
+    def _own_shard_sizes(self, num_rows: int) -> Sequence[tuple[int, int]]:
+        """Returns the number of each of this rank's shards, and how many rows it covers."""
+        sizes = [min(SHARD_CHATS, num_rows - start) for start in range(0, num_rows, SHARD_CHATS)]
+        return self.ranks.share(list(enumerate(sizes)))
 
-    def _own_count(self, chats: int) -> int:
-        return sum(len(indices) for _, indices in self._shares(chats))
+    def _num_own_rows(self, num_rows: int) -> int:
+        return sum(size for _, size in self._own_shard_sizes(num_rows))
 
-    def _write(self, title: str, chats: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
-        with progress(title, self._own_count(chats)) as advance:
-            paths = self.writer.write(shards, params, advance)
+    def _generate(self, title: str, num_rows: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
+        with progress(title, self._num_own_rows(num_rows)) as advance:
+            paths = self.generator.generate(shards, params, advance)
         host_memory.release()
-        return self._from_all(paths)
+        return self._gather_paths(paths)
 
-    def _from_all(self, paths: list[Path]) -> list[Path]:
-        names = [name for share in self.ranks.gather([path.name for path in paths]) for name in share]
+    def _gather_paths(self, paths: list[Path]) -> list[Path]:
+        """Returns the shards of all ranks, in order."""
+        own_names = [path.name for path in paths]
+        names = [name for rank_names in self.ranks.gather(own_names) for name in rank_names]
         return [self.run.data / name for name in sorted(names)]
 
     def _open_cache(self, data_hash: str, tokens: int) -> None:
-        self.hidden_states.keep_in(
+        self.hidden_states.use_cache(
             self.run.features, data_hash, tokens, self.recipe.train.feature_cache_gib, self.ranks
         )
 
     def _path(self, kind: str, number: int) -> Path:
         return self.run.data / f"{kind}-{number:06}.safetensors"
+
+
+def _batched(contents: Contents, size: int) -> Iterator[list[Content]]:
+    stream = iter(contents)
+    while group := list(islice(stream, size)):
+        yield group
 
 
 def _digest(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Has prompts continued, into shards that a later run picks up where this one stopped."""
+"""Generates replies to prompts and stores them in shards, so that a resumed run generates only the missing ones."""
 
 import hashlib
 import json
@@ -19,33 +19,34 @@ from spec_common.errors import require
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample, stored_key, write_shard
 
-Job = tuple[Any, list[int], SamplingParams]  # a tag, which comes back with the reply, and a prompt
+Job = tuple[Any, list[int], SamplingParams]  # a tag that comes back with the reply, a prompt and its parameters
 # Every shard's key starts with this. The first release's keys do not, and it rendered some chats differently.
 KEY_PREFIX = "chats-2:"
 
 
 class ReplyGenerator(Protocol):
     def __call__(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, list[int]]]:
-        """Replies in any order. It reads `jobs` only as places come free."""
+        """Yields each job's tag and reply, in any order. It takes the next job only when its batch has room."""
 
 
-def own_runtime(
+def generate_locally(
     hidden_states: HiddenStateSource, batch_size: int, max_length: int, jobs: Iterable[Job]
 ) -> Iterator[tuple[Any, list[int]]]:
-    """An `ReplyGenerator`. It fills the feature cache as it goes, which saves a second pass."""
+    """Implements `ReplyGenerator` with our own engine. It fills the hidden-state cache too, which saves a prefill."""
     recorder = HiddenStateRecorder(hidden_states.taps, hidden_states.dtype)
     # The rest of the memory is for a full batch's logits.
-    room = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not hidden_states.cache)
+    kv_cache = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not hidden_states.cache)
     engine = Engine(
         hidden_states.target,
         recorder if hidden_states.cache else Drafter(),
-        EngineConfig(kv_cache=room, max_batch_size=batch_size, max_seq_len=max_length),
+        EngineConfig(kv_cache=kv_cache, max_batch_size=batch_size, max_seq_len=max_length),
     )
     tags: dict[Request, Any] = {}
 
     def requests() -> Iterator[Request]:
         for tag, prompt, params in jobs:
-            tags[request := engine.request(prompt, params)] = tag
+            request = engine.request(prompt, params)
+            tags[request] = tag
             yield request
 
     for request in engine.complete(requests()):
@@ -56,50 +57,57 @@ def own_runtime(
 
 @dataclass
 class Shard:
+    """Holds the prompts of one shard file while their replies are generated."""
+
     path: Path
     prompts: list[list[int]]
     chats: int  # its share of the progress bar
-    samples: dict[int, Sample] = field(default_factory=dict)  # so far, by prompt
+    samples: dict[int, Sample] = field(default_factory=dict)  # those that are finished, by the prompt's index
 
 
 @dataclass
-class Writer:
-    author: ReplyGenerator
+class ShardGenerator:
+    """Generates the shards that are missing or out of date, and writes each as soon as it is complete."""
+
+    generate_replies: ReplyGenerator
     weights_hash: str
     max_length: int
     trained_on: bool  # whether a checkpoint has learnt from the shards that are there, which must then stay
 
-    def write(self, shards: Iterable[Shard], params: SamplingParams, advance: Advance) -> list[Path]:
-        """One stream runs through all shards, so the batch stays full across their ends."""
+    def generate(self, shards: Iterable[Shard], params: SamplingParams, advance: Advance) -> list[Path]:
+        """Returns the paths of the non-empty shards. They all share one stream of jobs, so the batch stays full."""
         paths: list[Path] = []
 
-        def missing() -> Iterator[Job]:
+        def missing_jobs() -> Iterator[Job]:
             for shard in shards:
-                paths.extend([shard.path] if shard.prompts else [])
-                if jobs := self._jobs(shard, params):
+                if shard.prompts:
+                    paths.append(shard.path)
+                jobs = self._jobs(shard, params)
+                if jobs:
                     yield from jobs
                 else:
                     advance(shard.chats)
 
-        for (shard, key, index), reply in self.author(missing()):
+        for (shard, key, index), reply in self.generate_replies(missing_jobs()):
             prompt = shard.prompts[index]
             shard.samples[index] = Sample.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
-            done, total = len(shard.samples), len(shard.prompts)
+            done = len(shard.samples)
+            total = len(shard.prompts)
             advance(shard.chats * done // total - shard.chats * (done - 1) // total)
             if done == total:
-                write_shard(shard.path, [shard.samples[i] for i in range(total)], key)
+                write_shard(shard.path, [shard.samples[number] for number in range(total)], key)
         return paths
 
     def _jobs(self, shard: Shard, params: SamplingParams) -> list[Job]:
-        """No jobs if it is written already."""
-        # Only what was set, so that a new field of SamplingParams does not outdate every stored shard.
+        """Returns a job for each prompt, or none if the shard is already stored and up to date."""
+        # The key has only non-default values, so that a new field of SamplingParams does not invalidate old shards.
         defaults = asdict(SamplingParams())
         settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
-        decided_by = [self.weights_hash, self.max_length, settings, shard.prompts]
-        digest = hashlib.sha256(json.dumps(decided_by, sort_keys=True).encode()).hexdigest()
+        inputs = [self.weights_hash, self.max_length, settings, shard.prompts]
+        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         key = KEY_PREFIX + digest
         stored = stored_key(shard.path)
-        if stored in (key, digest):
+        if stored in (key, digest):  # The first release stored the bare digest.
             return []
         require(
             stored is None or not self.trained_on,
@@ -108,9 +116,10 @@ class Writer:
         )
         jobs: list[Job] = []
         for index, prompt in enumerate(shard.prompts):
-            # The seed depends on the place alone, so the sampling noise is the same on any rank and after a resume.
+            # The seed depends only on the position, so the noise is the same on any rank and after a resume.
             # The text can still differ, mostly in half precision: another batch rounds differently and flips near-ties.
-            seed = int.from_bytes(hashlib.sha256(f"{params.seed} {shard.path.name} {index}".encode()).digest()[:8])
-            most = min(params.max_tokens, self.max_length - len(prompt))
-            jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=most)))
+            position = f"{params.seed} {shard.path.name} {index}"
+            seed = int.from_bytes(hashlib.sha256(position.encode()).digest()[:8])
+            max_tokens = min(params.max_tokens, self.max_length - len(prompt))
+            jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=max_tokens)))
         return jobs

@@ -1,202 +1,163 @@
-"""Has an OpenAI-compatible server continue prompts. They travel as token ids, so the template stays ours."""
+"""Generates replies on an OpenAI-compatible server. Prompts are sent as token ids, so its chat template is not used."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from email.utils import mktime_tz, parsedate_tz
 from itertools import islice
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event, Thread
-from time import time
 from typing import Any, TypeVar
 
 from decode.core.sampling_params import SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.data.row_formats import Chat
-from spec_common.errors import InputError, first_line, require, require_package
-from spec_common.openai_client import api_key, api_root, quote
+from spec_common.errors import InputError, require
+from spec_common.openai_client import (
+    NEUTRAL_SAMPLING,
+    BadRequestError,
+    OpenAIClient,
+    ServerUnavailableError,
+    request_seed,
+)
 from trainer.data import chat_samples
 
 Tag = TypeVar("Tag")
 
 PAUSES: tuple[float, ...] = (0.5, 1, 2, 4, 8, 16, 30, 30, 30)  # seconds before each retry
-MAX_PAUSE, TIMEOUT = 120.0, 600.0
+STARTUP_RETRIES = 2  # The first requests give up early, since a mistyped URL is the likelier cause then.
 PROBE = "Tokenizers disagree on 1234567 naïve llamas, 你好世界, and snake_case(x)!=0"
-# Left unset, sampling settings come from the model's generation_config or the server's own defaults.
-NEUTRAL = {"min_p": 0.0, "repetition_penalty": 1.0, "skip_special_tokens": False}
-# Fields beyond OpenAI's: the first set that the server accepts is used.
-DIALECTS: tuple[dict[str, Any], ...] = (
-    NEUTRAL | {"top_k": -1, "return_token_ids": True},  # vLLM, SGLang, llama.cpp
-    NEUTRAL | {"top_k": 0, "detokenize": False},  # TensorRT-LLM refuses return_token_ids, and gives ids this way
-    {},
+# These are sets of fields beyond OpenAI's. The first set that the server accepts is used.
+EXTRA_FIELD_SETS: tuple[dict[str, Any], ...] = (
+    # vLLM, SGLang and llama.cpp take this one.
+    NEUTRAL_SAMPLING | {"skip_special_tokens": False, "return_token_ids": True},
+    # TensorRT-LLM rejects return_token_ids, and returns ids when it does not detokenize.
+    NEUTRAL_SAMPLING | {"skip_special_tokens": False, "top_k": 0, "detokenize": False},
 )
 
 
-class _BadRequest(InputError):
-    """The server understood the request and refused its fields."""
-
-
 class ReplyServer:
+    """Checks that a server has the target and its tokenizer, and then generates replies on it."""
+
     def __init__(self, url: str, model: str | None, source: ModelCheckpoint, concurrency: int) -> None:
-        self.url, self.source, self.concurrency = api_root(url, "data.server"), source, concurrency
-        self._key = api_key()
-        require_package("httpx", "data.server")
-        with self._client() as client:
-            self.model = self._choose(self._ask(client, "models"), model)
-            self._dialect = self._probe(client)
+        self.source = source
+        self.concurrency = concurrency
+        self._given_url = url
+        with self._connect() as client:
+            self.url = client.url
+            advice = "Set data.server_model to the one that is the target."
+            self.model = client.choose_model(source.name, advice, model, PAUSES[:STARTUP_RETRIES])
+            self._extra_fields, response = self._probe(client)
+            self._check_tokenizer(client, response)
 
     def complete(
         self, jobs: Iterable[tuple[Tag, list[int], SamplingParams]], eos_ids: set[int]
     ) -> Iterator[tuple[Tag, list[int]]]:
-        """Yields replies as they arrive. `jobs` and the tokenizer are used from the calling thread alone."""
-        answers: SimpleQueue[tuple[Tag, int, Any]] = SimpleQueue()
-        waiting, running, over, end = iter(jobs), 0, Event(), self._end_token(eos_ids)
-        stops = {"stop_token_ids": sorted(eos_ids)} if self._dialect else {}
+        """Yields replies as they arrive. Only the calling thread uses `jobs` and the tokenizer."""
+        responses: SimpleQueue[tuple[Tag, int, Any]] = SimpleQueue()
+        waiting = iter(jobs)
+        num_running = 0
+        cancelled = Event()
+        default_end = self._default_end_token(eos_ids)
+        stop_fields = {"stop_token_ids": sorted(eos_ids)} if self._extra_fields else {}
 
         def work(tag: Tag, body: dict[str, Any]) -> None:
             try:
-                answer = self._ask(client, "completions", body, over)
+                response = client.request("completions", body, PAUSES, cancelled)
             except Exception as error:
-                answer = error
-            answers.put((tag, body["max_tokens"], answer))
+                response = error
+            responses.put((tag, body["max_tokens"], response))
 
-        with self._client() as client:
+        with self._connect() as client:
             try:
                 while True:
-                    for tag, prompt, params in islice(waiting, self.concurrency - running):
-                        body = self._body(prompt, params) | self._dialect | stops
-                        # Python waits for a pool's threads at exit, but not for daemons.
+                    for tag, prompt, params in islice(waiting, self.concurrency - num_running):
+                        body = self._body(prompt, params) | self._extra_fields | stop_fields
+                        # At exit, Python waits for a pool's threads but not for daemon threads.
                         Thread(target=work, args=(tag, body), daemon=True).start()
-                        running += 1
-                    if not running:
+                        num_running += 1
+                    if not num_running:
                         return
-                    tag, max_tokens, answer = answers.get()
-                    running -= 1
-                    if isinstance(answer, Exception):
-                        raise answer
-                    yield tag, self._reply(answer, eos_ids, end)[:max_tokens]
+                    tag, max_tokens, response = responses.get()
+                    num_running -= 1
+                    if isinstance(response, Exception):
+                        raise response
+                    with client.parsing(response):
+                        reply = self._reply_ids(response, eos_ids, default_end)
+                    yield tag, reply[:max_tokens]
+            except ServerUnavailableError as error:
+                raise InputError(
+                    f"{error} What was generated so far is kept: once the server is back, run again with --resume."
+                ) from None
             finally:
-                over.set()
+                cancelled.set()
 
-    def _choose(self, listing: Any, model: str | None) -> str:
-        with self._reading(listing):
-            names: list[str] = [entry["id"] for entry in listing["data"]]
-            alike = [name for name in names if Path(name).name.lower() == Path(self.source.name).name.lower()]
-        exact = [name for name in names if name == (model or self.source.name)]
-        found = exact if model else exact or alike or names
-        require(
-            len(found) == 1,
-            f"{self.url} has no model named {model or self.source.name}. It serves: {', '.join(names) or 'none'}. "
-            "Set data.server_model to the one that is the target.",
-        )
-        return found[0]
+    def _connect(self) -> OpenAIClient:
+        return OpenAIClient(self._given_url, "data.server", max_idle_connections=self.concurrency)
 
-    def _probe(self, client: Any) -> dict[str, Any]:
-        """Finds the server's dialect, and has it encode a text: our ids are noise to another tokenizer."""
-        for dialect in DIALECTS:
+    def _probe(self, client: OpenAIClient) -> tuple[dict[str, Any], Any]:
+        """Returns the extra fields that the server accepts, and its response to the probe."""
+        body = self._body(PROBE, SamplingParams(1))
+        pauses = PAUSES[:STARTUP_RETRIES]
+        for extra_fields in EXTRA_FIELD_SETS:
             try:
-                answer = self._ask(client, "completions", self._body(PROBE, SamplingParams(1)) | dialect)
-                break
-            except _BadRequest:
-                if not dialect:
-                    raise
-        bare, marked = (self.source.tokenizer.encode(PROBE, add_special_tokens=add) for add in (False, True))
-        with self._reading(answer):
-            ids, count = answer["choices"][0].get("prompt_token_ids"), (answer.get("usage") or {}).get("prompt_tokens")
-            # Servers differ in whether they put a BOS first, and some give only a count, or nothing.
-            counts = (None, 0, len(bare), len(bare) + 1, len(marked))
-            same = (bare in (ids, ids[1:]) or ids == marked) if ids else count in counts
+                return extra_fields, client.request("completions", body | extra_fields, pauses)
+            except BadRequestError:
+                continue
+        return {}, client.request("completions", body, pauses)
+
+    def _check_tokenizer(self, client: OpenAIClient, response: Any) -> None:
+        """Compares the server's tokens for the probe with ours, since our ids mean nothing to another tokenizer."""
+        plain_ids = self.source.tokenizer.encode(PROBE, add_special_tokens=False)
+        ids_with_special = self.source.tokenizer.encode(PROBE, add_special_tokens=True)
+        # Servers differ in whether they put a BOS first, and some give only a count, or nothing.
+        with client.parsing(response):
+            server_ids = response["choices"][0].get("prompt_token_ids")
+            server_count = (response.get("usage") or {}).get("prompt_tokens")
+            if server_ids:
+                is_same = plain_ids in (server_ids, server_ids[1:]) or server_ids == ids_with_special
+            else:
+                is_same = server_count in (None, 0, len(plain_ids), len(plain_ids) + 1, len(ids_with_special))
         require(
-            same,
-            f"{self.model} at {self.url} has another tokenizer than {self.source.name}. "
+            is_same,
+            f"{self.model} at {self.url} has a different tokenizer from {self.source.name}. "
             "Serve the target there, or name it in data.server_model.",
         )
-        return dialect
 
     def _body(self, prompt: str | list[int], params: SamplingParams) -> dict[str, Any]:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": params.max_tokens}
-        # llama.cpp's seeds have 32 bits, and the largest means "random".
-        sampling = {"temperature": params.effective_temperature, "seed": (params.seed or 0) % 2**31}
-        return body | sampling | {"top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        return {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": params.max_tokens,
+            "temperature": params.effective_temperature,
+            "seed": request_seed(params.seed),
+            "top_p": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
 
-    def _reply(self, answer: Any, eos_ids: set[int], end: list[int]) -> list[int]:
-        with self._reading(answer):
-            choice = answer["choices"][0]
-            ids = choice["token_ids"] if choice.get("token_ids") else self._encode(choice["text"])
-            known = all(type(token) is int and 0 <= token < self.source.config.vocab_size for token in ids)
-            if not known or choice["finish_reason"] not in ("stop", "length"):  # an aborted reply is cut short
-                raise ValueError
-            if choice["finish_reason"] == "stop":
-                named = choice.get("stop_reason") or choice.get("matched_stop")
-                ids = ids + ([named] if named in eos_ids else end)
-            # Up to the first end token, which also drops ours where the server sent its own.
-            return ids[: next((n for n, token in enumerate(ids, start=1) if token in eos_ids), None)]
+    def _reply_ids(self, response: Any, eos_ids: set[int], default_end: list[int]) -> list[int]:
+        """Returns the reply's tokens, ending as they would in our own engine."""
+        choice = response["choices"][0]
+        ids = choice.get("token_ids") or self._encode_continuation(choice["text"])
+        if not all(type(token) is int and 0 <= token < self.source.config.vocab_size for token in ids):
+            raise ValueError("a token is outside the vocabulary")
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ValueError("the reply was aborted")
+        if choice["finish_reason"] == "stop":
+            stop_token = choice.get("stop_reason") or choice.get("matched_stop")
+            ids = ids + ([stop_token] if stop_token in eos_ids else default_end)
+        # Cutting at the first end token also drops the added one where the server sent its own.
+        for length, token in enumerate(ids, start=1):
+            if token in eos_ids:
+                return ids[:length]
+        return ids
 
-    def _encode(self, text: str) -> list[int]:
-        """SentencePiece puts a space before a text, so this one is encoded as the rest of another."""
-        start, whole, alone = self.source.tokenizer(["\n", "\n" + text, text], add_special_tokens=False).input_ids
-        return whole[len(start) :] if whole[: len(start)] == start else alone
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Encodes `text` as if it followed a line break, since SentencePiece puts a space before a text on its own."""
+        prefix, whole, alone = self.source.tokenizer(["\n", "\n" + text, text], add_special_tokens=False).input_ids
+        return whole[len(prefix) :] if whole[: len(prefix)] == prefix else alone
 
-    def _end_token(self, eos_ids: set[int]) -> list[int]:
-        """For a server that does not say: the one that ends a turn, which need not be the tokenizer's EOS."""
+    def _default_end_token(self, eos_ids: set[int]) -> list[int]:
+        """Returns the token that ends a chat turn, for a server that does not name it. It need not be the EOS."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
         tokens, _ = next(chat_samples.transcripts(self.source, Chat(chat), eos_ids))
-        likely = (tokens[-1], self.source.tokenizer.eos_token_id, *sorted(eos_ids))
-        return [token for token in likely if token in eos_ids][:1]
-
-    def _client(self) -> Any:
-        import httpx
-
-        return httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(TIMEOUT, connect=10),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=self.concurrency),
-        )
-
-    def _ask(self, client: Any, path: str, body: Any = None, over: Event | None = None) -> Any:
-        """`over` ends a run's retries. The first checks have none, and give up early: a typo is likelier then."""
-        import httpx
-
-        for pause in (*(PAUSES if over else PAUSES[:2]), None):
-            try:
-                response = client.request("POST" if body else "GET", f"{self.url}/{path}", json=body)
-            except (httpx.RequestError, httpx.InvalidURL) as error:
-                cause, asked = quote(first_line(error), self._key), 0.0
-            else:
-                status, answer = response.status_code, response.text
-                with suppress(ValueError):
-                    answer = response.json()
-                if response.is_success:
-                    return answer
-                cause = f"{status}, {quote(answer, self._key)}"
-                asked = _retry_after(response.headers.get("Retry-After", ""))
-                if status < 500 and status not in (408, 429):
-                    advice = "Check data.server, and that the server's context holds data.max_length tokens."
-                    if status in (401, 403):
-                        advice = "Set OPENAI_API_KEY to the server's key."
-                    kind = _BadRequest if status in (400, 422) else InputError
-                    raise kind(f"{self.url}/{path} refuses the request ({cause}). {advice}")
-            if pause is None or (over or Event()).wait(max(pause, min(asked, MAX_PAUSE))):
-                break
-        advice = "Start the server, or correct data.server."
-        if over:
-            advice = "What is written is kept: once the server is back, run again with --resume."
-        raise InputError(f"{self.url} keeps failing ({cause}). {advice}")
-
-    @contextmanager
-    def _reading(self, answer: Any) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, AttributeError, ValueError):
-            raise InputError(
-                f"{self.url} gave an answer that cannot be used ({quote(answer, self._key)}). Check the server's log, "
-                "and that data.server is an OpenAI-compatible server of the target."
-            ) from None
-
-
-def _retry_after(header: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return float(header)
-    date = parsedate_tz(header)
-    return mktime_tz(date) - time() if date else 0.0
+        candidates = (tokens[-1], self.source.tokenizer.eos_token_id, *sorted(eos_ids))
+        return [token for token in candidates if token in eos_ids][:1]

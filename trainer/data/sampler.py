@@ -1,6 +1,6 @@
-"""Which samples each step learns from. The recipe alone decides that, and ranks only share the work.
+"""Plans which samples each training step uses. The recipe alone decides that, and ranks only share the work.
 
-So a step's number names its data, and a recipe trains the same head on any number of devices.
+A step's number therefore determines its data, and a recipe trains the same head on any number of devices.
 """
 
 import random
@@ -13,59 +13,72 @@ from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
 
 Step = list[list[int]]  # its batches, as indices of samples
-# How many batches a sample is tried in before the oldest is closed: enough to fill them, and still a shuffle.
+# A sample goes into the first of the last few batches that has room. This many fill well, and keep the order random.
 OPEN_BATCHES = 16
-# About how often a head runs again on a label. Fixed, so that its batches are the same alone and beside others.
+# A head runs about this many more times on each label. It is a constant, so that a head gets the same batches whether
+# it trains alone or beside others.
 LATER_DEPTHS = 4
 
 
 def plan_steps(lengths: Sequence[int], labels: Sequence[int], config: TrainConfig, seed: int) -> list[Step]:
-    """Every sample once an epoch, in batches of at most `batch_tokens`."""
-    generator, batches = random.Random(seed), []
+    """Returns steps that use every sample once an epoch, in batches of at most `batch_tokens` tokens."""
+    generator = random.Random(seed)
+    batches: list[list[int]] = []
     for _ in range(config.epochs):
-        batches += _pack(generator.sample(range(len(lengths)), len(lengths)), lengths, config.batch_tokens)
-    # The batch that needs most memory goes first, so that a run that cannot fit says so at once.
-    worst = max(range(len(batches)), key=lambda n: sum(lengths[i] + LATER_DEPTHS * labels[i] for i in batches[n]))
-    batches.insert(0, batches.pop(worst))
+        order = generator.sample(range(len(lengths)), len(lengths))
+        batches += _pack(order, lengths, config.batch_tokens)
+    # The batch that needs the most memory goes first, so that a run that does not fit fails at once.
+    costs = [sum(lengths[index] + LATER_DEPTHS * labels[index] for index in batch) for batch in batches]
+    largest = costs.index(max(costs))
+    batches.insert(0, batches.pop(largest))
     return [batches[start : start + config.accumulate] for start in range(0, len(batches), config.accumulate)]
 
 
 def _pack(order: Iterable[int], lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
+    """Packs the samples into batches by first fit."""
     batches: list[list[int]] = []
-    room: list[int] = []
+    free_tokens: list[int] = []
     for index in order:
         still_open = range(max(0, len(batches) - OPEN_BATCHES), len(batches))
-        place = next((n for n in still_open if lengths[index] <= room[n]), len(batches))
-        if place == len(batches):
+        chosen = next((number for number in still_open if lengths[index] <= free_tokens[number]), len(batches))
+        if chosen == len(batches):
             batches.append([])
-            room.append(batch_tokens)
-        batches[place].append(index)
-        room[place] -= lengths[index]
+            free_tokens.append(batch_tokens)
+        batches[chosen].append(index)
+        free_tokens[chosen] -= lengths[index]
     return batches
 
 
-def divide(step: Sequence[list[Sample]], count: int) -> list[list[Sample]]:
-    """The same samples in the same order, in `count` batches. The fullest are halved, and the last may be empty."""
+def _split_into(step: Sequence[list[Sample]], count: int) -> list[list[Sample]]:
+    """Halves the largest batches until there are `count`, keeping the samples' order. The last ones may be empty."""
     batches = list(step)
     while len(batches) < count:
-        sizes = [list(accumulate(len(sample.tokens) for sample in batch)) for batch in batches]
-        divisible = [n for n, batch in enumerate(batches) if len(batch) > 1]
+        divisible = [number for number, batch in enumerate(batches) if len(batch) > 1]
         if not divisible:
             return batches + [[]] * (count - len(batches))
-        n = max(divisible, key=lambda n: sizes[n][-1])
-        middle = min(range(1, len(batches[n])), key=lambda cut: abs(2 * sizes[n][cut - 1] - sizes[n][-1]))
-        batches[n : n + 1] = batches[n][:middle], batches[n][middle:]
+        sizes = [sum(len(sample.tokens) for sample in batch) for batch in batches]
+        largest = max(divisible, key=sizes.__getitem__)
+        batches[largest : largest + 1] = _halve(batches[largest])
     return batches
+
+
+def _halve(batch: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Cuts a batch where its two parts are closest in tokens."""
+    ends = list(accumulate(len(sample.tokens) for sample in batch))
+    middle = min(range(1, len(batch)), key=lambda cut: abs(2 * ends[cut - 1] - ends[-1]))
+    return batch[:middle], batch[middle:]
 
 
 def rank_batches(
     steps: Sequence[Step], start: int, samples: Sequence[Sample], strides: Iterable[int], ranks: Ranks, per_step: int
 ) -> Iterator[TrainBatch]:
-    """This rank's, `per_step` for each step from `start` on."""
+    """Yields this rank's batches, `per_step` of them for each step from `start` on."""
     for number in range(start, len(steps)):
-        batches = divide([[samples[index] for index in batch] for batch in steps[number]], per_step * ranks.count)
-        # The chains of a stride move on with each step, so that a sample's labels all come to begin one.
-        labels, _ = find_labels([sample for batch in batches for sample in batch], turn=number)
-        before = [0, *accumulate(sum(int(sample.is_label.sum()) for sample in batch) for batch in batches)]
-        for n in ranks.share(range(len(batches))):
-            yield collate(batches[n] or [FILLER], strides, number - before[n], labels)
+        planned = [[samples[index] for index in batch] for batch in steps[number]]
+        batches = _split_into(planned, per_step * ranks.count)
+        # The chains of a stride shift by one label with each step, so that every label gets to begin one.
+        step_labels, _ = find_labels([sample for batch in batches for sample in batch], number)
+        label_counts = [sum(int(sample.is_label.sum()) for sample in batch) for batch in batches]
+        labels_before = [0, *accumulate(label_counts)]
+        for index in ranks.share(range(len(batches))):
+            yield collate(batches[index] or [FILLER], strides, number - labels_before[index], step_labels)

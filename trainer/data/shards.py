@@ -1,4 +1,4 @@
-"""Training samples on disk: safetensors files of tokens, from which a sample is read when its step comes."""
+"""Stores training samples in shards, which are safetensors files of tokens, and reads a sample when it is needed."""
 
 import hashlib
 import zlib
@@ -19,10 +19,12 @@ from spec_common.errors import InputError, first_line, require
 
 FORMAT_VERSION = 1
 DTYPES = {"tokens": torch.int32, "supervised": torch.bool, "starts": torch.int64}
-FIRST_LABEL = 2  # the first token that a head can be asked for is the third
+FIRST_LABEL = 2  # The first token that a head can predict is the third.
 
 
 class Sample(NamedTuple):
+    """Holds one training sequence and its loss mask."""
+
     tokens: Tensor  # [T] int32
     supervised: Tensor  # [T] bool: the tokens of replies
 
@@ -36,12 +38,12 @@ class Sample(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        """The same for samples that have the same features."""
+        """Returns a hash of the tokens, which is the same for samples that have the same hidden states."""
         return hashlib.sha256(self.tokens.numpy().tobytes()).digest()
 
 
 def write_shard(path: Path, samples: Sequence[Sample], key: str) -> None:
-    """`key` stands for everything that decided the samples."""
+    """Writes the samples with `key`, which identifies everything that they depend on."""
     tensors = {
         "tokens": torch.cat([sample.tokens for sample in samples]),
         "supervised": torch.cat([sample.supervised for sample in samples]),
@@ -67,7 +69,7 @@ def read_shard(path: Path) -> Iterator[Sample]:
     try:
         shard, _ = _load_shard(path)
     except (FileNotFoundError, DamagedFileError) as error:
-        raise _refusal(path, first_line(error)) from error
+        raise _damaged_shard_error(path, first_line(error)) from error
     lengths = shard["starts"].diff().tolist()
     return map(Sample, shard["tokens"].split(lengths), shard["supervised"].split(lengths))
 
@@ -85,13 +87,13 @@ def _load_shard(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if {name: tensor.dtype for name, tensor in shard.items()} != DTYPES:
         raise DamagedFileError("it does not hold the tensors of a shard")
     starts = shard["starts"].tolist()
-    ends = ([0], [len(shard["tokens"])])
-    if starts != sorted(starts) or (starts[:1], starts[-1:]) != ends:
+    covers_tokens = starts[:1] == [0] and starts[-1:] == [len(shard["tokens"])]
+    if starts != sorted(starts) or not covers_tokens:
         raise DamagedFileError("its samples do not add up to its tokens")
     return shard, metadata
 
 
-def _refusal(path: Path, cause: str) -> InputError:
+def _damaged_shard_error(path: Path, cause: str) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Delete it, and add --resume to have it written again.")
 
 
@@ -100,11 +102,14 @@ def _sample_checksum(sample: Sample) -> int:
 
 
 class Samples(Sequence[Sample]):
-    """Reads the samples of some shards that have a label. Only five numbers for each stay in memory."""
+    """Indexes those samples of some shards that have a label. Only five numbers for each stay in memory."""
 
     def __init__(self, paths: Sequence[Path], vocab_size: int) -> None:
         self.paths = paths
-        self.shards, self.starts, self.lengths, self.labels = (array("i") for _ in range(4))
+        self.shards = array("i")  # each sample's index into `paths`
+        self.starts = array("i")  # its offset in that shard
+        self.lengths = array("i")
+        self.labels = array("i")  # how many labels it has
         self.checksums = array("I")
         self.label_counts = torch.zeros(vocab_size, dtype=torch.int64)  # by token
         digest = hashlib.sha256()
@@ -112,8 +117,9 @@ class Samples(Sequence[Sample]):
             start = 0
             for sample in read_shard(path):
                 if ((sample.tokens < 0) | (sample.tokens >= vocab_size)).any():
-                    raise _refusal(path, "it has tokens outside the target's vocabulary")
-                if len(labels := sample.tokens[sample.is_label].long()):
+                    raise _damaged_shard_error(path, "it has tokens outside the target's vocabulary")
+                labels = sample.tokens[sample.is_label].long()
+                if len(labels):
                     self.shards.append(number)
                     self.starts.append(start)
                     self.lengths.append(len(sample.tokens))
@@ -135,7 +141,7 @@ class Samples(Sequence[Sample]):
             with safe_open(path, "pt") as shard:
                 sample = Sample(*(shard.get_slice(field)[span].clone() for field in Sample._fields))
         except (OSError, SafetensorError) as error:
-            raise _refusal(path, first_line(error)) from error
+            raise _damaged_shard_error(path, first_line(error)) from error
         if _sample_checksum(sample) != self.checksums[index]:
-            raise _refusal(path, MISMATCH)
+            raise _damaged_shard_error(path, MISMATCH)
         return sample

@@ -1,4 +1,4 @@
-"""Fits the data's own words into samples, and counts all that this leaves out."""
+"""Tokenizes rows into samples of at most `data.max_length` tokens, and counts all that this leaves out."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,25 +13,28 @@ from trainer.data.shards import Sample
 def encoded(
     source: ModelCheckpoint, eos_ids: set[int], max_length: int, left_out: Counter[str], content: Content
 ) -> Iterator[Sample]:
-    """A chat is cut at `max_length`, since a reply needs its prompt. A text goes on in another sample."""
-    losses: set[str] = set()
-    found = list(chat_samples.transcripts(source, content, eos_ids, losses))
-    left_out.update(sorted(losses))
-    left_out["chats without a reply dropped"] += not found
-    if found and isinstance(content, Chat):
+    """Yields a row's samples. A long text is split, but a long chat is truncated, since a reply needs its prompt."""
+    omitted: set[str] = set()
+    transcripts = list(chat_samples.transcripts(source, content, eos_ids, omitted))
+    left_out.update(sorted(omitted))
+    left_out["chats without a reply dropped"] += not transcripts
+    if transcripts and isinstance(content, Chat):
         left_out["last turns without a reply dropped"] += chat_samples.awaits_reply(content)
-    for tokens, supervised in found:
+    for tokens, supervised in transcripts:
         is_cut = len(tokens) > max_length and (isinstance(content, Chat) or not all(supervised))
         left_out["rows cut at data.max_length"] += is_cut
-        for start in range(0, 1 if is_cut else len(tokens), max_length):
-            flags = supervised[start : start + max_length]
-            if any(flags):  # the target need not read what follows the last label
-                end = len(flags) - flags[::-1].index(True)
-                yield Sample.of(tokens[start : start + end], flags[:end])
+        starts = range(1) if is_cut else range(0, len(tokens), max_length)
+        for start in starts:
+            mask = supervised[start : start + max_length]
+            if any(mask):  # The tokens after the last label are dropped, since nothing needs them.
+                end = len(mask) - mask[::-1].index(True)
+                yield Sample.of(tokens[start : start + end], mask[:end])
             else:
                 left_out["rows without a token to learn dropped"] += 1
 
 
 def log_counts(counts: Counter[str]) -> None:
-    for what, count in (+counts).items():
-        log.print(f"{what[0].upper()}{what[1:]}: {count:,}")
+    """Prints a line for each count that is above zero."""
+    for label, count in counts.items():
+        if count > 0:
+            log.print(f"{label[0].upper()}{label[1:]}: {count:,}")

@@ -1,4 +1,4 @@
-"""Bad data is reported before torch is imported, and by a dry run."""
+"""Tests that bad data is reported before torch is imported, and by a dry run."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`trainer data`, `fit` and the server turn a chat into the same tokens, and those are transformers' tokens."""
+"""Tests that `trainer data`, `fit` and the server all turn a chat into the tokens that transformers gives."""
 
 import copy
 import json
@@ -96,7 +96,10 @@ class Reference:
     """Gives the right tokens for a chat, from transformers alone."""
 
     def __init__(self, family, tokenizer, chat, tools):
-        self.family, self.tokenizer, self.chat, self.tools = family, tokenizer, chat, tools
+        self.family = family
+        self.tokenizer = tokenizer
+        self.chat = chat
+        self.tools = tools
         self.reply_places = [n for n, turn in enumerate(chat) if turn.role == "assistant"]
 
     def render(self, chat, **options):
@@ -107,7 +110,7 @@ class Reference:
         return self.render(self.chat[:place], add_generation_prompt=True, **options)
 
     def with_reply(self, place):
-        """Returns the whole chat up to the reply's end token, as the model would write it after its prompt."""
+        """Returns the whole chat up to the reply's end token, as the model would generate it after its prompt."""
         history, reply = self.chat[:place], self.chat[place]
         unthinking = Turn("assistant", reply.words, arguments=reply.arguments)
         prompt = self.prompt(place, tokenize=False)
@@ -135,7 +138,7 @@ def target_with(llm, monkeypatch):
     """Gives one loaded model another tokenizer, which is much quicker than loading a model for each."""
 
     def change(tokenizer, end_tokens=("</s>",)):
-        target = llm.worker.engine.target
+        target = llm._worker.engine.target
         source = copy.copy(target.source)
         source.tokenizer = tokenizer
         source.chat = ChatFormat(source.name, tokenizer)
@@ -164,10 +167,11 @@ def data(recipe_file, tmp_path, capsys):
         printed, made.log = capsys.readouterr()
         return [(row["input_ids"], row["loss_mask"]) for row in map(json.loads, printed.splitlines())]
 
-    def fitted(target, rows, replies="data", author=None):
+    def fitted(target, rows, replies="data", generate_replies=None):
         recipe = recipe_for(rows, replies)
         preparation = Preparation(recipe, HiddenStateSource(target, []), made.run, Ranks())
-        preparation.writer.author = author or preparation.writer.author
+        if generate_replies:
+            preparation.generator.generate_replies = generate_replies
         samples = preparation.samples(UserData(recipe, target.source), [])
         made.log, made.hash = capsys.readouterr().err, samples.hash
         return [(sample.tokens.tolist(), sample.supervised.int().tolist()) for sample in samples]
@@ -191,9 +195,9 @@ def ending_at_once(jobs):
     return ((tag, [tiny.EOS]) for tag, _, _ in jobs)
 
 
-def served_prompt(intake, messages, tools):
+def served_prompt(preprocessor, messages, tools):
     body = json.dumps({"messages": messages, "tools": tools, "max_tokens": 1})
-    _, [output] = intake.prepare(ChatBody, bytearray(body.encode()), lambda _: None)
+    _, [output] = preprocessor.prepare(ChatBody, bytearray(body.encode()), lambda _: None)
     return list(output.prompt_token_ids)
 
 
@@ -226,14 +230,14 @@ def test_the_preview_fit_and_the_server_agree_with_transformers(family, kind, ll
     rewritten = data.fitted(target, rows, "target", ending_at_once)
     assert [ids[:-1] for ids, _ in rewritten] == prompts
 
-    intake = Preprocessor(llm.worker, Settings("model"), most_replies=4)
+    preprocessor = Preprocessor(llm._worker, Settings("model"), 4)
     for (one, place), prompt in zip(replies, prompts, strict=True):
         messages = [turn.as_data() for turn in one.chat[:place]]
         if one.tools or any(message.keys() & THINKING_NAMES for message in messages):
             with pytest.raises(ApiError, match=r"does not support (tools|reasoning|thinking)"):
-                served_prompt(intake, messages, one.tools)
+                served_prompt(preprocessor, messages, one.tools)
         else:
-            assert served_prompt(intake, messages, None) == prompt
+            assert served_prompt(preprocessor, messages, None) == prompt
 
 
 def learnt_texts(family, *messages):
@@ -262,7 +266,7 @@ def learnt_texts(family, *messages):
         ("phi", {"content": "Say <|end|> now"}, "Say <|end|> now<|end|>"),
     ],
 )
-def test_a_reply_is_learnt_as_the_model_would_write_it(family, reply, expected):
+def test_a_reply_is_learnt_as_the_model_would_generate_it(family, reply, expected):
     assert learnt_texts(family, HI, {"role": "assistant"} | reply) == [[expected]]
 
 
@@ -292,7 +296,7 @@ def test_all_that_a_template_leaves_out_is_counted(target_with, data):
     assert "Chats with thinking that the template leaves out: 1" in data.log
 
 
-def test_the_target_writes_no_reply_where_the_weight_is_zero(target_with, data):
+def test_the_target_generates_no_reply_where_the_weight_is_zero(target_with, data):
     target = target_with(byte_level(tiny.CHATML))
     messages = [HI, {"role": "assistant", "content": "Wrong", "weight": 0}, {"role": "user", "content": "No"}]
     [(ids, mask)] = samples = data.fitted(target, [{"messages": messages}], "target")
@@ -301,7 +305,7 @@ def test_the_target_writes_no_reply_where_the_weight_is_zero(target_with, data):
     assert data.shown([{"messages": messages}], "target") == samples
 
 
-def test_the_preview_has_the_very_replies_that_fit_has_written(target_with, data):
+def test_the_preview_has_the_same_replies_that_fit_generated(target_with, data):
     target = target_with(byte_level(FAMILIES["r1"].template))
     rows = [{"prompt": ["Name a fish", "Another"]}, {"prompt": "Hi"}]
     samples = data.fitted(target, rows, "target")

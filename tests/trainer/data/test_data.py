@@ -1,3 +1,5 @@
+"""Tests how rows are sampled, held out and turned into training samples."""
+
 import re
 import sys
 from collections import Counter
@@ -14,7 +16,7 @@ from trainer.config.loader import load_multi_head_config
 from trainer.data import prepare
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.sources import UserData
-from trainer.data.split import Prompts, gist, hold_out
+from trainer.data.split import Prompts, hold_out, normalise_prompt
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -48,7 +50,7 @@ def test_replies_are_the_targets_own_and_no_held_out_prompt_is_among_them(make_s
     assert "data.max_length dropped: 1" in capsys.readouterr().err
 
 
-def test_only_lost_or_outdated_shards_are_written_again(make_samples, tmp_path):
+def test_only_lost_or_outdated_shards_are_regenerated(make_samples, tmp_path):
     chats, sampled = [user(f"Q{n}") for n in range(16)], ["--data.temperature", "1"]
     first = make_samples(chats, *sampled)
     kept, cut, lost = sorted(tmp_path.glob("data/replies-*"))
@@ -82,9 +84,9 @@ def test_no_copy_of_a_held_out_prompt_is_trained_on_wherever_it_stands(make_samp
     ]
     rows += [{"messages": [*user(f"Other {n}"), CHAT[1], *user(f"Ask {n}."), CHAT[1]]} for n in range(9)]
     held_out, samples = make_samples(None, "--data.path", write(tmp_path / "a.jsonl", rows), "--data.replies=data")
-    asked, texts = {gist(question.turns[0]) for question in held_out}, texts_of(samples, llama)
+    asked, texts = {normalise_prompt(question.turns[0]) for question in held_out}, texts_of(samples, llama)
     assert len(asked) == 4 and any(prompt.startswith("ask") for prompt in asked) and len(texts) >= 15
-    assert not any(prompt in gist(text) for prompt in asked for text in texts)
+    assert not any(prompt in normalise_prompt(text) for prompt in asked for text in texts)
 
 
 def test_a_held_out_prompt_is_found_in_templated_texts_and_tokens_too(make_samples, llama, tmp_path):
@@ -118,7 +120,7 @@ def test_a_long_text_goes_on_in_further_samples_beside_chats(make_samples, llama
     assert len(samples) - len(plain) + len(kept) == 6
 
 
-def drawn(recipe_file, llama, **data):
+def sampled_prompts(recipe_file, llama, **data):
     recipe = load_multi_head_config(recipe_file, {"data": data}).shared
     given = UserData(recipe, llama.source)
     prompts = [chat.messages[0]["content"] for chat in given]
@@ -131,30 +133,35 @@ def test_sources_mix_by_weight(recipe_file, llama, tmp_path, capsys):
         write(tmp_path / f"{x}.jsonl", [{"prompt": f"{x}{n}"} for n in range(size)])
         for x, size in (("a", 60), ("b", 200))
     )
-    assert drawn(recipe_file, llama, mix=[{"path": a}, {"path": b, "rows": 9}])[0] == {"a": 60, "b": 9}
+    assert sampled_prompts(recipe_file, llama, mix=[{"path": a}, {"path": b, "rows": 9}])[0] == {"a": 60, "b": 9}
     mix = [{"path": a, "weight": 3}, {"path": b, "weight": 1}]
-    assert drawn(recipe_file, llama, mix=mix)[0] == {"a": 60, "b": 20}
-    counts, prompts = drawn(recipe_file, llama, mix=mix, chats=40)
+    assert sampled_prompts(recipe_file, llama, mix=mix)[0] == {"a": 60, "b": 20}
+    counts, prompts = sampled_prompts(recipe_file, llama, mix=mix, chats=40)
     assert counts == {"a": 30, "b": 10} and max(int(prompt[1:]) for prompt in prompts) > 100
-    assert "Drawing 10 of the 200 rows" in capsys.readouterr().err
+    assert "Sampling 10 of the 200 rows" in capsys.readouterr().err
 
 
 def test_bad_rows_stop_the_run_unless_they_may_be_skipped_and_are_then_counted(recipe_file, llama, tmp_path, capsys):
     (path := tmp_path / "a.jsonl").write_text('{"prompt": "a1"}\n{"prompt": \n\n{"x": 1}\n{"prompt": "a2"}\n')
     with pytest.raises(InputError, match=r"a\.jsonl, line 2: it is not JSON.*data\.skip_bad_rows"):
-        drawn(recipe_file, llama, path=path)
-    assert drawn(recipe_file, llama, path=path, skip_bad_rows=True)[1] == ["a1", "a2"]
+        sampled_prompts(recipe_file, llama, path=path)
+    assert sampled_prompts(recipe_file, llama, path=path, skip_bad_rows=True)[1] == ["a1", "a2"]
     assert f"Bad rows skipped in {path}: 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("bad", "good", "advice"),
-    [(1, 0, "Mend it."), (3, 0, "convert the whole file."), (200, 1, "convert the whole file."), (3, 1, "to true.")],
+    [
+        (1, 0, "Fix that row."),
+        (3, 0, "convert the whole file."),
+        (200, 1, "convert the whole file."),
+        (3, 1, "to true."),
+    ],
 )
 def test_skipping_is_advised_only_where_it_would_leave_rows(bad, good, advice, recipe_file, llama, tmp_path):
     path = write(tmp_path / "a.jsonl", [{"prompt": {"en": "Hi"}}] * bad + [{"prompt": "Hi"}] * good)
     with pytest.raises(InputError, match="line 1: prompt is not text") as caught:
-        drawn(recipe_file, llama, path=path)
+        sampled_prompts(recipe_file, llama, path=path)
     assert str(caught.value).endswith(advice)
 
 
@@ -164,8 +171,8 @@ def test_a_hub_data_set_is_streamed_if_only_its_first_rows_are_wanted(recipe_fil
         return ({"prompt": f"a{n}", "completion": None} for n in count())
 
     monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
-    assert drawn(recipe_file, llama, path="acme/chats", subset="en", split="train_sft", rows=7)[0] == {"a": 7}
+    assert sampled_prompts(recipe_file, llama, path="acme/chats", subset="en", split="train_sft", rows=7)[0] == {"a": 7}
     with pytest.raises(InputError, match=r"Cannot read acme/other.*hf auth login"):
-        drawn(recipe_file, llama, path="acme/other")
+        sampled_prompts(recipe_file, llama, path="acme/other")
     with pytest.raises(InputError, match=r"no file at chats\.csv"):
-        drawn(recipe_file, llama, path="chats.csv")
+        sampled_prompts(recipe_file, llama, path="chats.csv")

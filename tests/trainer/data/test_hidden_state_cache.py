@@ -1,3 +1,5 @@
+"""Tests the disk cache of the target's hidden states."""
+
 from types import SimpleNamespace
 
 import pytest
@@ -44,14 +46,14 @@ def loss(hidden_states, batch):
 def test_cached_and_live_losses_agree(replies, prepared, llama, monkeypatch):
     hidden_states, batch = prepared(f"--data.replies={replies}")
     live = loss(HiddenStateSource(llama, hidden_states.taps), batch)
-    if replies == "data":  # the target's own were kept as it wrote them
+    if replies == "data":  # Those of generated replies were cached during generation.
         loss(hidden_states, batch)
     monkeypatch.setattr(Target, "read", lambda *_: pytest.fail("the target ran"))
     torch.testing.assert_close(loss(prepared(f"--data.replies={replies}")[0], batch), live)
 
 
 @pytest.mark.parametrize("change", ["taps", "target", "template", "data"])
-def test_a_change_misses_and_frees_the_old_features(change, prepared, tmp_path, tmp_path_factory):
+def test_a_change_misses_and_frees_the_old_hidden_states(change, prepared, tmp_path, tmp_path_factory):
     old, batch = prepared()
     models = {"target": {"seed": 1}, "template": {"template": tiny.CHATML.replace("\n", " ")}}
     options = {"taps": {"taps": [2, 3, 5, 6]}, "data": {"chats": CHATS[:-1]}}.get(change)

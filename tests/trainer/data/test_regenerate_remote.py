@@ -1,3 +1,5 @@
+"""Tests generating replies on an OpenAI-compatible server, and through that the shared client."""
+
 import copy
 import signal
 import socket
@@ -11,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from decode.core.sampling_params import SamplingParams
+from spec_common import openai_client
 from spec_common.errors import InputError
 from tests.support import tiny
 from tests.support.reply_server import DROP, HANG, serve
@@ -78,7 +81,7 @@ def test_a_server_may_know_only_openais_fields(served):
     assert replies(served) == {0: [*letters("ab"), tiny.EOS]}
 
 
-def test_jobs_are_read_by_the_caller_as_places_come_free(served):
+def test_jobs_are_read_by_the_caller_as_requests_finish(served):
     served.together, readers = 3, []
 
     def jobs():
@@ -124,8 +127,10 @@ def test_text_gains_no_space_or_bos(llama, served):
 
 
 def test_another_tokenizer_is_refused_by_its_ids_or_their_count(served):
-    for served.tokenizer, served.token_ids in [(tiny.tokenizer(reverse=True), True), (sentencepiece(), False)]:
-        with pytest.raises(InputError, match="another tokenizer"):
+    for tokenizer, token_ids in [(tiny.tokenizer(reverse=True), True), (sentencepiece(), False)]:
+        served.tokenizer = tokenizer
+        served.token_ids = token_ids
+        with pytest.raises(InputError, match="a different tokenizer"):
             connect(served)
 
 
@@ -160,16 +165,24 @@ def test_a_server_that_is_down_is_reported_at_the_start(llama):
             ReplyServer(f"http://127.0.0.1:{held.getsockname()[1]}", None, llama.source, 1)
 
 
-def test_passing_failures_are_retried(served):
+def test_temporary_failures_are_retried(served):
     expected = replies(served)
     served.failures = [408, 429, 500, 503, DROP]
     assert replies(served) == expected
     assert served.requests == served.requests[:1] * 7
 
 
+def test_a_streamed_request_is_never_retried(served):
+    served.failures = [(503, "", {"Retry-After": 0})]
+    client = openai_client.OpenAIClient(served.url, "--server", max_idle_connections=0)
+    with client, pytest.raises(InputError, match="503"), client.stream("completions", {"prompt": [1]}):
+        pass
+    assert len(served.requests) == 1
+
+
 def test_a_timeout_is_retried(served, monkeypatch):
     client = connect(served)
-    monkeypatch.setattr(regenerate_remote, "TIMEOUT", 0.3)
+    monkeypatch.setattr(openai_client, "TIMEOUT_SECONDS", 0.3)
     served.failures = [HANG, *[answer(token_ids=[1])] * 5]
     assert dict(client.complete(JOBS[:1], {1})) == {0: [1]}
 
@@ -179,10 +192,10 @@ def test_retry_after_is_followed_up_to_a_cap(served, monkeypatch):
     monkeypatch.setattr(
         regenerate_remote, "Event", type("Instant", (threading.Event,), {"wait": lambda _, s: pauses.append(s)})
     )
-    monkeypatch.setattr(regenerate_remote, "time", lambda: 1e9)
+    monkeypatch.setattr(openai_client, "time", lambda: 1e9)
     served.failures = [(429, "", {"Retry-After": value}) for value in (7, 9999, formatdate(1e9 + 9), "soon")]
     replies(served)
-    assert pauses == [7, regenerate_remote.MAX_PAUSE, 9, 0]
+    assert pauses == [7, openai_client.MAX_RETRY_AFTER_SECONDS, 9, 0]
 
 
 def test_a_server_that_goes_down_leaves_its_replies_and_says_to_resume(served):

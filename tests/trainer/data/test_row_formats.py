@@ -1,4 +1,4 @@
-"""`python -m trainer data`: the same chats give the same tokens and mask, however they were saved."""
+"""Tests, through `trainer data`, that the same chats give the same tokens and mask, however they were saved."""
 
 import gzip
 import json
@@ -56,7 +56,7 @@ def test_every_shape_container_and_variant_gives_the_same_ids_and_mask(shape, se
 
     for name, contain in CONTAINERS.items():
         for variant, save in SAVED.items():
-            (path := tmp_path / (name + ".gz" * (variant == "gz"))).write_bytes(save(contain(rows)))
+            (path := tmp_path / (f"{name}.gz" if variant == "gz" else name)).write_bytes(save(contain(rows)))
             assert seen(path) == expected, (name, variant)
 
     (folder := tmp_path / "folder").mkdir()
@@ -110,10 +110,16 @@ def test_a_turn_of_no_weight_is_not_learnt(seen, source, tmp_path):
     assert learnt(seen(write(tmp_path / "a.jsonl", rows)), source) == ["Right</s>"]
 
 
-def test_a_stray_quote_is_one_bad_row_and_unread_fields_are_named(seen, tmp_path):
+def test_a_stray_quote_is_one_bad_row_and_unused_fields_are_named(seen, tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\treply\tchosen\n"Hi" in French?\ta\tb\nHo\tc\td\n')
     assert len(seen(tmp_path / "a.tsv", "--data.skip_bad_rows=true")) == 1
     assert "a.tsv: chosen" in seen.log and "a.tsv: 1" in seen.log
+
+
+def test_invalid_bytes_do_not_matter_in_an_unused_column_or_a_skipped_row(seen, source, tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt,reply,author\nHi,One,René\nHo,café,Al\nHu,Two,Al\n".encode("cp1252"))
+    assert learnt(seen(tmp_path / "a.csv", "--data.skip_bad_rows=true"), source) == ["One</s>", "Two</s>"]
+    assert "line 3: its byte 0xe9" in seen.log
 
 
 def test_text_parts_are_joined_as_the_server_joins_them_and_alternative_answers_are_not(seen, source, tmp_path):
@@ -212,7 +218,7 @@ def test_the_labels_are_the_replies_and_their_end_marks(template, seen, tmp_path
     ]
     found = seen(write(tmp_path / "a.jsonl", rows), model=model)
     first = found[: len(found) // 3]
-    thought = "<think>hm</think>" * (template == "thinking")
+    thought = "<think>hm</think>" if template == "thinking" else ""
     assert found == first * 3 and "".join(learnt(first, model)) == f'add{{"a": 2}}</s>{thought}One</s>Two</s>'
     assert "tools\nadd" in model.tokenizer.decode(first[0][0]) and len(first) == 1 + bool(thought)
 
@@ -234,7 +240,7 @@ def test_samples_are_shown_with_counts_and_lengths_and_stay_text(recipe_file, tm
     main.main(["data", "--recipe", recipe_file, "--data.path", path])
     shown = capsys.readouterr().out
     assert shown.count("[red]\\x1b[2J</s>\n<s>assistant\n[[ok</s>]]") == 3 and "\x1b" not in shown
-    assert "Tokens learnt in 5 samples: 15 in all; least 3, median 3" in shown
+    assert "Tokens learnt in 5 samples: 15 in all; min 3, median 3" in shown
 
 
 def test_held_out_rows_are_not_counted_and_too_few_are_foreseen(recipe_file, tmp_path, capsys):
@@ -244,7 +250,7 @@ def test_held_out_rows_are_not_counted_and_too_few_are_foreseen(recipe_file, tmp
         assert expected in "".join(capsys.readouterr())
 
 
-def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
+def test_without_data_it_shows_what_the_target_generates(recipe_file, capsys):
     main.main(["data", "--recipe", recipe_file, "--json"])
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
     assert len(rows) > 15 and sum(row["held_out"] for row in rows) == 4
@@ -254,13 +260,13 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
     ("name", "content", "message"),
     [
         ("a.jsonl", "", "no rows"),
-        ("a.xlsx", "PK", "of no type that we read"),
+        ("a.xlsx", "PK", "unsupported file type"),
         ("a.jsonl", '{"prompt": "a"}\n{"messages": [{"role": "robot", "content": "a"}]}', "line 2: the role 'robot'"),
         ("a.jsonl", '{"frage": "Hi"}', r"line 1: it has no chat, prompt or text in its fields \(frage\)"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "of the type image"),
         ("a.jsonl", '{"prompt": "a", "response": "b", "output": "c"}', "both response and output"),
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "two fields named prompt"),
-        ("a.jsonl", '{"prompt": "\\ud83d"}', "half a character"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', r"line 1: it has a lone surrogate \(U\+D83D\)"),
         ("a.jsonl", '{"input_ids": [1, 300]}', "from 0 to 299"),
         ("a.jsonl", '{"input_ids": [1, 2], "loss_mask": [1]}', "loss_mask has 1 entries"),
         ("a.jsonl", '{"prompt": "a", "tools": [{"a": ' + "[" * 70 + "]" * 70 + "}]}", "more than 64 levels"),
@@ -273,12 +279,13 @@ def test_without_data_it_shows_what_the_target_invents(recipe_file, capsys):
         ("a.csv", "prompt,prompt\na,b\n", "two columns"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\n', "line 3: its quotes"),
-        ("a.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: .*UTF-8"),
+        ("a.csv", "prompt\nok\ncafé\n".encode("cp1252"), "line 3: its byte 0xe9 is not valid UTF-8"),
         ("a.txt", ("ok\n" * 500 + "café").encode("cp1252"), "line 501: .*UTF-8"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "a.png"}]}]}', "of the type image"),
         ("a.jsonl", '{"prompt": "a", "images": ["a.png"]}', "has an image"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "text", "content": "a"}]}]}', "is not text"),
         ("a.jsonl.gz", gzip.compress(b'{"prompt": "a"}\n' * 99, mtime=0)[:-9], "cut short"),
+        ("a.jsonl", '{"prompt": "a"}'.encode("utf-16")[:-1], r"a\.jsonl: it is not valid UTF-16"),
         ("a.parquet", "PAR1", r"a\.parquet"),
     ],
     ids=lambda value: str(value)[:24],

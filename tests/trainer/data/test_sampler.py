@@ -1,3 +1,5 @@
+"""Tests how samples are packed into batches and shared among ranks."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
