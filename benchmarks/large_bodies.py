@@ -9,58 +9,61 @@ from typing import Any, NamedTuple
 
 from decode.server.protocol import ChatBody, CompletionBody, Message, StreamOptions
 
-HOLE = "the filling goes here"
-ROOM_FOR_THE_REST = 256  # bytes, for the fields around the large one
+PLACEHOLDER = "the filling goes here"
+OTHER_FIELDS_BYTES = 256  # bytes, for the fields around the large one
 MESSAGE = {"role": "user", "content": "Hi"}
 SENTENCE = "The tide came in over the stones, and an owl watched it from the bridge. "
 
 
 class Field(NamedTuple):
+    """Names one field of a route, and builds bodies in which it has a given value."""
+
     route: str
     name: str
-    template: str  # a body in JSON, with `HOLE` as this field's value
+    template: str  # a body in JSON, with `PLACEHOLDER` as this field's value
 
-    def filled(self, atomic_dir: bytes) -> bytes:
-        return self.template.encode().replace(json.dumps(HOLE).encode(), atomic_dir)
+    def filled(self, filling: bytes) -> bytes:
+        return self.template.encode().replace(json.dumps(PLACEHOLDER).encode(), filling)
 
 
 def fields() -> Iterator[Field]:
     """Yields every field of both routes, the nested ones, and an unknown one at each level."""
-    for route, kind, base in (
+    for route, model, base in (
         ("/v1/completions", CompletionBody, {"prompt": "Hi"}),
         ("/v1/chat/completions", ChatBody, {"messages": [MESSAGE]}),
     ):
-        changes: dict[str, dict[str, Any]] = {name: {name: HOLE} for name in _names(kind)}
-        for name in _names(StreamOptions):
-            changes[f"stream_options.{name}"] = {"stream": True, "stream_options": {name: HOLE}}
-        changes["stop.0"] = {"stop": [HOLE]}
-        changes["logit_bias.5"] = {"logit_bias": {"5": HOLE}}
-        if kind is CompletionBody:
-            changes["prompt.1"] = {"prompt": ["Hi", HOLE]}
+        changes: dict[str, dict[str, Any]] = {name: {name: PLACEHOLDER} for name in _field_names(model)}
+        for name in _field_names(StreamOptions):
+            changes[f"stream_options.{name}"] = {"stream": True, "stream_options": {name: PLACEHOLDER}}
+        changes["stop.0"] = {"stop": [PLACEHOLDER]}
+        changes["logit_bias.5"] = {"logit_bias": {"5": PLACEHOLDER}}
+        if model is CompletionBody:
+            changes["prompt.1"] = {"prompt": ["Hi", PLACEHOLDER]}
         else:
-            for name in _names(Message):
-                changes[f"messages.0.{name}"] = {"messages": [MESSAGE | {name: HOLE}]}
+            for name in _field_names(Message):
+                changes[f"messages.0.{name}"] = {"messages": [MESSAGE | {name: PLACEHOLDER}]}
             for name in ("type", "text", "unknown"):
-                part = {"type": "text", "text": "Hi", name: HOLE}
+                part = {"type": "text", "text": "Hi", name: PLACEHOLDER}
                 changes[f"messages.0.content.0.{name}"] = {"messages": [MESSAGE | {"content": [part]}]}
         for name, change in changes.items():
             yield Field(route, name, json.dumps({"max_tokens": 1, **base, **change}))
-        yield Field(route, "the whole body", json.dumps(HOLE))
+        yield Field(route, "the whole body", json.dumps(PLACEHOLDER))
 
 
 def fillings(body_bytes: int) -> dict[str, bytes]:
-    """Returns JSON values by name, each of which all but fills a body of this size."""
-    size = body_bytes - ROOM_FOR_THE_REST
+    """Returns JSON values by name, each of which almost fills a body of this size."""
+    size = body_bytes - OTHER_FIELDS_BYTES
     rng = random.Random(0)
 
     def text(unit: str) -> bytes:
         return b'"' + unit.encode() * (size // len(unit.encode())) + b'"'
 
     def items(values: Iterator[str], last: str = "", brackets: str = "[]") -> bytes:
-        taken, left = [], size - len(last)
+        taken = []
+        remaining = size - len(last)
         for value in values:
-            left -= len(value) + 1
-            if left < 0:
+            remaining -= len(value) + 1
+            if remaining < 0:
                 break
             taken.append(value)
         if last:
@@ -73,7 +76,7 @@ def fillings(body_bytes: int) -> dict[str, bytes]:
     message = '{"role":"user","content":""}'
     long_message = json.dumps(MESSAGE | {"content": SENTENCE * 7})
     part = '{"type":"text","text":"a"}'
-    share = json.dumps(SENTENCE * max(1, size // len(SENTENCE) // 200))
+    one_of_200_texts = json.dumps(SENTENCE * max(1, size // len(SENTENCE) // 200))
     return {
         "prose": text(SENTENCE),
         "one letter": text("a"),
@@ -87,7 +90,7 @@ def fillings(body_bytes: int) -> dict[str, bytes]:
         "token ids": items(repeat("5")),
         "token ids, then a text": items(repeat("5"), last='"a"'),
         "short texts": items(repeat('"a"')),
-        "200 texts, then an empty one": items(repeat(share), last='""'),
+        "200 texts, then an empty one": items(repeat(one_of_200_texts), last='""'),
         "empty lists": items(repeat("[]")),
         "lists of one id": items(repeat("[5]")),
         "empty objects": items(repeat("{}")),
@@ -106,5 +109,5 @@ def fillings(body_bytes: int) -> dict[str, bytes]:
     }
 
 
-def _names(kind: Any) -> list[str]:
-    return [*kind.model_fields, *kind.neutral, "unknown"]
+def _field_names(model: Any) -> list[str]:
+    return [*model.model_fields, *model.neutral_values, "unknown"]

@@ -1,9 +1,9 @@
-"""A real server under many `openai` clients at once, a third of which leave early.
+"""Tests a real server under many `openai` clients at once, a third of which disconnect early.
 
     python -m benchmarks.serve_load --model M [--drafter D] [--case C] [--requests N] [any flag of `serve`]
 
-The case `clients` passes if no request fails, every finished text equals its solo run, no page leaks, the server's
-memory stays flat, and every bad request gets a 4xx.
+The case `clients` passes if no request fails, every finished text equals that of the same request run alone, no
+page leaks, the server's memory stays flat, and every bad request gets a 4xx.
 
 The case `large-fields` fills each field of both routes up to the body limit, in many ways. It passes if every refusal
 costs the server under 0.2 s of CPU time, and /health and a small request are answered during a flood of such bodies.
@@ -33,33 +33,34 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import large_bodies
-from decode.cli.serve import KEY_VARIABLE
-from decode.server.config import Settings
+from decode.constants import KEY_VARIABLE, MAX_BODY_BYTES
 from spec_common.console import out, run_command
 from spec_common.errors import require, require_positive
 
-KEY, MODEL = "not-a-secret", "served"
+KEY = "not-a-secret"
+MODEL = "served"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
-FLAT = 0.03  # the share by which memory may grow in the second half
-REFUSAL_CPU_SECONDS = 0.2
-MAX_REFUSAL_BYTES = 1000  # more would mean that the field is quoted back
+MAX_MEMORY_GROWTH = 0.03  # the share by which memory may grow in the second half
+MAX_REFUSAL_CPU_SECONDS = 0.2
+MAX_REFUSAL_BYTES = 1000  # More would mean that the field is quoted back.
 FLOOD_ROUNDS = 4  # the large bodies that each client of the flood sends
 CASES = ("clients", "large-fields")
 TOPICS = ("a comet", "a violin", "bread", "a glacier", "chess", "an owl", "a compiler", "the tide", "a bridge")
-ASKS = ("What is {}?", "Write a poem about {}.", "List three facts about {}.", "Explain {} to a child.")
+PROMPT_TEMPLATES = ("What is {}?", "Write a poem about {}.", "List three facts about {}.", "Explain {} to a child.")
 
 Job = dict[str, Any]
 
 
 @contextmanager
 def running_server(*flags: str) -> Iterator[tuple[subprocess.Popen, str]]:
-    """The process, and its address."""
+    """Starts a server on a free local port, and yields its process and its address."""
     command = [sys.executable, "-m", "decode", "serve", "--port", "0", "--served-model-name", MODEL, *flags]
     process = subprocess.Popen(command, env=os.environ | {KEY_VARIABLE: KEY}, stderr=subprocess.PIPE, text=True)
     assert process.stderr
     try:
         for line in process.stderr:
-            if found := re.match(r"Serving .* at (http://\S+)/v1", line):
+            found = re.match(r"Serving .* at (http://\S+)/v1", line)
+            if found:
                 Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
                 yield process, found[1]
                 return
@@ -71,25 +72,39 @@ def running_server(*flags: str) -> Iterator[tuple[subprocess.Popen, str]]:
 
 
 def read_metrics(url: str) -> Counter[str]:
-    """By name without the prefix, with a label's value after a colon."""
+    """Returns the metrics by name, without the prefix and with a label's value after a colon."""
     text = httpx.get(f"{url}/metrics", headers=HEADERS, trust_env=False).text
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
-    return Counter({":".join([s.name.removeprefix("headstart_"), *s.labels.values()]): s.value for s in samples})
+    values = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            name = ":".join([sample.name.removeprefix("headstart_"), *sample.labels.values()])
+            values[name] = sample.value
+    return Counter(values)
 
 
 def make_jobs(count: int, max_tokens: int) -> list[Job]:
-    """Every other one is sampled, with a seed."""
-    prompts = islice(cycle(ask.format(topic) for topic in TOPICS for ask in ASKS), count)
+    """Returns chat requests, of which every other one is sampled with a seed."""
+    prompts = islice(cycle(template.format(topic) for topic in TOPICS for template in PROMPT_TEMPLATES), count)
     return [
-        {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": n % 2, "seed": n}
-        for n, text in enumerate(prompts)
+        {
+            "messages": [{"role": "user", "content": text}],
+            "max_tokens": max_tokens,
+            "temperature": index % 2,
+            "seed": index,
+        }
+        for index, text in enumerate(prompts)
     ]
 
 
-class Load:
+class LoadTest:
+    """Runs each job alone, and then compares those texts with what concurrent clients get."""
+
     def __init__(self, url: str, pid: int, jobs: list[Job]) -> None:
-        self.url, self.server, self.jobs = url, psutil.Process(pid), jobs
-        self.solo: list[str] = []
+        self.url = url
+        self.server = psutil.Process(pid)
+        self.jobs = jobs
+        self.started = 0.0
+        self.expected_texts: list[str] = []
         self.outcomes: Counter[str] = Counter()
         self.megabytes: list[float] = []
 
@@ -97,10 +112,21 @@ class Load:
         async with self._client() as client:
             for job in self.jobs:
                 answer = await client.chat.completions.create(model=MODEL, **job)
-                self.solo.append(answer.choices[0].message.content or "")
-        rng, self.started = random.Random(0), time.monotonic()
-        plan = iter([(rng.randrange(len(self.jobs)), None if n % 3 else rng.randrange(4)) for n in range(requests)])
-        await asyncio.gather(*(self._send_all(plan, max(1, requests // 10)) for _ in range(clients)))
+                self.expected_texts.append(answer.choices[0].message.content or "")
+        self.started = time.monotonic()
+        plan = iter(self._plan(requests))
+        report_every = max(1, requests // 10)
+        await asyncio.gather(*(self._send_all(plan, report_every) for _ in range(clients)))
+
+    def _plan(self, requests: int) -> list[tuple[int, int | None]]:
+        """Picks a job for each request and, for every third one, the number of chunks after which it disconnects."""
+        rng = random.Random(0)
+        plan = []
+        for index in range(requests):
+            job_index = rng.randrange(len(self.jobs))
+            max_chunks = rng.randrange(4) if index % 3 == 0 else None
+            plan.append((job_index, max_chunks))
+        return plan
 
     def _client(self) -> openai.AsyncOpenAI:
         direct = openai.DefaultAsyncHttpxClient(trust_env=False)
@@ -108,10 +134,10 @@ class Load:
 
     async def _send_all(self, plan: Iterator[tuple[int, int | None]], report_every: int) -> None:
         async with self._client() as client:
-            for number, patience in plan:
+            for number, max_chunks in plan:
                 try:
-                    outcome = await self._send(client, number, patience)
-                except Exception as error:  # a broken stream raises the HTTP library's own errors
+                    outcome = await self._send(client, number, max_chunks)
+                except Exception as error:  # A broken stream raises the HTTP library's own errors.
                     out.print(f"Prompt {number} failed: {error!r}")
                     outcome = "failed"
                 self.outcomes[outcome] += 1
@@ -120,23 +146,30 @@ class Load:
                     seconds = time.monotonic() - self.started
                     out.print(f"{self.outcomes.total():5} requests, {seconds:4.0f} s, RSS {self.megabytes[-1]:.1f} MiB")
 
-    async def _send(self, client: openai.AsyncOpenAI, number: int, patience: int | None) -> str:
-        """With `patience`, the client leaves after that many chunks."""
-        text, chunks, finish_reason = "", 0, None
+    async def _send(self, client: openai.AsyncOpenAI, number: int, max_chunks: int | None) -> str:
+        """Streams one reply, and returns the outcome. With `max_chunks`, the client disconnects after that many."""
+        text = ""
+        chunks = 0
+        finish_reason = None
         async with await client.chat.completions.create(model=MODEL, stream=True, **self.jobs[number]) as stream:
-            while chunks != patience and (chunk := await anext(stream, None)):
-                choice, chunks = chunk.choices[0], chunks + 1
-                text, finish_reason = text + (choice.delta.content or ""), choice.finish_reason
-        if not finish_reason and chunks == patience and self.solo[number].startswith(text):
+            while chunks != max_chunks:
+                chunk = await anext(stream, None)
+                if chunk is None:
+                    break
+                chunks += 1
+                choice = chunk.choices[0]
+                text += choice.delta.content or ""
+                finish_reason = choice.finish_reason
+        if not finish_reason and chunks == max_chunks and self.expected_texts[number].startswith(text):
             return "left"
-        if finish_reason and text == self.solo[number]:
+        if finish_reason and text == self.expected_texts[number]:
             return "equal"
-        out.print(f"Prompt {number} gave {text!r}, and alone {self.solo[number]!r}")
+        out.print(f"Prompt {number} gave {text!r}, and alone {self.expected_texts[number]!r}")
         return "different"
 
 
-async def send_bad_requests(url: str, body_bytes: int = Settings.max_body_bytes) -> bool:
-    """Whether each gets its 4xx."""
+async def send_bad_requests(url: str, body_bytes: int = MAX_BODY_BYTES) -> bool:
+    """Sends malformed and oversized requests, and tells whether each got the expected 4xx."""
 
     async def chunked() -> AsyncIterator[bytes]:
         for _ in range(body_bytes // 2**16 + 1):
@@ -164,14 +197,16 @@ async def send_bad_requests(url: str, body_bytes: int = Settings.max_body_bytes)
 
 
 class Trial(NamedTuple):
+    """Holds how the server answered one large body, and what that cost it."""
+
     field: large_bodies.Field
-    atomic_dir: str
+    filling: str
     status: int
     answer_bytes: int
     cpu_seconds: float
 
     def __str__(self) -> str:
-        what = f"{self.field.route}, {self.field.name}, filled with {self.atomic_dir}"
+        what = f"{self.field.route}, {self.field.name}, filled with {self.filling}"
         return f"{self.cpu_seconds:.2f} s of CPU, status {self.status}: {what}"
 
 
@@ -185,17 +220,17 @@ def try_large_fields(url: str, pid: int, fillings: dict[str, bytes]) -> Iterator
 
     with httpx.Client(base_url=url, headers=HEADERS, trust_env=False, timeout=600) as client:
         for field in large_bodies.fields():
-            for name, atomic_dir in fillings.items():
+            for name, filling in fillings.items():
                 before = cpu_seconds()
-                response = client.post(field.route, content=field.filled(atomic_dir))
-                client.get("/health")  # by its answer, the server has also freed what it parsed
+                response = client.post(field.route, content=field.filled(filling))
+                client.get("/health")  # Once this is answered, the server has also freed what it parsed.
                 yield Trial(field, name, response.status_code, len(response.content), cpu_seconds() - before)
 
 
 async def probe_during_flood(
     url: str, bodies: list[tuple[str, bytes]], clients: int
 ) -> dict[str, list[httpx.Response]]:
-    """Returns the answers to /health and to a small request, which are asked in turn while the clients send."""
+    """Returns the answers to /health and to a small request, which are sent alternately while the clients send."""
     answers: dict[str, list[httpx.Response]] = {"/health": [], "a small request": []}
     queue = islice(cycle(bodies), clients * FLOOD_ROUNDS)
     unlimited = httpx.Limits(max_connections=None)
@@ -228,7 +263,7 @@ def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, 
     for trial in refusals[:10]:
         out.print(str(trial))
 
-    costliest = [(trial.field.route, trial.field.filled(fillings[trial.atomic_dir])) for trial in refusals[:10]]
+    costliest = [(trial.field.route, trial.field.filled(fillings[trial.filling])) for trial in refusals[:10]]
     answers = asyncio.run(probe_during_flood(url, costliest, args.clients))
     for name, responses in answers.items():
         slowest = max(response.elapsed.total_seconds() for response in responses)
@@ -236,24 +271,30 @@ def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, 
             f"While {args.clients} clients sent those, {name} got {len(responses)} answers within {slowest:.2f} s."
         )
     return {
-        f"a refusal took {REFUSAL_CPU_SECONDS} s of CPU or more": refusals[0].cpu_seconds >= REFUSAL_CPU_SECONDS,
+        f"a refusal took {MAX_REFUSAL_CPU_SECONDS} s of CPU or more": refusals[0].cpu_seconds
+        >= MAX_REFUSAL_CPU_SECONDS,
         "a large field got neither a 400 nor a 404": any(trial.status not in (400, 404) for trial in refusals),
         "a refusal quoted the field": any(trial.answer_bytes > MAX_REFUSAL_BYTES for trial in refusals),
-        "a request failed during the flood": any(not one.is_success for each in answers.values() for one in each),
+        "a request failed during the flood": any(
+            not response.is_success for responses in answers.values() for response in responses
+        ),
     }
 
 
 def wait_until_idle(url: str, seconds: float = 60) -> Counter[str]:
-    """The metrics then, or after `seconds`."""
+    """Returns the metrics once no request is running or waiting, or else after `seconds`."""
     deadline = time.monotonic() + seconds
-    while (now := read_metrics(url))["requests_running"] + now["requests_waiting"] and time.monotonic() < deadline:
+    while True:
+        metrics = read_metrics(url)
+        is_busy = metrics["requests_running"] or metrics["requests_waiting"]
+        if not is_busy or time.monotonic() >= deadline:
+            return metrics
         time.sleep(0.02)
-    return now
 
 
 def run_clients(url: str, pid: int, args: argparse.Namespace) -> dict[str, object]:
     """Returns each possible fault, with a true value if it was found."""
-    load = Load(url, pid, make_jobs(args.prompts, args.max_tokens))
+    load = LoadTest(url, pid, make_jobs(args.prompts, args.max_tokens))
     asyncio.run(load.run(args.clients, args.requests))
     metrics = wait_until_idle(url)
     refused = asyncio.run(send_bad_requests(url, args.max_body_bytes))
@@ -261,11 +302,12 @@ def run_clients(url: str, pid: int, args: argparse.Namespace) -> dict[str, objec
     out.print(", ".join(f"{load.outcomes[name]} {name}" for name in ("equal", "left", "different", "failed")))
     shown = ("replies_total:cancelled", "spec_decode_num_draft_tokens_total", "spec_decode_num_accepted_tokens_total")
     out.print(", ".join(f"{name} {metrics[name]:.0f}" for name in shown))
+    first_half = load.megabytes[: len(load.megabytes) // 2 or 1]
     return {
         "a request failed": load.outcomes["failed"],
-        "a text differs from its solo run": load.outcomes["different"],
+        "a text differs from that of the same request run alone": load.outcomes["different"],
         "pages leaked": metrics["kv_cache_free_pages"] != metrics["kv_cache_pages"],
-        "memory grew": load.megabytes[-1] > (1 + FLAT) * max(load.megabytes[: len(load.megabytes) // 2 or 1]),
+        "memory grew": load.megabytes[-1] > (1 + MAX_MEMORY_GROWTH) * max(first_half),
         "a bad request was not refused": not refused,
     }
 
@@ -280,7 +322,7 @@ def main(argv: list[str]) -> None:
         ("--requests", 1000),
         ("--prompts", 36),
         ("--max-tokens", 16),
-        ("--max-body-bytes", Settings.max_body_bytes),
+        ("--max-body-bytes", MAX_BODY_BYTES),
     ):
         parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
     args, server_flags = parser.parse_known_args(argv)

@@ -1,4 +1,4 @@
-"""Choices and defaults that the command line shares with the runtime. This imports only the standard library."""
+"""Holds the choices and defaults that the command line shares with the runtime. It imports no library."""
 
 from pathlib import Path
 
@@ -8,6 +8,10 @@ BUILT_IN_DRAFTERS = "ngram, suffix, lookahead, recycle, self, external, mtp"
 DRAFTERS = f"a head, a draft model or a datastore; {BUILT_IN_DRAFTERS}; or several joined by +"
 TRANSFORMERS_MODES = "plain, lookup, lookup:N for drafts of N tokens, or an assistant model"
 QUESTIONS = Path(__file__).with_name("eval") / "prompts.jsonl"
+
+# These belong to the server.
 KEY_VARIABLE = "HEADSTART_API_KEY"
-MAX_BODY_BYTES, MAX_QUEUE = 2**21, 256
-DRAIN_SECONDS = 25.0  # Kubernetes kills a pod 30 s after its SIGTERM
+MAX_BODY_BYTES = 2**21
+MAX_QUEUE = 256
+MAX_LOGPROB_TOKENS = 2**15
+DRAIN_SECONDS = 25.0  # Kubernetes kills a pod 30 s after its SIGTERM.

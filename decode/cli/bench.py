@@ -1,4 +1,4 @@
-"""`python -m decode bench`: all that can be refused before the weights load."""
+"""Runs the `bench` command. It checks all that it can before the weights load."""
 
 from argparse import Namespace
 from collections import Counter
@@ -22,6 +22,8 @@ from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import out
 from spec_common.errors import require, require_package, require_positive
 
+WIDTH_IN_A_FILE = 1000  # columns, so that no name in a table is folded
+
 
 def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], params: SamplingParams) -> None:
     require_positive(args, "limit", prefix="--")
@@ -30,30 +32,34 @@ def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], 
         0 < args.batch_size <= len(questions),
         f"--batch-size is {args.batch_size}. Set it from 1 to the number of questions, {len(questions)}.",
     )
-    require(drafters or not args.adaptive_draft, "--adaptive-draft sizes a drafter's tree. Add --drafter, or drop it.")
+    require(drafters or not args.adaptive_draft, "--adaptive-draft needs a drafter. Add --drafter, or drop it.")
     _check_outputs(args)
-    room = context_needed(source, questions, params)
+    max_seq_len = context_needed(source, questions, params)
     modes = [Mode(mode, source, args.batch_size) for mode in args.transformers]
     servers = [Server(option, source, params) for option in args.server]
-    names = ["plain", *drafters, *(mode.name for mode in modes), *(server.name for server in servers)]
-    ((name, count),) = Counter(names).most_common(1)
-    require(count == 1, f"{count} rows would be named {name}. Drop one, or give it another name.")
+    _check_unique(["plain", *drafters, *(mode.name for mode in modes), *(server.name for server in servers)])
 
-    bandwidth = Bandwidth(source.device)  # while the device's memory is still free
-    target, model = load_target(source), source.load_model() if modes else None
-    peers: list[Backend] = [*(HFBackend(mode, model, target) for mode in modes), *servers]
+    bandwidth = Bandwidth(source.device)  # This needs the device's memory to be still free.
+    target = load_target(source)
+    hf_model = source.load_model() if modes else None
+    peers: list[Backend] = [*(HFBackend(mode, hf_model, target) for mode in modes), *servers]
     report = bench(
-        target, drafters, questions, params, room, peers, args.batch_size, bandwidth.sample, args.adaptive_draft
+        target, drafters, questions, params, max_seq_len, peers, args.batch_size, bandwidth.sample, args.adaptive_draft
     )
-    report["limit"] = _limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
+    report["limit"] = _bandwidth_limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
-    _show(report)
+    _print_report(report)
     if args.json:
         write_json(args.json, report)
     if args.plot:
         plot(report, args.plot)
     if args.wandb:
         log_report(report, args.wandb, args.plot)
+
+
+def _check_unique(names: list[str]) -> None:
+    name, count = Counter(names).most_common(1)[0]
+    require(count == 1, f"{count} rows would be named {name}. Drop one, or give it another name.")
 
 
 def _check_outputs(args: Namespace) -> None:
@@ -69,23 +75,26 @@ def _check_outputs(args: Namespace) -> None:
         check_writable(path)
 
 
-def _limit(weight_bytes: int, bandwidth: float, plain_step: float | None) -> dict[str, float] | None:
-    """No step is faster than reading the weights once. There is none to compare if every reply had one token."""
-    if plain_step is None:
+def _bandwidth_limit(weight_bytes: int, bandwidth: float, plain_step_seconds: float | None) -> dict[str, float] | None:
+    """Compares a plain decode step with its lower bound, which is the time to read the weights once.
+
+    It returns None if there was no decode step, because every reply had one token.
+    """
+    if plain_step_seconds is None:
         return None
-    floor = weight_bytes / bandwidth
+    min_step_seconds = weight_bytes / bandwidth
     return {
         "weight_bytes": weight_bytes,
         "bytes_per_second": bandwidth,
-        "step_seconds": floor,
-        "reached": floor / plain_step,
+        "step_seconds": min_step_seconds,
+        "reached": min_step_seconds / plain_step_seconds,
     }
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     width = out.width
     try:
-        out.width = width if out.is_terminal else 1000  # in a file, no name needs to be folded
+        out.width = width if out.is_terminal else WIDTH_IN_A_FILE
         for part in describe(report):
             out.print(part)
     finally:

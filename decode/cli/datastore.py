@@ -1,4 +1,4 @@
-"""`python -m decode datastore`: reads text and chats, and writes the datastore that REST drafts from."""
+"""Runs the `datastore` command, which reads text and chats, and writes the datastore that REST drafts from."""
 
 from argparse import Namespace
 from collections import Counter
@@ -20,20 +20,23 @@ def run(args: Namespace) -> None:
     source = ModelCheckpoint(args.model)
     left_out: Counter[str] = Counter()
     store = Datastore.build(_documents(paths, source, left_out))
-    for what, count in (+left_out).items():
-        log.print(f"{what}: {count:,}")
+    for reason, count in left_out.items():
+        if count:
+            log.print(f"{reason}: {count:,}")
     store.save(args.output, source.spec)
-    documents = int((store.tokens == END).sum())
-    out.print(f"Wrote {len(store.tokens) - documents:,} tokens of {documents:,} documents to {args.output}")
+    num_documents = int((store.tokens == END).sum())
+    out.print(f"Wrote {len(store.tokens) - num_documents:,} tokens of {num_documents:,} documents to {args.output}")
 
 
 def _documents(paths: Sequence[Path], source: ModelCheckpoint, left_out: Counter[str]) -> Iterator[list[int]]:
-    vocabulary = range(source.config.vocab_size)  # a tokenizer may know more tokens than its model does
+    """Yields the token ids of each row, and counts in `left_out` what was dropped."""
+    vocabulary = range(source.config.vocab_size)  # A tokenizer may know more tokens than its model does.
     with progress("Reading", len(paths)) as advance:
         for path in paths:
             for row in read_rows(path, COLUMNS, log.print):
                 with at(row.place):
-                    ids = _ids(parse_row(row.read())[0], source, left_out)
+                    content = parse_row(row.read())[0]
+                    ids = _token_ids(content, source, left_out)
                 if ids:
                     known = [token for token in ids if token in vocabulary]
                     left_out["Tokens outside the model's vocabulary dropped"] += len(ids) - len(known)
@@ -41,18 +44,22 @@ def _documents(paths: Sequence[Path], source: ModelCheckpoint, left_out: Counter
             advance()
 
 
-def _ids(content: Content, source: ModelCheckpoint, left_out: Counter[str]) -> Sequence[int]:
-    """A chat comes as the target would see it, in its template."""
+def _token_ids(content: Content, source: ModelCheckpoint, left_out: Counter[str]) -> Sequence[int]:
+    """Returns the token ids of one row."""
     if isinstance(content, Tokens):
         content.check(source.config.vocab_size, source.name)
         return content.ids
-    if isinstance(content, Chat):
-        asked = [{"role": "user", "content": turn} for turn in content.follow_ups]
-        text = source.chat.text([*content.messages, *asked], content.tools, add_generation_prompt=False)
-        omissions = source.chat.omissions(content.messages, content.tools)
-        if any(split_thinking(turn)[0] not in text for turn in content.messages if turn["role"] == "assistant"):
-            omissions.add("thinking")
-        left_out.update(f"Chats with {kind} that the template leaves out" for kind in sorted(omissions))
-    else:
-        text = content.text
+    text = _render_chat(content, source, left_out) if isinstance(content, Chat) else content.text
     return source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _render_chat(chat: Chat, source: ModelCheckpoint, left_out: Counter[str]) -> str:
+    """Renders a chat with the target's template, and counts the kinds of content that the template leaves out."""
+    follow_ups = [{"role": "user", "content": turn} for turn in chat.follow_ups]
+    text = source.chat.text([*chat.messages, *follow_ups], chat.tools, add_generation_prompt=False)
+    omissions = source.chat.omissions(chat.messages, chat.tools)
+    replies = [message for message in chat.messages if message["role"] == "assistant"]
+    if any(split_thinking(reply)[0] not in text for reply in replies):
+        omissions.add("thinking")
+    left_out.update(f"Chats with {kind} that the template leaves out" for kind in sorted(omissions))
+    return text

@@ -1,4 +1,4 @@
-"""`python -m decode doctor`: what it refuses, and its report."""
+"""Runs the `doctor` command, which measures a head and prints what is wrong with it."""
 
 import sys
 from argparse import Namespace
@@ -24,18 +24,18 @@ from spec_common.errors import InputError, require, require_positive
 
 
 def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> None:
-    """Ends with status 1 if it finds a fault."""
+    """Diagnoses a head, and exits with status 1 if it finds a fault."""
     require_positive(args, "limit", prefix="--")
     check_takes_heads(source.spec)
     config, *others = parse_drafter(args.drafter)
     if others or not isinstance(config, HeadDecodingConfig):
         raise InputError(f"{args.drafter} is not a single head. Name one, or time other drafters with `bench`.")
     if config.speculative_model:
-        read_config(locate(config.speculative_model))  # a mistyped name is no finding
+        read_config(locate(config.speculative_model))  # A mistyped name is an error, not a finding.
     if args.json:
         check_writable(args.json)
     questions = take_evenly(read_questions(args.questions), args.limit)
-    require(params.max_tokens > 1, "One token takes no draft. Raise --max-tokens.")
+    require(params.max_tokens > 1, "A reply of one token uses no draft. Raise --max-tokens.")
     for question in questions:
         source.check_prompt(question.prompt(source))
 
@@ -43,10 +43,12 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
         saved = config.load(source.spec)
     except InputError as error:
         cause = "another target" if isinstance(error, OtherTarget) else "it does not load"
-        return _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
+        _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
+        return
     tuned = tuned_trees(config.speculative_model, source) or {}
-    tree, target = tuned.get(1, TreeShape(**saved.tree)), load_target(source)
-    log.print(f"Answering {len(questions)} questions, and replaying them with the head and its variants")
+    tree = tuned.get(1, TreeShape(**saved.tree))  # for batch size 1
+    target = load_target(source)
+    log.print(f"Generating replies to {len(questions)} prompts, and replaying them with the head and its variants")
     measures = measure(target, saved.head, tree, questions, params)
     for label, text in _figures(saved, target.weights_hash, measures):
         out.print(f"{label:<20}{text}")
@@ -54,13 +56,15 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
 
 
 def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterator[tuple[str, str]]:
-    head, tree = saved.head, measures.tree
+    """Yields the label and the text of each line of the report."""
+    head = saved.head
+    tree = measures.tree
     yield "Head", f"{head.config.kind}, on taps {list(head.taps)}"
     if saved.target_weights_hash is None:
         yield "Fingerprints", "the head has none, so only its sizes were compared with the target's"
     else:
-        same = saved.target_weights_hash == weights_hash
-        yield "Fingerprints", f"the same tokenizer, and {'the same' if same else 'other'} weights"
+        weights = "the same" if saved.target_weights_hash == weights_hash else "other"
+        yield "Fingerprints", f"the same tokenizer, and {weights} weights"
     if head.kv_shape.layers:
         yield "Rope", shown(head.target.rope)
     yield "Draft vocabulary", f"{len(head.d2t):,} tokens, which cover {measures.vocabulary_coverage:.0%} of the replies"
@@ -69,11 +73,12 @@ def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterato
         f"{measures.acceptance_length:.2f}, with a dynamic tree of {tree.tokens} tokens to depth {tree.depth}",
     )
     yield "  by depth", ", ".join(f"{share:.0%}" for share in measures.acceptance_by_depth)
-    yield "  by context", ", ".join(f"{x:.2f} to {bound:,}" for bound, x in measures.acceptance_by_context.items())
+    by_context = [f"{length:.2f} to {bound:,}" for bound, length in measures.acceptance_by_context.items()]
+    yield "  by context", ", ".join(by_context)
     yield "  first guess", f"right {measures.first_guess:.0%} of the time"
-    for number, variant in enumerate(measures.variants):
-        if not number:
-            yield "Variants", f"{measures.with_long_chats:.2f} as stated, the long contexts included"
+    if measures.variants:
+        yield "Variants", f"{measures.with_long_chats:.2f} as configured, including the long contexts"
+    for variant in measures.variants:
         yield "", f"{variant.acceptance_length:.2f} with {variant.setting} {shown(variant.tried)}"
     yield "A step", f"costs {measures.step_cost:.2f} plain steps, so decoding is {measures.speedup:.2f} times as fast"
 
@@ -82,7 +87,8 @@ def _report(path: Path | None, measures: Measures | None, findings: Sequence[Fin
     for finding in findings:
         out.print(f"\nFinding: {finding.cause}\n  {finding.evidence}\n  {finding.advice}")
     if path:
-        write_json(path, {"findings": list(map(asdict, findings)), "measures": measures and asdict(measures)})
+        figures = None if measures is None else asdict(measures)
+        write_json(path, {"findings": [asdict(finding) for finding in findings], "measures": figures})
     if findings:
         sys.exit(1)
     out.print("\nNothing is wrong with this head.")

@@ -1,4 +1,4 @@
-"""`python -m decode generate`: streams one reply."""
+"""Streams one reply to the terminal, for the `generate` command."""
 
 import sys
 import time
@@ -12,7 +12,8 @@ from decode.model.target import Target
 from decode.verify.base import Verifier
 from spec_common.console import log, printable
 
-GREEN, PLAIN = "\x1b[32m", "\x1b[0m"
+GREEN = "\x1b[32m"
+RESET = "\x1b[0m"
 
 
 def stream(
@@ -24,15 +25,22 @@ def stream(
     fixed_draft: bool,
     color: bool,
 ) -> None:
-    room = len(prompt) + len(target.prompt_suffix) + params.max_tokens
+    """Prints the reply as it is generated, and then logs its speed. With `color`, accepted draft tokens are green."""
     config = EngineConfig(
-        max_batch_size=1, max_seq_len=room, verifier=verifier, adaptive_draft=False if fixed_draft else None
+        max_batch_size=1,
+        max_seq_len=len(prompt) + len(target.prompt_suffix) + params.max_tokens,
+        verifier=verifier,
+        adaptive_draft=False if fixed_draft else None,
     )
     engine = Engine(target, drafter, config)
-    request, start = engine.request(prompt, params), time.perf_counter()
-    for text, drafted in drafted_pieces(engine, request):
-        text = printable(text) if color or sys.stdout.isatty() else text  # a pipe gets the very text
-        print(f"{GREEN}{text}{PLAIN}" if color and drafted else text, end="", flush=True)
+    request = engine.request(prompt, params)
+    start = time.perf_counter()
+    for text, was_drafted in drafted_pieces(engine, request):
+        if color or sys.stdout.isatty():  # A pipe gets the exact text, with any control characters.
+            text = printable(text)
+        if color and was_drafted:
+            text = f"{GREEN}{text}{RESET}"
+        print(text, end="", flush=True)
     speed = len(request.reply) / (time.perf_counter() - start)
     print(flush=True)
-    log.print(f"{len(request.reply)} tokens, {speed:.1f} a second, acceptance length {request.acceptance.length:.2f}")
+    log.print(f"{len(request.reply)} tokens, {speed:.1f} tokens/s, acceptance length {request.acceptance.length:.2f}")

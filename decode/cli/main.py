@@ -1,11 +1,10 @@
-"""`python -m decode`."""
+"""Turns the flags of each runtime command into objects, and runs the command."""
 
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 
-from decode.cli import bench, datastore, doctor, selftest, tune
-from decode.cli import serve as server
+from decode.cli import bench, datastore, doctor, selftest, serve, tune
 from decode.cli.args import build_parser
 from decode.cli.generate import stream
 from decode.cli.verifier_flags import chosen_verifier
@@ -21,29 +20,36 @@ from spec_common.errors import require
 
 
 def run_generate(args: Namespace) -> None:
-    params, verifier, source = _params(args), chosen_verifier(args), _source(args)
+    params = _sampling_params(args)
+    verifier = chosen_verifier(args)
+    source = _checkpoint(args)
     chat = [{"role": "user", "content": args.prompt}]
     prompt = source.chat.plain_text_ids(args.prompt) if args.raw else source.chat.ids(chat)
     source.check_prompt(prompt)
     _check_draft_flags(args)
     drafter = None if args.drafter is None else _drafter(args.drafter, args, source)
-    require(drafter or not args.color, "--color shows what a drafter got right. Add --drafter, or drop it.")
+    require(
+        drafter or not args.color,
+        "--color marks the accepted draft tokens, so it needs a drafter. Add --drafter, or drop it.",
+    )
     stream(load_target(source), drafter, verifier, prompt, params, args.fixed_draft, args.color)
 
 
 def run_bench(args: Namespace) -> None:
     _check_draft_flags(args)
-    params, source = _params(args), _source(args)
-    bench.run(args, source, {name: _drafter(name, args, source) for name in args.drafter}, params)
+    params = _sampling_params(args)
+    source = _checkpoint(args)
+    drafters = {name: _drafter(name, args, source) for name in args.drafter}
+    bench.run(args, source, drafters, params)
 
 
 def run_serve(args: Namespace) -> None:
     _check_draft_flags(args)
-    first_gpus(args.gpus, "--gpus")  # to refuse it before the port is taken
+    first_gpus(args.gpus, "--gpus")  # This refuses a bad --gpus before the port is bound.
     make_llm = partial(
         LLM,
         args.model,
-        speculative_config=None if args.drafter is None else _configs(args.drafter, args),
+        speculative_config=None if args.drafter is None else _drafter_configs(args.drafter, args),
         acceptance=chosen_verifier(args),
         adaptive_draft=False if args.fixed_draft else None,
         kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
@@ -54,30 +60,47 @@ def run_serve(args: Namespace) -> None:
         pipeline_parallel_size=args.gpus,
         adapter=args.adapter,
     )
-    server.serve(make_llm, args)
+    serve.run(make_llm, args)
 
 
-def _source(args: Namespace) -> ModelCheckpoint:
+def run_tune(args: Namespace) -> None:
+    tune.run(args, _checkpoint(args), _sampling_params(args))
+
+
+def run_doctor(args: Namespace) -> None:
+    doctor.run(args, _checkpoint(args), _sampling_params(args))
+
+
+def _checkpoint(args: Namespace) -> ModelCheckpoint:
     return ModelCheckpoint(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"), weights=args.weights)
 
 
-def _params(args: Namespace) -> SamplingParams:
-    return SamplingParams(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed, args.stop)
+def _sampling_params(args: Namespace) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=args.max_tokens,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+        stop=args.stop,
+    )
 
 
 def _drafter(name: str, args: Namespace, source: ModelCheckpoint) -> Drafter:
-    return build_drafter(_configs(name, args), source.spec)
+    return build_drafter(_drafter_configs(name, args), source.spec)
 
 
-def _configs(name: str, args: Namespace) -> list[DecodingConfig]:
+def _drafter_configs(name: str, args: Namespace) -> list[DecodingConfig]:
     return parse_drafter(name, args.draft_depth, args.draft_top_k, args.draft_tokens)
 
 
 def _check_draft_flags(args: Namespace) -> None:
-    shaped = (args.draft_depth, args.draft_top_k, args.draft_tokens) != (None,) * 3 or args.fixed_draft
+    tree_flags = (args.draft_depth, args.draft_top_k, args.draft_tokens)
+    has_draft_flags = args.fixed_draft or any(value is not None for value in tree_flags)
+    has_drafter = args.drafter not in (None, [])  # For `bench`, it is a list.
     require(
-        args.drafter not in (None, []) or not shaped,
-        "The --draft flags and --fixed-draft shape a drafter's tree. Add --drafter, or drop them.",
+        has_drafter or not has_draft_flags,
+        "The --draft flags and --fixed-draft need a drafter. Add --drafter, or drop them.",
     )
 
 
@@ -85,13 +108,14 @@ COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "generate": run_generate,
     "bench": run_bench,
     "serve": run_serve,
-    "tune": lambda args: tune.run(args, _source(args), _params(args)),
-    "doctor": lambda args: doctor.run(args, _source(args), _params(args)),
+    "tune": run_tune,
+    "doctor": run_doctor,
     "selftest": selftest.run,
     "datastore": datastore.run,
 }
 
 
 def main(argv: list[str]) -> None:
+    """Runs one command, given the arguments after the program's name."""
     args = build_parser().parse_args(argv)
     COMMANDS[args.command](args)

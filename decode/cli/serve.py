@@ -1,4 +1,4 @@
-"""`python -m decode serve`: all that can be refused before the weights load."""
+"""Runs the `serve` command. It checks the settings and binds the port before the weights load."""
 
 import gc
 import ipaddress
@@ -14,12 +14,20 @@ from spec_common.console import log
 from spec_common.errors import InputError, require
 
 
-def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
+def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
+    """Serves until SIGTERM or Ctrl-C."""
     name = args.model if args.served_model_name is None else args.served_model_name
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    settings = Settings(name, key, args.max_body_bytes, args.max_queue, args.drain_seconds, args.max_logprob_tokens)
+    settings = Settings(
+        served_model_name=name,
+        api_key=key,
+        max_body_bytes=args.max_body_bytes,
+        max_queue=args.max_queue,
+        drain_seconds=args.drain_seconds,
+        max_logprob_tokens=args.max_logprob_tokens,
+    )
     try:
-        from decode.server.launch import Listener
+        from decode.server.launch import HttpServer
     except ModuleNotFoundError as error:
         raise InputError(
             f"The server needs {error.name}. Run `pip install fastapi uvicorn prometheus-client`."
@@ -30,24 +38,27 @@ def serve(make_llm: Callable[[], LLM], args: Namespace) -> None:
         if key is None and not ipaddress.ip_address(host).is_loopback:
             log.print(f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
         with make_llm() as llm:
-            listener = Listener(llm.engine_thread, settings)
-            listener.drain_on_sigterm()
-            # A full collection would otherwise walk all that the libraries hold, while every client waits.
+            server = HttpServer(llm.engine_thread, settings)
+            server.drain_on_sigterm()
+            # A full garbage collection would otherwise walk every object of the libraries, while every client waits.
             gc.freeze()
-            log.print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+            url_host = f"[{host}]" if ":" in host else host
+            log.print(f"Serving {name} at http://{url_host}:{port}/v1")
             try:
-                listener.run([sock])
+                server.run([sock])
             finally:
                 gc.unfreeze()
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Returns a socket that listens on this address."""
     require(0 <= port < 2**16, f"--port is {port}. Choose one from 0 to 65535.")
-    require(host, "--host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for every network.")
+    require(host, "--host is empty. Give 127.0.0.1 for this machine only, or 0.0.0.0 for every network.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        sock = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:  # the second is a name that cannot be encoded
+        sock = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded gives a TypeError.
         raise InputError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
-    # Connections inherit it. Without it, a chunk may wait 40 ms for the client to acknowledge the last one.
+    # Connections inherit this option. Without it, a chunk may wait 40 ms for the client to acknowledge the last one.
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock

@@ -1,4 +1,4 @@
-"""The `tune` command."""
+"""Runs the `tune` command, which finds a head's fastest tree for each batch size and saves it beside the head."""
 
 from argparse import Namespace
 
@@ -22,20 +22,28 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
     require_positive(args, "limit", prefix="--")
     require(min(args.batch_sizes) > 0, f"--batch-sizes has {min(args.batch_sizes)}. Give sizes above 0.")
     folder = head_folder(args.drafter)
-    require(folder.is_dir(), f"{folder} is no folder. Name a head's; for one on the Hub, run `hf download` first.")
-    saved, earlier = load_head(folder, source.spec), tuned_trees(folder, source) or {}
+    require(
+        folder.is_dir(),
+        f"{folder} is not a folder. Give a head's folder. For a head on the Hub, run `hf download` first.",
+    )
+    saved = load_head(folder, source.spec)
+    earlier_trees = tuned_trees(folder, source) or {}
     check_writable(folder / TUNING)
-    prompts = [q.prompt(source) for q in take_evenly(read_questions(args.questions), args.limit)]
+    questions = take_evenly(read_questions(args.questions), args.limit)
+    prompts = [question.prompt(source) for question in questions]
     for prompt in prompts:
         source.check_prompt(prompt)
 
     best = tune(load_target(source), saved.head, TreeShape(**saved.tree), prompts, params, args.batch_sizes)
     table = Table("Batch size", "Depth", "Top-k", "Tokens", "Acceptance length", "Step, in plain steps", "Speed-up")
-    for size, trial in best.items():
-        shape, figures = trial.shape, (trial.acceptance_length, trial.cost, trial.speedup)
-        table.add_row(*map(str, (size, shape.depth, shape.top_k, shape.tokens)), *(f"{x:.2f}" for x in figures))
+    for batch_size, trial in best.items():
+        sizes = (batch_size, trial.shape.depth, trial.shape.top_k, trial.shape.tokens)
+        figures = (trial.acceptance_length, trial.cost, trial.speedup)
+        table.add_row(*(str(size) for size in sizes), *(f"{figure:.2f}" for figure in figures))
     out.print(table)
-    path = save_tuned_trees(folder, earlier | {size: trial.shape for size, trial in best.items()}, source)
+
+    new_trees = {batch_size: trial.shape for batch_size, trial in best.items()}
+    path = save_tuned_trees(folder, earlier_trees | new_trees, source)
     log.print(
         f"Saved in {path}. On this device, with this --dtype and --weights, the head now drafts these trees unless "
         "you give another."

@@ -1,4 +1,4 @@
-"""The command line's choice of an acceptance rule."""
+"""Builds the verifier that --acceptance and its related flags describe."""
 
 from argparse import Namespace
 from dataclasses import fields
@@ -9,19 +9,21 @@ from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
 from spec_common.errors import require
 
-RULES = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed": RelaxedAcceptance}
-SETTINGS = {field.name: (name, field) for name, verifier in RULES.items() for field in fields(verifier)}
+VERIFIERS = {"rejection": RejectionSampling, "typical": TypicalAcceptance, "relaxed": RelaxedAcceptance}
+# This maps each verifier's settings to its value of --acceptance and to the setting's dataclass field.
+VERIFIER_SETTINGS = {field.name: (name, field) for name, verifier in VERIFIERS.items() for field in fields(verifier)}
 
 
 def chosen_verifier(args: Namespace) -> Verifier | None:
-    given = {setting: getattr(args, setting) for setting in SETTINGS if getattr(args, setting) is not None}
+    """Returns the verifier, or None for the default one. A flag that belongs to another verifier is an error."""
+    given = {setting: getattr(args, setting) for setting in VERIFIER_SETTINGS if getattr(args, setting) is not None}
     for setting in given:
-        name, _ = SETTINGS[setting]
+        name, _ = VERIFIER_SETTINGS[setting]
         require(name == args.acceptance, f"{_flag(setting)} needs --acceptance {name}. Add that, or drop it.")
     if args.acceptance == "match":
         return None
-    require(args.drafter, f"--acceptance {args.acceptance} judges drafts. Add --drafter, or drop it.")
-    return RULES[args.acceptance](**given)
+    require(args.drafter, f"--acceptance {args.acceptance} needs a drafter. Add --drafter, or drop it.")
+    return VERIFIERS[args.acceptance](**given)
 
 
 def _flag(setting: str) -> str:

@@ -1,1 +1,4 @@
-"""The OpenAI-compatible server. Only `command` may be imported without FastAPI, pydantic and uvicorn."""
+"""Serves OpenAI's completion and chat APIs over HTTP. Only `config` may be imported without FastAPI and uvicorn.
+
+A request goes from `app` (routes) through `protocol` (validation) and `preprocess` (tokenizing) to `responses`.
+"""

@@ -1,4 +1,4 @@
-"""The routes, and a request's way from its socket to the engine and back."""
+"""Defines the routes, and takes each request from its socket to the engine and back."""
 
 import asyncio
 import hashlib
@@ -21,174 +21,187 @@ from decode.engine.outputs import RequestOutput
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.metrics import Metrics
-from decode.server.preprocess import LARGE_BODY_BYTES, Checkpoint, Prepared, Preprocessor
+from decode.server.preprocess import LARGE_BODY_BYTES, AbortCheck, Prepared, Preprocessor
 from decode.server.protocol import Body, ChatBody, CompletionBody
-from decode.server.responses import Answer, ChatAnswer, CompletionAnswer
+from decode.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
 from decode.server.token_bytes import TokenBytes
 from spec_common.errors import InputError
 
-# One step may fail for want of memory. This many in a row means a lost device, which only a restart brings back.
-FAILURES_WHEN_BROKEN = 3
+# One step may fail for lack of memory. This many in a row means a lost device, which only a restart brings back.
+MAX_CONSECUTIVE_FAILURES = 3
 # Large bodies have threads of their own, so that no number of them makes a small request wait.
 LARGE_BODY_THREADS = 2
 
 
 class Service:
+    """Holds the route handlers and the state that they share. They run on the event loop."""
+
     def __init__(self, engine_thread: EngineThread, settings: Settings) -> None:
-        self.engine_thread, self.settings = engine_thread, settings
-        self.capacity = engine_thread.max_batch_size + settings.max_queue
-        self.intake = Preprocessor(engine_thread, settings, self.capacity)
-        self.spelling, self.metrics = TokenBytes(self.intake.source.tokenizer), Metrics(engine_thread)
-        self.card = {
+        self.engine_thread = engine_thread
+        self.settings = settings
+        self.capacity = engine_thread.max_batch_size + settings.max_queue  # in replies, running or waiting
+        self.preprocessor = Preprocessor(engine_thread, settings, self.capacity)
+        self.token_bytes = TokenBytes(self.preprocessor.source.tokenizer)
+        self.metrics = Metrics(engine_thread)
+        self.model_card = {
             "id": settings.served_model_name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "headstart",
-            "max_model_len": self.intake.context,
+            "max_model_len": self.preprocessor.context,
         }
-        self.preparing = 0
-        self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-intake")
-        self.watchers: set[asyncio.Task] = set()  # the event loop holds its tasks only weakly
+        self.num_preparing = 0
+        self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-preprocess")
+        self.watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
 
     def app(self) -> FastAPI:
-        app, keyed = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(self.check_key)])
+        """Builds the ASGI app. Every route but /health needs the API key."""
+        app = FastAPI(openapi_url=None)
+        authenticated = APIRouter(dependencies=[Depends(self.check_key)])
         app.add_api_route("/health", self.health, methods=["GET", "HEAD"])
-        keyed.get("/metrics")(self.read_metrics)
-        keyed.get("/v1/models")(self.models)
-        keyed.get("/v1/models/{name:path}")(self.model)
-        keyed.post("/v1/chat/completions")(self.chat)
-        keyed.post("/v1/completions")(self.complete)
-        app.include_router(keyed)
-        for kind in (ApiError, InputError, HTTPException, Exception):
-            app.add_exception_handler(kind, self.refuse)
+        authenticated.get("/metrics")(self.read_metrics)
+        authenticated.get("/v1/models")(self.models)
+        authenticated.get("/v1/models/{name:path}")(self.model)
+        authenticated.post("/v1/chat/completions")(self.chat)
+        authenticated.post("/v1/completions")(self.complete)
+        app.include_router(authenticated)
+        for error_type in (ApiError, InputError, HTTPException, Exception):
+            app.add_exception_handler(error_type, self.handle_error)
         return app
 
     async def check_key(self, request: Request) -> None:
         if self.settings.api_key is None:
             return
         scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        # Digests have one length, so the time of the comparison does not tell even that of the key.
-        given, needed = (hashlib.sha256(text.encode()).digest() for text in (key.strip(), self.settings.api_key))
-        if not hmac.compare_digest(given, needed) or scheme.lower() != "bearer":
+        # All digests have the same length, so the time of the comparison does not reveal even the key's length.
+        given = hashlib.sha256(key.strip().encode()).digest()
+        expected = hashlib.sha256(self.settings.api_key.encode()).digest()
+        if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
     async def health(self) -> Response:
-        if self.engine_thread.failures >= FAILURES_WHEN_BROKEN:
-            raise ApiError(
-                503, f"The last {self.engine_thread.failures} steps failed. Read the log, and restart the server."
-            )
+        failures = self.engine_thread.failures
+        if failures >= MAX_CONSECUTIVE_FAILURES:
+            raise ApiError(503, f"The last {failures} steps failed. Read the log, and restart the server.")
         return _json({"status": "ok"})
 
     async def read_metrics(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return _json({"object": "list", "data": [self.card]})
+        return _json({"object": "list", "data": [self.model_card]})
 
     async def model(self, name: str) -> Response:
-        self.intake.check_model(name)
-        return _json(self.card)
+        self.preprocessor.check_model(name)
+        return _json(self.model_card)
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatBody, ChatAnswer)
+        return await self._respond(request, ChatBody, ChatResponseBuilder)
 
     async def complete(self, request: Request) -> Response:
-        return await self._answer(request, CompletionBody, CompletionAnswer)
+        return await self._respond(request, CompletionBody, CompletionResponseBuilder)
 
-    async def refuse(self, request: Request, error: Exception) -> Response:
+    async def handle_error(self, request: Request, error: Exception) -> Response:
+        """Turns any exception into an error response in OpenAI's format."""
         if isinstance(error, HTTPException):
-            asked, headers = f"{request.method} {request.scope['path']:.80}", dict(error.headers or {})
-            advice = f"Use {allowed}" if (allowed := headers.get("Allow")) else "Use a base URL that ends in /v1"
-            error = ApiError(error.status_code, f"{error.detail}: {asked}. {advice}.")
-            error.headers = headers
-        refusal = self._counted(error, request)
-        return _json(refusal.body, refusal.status, refusal.headers)
+            error = _routing_error(request, error)
+        api_error = self._record_error(error, request)
+        return _json(api_error.body, api_error.status, api_error.headers)
 
-    async def _answer(self, request: Request, body_kind: type[Body], answer_kind: type[Answer]) -> Response:
-        arrived_at, raw = time.monotonic(), await self._read(request)
-        self._check_room(self.preparing + 1)  # and again when the number of replies is known
-        watcher = self._watch(request)
-        body, outputs = await self._prepare(request, body_kind, raw, watcher)
-        self._check_room(self.preparing + body.replies)
-        self._start(outputs, watcher, arrived_at)
+    async def _respond(self, request: Request, body_type: type[Body], builder_type: type[ResponseBuilder]) -> Response:
+        arrived_at = time.monotonic()
+        raw = await self._read_body(request)
+        # The request counts as one reply until its body has been parsed.
+        self._check_capacity(self.num_preparing + 1)
+        watcher = self._watch_connection(request)
+        body, outputs = await self._prepare(request, body_type, raw, watcher)
+        self._check_capacity(self.num_preparing + body.num_replies)
+        self._submit(outputs, watcher, arrived_at)
 
-        answer = answer_kind(body, outputs, self.settings.served_model_name, self.spelling)
+        builder = builder_type(body, outputs, self.settings.served_model_name, self.token_bytes)
         if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or a proxy would gather the chunks
-            return StreamingResponse(self._events(answer, request), headers=headers, media_type="text/event-stream")
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # A proxy must not buffer the chunks.
+            return StreamingResponse(self._events(builder, request), headers=headers, media_type="text/event-stream")
         try:
             for output in outputs:
                 await output
-        except Exception as error:  # the worker has logged it
+        except Exception as error:  # The engine's thread has logged it.
             raise ApiError.of(error) from None
-        return await asyncio.to_thread(_whole_response, answer)
+        return await asyncio.to_thread(_full_response, builder)
 
-    async def _prepare(self, request: Request, kind: type[Body], raw: bytearray, watcher: asyncio.Task) -> Prepared:
-        def checkpoint(replies: int) -> None:
-            if hasattr(request.state, "over"):
-                raise ApiError.client_left()
-            self._check_room(replies)
+    async def _prepare(
+        self, request: Request, body_type: type[Body], raw: bytearray, watcher: asyncio.Task
+    ) -> Prepared:
+        """Parses and tokenizes a body on another thread, and gives up as soon as the client disconnects."""
+
+        def check_abort(num_replies: int) -> None:
+            if _is_closed(request):
+                raise ApiError.client_disconnected()
+            self._check_capacity(num_replies)
 
         threads = self.large_body_threads if len(raw) > LARGE_BODY_BYTES else None
-        work = asyncio.get_running_loop().run_in_executor(threads, self._try_prepare, kind, raw, checkpoint)
-        self.preparing += 1
+        work = asyncio.get_running_loop().run_in_executor(threads, self._try_prepare, body_type, raw, check_abort)
+        self.num_preparing += 1
         try:
             await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self.preparing -= 1
-            work.cancel()  # work that has not begun never does, and the rest stops at its next checkpoint
+            self.num_preparing -= 1
+            work.cancel()  # Queued work never starts, and running work stops at its next `check_abort`.
         if watcher.done():
-            raise ApiError.client_left()
+            raise ApiError.client_disconnected()
         result = work.result()
         if isinstance(result, ApiError):
-            raise result.copy()  # `result` itself would form a cycle with this frame, and so keep the body
+            raise result.copy()  # `result` itself would form a cycle with this frame, which holds the body.
         return result
 
-    def _try_prepare(self, kind: type[Body], raw: bytearray, checkpoint: Checkpoint) -> Prepared | ApiError:
-        """Returns a refusal without its traceback, which would keep the body in memory until a collection."""
+    def _try_prepare(self, body_type: type[Body], raw: bytearray, check_abort: AbortCheck) -> Prepared | ApiError:
+        """Returns an error without its traceback, which would keep the body in memory until a garbage collection."""
         try:
-            return self.intake.prepare(kind, raw, checkpoint)
+            return self.preprocessor.prepare(body_type, raw, check_abort)
         except (ApiError, InputError) as error:
             return ApiError.of(error).copy()
 
-    async def _read(self, request: Request) -> bytearray:
-        raw, limit = bytearray(), self.settings.max_body_bytes
+    async def _read_body(self, request: Request) -> bytearray:
+        raw = bytearray()
+        limit = self.settings.max_body_bytes
 
-        def check(size: int) -> None:
+        def check_size(size: int) -> None:
             if size > limit:
                 raise ApiError(413, f"The body is over {limit} bytes. Send less, or raise --max-body-bytes.")
 
-        check(int(request.headers.get("Content-Length", 0)))
+        check_size(int(request.headers.get("Content-Length", 0)))
         try:
             async for part in request.stream():
                 raw += part
-                check(len(raw))
+                check_size(len(raw))
         except ClientDisconnect:
-            request.state.over = True
-            raise ApiError.client_left() from None
+            request.state.closed = True
+            raise ApiError.client_disconnected() from None
         return raw
 
-    def _check_room(self, replies: int) -> None:
+    def _check_capacity(self, num_replies: int) -> None:
         if self.engine_thread.closed:
-            raise ApiError.stopping()
-        if self.engine_thread.load + replies > self.capacity:
+            raise ApiError.shutting_down()
+        if self.engine_thread.load + num_replies > self.capacity:
             message = f"The queue is full: the server holds {self.capacity} replies at once. Try again shortly."
             raise ApiError(429, message, code="queue_full")
 
-    def _watch(self, request: Request) -> asyncio.Task:
-        """Returns a task that ends when the client has left or has been answered."""
+    def _watch_connection(self, request: Request) -> asyncio.Task:
+        """Returns a task that ends when the client has disconnected or has its response."""
 
         async def watch() -> None:
-            await request.receive()  # after the body, that is the only message
-            request.state.over = True
+            await request.receive()  # After the body, the only ASGI message is `http.disconnect`.
+            request.state.closed = True
 
         watcher = asyncio.create_task(watch())
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
         return watcher
 
-    def _start(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, arrived_at: float) -> None:
+    def _submit(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, arrived_at: float) -> None:
+        """Hands the requests to the engine, and aborts them when the connection closes."""
+
         def abort(_: asyncio.Task) -> None:
             for output in outputs:
                 output.abort()
@@ -198,29 +211,47 @@ class Service:
         self.engine_thread.submit(outputs)
         watcher.add_done_callback(abort)
 
-    async def _events(self, answer: Answer, request: Request) -> AsyncIterator[str]:
+    async def _events(self, builder: ResponseBuilder, request: Request) -> AsyncIterator[str]:
+        """Yields the server-sent events of a streamed response."""
         try:
-            async for chunk in answer.chunks():
+            async for chunk in builder.chunks():
                 yield f"data: {_dumps(chunk)}\n\n"
-        except Exception as error:  # the status has been sent, so clients look for errors in the stream
-            yield f"data: {_dumps(self._counted(error, request).body)}\n\n"
+        except Exception as error:  # The status has been sent, so clients look for errors in the stream.
+            api_error = self._record_error(error, request)
+            yield f"data: {_dumps(api_error.body)}\n\n"
         yield "data: [DONE]\n\n"
 
-    def _counted(self, error: Exception, request: Request) -> ApiError:
-        refusal = ApiError.of(error)
-        if not hasattr(request.state, "over"):  # a client that leaves is no error
-            self.metrics.errors.labels(refusal.status).inc()
-        return refusal
+    def _record_error(self, error: Exception, request: Request) -> ApiError:
+        """Counts an error in the metrics, unless the client has disconnected, and returns it as an `ApiError`."""
+        api_error = ApiError.of(error)
+        if not _is_closed(request):
+            self.metrics.errors.labels(api_error.status).inc()
+        return api_error
+
+
+def _is_closed(request: Request) -> bool:
+    return hasattr(request.state, "closed")
+
+
+def _routing_error(request: Request, error: HTTPException) -> ApiError:
+    """Explains an unknown path or a wrong method."""
+    headers = dict(error.headers or {})
+    allowed_methods = headers.get("Allow")
+    advice = f"Use {allowed_methods}" if allowed_methods else "Use a base URL that ends in /v1"
+    requested = f"{request.method} {request.scope['path']:.80}"
+    api_error = ApiError(error.status_code, f"{error.detail}: {requested}. {advice}.")
+    api_error.headers = headers
+    return api_error
 
 
 def _dumps(content: Any) -> str:
-    """In ASCII, since some clients also split a stream at Unicode's line separators."""
+    """Encodes JSON in ASCII, since some clients also split a stream at Unicode's line separators."""
     return json.dumps(content, separators=(",", ":"))
 
 
-def _whole_response(answer: Answer) -> Response:
+def _full_response(builder: ResponseBuilder) -> Response:
     """Encodes one choice at a time. They may be megabytes each, and no other thread runs during a call of `dumps`."""
-    content = answer.whole()
+    content = builder.full_response()
     choices = ",".join(_dumps(choice) for choice in content.pop("choices"))
     other_fields = _dumps(content).removesuffix("}")
     return Response(f'{other_fields},"choices":[{choices}]}}', media_type="application/json")

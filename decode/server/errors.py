@@ -1,27 +1,30 @@
-"""Errors in OpenAI's shape."""
+"""Turns exceptions into errors in OpenAI's format."""
 
 from typing import Any
 
 from decode.engine.engine import NonFiniteLogits
 from spec_common.errors import InputError
 
-TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """Holds the status, headers and JSON body of an error response."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.headers = status, HEADERS.get(status, {})
-        kind = TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.headers = ERROR_HEADERS.get(status, {})
+        error_type = ERROR_TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
-        """A fault of ours is told only to the log, since its text may hold another client's data."""
+        """Converts any exception. An internal error's text is only logged, since it may hold another client's data."""
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, NonFiniteLogits):  # the operator can mend it, and the client cannot
+        if isinstance(error, NonFiniteLogits):  # Only the operator can fix this, so it is not a 400.
             message = "The model's logits were not finite (NaN or infinity). The server's log has the cause."
             return cls(500, message, code="non_finite_logits")
         if isinstance(error, InputError):
@@ -34,9 +37,9 @@ class ApiError(Exception):
         return ApiError(self.status, fields["message"], fields["param"], fields["code"])
 
     @classmethod
-    def client_left(cls) -> "ApiError":
+    def client_disconnected(cls) -> "ApiError":
         return cls(400, "The connection closed before the request was answered.")
 
     @classmethod
-    def stopping(cls) -> "ApiError":
+    def shutting_down(cls) -> "ApiError":
         return cls(503, "The server is shutting down. Send the request again.")

@@ -1,4 +1,4 @@
-"""Runs the routes under uvicorn, and ends them in good order."""
+"""Runs the routes under uvicorn, and shuts them down gracefully."""
 
 import asyncio
 import signal
@@ -11,14 +11,18 @@ from decode.server.app import Service
 from decode.server.config import Settings
 from spec_common.console import log
 
-# Longer than clients and load balancers keep an idle connection, or one of theirs would meet a closed one.
+# This is longer than clients and load balancers keep an idle connection, so they never reuse one that we have closed.
 KEEP_ALIVE_SECONDS = 75
-FAREWELL_SECONDS = 3  # after the drain, for the errors to reach their clients
+# After the drain, the errors of the cancelled replies have this long to reach their clients.
+ERROR_DELIVERY_SECONDS = 3
 
 
-class Listener(uvicorn.Server):
+class HttpServer(uvicorn.Server):
+    """Extends uvicorn's server with a time limit on draining the replies under way."""
+
     def __init__(self, engine_thread: EngineThread, settings: Settings) -> None:
-        self.engine_thread, self.drain_seconds = engine_thread, settings.drain_seconds
+        self.engine_thread = engine_thread
+        self.drain_seconds = settings.drain_seconds
         config = uvicorn.Config(
             Service(engine_thread, settings).app(),
             lifespan="off",
@@ -29,21 +33,21 @@ class Listener(uvicorn.Server):
         super().__init__(config)
 
     def drain_on_sigterm(self) -> None:
-        """uvicorn raises the signal again when it has drained, which would otherwise end the process as killed."""
+        """Lets SIGTERM end the process with status 0. uvicorn raises the signal again once it has drained."""
         signal.signal(signal.SIGTERM, self.handle_exit)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn stops accepting, and waits for the answers. Replies that outlast the drain end with an error."""
+        """Stops accepting, and waits for the responses. Replies that outlast the drain end with an error."""
         if self.engine_thread.load:
             log.print(f"Finishing {self.engine_thread.load} replies, for at most {self.drain_seconds:g} s.")
-        asyncio.get_running_loop().call_later(self.drain_seconds, self._cut_short)
+        asyncio.get_running_loop().call_later(self.drain_seconds, self._cancel_replies)
         await super().shutdown(sockets)
 
-    def _cut_short(self) -> None:
+    def _cancel_replies(self) -> None:
         self.engine_thread.shutdown()
-        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, self._hang_up)
+        asyncio.get_running_loop().call_later(ERROR_DELIVERY_SECONDS, self._close_connections)
 
-    def _hang_up(self) -> None:
-        """On clients that have stopped sending, or reading."""
+    def _close_connections(self) -> None:
+        """Drops the clients that have stopped sending or reading."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -1,48 +1,46 @@
-"""What Prometheus reads. No label takes its value from a client."""
+"""Defines the Prometheus metrics. No label takes its value from a client."""
 
+from collections.abc import Callable
 from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from decode.core.request import Request
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 
 PREFIX = "headstart"
-SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+LATENCY_BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Metrics:
-    """A request is counted when it ends, so that the engine's thread does nothing for them at each step."""
+    """Counts a request when it ends, and reads gauges when they are scraped, so that a decode step pays nothing."""
 
     def __init__(self, engine_thread: EngineThread) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        engine, scheduler, pool = engine_thread.engine, engine_thread.engine.scheduler, engine_thread.engine.cache.pool
-        for name, meaning, read in (
-            ("requests_running", "Replies in the batch.", lambda: len(scheduler.running)),
-            ("requests_waiting", "Replies in the queue.", lambda: max(0, engine_thread.load - len(scheduler.running))),
-            ("kv_cache_pages", "Pages in the KV cache.", lambda: pool.capacity),
-            ("kv_cache_free_pages", "Pages that no request holds.", lambda: pool.free),
-            ("draft_size", "The most draft tokens for a reply in the latest step.", lambda: engine.draft_size - 1),
-        ):
-            Gauge(name, meaning, namespace=PREFIX, registry=self.registry).set_function(read)
+        self.scheduler = engine_thread.engine.scheduler
+        self._add_gauges(engine_thread)
 
-        self.scheduler, self.preemptions_seen = scheduler, 0
-        self.preemptions = self._counter("preemptions", "Times that a reply gave up its pages to an older one.")
+        self.preemptions_seen = 0
+        self.preemptions = self._counter("preemptions", "Times that a reply was preempted to free KV cache pages.")
         self.errors = self._counter("errors", "Errors sent to clients.", "status")
         self.replies = self._counter("replies", "Replies that have ended.", "finish_reason")
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens in prompts.")
-        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that were found in the cache.")
+        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that were found in the prefix cache.")
         self.generation_tokens = self._counter("generation_tokens", "Tokens in replies.")
-        # vLLM's names, so that a dashboard needs only another prefix.
+        # These have vLLM's names, so that a dashboard needs only another prefix.
         self.drafts = self._counter("spec_decode_num_drafts", "Drafts that were verified.")
-        self.drafted = self._counter("spec_decode_num_draft_tokens", "Their tokens.")
+        self.drafted = self._counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.")
         self.accepted = self._counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
-        self.by_position = self._counter("spec_decode_num_accepted_tokens_per_pos", "By depth, from 0.", "position")
-        self.first_token = self._histogram("time_to_first_token_seconds", "From a request's arrival.")
-        self.duration = self._histogram("request_duration_seconds", "From a request's arrival to its end.")
+        self.by_position = self._counter(
+            "spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens by depth, from 0.", "position"
+        )
+        self.first_token = self._histogram("time_to_first_token_seconds", "Time from arrival to the first token.")
+        self.duration = self._histogram("request_duration_seconds", "Time from arrival to the end of a request.")
 
     def record(self, output: RequestOutput, arrived_at: float) -> None:
+        """Counts a prompt whose replies have all ended."""
         self.duration.observe(monotonic() - arrived_at)
         if output.first_token_at is not None:
             self.first_token.observe(output.first_token_at - arrived_at)
@@ -51,18 +49,39 @@ class Metrics:
         self.prompt_tokens.inc(len(output.prompt_token_ids))
         self.cached_tokens.inc(output.requests[0].num_cached_tokens)
         for request in output.requests:
-            acceptance = request.acceptance
-            self.replies.labels(request.finish_reason).inc()
-            self.generation_tokens.inc(len(request.reply))
-            self.drafts.inc(acceptance.drafts)
-            self.drafted.inc(acceptance.drafted)
-            self.accepted.inc(acceptance.accepted)
-            for emitted, steps in acceptance.steps.items():
-                for position in range(emitted - 1):
-                    self.by_position.labels(position).inc(steps)
+            self._record_reply(request)
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=PREFIX, registry=self.registry)
+    def _record_reply(self, request: Request) -> None:
+        stats = request.acceptance
+        self.replies.labels(request.finish_reason).inc()
+        self.generation_tokens.inc(len(request.reply))
+        self.drafts.inc(stats.drafts)
+        self.drafted.inc(stats.drafted)
+        self.accepted.inc(stats.accepted)
+        # A step that emits n tokens has accepted a draft token at each of the first n - 1 positions.
+        for num_emitted, num_steps in stats.steps.items():
+            for position in range(num_emitted - 1):
+                self.by_position.labels(position).inc(num_steps)
 
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, namespace=PREFIX, registry=self.registry, buckets=SECONDS)
+    def _add_gauges(self, engine_thread: EngineThread) -> None:
+        engine = engine_thread.engine
+        scheduler = self.scheduler
+        pool = engine.cache.pool
+
+        def num_running() -> int:
+            return len(scheduler.running)
+
+        self._gauge("requests_running", "Replies in the batch.", num_running)
+        self._gauge("requests_waiting", "Replies in the queue.", lambda: max(0, engine_thread.load - num_running()))
+        self._gauge("kv_cache_pages", "Pages in the KV cache.", lambda: pool.capacity)
+        self._gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: pool.free)
+        self._gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: engine.draft_size - 1)
+
+    def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        Gauge(name, description, namespace=PREFIX, registry=self.registry).set_function(read)
+
+    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+        return Counter(name, description, labels, namespace=PREFIX, registry=self.registry)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(name, description, namespace=PREFIX, registry=self.registry, buckets=LATENCY_BUCKETS_SECONDS)

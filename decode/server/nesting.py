@@ -1,4 +1,4 @@
-"""Refuses a body of more lists and objects than any request needs, before a parser spends time on making them."""
+"""Refuses a body with more lists and objects than any request needs, before a parser spends time on building them."""
 
 import re
 
@@ -12,13 +12,15 @@ OTHER_CONTAINERS = 64  # for the fields that a body has once
 TEXT_PART_FIELDS = (re.compile(rb'"type"\s*+:\s*+"text"'), re.compile(rb'"text"\s*+:\s*+"'))
 
 
-def check_nesting(raw: bytes | bytearray, most_prompts: int) -> None:
-    limit = len(raw) // BYTES_PER_CONTAINER + most_prompts + OTHER_CONTAINERS
+def check_nesting(raw: bytes | bytearray, max_prompts: int) -> None:
+    """Raises if the body has too many containers. Each prompt may be a list of its own."""
+    limit = len(raw) // BYTES_PER_CONTAINER + max_prompts + OTHER_CONTAINERS
     if raw.count(b"[") + raw.count(b"{") <= limit:
         return
-    if all(field.search(raw) for field in TEXT_PART_FIELDS):  # a text part's other keys may hold anything
+    if all(field.search(raw) for field in TEXT_PART_FIELDS):  # A text part's other keys may hold anything.
         return
-    if (found := _count_containers(raw)) > limit:
+    found = _count_containers(raw)
+    if found > limit:
         message = f"The body has {found} lists and objects, which is more than any request needs. Check its fields."
         raise ApiError(400, message)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from threading import Lock
 
-from decode.core.sampling_params import SamplingParams, shown
+from decode.core.sampling_params import SamplingParams
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 from decode.server.config import Settings
@@ -18,27 +18,32 @@ from decode.server.errors import ApiError
 from decode.server.nesting import check_nesting
 from decode.server.prompt_length import ChatLength, TextLength
 from decode.server.protocol import Body, ChatBody, CompletionBody, Limits
+from spec_common.typed_config import shown
 
 LARGE_BODY_BYTES = 2**15
-_collector_lock = Lock()
+_gc_lock = Lock()
 
-# It is called between pieces of work with the number of replies, and raises if they are no longer wanted or possible.
-Checkpoint = Callable[[int], None]
+# This is called between pieces of work with the number of replies. It raises if the client has disconnected, or if
+# the server has no room for them.
+AbortCheck = Callable[[int], None]
 Prepared = tuple[Body, list[RequestOutput]]
 
 
 class Preprocessor:
-    def __init__(self, engine_thread: EngineThread, settings: Settings, most_replies: int) -> None:
+    """Validates and tokenizes request bodies. Several threads may call it at once."""
+
+    def __init__(self, engine_thread: EngineThread, settings: Settings, max_replies: int) -> None:
+        engine = engine_thread.engine
         self.engine_thread = engine_thread
         self.settings = settings
-        self.source = engine_thread.engine.target.source
-        self.context = engine_thread.engine.context
-        self.length = TextLength(self.source.tokenizer)
+        self.source = engine.target.source
+        self.context = engine.context  # the maximum number of tokens in a prompt and its reply
+        self.text_length = TextLength(self.source.tokenizer)
         self.limits = Limits(
             context=self.context,
-            replies=most_replies,
-            chat_length=ChatLength(self.source.chat, self.length),
-            draft_tokens=engine_thread.engine.drafter.max_request_draft_tokens,
+            max_replies=max_replies,
+            chat_length=ChatLength(self.source.chat, self.text_length),
+            max_draft_tokens=engine.drafter.max_request_draft_tokens,
         )
 
     def check_model(self, name: str | None) -> None:
@@ -46,22 +51,24 @@ class Preprocessor:
         if name is not None and name != served:
             raise ApiError(404, f"There is no model {name[:80]!r} here. Use {served!r}.", "model", "model_not_found")
 
-    def prepare(self, kind: type[Body], raw: bytearray, checkpoint: Checkpoint) -> Prepared:
-        checkpoint(1)
-        body = self._parse(kind, raw)
+    def prepare(self, body_type: type[Body], raw: bytearray, check_abort: AbortCheck) -> Prepared:
+        """Returns the parsed body, and for each prompt an output that is ready to be submitted."""
+        check_abort(1)
+        body = self._parse(body_type, raw)
         self.check_model(body.model)
-        self.limits.check_replies(body.replies)
+        self.limits.check_replies(body.num_replies)
+        max_tokens = body.max_tokens or body.default_max_tokens
         # Until the prompt's length is known, a reply without a limit may be as long as the context.
-        params = body.params(body.max_tokens or body.default_max_tokens or self.context)
+        params = body.sampling_params(max_tokens or self.context)
         params.check(self.source.config.vocab_size)
-        if max_tokens := body.max_tokens or body.default_max_tokens:
+        if max_tokens:
             self._check_logprobs(body, min(max_tokens, self.context))
 
         if isinstance(body, ChatBody):
-            prompts = [self._chat_ids(body, checkpoint)]
+            prompts = [self._chat_ids(body, check_abort)]
         else:
             assert isinstance(body, CompletionBody)
-            prompts = self._completion_ids(body, checkpoint)
+            prompts = self._completion_ids(body, check_abort)
 
         @cache
         def params_for(max_tokens: int) -> SamplingParams:
@@ -70,69 +77,76 @@ class Preprocessor:
 
         outputs = []
         for ids in prompts:
-            checkpoint(body.replies)
-            outputs.append(self.engine_thread.prepare_ids(ids, params_for(self._max_tokens(body, ids)), body.stream))
+            check_abort(body.num_replies)
+            prompt_params = params_for(self._max_tokens(body, ids))
+            outputs.append(self.engine_thread.prepare_ids(ids, prompt_params, body.stream))
         return body, outputs
 
-    def _parse(self, kind: type[Body], raw: bytearray) -> Body:
-        """A large body may hold a million lists, which the garbage collector would walk many times as they are made."""
+    def _parse(self, body_type: type[Body], raw: bytearray) -> Body:
+        """Parses a body. A large one may hold a million lists, which the garbage collector would walk many times."""
         if len(raw) <= LARGE_BODY_BYTES:
-            return kind.parse(raw, self.limits)
-        check_nesting(raw, self.limits.replies)
-        with _collector_paused():
+            return body_type.parse(raw, self.limits)
+        check_nesting(raw, self.limits.max_replies)
+        with _gc_paused():
             try:
-                return kind.parse(raw, self.limits)
+                return body_type.parse(raw, self.limits)
             except ApiError as error:
-                refusal = error.copy()  # the original holds the lists, which must be freed before the collector resumes
+                # The original's traceback holds the lists, which must be freed before the collector resumes.
+                refusal = error.copy()
         raise refusal.copy()
 
-    def _chat_ids(self, body: ChatBody, checkpoint: Checkpoint) -> list[int]:
+    def _chat_ids(self, body: ChatBody, check_abort: AbortCheck) -> list[int]:
         """Measures the rendered chat, since a template may trim a message or leave part of it out."""
         messages = [message.for_template() for message in body.messages]
-        checkpoint(body.replies)
+        check_abort(body.num_replies)
         text = self.source.chat.text(messages)
-        self._check_bound(text, self.length.quick_bound(text))
-        self._check_in_pieces(text, body, checkpoint)
+        self._check_bound(text, self.text_length.quick_bound(text))
+        self._check_in_pieces(text, body, check_abort)
         return self.source.chat.ids(messages)
 
-    def _completion_ids(self, body: CompletionBody, checkpoint: Checkpoint) -> list[list[int]]:
+    def _completion_ids(self, body: CompletionBody, check_abort: AbortCheck) -> list[list[int]]:
+        """Returns the token ids of each prompt. No text is tokenized until all have passed the quick checks."""
         ids: dict[int, list[int]] = {}
         bounds: dict[int, int] = {}
-        for place, prompt in enumerate(body.prompt):
+        for index, prompt in enumerate(body.prompt):
             if isinstance(prompt, str):
-                bounds[place] = self.length.quick_bound(prompt)
-                self._check_bound(prompt, bounds[place])
+                bounds[index] = self.text_length.quick_bound(prompt)
+                self._check_bound(prompt, bounds[index])
             else:
-                ids[place] = self._checked(body, prompt)
+                self._check_ids(body, prompt)
+                ids[index] = prompt
 
-        def suspicion(place: int) -> tuple[bool, int, int]:
+        def refusal_priority(index: int) -> tuple[bool, int, int]:
             """Ranks first the texts that are likeliest to be refused, which are the empty and the longest ones."""
-            return not body.prompt[place], bounds[place], len(body.prompt[place])
+            return not body.prompt[index], bounds[index], len(body.prompt[index])
 
-        for place in sorted(bounds, key=suspicion, reverse=True):
-            text = body.prompt[place]
-            self._check_in_pieces(text, body, checkpoint)
-            ids[place] = self._checked(body, self.engine_thread.encode(text, add_special_tokens=True)[1])
-        return [ids[place] for place in range(len(body.prompt))]
+        for index in sorted(bounds, key=refusal_priority, reverse=True):
+            text = body.prompt[index]
+            self._check_in_pieces(text, body, check_abort)
+            _, text_ids = self.engine_thread.encode(text, add_special_tokens=True)
+            self._check_ids(body, text_ids)
+            ids[index] = text_ids
+        return [ids[index] for index in range(len(body.prompt))]
 
-    def _check_in_pieces(self, text: str, body: Body, checkpoint: Checkpoint) -> None:
-        checkpoint(body.replies)
-        if len(text.encode()) < self.context:  # it all but surely fits, so it is tokenized only once
+    def _check_in_pieces(self, text: str, body: Body, check_abort: AbortCheck) -> None:
+        """Tokenizes a long text piece by piece, and refuses it as soon as it cannot fit."""
+        check_abort(body.num_replies)
+        if len(text.encode()) < self.context:  # It almost certainly fits, so it is tokenized only once.
             return
-        for bound in self.length.running_bounds(text):
+        for bound in self.text_length.running_bounds(text):
             self._check_bound(text, bound)
-            checkpoint(body.replies)
+            check_abort(body.num_replies)
 
     def _check_bound(self, text: str, bound: int) -> None:
         if bound > self.context:
             raise self.limits.too_long(f"The prompt has {len(text)} characters, which make at least {bound} tokens")
 
-    def _checked(self, body: Body, ids: list[int]) -> list[int]:
-        self._max_tokens(body, ids)
+    def _check_ids(self, body: Body, ids: list[int]) -> None:
+        self._max_tokens(body, ids)  # It raises if the reply cannot fit.
         self.source.check_prompt(ids, self.context)
-        return ids
 
     def _max_tokens(self, body: Body, prompt: list[int]) -> int:
+        """Returns the maximum length of a reply to this prompt. It raises if the two do not fit the context."""
         room = self.context - len(prompt)
         if room < 1:
             raise self.limits.too_long(f"The prompt has {len(prompt)} tokens")
@@ -144,19 +158,19 @@ class Preprocessor:
     def _check_logprobs(self, body: Body, max_tokens: int) -> None:
         """Limits the logprobs that one request keeps in memory. A single reply is limited only by the context."""
         limit = self.settings.max_logprob_tokens
-        total = body.replies * max_tokens
-        if body.top_count is not None and body.replies > 1 and total > limit:
+        total = body.num_replies * max_tokens
+        if body.num_top_logprobs is not None and body.num_replies > 1 and total > limit:
             message = (
-                f"The request asks for the logprobs of {body.replies} replies of up to {max_tokens} tokens, which is "
-                f"{total} tokens, and the limit is {limit}. Lower n or max_tokens, send fewer prompts, "
+                f"The request asks for the logprobs of {body.num_replies} replies of up to {max_tokens} tokens, "
+                f"which is {total} tokens, and the limit is {limit}. Lower n or max_tokens, send fewer prompts, "
                 "or raise --max-logprob-tokens."
             )
             raise ApiError(400, message, "logprobs")
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    with _collector_lock:
+def _gc_paused() -> Iterator[None]:
+    with _gc_lock:
         was_enabled = gc.isenabled()
         gc.disable()
         try:

@@ -21,6 +21,7 @@ TOKENS_PER_CUT = 32
 # A message's first and last byte may merge with the template, and its text is counted once in the template's share.
 TOKENS_AT_MESSAGE_EDGES = 3
 SENTENCEPIECE_SPACE = "\u2581"
+NON_ASCII_UTF8_BYTES = range(128, 245)  # UTF-8 never uses a byte above these.
 LATIN1_OF = str.maketrans({letter: chr(byte) for letter, byte in BYTE_OF.items()})
 
 
@@ -35,13 +36,13 @@ class TextLength:
 
     def quick_bound(self, text: str) -> int:
         """Returns a bound that takes no tokenizing. It is 0 if the tokenizer may rewrite the text."""
-        return self.pairs.bound(self._without_swallowed_space(text)) if self.pairs else 0
+        return self.pairs.bound(self._without_absorbed_space(text)) if self.pairs else 0
 
     def running_bounds(self, text: str) -> Iterator[int]:
         """Tokenizes a long text piece by piece, and yields the bound so far. The caller stops when it knows enough."""
         if len(text) <= PIECE_CHARACTERS:
             return
-        text = self._without_swallowed_space(text)
+        text = self._without_absorbed_space(text)
         total = 0
         for start in range(0, len(text), PIECE_CHARACTERS):
             piece = text[start : start + PIECE_CHARACTERS]
@@ -49,7 +50,7 @@ class TextLength:
             total += max(0, len(tokens) - TOKENS_PER_CUT)
             yield total
 
-    def _without_swallowed_space(self, text: str) -> str:
+    def _without_absorbed_space(self, text: str) -> str:
         """Removes the white space that an added token absorbs, as Phi's do, since any amount of it is free."""
         for token in self.stripping_tokens:
             parts = text.split(token.content)
@@ -62,7 +63,7 @@ class TextLength:
 
 
 class BytePairs:
-    """Knows, for each pair of bytes, the length of the longest token that contains it.
+    """Holds, for each pair of bytes, the length of the longest token that contains it.
 
     A token must end inside a pair that no token contains. And a byte whose token has at most L bytes accounts for at
     least 1 / L of a token. Both hold only if the tokens, laid end to end, spell the text.
@@ -72,7 +73,7 @@ class BytePairs:
         """`dropped` holds the bytes that have no token, and `composes` says that the text is put into NFC first."""
         self.dropped = dropped
         self.composes = composes
-        tokens = [self._as_read(token) for token in tokens]
+        tokens = [self._normalised(token) for token in tokens]
         lengths = np.array([len(token) for token in tokens], dtype=np.int32)
         owners = np.repeat(np.arange(len(tokens)), lengths)
         inside_a_token = owners[:-1] == owners[1:]
@@ -96,7 +97,7 @@ class BytePairs:
         if "ByteLevel" in kinds:
             tokens = [token.translate(LATIN1_OF).encode("latin-1", errors="ignore") for token in vocabulary]
             dropped = bytes(byte for letter, byte in BYTE_OF.items() if letter not in vocabulary)
-        elif backend.model.byte_fallback and all(f"<0x{byte:02X}>" in vocabulary for byte in range(128, 245)):
+        elif backend.model.byte_fallback and all(f"<0x{byte:02X}>" in vocabulary for byte in NON_ASCII_UTF8_BYTES):
             tokens = [token.encode() for token in vocabulary]
             dropped = bytes(
                 byte for byte in range(128) if f"<0x{byte:02X}>" not in vocabulary and chr(byte) not in vocabulary
@@ -107,16 +108,18 @@ class BytePairs:
         return cls(tokens, dropped, composes="NFC" in kinds)
 
     def bound(self, text: str) -> int:
+        """Returns the larger of the two bounds: the count of forced token ends, and the sum of 1 / L over bytes."""
         if self.composes and not unicodedata.is_normalized("NFC", text):
             return 0
-        longest = self.longest[_pair_codes(self._as_read(text.encode()))]
+        longest = self.longest[_pair_codes(self._normalised(text.encode()))]
         token_ends = np.count_nonzero(longest == 0)
         longest_at_byte = np.maximum(longest[:-1], longest[1:]).clip(min=1)
         shares = np.reciprocal(longest_at_byte, dtype=np.float64).sum()
         return max(int(token_ends), int(shares))
 
-    def _as_read(self, spelled: bytes) -> bytes:
-        return spelled.replace(SENTENCEPIECE_SPACE.encode(), b" ").translate(None, self.dropped)
+    def _normalised(self, raw: bytes) -> bytes:
+        """Returns the bytes as the tokenizer sees them: with one form of space, and without those that it drops."""
+        return raw.replace(SENTENCEPIECE_SPACE.encode(), b" ").translate(None, self.dropped)
 
 
 class ChatLength:
@@ -132,7 +135,8 @@ class ChatLength:
         Templates trim those texts but keep them, whereas they may leave out most of what another role says.
         """
         template_tokens = len(messages) * self.per_message
-        if template_tokens > enough or self.per_message == 1:  # in the second case, it may leave whole messages out
+        # A template that may add nothing for a message may also leave the whole message out.
+        if template_tokens > enough or self.per_message == 1:
             return template_tokens
         from_users = [message for message in messages if isinstance(message, dict) and message.get("role") == "user"]
         texts = [message["content"].strip() for message in from_users if isinstance(message.get("content"), str)]
@@ -141,7 +145,7 @@ class ChatLength:
 
 
 def tokens_per_message(chat: ChatFormat) -> int:
-    """Returns the fewest tokens that the template adds for a message of any role, or 1 if that is more.
+    """Returns the minimum number of tokens that the template adds for a message of any role, and at least 1.
 
     The text between two control tokens counts as one token, since a message's content might merge with it.
     """
@@ -156,7 +160,7 @@ def tokens_per_message(chat: ChatFormat) -> int:
     for roles in (["system"], ["user"], ["assistant"], ["user", "assistant"]):
         try:
             added = count(roles * 3) - count(roles * 2)
-        except InputError:  # the template refuses this order of roles
+        except InputError:  # The template refuses this order of roles.
             continue
         costs.append(added // len(roles))
     return max(1, min(costs, default=1))
@@ -165,12 +169,13 @@ def tokens_per_message(chat: ChatFormat) -> int:
 def _added_tokens(tokenizer: Any) -> dict[int, Any]:
     try:
         return tokenizer.added_tokens_decoder
-    except NotImplementedError:  # Mistral's own backend has none
+    except NotImplementedError:  # Mistral's own backend has none.
         return {}
 
 
-def _pair_codes(spelled: bytes) -> np.ndarray:
-    codes = np.frombuffer(spelled, dtype=np.uint8).astype(np.uint16)
+def _pair_codes(raw: bytes) -> np.ndarray:
+    """Returns each pair of adjacent bytes as one 16-bit number."""
+    codes = np.frombuffer(raw, dtype=np.uint8).astype(np.uint16)
     return codes[:-1] * 256 + codes[1:]
 
 
@@ -183,6 +188,7 @@ def _steps(component: Any) -> list[dict[str, Any]]:
 
 
 def _keeps_the_text(step: dict[str, Any]) -> bool:
+    """Tells whether a step of a normalizer or pre-tokenizer is known to remove no text."""
     match step["type"]:
         case "ByteLevel" | "Digits" | "NFC" | "Prepend":
             return True

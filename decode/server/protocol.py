@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's two completion requests. What we would not honour is refused, never dropped."""
+"""Parses and validates the bodies of OpenAI's two completion requests. An unsupported field is an error."""
 
 import json
 from dataclasses import dataclass
@@ -8,15 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from decode.core.sampling_params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, SamplingParams, shown
+from decode.core.sampling_params import MAX_BIASES, MAX_LOGPROBS, MAX_STOP_IDS, Penalty, SamplingParams, Share
 from decode.core.tree import MAX_DEPTH
 from decode.server.errors import ApiError
 from decode.server.prompt_length import ChatLength
+from spec_common.typed_config import shown
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 # Every step pays for a request's stops and biases, and the whole batch waits for it.
 MAX_STOPS = 32
@@ -29,17 +28,19 @@ class Limits:
     """Holds the sizes that this server takes. They are checked before any item of a list or an object is read."""
 
     context: int
-    replies: int
+    max_replies: int
     chat_length: ChatLength
-    draft_tokens: int
+    max_draft_tokens: int
 
     def check_sampling(self, given: dict[str, Any]) -> None:
-        for name, most in (("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS), ("logit_bias", MAX_BIASES)):
-            if (size := _size(given.get(name))) > most:
-                raise ApiError(400, f"{name} has {size} items. Give at most {most}.", name)
-        if (size := _size(given.get("draft_tokens"))) > self.draft_tokens:
+        for name, max_size in (("stop", MAX_STOPS), ("stop_token_ids", MAX_STOP_IDS), ("logit_bias", MAX_BIASES)):
+            size = _size(given.get(name))
+            if size > max_size:
+                raise ApiError(400, f"{name} has {size} items. Give at most {max_size}.", name)
+        num_draft_tokens = _size(given.get("draft_tokens"))
+        if num_draft_tokens > self.max_draft_tokens:
             message = (
-                f"The draft has {size} tokens, and this server takes {self.draft_tokens}. "
+                f"The draft has {num_draft_tokens} tokens, and this server takes {self.max_draft_tokens}. "
                 f"To take up to {MAX_DEPTH}, start it with --drafter external and --draft-depth."
             )
             raise ApiError(400, message, "draft_tokens")
@@ -49,18 +50,22 @@ class Limits:
             return
         prompts = prompt if isinstance(prompt[0], str | list) else [prompt]
         self.check_replies(len(prompts))
-        if (longest := max(map(_size, prompts))) >= self.context:
+        longest = max(map(_size, prompts))
+        if longest >= self.context:
             raise self.too_long(f"The prompt has {longest} tokens")
 
     def check_messages(self, messages: Any) -> None:
         if not isinstance(messages, list):
             return
-        if (bound := self.chat_length.bound(messages, self.context)) > self.context:
+        bound = self.chat_length.bound(messages, self.context)
+        if bound > self.context:
             raise self.too_long(f"The chat has {len(messages)} messages, which make at least {bound} tokens")
 
     def check_replies(self, replies: int) -> None:
-        if replies > self.replies:
-            message = f"The request asks for {shown(replies)} replies, and the server holds {self.replies}. Split it."
+        if replies > self.max_replies:
+            message = (
+                f"The request asks for {shown(replies)} replies, and the server holds {self.max_replies}. Split it."
+            )
             raise ApiError(400, message, "n")
 
     def too_long(self, found: str, advice: str = "Shorten it.") -> ApiError:
@@ -73,40 +78,45 @@ def _size(value: Any) -> int:
 
 
 @cache
-def _field_names(kind: type[BaseModel]) -> frozenset[str]:
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
     """Reads `model_fields` once, since it is slow and a chat may have thousands of messages."""
-    return frozenset(kind.model_fields)
+    return frozenset(model.model_fields)
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
+    """Converts no types, treats null as absent, and refuses an unknown field unless its value asks for nothing."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
-    # OpenAI's fields that we lack, with the values at which they ask for nothing.
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # These are OpenAI's fields that we do not support, with the values at which they ask for nothing.
+    neutral_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _known_fields(cls, given: Any) -> Any:
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         known = _field_names(cls)
         for name, value in given.items():
             if value is None or name in known:
                 continue
-            allowed = cls.neutral.get(name, ())
+            allowed = cls.neutral_values.get(name, ())
             if value not in allowed:
                 advice = f"Leave it out, or set it to {json.dumps(allowed[0])}." if allowed else "Leave it out."
                 raise ApiError(400, f"This server does not support {name:.80}. {advice}", name[:80])
         return {name: value for name, value in given.items() if value is not None}
 
 
-class StreamOptions(Strict):
-    neutral = {"include_obfuscation": (False,)}
+class StreamOptions(StrictModel):
+    neutral_values = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
 
 
-class Sampling(Strict):
-    """The fields that `SamplingParams` has under the same name."""
+class SamplingFields(StrictModel):
+    """Holds the fields that `SamplingParams` has under the same name.
+
+    They are checked here too, so that an error names its `param`, and because some of the API's ranges are narrower.
+    """
 
     n: Count = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -116,7 +126,7 @@ class Sampling(Strict):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Bias | None = None
-    # Beyond OpenAI's, as vLLM names them.
+    # The rest are not in OpenAI's API, and have vLLM's names.
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Share | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
@@ -133,20 +143,24 @@ class Sampling(Strict):
         return [stop] if isinstance(stop, str) else stop
 
 
-class Body(Sampling):
+class Body(SamplingFields):
+    """Holds the fields that both routes take."""
+
     model: str | None = None
     max_tokens: Count | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    user: str | None = None  # the client's own label, which asks for nothing
-    safety_identifier: str | None = None  # the two that replace `user`
+    # These three are the client's own labels, and have no effect.
+    user: str | None = None
+    safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
-    default_max_tokens: ClassVar[int | None] = None  # None for all that the context holds
+    default_max_tokens: ClassVar[int | None] = None  # None lets the reply fill the context.
 
     @classmethod
     def parse(cls, raw: bytes | bytearray, limits: Limits) -> Self:
+        """Checks the sizes before pydantic sees any item, so that an oversized field is cheap to refuse."""
         try:
             given = from_json(raw, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
@@ -166,31 +180,33 @@ class Body(Sampling):
         limits.check_sampling(given)
 
     @model_validator(mode="after")
-    def _streams(self) -> Self:
+    def _check_stream_options(self) -> Self:
         if self.stream_options and not self.stream:
             raise ApiError(400, "stream_options needs a stream. Set stream to true, or leave it out.", "stream_options")
         return self
 
     @property
-    def replies(self) -> int:
+    def num_replies(self) -> int:
         return self.n
 
     @property
-    def top_count(self) -> int | None:
-        """How many of the likeliest tokens to report at each position; None for no logprobs at all."""
+    def num_top_logprobs(self) -> int | None:
+        """Returns how many of the likeliest tokens to report at each position, or None for no logprobs at all."""
         raise NotImplementedError
 
-    def params(self, max_tokens: int) -> SamplingParams:
-        given = self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        if self.top_k == -1:
+    def sampling_params(self, max_tokens: int) -> SamplingParams:
+        given = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        if self.top_k == -1:  # vLLM uses -1 for no limit.
             del given["top_k"]
         if self.logit_bias is not None:
             given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        return SamplingParams(max_tokens, logprobs=self.top_count, **given)
+        return SamplingParams(max_tokens, logprobs=self.num_top_logprobs, **given)
 
 
 class CompletionBody(Body):
-    neutral = {"echo": (False,), "best_of": (1,), "suffix": ("",)}
+    """Holds a request to /v1/completions."""
+
+    neutral_values = {"echo": (False,), "best_of": (1,), "suffix": ("",)}
     default_max_tokens = 16
 
     prompt: list[Any]  # texts, or lists of ids
@@ -202,28 +218,28 @@ class CompletionBody(Body):
         limits.check_prompt(given.get("prompt"))
 
     @property
-    def replies(self) -> int:
+    def num_replies(self) -> int:
         return self.n * len(self.prompt)
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _prompt_list(cls, prompt: Any) -> list[Any]:
-        def is_one(value: Any) -> bool:
+        def is_single_prompt(value: Any) -> bool:
             return isinstance(value, str) or (isinstance(value, list) and set(map(type, value)) == {int})
 
-        if is_one(prompt):
+        if is_single_prompt(prompt):
             return [prompt]
-        if isinstance(prompt, list) and prompt and all(map(is_one, prompt)):
+        if isinstance(prompt, list) and prompt and all(map(is_single_prompt, prompt)):
             return prompt
         raise ApiError(400, "prompt must be a text, a list of token ids, or a list of those.", "prompt")
 
     @property
-    def top_count(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
 
-class Message(Strict):
-    neutral = {"tool_calls": ([],), "annotations": ([],)}
+class Message(StrictModel):
+    neutral_values = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str
@@ -231,26 +247,29 @@ class Message(Strict):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _joined(cls, content: Any) -> Any:
+    def _join_text_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
         for part in content:
             if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
                 raise ApiError(
-                    400, 'This server reads only text. Give parts as {"type": "text", "text": ...}.', "content"
+                    400, 'This server accepts only text. Give parts as {"type": "text", "text": ...}.', "content"
                 )
         return "\n".join(part["text"] for part in content)
 
     def for_template(self) -> dict[str, str]:
-        """Few templates know OpenAI's newer name for the system."""
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self.content}
+        """Returns the message for a chat template. Few know `developer`, OpenAI's newer name for `system`."""
+        role = "system" if self.role == "developer" else self.role
+        message = {"role": role, "content": self.content}
         if self.name is not None:
             message["name"] = self.name
         return message
 
 
 class ChatBody(Body):
-    neutral = {
+    """Holds a request to /v1/chat/completions."""
+
+    neutral_values = {
         "tools": ([],),
         "functions": ([],),
         "tool_choice": ("none", "auto"),
@@ -274,7 +293,7 @@ class ChatBody(Body):
         limits.check_messages(given.get("messages"))
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_related_fields(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true, or leave this out.", "top_logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -283,5 +302,5 @@ class ChatBody(Body):
         return self
 
     @property
-    def top_count(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs else None

@@ -1,4 +1,4 @@
-"""A server on a free local port."""
+"""Runs a server on a free local port."""
 
 from contextlib import contextmanager
 from threading import Thread
@@ -6,24 +6,32 @@ from threading import Thread
 from benchmarks.serve_load import KEY, MODEL
 from decode.cli.serve import listen
 from decode.server.config import Settings
-from decode.server.launch import Listener
+from decode.server.launch import HttpServer
 from tests.support.gate import PATIENCE
 
-BATCH, QUEUE, BODY_BYTES = 4, 2, 40_000
+BATCH = 4
+QUEUE = 2
+BODY_BYTES = 40_000
 LOGPROB_TOKENS = 100
 
 
 @contextmanager
 def serving(llm, **options):
-    """The address, and the server."""
-    listener = Listener(
-        llm.engine_thread, Settings(MODEL, KEY, BODY_BYTES, QUEUE, max_logprob_tokens=LOGPROB_TOKENS, **options)
+    """Serves an LLM from a thread of this process, and yields the address and the server."""
+    settings = Settings(
+        served_model_name=MODEL,
+        api_key=KEY,
+        max_body_bytes=BODY_BYTES,
+        max_queue=QUEUE,
+        max_logprob_tokens=LOGPROB_TOKENS,
+        **options,
     )
+    server = HttpServer(llm.engine_thread, settings)
     with listen("127.0.0.1", 0) as sock:
-        thread = Thread(target=listener.run, args=([sock],), daemon=True)
+        thread = Thread(target=server.run, args=([sock],), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{sock.getsockname()[1]}", listener
+            yield f"http://127.0.0.1:{sock.getsockname()[1]}", server
         finally:
-            listener.should_exit = True
+            server.should_exit = True
             thread.join(PATIENCE)

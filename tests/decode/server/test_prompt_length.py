@@ -16,7 +16,8 @@ KINDS = ("byte-level", "missing bytes", "NFC", "byte fallback", "collapses space
 
 def train(kind):
     core = Tokenizer(models.BPE(byte_fallback=kind == "byte fallback"))
-    alphabet, specials = pre_tokenizers.ByteLevel.alphabet(), []
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    specials = []
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     if kind == "missing bytes":
         alphabet = []
@@ -24,7 +25,8 @@ def train(kind):
         core.normalizer = normalizers.NFC()
     elif kind == "byte fallback":
         core.pre_tokenizer = pre_tokenizers.Metaspace()
-        alphabet, specials = [], [f"<0x{byte:02X}>" for byte in range(256)]
+        alphabet = []
+        specials = [f"<0x{byte:02X}>" for byte in range(256)]
     elif kind == "collapses spaces":
         core.normalizer = normalizers.Replace("  ", "")
     trainer = trainers.BpeTrainer(

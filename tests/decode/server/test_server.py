@@ -1,3 +1,5 @@
+"""The server answers as the runtime would, refuses bad requests cheaply, and survives failed steps."""
+
 import asyncio
 import json
 import math
@@ -33,7 +35,7 @@ from trainer.data.regenerate_remote import ReplyServer
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client calls /v1/completions deprecated.
 
 
 def connect(url, key=KEY):
@@ -75,16 +77,19 @@ def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama
     prompt = llama.source.chat.ids([{"role": "system", "content": "a\nb"}, *CHAT])
     (expected,) = tiny.decode(llama, None, [prompt], SamplingParams(20, temperature=1.0, seed=4))
     parts = [{"type": "text", "text": text} for text in "ab"]
-    ask = {"model": MODEL, "messages": [{"role": "developer", "content": parts}, *CHAT], "seed": 4}
+    arguments = {"model": MODEL, "messages": [{"role": "developer", "content": parts}, *CHAT], "seed": 4}
 
-    whole = client.chat.completions.create(**ask, max_completion_tokens=20, tools=[], response_format={"type": "text"})
+    whole = client.chat.completions.create(
+        **arguments, max_completion_tokens=20, tools=[], response_format={"type": "text"}
+    )
     type(whole).model_validate(whole.to_dict())
-    choice, usage = whole.choices[0], whole.usage
+    choice = whole.choices[0]
+    usage = whole.usage
     assert (choice.message.content, choice.finish_reason) == (expected.text, expected.finish_reason)
     assert (usage.prompt_tokens, usage.total_tokens) == (len(prompt), len(expected.tokens))
 
     *chunks, last = client.chat.completions.create(
-        **ask, max_tokens=20, stream=True, stream_options={"include_usage": True}
+        **arguments, max_tokens=20, stream=True, stream_options={"include_usage": True}
     )
     choices = [type(chunk).model_validate(chunk.to_dict()).choices[0] for chunk in chunks]
     assert "".join(choice.delta.content for choice in choices) == expected.text
@@ -93,8 +98,8 @@ def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama
     assert last.choices == [] and last.usage.completion_tokens == usage.completion_tokens
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
-    ask["messages"] = [*CHAT, choice.message.model_dump(), *CHAT]
-    assert client.chat.completions.create(**ask, max_tokens=1).choices
+    arguments["messages"] = [*CHAT, choice.message.model_dump(), *CHAT]
+    assert client.chat.completions.create(**arguments, max_tokens=1).choices
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -130,13 +135,13 @@ def test_sampling_fields_reach_the_engine(options, http, llm):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_logprobs_come_in_both_shapes(stream, client, llm):
+def test_logprobs_come_in_both_formats(stream, client, llm):
     prompt = llm.engine_thread.engine.target.source.chat.ids(CHAT)
     reply = llm.generate(prompt, SamplingParams(10, 1.0, seed=5, logprobs=2)).outputs[0]
     values = pytest.approx([e[token].logprob for token, e in zip(reply.token_ids, reply.logprobs, strict=True)])
-    ask = {"model": MODEL, "max_tokens": 10, "seed": 5, "stream": stream}
+    arguments = {"model": MODEL, "max_tokens": 10, "seed": 5, "stream": stream}
 
-    answer = client.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=2, **ask)
+    answer = client.chat.completions.create(messages=CHAT, logprobs=True, top_logprobs=2, **arguments)
     entries = [entry for part in (answer if stream else [answer]) for entry in part.choices[0].logprobs.content]
     assert [entry.logprob for entry in entries] == values
     assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == reply.text
@@ -144,7 +149,7 @@ def test_logprobs_come_in_both_shapes(stream, client, llm):
         best = sorted((each.logprob for each in found.values()), reverse=True)[:2]
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best)
 
-    answer = client.completions.create(prompt=prompt, logprobs=2, **ask)
+    answer = client.completions.create(prompt=prompt, logprobs=2, **arguments)
     parts = [part.choices[0].logprobs for part in (answer if stream else [answer])]
     tokens, tops, offsets, found = (
         [item for part in parts for item in getattr(part, name)]
@@ -162,15 +167,18 @@ def test_tokens_are_spelled_with_their_spaces_and_partial_characters():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     for tokenizer, start in ((PreTrainedTokenizerFast(tokenizer_object=core), " "), (tiny.tokenizer(), "")):
-        spelling, text = TokenBytes(tokenizer), "a naïve 漢字 a 🙂"
-        assert b"".join(spelling[token] for token in tokenizer.encode(text)).decode() == start + text
+        token_bytes = TokenBytes(tokenizer)
+        text = "a naïve 漢字 a 🙂"
+        assert b"".join(token_bytes[token] for token in tokenizer.encode(text)).decode() == start + text
 
 
 def test_usage_and_metrics_count_the_draft(client, url):
     before = read_metrics(url)
     usage = client.completions.create(model=MODEL, prompt=[40] * 9, logit_bias={"40": 100}, max_tokens=12).usage
-    details, now = usage.completion_tokens_details, read_metrics(url)
-    gained, name = now - before, "spec_decode_num_accepted_tokens"
+    details = usage.completion_tokens_details
+    now = read_metrics(url)
+    gained = now - before
+    name = "spec_decode_num_accepted_tokens"
     positions = [gained[f"{name}_per_pos_total:{position}"] for position in range(5)]
     assert sum(positions) == gained[f"{name}_total"] == details.accepted_prediction_tokens > 4
     assert positions == sorted(positions, reverse=True) and positions[0] <= gained["spec_decode_num_drafts_total"]
@@ -246,25 +254,46 @@ def test_all_but_health_needs_the_key(url, client, http):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_bad_request_is_refused_in_openais_shape(body, status, message, http):
+def test_a_bad_request_is_refused_in_openais_format(body, status, message, http):
     chat = isinstance(body, dict) and "messages" in body
     if isinstance(body, dict):
         body = json.dumps(body if chat else {"prompt": "Hi"} | body)
-    response = http.post(f"/v1/{'chat/' * chat}completions", content=iter(body) if isinstance(body, list) else body)
+    route = "/v1/chat/completions" if chat else "/v1/completions"
+    response = http.post(route, content=iter(body) if isinstance(body, list) else body)
     error = response.json()["error"]
     assert response.status_code == status and message in error["message"]
     assert set(error) == {"message", "type", "param", "code"}
 
 
-def test_a_wrong_path_or_method_has_that_shape_too(http):
+def test_a_wrong_path_or_method_has_that_format_too(http):
     for path, status in (("/chat/completions", 404), ("/v1/completions", 405), ("/v1/models/other", 404)):
         response = http.get(path)
         assert response.status_code == status and response.json()["error"]["message"]
 
 
-ODD = [None, True, -1, 0, 1, 2, 299, 300, 2**31, 2**64, 10**400, -0.0, 1e-320, 1e-40, 0.5, 1e308, "", "5", "\x00"]
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2,
+    299,
+    300,
+    2**31,
+    2**64,
+    10**400,
+    -0.0,
+    1e-320,
+    1e-40,
+    0.5,
+    1e308,
+    "",
+    "5",
+    "\x00",
+]
 VALUES = st.recursive(
-    st.sampled_from(ODD),
+    st.sampled_from(ODD_VALUES),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["5", "role", "type"]), inner),
     max_leaves=3,
 )
@@ -272,8 +301,8 @@ VALUES = st.recursive(
 
 @settings(max_examples=150)
 @given(st.sampled_from([ChatBody, CompletionBody]), st.data())
-def test_no_value_in_any_field_is_a_fault_of_the_servers(http, kind, data):
-    names = sorted({*kind.model_fields, *kind.neutral} - {"max_tokens"})
+def test_no_value_in_any_field_causes_a_server_error(http, kind, data):
+    names = sorted({*kind.model_fields, *kind.neutral_values} - {"max_tokens"})
     path, body = ("chat/", {"messages": CHAT}) if kind is ChatBody else ("", {"prompt": "Hi"})
     body |= {"max_tokens": 2, data.draw(st.sampled_from(names)): data.draw(VALUES)}
     response = http.post(f"/v1/{path}completions", json=body)
@@ -292,10 +321,10 @@ def test_a_full_queue_is_a_429_until_there_is_room(http, llm, url):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_frees_its_request(stream, llm, url):
+def test_a_client_that_disconnects_frees_its_request(stream, llm, url):
     before = read_metrics(url)
     with gated(llm.engine_thread.engine):
-        with leaving_client(url, ENDLESS | {"stream": stream}):
+        with disconnecting_client(url, ENDLESS | {"stream": stream}):
             until(lambda: llm.engine_thread.engine.busy)
         until(lambda: llm.engine_thread._cancellations)
     until(lambda: (read_metrics(url) - before)["replies_total:cancelled"] == 1)
@@ -303,7 +332,8 @@ def test_a_client_that_leaves_frees_its_request(stream, llm, url):
 
 
 def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
-    entered, done = Event(), Event()
+    entered = Event()
+    done = Event()
     monkeypatch.setattr(
         llm.engine_thread.engine.target.source.chat, "ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
     )
@@ -325,16 +355,16 @@ def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(ht
 
 
 @pytest.fixture(scope="module")
-def intake(llm):
+def preprocessor(llm):
     return Preprocessor(llm.engine_thread, Settings(MODEL, max_logprob_tokens=LOGPROB_TOKENS), BATCH + QUEUE)
 
 
-def prepare(intake, body):
+def prepare(preprocessor, body):
     kind = ChatBody if "messages" in body else CompletionBody
-    return intake.prepare(kind, json.dumps(body).encode(), lambda replies: None)[1]
+    return preprocessor.prepare(kind, json.dumps(body).encode(), lambda replies: None)[1]
 
 
-def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(intake, llm, monkeypatch):
+def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(preprocessor, llm, monkeypatch):
     encode = llm.tokenizer.encode
 
     def encode_short(text, **options):
@@ -346,9 +376,9 @@ def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(inta
     taken = set()
     for field in large_bodies.fields():
         kind = ChatBody if "chat" in field.route else CompletionBody
-        for name, atomic_dir in fillings.items():
+        for name, filling in fillings.items():
             try:
-                intake.prepare(kind, field.filled(atomic_dir), lambda replies: None)
+                preprocessor.prepare(kind, field.filled(filling), lambda replies: None)
                 taken.add((field.name, name))
             except (ApiError, InputError) as error:
                 assert len(json.dumps(ApiError.of(error).body)) < serve_load.MAX_REFUSAL_BYTES
@@ -356,43 +386,50 @@ def test_any_large_field_is_taken_or_refused_briefly_and_is_never_tokenized(inta
     assert not any(field == "prompt" for field, _ in taken)
 
 
-def test_countless_lists_are_refused_unparsed_unless_they_are_text_or_may_be_ignored(intake):
+def test_countless_lists_are_refused_unparsed_unless_they_are_text_or_may_be_ignored(preprocessor):
     lists = [[]] * LARGE_BODY_BYTES
     with pytest.raises(ApiError, match=f"has {LARGE_BODY_BYTES + 2} lists and objects"):
-        prepare(intake, {"prompt": '\\"[\\', "n": lists})
-    assert prepare(intake, {"prompt": "Hi\\", "user": '"' + "[{" * LARGE_BODY_BYTES})
+        prepare(preprocessor, {"prompt": '\\"[\\', "n": lists})
+    assert prepare(preprocessor, {"prompt": "Hi\\", "user": '"' + "[{" * LARGE_BODY_BYTES})
     part = {"type": "text", "text": "Hi", "other": lists}
-    assert prepare(intake, {"messages": [{"role": "user", "content": [part]}]})
+    assert prepare(preprocessor, {"messages": [{"role": "user", "content": [part]}]})
 
 
-def test_a_chat_fits_if_its_template_leaves_the_bulk_out(intake, llm, monkeypatch):
+def test_a_chat_fits_if_its_template_leaves_the_bulk_out(preprocessor, llm, monkeypatch):
     monkeypatch.setattr(llm.tokenizer, "chat_template", tiny.CHATML.replace("m.content", "m.content | trim"))
-    (padded,) = prepare(intake, {"messages": [{"role": "user", "content": "Hi" + " " * 30_000}]})
-    assert padded.prompt_token_ids == prepare(intake, {"messages": CHAT})[0].prompt_token_ids
+    (padded,) = prepare(preprocessor, {"messages": [{"role": "user", "content": "Hi" + " " * 30_000}]})
+    assert padded.prompt_token_ids == prepare(preprocessor, {"messages": CHAT})[0].prompt_token_ids
 
 
-def test_logprobs_are_taken_up_to_the_limit_and_for_any_single_reply(intake):
+def test_logprobs_are_taken_up_to_the_limit_and_for_any_single_reply(preprocessor):
     for options in ({"n": 2, "max_tokens": 50, "logprobs": 20}, {"max_tokens": 300, "logprobs": 20}, {"n": 6}):
-        (output,) = prepare(intake, {"prompt": "Hi", "max_tokens": 300} | options)
+        (output,) = prepare(preprocessor, {"prompt": "Hi", "max_tokens": 300} | options)
         assert len(output.requests) == options.get("n", 1)
 
 
-def test_checks_are_not_repeated_for_each_reply(intake, monkeypatch):
+def test_checks_are_not_repeated_for_each_reply(preprocessor, monkeypatch):
     calls = []
-    monkeypatch.setattr(intake.source, "check_prompt", lambda *_: calls.append("prompt"))
-    monkeypatch.setattr("decode.core.sampling_params._biases", lambda biases: calls.append("biases") or biases)
+
+    def record_check(condition, message):
+        """Notes each validation of the biases. pydantic holds the validator itself, so that cannot be patched."""
+        if message.startswith("logit_bias is"):
+            calls.append("biases")
+
+    monkeypatch.setattr(preprocessor.source, "check_prompt", lambda *_: calls.append("prompt"))
+    monkeypatch.setattr("decode.core.sampling_params.require", record_check)
 
     def calls_for(**options):
         calls.clear()
-        prepare(intake, {"prompt": "Hi", "logit_bias": {"5": 1}} | options)
+        prepare(preprocessor, {"prompt": "Hi", "logit_bias": {"5": 1}} | options)
         return list(calls)
 
+    assert "biases" in calls_for()
     assert calls_for(n=6) == calls_for()
     assert calls_for(prompt=["Hi"] * 6).count("biases") == calls_for().count("biases")
 
 
 @contextmanager
-def leaving_client(url, body):
+def disconnecting_client(url, body):
     """Sends a completion request, and hangs up at the end of the block."""
     content = json.dumps(body)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
@@ -401,10 +438,12 @@ def leaving_client(url, body):
         yield
 
 
-def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_clients_leave(llm, monkeypatch):
+def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_clients_disconnect(llm, monkeypatch):
     service = Service(llm.engine_thread, Settings(MODEL, KEY))
     monkeypatch.setattr("decode.server.launch.Service", lambda *_: service)
-    encode, seen, resume = llm.engine_thread.encode, [], Event()
+    encode = llm.engine_thread.encode
+    seen = []
+    resume = Event()
 
     def held(text, add_special_tokens):
         if text != "Hi":
@@ -417,10 +456,10 @@ def test_large_bodies_hold_up_no_small_one_and_their_work_ends_when_their_client
     with serving(llm) as (url, _), connect(url) as client:
         with ExitStack() as clients:
             for _ in range(40):  # more than the threads of asyncio's own pool
-                clients.enter_context(leaving_client(url, large))
-            until(lambda: service.preparing == 40 and len(seen) == LARGE_BODY_THREADS)
+                clients.enter_context(disconnecting_client(url, large))
+            until(lambda: service.num_preparing == 40 and len(seen) == LARGE_BODY_THREADS)
             assert client.completions.create(model=MODEL, prompt="Hi", max_tokens=1).choices
-        until(lambda: not service.preparing)
+        until(lambda: not service.num_preparing)
         resume.set()
         service.large_body_threads.shutdown()
         assert seen == ["the first"] * LARGE_BODY_THREADS
@@ -474,20 +513,19 @@ def test_a_failed_step_spares_the_queue(llm, monkeypatch):
         monkeypatch.undo()
         raise MemoryError
 
-    monkeypatch.setattr(llm.engine_thread.engine.launcher, "launch", fail_once)
+    monkeypatch.setattr(llm.engine_thread.engine.executor, "launch", fail_once)
     outputs = [llm.engine_thread.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
     llm.engine_thread.submit(outputs)
     until(lambda: all(output.finished for output in outputs))
     assert [output.outputs[0].finish_reason for output in outputs] == ["error"] * BATCH + ["length"] * QUEUE
 
 
-@pytest.mark.parametrize("broken", ["advance", "launcher.launch"])  # with the second, prompts are still read
+@pytest.mark.parametrize("broken", ["step", "executor.launch"])  # With the second, prefill still works.
 def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(broken, client, http, llm, monkeypatch):
     with monkeypatch.context() as patch:
+        engine = llm.engine_thread.engine
         owner, _, name = broken.rpartition(".")
-        patch.setattr(
-            getattr(llm.engine_thread.engine, owner, llm.engine_thread.engine), name, lambda *_: {}["a secret"]
-        )
+        patch.setattr(getattr(engine, owner, engine), name, lambda *_: {}["a secret"])
         for stream in (False, True, False):
             assert http.get("/health").is_success
             with pytest.raises(openai.APIError, match="failed with KeyError") as raised:
@@ -508,25 +546,26 @@ def test_the_trainer_can_take_its_replies_from_it(url, llama, monkeypatch):
 
 def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
     llm = LLM(llama_folder)
-    with serving(llm, drain_seconds=0) as (url, listener), connect(url) as client, ThreadPoolExecutor(1) as pool:
+    with serving(llm, drain_seconds=0) as (url, server), connect(url) as client, ThreadPoolExecutor(1) as pool:
         with gated(llm.engine_thread.engine):
             stream = client.completions.create(model=MODEL, prompt="Hi", stream=True)
             whole = pool.submit(client.completions.create, model=MODEL, prompt="Hi")
             until(lambda: llm.engine_thread.load == 2)
-            listener.should_exit = True
+            server.should_exit = True
             until(lambda: llm.engine_thread.closed)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert whole.exception().status_code == 503
 
 
+@pytest.mark.slow
 def test_the_command_serves_many_clients_and_drains_on_sigterm(llama_folder, head_folder, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(llama_folder), "--drafter", f"{head_folder}+ngram", "--dtype", "float64"]
     with serve_load.running_server(*flags, "--kv-cache-tokens", "512") as (process, url), connect(url) as client:
         assert url.startswith("http://127.0.0.1:")
-        load = serve_load.Load(url, process.pid, serve_load.make_jobs(4, 24))
+        load = serve_load.LoadTest(url, process.pid, serve_load.make_jobs(4, 24))
         asyncio.run(load.run(clients=12, requests=36))
         assert set(load.outcomes) == {"equal", "left"}
         metrics = wait_until_idle(url)
