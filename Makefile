@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 RUN := runs/quickstart
 
-.PHONY: quickstart test lint keys
+.PHONY: quickstart test test-slow lint keys
 
 # --resume makes this safe to interrupt, and quick to run again.
 quickstart: .venv/installed
-	$(BIN)/python -m trainer fit --recipe eagle3_smollm135m.yaml --output $(RUN) --resume
-	$(BIN)/python -m decode bench --model HuggingFaceTB/SmolLM2-135M-Instruct \
+	$(BIN)/headstart fit --recipe eagle3_smollm135m.yaml --output $(RUN) --resume
+	$(BIN)/headstart bench --model HuggingFaceTB/SmolLM2-135M-Instruct \
 		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --adaptive-draft --limit 8 --max-tokens 96 --dtype float32
 
 test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+# These tests start whole processes or full training runs.
+test-slow: .venv/installed
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,7 +24,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# After a change to a recipe key or its docstring.
+# Run this after a change to a recipe key or its docstring.
 keys: .venv/installed
 	$(BIN)/python -m trainer.cli.gen_help
 

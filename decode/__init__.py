@@ -1,4 +1,7 @@
-"""Headstart's speculative runtime. Its public names, those of `decode.api`, load on first use, so --help is quick."""
+"""Generates text with speculative decoding: the `LLM` class, its engine, the drafters and the HTTP server.
+
+The public names, which `decode.api` lists, are imported on first use, so that --help does not load torch.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

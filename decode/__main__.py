@@ -1,12 +1,13 @@
-from decode.cli.args import build_parser
+"""Runs `python -m decode`. Help and typos are answered before torch is imported."""
+
+from decode.cli.args import build_parser, reject_unknown_arguments
 
 if __name__ == "__main__":
     parser = build_parser()
-    _, unknown = parser.parse_known_args()  # help and typos are answered before torch is imported
-    from spec_common.console import printable, run_command
+    _, unknown = parser.parse_known_args()
+    reject_unknown_arguments(parser, unknown)
 
-    if unknown:
-        parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}"))
     from decode.cli.main import main
+    from spec_common.console import run_command
 
     run_command(main)

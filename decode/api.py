@@ -1,4 +1,4 @@
-"""The public names of `decode`."""
+"""Lists the public names of `decode`."""
 
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.head.configs import (

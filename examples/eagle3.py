@@ -17,4 +17,4 @@ llm = LLM(
 chats = [[{"role": "user", "content": question}] for question in ("Why is the sea salty?", "How do bees make honey?")]
 prompts = llm.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 for result in llm.generate(prompts, SamplingParams(max_tokens=48)):
-    print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens a step]")
+    print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens per step]")

@@ -12,8 +12,8 @@ llm = LLM(args.model, speculative_config=UserProvidedDecodingConfig(max_draft_le
 prompt = "The planets, in order from the sun, are"
 earlier = llm.generate(prompt, SamplingParams(max_tokens=16)).outputs[0].token_ids
 
-# The second draft is too long. It alone is refused.
+# The second draft is too long. Only its request is refused.
 params = [SamplingParams(max_tokens=24, draft_tokens=draft) for draft in (earlier, [0] * 17)]
 result, refused = llm.generate([prompt] * 2, params)
 print(f"Refused: {refused.error}")
-print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens a step]")
+print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens per step]")

@@ -1,4 +1,4 @@
-"""Decodes with an MTP module, and accepts near misses while the model thinks. That changes the thinking's text."""
+"""Decodes with an MTP module, and uses relaxed acceptance while the model thinks. That changes the thinking's text."""
 
 from argparse import ArgumentParser
 
@@ -26,4 +26,4 @@ llm = LLM(args.model, speculative_config=config)
 chat = [{"role": "user", "content": "Is 391 a prime?"}]
 prompt = llm.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 result = llm.generate(prompt, SamplingParams(max_tokens=128))
-print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens a step]")
+print(f"{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens per step]")

@@ -1,4 +1,4 @@
-"""Streams one reply while another is written in the same batch."""
+"""Streams one reply while another is generated in the same batch."""
 
 import asyncio
 from argparse import ArgumentParser
@@ -16,7 +16,7 @@ async def main(llm: LLM) -> None:
     async for update in llm.generate_async("A haiku about winter:", params, streaming=True):
         print(update.outputs[0].text_diff, end="", flush=True)
     result = await other.aresult()
-    print(f"\n\nMeanwhile:{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens a step]")
+    print(f"\n\nMeanwhile:{result.outputs[0].text}\n[{result.avg_decoded_tokens_per_iter:.2f} tokens per step]")
 
 
 with LLM(args.model, speculative_config=NGramDecodingConfig()) as llm:

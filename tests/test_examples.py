@@ -23,7 +23,7 @@ def make_predictable(folder):
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         for name, tensor in tensors.items():
             if name.endswith("embed_tokens.weight"):
-                tensor[:, 0] = 1000  # this channel now dominates every hidden state
+                tensor[:, 0] = 1000  # This channel now dominates every hidden state.
             elif name.endswith(("lm_head.weight", "shared_head.head.weight")):
                 tensor[0, 0] = 10
             elif name.endswith("eh_proj.weight"):
@@ -61,5 +61,5 @@ def test_example(script, llama_folder, tmp_path, monkeypatch, capsys):
     flags = flags_for(script.stem, llama_folder, tmp_path)
     monkeypatch.setattr("sys.argv", [str(argument) for argument in (script, *flags)])
     runpy.run_path(str(script), run_name="__main__")
-    lengths = re.findall(r"\[([\d.]+) tokens a step]", capsys.readouterr().out)
-    assert float(lengths[-1]) >= 2  # plain decoding gives 1
+    lengths = re.findall(r"\[([\d.]+) tokens per step]", capsys.readouterr().out)
+    assert float(lengths[-1]) >= 2  # Plain decoding gives 1.

@@ -1,4 +1,4 @@
-"""A package that is missing takes only its own feature with it, and is named."""
+"""A missing package disables only the feature that needs it, and the error names the package."""
 
 import socket
 import sys
@@ -17,7 +17,7 @@ from trainer.data.regenerate_remote import ReplyServer
 RECIPE = "eagle3_smollm135m"
 
 
-def test_a_folder_of_that_name_is_no_package(tmp_path, monkeypatch):
+def test_a_folder_of_that_name_is_not_a_package(tmp_path, monkeypatch):
     (tmp_path / "left_behind").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
     assert is_installed("torch") and not is_installed("left_behind") and not is_installed("nowhere")
@@ -51,7 +51,7 @@ def test_an_adapter_needs_peft(llama_folder, tmp_path, monkeypatch):
         ModelCheckpoint(llama_folder, adapter=str(tmp_path))
 
 
-def test_selftest_needs_triton_and_a_gpu_only_misses_it(tmp_path, monkeypatch, caplog):
+def test_selftest_needs_triton_and_loading_on_a_gpu_only_warns(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(InputError, match="Install Triton"):

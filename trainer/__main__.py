@@ -1,7 +1,10 @@
+"""Runs `python -m trainer`. Help and typos are answered before torch is imported."""
+
 from trainer.cli.args import build_parser
 
 if __name__ == "__main__":
-    build_parser().parse_known_args()  # help and typos are answered before torch is imported
+    build_parser().parse_known_args()
+
     from spec_common.console import run_command
     from trainer.cli.main import main
 

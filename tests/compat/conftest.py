@@ -1,3 +1,5 @@
+"""Gives the compatibility tests each stored release, and copies of it that they may change."""
+
 import shutil
 from contextlib import chdir
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from tests.compat import releases
 
 @dataclass
 class Resumed:
-    """A copy of a release's folder, after today's code has resumed each of its runs."""
+    """Holds a copy of a release's folder, after today's code has resumed each of its runs."""
 
     folder: Path
     wandb_names: dict[str, set[str]]

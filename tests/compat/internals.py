@@ -1,4 +1,4 @@
-"""The only internal names that the compatibility tests import. When a module moves, change it here."""
+"""Holds the only internal names that the compatibility tests import. When a module moves, change it here."""
 
 import decode.cli.args
 import decode.cli.main

@@ -44,7 +44,7 @@ SMALL_RUN = {
     "validation.timed_prompts": 1,
 }
 COMMANDS = {
-    # The target writes this run's prompts.
+    # The target generates this run's prompts.
     "comparison_run": {
         "recipe": "compare_smollm135m.yaml",
         "overrides": SMALL_RUN
@@ -180,8 +180,8 @@ def main():
     destination = releases.FOLDER / released_commit()
     assert not destination.exists(), f"{destination} exists already."
 
-    with tempfile.TemporaryDirectory() as num_lookahead_slots:
-        stored = Path(num_lookahead_slots, "stored")
+    with tempfile.TemporaryDirectory() as temporary:
+        stored = Path(temporary, "stored")
         stored.mkdir()
         with chdir(stored):
             write_target()
@@ -189,7 +189,7 @@ def main():
             runs = {run: write_stopped_run(run) for run in releases.RUNS}
             recorded = write_drafters() | {"runs": runs}
 
-        with chdir(shutil.copytree(stored, Path(num_lookahead_slots, "resumed"))):
+        with chdir(shutil.copytree(stored, Path(temporary, "resumed"))):
             wandb_names = {run: releases.resume(run, runs[run]) for run in runs}
             for run, record in runs.items():
                 record["resumed_losses"] = releases.losses_after(run, record["stopped_step"])
@@ -198,7 +198,7 @@ def main():
         write_json(stored / "recorded.json", recorded)
 
         released_commit()  # More modules have been imported since the first check.
-        check_no_local_paths(stored, [num_lookahead_slots, Path.cwd(), releases.FOLDER, sys.prefix])
+        check_no_local_paths(stored, [temporary, Path.cwd(), releases.FOLDER, sys.prefix])
         shutil.copytree(stored, destination)
 
 

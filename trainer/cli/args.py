@@ -1,12 +1,12 @@
-"""Every flag of `python -m trainer`. This imports only the standard library, so that --help answers at once."""
+"""Defines every flag of the trainer's commands. It imports no library, so that --help answers at once."""
 
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, RawDescriptionHelpFormatter, _SubParsersAction
 from pathlib import Path
-from typing import Any
 
-KEYS = Path(__file__).with_name("help.txt")  # `make keys` writes it from the recipe's dataclasses
+COMMANDS = ("fit", "data", "export")
+KEYS = Path(__file__).with_name("help.txt")  # `make keys` writes it from the recipe's dataclasses.
 EXPORT_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "eagle", "medusa", "hydra", "headstart")
-LINEUP_HELP = """\
+MULTI_HEAD_HELP = """\
 A recipe file may build on another, named by its key `base`, and may list several heads under `heads`, as
 compare_smollm135m.yaml does. Then --heads.NAME.train.lr sets a key for one, --heads.NAME null drops one,
 and --heads.NAME.base RECIPE adds one.
@@ -14,33 +14,65 @@ and --heads.NAME.base RECIPE adds one.
 
 
 def build_parser() -> ArgumentParser:
+    """Builds the parser of `python -m trainer`."""
     parser = ArgumentParser(prog="python -m trainer", description="Train draft heads.")
-    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    add_commands(parser.add_subparsers(required=True, dest="command", metavar="COMMAND"))
+    return parser
 
-    def with_recipe(name: str, meaning: str, usage: str, epilog: str) -> Any:
-        command = commands.add_parser(
-            name,
-            help=meaning,
-            usage=f"python -m trainer {name} --recipe NAME_OR_PATH {usage} [--KEY VALUE]",
-            epilog=epilog.replace("%", "%%"),
-            formatter_class=RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        command.add_argument("--recipe", required=True, help="a YAML file, or the name of a shipped recipe")
-        return command.add_argument
 
-    keys = f"{LINEUP_HELP}\n{KEYS.read_text(encoding='utf-8')}"
-    add = with_recipe("fit", "train a head, or several, from a recipe", "[--output DIR] [--resume] [--dry-run]", keys)
+def add_commands(commands: _SubParsersAction) -> None:
+    """Adds a subparser for each of `COMMANDS`."""
+    _add_fit(commands)
+    _add_data(commands)
+    _add_export(commands)
+
+
+def _add_recipe_command(
+    commands: _SubParsersAction, name: str, summary: str, usage: str, epilog: str
+) -> ArgumentParser:
+    """Adds a command that takes a recipe. Its unknown flags are overrides of recipe keys."""
+    command = commands.add_parser(
+        name,
+        help=summary,
+        usage=f"%(prog)s --recipe NAME_OR_PATH {usage} [--KEY VALUE]",
+        epilog=epilog.replace("%", "%%"),
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_argument("--recipe", required=True, help="a YAML file, or the name of a shipped recipe")
+    return command
+
+
+def _add_fit(commands: _SubParsersAction) -> None:
+    command = _add_recipe_command(
+        commands,
+        "fit",
+        summary="train a head, or several, from a recipe",
+        usage="[--output DIR] [--resume] [--dry-run]",
+        epilog=f"{MULTI_HEAD_HELP}\n{KEYS.read_text(encoding='utf-8')}",
+    )
+    add = command.add_argument
     add("--output", type=Path, help="the run's folder (default: runs/ and the recipe's name)")
-    add("--resume", action="store_true", help="go on from the folder's checkpoint, if it has one")
+    add("--resume", action="store_true", help="continue from the folder's checkpoint, if it has one")
     add("--dry-run", action="store_true", help="check the run and say what it needs; fail if it will not fit")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
 
-    keys = "It takes every key that `fit --help` lists, such as --data.path FILE."
-    add = with_recipe("data", "show a recipe's data as training will see it", "[--json]", keys)
+
+def _add_data(commands: _SubParsersAction) -> None:
+    command = _add_recipe_command(
+        commands,
+        "data",
+        summary="show a recipe's data as training will see it",
+        usage="[--json]",
+        epilog="It takes every key that `fit --help` lists, such as --data.path FILE.",
+    )
+    add = command.add_argument
     add("--json", action="store_true", help="print every sample as a line with input_ids, loss_mask and held_out")
 
-    add = commands.add_parser("export", help="write a head for another engine").add_argument
+
+def _add_export(commands: _SubParsersAction) -> None:
+    command = commands.add_parser("export", help="convert a head for another engine")
+    add = command.add_argument
     add("head", metavar="RUN_OR_HEAD", help="a run's folder, or a head in any format: a folder or a Hub name")
     add("--to", type=Path, required=True, metavar="DIR", help="a new folder, or an earlier export to replace")
     add(
@@ -51,4 +83,3 @@ def build_parser() -> ArgumentParser:
     )
     add("--model", help="the target, for a published head that does not name it, or a target that has moved")
     add("--push", metavar="OWNER/NAME", help="also upload it to this Hub repository, which is made private if new")
-    return parser

@@ -1,4 +1,4 @@
-"""`python -m trainer`: a recipe file, then the overrides on the command line.
+"""Runs the trainer's commands, which read a recipe file and then apply the overrides on the command line.
 
 torch and Lightning take seconds to import, so each step imports what it needs only once the earlier checks have passed.
 """
@@ -13,17 +13,18 @@ from trainer.config.recipe_layers import data_section, default_output, read_laye
 
 
 def main(argv: list[str]) -> None:
+    """Runs one command, given the arguments after the program's name."""
     args, overrides = build_parser().parse_known_args(argv)
     commands = {"fit": _fit, "data": _data, "export": _export}
     commands[args.command](args, overrides)
 
 
 def _fit(args: Namespace, overrides: list[str]) -> None:
-    require(args.dry_run or args.gpu_gib is None, "--gpu-gib applies to a plan. Add --dry-run, or remove it.")
+    require(args.dry_run or args.gpu_gib is None, "--gpu-gib only applies to a dry run. Add --dry-run, or remove it.")
     require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
     output = args.output or default_output(args.recipe)
     has_finished = args.resume and (output / "results.json").exists()
-    if not has_finished:  # a finished run only shows its results again, and its data may be gone
+    if not has_finished:  # A finished run only shows its results again, and its data may be gone.
         _check_data(args.recipe, overrides)
     from trainer.config.loader import load_multi_head_config
 
@@ -49,13 +50,14 @@ def _data(args: Namespace, overrides: list[str]) -> None:
 
 
 def _export(args: Namespace, overrides: list[str]) -> None:
-    require(not overrides, f"export does not take {' '.join(overrides)}. See `python -m trainer export --help`.")
+    require(not overrides, f"export does not take {' '.join(overrides)}. See `headstart export --help`.")
     from trainer import export
 
     export.run(args)
 
 
 def _check_data(recipe: str, overrides: list[str]) -> None:
+    """Reports bad rows at the start of the data, before torch is imported."""
     data = data_section(read_layers(recipe, overrides))
     if data is not None:
         check_first_rows(data)

@@ -1,11 +1,12 @@
-"""`python -m trainer data`: what training will see.
+"""Runs the `data` command, which shows the samples as training will see them.
 
-Writing replies takes as long as training, so the data's own stand in for the target's. The template and the mask
-are the same for both. The target writes only the replies that a chat still waits for.
+Generating replies takes as long as training, so the data's own replies are shown in place of the target's. The
+template and the loss mask are the same for both. The target generates only the replies that a chat lacks.
 """
 
 import json
 import sys
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -37,51 +38,87 @@ from trainer.data.tokenize import encoded, log_counts
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
-SHOWN, SHOWN_TOKENS, WRITTEN_AT_ONCE = 3, 400, 64
+NUM_SHOWN_SAMPLES = 3
+MAX_SHOWN_TOKENS = 400
+GENERATION_BATCH_SIZE = 64
 
 
 def show(recipe: Recipe, as_json: bool) -> None:
-    preview, data = Preview(recipe), recipe.data
-    prompts, asked = Prompts(preview.source), set[str]()
-    contents = UserData(recipe, preview.source) if data.sources else preview.invented(data.chats if as_json else SHOWN)
-    if isinstance(contents, UserData) and data.replies == "target" and contents.has_replies:
-        log.print("The data's replies stand in for those that the target will write. data.replies data keeps them.")
-    if data.sources or as_json:
-        openings = contents.questions if isinstance(contents, UserData) else map(prompts.opening, contents)
-        try:
-            asked = prompts.gists(hold_out(openings, preview.source, recipe))
-        except InputError as error:  # its samples are worth a look all the same
-            log.print(f"`fit` will refuse this: {error}")
+    """Prints the first samples, or all of them as JSON lines, and then statistics of the training samples."""
+    data = recipe.data
+    preview = Preview(recipe)
+    prompts = Prompts(preview.source)
+    contents = _contents(preview, as_json)
+    held_out_keys = _held_out_keys(contents, prompts, preview) if data.sources or as_json else set()
 
     def is_shown(content: Content) -> bool:
-        if objection := prompts.objection(content, asked):
-            preview.left_out[objection] += 1
-        return not objection or (as_json and objection == HELD_OUT)
+        reason = prompts.objection(content, held_out_keys)
+        if reason:
+            preview.left_out[reason] += 1
+        return not reason or (as_json and reason == HELD_OUT)
 
-    lengths, labels = Counter[int](), Counter[int]()
-    for content, sample in preview.samples(filter(is_shown, contents), sys.maxsize if as_json else SHOWN):
+    # Each maps a number of tokens to the number of samples that have it.
+    lengths: Counter[int] = Counter()
+    supervised_lengths: Counter[int] = Counter()
+    max_generated = sys.maxsize if as_json else NUM_SHOWN_SAMPLES
+    for content, sample in preview.samples(filter(is_shown, contents), max_generated):
         if as_json:
-            row = {"input_ids": sample.tokens.tolist(), "loss_mask": sample.supervised.int().tolist()}
-            is_held_out = bool(prompts.objection(content, asked))
-            print(json.dumps(row | {"held_out": is_held_out}))
+            is_held_out = bool(prompts.objection(content, held_out_keys))
+            _print_json(sample, is_held_out)
             if is_held_out:
                 continue
-        elif lengths.total() < SHOWN:
-            out.print(f"Sample {lengths.total() + 1}. What is learnt stands in colour, between [[ and ]].")
+        elif lengths.total() < NUM_SHOWN_SAMPLES:
+            out.print(
+                f"Sample {lengths.total() + 1}. The tokens that the head learns are in colour, between [[ and ]]."
+            )
             out.print(_coloured(sample, preview.source), "", sep="\n")
         lengths[len(sample.tokens)] += 1
-        labels[int(sample.supervised.sum())] += 1
-    report = log if as_json else out
-    rows = len(contents) if data.sources else data.chats
-    report.print(f"{rows:,} rows, of which {recipe.validation.prompts} different prompts are to be held out")
-    for what, counts in (("Tokens", lengths), ("Tokens learnt", labels)) if lengths else ():
-        report.print(f"{what} in {counts.total():,} samples: {_spread(counts)}")
+        supervised_lengths[int(sample.supervised.sum())] += 1
+
+    console = log if as_json else out
+    num_rows = len(contents) if data.sources else data.chats
+    console.print(f"{num_rows:,} rows, of which {recipe.validation.prompts} different prompts are to be held out")
+    if lengths:
+        console.print(f"Tokens in {lengths.total():,} samples: {_describe_lengths(lengths)}")
+        console.print(f"Tokens learnt in {lengths.total():,} samples: {_describe_lengths(supervised_lengths)}")
     log_counts(preview.left_out)
 
 
+def _contents(preview: "Preview", as_json: bool) -> UserData | list[Chat]:
+    """Returns the user's data or, if the recipe names none, chats whose prompts the target generates."""
+    data = preview.recipe.data
+    if not data.sources:
+        return preview.synthetic_chats(data.chats if as_json else NUM_SHOWN_SAMPLES)
+    contents = UserData(preview.recipe, preview.source)
+    if data.replies == "target" and contents.has_replies:
+        log.print(
+            "The data's own replies are shown here, but `fit` will have the target generate new ones. "
+            "To train on these, set data.replies to data."
+        )
+    return contents
+
+
+def _held_out_keys(contents: UserData | list[Chat], prompts: Prompts, preview: "Preview") -> set[str]:
+    """Returns the keys of the prompts that `fit` will hold out for validation."""
+    openings = contents.questions if isinstance(contents, UserData) else map(prompts.opening, contents)
+    try:
+        return prompts.gists(hold_out(openings, preview.source, preview.recipe))
+    except InputError as error:  # The samples are still worth showing.
+        log.print(f"`fit` will refuse this: {error}")
+        return set()
+
+
+def _print_json(sample: Sample, is_held_out: bool) -> None:
+    row = {"input_ids": sample.tokens.tolist(), "loss_mask": sample.supervised.int().tolist(), "held_out": is_held_out}
+    print(json.dumps(row))
+
+
 class Preview:
+    """Turns rows into samples as `fit` does. It loads the target's weights only if it has to generate."""
+
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, target = recipe, recipe.target
+        self.recipe = recipe
+        target = recipe.target
         self.source = ModelCheckpoint(
             target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus")
         )
@@ -92,48 +129,56 @@ class Preview:
     def target(self) -> Target:
         return load_target(self.source)
 
-    def invented(self, count: int | None) -> list[Chat]:
-        chat_samples.user_turn_start(self.source)
+    def synthetic_chats(self, count: int | None) -> list[Chat]:
+        """Has the target generate the prompts of `count` chats."""
+        chat_samples.user_turn_start(self.source)  # This refuses an unsuitable template before the weights load.
         with TemporaryDirectory() as folder:
             preparation = Preparation(self.recipe, HiddenStateSource(self.target, []), RunDir(Path(folder)), Ranks())
             return preparation.invent_chats(count)
 
-    def samples(self, contents: Iterable[Content], most_written: int) -> Iterator[tuple[Content, Sample]]:
+    def samples(self, contents: Iterable[Content], max_generated: int) -> Iterator[tuple[Content, Sample]]:
+        """Yields each row with each of its samples. The target replies to at most `max_generated` chats."""
         stream = iter(contents)
         encode = partial(encoded, self.source, self.source.eos_ids, self.max_length, self.left_out)
-        while group := list(islice(stream, WRITTEN_AT_ONCE)):
-            unanswered = {n: chat for n, chat in enumerate(group) if isinstance(chat, Chat) and self._is_open(chat)}
-            chosen = dict(islice(unanswered.items(), most_written))
-            most_written -= len(chosen)
-            waiting = len(unanswered) - len(chosen)
-            self.left_out["chats that wait for the target's reply, and are not counted"] += waiting
-            written = self._written(chosen)
-            for n, content in enumerate(group):
-                given = _up_to_last_reply(unanswered[n]) if n in unanswered else content
+        while group := list(islice(stream, GENERATION_BATCH_SIZE)):
+            unanswered = {
+                index: content
+                for index, content in enumerate(group)
+                if isinstance(content, Chat) and self._needs_reply(content)
+            }
+            chosen = dict(islice(unanswered.items(), max_generated))
+            max_generated -= len(chosen)
+            num_skipped = len(unanswered) - len(chosen)
+            self.left_out["chats that wait for the target's reply, and are not counted"] += num_skipped
+            generated = self._generate_replies(chosen)
+            for index, content in enumerate(group):
+                given = _up_to_last_reply(unanswered[index]) if index in unanswered else content
                 samples = [] if given is None else list(encode(given))
-                yield from ((content, sample) for sample in samples + written.get(n, []))
+                for sample in samples + generated.get(index, []):
+                    yield content, sample
 
-    def _is_open(self, chat: Chat) -> bool:
+    def _needs_reply(self, chat: Chat) -> bool:
         return self.recipe.data.replies == "target" and chat_samples.awaits_reply(chat)
 
-    def _written(self, chats: dict[int, Chat]) -> dict[int, list[Sample]]:
+    def _generate_replies(self, chats: dict[int, Chat]) -> dict[int, list[Sample]]:
         """Has the target answer each chat and its follow-ups. As in `fit`, each reply is a sample of its own."""
         data = self.recipe.data
-        samples: dict[int, list[Sample]] = {n: [] for n in chats}
+        samples: dict[int, list[Sample]] = {index: [] for index in chats}
         while chats:
-            prompts = {n: self.source.chat.ids(chat.messages, chat.tools) for n, chat in chats.items()}
-            fitting = {n: prompt for n, prompt in prompts.items() if len(prompt) < self.max_length}
+            prompts = {index: self.source.chat.ids(chat.messages, chat.tools) for index, chat in chats.items()}
+            fitting = {index: prompt for index, prompt in prompts.items() if len(prompt) < self.max_length}
             self.left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
             engine = Engine(self.target, None, EngineConfig(max_batch_size=len(chats), max_seq_len=self.max_length))
             params = SamplingParams(data.max_reply_tokens, data.temperature, seed=self.recipe.seed)
-            requests = {n: engine.request(prompt, params) for n, prompt in fitting.items()}
+            requests = {index: engine.request(prompt, params) for index, prompt in fitting.items()}
             list(engine.complete(requests.values()))
-            for n, request in requests.items():
+            continued = {}
+            for index, request in requests.items():
                 supervised = [False] * request.prompt_length + [True] * len(request.reply)
-                samples[n].append(Sample.of(request.tokens, supervised))
-            chats = {
-                n: chat_samples.followed_up(chats[n], one.text) for n, one in requests.items() if chats[n].follow_ups
-            }
+                samples[index].append(Sample.of(request.tokens, supervised))
+                if chats[index].follow_ups:
+                    continued[index] = chat_samples.followed_up(chats[index], request.text)
+            chats = continued
         return samples
 
 
@@ -147,16 +192,30 @@ def _up_to_last_reply(chat: Chat) -> Chat | None:
 
 
 def _coloured(sample: Sample, source: ModelCheckpoint) -> Text:
-    text, pairs = Text(), list(zip(sample.tokens.tolist(), sample.supervised.tolist(), strict=True))
-    for learnt, run in groupby(pairs[:SHOWN_TOKENS], key=lambda pair: pair[1]):
+    """Returns the start of a sample's text, with the supervised tokens marked."""
+    text = Text()
+    pairs = list(zip(sample.tokens.tolist(), sample.supervised.tolist(), strict=True))
+    for is_supervised, run in groupby(pairs[:MAX_SHOWN_TOKENS], key=lambda pair: pair[1]):
         words = printable(source.tokenizer.decode([token for token, _ in run]))
-        text.append(f"[[{words}]]" if learnt else words, "green" if learnt else "dim")
-    return text.append(f" ... and {len(pairs) - SHOWN_TOKENS:,} more tokens" * (len(pairs) > SHOWN_TOKENS))
+        if is_supervised:
+            text.append(f"[[{words}]]", "green")
+        else:
+            text.append(words, "dim")
+    if len(pairs) > MAX_SHOWN_TOKENS:
+        text.append(f" ... and {len(pairs) - MAX_SHOWN_TOKENS:,} more tokens")
+    return text
 
 
-def _spread(counts: Counter[int]) -> str:
-    values = sorted(counts)
-    below = list(accumulate(counts[value] for value in values))
-    median, most = (next(v for v, n in zip(values, below, strict=True) if n >= q * below[-1]) for q in (0.5, 0.95))
-    total = sum(value * count for value, count in counts.items())
-    return f"{total:,} in all; least {values[0]:,}, median {median:,}, 95% up to {most:,}, most {values[-1]:,}"
+def _describe_lengths(counts: Counter[int]) -> str:
+    total = sum(length * count for length, count in counts.items())
+    return (
+        f"{total:,} in all; min {min(counts):,}, median {_quantile(counts, 0.5):,}, "
+        f"95% up to {_quantile(counts, 0.95):,}, max {max(counts):,}"
+    )
+
+
+def _quantile(counts: Counter[int], share: float) -> int:
+    """Returns the smallest length that at least this share of the samples do not exceed."""
+    lengths = sorted(counts)
+    cumulative = list(accumulate(counts[length] for length in lengths))
+    return lengths[bisect_left(cumulative, share * counts.total())]

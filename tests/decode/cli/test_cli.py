@@ -1,3 +1,5 @@
+"""The commands print plain text and short errors, and their help matches the code."""
+
 import math
 import re
 import subprocess
@@ -9,7 +11,8 @@ from rich.table import Table
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.cli import args as decode_flags
 from decode.cli.main import main
-from decode.cli.verifier_flags import RULES, SETTINGS
+from decode.cli.verifier_flags import VERIFIER_SETTINGS, VERIFIERS
+from decode.constants import BUILT_IN_DRAFTERS
 from decode.drafters.registry import BUILT_IN
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
@@ -29,6 +32,7 @@ def test_generate_streams_the_same_reply_with_any_drafter(llama, llama_folder, h
         assert capsys.readouterr().out == expected.text + "\n"
 
 
+@pytest.mark.slow
 def test_an_error_is_one_line_without_a_traceback(llama_folder):
     command = [sys.executable, "-m", "decode", "generate", "--model", llama_folder, "a" * 400]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -50,18 +54,8 @@ def test_color_marks_the_tokens_that_were_drafted(llama, llama_folder, capsys):
     engine = Engine(llama, tiny.Oracle([plain], depth=3))
     pieces = list(drafted_pieces(engine, engine.request([5, 9], plain.params)))
     assert pieces == [("word2", False), *[("word2" * 3, True), ("word2", False)] * 2]
-    main(
-        [
-            "generate",
-            "--model",
-            str(llama_folder),
-            "--drafter=self",
-            "--fixed-draft",
-            "--color",
-            "--max-tokens=99",
-            "Hi",
-        ]
-    )
+    flags = ["--drafter=self", "--fixed-draft", "--color", "--max-tokens=99"]
+    main(["generate", "--model", str(llama_folder), *flags, "Hi"])
     assert "\x1b[32m" in capsys.readouterr().out
 
 
@@ -79,15 +73,17 @@ def test_help_imports_no_library(words):
     assert not re.search(r"\| +(torch|transformers|numpy|rich|yaml)$", result.stderr, re.MULTILINE)
 
 
-def test_every_flag_is_explained_and_its_choices_are_the_codes():
-    commands = {
-        n: p for flags in (decode_flags, trainer_flags) for n, p in flags.build_parser()._actions[1].choices.items()
-    }
+def test_every_flag_is_explained_and_its_choices_match_the_code():
+    commands = {}
+    for flags in (decode_flags, trainer_flags):
+        commands |= flags.build_parser()._actions[1].choices
     actions = {(name, action.dest): action for name, parser in commands.items() for action in parser._actions}
     assert all(len(action.help.split()) > 2 for action in actions.values())
-    assert decode_flags.BUILT_IN_DRAFTERS.split(", ") == list(BUILT_IN)
+    assert BUILT_IN_DRAFTERS.split(", ") == list(BUILT_IN)
     assert actions["export", "format"].choices == (*FORMATS, OURS)
     assert actions["selftest", "shapes"].choices == tuple(MODELS)
-    assert actions["serve", "acceptance"].choices == ("match", *RULES)
+    assert actions["serve", "acceptance"].choices == ("match", *VERIFIERS)
     assert actions["serve", "kv_cache_fraction"].default == KvCacheConfig.free_gpu_memory_fraction
-    assert all(f"(default: {field.default})" in actions["serve", name].help for name, (_, field) in SETTINGS.items())
+    assert all(
+        f"(default: {field.default})" in actions["serve", name].help for name, (_, field) in VERIFIER_SETTINGS.items()
+    )
