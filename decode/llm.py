@@ -1,4 +1,4 @@
-"""The Python API, under the names that TensorRT-LLM gives it."""
+"""Provides `LLM`, the Python API, with the names that TensorRT-LLM uses."""
 
 import gc
 from collections import deque
@@ -32,7 +32,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Any thread may call it, and the requests of all are decoded in one batch."""
+    """Generates text with a model. Any thread may call it, and the requests of all threads share one batch."""
 
     def __init__(
         self,
@@ -41,13 +41,13 @@ class LLM:
         *,
         speculative_config: DecodingConfig | Sequence[DecodingConfig] | None = None,
         acceptance: Verifier | None = None,
-        adaptive_draft: bool | None = None,  # whether the draft shrinks where it does not pay
+        adaptive_draft: bool | None = None,  # whether the draft shrinks where a smaller one is faster
         kv_cache_config: KvCacheConfig | None = None,
         dtype: str = "auto",
         weights: str | None = None,  # on a CPU, "bfloat16" or "int8" rounds the target's weights
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
-        max_num_tokens: int | None = None,  # the most prompt tokens that are read between two steps
+        max_num_tokens: int | None = None,  # the max prompt tokens that are prefilled between two decode steps
         disable_overlap_scheduler: bool = False,
         cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig(),  # noqa: B008 (it is frozen)
         pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread
@@ -56,21 +56,22 @@ class LLM:
         trust_remote_code: bool = False,
         revision: str | None = None,
     ) -> None:
-        """Several speculative configs draft together, into one tree."""
-        _refuse_what_we_lack(tensor_parallel_size, trust_remote_code, revision)
+        """Loads the model. If several speculative configs are given, their drafts are merged into one tree."""
+        _refuse_unsupported_options(tensor_parallel_size, trust_remote_code, revision)
         for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
             require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
         require(
             isinstance(cuda_graph_config, CudaGraphConfig | None),
             f"cuda_graph_config is {cuda_graph_config!r:.80}. Give a CudaGraphConfig, or None for no graphs.",
         )
-        configs = _listed(speculative_config)
-        verifier = _one_rule(acceptance, configs)
+        configs = _as_config_list(speculative_config)
+        verifier = _resolve_verifier(acceptance, configs)
         if adaptive_draft is None and any(config.draft_len_schedule for config in configs):
             adaptive_draft = False  # The schedule has said how much to draft.
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
-        source = ModelCheckpoint(model, dtype, None if adapter is None else str(adapter), devices, tokenizer, weights)
+        adapter_name = None if adapter is None else str(adapter)
+        source = ModelCheckpoint(model, dtype, adapter_name, devices, tokenizer, weights)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
@@ -93,7 +94,9 @@ class LLM:
 
     @property
     def engine_thread(self) -> EngineThread:
-        if (engine_thread := self._worker) is None:
+        """Returns the thread that runs the engine, unless `shutdown` has been called."""
+        engine_thread = self._worker
+        if engine_thread is None:
             raise InputError("This LLM has been shut down. Make another.")
         return engine_thread
 
@@ -122,12 +125,13 @@ class LLM:
             f"There are {len(sampling_params)} sampling_params for {len(prompts)} prompts. Give one, or one each.",
         )
         outputs = list(map(self._prepare, prompts, sampling_params))
-        hidden = single or not use_tqdm or not log.is_terminal
+        hide_progress = single or not use_tqdm or not log.is_terminal
         try:
             self.engine_thread.submit([output for output in outputs if not output.finished])
-            by_end = {output.ended: output for output in outputs}
-            for end in track(as_completed(by_end), "Generating", len(outputs), console=log, disable=hidden):
-                if by_end[end].step_failed:  # it is raised below, so the rest would be written for no one
+            by_future = {output.ended: output for output in outputs}
+            completed = as_completed(by_future)
+            for future in track(completed, "Generating", len(outputs), console=log, disable=hide_progress):
+                if by_future[future].step_failed:  # The error is raised below, so no one would get the other replies.
                     break
         finally:
             for output in outputs:
@@ -140,7 +144,7 @@ class LLM:
     def generate_async(
         self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> RequestOutput:
-        """Starts on one prompt, and returns at once."""
+        """Submits one prompt, and returns at once. The result can be waited for, awaited or iterated."""
         output = self.engine_thread.prepare(inputs, sampling_params or SamplingParams(), streaming)
         self.engine_thread.submit([output])
         return output
@@ -160,6 +164,7 @@ class LLM:
         self.shutdown()
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
+        """Prepares one prompt of a batch. If its draft is too long, it returns an output that has already failed."""
         try:
             return self.engine_thread.prepare(prompt, params)
         except DraftTooLong as error:
@@ -167,31 +172,33 @@ class LLM:
             requests = [Request(ids, params, self.tokenizer, set(), len(ids)) for _ in range(params.n)]
             output = RequestOutput(text, ids, requests, False, deque())
             for request in requests:
-                request.fail(DraftTooLong(*error.args))  # without the traceback, which holds the engine
+                request.fail(DraftTooLong(*error.args))  # The original's traceback would keep the engine alive.
                 output.publish(request, "")
             return output
 
 
-def _refuse_what_we_lack(tensor_parallel_size: int, trust_remote_code: bool, revision: str | None) -> None:
+def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool, revision: str | None) -> None:
     require(
         tensor_parallel_size == 1,
-        f"tensor_parallel_size is {tensor_parallel_size}, and a layer is never split here. "
+        f"tensor_parallel_size is {tensor_parallel_size}, and tensor parallelism is not supported. "
         "Spread whole layers over the GPUs with pipeline_parallel_size.",
     )
     require(
         not trust_remote_code,
-        "trust_remote_code is set, and a checkpoint's own code is never run here. "
-        "Drop it: a model that transformers knows loads without it.",
+        "trust_remote_code is set, and running a checkpoint's own code is not supported. "
+        "Remove it: a model that transformers supports loads without it.",
     )
     require(
         revision is None,
-        f"revision is {revision!r}, and the Hub's main branch is all that is read here. "
+        f"revision is {revision!r}, and only the Hub's main branch is supported. "
         f"Run `hf download MODEL --revision {revision}`, and give the folder as the model.",
     )
 
 
-def _listed(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[DecodingConfig]:
-    listed = [] if configs is None else list(configs) if isinstance(configs, Sequence) else [configs]
+def _as_config_list(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[DecodingConfig]:
+    if configs is None:
+        return []
+    listed = list(configs) if isinstance(configs, Sequence) else [configs]
     require(
         all(isinstance(config, DecodingConfig) for config in listed),
         f"speculative_config is {configs!r:.80}. Give a config such as NGramDecodingConfig(), or a list of them.",
@@ -199,23 +206,30 @@ def _listed(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[D
     return listed
 
 
-def _one_rule(acceptance: Verifier | None, configs: Sequence[DecodingConfig]) -> Verifier | None:
+def _resolve_verifier(acceptance: Verifier | None, configs: Sequence[DecodingConfig]) -> Verifier | None:
+    """Returns the verifier that `acceptance` or the configs ask for. They must not ask for different ones."""
     require(
         acceptance is None or isinstance(acceptance, Verifier),
-        f"acceptance is {acceptance!r}. Give an instance of an acceptance rule, or None for the default.",
+        f"acceptance is {acceptance!r}. Give a verifier such as RejectionSampling(), or None for the default.",
     )
-    wishes = [("acceptance", acceptance), *((type(config).__name__, config.verifier()) for config in configs)]
-    asked = [(name, verifier) for name, verifier in wishes if verifier is not None]
+    sources = [("acceptance", acceptance), *((type(config).__name__, config.verifier()) for config in configs)]
+    requested = [(name, verifier) for name, verifier in sources if verifier is not None]
+    if not requested:
+        return None
+    _, first = requested[0]
     require(
-        all(verifier == asked[0][1] for _, verifier in asked),
-        f"{' and '.join(name for name, _ in asked)} ask for different acceptance rules, and an LLM has one. "
+        all(verifier == first for _, verifier in requested),
+        f"{' and '.join(name for name, _ in requested)} ask for different verifiers, and an LLM has only one. "
         "Set it in one place.",
     )
-    return asked[0][1] if asked else None
+    return first
 
 
 def _draft_limit(configs: Sequence[DecodingConfig]) -> Callable[[int], int] | None:
-    """None where no config sets one: an engine whose drafter may rest keeps features for it in the cache."""
+    """Returns the function that gives the max draft tokens for a batch size, or None if no config sets a limit.
+
+    None saves memory: an engine that may pause speculation buffers hidden states in the KV cache.
+    """
     if not any(config.max_concurrency or config.draft_len_schedule for config in configs):
         return None
     return lambda batch_size: min(config.draft_limit(batch_size) for config in configs)

@@ -1,4 +1,4 @@
-"""Which devices there are, what they can do, and how fast."""
+"""Finds the devices of this machine and what they support, and measures their speed."""
 
 import platform
 import re
@@ -14,7 +14,8 @@ from decode.core.host_memory import host_memory
 from spec_common.errors import require
 from spec_kernels import cpu_build
 
-BYTES = 2**30  # far more than a cache holds, even that of a server
+BYTES = 2**30  # This is far more than a processor's cache holds, even on a server.
+TIMINGS_PER_SAMPLE = 5
 
 
 def default_device() -> torch.device:
@@ -22,27 +23,30 @@ def default_device() -> torch.device:
 
 
 def gpu_has_bf16() -> bool:
-    """In hardware. By default torch also counts its slow emulation."""
+    """Tells whether the GPU has bfloat16 in hardware. By default, torch also counts its slow emulation."""
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def can_round_weights(device: torch.device, dtype: torch.dtype) -> bool:
+    """Tells whether weights can be stored in a narrower type than `dtype`, which takes our CPU kernels."""
     return device.type == "cpu" and dtype == torch.float32 and cpu_build.library() is not None
 
 
 def first_gpus(count: int, option: str) -> list[torch.device]:
-    """The devices for a target that `option` spreads over `count` GPUs. One may also be the CPU."""
+    """Returns the first `count` GPUs. For a count of 1 this may be the CPU. `option` names the setting in errors."""
     require(count > 0, f"{option} is {count}. Set it above 0.")
     found = torch.cuda.device_count()
+    noun = "GPU" if found == 1 else "GPUs"
     require(
         count <= max(found, 1),
-        f"{option} is {count}, and this machine shows {found} GPU{'s' * (found != 1)}. "
+        f"{option} is {count}, and this machine shows {found} {noun}. "
         f"Set it to {max(found, 1)}, or check CUDA_VISIBLE_DEVICES.",
     )
     return [default_device()] if count == 1 else [torch.device("cuda", index) for index in range(count)]
 
 
 def device_name(device: torch.device) -> str:
+    """Returns the model of a GPU, or the model of the CPU with the number of threads in use."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     names = []
@@ -52,7 +56,7 @@ def device_name(device: torch.device) -> str:
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Of one call, until the device has finished it."""
+    """Times one call of `work`, until the device has finished it."""
     wait = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
     wait(device)
     start = time.perf_counter()
@@ -62,16 +66,19 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 class Bandwidth:
-    """A shared machine's changes from minute to minute, so it is sampled beside the work that it is compared with."""
+    """Measures memory bandwidth. It drifts on a shared machine, so sample it next to the work it is compared with."""
 
     def __init__(self, device: torch.device) -> None:
-        size = min(BYTES, host_memory().free_bytes // 2) if device.type == "cpu" else BYTES
-        self.values = torch.ones(size // 4, dtype=torch.float32, device=device)
+        size = BYTES
+        if device.type == "cpu":
+            size = min(size, host_memory().free_bytes // 2)
+        self.values = torch.ones(size // torch.float32.itemsize, dtype=torch.float32, device=device)
         self.samples: list[float] = []
 
     def sample(self) -> float:
-        """Bytes a second, from the quickest of a few sums on torch's threads. A slow one would flatter a step."""
-        self.samples.append(self.values.nbytes / min(seconds(self.values.sum, self.values.device) for _ in range(5)))
+        """Returns bytes per second, from the fastest of a few sums. A slow one would make a step look too efficient."""
+        fastest = min(seconds(self.values.sum, self.values.device) for _ in range(TIMINGS_PER_SAMPLE))
+        self.samples.append(self.values.nbytes / fastest)
         return self.samples[-1]
 
     @property

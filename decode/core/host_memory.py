@@ -18,6 +18,8 @@ THREAD_RESERVE = 80 * 2**20
 
 @dataclass(frozen=True)
 class HostMemory:
+    """Holds how much memory the process may still take, and which limit decides that."""
+
     free_bytes: int
     limited_by: str | None = None  # names the limit for a message; None stands for the machine's own RAM
 

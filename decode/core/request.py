@@ -1,4 +1,4 @@
-"""One prompt on its way through the engine, and the rules that end it."""
+"""Holds the state of one request on its way through the engine, and decides when it is finished."""
 
 import secrets
 from array import array
@@ -10,65 +10,90 @@ from decode.core.detokenizer import ReplyText
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats
 
+SEED_BITS = 63  # A seed must fit in a signed 64-bit tensor.
+
 
 @dataclass(frozen=True)
 class Logprob:
+    """Holds a token's logprob, and its rank in the vocabulary."""
+
     logprob: float
     rank: int  # 1 for the likeliest token
 
 
 class TokenCounts:
-    """A text's distinct tokens, in arrays that a step copies whole, so that Python handles each token only once."""
+    """Counts a text's distinct tokens, in arrays that a step copies whole, so Python handles each token only once."""
 
     def __init__(self) -> None:
-        self.token_ids, self.in_reply = array("i"), array("i")
-        self.places: dict[int, int] = {}
-        self.length = 0
+        self.token_ids = array("i")
+        self.reply_counts = array("i")  # how often each of them occurs in the reply
+        self.indices: dict[int, int] = {}  # each token's index in the two arrays
+        self.length = 0  # the tokens counted so far
 
     def add(self, token: int, in_reply: bool) -> None:
-        if token not in self.places:
-            self.places[token] = len(self.token_ids)
+        if token not in self.indices:
+            self.indices[token] = len(self.token_ids)
             self.token_ids.append(token)
-            self.in_reply.append(0)
-        self.in_reply[self.places[token]] += in_reply
+            self.reply_counts.append(0)
+        if in_reply:
+            self.reply_counts[self.indices[token]] += 1
         self.length += 1
 
 
 class Request:
+    """Holds one prompt, the reply generated so far, and the request's place in the KV cache."""
+
     def __init__(
         self, prompt: Sequence[int], params: SamplingParams, tokenizer: Any, eos_ids: set[int], room: int
     ) -> None:
-        """`room` is the most tokens that prompt and reply may have together."""
+        """`room` is the max number of tokens that the prompt and the reply may have together."""
         self.params = params
-        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
         self.max_length = min(room, len(prompt) + params.max_tokens)
         self.min_length = min(room, len(prompt) + (params.min_tokens or 0))
-        self.seed = (secrets.randbits(63) if params.seed is None else params.seed) % 2**63
-        eos_ids = eos_ids if params.end_id is None else {params.end_id}
-        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        seed = secrets.randbits(SEED_BITS) if params.seed is None else params.seed
+        self.seed = seed % 2**SEED_BITS
+        self.stop_ids = _stop_ids(params, eos_ids)
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
         self.logprobs: list[dict[int, Logprob]] = []  # for each token of the reply, if they are asked for
         self.stop_reason: str | int | None = None
         self.acceptance = SpecDecodeStats()
-        self._text, self._tally = ReplyText(self.tokens, params, tokenizer, self.stop_ids), TokenCounts()
-        # The engine's share.
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._room = room
+        self._text = ReplyText(self.tokens, params, tokenizer, self.stop_ids)
+        self._token_counts = TokenCounts()
+        # The engine sets the rest.
         self.pages: list[int] = []
-        self.page_keys: list[bytes] = []  # of the pages that are full
-        self.row = 0  # in the drafters' tables; it changes when the request is pre-empted
-        self.num_computed_tokens = 0  # the tokens that have KV
+        self.page_keys: list[bytes] = []  # the prefix cache's keys for the pages that are full
+        self.row = 0  # in the drafters' tables; it changes when the request is preempted
+        self.num_computed_tokens = 0  # the tokens that are in the KV cache
         self.num_drafter_tokens = 0  # of those, the ones that the drafter has seen
-        self.num_cached_tokens = 0  # the prompt tokens whose KV an earlier request left
-        self.encoder_len = 0  # the tokens that an encoder reads; the decoder's first comes after them
+        self.num_cached_tokens = 0  # the prompt tokens that were found in the prefix cache
+        self.encoder_len = 0  # the tokens that are an encoder's input; the decoder's first comes after them
+
+    def with_params(self, params: SamplingParams) -> "Request":
+        """Returns a new request for the same prompt and model, such as for another of `n` replies."""
+        request = Request(self.tokens[: self.prompt_length], params, self._tokenizer, self._eos_ids, self._room)
+        request.encoder_len = self.encoder_len
+        return request
 
     @property
     def context_length(self) -> int:
-        """The tokens that need KV before a step. A caller's draft hangs under the prompt's last token."""
-        return len(self.tokens) - bool(len(self.tokens) > self.prompt_length or self.params.draft_tokens)
+        """Returns how many tokens must be in the KV cache before a decode step.
+
+        The last token is left out if it is the root of the step's tree: a generated token, or the prompt's last
+        token when the caller has supplied a draft.
+        """
+        last_is_root = len(self.tokens) > self.prompt_length or self.params.draft_tokens
+        return len(self.tokens) - 1 if last_is_root else len(self.tokens)
 
     def fail(self, error: Exception) -> None:
-        """Ends this request alone. A drafter may call it while it stages a step."""
-        self.finish_reason, self.error = "error", error
+        """Ends this request, and no other, with an error. A drafter may call it while it stages a step."""
+        self.finish_reason = "error"
+        self.error = error
 
     @property
     def reply(self) -> list[int]:
@@ -76,34 +101,53 @@ class Request:
 
     @property
     def text(self) -> str:
-        """Tokens are decoded only once this is read, or if there are stop strings."""
+        """Returns the reply's text. Tokens are detokenised only once this is read, or if there are stop strings."""
         return self._text.read(settled=False)
 
     @property
     def settled_text(self) -> str:
-        """The text without what may still change: half a character, or the start of a stop string."""
+        """Returns the text without what may still change: an incomplete character, or the start of a stop string."""
         return self._text.read(settled=not self.finish_reason)
 
-    def tally(self) -> TokenCounts:
-        """Of the tokens so far, without an encoder's."""
-        for position in range(self.encoder_len + self._tally.length, len(self.tokens)):
-            self._tally.add(self.tokens[position], in_reply=position >= self.prompt_length)
-        return self._tally
+    def token_counts(self) -> TokenCounts:
+        """Returns the counts of the tokens so far, for the penalties. An encoder's tokens are left out."""
+        counts = self._token_counts
+        for position in range(self.encoder_len + counts.length, len(self.tokens)):
+            counts.add(self.tokens[position], in_reply=position >= self.prompt_length)
+        return counts
 
     def emit(self, tokens: Sequence[int], logprobs: Sequence[dict[int, Logprob]] | None = None) -> int:
-        """Takes tokens one by one, as plain decoding would, and says how many it took before it ended."""
-        for count, token in enumerate(tokens, start=1):
+        """Appends tokens one by one until the request ends, as plain decoding would. Returns how many it appended."""
+        num_top = self.params.logprobs
+        for index, token in enumerate(tokens):
             self.tokens.append(token)
-            if logprobs and (top := self.params.logprobs) is not None:
-                entries = logprobs[count - 1].items()
-                self.logprobs.append({other: entry for other, entry in entries if other == token or entry.rank <= top})
-            if token in self.stop_ids:
-                self.finish_reason = "stop"
-                self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
-            elif stop := self._text.stop_string():
-                self.finish_reason, self.stop_reason = "stop", stop
-            elif len(self.tokens) == self.max_length:
-                self.finish_reason = "length"
+            if logprobs and num_top is not None:
+                # The batch may have computed more top logprobs than this request asked for.
+                entries = logprobs[index].items()
+                wanted = {other: entry for other, entry in entries if other == token or entry.rank <= num_top}
+                self.logprobs.append(wanted)
+            self._check_stop(token)
             if self.finish_reason:
-                return count
+                return index + 1
         return len(tokens)
+
+    def _check_stop(self, token: int) -> None:
+        """Sets `finish_reason` if `token`, which has just been appended, ends the reply."""
+        if token in self.stop_ids:
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in (self.params.stop_token_ids or ()) else None
+            return
+        stop_string = self._text.stop_string()
+        if stop_string:
+            self.finish_reason = "stop"
+            self.stop_reason = stop_string
+        elif len(self.tokens) == self.max_length:
+            self.finish_reason = "length"
+
+
+def _stop_ids(params: SamplingParams, eos_ids: set[int]) -> set[int]:
+    """Returns the tokens that end a reply. `params.end_id` takes the place of the model's EOS tokens."""
+    stop_ids = set(params.stop_token_ids or ())
+    if not params.ignore_eos:
+        stop_ids.update(eos_ids if params.end_id is None else [params.end_id])
+    return stop_ids

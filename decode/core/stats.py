@@ -1,48 +1,55 @@
-"""Counts of what was accepted."""
+"""Counts how many draft tokens are accepted."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-MIN_CONTEXT = 128
+MIN_CONTEXT_BUCKET = 128
 
 
 @dataclass
 class SpecDecodeStats:
-    """Counts verify steps by the tokens that they emitted. The token from the prompt's pass is no step."""
+    """Counts decode steps by the tokens that they emitted. The token that a prefill samples is not a step."""
 
     steps: Counter[int] = field(default_factory=Counter)
-    drafts: int = 0  # the steps that had one
-    drafted: int = 0  # their draft tokens
+    drafts: int = 0  # the steps that had a draft
+    drafted: int = 0  # the draft tokens of those steps
 
     @classmethod
     def of(cls, emitted: Iterable[int]) -> "SpecDecodeStats":
+        """Builds the statistics from the number of tokens that each step emitted."""
         return cls(Counter(emitted))
 
     def count(self, emitted: int, drafted: int) -> None:
+        """Records one step, which verified `drafted` draft tokens and emitted `emitted` tokens."""
         self.steps[emitted] += 1
-        self.drafts += drafted > 0
+        if drafted > 0:
+            self.drafts += 1
         self.drafted += drafted
 
     @property
     def accepted(self) -> int:
-        """Draft tokens."""
+        """Returns the number of accepted draft tokens."""
         return sum((tokens - 1) * count for tokens, count in self.steps.items())
 
     @property
     def length(self) -> float:
-        """Tokens a step, the bonus token included, so plain decoding has 1."""
+        """Returns the acceptance length: tokens per step, the bonus token included, so plain decoding has 1."""
         return 1 + self.accepted / max(self.steps.total(), 1)
 
     def by_depth(self, max_depth: int) -> list[float]:
-        """For depths from 1: of the steps that got past the depth before, the share that got past this one."""
-        reached = [sum(n for tokens, n in self.steps.items() if tokens > d) for d in range(max_depth + 1)]
-        return [reached[d + 1] / max(reached[d], 1) for d in range(max_depth)]
+        """Returns the acceptance rate at each depth from 1, among the steps that accepted the depth before it."""
+        reached = [self._steps_reaching(depth) for depth in range(max_depth + 1)]
+        return [reached[depth + 1] / max(reached[depth], 1) for depth in range(max_depth)]
+
+    def _steps_reaching(self, depth: int) -> int:
+        return sum(count for tokens, count in self.steps.items() if tokens > depth)
 
 
 def acceptance_by_context(steps: Iterable[tuple[int, int]]) -> dict[int, SpecDecodeStats]:
-    """From each step's context and emitted tokens. The keys are the powers of two that the contexts stay within."""
+    """Groups steps, given as (context length, emitted tokens), by their context length rounded up to a power of two."""
     groups = defaultdict(list)
-    for context, emitted in steps:
-        groups[max(MIN_CONTEXT, 1 << (context - 1).bit_length())].append(emitted)
+    for context_len, emitted in steps:
+        power_of_two = 1 << (context_len - 1).bit_length()
+        groups[max(MIN_CONTEXT_BUCKET, power_of_two)].append(emitted)
     return {bound: SpecDecodeStats.of(groups[bound]) for bound in sorted(groups)}

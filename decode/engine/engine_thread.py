@@ -1,6 +1,6 @@
-"""The thread that drives an engine, for callers on any other.
+"""Runs an engine on a background thread, for callers on any other thread.
 
-It lives only while there are requests. So an idle engine is plain data, which is freed when it is dropped.
+The thread lives only while there are requests. So an idle engine is plain data, which is freed when it is dropped.
 """
 
 import atexit
@@ -29,33 +29,36 @@ Prompt = str | list[int] | Mapping[str, Any]
 
 OMP_PAUSE_SOFT = 1
 SETTLE_SECONDS = 5  # how long a fork waits for a thread that has no requests left to end
-_workers: WeakSet["EngineThread"] = WeakSet()
+_engine_threads: WeakSet["EngineThread"] = WeakSet()
 
 
 class EngineThread:
+    """Takes requests from any thread, steps the engine while there are any, and publishes their outputs."""
+
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.max_batch_size = engine, len(engine.scheduler.free_rows)
+        self.engine = engine
+        self.max_batch_size = len(engine.scheduler.free_rows)
         self.closed = False
-        self.failures = 0  # the turns that have raised since a step last gave tokens
+        self.failures = 0  # the iterations that have raised since a decode step last gave tokens
         self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
         self._arrivals: list[Request] = []
         self._cancellations: deque[Request] = deque()
         self._lock = Lock()
         self._thread: Thread | None = None
         self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
-        _workers.add(self)
-        _dismiss_openmp_team()
+        _engine_threads.add(self)
+        _release_openmp_threads()
 
     @property
     def load(self) -> int:
-        """The replies that run or wait."""
+        """Returns the number of requests that are running or waiting."""
         return len(self._outputs)
 
     def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
-        """Encodes and checks, on the caller's thread. Nothing runs before `submit`."""
+        """Tokenises and checks a prompt, on the caller's thread. Nothing runs before `submit`."""
         self._check_process()
         text, ids = self.encode(prompt, params.add_special_tokens)
-        checked = replace(params)  # the caller may have changed it since it was made, and may change it again
+        checked = replace(params)  # The caller may have changed it since it was made, and may change it again.
         return self.prepare_ids(ids, checked, streaming, text)
 
     def prepare_ids(
@@ -63,24 +66,18 @@ class EngineThread:
     ) -> RequestOutput:
         """Makes a request of each reply. The prompt and `params` are checked once, however many replies there are."""
         first = self.engine.request(ids, _reply_params(params, 0))
-        others = [self._sibling(first, _reply_params(params, index)) for index in range(1, params.n)]
+        others = [first.with_params(_reply_params(params, index)) for index in range(1, params.n)]
         return RequestOutput(text, ids, [first, *others], streaming, self._cancellations)
 
-    def _sibling(self, first: Request, params: SamplingParams) -> Request:
-        target = self.engine.target
-        request = Request(first.tokens, params, target.source.tokenizer, target.eos_ids, self.engine.max_seq_len)
-        request.encoder_len = first.encoder_len
-        return request
-
     def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
-        """Its text, if it is one, and its ids."""
+        """Returns a prompt's text, or None if it was given as token ids, and its token ids."""
         if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
             (prompt,) = prompt.values()
         if isinstance(prompt, str):
             try:
                 prompt.encode()
             except UnicodeEncodeError:
-                raise InputError("The prompt has a lone surrogate, which is no character. Remove it.") from None
+                raise InputError("The prompt has a lone surrogate, which is not valid Unicode. Remove it.") from None
             return prompt, self.engine.target.source.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         try:
             return None, list(map(operator.index, prompt))
@@ -91,7 +88,7 @@ class EngineThread:
             ) from None
 
     def submit(self, outputs: Sequence[RequestOutput]) -> None:
-        """They reach the engine in one turn, and in order."""
+        """Queues the requests, which reach the engine in order and in one iteration. Starts the thread if needed."""
         self._check_process()
         arrivals = {request: output for output in outputs for request in output.requests}
         with self._lock:
@@ -99,7 +96,7 @@ class EngineThread:
             self._outputs |= arrivals
             self._arrivals += arrivals
             if self._thread is None:
-                _dismiss_openmp_team()
+                _release_openmp_threads()
                 thread = Thread(target=self._run, name="headstart-engine", daemon=True)
                 thread.start()
                 self._thread = thread
@@ -107,7 +104,8 @@ class EngineThread:
     def shutdown(self) -> None:
         """Cancels every request, and waits for the step under way."""
         with self._lock:
-            self.closed, thread = True, self._thread
+            self.closed = True
+            thread = self._thread
             self._cancellations.extend(self._outputs)
         if thread and thread is not current_thread():
             thread.join()
@@ -134,19 +132,20 @@ class EngineThread:
     def _run(self) -> None:
         while True:
             with self._lock:
-                if self._thread is not current_thread():  # Ctrl-C came while it was being started
+                if self._thread is not current_thread():  # Ctrl-C came while this thread was being started.
                     return
                 if not self._outputs:
                     self._thread = None
                     return
-                arrivals, self._arrivals = self._arrivals, []
+                arrivals = self._arrivals
+                self._arrivals = []
                 cancellations = [self._cancellations.popleft() for _ in range(len(self._cancellations))]
             try:
-                self._turn(arrivals, cancellations)
-            except BaseException as error:  # a user's drafter may raise anything, and callers are waiting
+                self._run_iteration(arrivals, cancellations)
+            except BaseException as error:  # A user's drafter may raise anything, and callers are waiting.
                 self._fail_all(error)
 
-    def _turn(self, arrivals: list[Request], cancellations: list[Request]) -> None:
+    def _run_iteration(self, arrivals: list[Request], cancellations: list[Request]) -> None:
         for request in arrivals:
             self.engine.submit(request)
         for request in cancellations:
@@ -154,7 +153,7 @@ class EngineThread:
                 self.engine.cancel(request)
                 self._report(request)
         for request in self.engine.step():
-            if request.acceptance.steps:  # a prompt that was read says nothing of steps
+            if request.acceptance.steps:  # A successful prefill does not show that decode steps work.
                 self.failures = 0
             self._report(request)
 
@@ -169,19 +168,21 @@ class EngineThread:
         output.publish(request, text)
 
     def _fail_all(self, error: Any) -> None:
-        """No one can say whose fault it was. The batch is left empty, for the requests that come next."""
+        """Fails the running requests, since the error cannot be traced to one. This empties the batch."""
         logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
-        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        traceback.clear_frames(error.__traceback__)  # The frames hold the step's tensors.
         self.failures += 1
         self.engine.discard_pending_step()
         scheduler = self.engine.scheduler
         with self._lock:
-            # The queue had no part in it, unless nothing ran: then the next turn would fail as this one did.
-            spared = {*self._arrivals, *(scheduler.waiting if scheduler.running else ())}
+            spared = set(self._arrivals)
+            # Waiting requests are not at fault, unless nothing ran: then the next iteration would fail in the same way.
+            if scheduler.running:
+                spared.update(scheduler.waiting)
             failed = [(request, output) for request, output in self._outputs.items() if request not in spared]
         for request, output in failed:
             request.fail(error)
-            with suppress(Exception):  # the drafter may raise again, by when the pages are free
+            with suppress(Exception):  # The drafter may raise again, but by then the pages are free.
                 self.engine.cancel(request)
             output.step_failed = True
             self._report(request, with_text=False)
@@ -192,20 +193,20 @@ def _reply_params(params: SamplingParams, index: int) -> SamplingParams:
     own = copy(params)
     own.n = 1
     own.seed = _reply_seed(params.seed, index)
-    if params.n > 1:  # replies that leant on one sampled draft would each be right, but resemble each other
+    if params.n > 1:  # Replies that shared one sampled draft would each be valid samples, but would be correlated.
         own.draft_logits = None
     return own
 
 
 def _reply_seed(seed: int | None, index: int) -> int | None:
-    """Hashed, since with seed + index the replies of neighbouring seeds would repeat each other."""
+    """Derives the seed of one of `n` replies. It hashes, since with seed + index nearby seeds would share replies."""
     if seed is None or index == 0:
         return seed
     return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
 
 
-def _dismiss_openmp_team() -> None:
-    """Ends the calling thread's helpers, which come back when it next needs them.
+def _release_openmp_threads() -> None:
+    """Ends the calling thread's OpenMP worker threads, which come back when it next needs them.
 
     GNU OpenMP keeps a team for each thread that has run parallel work. Once the teams together outnumber the
     cores, its threads sleep at every barrier instead of spinning, and a step has hundreds of barriers.
@@ -215,14 +216,14 @@ def _dismiss_openmp_team() -> None:
 
 
 def _before_fork() -> None:
-    for engine_thread in list(_workers):
+    for engine_thread in list(_engine_threads):
         engine_thread.before_fork()
     # A child inherits the record of this thread's OpenMP team but not its threads, and would wait for them for ever.
-    _dismiss_openmp_team()
+    _release_openmp_threads()
 
 
 def _after_fork_in_child() -> None:
-    for engine_thread in list(_workers):
+    for engine_thread in list(_engine_threads):
         engine_thread.after_fork_in_child()
 
 
@@ -233,5 +234,5 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork
 @atexit.register
 def _shut_down_all() -> None:
     """A daemon thread that is inside torch when Python ends aborts the process."""
-    for engine_thread in list(_workers):
+    for engine_thread in list(_engine_threads):
         engine_thread.shutdown()

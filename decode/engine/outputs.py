@@ -1,4 +1,4 @@
-"""What a caller holds while the engine's thread decodes for it."""
+"""Holds the results that a caller waits for or streams, while the engine's thread generates them."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ _request_ids = count()
 
 
 class Progress(NamedTuple):
-    """How far a request had got. Its tokens and logprobs only grow, so a length stands for them."""
+    """Records how far a request had got. Its tokens and logprobs only grow, so a length stands for them."""
 
     text: str = ""
     length: int = 0
@@ -28,7 +28,7 @@ class Progress(NamedTuple):
 
 @dataclass
 class CompletionOutput:
-    """One reply so far. Each `_diff` is what the latest iteration added."""
+    """Holds one reply so far. Each `_diff` field is what has been added since the caller last iterated."""
 
     index: int
     text: str = ""
@@ -45,21 +45,26 @@ class CompletionOutput:
     def length(self) -> int:
         return len(self.token_ids)
 
-    def _move_to(self, progress: Progress, request: Request) -> None:
-        start, end, offset = self.length, progress.length, request.prompt_length
-        self.text_diff, self.text = progress.text[len(self.text) :], progress.text
+    def _advance(self, progress: Progress, request: Request) -> None:
+        start = self.length
+        end = progress.length
+        offset = request.prompt_length
+        self.text_diff = progress.text[len(self.text) :]
+        self.text = progress.text
         self.token_ids_diff = request.tokens[offset + start : offset + end]
         self.logprobs_diff = request.logprobs[start:end]
-        # New lists, so that those which a caller kept stay as they were.
-        self.token_ids, self.logprobs = self.token_ids + self.token_ids_diff, self.logprobs + self.logprobs_diff
+        # These are new lists, so that any which a caller has kept stay as they were.
+        self.token_ids = self.token_ids + self.token_ids_diff
+        self.logprobs = self.logprobs + self.logprobs_diff
         for token, entries in zip(self.token_ids_diff, self.logprobs_diff, strict=False):
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + entries[token].logprob
         if progress.finish_reason:
-            self.finish_reason, self.stop_reason = progress.finish_reason, request.stop_reason
+            self.finish_reason = progress.finish_reason
+            self.stop_reason = request.stop_reason
 
 
 class RequestOutput:
-    """The replies to one prompt.
+    """Holds the replies to one prompt.
 
     Without streaming, they are filled in once, when all have ended. With it, they change only when the caller
     iterates or takes the result, and a caller that is slow gets several steps at once.
@@ -71,19 +76,24 @@ class RequestOutput:
         prompt_token_ids: list[int],
         requests: Sequence[Request],
         streaming: bool,
-        cancellations: deque[Request],  # the worker's; a finished output must not keep the worker's model alive
+        cancellations: deque[Request],  # the engine thread's queue; holding the thread would keep the model alive
     ) -> None:
-        self.request_id, self.prompt, self.prompt_token_ids = next(_request_ids), prompt, prompt_token_ids
+        self.request_id = next(_request_ids)
+        self.prompt = prompt
+        self.prompt_token_ids = prompt_token_ids
         self.outputs = [CompletionOutput(index) for index in range(len(requests))]
         self.finished = False
         self.error: BaseException | None = None
-        # The worker's and the server's share.
-        self.requests, self.streaming = requests, streaming
+        # The rest is for the engine's thread and the server.
+        self.requests = requests
+        self.streaming = streaming
         self.first_token_at: float | None = None
         self.step_failed = False  # whether `error` is the engine's, and not this request's own
         self.on_end: Callable[[RequestOutput], None] | None = None  # called on the engine's thread
         self.ended = _signal()
-        self._news, self._lock, self._cancellations = _signal(), Lock(), cancellations
+        self._update = _signal()  # It is set when there is progress that the caller has not read.
+        self._lock = Lock()
+        self._cancellations = cancellations
         self._progress = dict.fromkeys(requests, Progress())
         self._exhausted = False
         self._process_id = os.getpid()
@@ -94,10 +104,12 @@ class RequestOutput:
 
     @property
     def avg_decoded_tokens_per_iter(self) -> float:
-        """The acceptance length."""
-        # `dict` copies in one operation, so the engine's thread cannot add a key halfway.
-        counts = [dict(request.acceptance.steps) for request in self.requests]
-        return SpecDecodeStats.of(tokens for steps in counts for tokens in steps for _ in range(steps[tokens])).length
+        """Returns the acceptance length, which is the mean number of tokens per decode step."""
+        stats = SpecDecodeStats()
+        for request in self.requests:
+            # `dict` copies in one operation, so the engine's thread cannot add a key halfway.
+            stats.steps.update(dict(request.acceptance.steps))
+        return stats.length
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end, and raises `error` if there is one. After a TimeoutError the request goes on."""
@@ -109,6 +121,7 @@ class RequestOutput:
         return self._read()
 
     async def aresult(self) -> Self:
+        """Awaits the end, and raises `error` if there is one."""
         self._check_process()
         await asyncio.wrap_future(self.ended)
         return self._read()
@@ -128,7 +141,7 @@ class RequestOutput:
         if self._exhausted:
             raise StopIteration
         self._check_process()
-        self._news.result()
+        self._update.result()
         return self._next()
 
     def __aiter__(self) -> Self:
@@ -138,15 +151,15 @@ class RequestOutput:
         if self._exhausted:
             raise StopAsyncIteration
         self._check_process()
-        await asyncio.wrap_future(self._news)
+        await asyncio.wrap_future(self._update)
         return self._next()
 
     def publish(self, request: Request, text: str | None) -> None:
-        """For the engine's thread. Without `text`, the last one stands."""
+        """Records a request's progress, on the engine's thread. If `text` is None, the last text is kept."""
         length = len(request.tokens) - request.prompt_length
         if length and self.first_token_at is None:
             self.first_token_at = monotonic()
-        if not (self.streaming or request.finish_reason):  # to wake a caller takes the GIL from the engine
+        if not (self.streaming or request.finish_reason):  # Waking a caller takes the GIL from the engine.
             return
         with self._lock:
             text = self._progress[request].text if text is None else text
@@ -157,8 +170,8 @@ class RequestOutput:
                 self._catch_up()
             if ended:
                 self.ended.set_result(None)
-            if (ended or self.streaming) and not self._news.done():
-                self._news.set_result(None)
+            if (ended or self.streaming) and not self._update.done():
+                self._update.set_result(None)
             if ended and self.on_end:
                 self.on_end(self)
 
@@ -186,14 +199,14 @@ class RequestOutput:
 
     def _catch_up(self) -> None:
         for output, (request, progress) in zip(self.outputs, self._progress.items(), strict=True):
-            output._move_to(progress, request)
+            output._advance(progress, request)
         self.finished = all(output.finish_reason for output in self.outputs)
         if not self.finished:
-            self._news = _signal()
+            self._update = _signal()
 
 
 def _signal() -> Future[None]:
-    """For threads and event loops alike. It counts as running, so a task that gives up cannot cancel it for others."""
+    """Makes an event for both threads and asyncio. It is marked as running, so no waiter can cancel it for others."""
     future: Future[None] = Future()
     future.set_running_or_notify_cancel()
     return future

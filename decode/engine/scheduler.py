@@ -1,35 +1,39 @@
-"""Decides which requests run, and holds their pages."""
+"""Decides which requests run, allocates their KV cache pages, and looks up their prefixes in the prefix cache."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 
 from decode.core.request import Request
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import page_key
 
+# A row is padded to the width of its prefill chunk. A request that would fill less than this waits for another chunk.
+MIN_CHUNK_FILL = 0.85
+
 
 class Scheduler:
-    """First come, first served. Pages are taken as a text grows; when they run out, the newest request gives way."""
+    """Serves requests in order of arrival, and allocates pages as they grow. If pages run out, it preempts."""
 
-    def __init__(self, cache: PagedCache, max_batch_size: int, num_lookahead_slots: int, reuse: bool) -> None:
+    def __init__(self, cache: PagedCache, max_batch_size: int, num_lookahead_slots: int, prefix_caching: bool) -> None:
         """`num_lookahead_slots` is how many entries after its context a request's step may write."""
-        self.cache, self.pool, self.num_lookahead_slots, self.reuse = cache, cache.pool, num_lookahead_slots, reuse
+        self.cache = cache
+        self.pool = cache.pool
+        self.num_lookahead_slots = num_lookahead_slots
+        self.prefix_caching = prefix_caching
         self.free_rows = list(range(max_batch_size))
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
 
     def admit(self) -> None:
-        while self.waiting and self.free_rows and self._start(self.waiting[0]):
+        """Starts waiting requests, in order, while there are rows and pages for them."""
+        while self.waiting and self.free_rows and self._try_start(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
     def grow(self, requests: Sequence[Request], ahead: int = 0) -> bool:
-        """Gives all of them room for a step that begins up to `ahead` tokens on, or else none of them."""
-        reaches = [
-            min(request.num_computed_tokens + ahead, request.max_length) + self.num_lookahead_slots
-            for request in requests
-        ]
-        missing = [max(0, self.cache.pages_for(n) - len(r.pages)) for r, n in zip(requests, reaches, strict=True)]
+        """Allocates pages for a step that starts up to `ahead` tokens later: for all of the requests, or for none."""
+        missing = [self._missing_pages(request, ahead) for request in requests]
         if sum(missing) > self.pool.free:
             return False
         pages = self.pool.take(sum(missing))
@@ -38,67 +42,83 @@ class Scheduler:
         return True
 
     def preempt(self) -> None:
-        """The newest request goes back to the head of the queue. It keeps its tokens, and will read them again."""
+        """Moves the newest request to the front of the queue. It keeps its tokens, which are prefilled again."""
         request = self.running[-1]
         self.release(request)
         self.waiting.appendleft(request)
         self.preemptions += 1
 
     def release(self, request: Request) -> None:
+        """Frees a running request's row and pages."""
         self.running.remove(request)
         self.free_rows.append(request.row)
-        self.pool.observed.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
-        self.pool.give_back(request.pages)
-        request.pages, request.page_keys = [], []
+        self._mark_drafter_state(request)
+        self.pool.release(request.pages)
+        request.pages = []
+        request.page_keys = []
 
     def publish(self, request: Request) -> None:
-        """Offers the pages that it has filled to later requests."""
-        known = len(request.page_keys)
-        for index, key in enumerate(self._keys(request, request.num_computed_tokens), start=known):
+        """Adds the pages that a request has filled to the prefix cache."""
+        num_published = len(request.page_keys)
+        for index, key in enumerate(self._new_page_keys(request, request.num_computed_tokens), start=num_published):
             self.pool.publish(request.pages[index], key)
             request.page_keys.append(key)
-        if len(request.page_keys) > known:
-            self.pool.observed.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
+        if len(request.page_keys) > num_published:
+            self._mark_drafter_state(request)
 
-    def _start(self, request: Request) -> bool:
-        shared, keys = [], []
-        # The last token is always read, for the logits and the drafter's state that follow it.
-        for key in self._keys(request, request.context_length - 1):
-            if key not in self.pool.by_key:
-                break
-            shared.append(self.pool.by_key[key])
-            keys.append(key)
-        new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(shared)
-        # A page is left for each running request, or this one would soon be pre-empted.
-        if new + sum(page in self.pool.idle for page in shared) + len(self.running) > self.pool.free:
+    def _missing_pages(self, request: Request, ahead: int) -> int:
+        num_slots = min(request.num_computed_tokens + ahead, request.max_length) + self.num_lookahead_slots
+        return max(0, self.cache.pages_for(num_slots) - len(request.pages))
+
+    def _mark_drafter_state(self, request: Request) -> None:
+        self.pool.with_drafter_state.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
+
+    def _try_start(self, request: Request) -> bool:
+        """Gives a request a row and the pages for its tokens. Returns false if too few pages are free."""
+        keys = self._cached_prefix_keys(request)
+        cached_pages = [self.pool.by_key[key] for key in keys]
+        num_new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(cached_pages)
+        num_idle = sum(page in self.pool.idle for page in cached_pages)
+        # One page is left free for each running request, or this one would soon be preempted.
+        if num_new + num_idle + len(self.running) > self.pool.free:
             return False
-        self.pool.share(shared)
-        request.row, request.pages, request.page_keys = self.free_rows.pop(), shared + self.pool.take(new), keys
-        observed = next((n for n, page in enumerate(shared) if page not in self.pool.observed), len(shared))
-        request.num_computed_tokens, request.num_drafter_tokens = (
-            len(shared) * self.cache.page_size,
-            observed * self.cache.page_size,
-        )
+
+        self.pool.share(cached_pages)
+        request.row = self.free_rows.pop()
+        request.pages = cached_pages + self.pool.take(num_new)
+        request.page_keys = keys
+        drafter_pages = list(takewhile(lambda page: page in self.pool.with_drafter_state, cached_pages))
+        request.num_computed_tokens = len(cached_pages) * self.cache.page_size
+        request.num_drafter_tokens = len(drafter_pages) * self.cache.page_size
         if not request.reply:
             request.num_cached_tokens = request.num_computed_tokens
         return True
 
-    def _keys(self, request: Request, end: int) -> Iterator[bytes]:
-        """Of the whole pages before `end` that have none yet."""
-        if not self.reuse or request.encoder_len:  # an encoder's entries depend on the tokens after them
+    def _cached_prefix_keys(self, request: Request) -> list[bytes]:
+        """Returns the keys of the request's first pages, as far as the prefix cache has them."""
+        # The last token is always computed, for the logits and the drafter's state that follow it.
+        keys = self._new_page_keys(request, request.context_length - 1)
+        return list(takewhile(lambda key: key in self.pool.by_key, keys))
+
+    def _new_page_keys(self, request: Request, end: int) -> Iterator[bytes]:
+        """Yields the keys of the full pages before position `end` that are not yet in `request.page_keys`."""
+        if not self.prefix_caching or request.encoder_len:  # An encoder's entries depend on the tokens after them.
             return
-        size, key = self.cache.page_size, request.page_keys[-1] if request.page_keys else b""
-        for index in range(len(request.page_keys), min(end, len(request.tokens) - 1) // size):
-            # A head's entry at position t is made from token t + 1.
-            yield (key := page_key(key, request.tokens[index * size : (index + 1) * size + 1]))
+        page_size = self.cache.page_size
+        key = request.page_keys[-1] if request.page_keys else b""
+        for index in range(len(request.page_keys), min(end, len(request.tokens) - 1) // page_size):
+            # The key covers one token past the page, because a head's entry at position t is made from token t + 1.
+            key = page_key(key, request.tokens[index * page_size : (index + 1) * page_size + 1])
+            yield key
 
 
-def next_chunk(requests: Sequence[Request], left: Callable[[Request], int], budget: int) -> tuple[list[Request], int]:
-    """The first request with tokens `left` to read and those like it, and the width of their pass."""
-    first = next((request for request in requests if left(request) > 0), None)
+def next_chunk(
+    requests: Sequence[Request], tokens_left: Callable[[Request], int], budget: int
+) -> tuple[list[Request], int]:
+    """Returns the requests of the next prefill chunk and its width, which the first request with tokens left sets."""
+    first = next((request for request in requests if tokens_left(request) > 0), None)
     if first is None:
         return [], 0
-    width = min(left(first), budget)
-    # A row is padded to the group's width, so much shorter ones wait for a group of their own.
-    alike = [request for request in requests if left(request) >= 0.85 * width]
-    return alike[: budget // width], width
+    width = min(tokens_left(first), budget)
+    long_enough = [request for request in requests if tokens_left(request) >= MIN_CHUNK_FILL * width]
+    return long_enough[: budget // width], width

@@ -2,41 +2,40 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from typing import Annotated
 
 import torch
+from pydantic import SkipValidation
 from torch import Tensor
 
 from decode.core.host_memory import host_memory
 from decode.core.staging import to_device
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 from heads.spec import KVShape
-from spec_common.errors import InputError, require, require_positive
+from spec_common.errors import InputError, require
+from spec_common.typed_config import Positive, Range, config
 from spec_kernels import AttentionMetadata, AttentionOptions, move_kv, tree_attention
 
 # This pairs the shape of a model's keys and values with the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
 
 
-@dataclass
+@config
 class KvCacheConfig:
     """Sizes the KV cache. It takes the smaller of the two limits, and never more than a full batch can use."""
 
-    free_gpu_memory_fraction: float = 0.9  # on a CPU, of `host_memory()`; only pages in use are resident
-    max_tokens: int | None = None
-    tokens_per_block: int = 32
-    enable_block_reuse: bool = True  # whether prefix caching is on
+    # This is below 1, because a step needs room too. On a CPU it is a share of `host_memory()`, and only the pages
+    # in use are resident.
+    free_gpu_memory_fraction: Annotated[float, Range(gt=0, lt=1)] = 0.9
+    max_tokens: Positive[int] | None = None
+    tokens_per_block: Positive[int] = 32
+    enable_block_reuse: SkipValidation[bool] = True  # whether prefix caching is on
     dtype: str = "auto"
 
     def __post_init__(self) -> None:
         require(self.dtype == "auto", f"The KV cache's dtype is {self.dtype!r}, and it takes the model's. Use 'auto'.")
-        require_positive(self, "free_gpu_memory_fraction", "max_tokens", "tokens_per_block")
-        require(
-            self.free_gpu_memory_fraction < 1,
-            f"free_gpu_memory_fraction is {self.free_gpu_memory_fraction}. Set it below 1: a step needs room.",
-        )
 
     def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, max_pages: int) -> int:
         """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""

@@ -1,58 +1,65 @@
-"""Who holds which page of the cache, and which pages a later request with the same prefix may share."""
+"""Tracks which pages of the KV cache are in use, and which ones prefix caching can hand to a later request."""
 
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
 
-# No request owns this page. It pads page tables, and takes what padding rows write.
+# No request owns this page. It pads page tables, and receives what padding rows write.
 SPARE_PAGE = 0
 
 
-def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a page by its tokens and by the key of the page before it."""
-    return blake2b(before + array("q", tokens).tobytes(), digest_size=16).digest()
+def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+    """Returns a page's key in the prefix cache, which is a hash of its tokens and of the previous page's key."""
+    return blake2b(previous_key + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class PagePool:
-    """A page is held, or idle (kept for its key), or empty."""
+    """Allocates page numbers. A page is held by requests, or idle (kept for the prefix cache), or empty."""
 
-    def __init__(self, capacity: int, clear: Callable[[list[int]], None], most_idle: int | None = None) -> None:
-        self.capacity, self.clear = capacity, clear
-        self.most_idle = capacity if most_idle is None else most_idle
+    def __init__(self, capacity: int, clear: Callable[[list[int]], None], max_idle_pages: int | None = None) -> None:
+        """`clear` zeroes pages, and is called on each page as it is allocated."""
+        self.capacity = capacity
+        self.clear = clear
+        self.max_idle_pages = capacity if max_idle_pages is None else max_idle_pages
         self.empty = list(range(capacity, SPARE_PAGE, -1))
-        self.idle: dict[int, None] = {}  # the longest unused first
-        self.holders: Counter[int] = Counter()
+        self.idle: dict[int, None] = {}  # an ordered set, with the least recently used page first
+        self.holders: Counter[int] = Counter()  # the reference count of each held page
         self.by_key: dict[bytes, int] = {}
         self.keys: dict[int, bytes] = {}
-        self.observed: set[int] = set()  # pages that also hold the drafter's entries
+        self.with_drafter_state: set[int] = set()  # the pages that also hold the drafter's entries
 
     @property
     def free(self) -> int:
+        """Returns how many pages can be allocated, counting those that would have to be evicted."""
         return len(self.empty) + len(self.idle)
 
     def take(self, count: int) -> list[int]:
+        """Allocates `count` zeroed pages. It evicts idle pages if too few are empty."""
         while len(self.empty) < count:
             self._evict()
         pages = [self.empty.pop() for _ in range(count)]
         self.holders.update(pages)
-        self.observed.difference_update(pages)
+        self.with_drafter_state.difference_update(pages)
         if pages:
             self.clear(pages)
         return pages
 
     def share(self, pages: list[int]) -> None:
+        """Adds a reference to each of these pages, which were found in the prefix cache."""
         self.holders.update(pages)
         for page in pages:
             self.idle.pop(page, None)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Of two requests that filled a page alike, the first is found."""
-        if self.by_key.setdefault(key, page) == page:
+        """Adds a full page to the prefix cache, unless another page already has its key."""
+        if key not in self.by_key:
+            self.by_key[key] = page
             self.keys[page] = key
 
-    def give_back(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # the end of a text is evicted before its start, which more requests share
+    def release(self, pages: list[int]) -> None:
+        """Drops a reference to each page. One that no request holds becomes idle if it has a key, and else empty."""
+        for page in reversed(pages):  # The end of a text is evicted before its start, which more requests share.
             self.holders[page] -= 1
             if self.holders[page]:
                 continue
@@ -61,10 +68,12 @@ class PagePool:
                 self.idle[page] = None
             else:
                 self.empty.append(page)
-        while len(self.idle) > self.most_idle:
+        while len(self.idle) > self.max_idle_pages:
             self._evict()
 
     def _evict(self) -> None:
         page = next(iter(self.idle))
-        del self.idle[page], self.by_key[self.keys.pop(page)]
+        key = self.keys.pop(page)
+        del self.idle[page]
+        del self.by_key[key]
         self.empty.append(page)

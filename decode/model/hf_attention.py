@@ -61,7 +61,7 @@ class WindowMask:
 
 
 class Probe:
-    """An attention function that computes nothing. It notes each call, and refuses what we do not implement."""
+    """Serves as an attention function that computes nothing. It records each call, and refuses unsupported options."""
 
     def __init__(self, also_implemented: Collection[str] = ()) -> None:
         self.allowed = {*IMPLEMENTED_OPTIONS, *HARMLESS_OPTIONS, *also_implemented}
@@ -96,6 +96,7 @@ class Probe:
             self.context_limits.update(window for window in windows if window)
 
     def note_output(self, layer: nn.Module, args: tuple, output: Any) -> None:
+        """Serves as a forward hook that records whether a layer returns a tuple, and how long it is."""
         self.extra_outputs = len(output) - 1 if isinstance(output, tuple) else None
 
     def check_layers(self, layers: nn.ModuleList) -> None:

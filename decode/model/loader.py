@@ -128,10 +128,9 @@ def _reference_logits(model: Any, prompt: list[int], ids: Tensor) -> tuple[Tenso
     if prompt:
         trunk = torch.cat([ids.new_tensor([decoder_start_token(model)]), trunk])
     paths = torch.stack([torch.cat([trunk, branch, following]) for branch in branches])
+    inputs = {"input_ids": paths}
     if prompt:
         inputs = {"input_ids": ids.new_tensor([prompt] * 2), "decoder_input_ids": paths}
-    else:
-        inputs = {"input_ids": paths}
     logits = model(**inputs, use_cache=False).logits
     return logits[:, len(trunk) : -BRANCH_LEN].flatten(0, 1), logits[1, -BRANCH_LEN:]
 

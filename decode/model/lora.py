@@ -1,4 +1,4 @@
-"""A LoRA adapter in PEFT's format, on disk or on the Hub."""
+"""Loads a LoRA adapter in PEFT's format, from disk or from the Hub."""
 
 import json
 import warnings
@@ -17,17 +17,21 @@ from heads.weights import find_file
 from spec_common.errors import InputError, require, require_package
 
 CONFIG = "adapter_config.json"
+MAX_QUOTED_CHARACTERS = 400  # PEFT's errors can list every tensor.
 
 
 class Adapter:
+    """Holds an adapter's settings and the path of its weights, and applies it to a model."""
+
     def __init__(self, name: str) -> None:
         path = find_file(name, CONFIG)
         if path is None:
             raise InputError(
-                f"There is no adapter at {name}: no folder or Hub repository of that name gives {CONFIG}. "
+                f"There is no adapter at {name}: no folder or Hub repository of that name has {CONFIG}. "
                 "Check the name and the network; for a private one, run `hf auth login`."
             )
-        self.name, self.settings = name, _read_settings(path)
+        self.name = name
+        self.settings = _read_settings(path)
         self.base: str | None = self.settings.pop("base_model_name_or_path", None)
         kind = "activated LoRA" if self.settings.get("alora_invocation_tokens") else self.settings.get("peft_type")
         require(
@@ -37,17 +41,18 @@ class Adapter:
         )
         weights = find_file(name, "adapter_model.safetensors") or find_file(name, "adapter_model.bin")
         if weights is None:
-            raise InputError(f"The adapter {name} has no adapter_model.safetensors. Save or fetch it again, whole.")
+            raise InputError(f"The adapter {name} has no adapter_model.safetensors. Save or download it again.")
         require_package("peft", f"The adapter {name}")
         self.weights = weights
 
     def check(self, skeleton: Any, base: str) -> None:
-        """Refuses an adapter that does not fit a model on the meta device, which it changes."""
-        with warnings.catch_warnings(action="ignore"):  # each copy to the meta device draws one
+        """Refuses an adapter that does not fit `skeleton`, a model on the meta device. It modifies `skeleton`."""
+        with warnings.catch_warnings(action="ignore"):  # Each copy to the meta device gives a warning.
             # PiSSA and its like start from a decomposition of the base's weights, and there are none.
             self._attach(skeleton, base, init_lora_weights=True)
 
     def apply(self, model: Any, base: str, merge: bool) -> Any:
+        """Returns the model with the adapter, which is either merged into its weights or kept as separate layers."""
         wrapped = self._attach(model, base)
         if not merge:
             return wrapped.get_base_model()
@@ -69,10 +74,11 @@ class Adapter:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, SafetensorError, UnpicklingError, EOFError) as error:
-            fault = " ".join(" ".join(str(error).splitlines()[:2]).split())[:400].rstrip(".")
+            first_lines = " ".join(str(error).splitlines()[:2])
+            reason = " ".join(first_lines.split())[:MAX_QUOTED_CHARACTERS].rstrip(".")
             raise InputError(
-                f"The adapter {self.name} cannot be put on {base}: {fault}. "
-                f"Check that its files are whole, and name the model that it was trained on ({self.base or 'unknown'})."
+                f"The adapter {self.name} cannot be applied to {base}: {reason}. Check that its files are complete, "
+                f"and use the model that it was trained on ({self.base or 'unknown'})."
             ) from error
 
 
@@ -96,15 +102,16 @@ def _read_settings(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object. Save or fetch the adapter again.") from error
+        raise InputError(f"{path} is not a JSON object. Save or download the adapter again.") from error
 
 
 def _untie_if_adapted(model: Any) -> None:
-    """What is merged into one of a tied embedding and output layer must not reach the other."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    # PEFT's wrappers hold the original as a child.
-    if any(list(end.children()) for end in ends):
-        embedding = {id(weight) for weight in ends[0].parameters()}
-        for module in ends[1].modules():
-            if type(module) is nn.Linear and id(module.weight) in embedding:
+    """Unties the embedding and the output layer if either is adapted, so that a merge into one spares the other."""
+    embedding = model.get_input_embeddings()
+    output_layer = model.get_output_embeddings()
+    # PEFT's wrappers hold the original module as a child.
+    if list(embedding.children()) or list(output_layer.children()):
+        embedding_weights = {id(weight) for weight in embedding.parameters()}
+        for module in output_layer.modules():
+            if type(module) is nn.Linear and id(module.weight) in embedding_weights:
                 module.weight = nn.Parameter(module.weight.clone(), requires_grad=False)

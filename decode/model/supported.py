@@ -17,6 +17,7 @@ UNIFORM_SETTINGS = ("head_dim", "num_key_value_heads", "hidden_size", "max_posit
 
 
 def refusal(name: str, family: str, error: Exception, advice: str = ADVICE) -> InputError:
+    """Builds the error that tells a user why a model is unsupported, and what to choose in its place."""
     return InputError(f"{name} ({family}) cannot be decoded here: {first_line(error).rstrip('.')}. Choose {advice}.")
 
 
@@ -60,7 +61,7 @@ def check_decoder_only(skeleton: Any, num_layers: int) -> None:
     mask = torch.ones_like(token, dtype=torch.bool)
     try:
         skeleton.set_attn_implementation(ATTENTION)
-        skeleton.set_experts_implementation("batched_mm")  # the others read their routing back
+        skeleton.set_experts_implementation("batched_mm")  # The others read their routing on the host.
         with torch.no_grad(), attending_with(probe):
             body(input_ids=token, position_ids=token, attention_mask=mask, use_cache=False)
     except Unsupported:

@@ -1,4 +1,4 @@
-"""What the engine asks of an acceptance rule, and the default one."""
+"""Defines the interface of a verifier, and the default verifier, which accepts exact matches."""
 
 import logging
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from spec_kernels import longest_path
 
 
 class Logprobs(NamedTuple):
-    """Each [B, K + 1, 1 + top]: for the token after each node of a path, and then for the likeliest there."""
+    """Holds tensors [B, K + 1, 1 + top]: for each node of a path, the emitted token and then the most likely ones."""
 
     token_ids: Tensor
     values: Tensor
@@ -23,19 +23,25 @@ class Logprobs(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, verified: "VerifyOutput", top: int) -> "Logprobs":
+        """Computes the logprobs along the accepted paths, from the target's unprocessed logits [B, N, V]."""
         rows = torch.arange(len(logits), device=logits.device)[:, None]
-        logprobs, tokens = to_float32(logits[rows, verified.paths]).log_softmax(dim=2), verified.tokens[:, :, None]
-        emitted, likeliest = logprobs.gather(2, tokens), logprobs.topk(min(top, logits.shape[2]), dim=2)
-        above = [(logprobs > emitted).sum(dim=2, keepdim=True), torch.ones_like(likeliest.indices).cumsum(dim=2) - 1]
+        logprobs = to_float32(logits[rows, verified.paths]).log_softmax(dim=2)
+        tokens = verified.tokens[:, :, None]
+        emitted = logprobs.gather(2, tokens)
+        emitted_ranks = (logprobs > emitted).sum(dim=2, keepdim=True) + 1
+        likeliest = logprobs.topk(min(top, logits.shape[2]), dim=2)
+        likeliest_ranks = torch.ones_like(likeliest.indices).cumsum(dim=2)
         return cls(
             torch.cat([tokens, likeliest.indices], dim=2),
             torch.cat([emitted, likeliest.values], dim=2),
-            torch.cat(above, dim=2) + 1,
+            torch.cat([emitted_ranks, likeliest_ranks], dim=2),
         )
 
 
 @dataclass
 class VerifyOutput:
+    """Holds each request's accepted path, and the tokens that it emits."""
+
     paths: Tensor  # [B, K + 1]: nodes from the root, padded with 0
     lengths: Tensor  # [B]: how many of them are real
     tokens: Tensor  # [B, K + 1]: the token after each, which is emitted
@@ -46,19 +52,22 @@ class VerifyOutput:
 
 
 class Verifier:
-    """This base class accepts a draft where it equals the target's own choice, so no draft changes the text."""
+    """Decides which draft tokens are accepted.
+
+    This base class accepts a token where it equals the target's own choice, so no draft changes the text.
+    """
 
     lossy = False  # whether the text leaves the target's distribution
     depends_on_draft = False  # whether one seed gives other text with another draft
-    needs_tokens = False  # whether `stage` reads the requests' tokens, so that a step must wait for the last one
+    needs_tokens = False  # whether `prepare_inputs` reads the requests' tokens, so that steps cannot overlap
     needs_draft_probs = False  # whether drafters that sample should fill `Tree.draft_probs`
 
     def prepare(self, vocab_size: int) -> None:
-        """An engine is about to use it."""
+        """Checks the verifier against the model, when an engine is built."""
         if self.lossy:
             logging.getLogger(__name__).warning(
-                f"{type(self).__name__} accepts drafts that the target would not have written, so it changes the "
-                "text. Use the default rule to keep the target's own."
+                f"{type(self).__name__} accepts drafts that the target would not have generated, so it changes the "
+                "text. Use the default verifier to keep the target's own."
             )
 
     def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
@@ -69,25 +78,30 @@ class Verifier:
         return Staged()
 
     def verify(self, batch: Batch, tree: Tree, logits: Tensor) -> VerifyOutput:
-        """From the target's logits [B, N, V], which it may overwrite.
+        """Verifies the trees against the target's logits [B, N, V], which it may overwrite.
 
         A node's logits may not be finite. The token after that node may then be any id in the vocabulary.
         """
-        sampler, positions = batch.sampler, batch.context_lens[:, None] + tree.depths + 1
-        own = logits if sampler.logprobs is None else logits.clone()
-        verified = self.accept(batch, tree, sampler.penalize(own, tree, positions), positions)
+        sampler = batch.sampler
+        positions = batch.context_lens[:, None] + tree.depths + 1
+        # Logprobs are reported from the unprocessed logits, so those must be kept.
+        writable = logits if sampler.logprobs is None else logits.clone()
+        verified = self.accept(batch, tree, sampler.penalize(writable, tree, positions), positions)
         if sampler.logprobs is not None:
             verified.logprobs = Logprobs.of(logits, verified, sampler.logprobs)
         return verified
 
     def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
-        """What sets a rule apart. The logits are penalized but not filtered, and choose for `positions` [B, N]."""
+        """Chooses the accepted paths. A subclass overrides this.
+
+        The logits are penalised but not filtered. They predict the tokens at `positions` [B, N].
+        """
         return follow(batch, tree, batch.sampler.choose(logits, positions))
 
 
 def follow(batch: Batch, tree: Tree, choices: Tensor) -> VerifyOutput:
-    """The longest path on which each node is the choice [B, N] at its parent."""
-    if tree.size == 1:  # the path is node 0, which is what the root names as its parent
+    """Accepts the longest path on which each node's token equals `choices` [B, N] at its parent."""
+    if tree.size == 1:  # The path is only node 0, and `parents` already holds that.
         return VerifyOutput(tree.parents, choices.new_ones(len(choices)), choices)
     drafts = tree.tokens.masked_fill(~tree.valid, -1)
     paths, lengths = longest_path(

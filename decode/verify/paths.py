@@ -1,4 +1,4 @@
-"""Paths for the rules that accept more than the target's one choice at each node."""
+"""Builds accepted paths for the verifiers that accept more than the target's one choice at each node."""
 
 from dataclasses import replace
 
@@ -12,13 +12,13 @@ from spec_kernels.inference.tree.tree_ops import PADDING
 
 
 def at_parents(tree: Tree, values: Tensor) -> Tensor:
-    """[B, N]: from values [B, N, V], what each node's parent gives to its token."""
+    """Returns [B, N]: for each node, the entry of its token in its parent's row of `values` [B, N, V]."""
     rows = torch.arange(len(values), device=values.device)[:, None]
     return values[rows, tree.parents, tree.tokens]
 
 
 def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOutput:
-    """Emits the path down to node `last` [B, 1] and then `bonus` [B, 1], as far as stop ids and budgets let it."""
+    """Emits the path down to node `last` [B, 1] and then `bonus` [B, 1], up to a stop token or the length limit."""
     on_path = tree.ancestors.take_along_dim(last[:, :, None], dim=1)[:, 0]
     # The nodes off the path land on depth 0, which is never read.
     by_depth = bonus.repeat(1, tree.max_depth + 2).scatter_(1, tree.depths * on_path, tree.tokens)
@@ -26,17 +26,18 @@ def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOu
     return follow(batch, path, by_depth.gather(1, tree.depths + 1))
 
 
-def follow_longest(batch: Batch, tree: Tree, passed: Tensor, merits: Tensor, choices: Tensor) -> VerifyOutput:
-    """The longest path of nodes that `passed`, and the choice at its end. All three are [B, N].
+def follow_longest(batch: Batch, tree: Tree, passed: Tensor, scores: Tensor, choices: Tensor) -> VerifyOutput:
+    """Emits the longest path of nodes that `passed`, and the token in `choices` at its end.
 
-    Of equally long paths, the one with the highest sum of `merits` wins.
+    Of equally long paths, the one with the highest sum of `scores` wins. All three tensors are [B, N].
     """
-    drafted = tree.depths > 0
-    # What was drafted after a stop id must not make that path look longer.
-    stops = drafted & (tree.tokens[:, :, None] == batch.stop_ids[:, None]).any(dim=2)
-    failed = ~tree.valid | (drafted & (~passed | stops.gather(1, tree.parents)))
-    depths = tree.depths.masked_fill((tree.ancestors & failed[:, None]).any(dim=2), -1)
-    sums = torch.where(tree.ancestors & drafted[:, None], merits[:, None], 0).sum(dim=2)
-    sums = torch.where(depths == depths.amax(dim=1, keepdim=True), sums.nan_to_num(), -torch.inf)
-    last = sums.argmax(dim=1, keepdim=True)
+    is_draft = tree.depths > 0
+    # Tokens that were drafted after a stop token must not make that path look longer.
+    is_stop = is_draft & (tree.tokens[:, :, None] == batch.stop_ids[:, None]).any(dim=2)
+    failed = ~tree.valid | (is_draft & (~passed | is_stop.gather(1, tree.parents)))
+    path_failed = (tree.ancestors & failed[:, None]).any(dim=2)
+    depths = tree.depths.masked_fill(path_failed, -1)
+    path_scores = torch.where(tree.ancestors & is_draft[:, None], scores[:, None], 0).sum(dim=2)
+    is_deepest = depths == depths.amax(dim=1, keepdim=True)
+    last = torch.where(is_deepest, path_scores.nan_to_num(), -torch.inf).argmax(dim=1, keepdim=True)
     return follow_to(batch, tree, last, choices.gather(1, last))

@@ -1,21 +1,20 @@
-"""Medusa's typical acceptance."""
+"""Implements Medusa's typical acceptance."""
 
-from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.core.sampling_params import number
 from decode.core.tree import Tree
 from decode.sampling.sampler import MIN_TEMPERATURE
 from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import at_parents, follow_longest
-from spec_common.errors import require_positive
+from spec_common.typed_config import Range, config
 from spec_kernels import typical_floor
 
 
-@dataclass
+@config
 class TypicalAcceptance(Verifier):
     """Accepts any draft that the target finds plausible. This changes sampled text; greedy text stays as it is.
 
@@ -23,26 +22,28 @@ class TypicalAcceptance(Verifier):
     The longest plausible path wins, then the likeliest. The token after it is sampled among the plausible ones.
     """
 
-    posterior_threshold: float = 0.09
-    posterior_alpha: float = 0.3
+    posterior_threshold: Annotated[float, Range(gt=0, le=1)] = 0.09
+    posterior_alpha: Annotated[float, Range(gt=0, le=1)] = 0.3
 
-    depends_on_draft = lossy = True
-
-    def __post_init__(self) -> None:
-        for name in ("posterior_threshold", "posterior_alpha"):
-            setattr(self, name, number(name, getattr(self, name), float, 0, 1))
-            require_positive(self, name)
+    depends_on_draft = True
+    lossy = True
 
     def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
         sampler = batch.sampler
         if sampler.greedy:
             return super().accept(batch, tree, logits, positions)
-        logits, temperatures = sampler.filter(logits), sampler.temperatures[:, None].expand_as(positions)
-        rows = logits.flatten(0, 1), temperatures.flatten().clamp(min=MIN_TEMPERATURE)
-        floors, totals = (
-            x.view_as(positions) for x in typical_floor(*rows, self.posterior_threshold, self.posterior_alpha)
+        logits = sampler.filter(logits)
+        temperatures = sampler.temperatures[:, None].expand_as(positions)
+        floors, normalizers = typical_floor(
+            logits.flatten(0, 1),
+            temperatures.flatten().clamp(min=MIN_TEMPERATURE),
+            self.posterior_threshold,
+            self.posterior_alpha,
         )
-        choices = sampler.draw(logits.masked_fill_(logits < floors[:, :, None], -torch.inf), positions)
-        drafted = at_parents(tree, logits)
-        passed = torch.where(temperatures > 0, drafted > -torch.inf, tree.tokens == choices.gather(1, tree.parents))
-        return follow_longest(batch, tree, passed, drafted - totals.gather(1, tree.parents), choices)
+        logits.masked_fill_(logits < floors.view_as(positions)[:, :, None], -torch.inf)
+        choices = sampler.draw(logits, positions)
+        node_logits = at_parents(tree, logits)
+        is_exact = tree.tokens == choices.gather(1, tree.parents)
+        passed = torch.where(temperatures > 0, node_logits > -torch.inf, is_exact)
+        scores = node_logits - normalizers.view_as(positions).gather(1, tree.parents)
+        return follow_longest(batch, tree, passed, scores, choices)

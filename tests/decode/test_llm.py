@@ -15,7 +15,7 @@ class Moody(Verifier):
     depends_on_draft = True
 
 
-class WithRule(NGramDecodingConfig):
+class WithVerifier(NGramDecodingConfig):
     def verifier(self):
         return Moody()
 
@@ -95,7 +95,7 @@ def test_a_head_for_another_target_is_refused(difference, head_folder, tmp_path,
         LLM(tmp_path, speculative_config=Eagle3DecodingConfig(speculative_model=head_folder))
 
 
-def test_other_weights_draw_a_warning_and_another_dtype_does_not(llama_folder, head_folder, tmp_path, caplog):
+def test_other_weights_give_a_warning_and_another_dtype_does_not(llama_folder, head_folder, tmp_path, caplog):
     config = Eagle3DecodingConfig(speculative_model=head_folder)
     for dtype in ("bfloat16", "float16"):
         assert LLM(llama_folder, speculative_config=config, dtype=dtype).generate("Hi").finished
@@ -159,7 +159,10 @@ def test_too_long_a_given_draft_ends_that_request_alone(llm):
         ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),
         ({"acceptance": "typical"}, "acceptance is 'typical'"),
         ({"cuda_graph_config": {"batch_sizes": [1]}}, "Give a CudaGraphConfig"),
-        ({"acceptance": Verifier(), "speculative_config": WithRule()}, "acceptance and WithRule ask for different"),
+        (
+            {"acceptance": Verifier(), "speculative_config": WithVerifier()},
+            "acceptance and WithVerifier ask for different",
+        ),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, message, llama_folder, no_weights):
@@ -173,8 +176,8 @@ def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, mes
         (NGramDecodingConfig(), {}, True, None),
         (NGramDecodingConfig(), {"adaptive_draft": False}, False, None),
         (NGramDecodingConfig(), {"acceptance": Moody()}, False, None),
-        (WithRule(), {}, False, None),
-        (WithRule(), {"adaptive_draft": True}, True, None),
+        (WithVerifier(), {}, False, None),
+        (WithVerifier(), {"adaptive_draft": True}, True, None),
         (NGramDecodingConfig(max_concurrency=2), {}, True, [10, 10, 0]),
         (
             [NGramDecodingConfig(draft_len_schedule={1: 4, 8: 2}), NGramDecodingConfig(max_concurrency=2)],
@@ -187,7 +190,7 @@ def test_what_cannot_be_honoured_is_refused_before_the_weights_load(options, mes
 def test_the_draft_adapts_unless_something_fixes_it(config, options, adaptive, limits, llama_folder):
     engine = LLM(llama_folder, speculative_config=config, **options).engine_thread.engine
     assert isinstance(engine.draft_size_policy, AdaptiveDraftSize) == adaptive and not engine.overlap
-    assert isinstance(engine.config.verifier, Moody) == ("acceptance" in options or isinstance(config, WithRule))
+    assert isinstance(engine.config.verifier, Moody) == ("acceptance" in options or isinstance(config, WithVerifier))
     assert [engine.draft_size_policy.limit(size) for size in (1, 2, 3)] == (limits or [10] * 3)
 
 

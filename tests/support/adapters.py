@@ -1,4 +1,4 @@
-"""Tiny LoRA adapters."""
+"""Builds tiny LoRA adapters."""
 
 import json
 
@@ -13,7 +13,7 @@ TOKENS = torch.tensor([tiny.PROMPTS[2]])
 
 
 def save_adapter(folder, base, size=0.05, **options):
-    """Gives PEFT's own model, unmerged."""
+    """Saves a random adapter, and returns PEFT's own unmerged model."""
     torch.manual_seed(2)
     config = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj", "down_proj"]} | options)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)

@@ -1,4 +1,4 @@
-"""Fake GPUs, and several CPU devices, for tests of a target's placement."""
+"""Provides fake GPUs, and several CPU devices, for tests of a target's placement."""
 
 import pytest
 import torch

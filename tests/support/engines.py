@@ -1,4 +1,4 @@
-"""Helpers for tests that drive an engine."""
+"""Holds helpers for tests that drive an engine."""
 
 import random
 
@@ -6,8 +6,11 @@ from decode.engine.draft_size.policy import DraftSizePolicy
 
 
 class Erratic(DraftSizePolicy):
+    """Chooses draft sizes at random, and often pauses speculation."""
+
     def __init__(self, size, seed):
-        self.size, self.random = size, random.Random(seed)
+        super().__init__(size)
+        self.random = random.Random(seed)
 
     def choose(self, batch_size):
         return self.random.choice([1, 1, min(2, self.size), self.size, self.size])

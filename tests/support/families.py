@@ -1,4 +1,4 @@
-"""The model families that the tests build."""
+"""Lists the model families that the tests build."""
 
 from tests.support import tiny
 

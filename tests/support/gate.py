@@ -1,4 +1,4 @@
-"""Holds an engine's thread between turns, so that tests of concurrency need no clock."""
+"""Holds an engine's thread between iterations, so that tests of concurrency need no clock."""
 
 import time
 from contextlib import contextmanager
@@ -9,19 +9,20 @@ PATIENCE = 60  # seconds, after which a wait counts as hung
 
 @contextmanager
 def gated(engine):
-    """The engine takes a turn for each `release` of the semaphore, and runs freely after the block."""
-    turns, advance = Semaphore(0), engine.step
+    """Lets the engine run one iteration for each `release` of the semaphore, and freely after the block."""
+    iterations = Semaphore(0)
+    step = engine.step
 
     def held():
-        assert turns.acquire(timeout=PATIENCE)
-        return advance()
+        assert iterations.acquire(timeout=PATIENCE)
+        return step()
 
     engine.step = held
     try:
-        yield turns
+        yield iterations
     finally:
         del engine.step
-        turns.release()
+        iterations.release()
 
 
 def until(condition):

@@ -1,4 +1,4 @@
-"""Requests with every sampling option."""
+"""Lists requests that between them use every sampling option."""
 
 from decode import SamplingParams
 from tests.support import tiny

@@ -6,11 +6,12 @@ from torch.utils._pytree import tree_leaves
 
 
 class Tape(TorchDispatchMode):
-    """What a CUDA graph is: operations on fixed memory. Capturing it leaves that memory as it was."""
+    """Records operations on fixed memory, as a CUDA graph does. A capture leaves that memory as it was."""
 
     def __init__(self):
         super().__init__()
-        self.calls, self.overwritten = [], []
+        self.calls = []
+        self.overwritten = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         for argument, value in zip(op._schema.arguments, args, strict=False):
@@ -30,8 +31,8 @@ class Tape(TorchDispatchMode):
     @classmethod
     def capture(cls, step):
         with cls() as tape:
-            report = step()
+            results = step()
         with torch.inference_mode():
             for tensor, before in reversed(tape.overwritten):
                 tensor.copy_(before)
-        return tape.replay, report
+        return tape.replay, results

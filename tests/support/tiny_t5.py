@@ -1,4 +1,4 @@
-"""Tiny seeded T5 models."""
+"""Builds tiny seeded T5 models."""
 
 import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
@@ -41,7 +41,7 @@ def save_model(folder, flan=False, seed=0, family="t5", **changes):
 
 
 def stock_generate(target, prompts, tokens):
-    """transformers' greedy text, as a request holds it: the prompt, the decoder's start and the reply."""
+    """Returns transformers' greedy tokens as a request holds them: the prompt, the decoder's start and the reply."""
     model = target.source.load_model(attn_implementation="eager")
     model.generation_config.eos_token_id = None
     each = (torch.tensor([prompt], device=model.device) for prompt in prompts)

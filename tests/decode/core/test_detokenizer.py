@@ -24,7 +24,7 @@ def wrapped(pieces, merges, **options):
 
 
 def byte_level():
-    """With tokens that end one character and begin the next."""
+    """Builds a tokenizer with tokens that end one character and begin the next."""
     merges = [(SPELLING[a], SPELLING[b]) for a, b in (b"\xa2\xe5", b" \xf0", b"\x82 ")]
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     return wrapped(sorted(splitter.alphabet()), merges, pre_tokenizer=splitter, decoder=decoders.ByteLevel())
@@ -47,7 +47,7 @@ def begin(tokenizer, prompt=(0,), **options):
 
 
 def stream(request, tokens, run=1):
-    """What is settled after each run of tokens."""
+    """Returns the settled text after each run of tokens."""
     shown = []
     for start in range(0, len(tokens), run):
         if not request.finish_reason:

@@ -31,7 +31,7 @@ def llama(llama_folder):
 
 @pytest.fixture(scope="module")
 def known(llama):
-    """A reply in which no token's text occurs twice, so that any offset can be a stop."""
+    """Returns a reply in which no token's text occurs twice, so that any offset can be a stop."""
     params = [SamplingParams(LENGTH, 1.0, seed=seed, ignore_eos=True, logprobs=2) for seed in range(30)]
     for request in tiny.decode(llama, None, [PROMPT] * len(params), params):
         pieces = [llama.source.tokenizer.decode([token]) for token in request.reply]

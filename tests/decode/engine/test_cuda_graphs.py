@@ -1,4 +1,4 @@
-"""A step that is replayed over the same buffers, with none of its Python, writes what a live step writes."""
+"""A step that is replayed over the same buffers, with none of its Python, gives the tokens of an eager step."""
 
 import logging
 from functools import cache
@@ -47,7 +47,7 @@ def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
         kv_cache=cache_config, max_batch_size=4, cuda_graphs=graphs, adaptive_draft=bool(draft_size_policy), **options
     )
     engine = Engine(target, drafter, config, draft_size_policy=draft_size_policy and draft_size_policy(drafter.size, 0))
-    params = [SamplingParams(most, ignore_eos=True, seed=most, **sampling or {}) for most in LENGTHS]
+    params = [SamplingParams(length, ignore_eos=True, seed=length, **sampling or {}) for length in LENGTHS]
     requests = list(map(engine.request, tiny.PROMPTS, params))
     list(engine.run(requests))
     assert_no_page_leaks(engine)
@@ -81,7 +81,7 @@ def test_the_fused_layers(family, name, overlap, load, graph_device):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_head_that_rests_and_returns(overlap, target):
+def test_a_head_whose_speculation_pauses_and_resumes(overlap, target):
     assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), draft_size_policy=Erratic, overlap=overlap)
 
 
@@ -106,7 +106,7 @@ def test_sampling_options(sampling, target):
 @pytest.mark.parametrize(
     "verifier", [RejectionSampling(), RelaxedAcceptance(40, 0.5, 9, 2)], ids=["rejection", "relaxed"]
 )
-def test_other_rules(verifier, target):
+def test_other_verifiers(verifier, target):
     assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, verifier=verifier)
 
 
@@ -124,7 +124,7 @@ def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
         params = SamplingParams(8, ignore_eos=True, stop_token_ids=stops)
         found, expected = (next(one.complete([one.request(prompt, params)])) for one in (engine, live))
         assert found.tokens == expected.tokens
-    assert len(engine.graphs.kept) == 2
+    assert len(engine.graphs.captured) == 2
 
 
 def test_a_few_stop_ids_need_no_graph_of_their_own(target):
@@ -133,7 +133,7 @@ def test_a_few_stop_ids_need_no_graph_of_their_own(target):
     )
     for stops in (None, [30, 31, 32]):
         list(engine.run([engine.request([5, 9], SamplingParams(8, ignore_eos=True, stop_token_ids=stops))]))
-    assert len(engine.graphs.kept) == 1
+    assert len(engine.graphs.captured) == 1
 
 
 def test_an_encoder_decoder(tmp_path):
@@ -153,7 +153,7 @@ def test_a_step_that_cannot_be_captured_runs_live(target, monkeypatch, caplog):
 def test_old_graphs_make_room(target, monkeypatch):
     monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 2)
     engine, _ = run(target, "head", ALL_SIZES)
-    assert len(engine.graphs.kept) == 2
+    assert len(engine.graphs.captured) == 2
 
 
 def test_the_sizes_that_get_graphs():
@@ -169,4 +169,4 @@ def test_logit_biases_of_several_lengths_share_a_graph(target):
     for length in (1, 2, 9):
         params = SamplingParams(8, ignore_eos=True, logit_bias=dict.fromkeys(range(30, 30 + length), 1.0))
         list(engine.run([engine.request([5, 9], params)]))
-    assert len(engine.graphs.kept) == 1
+    assert len(engine.graphs.captured) == 1

@@ -1,4 +1,4 @@
-"""On a CPU, each step verifies what pays for its rows. All time in here is made up."""
+"""On a CPU, a step verifies only the nodes whose expected gain covers their cost. All timings are simulated."""
 
 import random
 from collections import Counter
@@ -22,53 +22,53 @@ def pass_cost(rows):
     return 10 + max(rows, 2)
 
 
-def chains(chance, batch_size=1):
-    scores = (chance ** torch.arange(SIZE)).log().expand(batch_size, -1).contiguous()
+def chains(probability, batch_size=1):
+    scores = (probability ** torch.arange(SIZE)).log().expand(batch_size, -1).contiguous()
     return Tree.chain(torch.zeros_like(scores, dtype=torch.int64), scores)
 
 
-def simulate(spells, batch_size=1, fixed=None, steps=1500, slow=()):
-    """The speed-up and the sizes verified. For each step, `spells` gives the claimed and the true chance."""
-    draft_size_policy, rng = CostAwarePruning(SIZE, pass_cost), random.Random(0)
+def simulate(probs_at, batch_size=1, fixed=None, steps=1500, slow=()):
+    """Returns the speed-up and the sizes verified. `probs_at` gives each step's claimed and true acceptance."""
+    policy, rng = CostAwarePruning(SIZE, pass_cost), random.Random(0)
     tokens, time, sizes = 0, 0.0, Counter()
     for step in range(steps):
-        (claimed, true), drafted = spells(step), fixed or draft_size_policy.choose(batch_size)
-        size = drafted if fixed or drafted == 1 else draft_size_policy.prune(chains(claimed, batch_size)).size
+        (claimed, true), drafted = probs_at(step), fixed or policy.choose(batch_size)
+        size = drafted if fixed or drafted == 1 else policy.prune(chains(claimed, batch_size)).size
         ranks = [[0] for _ in range(batch_size)]
         for path in ranks:
             while len(path) < size and rng.random() < true:
                 path.append(len(path))
         seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
-        draft_size_policy.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
+        policy.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
         tokens, time = tokens + sum(map(len, ranks)), time + seconds
         sizes[size] += 1
     return tokens / time * pass_cost(batch_size) / batch_size, sizes
 
 
 def test_a_sure_draft_is_verified_further_and_less_so_under_load():
-    draft_size_policy = CostAwarePruning(SIZE, pass_cost)
-    assert [draft_size_policy.prune(chains(chance)).size for chance in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
-    assert draft_size_policy.prune(chains(0.6, batch_size=8)).size == 2
-    assert draft_size_policy.min_node_probability(8) > draft_size_policy.min_node_probability(1) > 0
+    policy = CostAwarePruning(SIZE, pass_cost)
+    assert [policy.prune(chains(probability)).size for probability in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
+    assert policy.prune(chains(0.6, batch_size=8)).size == 2
+    assert policy.min_node_probability(8) > policy.min_node_probability(1) > 0
 
 
-def test_it_beats_every_fixed_size_on_text_that_is_copied_in_spells():
-    def spells(step):
+def test_it_beats_every_fixed_size_on_text_with_copied_stretches():
+    def probs_at(step):
         return (0.97, 0.97) if step % 60 < 12 else (0.35, 0.35)
 
-    speedup, sizes = simulate(spells)
-    assert speedup > 1.1 * max(simulate(spells, fixed=size)[0] for size in range(1, SIZE + 1))
-    assert sizes[1] < 60  # only trials: a dear step in a good spell does not make the drafter rest after it
+    speedup, sizes = simulate(probs_at)
+    assert speedup > 1.1 * max(simulate(probs_at, fixed=size)[0] for size in range(1, SIZE + 1))
+    assert sizes[1] < 60  # These are only trials: an expensive step on easy text does not pause speculation.
 
 
 @pytest.mark.parametrize("hiccup", [None, *range(0, 24, 2)])
-def test_neither_a_hard_start_nor_one_slow_step_leaves_the_drafter_resting(hiccup):
+def test_neither_a_hard_start_nor_one_slow_step_leaves_speculation_paused(hiccup):
     _, sizes = simulate(lambda step: (0.4, 0.4 * (step > 16)), steps=200, slow=[hiccup])
     assert sizes[1] < 40
 
 
 @pytest.mark.parametrize("start", [0, 40])
-def test_the_end_of_a_slow_spell_is_not_put_down_to_resting(start):
+def test_the_end_of_a_slowdown_is_not_credited_to_plain_decoding(start):
     for length in range(1, 80):  # as while the weights are paged in. Some end just before a trial of a plain step.
         _, sizes = simulate(lambda step: (0.6, 0.6), steps=300, slow=range(start, start + length))
         assert sizes[1] < 60, length
@@ -82,7 +82,7 @@ def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true)
     assert speedup > max(0.97, 0.8 * best)
 
 
-def test_samples_that_rejection_sampling_will_judge_stay_whole():
+def test_drafts_for_rejection_sampling_are_not_pruned():
     tree = replace(chains(0.1), draft_probs=torch.ones(1, SIZE, 4))
     assert CostAwarePruning(SIZE, pass_cost).prune(tree) is tree
 
@@ -107,7 +107,9 @@ def test_a_head_stops_drafting_where_it_is_unsure(llama, monkeypatch):
     engine, depths = Engine(llama, tiny.drafter("head", llama), EngineConfig(adaptive_draft=True)), []
     monkeypatch.setattr(engine.draft_size_policy, "choose", lambda batch_size: engine.drafter.size)
     monkeypatch.setattr(engine.draft_size_policy, "prune", lambda tree: depths.append(tree.max_depth) or tree)
-    for least in (0.0, 0.9):
-        monkeypatch.setattr(engine.draft_size_policy, "min_node_probability", lambda batch_size, least=least: least)
+    for threshold in (0.0, 0.9):
+        monkeypatch.setattr(
+            engine.draft_size_policy, "min_node_probability", lambda batch_size, threshold=threshold: threshold
+        )
         list(engine.run([engine.request([5, 9], SamplingParams(2, ignore_eos=True))]))
     assert depths == [engine.drafter.shape.depth, 1]

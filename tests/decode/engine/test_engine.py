@@ -1,4 +1,4 @@
-"""However requests come, go and share the cache, each gets the text and the drafts of its solo run."""
+"""However requests come, go and share the KV cache, each gets the text and the drafts that it gets alone."""
 
 import random
 from functools import cache
@@ -25,7 +25,7 @@ def target(tmp_path_factory):
     return tiny.load(tiny.save_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2))
 
 
-class Witness(HeadDrafter):
+class RecordingDrafter(HeadDrafter):
     """Notes the logits from which each draft begins, which depend on all that the head has cached."""
 
     def __init__(self, target):
@@ -39,7 +39,7 @@ class Witness(HeadDrafter):
 
 
 @cache
-def solo(target, prompt, max_tokens, seed):
+def run_alone(target, prompt, max_tokens, seed):
     params = SamplingParams(max_tokens, seed and 1.0, seed=seed, stop="e", stop_token_ids=range(40))
     return tiny.decode(target, None, [prompt], params)[0]
 
@@ -59,8 +59,8 @@ ARRIVAL = st.tuples(
     st.integers(60, 62),  # its last token
     st.sampled_from([1, 6, 14]),  # max_tokens
     st.integers(0, 2),  # the seed; 0 is greedy
-    st.integers(0, 8),  # the turn at which it arrives
-    st.none() | st.integers(0, 9),  # the turns after which it is cancelled
+    st.integers(0, 8),  # the iteration at which it arrives
+    st.none() | st.integers(0, 9),  # the iterations after which it is cancelled
 )
 
 
@@ -74,8 +74,10 @@ ARRIVAL = st.tuples(
     ),
     seed=st.integers(0, 9),
 )
-def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals, name, tokens, options, seed):
-    alone = [solo(target, (*TEXT[:length], last), most, seed) for length, last, most, seed, _, _ in arrivals]
+def test_any_mix_of_arrivals_and_cancellations_equals_separate_runs(target, arrivals, name, tokens, options, seed):
+    alone = [
+        run_alone(target, (*TEXT[:length], last), max_tokens, seed) for length, last, max_tokens, seed, _, _ in arrivals
+    ]
     known = sorted(alone, key=lambda request: len(request.tokens))
     drafter = drafter_of(name, target, known)
     config = EngineConfig(kv_cache=small_cache(tokens), max_batch_size=4, **options)
@@ -83,14 +85,14 @@ def test_any_mix_of_arrivals_and_cancellations_equals_solo_runs(target, arrivals
     engine = Engine(target, drafter, config, draft_size_policy=policy)
     requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
     ended = []
-    for turn in range(300):
+    for iteration in range(300):
         for request, (*_, arrives, leaves) in zip(requests, arrivals, strict=True):
-            if turn == arrives:
+            if iteration == arrives:
                 engine.submit(request)
-            if leaves is not None and turn == arrives + leaves:
+            if leaves is not None and iteration == arrives + leaves:
                 engine.cancel(request)
         ended += [request for request in engine.step() if request.finish_reason]
-        if turn > 8 and not engine.busy:
+        if iteration > 8 and not engine.busy:
             break
 
     assert not engine.busy
@@ -119,11 +121,11 @@ def test_forty_requests_with_room_for_three(overlap, target):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("rests", [False, True])
-def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, overlap, target):
+@pytest.mark.parametrize("pauses", [False, True])
+def test_a_head_drafts_the_same_after_prefix_caching_pauses_and_preemption(pauses, overlap, target):
     # Some prompts part from the others just after a full page, whose last entry of the head then differs.
     prompts = [TEXT[:13], TEXT[:14], [*TEXT[:8], 7, 7], [*TEXT[:12], 9], TEXT[:13], [*TEXT[:9], 7]]
-    params, drafters = SamplingParams(20, ignore_eos=True), [Witness(target), Witness(target)]
+    params, drafters = SamplingParams(20, ignore_eos=True), [RecordingDrafter(target), RecordingDrafter(target)]
     engines = [
         Engine(
             target,
@@ -135,17 +137,17 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
         Engine(
             target,
             drafters[1],
-            EngineConfig(kv_cache=small_cache(64), max_batch_size=3, adaptive_draft=rests, overlap=overlap),
-            draft_size_policy=Erratic(5, seed=0) if rests else None,
+            EngineConfig(kv_cache=small_cache(64), max_batch_size=3, adaptive_draft=pauses, overlap=overlap),
+            draft_size_policy=Erratic(5, seed=0) if pauses else None,
         ),
     ]
     alone, together = ([engine.request(prompt, params) for prompt in prompts] for engine in engines)
     for engine, requests in zip(engines, (alone, together), strict=True):
         list(engine.run(requests))
 
-    twins, compared = dict(zip(together, alone, strict=True)), 0
+    counterparts, compared = dict(zip(together, alone, strict=True)), 0
     for (request, context), logits in drafters[1].seen.items():
-        if (expected := drafters[0].seen.get((twins[request], context))) is not None:
+        if (expected := drafters[0].seen.get((counterparts[request], context))) is not None:
             torch.testing.assert_close(logits, expected)
             compared += 1
     assert compared > 40 and engines[1].scheduler.preemptions and any(request.num_cached_tokens for request in together)
@@ -153,7 +155,9 @@ def test_a_head_drafts_the_same_after_sharing_resting_and_preemption(rests, over
 
 def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
     def first_draft(*earlier):
-        engine = Engine(target, Witness(target), EngineConfig(kv_cache=small_cache(32), draft_limit=lambda _: 4))
+        engine = Engine(
+            target, RecordingDrafter(target), EngineConfig(kv_cache=small_cache(32), draft_limit=lambda _: 4)
+        )
         for prompt, max_tokens in (*earlier, (TEXT[:18], 2)):
             (request,) = engine.complete([engine.request(prompt, SamplingParams(max_tokens, ignore_eos=True))])
         return request.num_cached_tokens, engine.drafter.seen[request, 18]
@@ -164,7 +168,7 @@ def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
     torch.testing.assert_close(logits, expected)
 
 
-def test_a_prefix_is_read_once_if_the_token_after_its_pages_agrees(target):
+def test_a_prefix_is_prefilled_once_if_the_token_after_its_pages_agrees(target):
     engine, params = Engine(target, config=EngineConfig(kv_cache=small_cache(200))), SamplingParams(6, ignore_eos=True)
 
     def reused(prompt):

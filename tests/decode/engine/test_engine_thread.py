@@ -39,8 +39,8 @@ def engine_threads():
 def test_a_stream_is_cumulative_and_its_diffs_add_up(llm):
     params = SamplingParams(12, 0.8, seed=3, ignore_eos=True, logprobs=2)
     whole, texts, tokens, logprobs = llm.generate("Hi", params).outputs[0], [], [], []
-    with gated(llm.engine_thread.engine) as turns:
-        turns.release()
+    with gated(llm.engine_thread.engine) as iterations:
+        iterations.release()
         for result in llm.generate_async("Hi", params, streaming=True):
             reply = result.outputs[0]
             texts, tokens, logprobs = (
@@ -50,7 +50,7 @@ def test_a_stream_is_cumulative_and_its_diffs_add_up(llm):
             )
             assert ("".join(texts), tokens, logprobs) == (reply.text, reply.token_ids, reply.logprobs)
             assert result.finished == (reply.length == 12) == bool(reply.finish_reason)
-            turns.release()
+            iterations.release()
     assert reply == whole and len(texts) > 3 and list(result) == []
     assert reply.cumulative_logprob == pytest.approx(sum(e[t].logprob for t, e in zip(tokens, logprobs, strict=True)))
 
@@ -78,23 +78,23 @@ def test_it_can_be_awaited_and_iterated_in_an_event_loop(llm):
 
 
 def test_without_streaming_nothing_changes_until_the_end(llm):
-    with gated(llm.engine_thread.engine) as turns:
+    with gated(llm.engine_thread.engine) as iterations:
         result = llm.generate_async("Hi", SHORT)
-        turns.release(2)
+        iterations.release(2)
         until(lambda: len(result.requests[0].reply) > 1)
         with pytest.raises(TimeoutError, match="abort"):
             result.result(0.01)
-        assert not (result.finished or result.outputs[0].token_ids or result._news.done())
+        assert not (result.finished or result.outputs[0].token_ids or result._update.done())
     until(lambda: result.finished)
     assert [step.outputs[0].length for step in result] == [12]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_an_abort_keeps_what_was_written_and_spares_the_others(overlap, llm, llama, monkeypatch):
+def test_an_abort_keeps_what_was_generated_and_spares_the_others(overlap, llm, llama, monkeypatch):
     monkeypatch.setattr(llm.engine_thread.engine, "overlap", overlap)
-    with gated(llm.engine_thread.engine) as turns:
+    with gated(llm.engine_thread.engine) as iterations:
         dropped, kept = llm.generate_async("Ho", LONG, streaming=True), llm.generate_async("Hi", SHORT)
-        turns.release()
+        iterations.release()
         next(dropped).abort()
         unborn = llm.generate_async("Ha", LONG)
         unborn.abort()
@@ -107,10 +107,10 @@ def test_an_abort_keeps_what_was_written_and_spares_the_others(overlap, llm, lla
 
 
 def test_callers_on_many_threads_share_a_batch(llm, llama):
-    with ThreadPoolExecutor(len(tiny.PROMPTS)) as pool, gated(llm.engine_thread.engine) as turns:
+    with ThreadPoolExecutor(len(tiny.PROMPTS)) as pool, gated(llm.engine_thread.engine) as iterations:
         calls = [pool.submit(llm.generate, prompt, SHORT) for prompt in tiny.PROMPTS]
         until(lambda: llm.engine_thread.load == len(calls))
-        turns.release(2)
+        iterations.release(2)
         until(lambda: len(llm.engine_thread.engine.scheduler.running) == len(calls))
     expected = tiny.decode(llama, None, tiny.PROMPTS, SHORT)
     assert [call.result().outputs[0].token_ids for call in calls] == [request.reply for request in expected]

@@ -1,4 +1,4 @@
-"""A target over several devices, held without any: real values through accelerate's hooks, and fake GPUs."""
+"""A target can be spread over devices. The tests use CPUs behind accelerate's hooks, and fake GPUs."""
 
 from collections import Counter
 
@@ -28,15 +28,15 @@ GPUS = [torch.device("cuda", index) for index in range(3)]
 PARAMS = SamplingParams(12, ignore_eos=True)
 
 
-def test_layers_lie_in_order_with_few_at_home():
+def test_layers_lie_in_order_with_few_on_the_primary_device():
     assert layer_devices(3, 1) == [0, 0, 0]
     assert Counter(layer_devices(80, 4)) == {0: 11, 1: 23, 2: 23, 3: 23}
     for layers in range(2, 130):
         for devices in range(2, min(layers, 16) + 1):
             places = layer_devices(layers, devices)
-            home, *away = map(places.count, range(devices))
-            assert places == sorted(places) and home + sum(away) == layers
-            assert 2 * home <= max(away) <= min(away) + 1 and min(away) > 0
+            on_primary, *on_others = map(places.count, range(devices))
+            assert places == sorted(places) and on_primary + sum(on_others) == layers
+            assert 2 * on_primary <= max(on_others) <= min(on_others) + 1 and min(on_others) > 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "gemma2"])
@@ -59,7 +59,7 @@ def test_a_spread_target_decodes_and_reads_as_a_whole_one(family, tmp_path, weig
     torch.testing.assert_close(tiny.read(spread, tokens, tiny.TAPS), tiny.read(whole, tokens, tiny.TAPS))
 
 
-def test_features_are_read_on_each_gpu_and_come_home(on_fake_gpus):
+def test_hidden_states_of_each_gpu_return_to_the_primary_device(on_fake_gpus):
     target = on_fake_gpus
     assert target.device == FAKES[0] and target.kv_devices == [FAKES[index] for index in layer_devices(6, 3)]
     tokens = torch.zeros(9, dtype=torch.int64, device=target.device)
@@ -68,7 +68,7 @@ def test_features_are_read_on_each_gpu_and_come_home(on_fake_gpus):
         assert {tap: states.device for tap, states in hidden_states.items()} == dict.fromkeys(taps, FAKES[0])
 
 
-def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_fake_gpus, monkeypatch):
+def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_its_metadata_once(on_fake_gpus, monkeypatch):
     target, sent = on_fake_gpus, []
     with torch.device(target.device):
         head = build_head(tiny.head_config(), target.source.spec)
@@ -90,8 +90,8 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_one_layout(on_f
     assert {x.device for x in (verified.tokens, engine.drafter.states)} == {FAKES[0]}
 
 
-def test_a_swapped_linear_still_fetches_its_input(on_fake_gpus):
-    """As OPT's last projection has to, which follows the last layer."""
+def test_a_packed_linear_still_fetches_its_input(on_fake_gpus):
+    """OPT's last projection needs this, because it follows the last layer."""
     assert on_fake_gpus.logits(torch.zeros(1, 64, device=FAKES[2])).device == FAKES[0]
 
 
@@ -102,7 +102,7 @@ def test_the_tightest_device_sizes_the_cache(monkeypatch):
     shapes = [(KVShape(3, 1, 4, 4), [GPUS[0], GPUS[1], GPUS[1]]), (KVShape(1, 1, 2, 2), GPUS[:1])]
     assert config.pages(shapes, torch.bfloat16, 1000) == 100  # 32 bytes a token on the second
     free[GPUS[0]] = 24_000
-    assert config.pages(shapes, torch.bfloat16, 1000) == 50  # 24 at home, with the head's
+    assert config.pages(shapes, torch.bfloat16, 1000) == 50  # 24 on the primary device, with the head's
 
 
 def test_a_kernel_is_launched_on_the_gpu_of_its_tensors(monkeypatch):
@@ -120,7 +120,7 @@ def test_a_kernel_is_launched_on_the_gpu_of_its_tensors(monkeypatch):
 
     @dispatch.has_kernel
     def operation(x):
-        raise AssertionError("the twin ran")
+        raise AssertionError("the reference ran")
 
     kernels = type("Kernels", (), {"operation": lambda x: launched.append(current[-1])})
     with FakeTensorMode():

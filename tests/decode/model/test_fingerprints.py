@@ -1,4 +1,4 @@
-"""What tells one target from another: its tokens and its weights."""
+"""Targets are told apart by the hashes of their tokens and their weights."""
 
 import shutil
 

@@ -140,7 +140,7 @@ def test_a_bad_adapter_is_refused_before_the_weights_load(damage, message, lora,
     ("sizes", "message"), [({"hidden_size": 32}, "size mismatch"), ({"num_hidden_layers": 4}, "unexpected adapter")]
 )
 def test_an_adapter_of_another_model_is_refused_before_the_weights_load(sizes, message, lora, tmp_path):
-    with pytest.raises(InputError, match=f"cannot be put on .*{message}.*that it was trained on"):
+    with pytest.raises(InputError, match=f"cannot be applied to .*{message}.*that it was trained on"):
         ModelCheckpoint(tiny.save_model(tmp_path, **sizes), adapter=lora[0])
 
 

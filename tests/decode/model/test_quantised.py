@@ -1,4 +1,4 @@
-"""Quantised checkpoints, through a small backend of the tests' own."""
+"""Quantised checkpoints load and decode. The tests use a small quantisation backend of their own."""
 
 import json
 from importlib.util import find_spec
@@ -94,7 +94,7 @@ def test_an_adapter_is_not_merged_into_quantised_weights(folders, tmp_path):
     torch.testing.assert_close(tiny.read(target, TOKENS)[6] @ target.output_matrix.T, expected, atol=1e-3, rtol=0)
 
 
-def test_a_linear_with_a_wrapped_weight_or_its_own_forward_is_not_swapped():
+def test_a_linear_with_a_wrapped_weight_or_its_own_forward_is_not_packed():
     wrapped, patched, plain = layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)).requires_grad_(False)
     wrapped.weight = nn.Parameter(TwoTensor(torch.ones(4, 4), torch.ones(4, 4)), requires_grad=False)
     patched.forward = torch.round

@@ -1,4 +1,4 @@
-"""Encoder-decoder targets. test_draft_model.py drafts for them with models."""
+"""Encoder-decoder targets decode as in transformers. test_draft_model.py covers their draft models."""
 
 import json
 

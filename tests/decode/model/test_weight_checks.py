@@ -48,6 +48,14 @@ def test_tensors_that_do_not_match_the_config_are_named(tensors, config, message
         tiny.load(save_changed(tmp_path, tensors, config), "bfloat16")
 
 
+@pytest.mark.parametrize(("dtype", "advice"), [("float32", "may be damaged"), ("float16", "overflows in float16")])
+def test_a_model_whose_own_logits_are_nan_is_not_called_unsupported(dtype, advice, tmp_path):
+    save_changed(tmp_path, {"model.norm.weight": torch.full((64,), torch.nan)})
+    with pytest.raises(InputError, match=f"not finite.*{advice}") as refusal:
+        tiny.load(tmp_path, dtype)
+    assert "causal attention" not in str(refusal.value)
+
+
 @pytest.mark.parametrize("projections", [["up"], ["down"], ["gate", "up", "down"]], ids=str)
 def test_a_missing_expert_is_refused(projections, tmp_path):
     gone = {f"model.layers.1.mlp.experts.2.{name}_proj.weight": None for name in projections}

@@ -19,8 +19,8 @@ from tests.support import tiny
 from tests.support.sampling_options import PARAMS, PROMPTS
 
 
-def written_out(model, prompt, params):
-    """The reply and the logprobs before each of its tokens, with transformers' processors where it has them."""
+def reference_decode(model, prompt, params):
+    """Returns the reply and each token's logprobs, computed with transformers' processors where it has them."""
     reply, logprobs, temperature = [], [], params.effective_temperature
     processors = [
         generation.MinNewTokensLengthLogitsProcessor(len(prompt), params.min_tokens or 0, tiny.EOS),
@@ -46,11 +46,11 @@ def written_out(model, prompt, params):
 @pytest.fixture(scope="module")
 def expected(llama):
     model = llama.source.load_model(attn_implementation="eager")
-    return [written_out(model, prompt, params) for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
+    return [reference_decode(model, prompt, params) for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
 
 
 @pytest.mark.parametrize("case", ["alone", "oracle tree", "head, overlapped", "pre-empted"])
-def test_options_equal_plain_decoding_written_out(case, llama, expected):
+def test_options_equal_a_reference_implementation(case, llama, expected):
     if case == "alone":
         drafter, options = None, {"max_batch_size": 1, "overlap": True}
     elif case == "head, overlapped":

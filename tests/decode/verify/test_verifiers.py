@@ -1,4 +1,4 @@
-"""The lossless rules keep the target's distribution, and the lossy ones accept what they say."""
+"""The lossless verifiers keep the target's distribution, and the lossy ones accept what they promise."""
 
 from collections import Counter
 from dataclasses import replace
@@ -38,7 +38,7 @@ RULES = {
 
 
 def batch_of(params, prompt=(0,), copies=1):
-    """With no cache. Copies of a request differ in their seeds."""
+    """Builds a batch with no KV cache. Copies of a request differ in their seeds."""
     requests = [Request(prompt, each, None, set(), 99) for each in params]
     sampler, rows = Sampler(requests, Stager(torch.device("cpu"))), len(params) * copies
     if copies > 1:
@@ -68,7 +68,7 @@ def assert_follows(seen, exact):
 @pytest.mark.parametrize("parents", [CHAIN, BUSH], ids=["chain", "tree"])
 @pytest.mark.parametrize("drafts", ["sampled", "likeliest", "likeliest, one-hot"])
 @pytest.mark.parametrize("name", ["default", "rejection"])
-def test_lossless_rules_keep_the_distribution(name, drafts, parents):
+def test_lossless_verifiers_keep_the_distribution(name, drafts, parents):
     """The target and the drafter are Markov chains over 5 tokens. Steps go on until each text has 3."""
     torch.manual_seed(0)
     target, count = torch.randn(5, 5), 20_000
@@ -115,7 +115,7 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
     assert (judge(sampled, soft).lengths == 2).float().mean() == pytest.approx(0.9, abs=0.01)
 
 
-def test_a_later_sibling_is_judged_by_what_the_earlier_left_of_the_proposal():
+def test_a_later_sibling_is_verified_against_the_draft_probs_without_the_earlier():
     target, draft, count = torch.tensor([0.1, 0.3, 0.6]), torch.tensor([0.8, 0.15, 0.05]), 5000
     batch = batch_of([SamplingParams(temperature=1)], copies=count)
     drawn = batch.sampler.chances(draft.log().expand(count, 1, 3), batch.context_lens + 1, torch.arange(3))[:, 0].topk(
@@ -158,7 +158,7 @@ def test_rejection_through_the_engine_keeps_the_distribution(tmp_path):
     ],
 )
 @pytest.mark.parametrize("kind", ["eagle3", "medusa"])
-def test_a_head_gives_proposals_only_for_ordered_samples(kind, shape, size, sampled, llama):
+def test_a_head_gives_draft_probs_only_for_ordered_samples(kind, shape, size, sampled, llama):
     engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), EngineConfig(verifier=RejectionSampling()))
     engine.submit(engine.request([5, 9], SamplingParams(temperature=0.7, seed=1, ignore_eos=True)))
     engine.step()
@@ -194,8 +194,8 @@ def test_options_hold_alone_or_batched_and_greedy_stays_greedy(name, llama):
         assert request.params.logprobs is None or [next(iter(place)) for place in request.logprobs] == request.reply
 
 
-def judged(verifier, probs, tokens, parents, prompt=(0,), **options):
-    """What one request emits. Each node has the same `probs`, unless there is a row for each."""
+def emitted_by(verifier, probs, tokens, parents, prompt=(0,), **options):
+    """Returns what one request emits. Each node has the same `probs`, unless there is a row for each."""
     batch, logits = batch_of([SamplingParams(seed=0, **options)], prompt), torch.tensor(probs).log()
     batch.verifier_inputs = verifier.prepare_inputs(batch, Stager(torch.device("cpu")))
     tree = tree_of(torch.tensor([[prompt[-1], *tokens]]), parents)
@@ -205,7 +205,7 @@ def judged(verifier, probs, tokens, parents, prompt=(0,), **options):
 
 def test_typical_acceptance_takes_the_longest_plausible_path_and_then_the_likeliest():
     def accepted(tokens, parents, probs=(0.6, 0.2, 0.12, 0.08), **options):
-        return judged(TypicalAcceptance(), probs, tokens, parents, **{"temperature": 1} | options)[:-1]
+        return emitted_by(TypicalAcceptance(), probs, tokens, parents, **{"temperature": 1} | options)[:-1]
 
     # 0.3 exp(-entropy) is 0.101, so the bar is 0.09. In the flat case it is 0.077.
     assert accepted([2, 3], CHAIN) == [2]
@@ -218,7 +218,7 @@ def test_typical_acceptance_takes_the_longest_plausible_path_and_then_the_likeli
     assert accepted([1, 1], CHAIN, frequency_penalty=2) == [1]
     assert accepted([2, 1], CHAIN, max_tokens=2) == [2]
     assert accepted([2, 1], CHAIN, stop_token_ids=[1], min_tokens=2) == [2]
-    assert judged(TypicalAcceptance(), (0.6, 0.2, 0.2), [2, 1], CHAIN, temperature=1, stop_token_ids=[2]) == [2]
+    assert emitted_by(TypicalAcceptance(), (0.6, 0.2, 0.2), [2, 1], CHAIN, temperature=1, stop_token_ids=[2]) == [2]
     assert accepted([2, 1, 0], [0, 0, 0, 1], stop_token_ids=[2]) == [1]
 
 
@@ -231,7 +231,7 @@ def test_typical_acceptance_samples_its_bonus_among_the_plausible_tokens():
 def test_relaxed_acceptance_holds_only_while_each_path_thinks():
     def emitted(tokens, parents=None, prompt=(BEGIN, 0), top=5, delta=0.2, **options):
         probs, verifier = (0.3, 0.2, 0.05, 0.14, 0.16, 0.15), RelaxedAcceptance(top, delta, BEGIN, END)
-        return judged(verifier, probs, tokens, parents or [0, *range(len(tokens))], prompt, **options)
+        return emitted_by(verifier, probs, tokens, parents or [0, *range(len(tokens))], prompt, **options)
 
     assert emitted([1, 3, 2, 1]) == [1, 3, 0]
     assert emitted([1, 3], top=4) == emitted([1, 3], delta=0.12) == [1, 0]
@@ -255,7 +255,7 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, caplog, reference_only):
+def test_no_verifier_or_option_syncs_and_the_lossy_verifiers_warn_once(name, llama, caplog, reference_only):
     engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), EngineConfig(verifier=RULES[name]()))
     for params in PARAMS:
         engine.submit(engine.request([5, 9], params))
@@ -263,7 +263,7 @@ def test_no_rule_or_option_syncs_and_the_lossy_rules_warn_once(name, llama, capl
     batch = tiny.next_batch(engine)
     with NoCopies(), NoValueDependence():
         _, verified = engine.runner.step(batch)
-    assert len(batch.sampler.penalties) == 3 and verified.logprobs
+    assert len(batch.sampler.logits_processors) == 3 and verified.logprobs
     assert caplog.text.count("changes the text") == (name in ("typical", "relaxed"))
 
 
