@@ -138,7 +138,7 @@ def target_with(llm, monkeypatch):
     """Gives one loaded model another tokenizer, which is much quicker than loading a model for each."""
 
     def change(tokenizer, end_tokens=("</s>",)):
-        target = llm._worker.engine.target
+        target = llm.engine_thread.engine.target
         source = copy.copy(target.source)
         source.tokenizer = tokenizer
         source.chat = ChatFormat(source.name, tokenizer)
@@ -230,7 +230,7 @@ def test_the_preview_fit_and_the_server_agree_with_transformers(family, kind, ll
     rewritten = data.fitted(target, rows, "target", ending_at_once)
     assert [ids[:-1] for ids, _ in rewritten] == prompts
 
-    preprocessor = Preprocessor(llm._worker, Settings("model"), 4)
+    preprocessor = Preprocessor(llm.engine_thread, Settings("model"), 4)
     for (one, place), prompt in zip(replies, prompts, strict=True):
         messages = [turn.as_data() for turn in one.chat[:place]]
         if one.tools or any(message.keys() & THINKING_NAMES for message in messages):
