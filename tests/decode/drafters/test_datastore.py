@@ -152,7 +152,7 @@ def test_a_long_file_is_cut_between_lines(command, monkeypatch):
         ("a.jsonl", b'{"text": "ab"}\n\n{"text": ', "a.jsonl, line 3: it is not JSON"),
         ("a.jsonl", b"[1]", "line 1: it is not an object"),
         ("a.jsonl", b'{"body": "ab"}', r"line 1: .*\(body\)"),
-        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*half a character"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .*lone surrogate"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a turn has no text"),
     ],
 )

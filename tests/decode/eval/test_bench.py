@@ -14,6 +14,7 @@ from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.eval.bench import first_difference
 from decode.eval.bench.metrics import interval
 from decode.eval.prompts import Question, by_task, read_questions, take_evenly, write_questions
+from decode.model.loader import load_target
 from tests.support import tiny
 from tests.support.serving import serving
 from tests.support.wandb_file import charts
@@ -127,7 +128,12 @@ def test_spec_benchs_categories_are_its_six_tasks():
 
 
 def test_bench_shows_where_a_text_differs(llama_folder, monkeypatch, capsys):
-    monkeypatch.setattr("decode.kv_cache.cache.KVStore.move", lambda *args: None)
+    def load_then_break_the_cache(source):
+        target = load_target(source)  # The check at load would refuse a cache that is already broken.
+        monkeypatch.setattr("decode.kv_cache.cache.KVStore.move", lambda *args: None)
+        return target
+
+    monkeypatch.setattr("decode.cli.bench.load_target", load_then_break_the_cache)
     monkeypatch.setattr("decode.cli.main._drafter", lambda *args: tiny.RandomDrafter(200))
     main(["bench", "--model", str(llama_folder), "--drafter", "broken", "--limit", "2", "--max-tokens", "120"])
     assert "broken first differs from plain decoding at question" in capsys.readouterr().out
