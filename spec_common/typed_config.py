@@ -19,6 +19,7 @@ pydantic alone takes True and "3" for an int. Annotate a field with `SkipValidat
 Values from YAML, JSON or flags first go through `typed`, which reads "1e-2" as a number and "null" as None.
 """
 
+import inspect
 import operator
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -126,8 +127,17 @@ def config(cls: Any = None, /, *, frozen: bool = False, kw_only: bool = False, p
         except ValidationError as error:
             raise _constructor_error(cls, error, args, kwargs) from None
 
+    _move_signature(cls, __init__)
     cls.__init__ = __init__
     return cls
+
+
+def _move_signature(cls: Any, constructor: Any) -> None:
+    """Moves pydantic's signature to the constructor. On the class, it would hide a plain subclass's new fields."""
+    signature = inspect.signature(cls)
+    instance = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    constructor.__signature__ = signature.replace(parameters=[instance, *signature.parameters.values()])
+    del cls.__signature__
 
 
 def _constructor_error(cls: Any, error: ValidationError, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception:

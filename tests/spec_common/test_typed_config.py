@@ -1,7 +1,8 @@
 """Tests the one way in which configs are validated."""
 
+import inspect
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +59,12 @@ def test_it_is_still_a_dataclass():
 )
 def test_text_is_read_as_the_declared_type(text, kind, value):
     assert repr(typed(text, kind, "key")) == repr(value)
+
+
+def test_the_signature_lists_the_fields_even_for_a_plain_subclass():
+    @dataclass
+    class Plain(Base):
+        extra: int = 0
+
+    assert list(inspect.signature(Derived).parameters) == ["count", "share", "path", "ids"]
+    assert list(inspect.signature(Plain).parameters) == ["count", "share", "extra"]
