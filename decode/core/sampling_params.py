@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from numbers import Integral, Real
 from typing import Annotated, Any
 
 import torch
@@ -129,15 +128,6 @@ class SamplingParams:
         if unset or self.top_k == 1 or self.top_p == 0:
             return 0.0
         return 1.0 if self.temperature is None else self.temperature
-
-
-def number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> Any:
-    """`value` as a plain int or float, if it is one from `low` to `high`. NaN is not."""
-    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    if is_number and low <= value <= high:
-        return kind(value)
-    bounds = f" from {low}" * (low > -math.inf) + f" to {high}" * (high < math.inf)
-    raise InputError(f"{name} is {shown(value)}. Set it to a {'whole ' * (kind is int)}number{bounds}.")
 
 
 def _draft_logits(values: Any, rows: int) -> torch.Tensor:
