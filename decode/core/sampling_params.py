@@ -9,8 +9,7 @@ import torch
 from pydantic import BeforeValidator, StrictBool, StrictStr, ValidationInfo
 
 from spec_common.errors import InputError, first_line, require
-from spec_common.typed_config import Range, config
-from spec_common.typed_config import shown as shown
+from spec_common.typed_config import Range, config, shown
 
 MAX_LOGPROBS = 20
 MAX_REPLIES = 1024
