@@ -149,4 +149,4 @@ def test_the_whole_engine_decodes_on_the_triton_kernels(temperature, tmp_path, r
 
     assert [r.tokens for r in on_kernels] == [r.tokens for r in on_reference]
     assert tiny.acceptance(on_kernels).length > 2
-    assert launched >= {"attend_split", "find_path", "pack", "move", *["best_of_block"] * temperature}
+    assert launched >= {"attend_split", "find_path", "pack_batch", "move_entries", *["best_of_block"] * temperature}

@@ -138,7 +138,7 @@ def test_every_verifier_stops_at_the_first_broken_node_that_it_accepts(verifier,
 @pytest.mark.parametrize("name", [None, "head"])
 def test_the_error_is_found_in_a_replayed_step_that_runs_ahead(name, load, break_tokens, graph_device):
     target = load("float32", for_graphs=True)
-    _, plain = serve(target, None, PROMPTS, GREEDY, graphs=False)
+    _, plain = serve(target, None, PROMPTS, GREEDY, cuda_graphs=None)
     reply, drafter = first_tokens_of_its_own(plain), name and tiny.drafter(name, target)
     break_tokens(target, {reply[-1], *unused_tokens(plain)})  # The graph's padding rows are broken too.
     engine, (failed, *others) = serve(target, drafter, PROMPTS, GREEDY, cuda_graphs=CudaGraphConfig([4]), overlap=True)
