@@ -29,7 +29,7 @@ class KvCacheConfig:
     # This is below 1, because a step needs room too. On a CPU it is a share of `host_memory()`, and only the pages
     # in use are resident.
     free_gpu_memory_fraction: Annotated[float, Range(gt=0, lt=1)] = 0.9
-    max_tokens: Positive[int] | None = None
+    max_tokens: Positive[int] | Positive[float] | None = None  # A fraction is rounded down.
     tokens_per_block: Positive[int] = 32
     enable_block_reuse: SkipValidation[bool] = True  # whether prefix caching is on
     dtype: str = "auto"
@@ -45,7 +45,7 @@ class KvCacheConfig:
                 token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
         limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items()]
         if self.max_tokens:
-            limits.append(self.max_tokens)
+            limits.append(int(self.max_tokens))
         return min([max_pages, *(tokens // self.tokens_per_block for tokens in limits)])
 
     def _tokens_that_fit(self, device: torch.device, token_bytes: int) -> int:

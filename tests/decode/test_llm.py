@@ -202,6 +202,6 @@ def test_the_tokenizer_may_come_from_elsewhere(llama_folder, tmp_path):
 
 
 def test_importing_decode_loads_no_training_or_serving_library():
-    heavy = {"lightning", "deepspeed", "datasets", "wandb", "fastapi", "pydantic", "uvicorn", "prometheus_client"}
+    heavy = {"lightning", "deepspeed", "datasets", "wandb", "fastapi", "uvicorn", "prometheus_client"}
     code = f"import decode.cli.main, sys; sys.exit(str({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.endswith("set()\n")

@@ -134,12 +134,12 @@ def test_ctrl_c_cancels_the_requests_of_generate(llm, monkeypatch):
     assert [request.finish_reason for request in seen] == ["cancelled"] * 2
 
 
-@pytest.mark.parametrize("places", [["propose"], ["observe"], ["stage", "release"]])
-def test_a_step_that_raises_fails_its_requests_and_not_the_next(places, llm, monkeypatch):
+@pytest.mark.parametrize("methods", [["propose"], ["extend"], ["prepare_inputs", "release"]])
+def test_a_step_that_raises_fails_its_requests_and_not_the_next(methods, llm, monkeypatch):
     expected = llm.generate("Hi", SHORT).outputs
     with monkeypatch.context() as patch:
-        for place in places:
-            patch.setattr(llm.engine_thread.engine.drafter, place, lambda *_: 1 / 0)
+        for method in methods:
+            patch.setattr(llm.engine_thread.engine.drafter, method, lambda *_: 1 / 0)
         stream = llm.generate_async("Ho", LONG, streaming=True)
         for wait in (lambda: llm.generate(["Hi", "Ha"], SHORT), lambda: list(stream)):
             with pytest.raises(ZeroDivisionError):
@@ -149,15 +149,15 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(places, llm, mon
 
 
 def test_a_drafter_may_fail_one_request(llm, monkeypatch):
-    stage = llm.engine_thread.engine.drafter.prepare_inputs
+    prepare_inputs = llm.engine_thread.engine.drafter.prepare_inputs
 
-    def picky(batch, stager):
+    def fail_one(batch, stager):
         for request in batch.requests:
             if request.tokens[0] == 200:
                 request.fail(KeyError("not this one"))
-        return stage(batch, stager)
+        return prepare_inputs(batch, stager)
 
-    monkeypatch.setattr(llm.engine_thread.engine.drafter, "prepare_inputs", picky)
+    monkeypatch.setattr(llm.engine_thread.engine.drafter, "prepare_inputs", fail_one)
     good, bad = llm.generate([[5], [200]], SHORT)
     assert (good.outputs[0].length, bad.outputs[0].finish_reason, type(bad.error)) == (12, "error", KeyError)
     with pytest.raises(KeyError, match="not this one"):

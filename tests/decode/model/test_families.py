@@ -196,10 +196,10 @@ def test_taps_are_the_hidden_states_of_transformers(llama):
     model, outputs = llama.source.load_model(), {}
     for index, module in enumerate([model.model.embed_tokens, *model.model.layers[:-1], model.model.norm]):
         module.register_forward_hook(lambda module, args, out, index=index: outputs.update({index: out}))
-    hidden_states = model(tokens, output_hidden_states=True).hidden_states
+    expected = model(tokens, output_hidden_states=True).hidden_states
     hidden_states = tiny.read(llama, tokens, range(7))
     torch.testing.assert_close(hidden_states, outputs)
-    torch.testing.assert_close(hidden_states, dict(enumerate(hidden_states)))
+    torch.testing.assert_close(hidden_states, dict(enumerate(expected)))
 
 
 def test_reading_runs_no_layer_past_the_deepest_tap(llama):

@@ -123,7 +123,7 @@ def setting(**changes):
         (shutil.rmtree, "no adapter at"),
         (lambda folder: (folder / "adapter_config.json").write_text("{"), "not a JSON object"),
         (lambda folder: (folder / "adapter_model.safetensors").unlink(), "has no adapter_model"),
-        (lambda folder: (folder / "adapter_model.safetensors").write_text("cut"), "files are whole"),
+        (lambda folder: (folder / "adapter_model.safetensors").write_text("cut"), "files are complete"),
         (drop_a_tensor, "missing adapter keys"),
         (setting(peft_type="PREFIX_TUNING"), "PREFIX_TUNING, not plain LoRA"),
         (setting(alora_invocation_tokens=[5]), "activated LoRA, not plain"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from operator import attrgetter
 
 import pytest
 import torch
@@ -102,7 +103,8 @@ def test_what_was_loaded_does_not_change_with_its_file(filename, tmp_path):
 
     zero_in_place(tmp_path / filename)
 
-    torch.testing.assert_close(dict(target.model.named_parameters()), expected, atol=0, rtol=0)
+    loaded = {key: attrgetter(key)(target.model) for key in expected}  # A packed weight is not a parameter.
+    torch.testing.assert_close(loaded, expected, atol=0, rtol=0)
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
     assert target.lm_head.weight is target.embed.weight
     assert target.weights_hash == expected_hash
