@@ -14,16 +14,16 @@ from huggingface_hub import HfApi
 
 from decode.model.checkpoint import ModelCheckpoint
 from heads import Head
-from heads.formats.engines import OURS, serving_command, support_for
+from heads.formats.engines import GGUF, OURS, serving_command, support_for
 from heads.formats.export import write_head
 from heads.formats.load import SIDECAR, load_head, named_target
 from heads.formats.native import CARD, SavedHead, locate, read_config
 from heads.weights import dtype_name, find_file
 from spec_common.atomic_io import atomic_dir, write_json, write_text
 from spec_common.console import log, out
-from spec_common.errors import InputError, first_line, require
+from spec_common.errors import InputError, first_line, require, require_package
 from trainer.config.multi_head import MultiHeadConfig, about_head
-from trainer.reporting.model_card import caveats, generate_command, model_card, target_section
+from trainer.reporting.model_card import TARGET_GGUF_HINT, caveats, generate_command, model_card, target_section
 
 if TYPE_CHECKING:
     from trainer.run_dir import RunDir
@@ -54,7 +54,7 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     """Writes the head and its model card to `folder`, uploads that if asked to, and prints the serving command."""
     head = saved.head
     if format_name != OURS:
-        support_for(head, format_name)
+        _check_exportable(head, format_name)
     _check_replaceable(folder)
 
     @cache
@@ -83,6 +83,8 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     if format_name == OURS:
         out.print(generate_command(target, location))
     else:
+        if format_name == GGUF:
+            log.print(TARGET_GGUF_HINT)
         out.print(serving_command(head, format_name, location))
 
 
@@ -91,7 +93,7 @@ def check_asked(multi_head: MultiHeadConfig, heads: Mapping[str, Head]) -> None:
     for name, recipe in multi_head.recipes.items():
         with about_head(name):
             for format_name in recipe.exports:
-                support_for(heads[name], format_name)
+                _check_exportable(heads[name], format_name)
                 for caveat in caveats(heads[name], format_name, recipe.target.adapter):
                     log.print(f"Export to {format_name}: {caveat}")
 
@@ -102,6 +104,12 @@ def export_asked(multi_head: MultiHeadConfig, run: "RunDir") -> None:
         with about_head(name):
             for format_name in recipe.exports:
                 export(SavedHead.load(run.head(name)), format_name, run.export(name, format_name))
+
+
+def _check_exportable(head: Head, format_name: str) -> None:
+    support_for(head, format_name)
+    if format_name == GGUF:
+        require_package("gguf", "The gguf export")
 
 
 def _retarget(saved: SavedHead, checkpoint: ModelCheckpoint, model: str) -> None:

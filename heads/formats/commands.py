@@ -3,11 +3,15 @@
 import json
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from heads.base import Head
+from heads.formats import llama_cpp
+
+TARGET_GGUF = "TARGET.gguf"  # stands for the user's GGUF of the target, whose path we cannot know
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Launch:
 
     head: Head
     method: str  # the engine's name for the drafting method
-    folder: str  # the export's folder, or its name on the Hub
+    folder: str  # the export's name on the Hub, or its folder: an absolute path, or one that starts with a dot
     num_draft_tokens: int
     includes_target: bool  # true if the export is the target's whole checkpoint, with the head inside
 
@@ -24,6 +28,10 @@ class Launch:
     def target(self) -> str:
         """Returns the model that the engine loads as its target."""
         return self.folder if self.includes_target else as_argument(self.head.target.name)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not (self.folder.startswith(".") or Path(self.folder).is_absolute())
 
 
 def as_argument(name: str) -> str:
@@ -71,6 +79,16 @@ def trtllm(launch: Launch) -> str:
 def speculators(launch: Launch) -> str:
     """Gives vLLM only the folder, since the export names its own target and draft size."""
     return shlex.join(["vllm", "serve", launch.folder])
+
+
+def llama_server(launch: Launch) -> str:
+    words = ["llama-server", "--model", TARGET_GGUF, "--spec-type", launch.method]
+    if launch.is_on_hub:
+        words += ["--spec-draft-hf", launch.folder, "--spec-draft-model", llama_cpp.WEIGHTS]
+    else:
+        words += ["--spec-draft-model", f"{launch.folder}/{llama_cpp.WEIGHTS}"]
+    words += ["--spec-draft-n-max", str(launch.num_draft_tokens)]
+    return shlex.join(words)
 
 
 def eagle(launch: Launch) -> str:

@@ -9,13 +9,14 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from heads.base import Head, HeadConfig
-from heads.formats import commands, mappings, sglang_taps
+from heads.formats import commands, llama_cpp, mappings, sglang_taps
 from heads.formats.commands import Launch, as_argument
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.mappings import FormatMapping, default_eagle3_taps
 from spec_common.errors import InputError, require
 
 OURS = "headstart"  # the name of our own format
+GGUF = "gguf"  # the name of llama.cpp's
 DEFAULT_CHAIN_LENGTH = 3  # the draft size that the engines' own guides begin with
 
 
@@ -28,6 +29,7 @@ class HeadSupport:
     has_draft_vocab: bool = False  # if false, the engine drafts from the whole vocabulary
     unsupported_options: Sequence[str] = ()  # our boolean options that the engine would ignore or refuse
     max_blocks: int | None = None
+    num_taps: int | None = None  # if the engine takes exactly this many
     config_overrides: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -38,7 +40,7 @@ class Format:
     title: str
     command: Callable[[Launch], str]
     variants: Mapping[str, HeadSupport]  # by the name that `variant` returns
-    families: Sequence[str] | None = None  # the target families that it can load, if there are only a few
+    families: Sequence[str] | None = None  # the target families that it supports, if there are only a few
     drafts_chain: bool = True  # our commands draft a chain, but the authors' programs draft trees of their own
     extra_checks: Callable[[Head], list[str]] = lambda head: []  # returns further reasons to refuse a head
 
@@ -67,7 +69,10 @@ def support_for(head: Head, format_name: str) -> HeadSupport:
     support = engine.variants[method]
     problems = _option_problems(head, support) + _config_problems(head, support) + engine.extra_checks(head)
     if engine.families and head.target.family not in (None, *engine.families):
-        problems.append(f"It loads only targets of the families {', '.join(engine.families)}. Choose another format.")
+        problems.append(
+            f"It supports only targets of the families {', '.join(engine.families)}, "
+            f"and this one is {head.target.family}. Choose another format."
+        )
     require(not problems, f"{engine.title} cannot run this head. {' '.join(problems)}")
     return support
 
@@ -112,9 +117,14 @@ def _option_problems(head: Head, support: HeadSupport) -> list[str]:
         )
     if head.config.kind in ("eagle", "dflash") and str(head.target.family).startswith("gemma"):
         problems.append("It would give the head Gemma's embeddings without their scale. Train an eagle3 head.")
-    if support.method == "dspark" and not options["markov_rank"]:
+    if variant(head.config) == "dspark" and not options["markov_rank"]:
         problems.append("It needs a Markov table beside the confidence head: train with head.markov_rank above 0.")
-    if head.config.kind == "eagle3" and len(head.taps) == 1:
+    if support.num_taps and len(head.taps) != support.num_taps:
+        problems.append(
+            f"It takes exactly {support.num_taps} taps, and the head has {list(head.taps)}: "
+            f"train with {support.num_taps} head.taps."
+        )
+    elif head.config.kind == "eagle3" and len(head.taps) == 1:
         problems.append("Other engines skip the fc layer when there is one tap: train with two or more head.taps.")
     return problems
 
@@ -215,6 +225,22 @@ FORMATS = {
             "dflash": replace(_DFLASH, mapping=mappings.SPECULATORS_DFLASH),
             "dspark": _DSPARK,
         },
+    ),
+    GGUF: Format(
+        "llama.cpp",
+        commands.llama_server,
+        {
+            "eagle3": HeadSupport(
+                llama_cpp.EAGLE3,
+                "draft-eagle3",
+                has_draft_vocab=True,
+                unsupported_options=["fc_norm", "norm_output", "qk_norm"],
+                num_taps=3,
+            ),
+            "dflash": replace(_DFLASH, mapping=llama_cpp.DFLASH, method="draft-dflash"),
+            "dspark": replace(_DSPARK, mapping=llama_cpp.DFLASH, method="draft-dspark"),
+        },
+        families=llama_cpp.TARGET_FAMILIES,
     ),
     "eagle": Format(
         "The EAGLE authors' code",

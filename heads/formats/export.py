@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from heads.base import Head
-from heads.formats import deepseek_mtp
+from heads.formats import deepseek_mtp, llama_cpp
 from heads.formats.convert import TargetLoader, convert_head, embedding_scale
-from heads.formats.engines import OURS, HeadSupport, support_for
+from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
 from heads.formats.mappings import FormatMapping, Settings, Tensors
@@ -32,13 +32,16 @@ def write_head(saved: SavedHead, format_name: str, folder: Path, load_target: Ta
     """Writes the head into an empty folder, loads it again, and compares the two bit for bit."""
     if format_name == OURS:
         saved.save(folder)
+        _check_same(saved.head, load_head(folder).head)
+        return
+    support = support_for(saved.head, format_name)
+    if support.mapping is None:
+        _write_into_checkpoint(saved.head, folder)
+    elif format_name == GGUF:
+        _write_gguf(saved.head, support, support.mapping, folder, load_target)
     else:
-        support = support_for(saved.head, format_name)
-        if support.mapping is None:
-            _write_into_checkpoint(saved.head, folder)
-            return
         _write_mapped(saved, support, support.mapping, folder, load_target)
-    _check_same(saved.head, load_head(folder).head)
+        _check_same(saved.head, load_head(folder).head)
 
 
 def drafts_more_tokens(head: Head, format_name: str) -> bool:
@@ -56,6 +59,17 @@ def _write_into_checkpoint(head: Head, folder: Path) -> None:
     reloaded.load_released()
     reloaded.d2t = head.d2t
     _check_same(rounded, reloaded)
+
+
+def _write_gguf(
+    head: Head, support: HeadSupport, mapping: FormatMapping, folder: Path, load_target: TargetLoader
+) -> None:
+    """Writes the GGUF file. Headstart cannot load that as a head, so only its tensors are read back and compared."""
+    converted = _convert_for(head, support, mapping, load_target)
+    tensors = llama_cpp.gguf_tensors(converted, mapping)
+    path = folder / mapping.weights_file
+    llama_cpp.write_gguf(path, mapping.kind, llama_cpp.gguf_keys(converted, mapping), tensors)
+    _raise_if_any(_differing_tensors(tensors, llama_cpp.read_gguf_tensors(path)))
 
 
 def _write_mapped(
@@ -120,9 +134,10 @@ def _stored_settings(head: Head, mapping: FormatMapping) -> Settings:
 def _check_same(head: Head, reloaded: Head) -> None:
     found_settings = _settings_of(reloaded)
     differences = [key for key, value in _settings_of(head).items() if found_settings[key] != value]
-    expected = _bytes_of(head)
-    found = _bytes_of(reloaded)
-    differences += [name for name in expected | found if name not in expected or not expected[name].equal(found[name])]
+    _raise_if_any(differences + _differing_tensors(head.state_dict(), reloaded.state_dict()))
+
+
+def _raise_if_any(differences: list[str]) -> None:
     if differences:
         raise ExportMismatchError(f"The export differs from the head in {', '.join(differences)}.")
 
@@ -131,5 +146,14 @@ def _settings_of(head: Head) -> dict[str, Any]:
     return {**asdict(head.config), "rope": head.target.rope, "norm_eps": head.target.norm_eps}
 
 
-def _bytes_of(head: Head) -> Tensors:
-    return {name: tensor.flatten().view(torch.uint8) for name, tensor in head.state_dict().items()}
+def _differing_tensors(expected: Tensors, found: Tensors) -> list[str]:
+    """Returns the names that only one side has, or whose bits differ. Comparing bits makes a NaN equal itself."""
+    differing = sorted(expected.keys() ^ found.keys())
+    for name in expected:
+        if name in found and not _bytes_of(expected[name]).equal(_bytes_of(found[name])):
+            differing.append(name)
+    return differing
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten().view(torch.uint8)

@@ -119,6 +119,7 @@ def locate(name: str | Path) -> str:
 
 def read_config(location: str) -> dict[str, Any]:
     """Reads the `config.json` of a head in any format."""
+    _refuse_gguf(Path(location))
     path = Path(location, CONFIG) if Path(location).exists() else find_file(location, CONFIG)
     if path is None:
         raise InputError(
@@ -127,6 +128,15 @@ def read_config(location: str) -> dict[str, Any]:
         )
     with report_malformed(location):
         return dict(json.loads(path.read_bytes()).items())  # `items` fails on anything but a JSON object
+
+
+def _refuse_gguf(path: Path) -> None:
+    is_gguf_file = path.suffix == ".gguf" and path.is_file()
+    is_gguf_folder = path.is_dir() and not (path / CONFIG).exists() and any(path.glob("*.gguf"))
+    require(
+        not (is_gguf_file or is_gguf_folder),
+        f"{path} is in llama.cpp's GGUF format, which Headstart cannot load. Give the head/ folder of a `fit` run.",
+    )
 
 
 def read_checksummed(location: str, filenames: Sequence[str]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from decode.core.tree import TreeShape
-from heads.formats.engines import FORMATS
+from heads.formats.engines import FORMATS, GGUF
 from heads.formats.export import write_head
 from heads.formats.load import SIDECAR
 from heads.formats.native import SavedHead
@@ -24,7 +24,8 @@ OPTIONS = {
     "dflash": DFLASH,
     "dspark": DFLASH | {"anchor_predicts": True, "markov_rank": 8, "confidence": True},
 }
-PAIRS = [(engine, method) for engine in FORMATS for method in FORMATS[engine].variants if method in OPTIONS]
+LOADABLE_FORMATS = [name for name in FORMATS if name != GGUF]
+PAIRS = [(engine, method) for engine in LOADABLE_FORMATS for method in FORMATS[engine].variants if method in OPTIONS]
 TEXT = torch.arange(20, 60)
 
 
@@ -37,6 +38,8 @@ def saved_head(target, engine, method, **changes):
     options = OPTIONS[method] | changes
     if (engine, method) == ("eagle", "eagle3"):
         options |= {"taps": [2, 4, 5], "fc_norm": False, "norm_output": False}
+    if (engine, method) == (GGUF, "eagle3"):
+        options |= {"fc_norm": False, "norm_output": False} | changes
     return SavedHead(serving_copy(tiny.head(target, **options)), target.weights_hash, asdict(TreeShape(3, 2, 6)))
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ from trainer import export
 from trainer.cli import main
 from trainer.reporting.model_card import model_card
 from trainer.run_dir import RunDir
+
+GGUF_HEAD_FLAGS = ["--head.taps=[1,3,5]", "--head.fc_norm=false", "--head.norm_output=false"]
 
 
 @pytest.fixture(scope="module")
@@ -187,3 +190,32 @@ def test_a_conversion_that_would_lose_a_heads_own_embeddings_is_refused(llama, t
     with pytest.raises(InputError, match="other embeddings"):
         run_export(tmp_path / "in", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_recipe_exports_a_gguf_with_its_command_and_card(recipe_file, tmp_path, capsys):
+    pytest.importorskip("gguf")
+    main.main(["fit", "--recipe", recipe_file, "--export=gguf", *GGUF_HEAD_FLAGS, f"--output={tmp_path}"])
+    folder = tmp_path / "export/gguf"
+    assert sorted(path.name for path in folder.iterdir()) == [".exported", "README.md", "head.gguf"]
+    printed = capsys.readouterr()
+    words = shlex.split(printed.out.splitlines()[-1])
+    assert words[0] == "llama-server" and str(folder / "head.gguf") in words
+    assert "Replace TARGET.gguf" in printed.err
+
+    card = ModelCard.load(folder / "README.md")
+    chain = SavedHead.load(tmp_path).training["chain"]
+    assert card.data.library_name == "gguf"
+    assert "--spec-draft-model ./head.gguf" in card.text and "Replace TARGET.gguf" in card.text
+    assert f"chain of 3 tokens, with an acceptance length of **{chain['acceptance_length']:.3f}**" in card.text
+    assert "decode generate" not in card.text  # Headstart cannot load this folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], r"llama\.cpp cannot run.*head\.fc_norm false"), (GGUF_HEAD_FLAGS, "pip install gguf")],
+)
+def test_fit_refuses_a_gguf_export_before_it_loads_weights(flags, message, recipe_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.run.load_target", None)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(InputError, match=message):
+        main.main(["fit", "--recipe", recipe_file, "--export=gguf", f"--output={tmp_path}", *flags])

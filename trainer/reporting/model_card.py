@@ -12,8 +12,8 @@ import yaml
 
 from decode.core.stats import SpecDecodeStats
 from heads import Head
-from heads.formats.commands import as_argument
-from heads.formats.engines import FORMATS, OURS, chain_length, serving_command
+from heads.formats.commands import TARGET_GGUF, as_argument
+from heads.formats.engines import FORMATS, GGUF, OURS, chain_length, serving_command
 from heads.formats.export import drafts_more_tokens
 from heads.formats.native import SavedHead, report_malformed
 from spec_common.console import printable
@@ -23,6 +23,8 @@ from trainer.config.multi_head import without_server
 from trainer.config.schema import Recipe
 
 MEDUSA_DEPTH = 5  # the Medusa authors' loader builds this many heads, whatever the config says
+TARGET_GGUF_HINT = f"Replace {TARGET_GGUF} with the path of a GGUF of the target, which may be quantised."
+LIBRARY_NAMES = {"speculators": "speculators", GGUF: "gguf"}  # as the Hub knows them; other formats are "headstart"
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,17 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         engine = FORMATS[format_name]
         parts.append(f"## In {engine.title.replace('The ', 'the ')}")
         parts.append(_code_block(serving_command(head, format_name, location)))
+        if format_name == GGUF:
+            parts.append(TARGET_GGUF_HINT)
         if training:
             parts.append(_engine_acceptance(head, training, engine.drafts_chain))
     parts += caveats(head, format_name, target.get("adapter"))
-    parts += ["## In Headstart", _code_block(generate_command(target, location, fixed_draft=bool(training)))]
+    if format_name != GGUF:  # Headstart can load every other export
+        parts += ["## In Headstart", _code_block(generate_command(target, location, fixed_draft=bool(training)))]
+        if training:
+            parts.append(_tree_acceptance(saved, training))
     if training:
-        parts += [_tree_acceptance(saved, training), *_training_sections(training)]
+        parts += _training_sections(training)
     else:
         parts.append("It was converted from another format, and not measured.")
     return "\n\n".join(parts) + "\n"
@@ -113,7 +120,7 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
 
 def _front_matter(saved: SavedHead, format_name: str) -> dict[str, object]:
     metadata: dict[str, object] = {
-        "library_name": "speculators" if format_name == "speculators" else "headstart",
+        "library_name": LIBRARY_NAMES.get(format_name, "headstart"),
         "pipeline_tag": "text-generation",
         "tags": list(dict.fromkeys(["speculative-decoding", "draft-model", saved.head.config.kind, format_name])),
     }

@@ -155,7 +155,9 @@ def test_an_unsupported_variant_is_refused(engine, method, keys, message, publis
 def test_an_eagle3_head_without_an_output_matrix_is_refused_as_unsupported(published, load, tmp_path):
     published("vllm", "eagle3", draft_vocab_size=None)
     edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
-    with pytest.raises(InputError, match="not supported: .*an EAGLE-3 head that shares its target's output") as refusal:
+    with pytest.raises(
+        InputError, match=r"not supported: .*an EAGLE-3 head that shares its target's output"
+    ) as refusal:
         load()
     assert "Copy" not in str(refusal.value)
 

@@ -1,0 +1,198 @@
+"""Writes an EAGLE-3, DFlash or DSpark head as a GGUF file, which llama.cpp runs beside its target's GGUF.
+
+The file holds only the head. llama.cpp takes the embeddings from the target, and the output matrix too unless the
+head has one. The `gguf` package is optional, so it is imported only by the functions that use it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from heads.base import Head
+from heads.formats.mappings import FormatMapping, Settings, Tensors
+from heads.spec import TargetSpec
+
+WEIGHTS = "head.gguf"
+# llama.cpp can pass hidden states to a head only from these families, among those that Headstart can train on.
+TARGET_FAMILIES = (
+    *("llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "granite", "granitemoe"),
+    *("gemma4", "gemma4_text", "gpt_oss", "minimax_m2"),
+)
+NEWLINE_TOKEN = "<0x0A>"  # llama.cpp warns about a vocabulary that lacks it
+# These map torch's dtypes to the names of GGML's tensor types.
+GGML_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int64: "I64"}
+
+SHARED_RENAMES = [
+    (r"\.input_layernorm\.", ".attn_norm."),
+    (r"\.post_attention_layernorm\.", ".ffn_norm."),
+    (r"\.self_attn\.o_proj\.", ".attn_output."),
+    (r"\.self_attn\.([qkv])_proj\.", r".attn_\1."),
+    (r"\.self_attn\.([qk])_norm\.", r".attn_\1_norm."),
+    (r"\.mlp\.(gate|up|down)_proj\.", r".ffn_\1."),
+    (r"^norm\.", "output_norm."),
+    (r"^lm_head\.", "output."),
+]
+
+
+def _eagle3_keys(head: Any) -> Settings:
+    return {
+        "target_hidden_size": head.target.hidden_size,
+        "norm_before_residual": head.config.norm_before_residual,
+        "norm_before_fc": head.config.norm_before_fc,
+    }
+
+
+def _dflash_keys(head: Any) -> Settings:
+    return {
+        "block_size": head.config.block_size,
+        "sample_from_anchor": head.config.anchor_predicts,  # llama.cpp takes a missing key for true
+        "has_confidence_head": head.config.confidence,
+    }
+
+
+# Our name for each kind is also llama.cpp's name for its architecture.
+EAGLE3 = FormatMapping(
+    "eagle3",
+    renames=[
+        (r"^midlayer\.hidden_norm\.", "blk.0.attn_norm_2."),
+        (r"^midlayer\.", "blk.0."),
+        (r"^input_norm\.", "enc.output_norm."),
+        *SHARED_RENAMES,
+    ],
+    layer_prefix=None,
+    weights_file=WEIGHTS,
+    base_config=_eagle3_keys,
+)
+DFLASH = FormatMapping(
+    "dflash",
+    renames=[
+        (r"^layers\.", "blk."),
+        (r"^hidden_norm\.", "enc.output_norm."),
+        (r"^markov\.table\.", "markov_w1."),
+        (r"^markov\.output\.", "markov_w2."),
+        (r"^confidence\.", "conf_proj."),
+        *SHARED_RENAMES,
+    ],
+    layer_prefix=None,
+    weights_file=WEIGHTS,
+    base_config=_dflash_keys,
+)
+
+
+def gguf_tensors(head: Head, mapping: FormatMapping) -> Tensors:
+    """Returns the head's tensors under llama.cpp's names, and with its conventions."""
+    tensors = {}
+    for name, tensor in head.state_dict().items():
+        if name == "d2t":
+            continue
+        if mapping is EAGLE3 and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = interleave_rope_pairs(tensor, head.target.head_dim)
+        # llama.cpp needs norms and biases in float32. A matrix keeps its dtype, so that no weight is rounded.
+        if tensor.ndim == 1 or tensor.dtype not in GGML_TYPES:
+            tensor = tensor.float()
+        tensors[mapping.stored_name(name)] = tensor.contiguous()
+    if len(head.d2t) < head.target.vocab_size:
+        tensors["d2t"] = head.token_ids  # llama.cpp wants the ids themselves, where we store offsets
+    if head.target.rope["rope_type"] != "default":
+        tensors["rope_freqs.weight"] = _rope_divisors(head.target)
+    return tensors
+
+
+def gguf_keys(head: Head, mapping: FormatMapping) -> Settings:
+    """Returns the file's metadata, but for the key that names the architecture."""
+    spec = head.target
+    keys = {
+        "block_count": head.kv_shape.layers,
+        "context_length": spec.max_positions,
+        "vocab_size": spec.vocab_size,
+        "embedding_length": spec.hidden_size,
+        "feed_forward_length": getattr(head.config, "intermediate_size", None) or spec.intermediate_size,
+        "attention.head_count": spec.num_heads,
+        "attention.head_count_kv": spec.num_kv_heads,
+        "attention.key_length": spec.head_dim,
+        "attention.value_length": spec.head_dim,
+        "attention.layer_norm_rms_epsilon": float(spec.norm_eps),
+        "rope.freq_base": float(spec.rope["rope_theta"]),
+        "rope.dimension_count": spec.head_dim,
+        "rope.scaling.attn_factor": float(_rope_of(spec).attention_scaling),
+        "target_layers": list(head.taps),  # llama.cpp also numbers a layer by its input
+        **mapping.base_config(head),
+    }
+    return {f"{mapping.kind}.{name}": value for name, value in keys.items()} | _vocabulary_keys(head)
+
+
+def interleave_rope_pairs(weight: Tensor, head_dim: int) -> Tensor:
+    """Reorders the rows of a query or key projection for llama.cpp's EAGLE-3, which rotates neighbouring channels.
+
+    We rotate channel i with channel i + head_dim / 2. Within each attention head, these two become 2i and 2i + 1.
+    """
+    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def write_gguf(path: Path, architecture: str, keys: Settings, tensors: Tensors) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(path, architecture)
+    # llama.cpp checks each key's type. The package infers the others, but would write a whole number as signed.
+    for name, value in keys.items():
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(name, value, value_type)
+    for name, tensor in tensors.items():
+        ggml_type = gguf.GGMLQuantizationType[GGML_TYPES[tensor.dtype]]
+        # NumPy has no bfloat16, so every tensor is passed as bytes.
+        writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=ggml_type)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+def read_gguf_tensors(path: Path) -> Tensors:
+    """Reads the tensors of a file that `write_gguf` wrote."""
+    import gguf
+
+    dtypes = {name: dtype for dtype, name in GGML_TYPES.items()}
+    tensors = {}
+    for stored in gguf.GGUFReader(path).tensors:
+        values = torch.from_numpy(stored.data.copy()).view(dtypes[stored.tensor_type.name])
+        tensors[stored.name] = values.reshape(stored.shape.tolist()[::-1])  # GGUF lists the last dimension first
+    return tensors
+
+
+def _vocabulary_keys(head: Head) -> Settings:
+    """Returns a placeholder vocabulary of the target's size, so that the export needs no GGUF of the target.
+
+    llama.cpp tokenises with the target's vocabulary. From a head's it takes only the size and DFlash's mask token.
+    The tokenizer model "none" would not do: llama.cpp then ignores the mask token, and aborts when it logs a draft.
+    """
+    tokens = [f"<{token_id}>" for token_id in range(head.target.vocab_size)]
+    tokens[-1] = NEWLINE_TOKEN
+    keys: Settings = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens}
+    if head.config.kind == "dflash":
+        keys["tokenizer.ggml.mask_token_id"] = vars(head.config)["mask_token_id"]
+    return keys
+
+
+def _rope_divisors(spec: TargetSpec) -> Tensor:  # [head_dim / 2] float32
+    """Expresses a scaled rope as llama.cpp's `rope_freqs`: unscaled frequency / scaled frequency, for each pair.
+
+    Together with `rope.scaling.attn_factor`, this gives every static rope exactly. llama.cpp's own YaRN keys would
+    not, since for a head it ignores options such as `beta_fast` and `truncate`.
+    """
+    exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float64) / spec.head_dim
+    unscaled = spec.rope["rope_theta"] ** -exponents
+    return (unscaled / _rope_of(spec).inv_freq).float()
+
+
+def _rope_of(spec: TargetSpec) -> Any:
+    """Builds the head's rotary embedding anew, since casting a head may have rounded the frequencies in its own."""
+    config = LlamaConfig(
+        head_dim=spec.head_dim, max_position_embeddings=spec.max_positions, rope_parameters=dict(spec.rope)
+    )
+    return LlamaRotaryEmbedding(config)
