@@ -29,7 +29,7 @@ from spec_common.errors import require
 from trainer import host_memory
 from trainer.callbacks.progress import peak_memory
 from trainer.config.loader import load_multi_head_config
-from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.multi_head import SINGLE_HEAD
 from trainer.config.schema import Recipe
 from trainer.data.collate import collate
 from trainer.data.hidden_states import HiddenStateSource
@@ -60,15 +60,15 @@ def make_step(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: b
 
     embed = model.get_input_embeddings()
     output_matrix = model.get_output_embeddings().weight
-    head.start_from(samples.label_counts, embed, output_matrix, target.read_one if target else read)
+    head.start_from(samples.label_counts, embed, output_matrix, target.hidden_states_of_one if target else read)
     head.to(device)
     if target:
         hidden_states = HiddenStateSource(target, taps_needed(head, recipe))
-        module = HeadModule({SOLE_HEAD: head}, {SOLE_HEAD: recipe}, hidden_states, Ranks(), 1)
+        module = HeadModule({SINGLE_HEAD: head}, {SINGLE_HEAD: recipe}, hidden_states, Ranks(), 1)
     fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
-    groups = parameter_groups(SOLE_HEAD, head, recipe.train)
+    groups = parameter_groups(SINGLE_HEAD, head, recipe.train)
     optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
-    optimizer.gradient_scales = {SOLE_HEAD: 1.0}
+    optimizer.gradient_scales = {SINGLE_HEAD: 1.0}
     optimizer.share_of_peak = 0.1
 
     def step(batch: list[Sample]) -> float:

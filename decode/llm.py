@@ -90,12 +90,12 @@ class LLM:
         )
         engine = Engine(load_target(source), drafter, config)
         self.tokenizer: Any = source.tokenizer
-        self._worker: EngineThread | None = EngineThread(engine)
+        self._engine_thread: EngineThread | None = EngineThread(engine)
 
     @property
     def engine_thread(self) -> EngineThread:
         """Returns the thread that runs the engine, unless `shutdown` has been called."""
-        engine_thread = self._worker
+        engine_thread = self._engine_thread
         if engine_thread is None:
             raise InputError("This LLM has been shut down. Make another.")
         return engine_thread
@@ -151,9 +151,9 @@ class LLM:
 
     def shutdown(self) -> None:
         """Cancels the requests under way, and frees the model and the cache."""
-        if self._worker:
-            self._worker.shutdown()
-            self._worker = None
+        if self._engine_thread:
+            self._engine_thread.shutdown()
+            self._engine_thread = None
             gc.collect()
             torch.cuda.empty_cache()
 

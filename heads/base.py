@@ -18,7 +18,7 @@ HiddenStatesFn = Callable[[Tensor, int], Tensor]  # gives the target's hidden st
 MAX_PADDING = 512  # Two models with one tokenizer may differ by this many padding rows in their embeddings.
 NUM_TYPICAL_TOKENS = 4096  # This many of the most frequent tokens are enough for statistics of the embeddings.
 # A new head's logits are scaled by this. If it were as confident as the target, its first steps would only undo that.
-FIRST_SHARPNESS = 0.5
+INITIAL_LOGIT_SCALE = 0.5
 
 
 @config(prefix="head.")
@@ -88,11 +88,8 @@ class Head(nn.Module, ABC):
         """Returns the target's id of each draft token, [Vd], in ascending order."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
-    def borrow(self, embed: Any) -> None:
+    def copy_embeddings(self, embed: Any) -> None:
         """Copies the target's embeddings that the head needs. They are not saved, so call this before each use."""
-
-    def load_released(self) -> None:
-        """Loads the weights, if any, that were released with the target."""
 
     @torch.no_grad()
     def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor, read: HiddenStatesFn) -> None:
@@ -105,7 +102,7 @@ class Head(nn.Module, ABC):
         ids = by_count[: len(self.d2t)].sort().values
         self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
         for output in self.own_outputs():
-            output.weight.copy_(FIRST_SHARPNESS * output_matrix[ids.to(output_matrix.device)])
+            output.weight.copy_(INITIAL_LOGIT_SCALE * output_matrix[ids.to(output_matrix.device)])
             if output.bias is not None:
                 output.bias.zero_()
         device = output_matrix.device

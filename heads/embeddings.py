@@ -10,7 +10,7 @@ from heads.spec import TargetSpec
 from heads.weights import dtype_name
 from spec_common.errors import require
 
-ROWS_AT_ONCE = 4096
+ROWS_PER_CHUNK = 4096
 # A row that differs by less than this share of its norm is a copy that was stored in another precision.
 ROUNDING_TOLERANCE = 0.02
 
@@ -30,7 +30,7 @@ def is_copy_of(table: Tensor, embed: Any) -> bool:
     weight = next(embed.parameters())
     # Gemma scales its embeddings in the module, and a copy may have been taken before or after that.
     scale = float(getattr(embed, "embed_scale", 1))
-    for ids in torch.arange(min(len(table), len(weight))).split(ROWS_AT_ONCE):
+    for ids in torch.arange(min(len(table), len(weight))).split(ROWS_PER_CHUNK):
         wanted = embed(ids.to(weight.device)).float().cpu()
         found = table[ids.to(table.device)].float().cpu()
         if not (same_rows(found, wanted) or same_rows(found * scale, wanted)):

@@ -59,7 +59,7 @@ def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
-def tensor_faults(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
+def tensor_mismatches(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
     """Lists the tensors that are missing, unknown, or of the wrong shape or type.
 
     This must be strict, because a head with wrong weights still gives the right text, only slowly.

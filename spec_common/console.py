@@ -90,7 +90,7 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-def print_last_words(text: str) -> None:
+def print_exit_message(text: str) -> None:
     """Prints why the process is about to exit, from any thread, and keeps progress bars from drawing over it."""
     log.show_cursor()  # A progress bar hides it.
     log.quiet = True

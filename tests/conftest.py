@@ -44,10 +44,10 @@ def models_on_the_cpu():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def little_to_read():
+def small_bandwidth_buffer():
     """Shrinks the buffer with which each `bench` measures memory bandwidth, since no test needs the true figure."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hardware, "BYTES", 2**22)
+        patch.setattr(hardware, "BANDWIDTH_TEST_BYTES", 2**22)
         yield
 
 

@@ -12,7 +12,7 @@ from decode.cli import main
 from decode.model import loader
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.errors import is_installed
-from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.regenerate_remote import RemoteReplyGenerator
 
 RECIPE = "eagle3_smollm135m"
 
@@ -40,7 +40,7 @@ def test_fit_names_what_a_key_needs(package, keys, llama_folder, tmp_path, monke
 def test_a_reply_server_needs_httpx(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
     with socket.create_server(("127.0.0.1", 0)) as own, pytest.raises(InputError, match="pip install httpx"):
-        ReplyServer(f"http://127.0.0.1:{own.getsockname()[1]}", None, llama.source, 1)
+        RemoteReplyGenerator(f"http://127.0.0.1:{own.getsockname()[1]}", None, llama.source, 1)
 
 
 def test_an_adapter_needs_peft(llama_folder, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from trainer.data import chat_samples
 from trainer.data.collate import TrainBatch
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
-from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.sampler import Step, plan_steps, rank_batches
 from trainer.data.shards import Samples
 from trainer.data.sources import UserData
@@ -149,7 +149,9 @@ class Fit:
         self.run.check_shared(ranks)
         chat_samples.pin_clock(self.source, self.run.start_time(ranks, self.resume))
         data = self.recipe.data
-        server = ReplyServer(data.server, data.server_model, self.source, data.batch_size) if data.server else None
+        server = (
+            RemoteReplyGenerator(data.server, data.server_model, self.source, data.batch_size) if data.server else None
+        )
         user_data = UserData(self.recipe, self.source) if data.sources else None
         held_out = [] if user_data is None else hold_out(user_data.questions, self.source, self.recipe)
         if ranks.leads:
@@ -163,7 +165,7 @@ class Fit:
             self.run.save_recipe(self.multi_head)
         preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server)
         if user_data is None:
-            chats = preparation.invent_chats()
+            chats = preparation.generate_chats()
             held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
         samples = preparation.samples(chats if user_data is None else user_data, held_out)
         if preparation.resumes_earlier_release and self.run.questions.exists():
@@ -183,7 +185,7 @@ class Fit:
         """Chooses the draft vocabulary and the initial weights of each head that has no warm start."""
         for name, head in self.heads.items():
             if not self.recipes[name].train.warm_start:
-                head.start_from(samples.label_counts, target.embed, target.output_matrix, target.read_one)
+                head.start_from(samples.label_counts, target.embed, target.output_matrix, target.hidden_states_of_one)
 
     def _open_logger(self, rank_zero_stack: ExitStack) -> None:
         if self.checkpoint is None:

@@ -19,7 +19,7 @@ from spec_common.checksums import json_checksum, verify_json, with_checksum
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten
-from trainer.config.multi_head import SOLE_HEAD, MultiHeadConfig
+from trainer.config.multi_head import SINGLE_HEAD, MultiHeadConfig
 from trainer.distributed.collectives import Ranks
 
 # These keys say where and how fast a run goes, and not what it learns. The checksum of a stored recipe covers all the
@@ -60,7 +60,7 @@ class RunDir:
         self.lock = path / ".lock"
 
     def head(self, name: str) -> Path:
-        return self.path / "head" if name == SOLE_HEAD else self.path / "heads" / name
+        return self.path / "head" if name == SINGLE_HEAD else self.path / "heads" / name
 
     def export(self, name: str, format_name: str) -> Path:
         return self.path / "export" / name / format_name
@@ -86,7 +86,7 @@ class RunDir:
 
     def _discard_partial_files(self) -> None:
         """Removes the half-written files that a killed run left."""
-        for folder in (self.path, self.data, self.head(SOLE_HEAD), self.path / "export", self.path / "wandb"):
+        for folder in (self.path, self.data, self.head(SINGLE_HEAD), self.path / "export", self.path / "wandb"):
             discard_pending(folder)
         for parent in (self.features, self.path / "heads", self.path / "export"):
             for folder in parent.glob("*/"):

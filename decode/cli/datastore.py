@@ -10,7 +10,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import check_writable
 from spec_common.console import log, out, progress
 from spec_common.data.readers import find_files, read_rows
-from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, at, parse_row
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, error_context, parse_row
 from spec_common.data.thinking import split_thinking
 
 
@@ -34,7 +34,7 @@ def _documents(paths: Sequence[Path], source: ModelCheckpoint, left_out: Counter
     with progress("Reading", len(paths)) as advance:
         for path in paths:
             for row in read_rows(path, COLUMNS, log.print):
-                with at(row.place):
+                with error_context(row.place):
                     content = parse_row(row.read())[0]
                     ids = _token_ids(content, source, left_out)
                 if ids:

@@ -7,9 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from decode.core.sampling_params import SamplingParams
-from decode.core.tree import TreeShape
 from decode.drafters.head.configs import HeadDecodingConfig
-from decode.drafters.head.tuned_trees import tuned_trees
 from decode.drafters.registry import parse_drafter
 from decode.eval.doctor.findings import Finding, diagnose, shown
 from decode.eval.doctor.measures import Measures, measure
@@ -45,8 +43,7 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
         cause = "another target" if isinstance(error, OtherTarget) else "it does not load"
         _report(args.json, None, [Finding(cause, str(error), "Then run the doctor again.")])
         return
-    tuned = tuned_trees(config.speculative_model, source) or {}
-    tree = tuned.get(1, TreeShape(**saved.tree))  # for batch size 1
+    tree = config.single_request_tree(saved, source)
     target = load_target(source)
     log.print(f"Generating replies to {len(questions)} prompts, and replaying them with the head and its variants")
     measures = measure(target, saved.head, tree, questions, params)

@@ -14,7 +14,7 @@ from decode.core.host_memory import host_memory
 from spec_common.errors import require
 from spec_kernels import cpu_build
 
-BYTES = 2**30  # This is far more than a processor's cache holds, even on a server.
+BANDWIDTH_TEST_BYTES = 2**30  # This is far more than a processor's cache holds, even on a server.
 TIMINGS_PER_SAMPLE = 5
 
 
@@ -69,7 +69,7 @@ class Bandwidth:
     """Measures memory bandwidth. It drifts on a shared machine, so sample it next to the work it is compared with."""
 
     def __init__(self, device: torch.device) -> None:
-        size = BYTES
+        size = BANDWIDTH_TEST_BYTES
         if device.type == "cpu":
             size = min(size, host_memory().free_bytes // 2)
         self.values = torch.ones(size // torch.float32.itemsize, dtype=torch.float32, device=device)

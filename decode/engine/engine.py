@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
-import torch
-
 from decode.core.host_memory import host_memory
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
@@ -254,13 +252,9 @@ class Engine:
             request.fail(self._non_finite_logits(request))
 
     def _non_finite_logits(self, request: Request) -> NonFiniteLogits:
-        if self.target.dtype == torch.float16:
-            advice = "The model probably overflows in float16. Set dtype to bfloat16 or float32."
-        else:
-            advice = "Its weights may be damaged or badly quantised. Download or convert them again."
         return NonFiniteLogits(
             f"The logits of {self.target.source.name} are not finite (NaN or infinity) at token "
-            f"{len(request.reply) + 1} of a reply, so no token can be chosen. {advice}"
+            f"{len(request.reply) + 1} of a reply, so no token can be chosen. {self.target.non_finite_advice}"
         )
 
     def _after_pass(self, request: Request, draft_size: int) -> None:

@@ -11,7 +11,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import write_text
 from spec_common.console import log
 from spec_common.data.readers import TEXT, find_files, read_rows, suffix
-from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, at, parse_row
+from spec_common.data.row_formats import COLUMNS, Chat, Content, Message, Text, error_context, parse_row
 from spec_common.errors import InputError, require
 
 # Spec-Bench has six tasks. Its file labels the questions of the first with MT-Bench's own categories.
@@ -98,7 +98,7 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
 
 def _read(path: Path) -> Iterator[Question]:
     for row in read_rows(path, COLUMNS, log.print):
-        with at(row.place):
+        with error_context(row.place):
             content, category = parse_row(row.read())
             question = Question.of(content, category or "all")
             if question is None:

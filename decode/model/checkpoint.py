@@ -34,8 +34,7 @@ from decode.model.weight_loading import (
     explaining_load_errors,
     load_pretrained,
 )
-from heads import TargetSpec
-from heads.spec import STATIC_ROPES
+from heads.spec import STATIC_ROPES, TargetSpec
 from heads.weights import find_file, hash_json, hash_weights, weight_files
 from spec_common.errors import InputError, require
 
@@ -127,7 +126,7 @@ class ModelCheckpoint:
         if self.quantization and self.device.type == "cpu":
             # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
             options.setdefault("disable_mmap", True)
-        with self.must_fit():
+        with self.explaining_out_of_memory():
             model = load_pretrained(
                 self._auto_class, self.name, self.quantization, dtype=self.dtype, device_map=self._device_map, **options
             )
@@ -142,7 +141,7 @@ class ModelCheckpoint:
         return model.eval().requires_grad_(False)
 
     @contextmanager
-    def must_fit(self) -> Iterator[None]:
+    def explaining_out_of_memory(self) -> Iterator[None]:
         """Turns an out-of-memory error into advice on how to make the model fit."""
         try:
             yield

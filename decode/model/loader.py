@@ -42,7 +42,7 @@ def load_target(source: ModelCheckpoint) -> Target:
     # Eager attention is the reference, because SDPA leaves out the soft cap.
     model = source.load_model(attn_implementation="eager")
     try:
-        with source.must_fit():
+        with source.explaining_out_of_memory():
             target = _build_checked_target(source, model)
     except InputError:
         raise

@@ -1,7 +1,7 @@
 """Runs T5 and its relatives as a target. The encoder runs inside the prefill, so the engine needs no path for it.
 
-A request's first `encoder_len` cache entries hold the keys and values of cross-attention, and the rest hold those of the
-decoder's own tokens. Both have one shape, so one store serves.
+A request's first `encoder_len` cache entries hold the keys and values of cross-attention, and the rest hold those of
+the decoder's own tokens. Both have one shape, so one store serves.
 """
 
 from collections.abc import Iterable, Sequence

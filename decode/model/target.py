@@ -166,7 +166,7 @@ class Target:
         hidden_states = self.forward(tokens[None], positions[None], attend, taps, to_the_end=False)
         return {tap: states[0] for tap, states in hidden_states.items()}
 
-    def read_one(self, text: Tensor, tap: int) -> Tensor:
+    def hidden_states_of_one(self, text: Tensor, tap: int) -> Tensor:
         """Returns the hidden states [T, D] of one text at one tap."""
         return self.read(text, [len(text)], [tap])[tap]
 

@@ -111,7 +111,7 @@ class Sampler:
     def probs(self, logits: Tensor) -> Tensor:
         """Returns the distribution [B, N, V] that `draw` samples.
 
-        The tokens that `chances` ranks highest are samples from it without replacement, in the order drawn.
+        The tokens that `draft_logprobs` ranks highest are samples from it without replacement, in the order drawn.
         """
         top, best = to_float32(logits).max(dim=2, keepdim=True)
         if self.greedy:
@@ -120,7 +120,7 @@ class Sampler:
         scaled = ((logits - top) / self.temperatures[:, None, None]).nan_to_num_(nan=-torch.inf)
         return scaled.scatter_(2, best, 0).softmax(dim=2)
 
-    def chances(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
+    def draft_logprobs(self, logits: Tensor, positions: Tensor, token_ids: Tensor) -> Tensor:
         """Estimates from a drafter's logits [B, N, Vd] the logprob that each token is chosen at `positions` [B]."""
         return draft_logprobs(logits, self.noise(positions, token_ids))
 

@@ -13,9 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from heads.base import Head
-from heads.embeddings import ROWS_AT_ONCE, same_rows
+from heads.embeddings import ROWS_PER_CHUNK, same_rows
+from heads.models.mtp import MTPConfig
 from heads.spec import TargetSpec
-from heads.weights import read_weights, tensor_faults
+from heads.weights import read_weights, tensor_mismatches
 from spec_common.errors import require
 
 # The checkpoint repeats these two of the target's tensors inside the module.
@@ -28,7 +29,13 @@ MIN_BLOCK_MAGNITUDE = 1e-12  # keeps a block of zeros from having a scale of zer
 MAX_FAULTS_IN_MESSAGE = 5
 
 
-def load_module(head: Head) -> None:
+def load_released(head: Head) -> None:
+    """Loads the weights, if any, that were released with the target."""
+    if isinstance(head.config, MTPConfig) and head.config.native:
+        _load_module(head)
+
+
+def _load_module(head: Head) -> None:
     """Fills an MTP head from the layer after the target's last, in the checkpoint's precision."""
     target = head.target
     prefix = _module_prefix(target)
@@ -82,7 +89,7 @@ def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: T
     original = read_weights(target.name, prefix=original_name).get(original_name)
     if original is None:  # the target's output matrix is tied to its embeddings
         return
-    chunks = zip(tensor.split(ROWS_AT_ONCE), original.split(ROWS_AT_ONCE), strict=False)
+    chunks = zip(tensor.split(ROWS_PER_CHUNK), original.split(ROWS_PER_CHUNK), strict=False)
     if tensor.shape != original.shape or not all(same_rows(ours.float(), theirs.float()) for ours, theirs in chunks):
         logging.getLogger(__name__).warning(
             f"In {target.name}, {name} is not a copy of {original_name}. The MTP module drafts with the second, so "
@@ -95,7 +102,7 @@ def _fill(head: Head, stored: dict[str, Tensor], prefix: str) -> None:
     weights = _weights(head)
     parts = {name: _checkpoint_parts(name, tensor, prefix) for name, tensor in weights.items()}
     needed = {stored_name: part for group in parts.values() for stored_name, part in group.items()}
-    faults = tensor_faults(stored, needed)
+    faults = tensor_mismatches(stored, needed)
     require(
         not faults,
         f"The MTP module of {head.target.name} does not match its config: "

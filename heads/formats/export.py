@@ -9,6 +9,7 @@ import torch
 from heads.base import Head
 from heads.formats import deepseek_mtp, llama_cpp
 from heads.formats.convert import TargetLoader, convert_head, embedding_scale
+from heads.formats.deepseek_mtp import load_released
 from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
@@ -56,7 +57,7 @@ def drafts_more_tokens(head: Head, format_name: str) -> bool:
 def _write_into_checkpoint(head: Head, folder: Path) -> None:
     rounded = deepseek_mtp.save_checkpoint(head, folder)
     reloaded = build_head(head.config, replace(head.target, name=str(folder)))
-    reloaded.load_released()
+    load_released(reloaded)
     reloaded.d2t = head.d2t
     _check_same(rounded, reloaded)
 

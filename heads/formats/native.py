@@ -16,7 +16,7 @@ from heads.base import Head, HeadConfig
 from heads.embeddings import is_copy_of
 from heads.registry import HEADS, build_head
 from heads.spec import STATIC_ROPES, TargetSpec
-from heads.weights import find_file, read_weights, tensor_faults, weight_files
+from heads.weights import find_file, read_weights, tensor_mismatches, weight_files
 from spec_common.atomic_io import atomic_file, write_json
 from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
 from spec_common.errors import InputError, first_line, require
@@ -201,7 +201,7 @@ def head_from_tensors(
             f"The {CONFIG} in {location} sets {name} to {count}, but there are {len(tensors)} tensors. {COPY_AGAIN}",
         )
     head = build_head(config, target)
-    faults = tensor_faults(tensors, {stored_name(name): tensor for name, tensor in head.state_dict().items()})
+    faults = tensor_mismatches(tensors, {stored_name(name): tensor for name, tensor in head.state_dict().items()})
     if not faults:
         tensors["d2t"] = tensors["d2t"].long()
         token_ids = tensors["d2t"] + torch.arange(len(tensors["d2t"]))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from heads.base import FIRST_SHARPNESS, HeadConfig, Markov, ParallelHead
+from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, Markov, ParallelHead
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require
@@ -79,7 +79,7 @@ class DFlash(ParallelHead):
         self.fc = nn.Linear(len(taps) * width, width, bias=False)
         self.hidden_norm = Norm(target)
         self.norm = Norm(target)
-        nn.init.constant_(self.norm.weight, FIRST_SHARPNESS)
+        nn.init.constant_(self.norm.weight, INITIAL_LOGIT_SCALE)
         self.layers: Any = nn.ModuleList(DecoderLayer(target, qk_norm=True) for _ in range(config.layers))
         self.lm_head = nn.Linear(width, len(self.d2t), bias=False) if config.own_lm_head else None
         if config.markov_rank:
@@ -87,7 +87,7 @@ class DFlash(ParallelHead):
         if config.confidence:
             self.confidence = nn.Linear(width + config.markov_rank, 1)
 
-    def borrow(self, embed: Any) -> None:
+    def copy_embeddings(self, embed: Any) -> None:
         table = next(embed.parameters())  # It may have fewer padding rows than the one the head was trained with.
         mask = embed(torch.tensor(min(self.mask_id, len(table) - 1), device=table.device))
         self.mask_embedding = mask.detach().to(self.mask_embedding.device)

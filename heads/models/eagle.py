@@ -6,7 +6,7 @@ With a dynamic tree this is EAGLE-2.
 import torch
 from torch import Tensor
 
-from heads.base import FIRST_SHARPNESS, HeadConfig, HiddenStatesFn, SequentialHead
+from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, HiddenStatesFn, SequentialHead
 from heads.layers import DecoderLayer, EmbeddingScale, concat_projection, kv_shape
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.typed_config import config
@@ -33,7 +33,7 @@ class Eagle(SequentialHead):
         super().__init__(config, target)
         self.kv_shape = kv_shape(target)
         self.embedding_scale = EmbeddingScale()
-        self.fc = concat_projection(2, target, FIRST_SHARPNESS, config.bias)
+        self.fc = concat_projection(2, target, INITIAL_LOGIT_SCALE, config.bias)
         self.layer = DecoderLayer(target, input_norm=False, qkv_bias=config.qkv_bias)
         for name, weight in self.named_parameters():
             if name.endswith(".bias"):

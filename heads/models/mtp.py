@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from heads.base import HeadConfig, SequentialHead
-from heads.formats.deepseek_mtp import load_module
 from heads.layers import DecoderLayer, Norm, concat_projection, kv_shape
 from heads.models.deepseek_layer import DeepseekLayer
 from heads.spec import Attend, HiddenStates, TargetSpec
@@ -45,7 +44,3 @@ class MTP(SequentialHead):
         # The embedding comes first and the normed output is fed back, as engines serve DeepSeek-V3.
         joined = torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=2)
         return self.norm(self.layer(self.eh_proj(joined), positions, attend))
-
-    def load_released(self) -> None:
-        if isinstance(self.layer, DeepseekLayer):
-            load_module(self)

@@ -81,7 +81,7 @@ class Arguments(dict[str, Any]):
 
 
 @contextmanager
-def at(place: str, advice: str = "Fix that row.") -> Iterator[None]:
+def error_context(place: str, advice: str = "Fix that row.") -> Iterator[None]:
     """Adds a row's place and `advice` to an `InputError` that is raised inside it."""
     try:
         yield

@@ -22,7 +22,7 @@ from tests.support import exports, tiny
 from tests.support.data_files import CONTAINERS, PAIRS, SHAPES
 from trainer.config.loader import load_multi_head_config
 from trainer.data.sources import UserData
-from trainer.data.tokenize import encoded
+from trainer.data.tokenize import tokenize_row
 from trainer.reporting.model_card import model_card
 
 ODD = st.sampled_from(
@@ -100,7 +100,7 @@ def read_data(llama_folder):
         recipe = load_multi_head_config("eagle3_smollm135m", {"data.path": path}).shared
         samples = []
         for content in UserData(recipe, source):
-            samples += encoded(source, {tiny.EOS}, MAX_LENGTH, Counter(), content)
+            samples += tokenize_row(source, {tiny.EOS}, MAX_LENGTH, Counter(), content)
         assert all(len(sample.tokens) <= MAX_LENGTH for sample in samples)
         return [source.tokenizer.decode(sample.tokens) for sample in samples]
 

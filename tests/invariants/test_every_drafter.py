@@ -7,7 +7,7 @@ from decode.drafters.model_free.datastore import Datastore
 from decode.drafters.registry import BUILT_IN
 from tests.support import tiny, tiny_t5
 from tests.support.families import SUPPORTED
-from tests.support.reference import stock_generate
+from tests.support.reference import hf_generate
 
 TOKENS = 12
 PROMPTS = [tiny.PROMPTS[3], tiny.PROMPTS[1]]
@@ -30,7 +30,7 @@ def known(request, tmp_path_factory):
     else:
         tiny.save_model(folder / "model", family, num_hidden_layers=2, **options)
     target = tiny.load(folder / "model", "float32")
-    expected = (tiny_t5.stock_generate if target.prompt_suffix else stock_generate)(target, PROMPTS, TOKENS)
+    expected = (tiny_t5.hf_generate if target.prompt_suffix else hf_generate)(target, PROMPTS, TOKENS)
     Datastore.build(expected).save(folder / "datastore", target.source.spec)
     return target, folder, expected
 

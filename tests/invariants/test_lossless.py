@@ -14,7 +14,7 @@ from decode.drafters.model_free.ngram import NGramDrafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
-from tests.support.reference import SMALL_PAGES, stock_generate
+from tests.support.reference import SMALL_PAGES, hf_generate
 
 GREEDY = SamplingParams(max_tokens=21, ignore_eos=True)
 DRAFTERS = {
@@ -36,7 +36,7 @@ def known(request, llama, tmp_path_factory):
     target = llama
     if request.param != "llama":
         target = tiny.load(tiny.save_model(tmp_path_factory.mktemp("mistral"), "mistral", sliding_window=8))
-    return target, tiny.decode(target, None, tiny.PROMPTS, GREEDY), stock_generate(target, tiny.PROMPTS, 21)
+    return target, tiny.decode(target, None, tiny.PROMPTS, GREEDY), hf_generate(target, tiny.PROMPTS, 21)
 
 
 @pytest.mark.parametrize("batch", [1, 5])

@@ -47,5 +47,5 @@ def test_an_exit_message_gets_past_a_progress_bar_on_a_terminal(monkeypatch, cap
     os.environ.update(TTY_COMPATIBLE="1", TERM="xterm")
     monkeypatch.setattr(console, "log", console.PlainConsole(stderr=True))
     with console.progress("Training", 2):
-        console.print_last_words(RAW)
+        console.print_exit_message(RAW)
     assert f"{ESCAPED}\n" in capsys.readouterr().err

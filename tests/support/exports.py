@@ -57,7 +57,7 @@ def export(folder, target, engine, method, as_published=False, **changes):
 def logits(head, target, text=TEXT, depth=3):
     """Returns the logits [depth, rows, V] along a text. Tokens that the head cannot draft have -inf."""
     head = head.float()
-    head.borrow(target.embed)
+    head.copy_embeddings(target.embed)
     output = target.output_for(head.token_ids, packed=False)
     rows = torch.arange(len(text) - depth - 1)
     readouts = learning.readouts(head, target, text, rows, depth)

@@ -7,7 +7,7 @@ from decode import SamplingParams
 from spec_kernels.training.varlen_attention import VarlenMetadata
 from tests.support import tiny
 from trainer.config.loss import LossConfig
-from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.multi_head import SINGLE_HEAD
 from trainer.config.schema import DataConfig, Recipe, TargetConfig, TrainConfig, TreeConfig
 from trainer.data.collate import collate
 from trainer.data.hidden_states import HiddenStateSource
@@ -53,7 +53,7 @@ def module_for(target, head=(), loss=(), **train):
         TrainConfig(**{"depth": 4} | train),
     )
     hidden_states = HiddenStateSource(target, taps_needed(made, recipe))
-    return HeadModule({SOLE_HEAD: made}, {SOLE_HEAD: recipe}, hidden_states, Ranks(), steps=1)
+    return HeadModule({SINGLE_HEAD: made}, {SINGLE_HEAD: recipe}, hidden_states, Ranks(), steps=1)
 
 
 def train(module, batches, steps=None):

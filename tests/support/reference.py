@@ -7,7 +7,7 @@ from decode import KvCacheConfig
 SMALL_PAGES = KvCacheConfig(tokens_per_block=4)
 
 
-def stock_generate(target, prompts, tokens):
+def hf_generate(target, prompts, tokens):
     """Returns all_ids prompt with its greedy continuation of `tokens` tokens, ignoring EOS."""
     model = target.source.load_model(attn_implementation="eager")
     model.generation_config.eos_token_id = None

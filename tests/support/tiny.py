@@ -21,6 +21,7 @@ from decode.model import fused_llama
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads import HEADS, build_head
+from heads.formats.deepseek_mtp import load_released
 from heads.formats.native import SavedHead
 
 CHATML = (
@@ -94,9 +95,11 @@ def head(target, scramble=True, **options):
     """Builds an untrained head. `scramble` moves weights away from 0 and 1, which would hide a part from a test."""
     torch.manual_seed(1)
     made = build_head(head_config(**options), target.source.spec)
-    made.load_released()
-    made.borrow(target.embed)
-    made.start_from(torch.rand(len(target.lm_head.weight)), target.embed, target.output_matrix, target.read_one)
+    load_released(made)
+    made.copy_embeddings(target.embed)
+    made.start_from(
+        torch.rand(len(target.lm_head.weight)), target.embed, target.output_matrix, target.hidden_states_of_one
+    )
     for weight in made.parameters() if scramble else ():
         weight.data += (0.2 if weight.ndim == 1 else 0.05) * torch.randn_like(weight)
     return made

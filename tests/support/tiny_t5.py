@@ -40,7 +40,7 @@ def save_model(folder, flan=False, seed=0, family="t5", **changes):
     return folder
 
 
-def stock_generate(target, prompts, tokens):
+def hf_generate(target, prompts, tokens):
     """Returns transformers' greedy tokens as a request holds them: the prompt, the decoder's start and the reply."""
     model = target.source.load_model(attn_implementation="eager")
     model.generation_config.eos_token_id = None

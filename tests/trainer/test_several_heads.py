@@ -50,7 +50,9 @@ def finished(recipe, tmp_path_factory):
     read = Target.read
     with pytest.MonkeyPatch.context() as patch:
         # A head's first weights take a few passes over texts of their own.
-        patch.setattr(Target, "read_one", lambda target, text, tap: read(target, text, [len(text)], [tap])[tap])
+        patch.setattr(
+            Target, "hidden_states_of_one", lambda target, text, tap: read(target, text, [len(text)], [tap])[tap]
+        )
         patch.setattr(Target, "read", lambda *args: passes.append(1) or read(*args))
         return run, fit(recipe, run), len(passes)
 

@@ -34,7 +34,7 @@ from trainer.data.prepare import Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
 from trainer.data.split import HELD_OUT, Prompts, hold_out
-from trainer.data.tokenize import encoded, log_counts
+from trainer.data.tokenize import log_counts, tokenize_row
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -52,7 +52,7 @@ def show(recipe: Recipe, as_json: bool) -> None:
     held_out_keys = _held_out_keys(contents, prompts, preview) if data.sources or as_json else set()
 
     def is_shown(content: Content) -> bool:
-        reason = prompts.objection(content, held_out_keys)
+        reason = prompts.exclusion_reason(content, held_out_keys)
         if reason:
             preview.left_out[reason] += 1
         return not reason or (as_json and reason == HELD_OUT)
@@ -63,7 +63,7 @@ def show(recipe: Recipe, as_json: bool) -> None:
     max_generated = sys.maxsize if as_json else NUM_SHOWN_SAMPLES
     for content, sample in preview.samples(filter(is_shown, contents), max_generated):
         if as_json:
-            is_held_out = bool(prompts.objection(content, held_out_keys))
+            is_held_out = bool(prompts.exclusion_reason(content, held_out_keys))
             _print_json(sample, is_held_out)
             if is_held_out:
                 continue
@@ -102,7 +102,7 @@ def _held_out_keys(contents: UserData | list[Chat], prompts: Prompts, preview: "
     """Returns the keys of the prompts that `fit` will hold out for validation."""
     openings = contents.questions if isinstance(contents, UserData) else map(prompts.opening, contents)
     try:
-        return prompts.gists(hold_out(openings, preview.source, preview.recipe))
+        return prompts.normalised_prompts(hold_out(openings, preview.source, preview.recipe))
     except InputError as error:  # The samples are still worth showing.
         log.print(f"`fit` will refuse this: {error}")
         return set()
@@ -134,12 +134,12 @@ class Preview:
         chat_samples.user_turn_start(self.source)  # This refuses an unsuitable template before the weights load.
         with TemporaryDirectory() as folder:
             preparation = Preparation(self.recipe, HiddenStateSource(self.target, []), RunDir(Path(folder)), Ranks())
-            return preparation.invent_chats(count)
+            return preparation.generate_chats(count)
 
     def samples(self, contents: Iterable[Content], max_generated: int) -> Iterator[tuple[Content, Sample]]:
         """Yields each row with each of its samples. The target replies to at most `max_generated` chats."""
         stream = iter(contents)
-        encode = partial(encoded, self.source, self.source.eos_ids, self.max_length, self.left_out)
+        encode = partial(tokenize_row, self.source, self.source.eos_ids, self.max_length, self.left_out)
         while group := list(islice(stream, GENERATION_BATCH_SIZE)):
             unanswered = {
                 index: content

@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 from heads import HEADS
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten, nested
-from trainer.config.multi_head import OWN_TRAIN_KEYS, SOLE_HEAD, MultiHeadConfig, about_head, is_head_key
+from trainer.config.multi_head import OWN_TRAIN_KEYS, SINGLE_HEAD, MultiHeadConfig, about_head, is_head_key
 from trainer.config.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting
 from trainer.config.schema import Recipe
 
@@ -25,7 +25,7 @@ SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).it
 def load_multi_head_config(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> MultiHeadConfig:
     """Loads a recipe for each head. `overrides` are command-line arguments, or a mapping of keys to values."""
     layers = read_layers(name, overrides)
-    head_names = _head_names(layers) or [SOLE_HEAD]
+    head_names = _head_names(layers) or [SINGLE_HEAD]
     return MultiHeadConfig({head: _build_recipe(head, layers) for head in head_names})
 
 
@@ -105,7 +105,7 @@ def _base_settings(base: Any, prefix: str, layer: Layer, run_files: set[Path]) -
     )
     # A file that the whole run builds on has been applied already. Applying it again would undo later layers.
     new_bases = [base_layer for base_layer in bases if base_layer.files[-1].resolve() not in run_files]
-    inherited = _merge_layers(SOLE_HEAD, new_bases)
+    inherited = _merge_layers(SINGLE_HEAD, new_bases)
     _check_keys(inherited)
     return {key: value for key, value in inherited.items() if is_head_key(key)}
 

@@ -9,7 +9,7 @@ from spec_common.errors import InputError
 from spec_common.typed_config import flatten, nested
 from trainer.config.schema import Recipe
 
-SOLE_HEAD = ""  # the name of the head in a recipe without `heads`
+SINGLE_HEAD = ""  # the name of the head in a recipe without `heads`
 OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm_start")
 
 
@@ -26,7 +26,7 @@ class MultiHeadConfig:
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the keys as a recipe file would have them."""
-        if SOLE_HEAD in self.recipes:
+        if SINGLE_HEAD in self.recipes:
             return asdict(self.shared)
         heads = {name: _select_keys(recipe, own=True) for name, recipe in self.recipes.items()}
         return _select_keys(self.shared, own=False) | {"heads": heads}
@@ -44,14 +44,14 @@ def about_head(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if name == SOLE_HEAD:
+        if name == SINGLE_HEAD:
             raise
         raise InputError(f"For the head {name}: {error}") from error
 
 
 def chart(head: str, key: str) -> str:
     """Returns the name under which a head's metric is logged."""
-    return key if head == SOLE_HEAD else f"{head}/{key}"
+    return key if head == SINGLE_HEAD else f"{head}/{key}"
 
 
 def without_server(keys: dict[str, Any]) -> dict[str, Any]:

@@ -21,12 +21,12 @@ class Labels:
     """Holds the M tokens that are learnt, in order. If there are none, it holds one that no chain reaches."""
 
     tokens: Tensor  # [M]
-    streaks: Tensor  # [M]: how many labels in a row end at this one, which is the deepest chain to reach it
-    turn: int  # with a stride, chains begin at the labels whose number leaves the same remainder as this
+    run_lengths: Tensor  # [M]: how many labels in a row end at this one, which is the deepest chain to reach it
+    chain_offset: int  # with a stride, chains begin at the labels whose number leaves the same remainder as this
 
-    def beginnings(self, stride: int) -> Tensor:
+    def chain_starts(self, stride: int) -> Tensor:
         """Returns the first label [N] of each chain. There is always one, even if it lies past the end."""
-        first = self.turn % stride
+        first = self.chain_offset % stride
         return torch.arange(first, max(len(self.tokens), first + 1), stride, device=self.tokens.device)
 
 
@@ -44,7 +44,7 @@ class TrainBatch:
     step_labels: Labels  # of all batches of the step, on all ranks: the loss is a mean over those
 
 
-def find_labels(samples: Sequence[Sample], turn: int) -> tuple[Labels, Tensor]:
+def find_labels(samples: Sequence[Sample], chain_offset: int) -> tuple[Labels, Tensor]:
     """Returns the samples' labels, and the rows [M] whose next token they are."""
     is_label = torch.cat([sample.is_label[1:] for sample in samples])
     all_rows = torch.arange(len(is_label))
@@ -52,19 +52,19 @@ def find_labels(samples: Sequence[Sample], turn: int) -> tuple[Labels, Tensor]:
     run_lengths = all_rows - last_unlabelled_row
     rows = all_rows[is_label] if is_label.any() else all_rows[:1]
     next_tokens = torch.cat([sample.tokens[1:] for sample in samples])
-    return Labels(next_tokens[rows].long(), run_lengths[rows], turn), rows
+    return Labels(next_tokens[rows].long(), run_lengths[rows], chain_offset), rows
 
 
 def collate(
-    samples: Sequence[Sample], strides: Iterable[int] = (1,), turn: int = 0, step_labels: Labels | None = None
+    samples: Sequence[Sample], strides: Iterable[int] = (1,), chain_offset: int = 0, step_labels: Labels | None = None
 ) -> TrainBatch:
-    """Builds a batch with chains for each of `strides`. `turn` shifts the labels at which they begin."""
+    """Builds a batch with chains for each of `strides`. `chain_offset` shifts the labels at which they begin."""
     texts = VarlenMetadata.causal([len(sample.tokens) - 1 for sample in samples], torch.device("cpu"))
-    labels, rows = find_labels(samples, turn)
+    labels, rows = find_labels(samples, chain_offset)
     sample_of_row = torch.arange(len(samples)).repeat_interleave(torch.tensor(texts.rows))
 
     def chains(stride: int) -> VarlenMetadata:
-        first_labels = labels.beginnings(stride).clamp(max=len(rows) - 1)
+        first_labels = labels.chain_starts(stride).clamp(max=len(rows) - 1)
         anchors = (rows[first_labels] - 1).clamp(min=0)
         counts = sample_of_row[anchors].bincount(minlength=len(samples))
         return VarlenMetadata(texts.rows, counts.tolist(), texts.starts[anchors], anchors)

@@ -19,11 +19,11 @@ from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.regenerate import KEY_PREFIX, ReplyGenerator, Shard, ShardGenerator, generate_locally
-from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
-from trainer.data.tokenize import encoded, log_counts
+from trainer.data.tokenize import log_counts, tokenize_row
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -40,7 +40,7 @@ class Preparation:
         hidden_states: HiddenStateSource,
         run: RunDir,
         ranks: Ranks,
-        server: ReplyServer | None = None,
+        server: RemoteReplyGenerator | None = None,
     ) -> None:
         self.recipe = recipe
         self.data = recipe.data
@@ -59,7 +59,7 @@ class Preparation:
         self.left_out: Counter[str] = Counter()
         self.resumes_earlier_release = False  # whether `samples` gave those that an earlier release stored
 
-    def invent_chats(self, count: int | None = None) -> list[Chat]:
+    def generate_chats(self, count: int | None = None) -> list[Chat]:
         """Has the target generate user turns, always at temperature 1, since a lower one makes it repeat itself."""
         count = count or self.data.chats or 0
         start = chat_samples.user_turn_start(self.source)
@@ -200,7 +200,9 @@ class Preparation:
                 samples: list[Sample] = []
                 for content in group:
                     if keeps_replies or not isinstance(content, Chat):
-                        samples += encoded(self.source, self.target.eos_ids, self.max_length, self.left_out, content)
+                        samples += tokenize_row(
+                            self.source, self.target.eos_ids, self.max_length, self.left_out, content
+                        )
                 if samples:
                     path = self._path("given", number)
                     write_shard(path, samples, key=KEY_PREFIX)  # These are quick to make, so they are never reused.
@@ -213,13 +215,13 @@ class Preparation:
     ) -> Iterator[tuple[int, int, list[Content]]]:
         """Yields, for each of this rank's shards, its number, how many rows it covers, and the rows to train on."""
         prompts = Prompts(self.source)
-        held_out_keys = prompts.gists(held_out)
+        held_out_keys = prompts.normalised_prompts(held_out)
         for number, group in enumerate(_batched(contents, SHARD_CHATS)):
             if number % self.ranks.count != self.ranks.rank:
                 continue
             kept = []
             for content in group:
-                reason = prompts.objection(content, held_out_keys)
+                reason = prompts.exclusion_reason(content, held_out_keys)
                 if reason:
                     left_out[reason] += 1
                 else:

@@ -33,7 +33,7 @@ EXTRA_FIELD_SETS: tuple[dict[str, Any], ...] = (
 )
 
 
-class ReplyServer:
+class RemoteReplyGenerator:
     """Checks that a server has the target and its tokenizer, and then generates replies on it."""
 
     def __init__(self, url: str, model: str | None, source: ModelCheckpoint, concurrency: int) -> None:

@@ -11,7 +11,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
 from spec_common.data.bad_rows import bad_row_error, describe_bad_row
 from spec_common.data.readers import LogFn, Row, table_rows
-from spec_common.data.row_formats import Chat, Content, Tokens, at, parse_row
+from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
 from spec_common.errors import InputError, first_line, require
 from trainer.config.first_rows import is_hub_name, local_files, local_rows, log_nothing
 from trainer.config.schema import Recipe, SourceConfig
@@ -90,7 +90,7 @@ class UserData:
             for num_remaining, row in zip(range(source.num_good_rows, 0, -1), good_rows, strict=False):
                 if generator.random() * num_remaining < num_wanted:
                     num_wanted -= 1
-                    with at(row.place, "The file has changed since it was checked. Start again."):
+                    with error_context(row.place, "The file has changed since it was checked. Start again."):
                         content, _ = parse_row(row.read())
                     yield content
             require(not num_wanted, f"{source.config.path} has lost rows since it was checked. Start again.")

@@ -44,7 +44,7 @@ class Prompts:
             text = self._beginning(content)
         return Question(category, (text,), is_raw=True) if text.strip() else None
 
-    def gists(self, questions: Iterable[Question | None]) -> set[str]:
+    def normalised_prompts(self, questions: Iterable[Question | None]) -> set[str]:
         """Returns the normalised text of every user turn in `questions`."""
         keys: set[str] = set()
         for question in filter(None, questions):
@@ -53,13 +53,13 @@ class Prompts:
                 keys.update(map(normalise_prompt, templated_turns or [turn]))
         return keys
 
-    def objection(self, content: Content, held_out: set[str]) -> str | None:
-        """Returns why a row must not be trained on, or None. `held_out` has the `gists` of the held-out questions."""
+    def exclusion_reason(self, content: Content, held_out: set[str]) -> str | None:
+        """Returns why a row must not be trained on, or None. `held_out` has the `normalised_prompts` of the held-out questions."""
         if isinstance(content, Chat):
-            keys = self.gists([Question.of(content, "")])
+            keys = self.normalised_prompts([Question.of(content, "")])
         else:
             keys = set(map(normalise_prompt, self._user_turns(self._text(content))))
-            keys = keys or self.gists([self.opening(content)])
+            keys = keys or self.normalised_prompts([self.opening(content)])
         if not keys:
             return NO_PROMPT
         return HELD_OUT if keys & held_out else None
@@ -133,7 +133,7 @@ def hold_out(candidates: Iterable[Question | None], source: ModelCheckpoint, rec
     num_wanted = recipe.validation.prompts
     for question in filter(None, candidates):
         if len(question.prompt(source)) < min(recipe.data.max_length, source.max_positions):
-            questions.setdefault(min(prompts.gists([question])), question)
+            questions.setdefault(min(prompts.normalised_prompts([question])), question)
         if len(questions) == num_wanted:
             return list(questions.values())
     raise InputError(

@@ -10,7 +10,7 @@ from trainer.data import chat_samples
 from trainer.data.shards import Sample
 
 
-def encoded(
+def tokenize_row(
     source: ModelCheckpoint, eos_ids: set[int], max_length: int, left_out: Counter[str], content: Content
 ) -> Iterator[Sample]:
     """Yields a row's samples. A long text is split, but a long chat is truncated, since a reply needs its prompt."""

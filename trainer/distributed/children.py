@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from subprocess import Popen
 
-from spec_common.console import print_last_words
+from spec_common.console import print_exit_message
 
 # A rank that exits with a status has reported an error, with which the watchdog ends rank 0 within this time.
 REPORTING_SECONDS = 10
@@ -41,7 +41,7 @@ class Children:
         if self.done.wait(grace_seconds):
             return
         self.exit_lock.acquire()  # it is never released, so only the first death is reported
-        print_last_words(f"error: {describe_death(rank, status)}")
+        print_exit_message(f"error: {describe_death(rank, status)}")
         self._kill_all()
         os._exit(1)  # the main thread may be in a collective, which no exception reaches
 

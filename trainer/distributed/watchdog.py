@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from spec_common.console import explain, print_last_words, printable
+from spec_common.console import explain, print_exit_message, printable
 from spec_common.errors import first_line
 from trainer.distributed.collectives import Ranks
 
@@ -120,9 +120,9 @@ class Watchdog:
             first = message if self.ranks.leads else RANK_ZERO_IS_GONE
             prints_errors = prints_errors or self.ranks.rank == 1
         if details and first == printable(message):
-            print_last_words(details.rstrip())
+            print_exit_message(details.rstrip())
         if prints_errors:
-            print_last_words(f"error: {first}")
+            print_exit_message(f"error: {first}")
         self._barrier("ended", wait=True)
         if self.ranks.leads:
             time.sleep(POLL_SECONDS)  # it may host the store, which the others are still polling

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from heads import HEADS, Head, TargetSpec, build_head
+from heads.formats.deepseek_mtp import load_released
 from heads.formats.load import load_head
 from spec_common.console import log
 from spec_common.errors import require
@@ -29,7 +30,7 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     warm_start = recipe.train.warm_start
     if not warm_start:
         head = build_head(recipe.head, target)
-        head.load_released()
+        load_released(head)
         return head
     earlier = load_head(warm_start, target).head
     if earlier.own_embeddings is not None:

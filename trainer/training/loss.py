@@ -65,7 +65,7 @@ class HeadLoss(nn.Module):
         self.head = head
         self.recipe = recipe
         self.config = recipe.loss
-        head.borrow(target.embed)
+        head.copy_embeddings(target.embed)
         self.depth = recipe.depth
         self.stride = recipe.train.anchor_stride
         self.mixed = mixes_precision(recipe.target.dtype, target.device)
@@ -125,9 +125,9 @@ class HeadLoss(nn.Module):
         readouts.
         """
         steps = torch.arange(self.depth, device=labels.tokens.device)[:, None]
-        wanted = labels.beginnings(self.stride) + steps
+        wanted = labels.chain_starts(self.stride) + steps
         scored = wanted.clamp(max=len(labels.tokens) - 1)
-        reached = (wanted == scored) & (labels.streaks[scored] > steps)  # a chain stops at a token that is no label
+        reached = (wanted == scored) & (labels.run_lengths[scored] > steps)  # a chain stops at a token that is no label
         weights = reached * self.config.depth_decay ** steps.to(dtype)
         # If the label is outside the draft vocabulary, the target's probabilities within that vocabulary are noise.
         draftable = self.token_ids[self._draft_ids(labels.tokens)] == labels.tokens
@@ -149,7 +149,9 @@ class HeadLoss(nn.Module):
         """Returns the target's labels and logits for one chunk of labels."""
         labels = teacher.batch.labels
         device = teacher.embeddings.device
-        rows = (labels.turn % self.stride + torch.arange(start, stop, device=device)).clamp(max=len(labels.tokens) - 1)
+        rows = (labels.chain_offset % self.stride + torch.arange(start, stop, device=device)).clamp(
+            max=len(labels.tokens) - 1
+        )
         wants_overlap = self.config.needs_overlap or self.head.confidence is not None
         logits = None
         log_totals = None

@@ -14,7 +14,7 @@ from decode.drafters.head.tuned_trees import (
     TunedHeadDrafter,
     TunedTrees,
     tuned_trees,
-    tunings,
+    tuned_trees_by_precision,
     with_single_request_tree,
 )
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
@@ -22,6 +22,7 @@ from decode.verify.base import Verifier
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
 from heads import TargetSpec
+from heads.formats.deepseek_mtp import load_released
 from heads.formats.load import load_head
 from heads.formats.native import SavedHead
 from heads.models.mtp import MTP, MTPConfig
@@ -64,7 +65,7 @@ class HeadDecodingConfig(ModelDecodingConfig):
         untuned: Trees = saved.static_paths or self._shape(validated)
         tuned = {
             precision: with_single_request_tree(trees, saved)
-            for precision, trees in tunings(self.speculative_model).items()
+            for precision, trees in tuned_trees_by_precision(self.speculative_model).items()
         }
         if not tuned:
             return untuned
@@ -224,5 +225,5 @@ class MTPDecodingConfig(HeadDecodingConfig):
         if self.speculative_model:
             return super().load(target)
         head = MTP(MTPConfig(native=True), target)
-        head.load_released()
+        load_released(head)
         return SavedHead(head, None, asdict(NATIVE_MTP_TREE))

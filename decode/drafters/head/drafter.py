@@ -76,7 +76,7 @@ class HeadDrafter(Drafter):
         # A draft cannot change the text, so it takes the cheapest weights.
         weight_dtype = torch.int8 if can_round_weights(target.device, target.dtype) else None
         self.head = compile_head(self.trained_head, target.device, target.dtype, weight_dtype)
-        self.head.borrow(self.embed)
+        self.head.copy_embeddings(self.embed)
         for builder in self.tree_builders.values():
             builder.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.

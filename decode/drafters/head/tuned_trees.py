@@ -54,7 +54,7 @@ class TunedHeadDrafter(HeadDrafter):
         super().prepare(target, max_batch_size)
 
 
-def tunings(head: str | Path | None) -> dict[str, TreesByBatchSize]:
+def tuned_trees_by_precision(head: str | Path | None) -> dict[str, TreesByBatchSize]:
     """Returns the trees that were tuned on this machine's device, by precision."""
     if not head:
         return {}
@@ -68,7 +68,7 @@ def tunings(head: str | Path | None) -> dict[str, TreesByBatchSize]:
 
 def tuned_trees(head: str | Path | None, source: ModelCheckpoint | None = None) -> TreesByBatchSize | None:
     """Returns this machine's trees for the precision of `source`, or without a source those of any precision."""
-    found = tunings(head)
+    found = tuned_trees_by_precision(head)
     precision = _precision(source) if source else next(iter(found), ANY_PRECISION)
     return found.get(precision) or found.get(ANY_PRECISION)
 

@@ -91,7 +91,7 @@ class ChainDrafter(Drafter):
             positions = batch.context_lens + depth + 1
             # The target's own way of choosing, which also filters the logits for the lines below.
             tokens.append(batch.sampler.choose(logits, positions[:, None]))
-            chance = batch.sampler.chances(logits, positions, self.token_ids)[:, 0].gather(1, tokens[-1])
+            chance = batch.sampler.draft_logprobs(logits, positions, self.token_ids)[:, 0].gather(1, tokens[-1])
             chance = chance.nan_to_num(nan=MIN_LOGPROB, neginf=PADDING)  # logits near the largest float overflow here
             # A node's own chance never cuts it: to drop a sample for what it is would bias rejection sampling.
             scores.append((scores[-1] + chance).masked_fill(~sure, PADDING))

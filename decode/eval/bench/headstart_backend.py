@@ -19,9 +19,9 @@ class HeadstartBackend(Backend):
         self.name = name
         self.engine = engine
         self.stage_timer = StageTimer(engine.runner) if by_stage else None
-        self.forget_steps()
+        self.reset_step_timings()
 
-    def forget_steps(self) -> None:
+    def reset_step_timings(self) -> None:
         """Resets the step timings, as after a warm-up."""
         self.num_steps = 0
         self.seconds = defaultdict[str, float](float)

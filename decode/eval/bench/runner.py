@@ -125,7 +125,7 @@ def _warm_up(
         for batch in batches:
             backend.generate(batch, params)
         if isinstance(backend, HeadstartBackend):
-            backend.forget_steps()
+            backend.reset_step_timings()
 
 
 def _run_questions(

@@ -44,7 +44,7 @@ class RandomCheckpoint(ModelCheckpoint):
         self.name = "The random model"
 
     def load_model(self, **options: Any) -> Any:
-        with self.must_fit(), self.device:
+        with self.explaining_out_of_memory(), self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, **options)
         for weight in model.requires_grad_(False).parameters():
             weight.copy_(weight.bfloat16())  # A real checkpoint's weights are bf16 values too.
@@ -87,7 +87,7 @@ def check_decoding(target: Target, num_tokens: int) -> Iterator[dict[str, Any]]:
             engine = Engine(target, drafter, config)
             backend = HeadstartBackend(name, engine, by_stage=False)
             for _ in range(num_runs):
-                backend.forget_steps()
+                backend.reset_step_timings()
                 draft = last_reply[: num_tokens // 2] if drafter.max_request_draft_tokens else None
                 (reply,) = backend.generate([prompt], replace(params, draft_tokens=draft))
                 assert reply.tokens

@@ -20,7 +20,7 @@ from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
 from tests.support import tiny, tiny_t5
 from tests.support.guards import NoCopies, NoValueDependence
-from tests.support.reference import SMALL_PAGES, stock_generate
+from tests.support.reference import SMALL_PAGES, hf_generate
 
 GREEDY = SamplingParams(14, ignore_eos=True)
 OPTIONS = [{"temperature": 1.5}, {"top_k": 5}, {}, {"top_p": 0.6}, {"temperature": 0.5, "top_k": 9, "top_p": 0.9}]
@@ -79,7 +79,7 @@ def passes_of(model):
 @pytest.mark.parametrize("family", ["llama", "t5", "flan"])
 def test_greedy_text_equals_generate(family, targets, small, tmp_path):
     target, spec = targets[family], targets[family].source.spec
-    expected = (stock_generate if family == "llama" else tiny_t5.stock_generate)(target, tiny.PROMPTS[1:4], 14)
+    expected = (hf_generate if family == "llama" else tiny_t5.hf_generate)(target, tiny.PROMPTS[1:4], 14)
     assert len({token for text in expected for token in text[-14:]}) > 8  # varied enough to show a fault
     draft = small if family == "llama" else tiny_t5.save_model(tmp_path, seed=1, num_decoder_layers=1, num_heads=2)
     drafters = [

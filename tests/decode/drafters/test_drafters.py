@@ -20,7 +20,7 @@ def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
     )
     logits, positions, ids = torch.randn(50, 1, 300), torch.arange(50), torch.arange(0, 300, 3)
     known = torch.full_like(logits, -torch.inf).index_copy(2, ids, logits[:, :, ids])
-    guesses = ids[sampler.chances(logits[:, :, ids], positions, ids).argmax(2)]
+    guesses = ids[sampler.draft_logprobs(logits[:, :, ids], positions, ids).argmax(2)]
     assert torch.equal(guesses, sampler.choose(known, positions[:, None]))
 
 

@@ -16,7 +16,7 @@ from heads.formats.native import SavedHead
 from tests.support import exports, learning, tiny
 from tests.support.exports import edit_config, edit_tensors
 from trainer.callbacks.validation import serving_copy
-from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.collate import collate
 
 QUESTIONS, MAX_TOKENS = [Question("all", (text,)) for text in ("a", "Why", "7?", "so")], 24
@@ -33,9 +33,9 @@ def sound(target, tmp_path_factory):
     prompts = [target.source.chat.ids(question.messages()) for question in QUESTIONS]
     requests = tiny.decode(target, None, prompts, SamplingParams(MAX_TOKENS))
     module = learning.module_for(target, {"taps": [2, 4, 6], "draft_vocab_size": 250}, lr=1e-2, depth=2)
-    head, generated = module.heads[SOLE_HEAD], torch.tensor([token for one in requests for token in one.reply])
+    head, generated = module.heads[SINGLE_HEAD], torch.tensor([token for one in requests for token in one.reply])
     counts = torch.bincount(generated, minlength=tiny.VOCAB_SIZE)
-    head.start_from(counts + torch.arange(300) / 300, target.embed, target.output_matrix, target.read_one)
+    head.start_from(counts + torch.arange(300) / 300, target.embed, target.output_matrix, target.hidden_states_of_one)
     module = type(module)(module.heads, module.recipes, module.hidden_states, module.ranks, 1)
     learning.train(module, [collate(list(map(learning.sample_of, requests)))] * 25)
     folder = tmp_path_factory.mktemp("head")

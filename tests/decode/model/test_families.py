@@ -19,7 +19,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.llama_config import write_layer_keys
 from tests.support import tiny
 from tests.support.families import NO_GQA, SUPPORTED
-from tests.support.reference import stock_generate
+from tests.support.reference import hf_generate
 
 REFUSED = [
     ("bloom", NO_GQA, "only 0 of its 2 layers use our attention"),
@@ -57,7 +57,7 @@ def test_family_decodes_as_generate_does(family, tmp_path):
     head = HeadDrafter(tiny.head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
     drafters = [head, SelfSpeculativeDrafter([0], 2, 0), tiny.Oracle(plain, decoys=True)]
     drafted = tiny.decode(target, MergedDrafter(drafters), prompts, params)
-    assert [r.tokens for r in plain] == [r.tokens for r in drafted] == stock_generate(target, prompts, 14)
+    assert [r.tokens for r in plain] == [r.tokens for r in drafted] == hf_generate(target, prompts, 14)
 
     texts, stock = [torch.tensor(r.tokens) for r in plain], target.source.load_model(attn_implementation="eager")
     packed = target.logits(target.read(torch.cat(texts), list(map(len, texts)), [2])[2])
@@ -159,7 +159,7 @@ def test_packed_texts_are_read_rightly_where_queries_are_scaled_by_row(tmp_path)
     assert target.max_positions == 24
     text = torch.tensor(tiny.PROMPTS[4])
     packed = target.read(text.repeat(3), [len(text)] * 3, [2])[2]
-    torch.testing.assert_close(packed, target.read_one(text, 2).repeat(3, 1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(packed, target.hidden_states_of_one(text, 2).repeat(3, 1), atol=1e-4, rtol=0)
 
 
 def test_a_head_takes_the_rope_of_the_full_attention_layers(tmp_path):

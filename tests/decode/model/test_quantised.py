@@ -18,7 +18,7 @@ from decode.model.linear import PackedLinear, pack_linears
 from decode.model.loader import load_target
 from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
-from tests.support.reference import stock_generate
+from tests.support.reference import hf_generate
 
 STEP = 2**-6
 
@@ -70,7 +70,7 @@ def test_a_head_warns_of_quantisation_and_the_text_is_the_targets(kind, folders,
     llm = LLM(folders[kind], dtype="float64", speculative_config=HeadDecodingConfig(speculative_model=head_folder))
     assert "other weights" in caplog.text
     reply = llm.generate(tiny.PROMPTS[0], SamplingParams(12, ignore_eos=True)).outputs[0].token_ids
-    assert [tiny.PROMPTS[0] + reply] == stock_generate(llm.engine_thread.engine.target, tiny.PROMPTS[:1], 12)
+    assert [tiny.PROMPTS[0] + reply] == hf_generate(llm.engine_thread.engine.target, tiny.PROMPTS[:1], 12)
 
 
 def test_a_quantised_output_layer_gives_its_matrix_and_passes_a_gradient(folders):

@@ -39,7 +39,7 @@ def plain(t5):
 
 def test_a_tree_gets_the_position_bias_of_its_paths(t5, plain):
     found = tiny.decode(t5, tiny.Oracle(plain, depth=10, decoys=True), tiny.PROMPTS, PARAMS, kv_cache=SMALL_PAGES)
-    assert [r.tokens for r in found] == [r.tokens for r in plain] == tiny_t5.stock_generate(t5, tiny.PROMPTS, 21)
+    assert [r.tokens for r in found] == [r.tokens for r in plain] == tiny_t5.hf_generate(t5, tiny.PROMPTS, 21)
     assert tiny.acceptance(found).length == 10
 
 
@@ -70,7 +70,7 @@ def test_the_self_check_covers_cross_attention(folder, monkeypatch):
 
 def test_other_encoder_decoders_pass_or_are_refused_by_name(tmp_path):
     mt5 = tiny.load(tiny_t5.save_model(tmp_path / "mt5", family="mt5"))
-    assert [r.tokens for r in tiny.decode(mt5, None, [[5, 9]], PARAMS)] == tiny_t5.stock_generate(mt5, [[5, 9]], 21)
+    assert [r.tokens for r in tiny.decode(mt5, None, [[5, 9]], PARAMS)] == tiny_t5.hf_generate(mt5, [[5, 9]], 21)
     with pytest.raises(InputError, match=r"\(UMT5ForConditionalGeneration\) cannot be decoded.*own position bias"):
         ModelCheckpoint(tiny_t5.save_model(tmp_path / "umt5", family="umt5"), "bfloat16")
     AutoConfig.for_model("bart").save_pretrained(tmp_path / "other")

@@ -30,7 +30,7 @@ from decode.server.token_bytes import TokenBytes
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
 from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, serving
-from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.regenerate_remote import RemoteReplyGenerator
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
@@ -540,7 +540,7 @@ def test_the_trainer_can_take_its_replies_from_it(url, llama, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     params = [SamplingParams(8, 1.0, seed=seed) for seed in range(len(tiny.PROMPTS))]
     jobs = zip(range(len(params)), tiny.PROMPTS, params, strict=True)
-    replies = dict(ReplyServer(url, None, llama.source, 3).complete(jobs, {tiny.EOS}))
+    replies = dict(RemoteReplyGenerator(url, None, llama.source, 3).complete(jobs, {tiny.EOS}))
     assert replies == {n: request.reply for n, request in enumerate(tiny.decode(llama, None, tiny.PROMPTS, params))}
 
 

@@ -83,7 +83,7 @@ def test_lossless_verifiers_keep_the_distribution(name, drafts, parents):
         for node, parent in enumerate(parents[1:], start=1):
             guesses = drafter[nodes[parent]]
             if drafts == "sampled":
-                guesses = batch.sampler.chances(guesses, batch.context_lens + depths[:, node], torch.arange(5))
+                guesses = batch.sampler.draft_logprobs(guesses, batch.context_lens + depths[:, node], torch.arange(5))
             nodes.append(guesses.argsort(dim=2, descending=True)[:, :, parents[1:node].count(parent)])
         tokens = torch.cat(nodes, dim=1)
         draft_probs = batch.sampler.probs(drafter[tokens]) if drafts == "sampled" else None
@@ -118,9 +118,9 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
 def test_a_later_sibling_is_verified_against_the_draft_probs_without_the_earlier():
     target, draft, count = torch.tensor([0.1, 0.3, 0.6]), torch.tensor([0.8, 0.15, 0.05]), 5000
     batch = batch_of([SamplingParams(temperature=1)], copies=count)
-    drawn = batch.sampler.chances(draft.log().expand(count, 1, 3), batch.context_lens + 1, torch.arange(3))[:, 0].topk(
-        2
-    )
+    drawn = batch.sampler.draft_logprobs(draft.log().expand(count, 1, 3), batch.context_lens + 1, torch.arange(3))[
+        :, 0
+    ].topk(2)
     tree = tree_of(
         torch.cat([batch.last_token_ids[:, None], drawn.indices], dim=1), [0, 0, 0], draft.expand(count, 3, 3)
     )
@@ -167,7 +167,7 @@ def test_a_head_gives_draft_probs_only_for_ordered_samples(kind, shape, size, sa
     assert (tree.draft_probs is not None) == sampled
     for parent in tree.parents.unique() if sampled else ():
         children, probs = tree.tokens[0, 1:][tree.parents[0, 1:] == parent], tree.draft_probs[:, parent, None]
-        drawn = batch.sampler.chances(
+        drawn = batch.sampler.draft_logprobs(
             0.7 * probs.log(), batch.context_lens + tree.depths[:, parent] + 1, torch.arange(300)
         )
         assert probs.sum() == pytest.approx(1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from heads.base import FIRST_SHARPNESS
+from heads.base import INITIAL_LOGIT_SCALE
 from heads.formats.native import SavedHead
 from heads.layers import check_taps
 from spec_common.atomic_io import atomic_file
@@ -35,9 +35,9 @@ def test_the_draft_vocabulary_is_the_most_frequent_tokens_stored_as_offsets(llam
     head = tiny.head(llama, draft_vocab_size=3)
     counts = torch.zeros(tiny.VOCAB_SIZE)
     counts[[250, 4, 90, 17]] = torch.tensor([9.0, 8, 7, 1])
-    head.start_from(counts, llama.embed, llama.lm_head.weight, llama.read_one)
+    head.start_from(counts, llama.embed, llama.lm_head.weight, llama.hidden_states_of_one)
     assert (head.token_ids.tolist(), head.d2t.tolist()) == ([4, 90, 250], [4, 89, 248])
-    assert torch.equal(head.lm_head.weight, FIRST_SHARPNESS * llama.lm_head.weight[[4, 90, 250]].float())
+    assert torch.equal(head.lm_head.weight, INITIAL_LOGIT_SCALE * llama.lm_head.weight[[4, 90, 250]].float())
 
 
 @pytest.mark.parametrize(

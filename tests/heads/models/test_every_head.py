@@ -18,7 +18,7 @@ from tests.support import deepseek, learning, tiny
 from tests.support.drafting import chances
 from tests.support.guards import NoCopies, NoValueDependence
 from trainer.callbacks.validation import serving_copy
-from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.sampler import rank_batches
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
@@ -82,7 +82,7 @@ def overfitted(case, target, tmp_path_factory):
     module = learning.module_for(target, case | {"draft_vocab_size": None}, lr=1e-2)
     learning.train(module, [learning.own_replies(target)] * (300 if "qkv_bias" in case else 200))
     folder = tmp_path_factory.mktemp("head")
-    SavedHead(serving_copy(module.heads[SOLE_HEAD]), target.weights_hash, asdict(TREES["chain"])).save(folder)
+    SavedHead(serving_copy(module.heads[SINGLE_HEAD]), target.weights_hash, asdict(TREES["chain"])).save(folder)
     return folder
 
 
@@ -232,7 +232,7 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
     made = new_head()
     SavedHead(made, target.weights_hash, asdict(TREES["tree"]), TREES["static"]).save(tmp_path)
     saved = SavedHead.load(tmp_path)
-    saved.head.borrow(target.embed)
+    saved.head.copy_embeddings(target.embed)
     torch.testing.assert_close(saved.head.state_dict(), made.state_dict(), atol=0, rtol=0)
     assert (saved.head.config, saved.head.target, saved.static_paths) == (made.config, made.target, TREES["static"])
     before, after = (trained_logits(head, target, tiny.PROMPTS[2], [7, 8])[0] for head in (made, saved.head))
@@ -258,5 +258,5 @@ def test_it_learns_and_drafts_in_half_precision(dtype, case, target):
     before = {name: weight.clone() for name, weight in module.named_parameters()}
     learning.train(module, [batch] * 3)
     assert [name for name, weight in module.named_parameters() if torch.equal(weight, before[name])] == []
-    drafter = HeadDrafter(serving_copy(module.heads[SOLE_HEAD]), TREES["tree"])
+    drafter = HeadDrafter(serving_copy(module.heads[SINGLE_HEAD]), TREES["tree"])
     assert len(tiny.decode(target, drafter, [[5, 6]], SamplingParams(4, ignore_eos=True))[0].reply) == 4

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from heads.base import FIRST_SHARPNESS
+from heads.base import INITIAL_LOGIT_SCALE
 from heads.models.eagle3_init import fit_embedding_map
 from tests.support import learning, tiny
 
@@ -54,7 +54,7 @@ def test_a_layer_starts_out_passing_on_the_final_state(options, target):
 @pytest.mark.parametrize("options", [{"kind": "hydra"}, {"kind": "medusa", "own_lm_head": True}])
 def test_an_own_output_matrix_starts_less_sure_than_the_targets(options, target):
     logits, targets = first_drafts(target, torch.arange(10, 40), **options)
-    torch.testing.assert_close(logits, FIRST_SHARPNESS * targets)
+    torch.testing.assert_close(logits, INITIAL_LOGIT_SCALE * targets)
 
 
 @pytest.mark.parametrize("kind", ["hydra", "eagle"])
@@ -66,4 +66,4 @@ def test_raw_embeddings_are_brought_to_about_unit_size(kind, target):
 def test_an_own_output_matrix_takes_the_scale_of_the_targets_logits(tmp_path):
     granite = tiny.load(tiny.save_model(tmp_path, "granite", logits_scaling=8.0))
     logits, targets = first_drafts(granite, torch.arange(10, 40), kind="hydra")
-    torch.testing.assert_close(logits, FIRST_SHARPNESS * targets)
+    torch.testing.assert_close(logits, INITIAL_LOGIT_SCALE * targets)

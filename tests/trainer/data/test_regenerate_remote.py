@@ -18,7 +18,7 @@ from spec_common.errors import InputError
 from tests.support import tiny
 from tests.support.reply_server import DROP, HANG, serve
 from trainer.data import regenerate_remote
-from trainer.data.regenerate_remote import ReplyServer
+from trainer.data.regenerate_remote import RemoteReplyGenerator
 
 JOBS = [(n, prompt, SamplingParams(5, 1.0, seed=2**64 - 1 - n)) for n, prompt in enumerate(tiny.PROMPTS)]
 KEY = "sk-very-secret"
@@ -38,7 +38,7 @@ def served(llama):
 
 
 def connect(served, concurrency=1, model=None):
-    return ReplyServer(served.url, model, served.target.source, concurrency)
+    return RemoteReplyGenerator(served.url, model, served.target.source, concurrency)
 
 
 def replies(served, jobs=JOBS[:1], concurrency=1):
@@ -115,13 +115,13 @@ def test_a_reply_ends_as_the_runtimes_would(served, given, expected):
 def test_a_reply_ends_with_the_templates_end_token(llama, served):
     source = with_tokenizer(llama.source, tiny.tokenizer(tiny.CHATML.replace("</s>", "~")))
     served.failures = [answer(text="a")]
-    client = ReplyServer(served.url, None, source, 1)
+    client = RemoteReplyGenerator(served.url, None, source, 1)
     assert dict(client.complete(JOBS[:1], {tiny.EOS, *letters("~")})) == {0: letters("a~")}
 
 
 def test_text_gains_no_space_or_bos(llama, served):
     served.tokenizer, served.failures = sentencepiece(), [answer(text="a b"), answer(text=" a")]
-    client = ReplyServer(served.url, None, with_tokenizer(llama.source, sentencepiece()), 1)
+    client = RemoteReplyGenerator(served.url, None, with_tokenizer(llama.source, sentencepiece()), 1)
     found = [served.tokenizer.convert_ids_to_tokens(ids) for _, ids in client.complete(JOBS[:2], {1})]
     assert found == [["a", "▁", "b", "</s>"], ["▁", "a", "</s>"]]
 
@@ -148,13 +148,13 @@ def test_the_model_is_the_given_the_targets_or_the_only_one(llama, served):
 
 @pytest.mark.parametrize("ending", ["/", "/v1", "/v1/"])
 def test_the_url_may_end_in_v1(llama, served, ending):
-    assert ReplyServer(served.url + ending, None, llama.source, 1).url == f"{served.url}/v1"
+    assert RemoteReplyGenerator(served.url + ending, None, llama.source, 1).url == f"{served.url}/v1"
 
 
 @pytest.mark.parametrize("form", ["http://me:secret@{}", "http://{}?key=secret", "{}", "ftp://{}", "http://{}secret"])
 def test_a_bad_url_is_refused_and_not_repeated(llama, served, form):
     with pytest.raises(InputError, match=r"^data\.server") as caught:
-        ReplyServer(form.format(served.url.removeprefix("http://")), None, llama.source, 1)
+        RemoteReplyGenerator(form.format(served.url.removeprefix("http://")), None, llama.source, 1)
     assert "secret" not in str(caught.value)
 
 
@@ -162,7 +162,7 @@ def test_a_server_that_is_down_is_reported_at_the_start(llama):
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="Start the server"):
-            ReplyServer(f"http://127.0.0.1:{held.getsockname()[1]}", None, llama.source, 1)
+            RemoteReplyGenerator(f"http://127.0.0.1:{held.getsockname()[1]}", None, llama.source, 1)
 
 
 def test_temporary_failures_are_retried(served):

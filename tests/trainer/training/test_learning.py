@@ -16,7 +16,7 @@ from spec_kernels import dispatch
 from tests.support import tiny
 from tests.support.learning import module_for, own_replies, readouts, train
 from trainer.callbacks.checkpoint import Checkpoints
-from trainer.config.multi_head import SOLE_HEAD
+from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.collate import collate
 from trainer.data.shards import Sample
 from trainer.run_dir import RunDir
@@ -50,8 +50,8 @@ def plain_terms(logits, teacher_logits, ids, label):
 def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, stride, llama, monkeypatch):
     monkeypatch.setattr(loss_module, "chunk_rows", lambda *_: 7)
     module = module_for(llama, head, loss | {"depth_decay": 0.6}, depth=3, anchor_stride=stride)
-    head = module.heads[SOLE_HEAD]
-    ids = module.heads[SOLE_HEAD].token_ids
+    head = module.heads[SINGLE_HEAD]
+    ids = module.heads[SINGLE_HEAD].token_ids
     for weight in head.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8]  # two replies of one chat, and a short prompt
@@ -79,7 +79,7 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     assert len(on_logits) < len(on_readouts) or len(ids) == tiny.VOCAB_SIZE
     expected = sum(sum(w * term for w, term in part) / sum(w for w, _ in part) for part in (on_logits, on_readouts))
 
-    (found,) = module.losses(collate(samples, [stride], turn=1))
+    (found,) = module.losses(collate(samples, [stride], chain_offset=1))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, list(head.parameters())) for x in (found, expected)))
 
@@ -88,7 +88,7 @@ def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_ma
     module = module_for(llama)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
     samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
-    expected = plain_loss(module.heads[SOLE_HEAD], llama.source.load_model(), samples, module.recipes[SOLE_HEAD])
+    expected = plain_loss(module.heads[SINGLE_HEAD], llama.source.load_model(), samples, module.recipes[SINGLE_HEAD])
     (found,) = module.losses(collate(samples))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, list(module.parameters())) for x in (found, expected)))
@@ -165,16 +165,16 @@ def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folde
     run = RunDir(tmp_path)
     batches = [own_replies(target)] * 20
     checkpoints = Checkpoints(run, 20, "", SimpleNamespace(curves={}))
-    before = module_for(target).heads[SOLE_HEAD].state_dict()
+    before = module_for(target).heads[SINGLE_HEAD].state_dict()
     norms = [name for name in before if "norm" in name]
     for steps in (20, 40):
         module = module_for(target, lr=1e-4)
         if run.checkpoint.exists():
             checkpoints.restore(module, run.checkpoint)
-            torch.testing.assert_close(module.heads[SOLE_HEAD].state_dict(), before, atol=0, rtol=0)
+            torch.testing.assert_close(module.heads[SINGLE_HEAD].state_dict(), before, atol=0, rtol=0)
         train(module, batches, steps)
         checkpoints.save(module)
-        after = module.heads[SOLE_HEAD].state_dict()
+        after = module.heads[SINGLE_HEAD].state_dict()
         assert module.step == steps and min((after[name] != before[name]).float().mean() for name in norms) > 0.9
         moments = filter(torch.is_tensor, tree_leaves(module.optimizer.moments))
         assert {x.dtype for x in [*moments, *module.parameters()]} == {torch.float32}
@@ -193,7 +193,7 @@ def test_a_bad_batch_changes_no_weight(fault, llama):
                 [torch.full((8, 4, 64), torch.inf)] if batch.keys == bad.keys else [None] * 8
             )
         train(module, batches, steps=20)
-        return module.heads[SOLE_HEAD].state_dict(), module.skipped_steps[SOLE_HEAD]
+        return module.heads[SINGLE_HEAD].state_dict(), module.skipped_steps[SINGLE_HEAD]
 
     # The data ends before the schedule does, and the good batch has given the optimizer momentum.
     (expected, _) = weights_after([good])
@@ -204,6 +204,6 @@ def test_a_bad_batch_changes_no_weight(fault, llama):
 
 def test_a_streak_of_bad_steps_ends_the_run(llama):
     module = module_for(llama)
-    module.heads[SOLE_HEAD].fc.weight.data[0, 0] = torch.nan
+    module.heads[SINGLE_HEAD].fc.weight.data[0, 0] = torch.nan
     with pytest.raises(InputError, match="not finite in 10 steps"):
         train(module, [own_replies(llama)] * 30)

@@ -23,7 +23,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None, weight_dtype: torch.dtype |
 
 
 class OneDnnLinear(DenseLinear):
-    """Multiplies with a copy of the weight that oneDNN has packed. It serves half precision, and CPUs with no compiler."""
+    """Multiplies with a copy of the weight that oneDNN has packed, for half precision and CPUs with no compiler."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dense_for_one_row: bool) -> None:
         super().__init__(weight, bias)
