@@ -17,17 +17,20 @@ from pathlib import Path
 import torch
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+NATIVE_FLAGS = ("-march=native",)
 SOURCES = Path(__file__).with_name("csrc")
-# For each function: how many addresses, then integers, then floats it takes.
+# This says how many addresses, then integers, then floats each function takes.
 ARGUMENTS = {
-    "linear": (3, 3, 0),
-    "enable_amx": (0, 0, 0),
-    "attend": (3, 0, 0),
+    "linear": (3, 2, 0),
+    "has_bfloat16_dot": (0, 0, 0),
+    "tree_attention": (3, 1, 0),
     "choose": (5, 3, 0),
-    "guess": (8, 5, 1),
-    "norm_rows": (3, 4, 1),
-    "run_layers": (3, 1, 0),
+    "top_drafts": (8, 5, 1),
+    "norm_rows": (3, 2, 1),
+    "run_layers": (5, 1, 0),
+    "extend_draft_network": (5, 2, 0),
+    "draft_tree": (3, 1, 0),
     "slots_after": (3, 5, 0),
     "mark_ancestors": (2, 2, 0),
     "rank_nodes": (2, 2, 0),
@@ -41,27 +44,35 @@ ARGUMENTS = {
 
 @cache
 def library() -> ctypes.CDLL | None:
+    """Returns the kernels for this CPU, or None with a warning if they cannot be built."""
     try:
-        kernels = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, f"-DLANES={LANES}"])
+        return build(LANES, NATIVE_FLAGS)
     except (OSError, subprocess.CalledProcessError) as error:
-        said = getattr(error, "stderr", b"").decode(errors="replace").splitlines()
-        cause = next((line for line in said if "error" in line), error)
+        output = getattr(error, "stderr", b"").decode(errors="replace").splitlines()
+        cause = next((line for line in output if "error" in line), error)
         logging.getLogger(__name__).warning(
             f"The C kernels did not build ({cause}), so the CPU decodes more slowly. Install gcc, or set CC."
         )
         return None
+
+
+def build(lanes: int, target_flags: Sequence[str]) -> ctypes.CDLL:
+    """Compiles the kernels for vectors of so many floats and for the instruction sets that the flags name."""
+    kernels = _load([*shlex.split(os.environ.get("CC") or "cc"), *FLAGS, *target_flags, f"-DLANES={lanes}"])
     for name, (addresses, integers, floats) in ARGUMENTS.items():
         kinds = [ctypes.c_void_p] * addresses + [ctypes.c_long] * integers + [ctypes.c_float] * floats
         getattr(kernels, name).argtypes = kinds
     return kernels
 
 
-def has_amx() -> bool:
-    return bool((kernels := library()) and kernels.enable_amx())
+def has_bfloat16_dot() -> bool:
+    """Tells whether rounding the inputs to bfloat16 makes a product faster. With AMX it does not."""
+    kernels = library()
+    return bool(kernels and kernels.has_bfloat16_dot())
 
 
 def launch(name: str, tensors: Sequence[torch.Tensor], *sizes: int) -> bool:
-    """False if there are no kernels. The tensors that it writes must already be contiguous."""
+    """Calls a kernel, or returns false if there are none. The tensors that it writes must already be contiguous."""
     if not (kernels := library()):
         return False
     tensors = [tensor.contiguous() for tensor in tensors]

@@ -1,90 +1,138 @@
-// Tree attention in fp32 that reads pages where they lie, which torch can only do by copying them.
+// Tree attention in float32 that reads pages where they lie, which torch can only do by copying them.
 //
-// A tile of keys is transposed once for all the query rows that share its KV head. Scores and values
-// are then the same small matrix product, which wastes no lane on a step of a single token.
+// A tile of keys is read and transposed once for all the query rows that share its KV head: every node of the tree, and
+// every grouped head. Scores and values are then the same small matrix product, which wastes no lane on a single token.
+//
+// A token's result has the same bits in a prefill, in a tree and alone, on any number of threads. That matters with
+// int8 activations, whose rounding would magnify the smallest difference. Three things ensure it:
+// - Softmax weights are measured from a whole power of two, so rescaling them is exact.
+// - Values are summed in the order of their positions, in chunks that begin at fixed positions.
+// - The weights themselves are summed in float64, because a tree puts them in other lanes.
 #include "attention.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "vector.h"
-
 enum {
-    ROWS = 6, VECTORS = LANES / 4,  // the sums of a product, which fill three quarters of the registers
+    ROWS = 6, VECTORS = LANES / 4,  // A product's sums fill three quarters of the registers.
     TILE = VECTORS * LANES,  // entries
-    TASK_ROWS = 8 * ROWS,
+    CHUNK = 256,  // positions
+    TASK_ROWS = 16 * ROWS,
+    MAX_PARTS_BYTES = 4 << 20,
+    MAX_HEADROOM = 4,  // how many powers of two a weight may exceed 1 by, before the weights are rescaled
 };
-static const float HIDDEN = -1e30f;
+static const float HIDDEN = -1e30f, NO_TOP = -1e29f, LOG2_E = 1.44269504f;
 
-// The softmax of one query row so far.
+typedef double doubles __attribute__((vector_size(8 * LANES), aligned(8)));
+
+// One query row's softmax over some entries. Its weights are 2 ** (score - top).
+struct part {
+    double total;  // the sum of the weights
+    float top;  // a whole number
+    _Alignas(4 * LANES) float mixed[];  // the weighted sum of the values
+};
+
+// One query row, while it goes through a chunk.
 struct row {
-    floats total;
-    float top, *mixed;
-    const float *query;
+    doubles totals;
+    struct part *part;
+    const float *query;  // It is scaled so that scores are in powers of two.
     long token;
 };
 
-INLINE void transpose(const float *const *keys, long first_dim, floats (*out)[VECTORS], int column) {
-    floats now[LANES], next[LANES];
-    UNROLLED for (int i = 0; i < LANES; i++) now[i] = *(const floats *)(keys[i] + first_dim);
+struct job {
+    const struct attention *pass;
+    const float *queries;
+    float *out;
+    long group, blocks, part_bytes;
+    long splits;  // 1 if a task takes all the chunks, or else the most chunks of any request
+    char *parts;  // [B, N, H, splits], if there are splits
+};
+
+// The entries of one KV head that a chunk reads.
+struct span {
+    long request, kv_head;
+    long first_position;  // of the chunk
+    long start, end;
+};
+
+// ---- Reading a tile of the cache
+
+// The sizes of the cache's entries. `stage_tile` makes the usual ones constants, which unrolls the loops over them.
+struct entry_shape {
+    long key_width, value_width, is_bfloat16;
+};
+
+INLINE long bytes_of(struct entry_shape shape, long elements) { return elements * (shape.is_bfloat16 ? 2 : 4); }
+
+INLINE floats load(struct entry_shape shape, const char *entry, long element) {
+    const char *address = entry + bytes_of(shape, element);
+    if (!shape.is_bfloat16) return *(const floats *)address;
+#if defined(X86) && LANES == 16
+    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)address)) << 16);
+#else
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    return (floats)(__builtin_convertvector(*(const halves *)address, words) << 16);
+#endif
+}
+
+// Finds the [slot, KV head] indices of the tile that begins at entry `first`. The last entry fills the rest of a tile.
+static void locate(const struct attention *p, const struct span *span, long first, long *restrict indices) {
+    long entries = MIN(TILE, span->end - first);
+    long kv_heads = p->kv_heads;
+    const int64_t *pages = p->page_table + span->request * p->table_width;
+    for (long i = 0; i < entries;) {
+        long index = slot_of(pages, p->page_size, first + i) * kv_heads + span->kv_head;
+        long page_end = MIN(entries, i + p->page_size - (first + i) % p->page_size);
+        for (; i < page_end; i++, index += kv_heads) indices[i] = index;
+    }
+    for (long i = entries; i < TILE; i++) indices[i] = indices[entries - 1];
+}
+
+INLINE void prefetch(const char *entry, long bytes) {
+    UNROLLED for (long offset = 0; offset < bytes; offset += CACHE_LINE) __builtin_prefetch(entry + offset, 0, 2);
+}
+
+INLINE void transpose(floats *x) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
-        UNROLLED for (int i = 0; i < LANES; i++) next[i] = interleave(now[i / 2], now[i / 2 + LANES / 2], i % 2);
-        UNROLLED for (int i = 0; i < LANES; i++) now[i] = next[i];
+        floats next[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) next[i] = interleave(x[i / 2], x[i / 2 + LANES / 2], i % 2);
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = next[i];
     }
-    UNROLLED for (int i = 0; i < LANES; i++) out[first_dim + i][column] = now[i];
 }
 
-// out[r][first...] += a[r] @ b[...][first...]. `rows` and `vectors` are constants after inlining.
-INLINE void multiply(int rows, int vectors, const float *const *a, const float *const *b, long depth,
-                     float *const *out, long first) {
-    floats sums[ROWS][VECTORS];
-#define EACH UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
-    EACH sums[r][v] = ((floats *)(out[r] + first))[v];
-    for (long k = 0; k < depth; k++) EACH sums[r][v] += a[r][k] * ((const floats *)(b[k] + first))[v];
-    EACH ((floats *)(out[r] + first))[v] = sums[r][v];
-}
-
-#define CASE(n) case n: \
-    for (; first + TILE <= width; first += TILE) multiply(n, VECTORS, a, b, depth, out, first); \
-    for (; first < width; first += LANES) multiply(n, 1, a, b, depth, out, first); \
-    break
-
-static void add_product(long rows, const float *const *a, const float *const *b, long depth, float *const *out,
-                        long width) {
-    long first = 0;
-    switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
-}
-
-// Turns a tile's scores into weights. They are measured from a score that is raised only when it is left far behind.
-INLINE void weigh(struct row *row, floats *scores, float scale, long value_width) {
-    floats tops = scores[0];
-    UNROLLED for (int v = 1; v < VECTORS; v++) tops = maximum(tops, scores[v]);
-    if (any((words)((tops - row->top) * scale > 4))) {
-        UNROLLED for (int round = 1; round < LANES; round *= 2)
-            tops = maximum(interleave(tops, tops, 0), interleave(tops, tops, 1));
-        floats decay = power_of_two((row->top - tops) * scale);
-        row->top = tops[0], row->total *= decay;
-        for (long e = 0; e < value_width; e += LANES) *(floats *)(row->mixed + e) *= decay;
+INLINE void stage_shaped(struct entry_shape shape, const char *cached_keys, const char *cached_values, const long *indices,
+                         const long *next_indices, floats (*keys)[VECTORS], floats *values) {
+    long key_bytes = bytes_of(shape, shape.key_width);
+    long value_bytes = bytes_of(shape, shape.value_width);
+    for (int column = 0; column < VECTORS; column++, indices += LANES, next_indices += LANES) {
+        for (long e = 0; e < shape.key_width; e += LANES) {
+            floats block[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) block[i] = load(shape, cached_keys + indices[i] * key_bytes, e);
+            transpose(block);
+            UNROLLED for (int i = 0; i < LANES; i++) keys[e + i][column] = block[i];
+        }
+        for (int i = 0; i < LANES; i++) {
+            prefetch(cached_keys + next_indices[i] * key_bytes, key_bytes);
+            prefetch(cached_values + next_indices[i] * value_bytes, value_bytes);
+            const char *value = cached_values + indices[i] * value_bytes;
+            UNROLLED for (long e = 0; e < shape.value_width; e += LANES) *values++ = load(shape, value, e);
+        }
     }
-    floats total = row->total, top = (floats){0} + row->top;
-    UNROLLED for (int v = 0; v < VECTORS; v++) total += scores[v] = power_of_two((scores[v] - top) * scale);
-    row->total = total;
 }
 
-// Hides the entries of a tile that a token does not see. `first` counts from the end of the context.
-INLINE void mask(const struct attention *p, long request, long token, long first, float *scores) {
-    long end = (p->ancestors ? p->speculative : token + 1) - first;
-    for (long i = first < 0 ? -first : 0; p->ancestors && i < MIN(end, TILE); i++) {
-        if (!p->ancestors[(request * p->new + token) * p->speculative + first + i]) scores[i] = 2 * HIDDEN;
-    }
-    if (end >= TILE) return;
-#pragma omp simd
-    for (int i = 0; i < TILE; i++) scores[i] = i < (int)end ? scores[i] : 2 * HIDDEN;
-}
-
-INLINE void prefetch(const float *x, long width) {
-    for (long e = 0; e < width; e += 16) __builtin_prefetch(x + e, 0, 2);
+// Copies a tile out of the cache in float32, as keys [key_width, TILE] and values [TILE, value_width], and prefetches
+// the next one.
+static void stage_tile(const struct attention *p, const long *indices, const long *next, floats (*keys)[VECTORS],
+                       float *values) {
+#define STAGE(...) stage_shaped((struct entry_shape){__VA_ARGS__}, p->keys, p->values, indices, next, keys, (floats *)values)
+    long width = p->key_width == p->value_width ? p->key_width : 0;
+    if (width == 64 && p->is_bfloat16) STAGE(64, 64, 1);
+    else if (width == 64) STAGE(64, 64, 0);
+    else if (width == 128 && p->is_bfloat16) STAGE(128, 128, 1);
+    else if (width == 128) STAGE(128, 128, 0);
+    else STAGE(p->key_width, p->value_width, p->is_bfloat16);
 }
 
 INLINE int is_finite(const float *x, long width) {
@@ -93,103 +141,255 @@ INLINE int is_finite(const float *x, long width) {
     return !any((words)(zeros != zeros));
 }
 
-// Of the entries from `start` to `end`.
-static void attend_rows(const struct attention *p, long request, long kv_head, struct row *rows, long count,
-                        long start, long end) {
-    long key_width = p->key_width, value_width = p->value_width, context = p->contexts[request];
-    long page = request * p->table_width + start / p->page_size, offset = start % p->page_size;
-    floats transposed[key_width][VECTORS];
-    const float *dims[key_width], *keys[2][TILE], *values[2][TILE];
-    for (long e = 0; e < key_width; e++) dims[e] = (const float *)transposed[e];
-    float nan_key[key_width], zero_value[value_width];
-    for (long e = 0; e < key_width; e++) nan_key[e] = NAN;
-    memset(zero_value, 0, sizeof zero_value);
+// ---- The two products
 
-    // Each turn fetches the next tile, and works on the one before.
-    for (long first = start - TILE, now = 0; first < end; first += TILE, now ^= 1) {
-        for (long i = 0; i < TILE && first + TILE < end; i++) {  // past the end, the last entry again
-            long slot = (p->page_table[page] * p->page_size + offset) * p->kv_heads + kv_head;
-            prefetch(keys[!now][i] = p->keys + slot * key_width, key_width);
-            prefetch(values[!now][i] = p->values + slot * value_width, value_width);
-            if (first + TILE + i + 1 < end && ++offset == p->page_size) page++, offset = 0;
-        }
-        if (first < start) continue;
-        long entries = MIN(TILE, end - first);
-        // A hidden entry has a weight of 0, and 0 * NaN is NaN. So a value that is not finite is replaced by zeros,
-        // and its key by NaN, which the mask does remove. Every token sees the context, so that needs no check.
-        for (long i = first < context ? context - first : 0; i < entries; i++) {
-            if (!is_finite(values[now][i], value_width)) keys[now][i] = nan_key, values[now][i] = zero_value;
-        }
-        for (int v = 0; v < VECTORS; v++) {
-            for (long e = 0; e < key_width; e += LANES) transpose(keys[now] + v * LANES, e, transposed, v);
-        }
-        for (struct row *block = rows; block < rows + count; block += ROWS) {
-            long height = MIN(ROWS, rows + count - block);
-            floats tile[ROWS][VECTORS];
-            UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) tile[r][v] = (floats){0};
-            const float *queries[ROWS];
-            float *scores[ROWS], *mixed[ROWS];
-            for (long r = 0; r < height; r++) queries[r] = block[r].query, scores[r] = (float *)tile[r];
-            add_product(height, queries, dims, key_width, scores, TILE);
-            for (long r = 0; r < height; r++) {
-                mask(p, request, block[r].token, first - context, scores[r]);
-                weigh(block + r, tile[r], p->scale * 1.44269504f, value_width);
-                mixed[r] = block[r].mixed;
-            }
-            add_product(height, (const float *const *)scores, values[now], entries, mixed, value_width);
-        }
+// Adds a[r] @ b to out[r], for `vectors` vectors from column `first` on. With constant `rows` and `vectors`, as they are
+// after inlining, the sums stay in registers.
+INLINE void multiply_block(int rows, int vectors, const float *const *a, const float *b, long depth, long width,
+                           float *const *out, long first) {
+    floats sums[ROWS][VECTORS];
+#define EACH UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
+    EACH sums[r][v] = ((floats *)(out[r] + first))[v];
+    for (long k = 0; k < depth; k++) EACH sums[r][v] += a[r][k] * ((const floats *)(b + k * width + first))[v];
+    EACH ((floats *)(out[r] + first))[v] = sums[r][v];
+}
+
+// Adds a [rows, depth] @ b [depth, width] to out.
+static void add_product(long rows, const float *const *a, const float *b, long depth, long width, float *const *out) {
+    long first = 0;
+#define CASE(n) case n: \
+    for (; first + TILE <= width; first += TILE) multiply_block(n, VECTORS, a, b, depth, width, out, first); \
+    for (; first < width; first += LANES) multiply_block(n, 1, a, b, depth, width, out, first); \
+    break
+    switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
+}
+
+// ---- Softmax
+
+// Marks the entries of a tile that a token does not see in this chunk. Entries count from the start of the request.
+static void find_hidden(const struct attention *p, const struct span *span, long token, long first, uint32_t *hidden) {
+    long context = p->context_lens[span->request];
+    int end = MIN(TILE, (p->ancestors ? span->end : MIN(span->end, context + token + 1)) - first);
+#pragma omp simd
+    for (int i = 0; i < TILE; i++) hidden[i] = i < end ? 0 : ~0u;
+    if (!p->ancestors) return;
+    // A token has one ancestor at each position after the context, in order.
+    const char *ancestors = p->ancestors + (span->request * p->new + token) * p->speculative;
+    long position = context;
+    for (long entry = context; entry < first + end; entry++) {
+        long is_ancestor = ancestors[entry - context];
+        long in_chunk = position >= span->first_position && position < span->first_position + CHUNK;
+        if (entry >= first && !(is_ancestor && in_chunk)) hidden[entry - first] = ~0u;
+        position += is_ancestor;
     }
 }
 
-// A part is a row's mixed values, and then its `top` and the sum of its weights.
-INLINE void merge(const float *parts, long splits, long width, float scale, float *out) {
-    float top = HIDDEN, total = 0, weights[splits];
-    for (long s = 0; s < splits; s++) top = fmaxf(top, parts[s * (width + LANES) + width]);
-    for (long s = 0; s < splits; s++) {
-        const float *ends = parts + s * (width + LANES) + width;
-        total += ends[1] * (weights[s] = ends[0] == top ? 1 : expf((ends[0] - top) * scale));
+INLINE void scale_values(float *values, long width, float factor) {
+    for (long e = 0; e < width; e += LANES) *(floats *)(values + e) *= factor;
+}
+
+// Turns a tile's scores into weights.
+INLINE void weigh(struct row *row, floats *scores, long value_width) {
+    struct part *part = row->part;
+    floats tops = scores[0];
+    UNROLLED for (int v = 1; v < VECTORS; v++) tops = maximum(tops, scores[v]);
+    if (any((words)(tops > part->top + MAX_HEADROOM))) {
+        floats top = nearest_integer(largest_lane(tops));
+        float decay = power_of_two(part->top - top)[0];
+        part->top = top[0];
+        row->totals *= decay;
+        scale_values(part->mixed, value_width, decay);
     }
-    for (long e = 0; e < width; e += LANES) {
-        floats sum = {0};
-        for (long s = 0; s < splits; s++) sum += weights[s] * *(const floats *)(parts + s * (width + LANES) + e);
-        *(floats *)(out + e) = sum / total;
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        scores[v] = power_of_two_over(scores[v], part->top);
+        row->totals += __builtin_convertvector(scores[v], doubles);
     }
 }
 
-long attend(const struct attention *p, const float *queries, float *out) {
-    long group = p->heads / p->kv_heads, blocks = CEIL(p->new * group, TASK_ROWS), stride = p->value_width + LANES;
-    long tasks = p->batch * p->kv_heads * blocks, all_rows = p->batch * p->new * p->heads;
-    // A few tasks would not keep the threads evenly busy, so each context is shared out too.
-    long splits = tasks % p->threads == 0 || tasks >= 4 * p->threads ? 1 : MIN(p->threads, 8);
-    float *parts = aligned_alloc(4 * LANES, all_rows * splits * stride * sizeof(float));
-    if (!parts) return 0;
-#pragma omp parallel num_threads(p->threads)
-    {
-#pragma omp for schedule(dynamic)
-        for (long task = 0; task < tasks * splits; task++) {
-            long kv_head = task % p->kv_heads, block = blocks - 1 - task / p->kv_heads % blocks;  // the longest first
-            long request = task % tasks / p->kv_heads / blocks, split = task / tasks;
-            long count = MIN(TASK_ROWS, p->new * group - block * TASK_ROWS);
-            struct row rows[TASK_ROWS];
-            for (long r = 0; r < count; r++) {
-                long token = (block * TASK_ROWS + r) / group, head = kv_head * group + (block * TASK_ROWS + r) % group;
-                float *mixed = parts + (((request * p->new + token) * p->heads + head) * splits + split) * stride;
-                long query = request * p->request_stride + head * p->head_stride + token * p->token_stride;
-                rows[r] = (struct row){{0}, HIDDEN, memset(mixed, 0, stride * sizeof(float)), queries + query, token};
-            }
-            long end = p->contexts[request] + (p->ancestors ? p->speculative : rows[count - 1].token + 1);
-            long share = CEIL(end, splits * TILE) * TILE;
-            if (split * share < end)
-                attend_rows(p, request, kv_head, rows, count, split * share, MIN(end, (split + 1) * share));
-            for (struct row *row = rows; row < rows + count; row++) {
-                row->mixed[p->value_width] = row->top;
-                for (int lane = 0; lane < LANES; lane++) row->mixed[p->value_width + 1] += row->total[lane];
-            }
-        }
-#pragma omp for nowait
-        for (long r = 0; r < all_rows; r++)
-            merge(parts + r * splits * stride, splits, p->value_width, p->scale, out + r * p->value_width);
+static void clear(struct part *part, long value_width) {
+    part->total = 0;
+    part->top = NO_TOP;
+    memset(part->mixed, 0, value_width * sizeof(float));
+}
+
+// Adds a later chunk's part to `sum`.
+static void fold(struct part *sum, const struct part *part, long value_width) {
+    float top = MAX(sum->top, part->top);
+    float old_factor = power_of_two((floats){sum->top - top})[0];
+    float new_factor = power_of_two((floats){part->top - top})[0];
+    sum->top = top;
+    sum->total = sum->total * old_factor + part->total * new_factor;
+    for (long e = 0; e < value_width; e += LANES) {
+        floats *mixed = (floats *)(sum->mixed + e);
+        *mixed = *mixed * old_factor + *(const floats *)(part->mixed + e) * new_factor;
     }
-    free(parts);
+}
+
+static void write_result(const struct part *part, long value_width, float *out) {
+    for (long e = 0; e < value_width; e += LANES) *(floats *)(out + e) = *(const floats *)(part->mixed + e) / (float)part->total;
+}
+
+// ---- One chunk
+
+static void attend_tile(const struct attention *p, const struct span *span, long first, const float *keys,
+                        const float *values, struct row *rows, long count) {
+    long entries = MIN(TILE, span->end - first);
+    long needs_mask = first + TILE > MIN(span->end, p->context_lens[span->request] + (p->ancestors ? 0 : rows->token));
+    words hidden[VECTORS];
+    long masked_token = -1;
+    for (struct row *block = rows; block < rows + count; block += ROWS) {
+        long height = MIN(ROWS, rows + count - block);
+        _Alignas(CACHE_LINE) floats tile[ROWS][VECTORS];
+        const float *queries[ROWS];
+        float *scores[ROWS], *mixed[ROWS];
+        for (long r = 0; r < height; r++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++) tile[r][v] = (floats){0};
+            queries[r] = block[r].query;
+            scores[r] = (float *)tile[r];
+            mixed[r] = block[r].part->mixed;
+        }
+        add_product(height, queries, keys, p->key_width, TILE, scores);
+        for (long r = 0; r < height; r++) {
+            if (needs_mask && block[r].token != masked_token) {
+                masked_token = block[r].token;
+                find_hidden(p, span, masked_token, first, (uint32_t *)hidden);
+            }
+            for (int v = 0; needs_mask && v < VECTORS; v++)
+                tile[r][v] = (floats)(((words)tile[r][v] & ~hidden[v]) | ((words)((floats){0} + HIDDEN) & hidden[v]));
+            weigh(block + r, tile[r], p->value_width);
+        }
+        add_product(height, (const float *const *)scores, values, entries, p->value_width, mixed);
+    }
+}
+
+// Fills each row's part from the entries of a span.
+static void attend_chunk(const struct attention *p, const struct span *span, struct row *rows, long count) {
+    long key_width = p->key_width, value_width = p->value_width;
+    _Alignas(CACHE_LINE) floats keys[key_width][VECTORS];
+    _Alignas(CACHE_LINE) float values[TILE][value_width];
+    for (struct row *row = rows; row < rows + count; row++) {
+        row->totals = (doubles){0};
+        clear(row->part, value_width);
+    }
+    long context = p->context_lens[span->request];
+    long indices[TILE], next[TILE];
+    if (span->start < span->end) locate(p, span, span->start, next);
+    for (long first = span->start; first < span->end; first += TILE) {
+        memcpy(indices, next, sizeof next);
+        if (first + TILE < span->end) {
+            locate(p, span, first + TILE, next);
+        } else if (span->kv_head + 1 < p->kv_heads) {  // This thread's next task is most likely the next head's.
+            locate(p, span, span->start, next);
+            for (long i = 0; i < TILE; i++) next[i]++;
+        }
+        stage_tile(p, indices, next, keys, values[0]);
+        // A hidden entry has a weight of 0, and 0 * NaN is NaN. So a value that is not finite is replaced by zeros, and
+        // its key by NaN, which the mask does remove. Every token sees the context, so that needs no check.
+        for (long i = MAX(context - first, 0); i < MIN(TILE, span->end - first); i++) {
+            if (is_finite(values[i], value_width)) continue;
+            memset(values[i], 0, sizeof values[i]);
+            keys[0][i / LANES][i % LANES] = NAN;
+        }
+        attend_tile(p, span, first, (const float *)keys, values[0], rows, count);
+    }
+    for (struct row *row = rows; row < rows + count; row++)
+        for (int lane = 0; lane < LANES; lane++) row->part->total += row->totals[lane];
+}
+
+// A speculative entry's position depends on the token that looks at it. So every chunk that reaches past the context
+// reads all of those entries, and `find_hidden` keeps the ones whose position lies in that chunk.
+static struct span span_of(const struct attention *p, long request, long kv_head, long chunk, long end) {
+    long context = p->context_lens[request];
+    struct span span = {request, kv_head, chunk * CHUNK, chunk * CHUNK, MIN(end, (chunk + 1) * CHUNK)};
+    if (p->ancestors && span.end > context && span.start < end) {
+        span.start = MIN(span.start, context);
+        span.end = end;
+    }
+    return span;
+}
+
+// ---- Tasks
+
+// A task is a block of query rows that share a KV head, with either one chunk or all of them.
+static void attend_block(const void *arguments, long task) {
+    const struct job *job = arguments;
+    const struct attention *p = job->pass;
+    long kv_head = task % p->kv_heads;
+    long split = task / p->kv_heads % job->splits;
+    long first_row = task / p->kv_heads / job->splits % job->blocks * TASK_ROWS;
+    long request = task / p->kv_heads / job->splits / job->blocks;
+    long count = MIN(TASK_ROWS, p->new * job->group - first_row);
+
+    _Alignas(CACHE_LINE) float queries[count][p->key_width];
+    _Alignas(CACHE_LINE) char own_parts[2][count][job->part_bytes];  // one chunk's, and the sums of all so far
+    struct row rows[count];
+    long places[count];  // in [B, N, H]
+    for (long r = 0; r < count; r++) {
+        long token = (first_row + r) / job->group;
+        long head = kv_head * job->group + (first_row + r) % job->group;
+        const float *query = job->queries + request * p->request_stride + head * p->head_stride + token * p->token_stride;
+        memcpy(queries[r], query, sizeof queries[r]);
+        scale_values(queries[r], p->key_width, p->scale * LOG2_E);
+        places[r] = (request * p->new + token) * p->heads + head;
+        char *part = job->parts ? job->parts + (places[r] * job->splits + split) * job->part_bytes : own_parts[0][r];
+        rows[r] = (struct row){.part = (struct part *)part, .query = queries[r], .token = token};
+    }
+    long end = p->context_lens[request] + (p->ancestors ? p->speculative : rows[count - 1].token + 1);
+    if (job->parts) {
+        struct span span = span_of(p, request, kv_head, split, end);
+        attend_chunk(p, &span, rows, count);
+        return;
+    }
+    for (long r = 0; r < count; r++) clear((struct part *)own_parts[1][r], p->value_width);
+    for (long chunk = 0; chunk < CEIL(end, CHUNK); chunk++) {
+        struct span span = span_of(p, request, kv_head, chunk, end);
+        attend_chunk(p, &span, rows, count);
+        for (long r = 0; r < count; r++) fold((struct part *)own_parts[1][r], rows[r].part, p->value_width);
+    }
+    for (long r = 0; r < count; r++)
+        write_result((struct part *)own_parts[1][r], p->value_width, job->out + places[r] * p->value_width);
+}
+
+// A task is one token's heads.
+static void merge_splits(const void *arguments, long token) {
+    const struct job *job = arguments;
+    const struct attention *p = job->pass;
+    for (long place = token * p->heads; place < (token + 1) * p->heads; place++) {
+        char *parts = job->parts + place * job->splits * job->part_bytes;
+        for (long split = 1; split < job->splits; split++)
+            fold((struct part *)parts, (struct part *)(parts + split * job->part_bytes), p->value_width);
+        write_result((struct part *)parts, p->value_width, job->out + place * p->value_width);
+    }
+}
+
+long attend(struct team *team, const struct attention *p, const float *queries, float *out) {
+    struct job job = {.pass = p, .queries = queries, .out = out, .splits = 1};
+    job.group = p->heads / p->kv_heads;
+    job.blocks = CEIL(p->new * job.group, TASK_ROWS);
+    job.part_bytes = sizeof(struct part) + p->value_width * sizeof(float);
+    long longest = 0;
+    for (long request = 0; request < p->batch; request++) longest = MAX(longest, p->context_lens[request]);
+
+    // With few rows, each chunk is a task. The threads then share a long context evenly, and read it in order.
+    long chunks = CEIL(longest + p->speculative, CHUNK);
+    long parts_bytes = p->batch * p->new * p->heads * chunks * job.part_bytes;
+    if (chunks > 1 && job.blocks == 1 && parts_bytes <= MAX_PARTS_BYTES) {
+        job.splits = chunks;
+        job.parts = aligned_alloc(4 * LANES, parts_bytes);
+        if (!job.parts) return 0;
+    }
+    parallel_for(team, p->batch * job.blocks * job.splits * p->kv_heads, attend_block, &job);
+    if (job.parts) parallel_for(team, p->batch * p->new, merge_splits, &job);
+    free(job.parts);
     return 1;
+}
+
+static long attend_alone(struct team *team, const void *arguments) {
+    const struct job *job = arguments;
+    return attend(team, job->pass, job->queries, job->out);
+}
+
+// This is the entry point for Python. Returns 0 if there is no memory to work in.
+long tree_attention(const struct attention *pass, const float *queries, float *out, long threads) {
+    return run_with_team(threads, attend_alone, &(struct job){.pass = pass, .queries = queries, .out = out});
 }

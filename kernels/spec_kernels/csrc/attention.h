@@ -1,14 +1,24 @@
-#include <stdint.h>
+// Tree attention over a paged KV cache.
+#pragma once
+#include "team.h"
+#include "vector.h"
 
-// Mirrors attention_c.py. Shapes are the twin's, and both widths are multiples of LANES.
+// This mirrors the description in tree_attention_c.py. The shapes are those of the reference implementation, and both widths
+// are multiples of LANES.
 struct attention {
-    float *keys, *values;
-    const int64_t *page_table, *contexts;
-    const char *ancestors;  // NULL for a causal pass
+    char *keys, *values;
+    const int64_t *page_table, *context_lens;
+    const char *ancestors;  // It is NULL for a causal pass.
     long request_stride, head_stride, token_stride;  // of the queries
-    long batch, heads, new, speculative, table_width, page_size, kv_heads, key_width, value_width, threads;
+    long batch, heads, new, speculative, table_width, page_size, kv_heads, key_width, value_width;
+    long is_bfloat16;  // whether the cache holds bfloat16 rather than float32
     float scale;
 };
 
 // Returns 0 if there is no memory to work in.
-long attend(const struct attention *pass, const float *queries, float *out);
+long attend(struct team *team, const struct attention *pass, const float *queries, float *out);
+
+// Returns the slot in the cache of a request's entry. `pages` is that request's row of the page table.
+INLINE long slot_of(const int64_t *pages, long page_size, long entry) {
+    return pages[entry / page_size] * page_size + entry % page_size;
+}

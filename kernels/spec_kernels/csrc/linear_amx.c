@@ -1,116 +1,150 @@
-// linear.c's product on Intel's AMX tiles, where a tree costs little more than a single row.
+// The products of linear.h on Intel's AMX tiles, where 16 rows cost little more than one.
 //
-// The tiles multiply only bf16, and sum in fp32. But an fp32 input is exactly the sum of three bf16
-// parts, so with bf16 weights three products lose nothing, and many rows take under half the vectors' time.
+// The tiles multiply bfloat16 or int8 values. A float32 input is exactly the sum of three bfloat16 parts, so with
+// bfloat16 weights three products lose nothing.
 #include "linear.h"
 
-#if defined(__AMX_BF16__) && defined(__linux__) && defined(X86) && LANES == 16
-#include <stdlib.h>
+// AMX_EMULATED is for the tests, which supply the tile instructions in plain C on CPUs that lack them.
+#if defined(AMX_EMULATED) || (defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__) && defined(X86) && LANES == 16)
 #include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
-    TILE_ROWS = 16,
-    LINE = 64,  // bytes in a row of a tile
-    BLOCK = 32,  // the inputs that it holds
-    BLOCK_BYTES = 2 * TILE_ROWS * LINE,  // their weights: a tile for each half of a panel's outputs
-    PARTS = 3,
-    SHARES = PARTS + 1,
-    BAND_BYTES = 1 << 20,  // the inputs of a band stay in the L2 cache while the panels pass
-    AHEAD = 4096,  // bytes: how far a lone tile fetches ahead of itself
+    TILE_BYTES = 64,  // in a row of a tile
+    WEIGHT_STRIDE = 2 * TILE_BYTES,  // The two halves of a panel alternate.
+    PREFETCH_DISTANCE = 4 << 10,
+    PREFETCH_SHARES = 2 * (AMX_PARTS + 1),  // In one burst, a block's prefetches would hold up the tiles' own loads.
+};
+
+// Tiles 0 and 1 hold sums, 2 to 4 inputs, and 5 and 6 weights.
+struct tile_shapes {
+    uint8_t palette, unused[15];
+    uint16_t bytes[16];
+    uint8_t rows[16];
 };
 
 // GCC's tile intrinsics do not say that they read or write memory.
 #define FENCE() __asm__ volatile("" ::: "memory")
 
+static long is_enabled;
+
+long uses_amx(void) { return is_enabled; }
+
 // Linux lends the tiles only to a process that asks.
-long enable_amx(void) {
+__attribute__((constructor)) static void enable_amx(void) {
+#ifdef AMX_EMULATED
+    is_enabled = 1;
+#else
     enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+    is_enabled = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#endif
 }
 
-// Tiles 0 and 1 hold sums, 2 to 4 the parts of the inputs, and 5 and 6 weights.
-static void shape_tiles(long height) {
-    struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {.palette = 1};
-    for (int t = 0; t < 7; t++) shapes.bytes[t] = LINE, shapes.rows[t] = t < 5 ? height : TILE_ROWS;
+// Shapes the tiles so that the fewest of them cover `rows`, and returns their height. The last may have spare rows.
+// Those read whatever follows the inputs, but rows do not mix, and their sums are not used.
+static long shape_tiles(long rows) {
+    long height = CEIL(rows, CEIL(rows, AMX_ROWS));
+    struct tile_shapes shapes = {.palette = 1};
+    for (int tile = 0; tile < 7; tile++) {
+        shapes.bytes[tile] = TILE_BYTES;
+        shapes.rows[tile] = tile < 5 ? height : AMX_ROWS;
+    }
+#ifdef AMX_EMULATED
+    _tile_loadconfig(&shapes);
+#else
     __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
+#endif
+    return height;
 }
 
-// Writes one row of each of its tiles, which lie in reading order.
-static void split(const float *x, char *parts, long inputs, long height) {
-    for (long k = 0; k < inputs; k += LANES) {
-        floats rest = *(const floats *)(x + k);
-        UNROLLED for (int part = 0; part < PARTS; part++) {
-            char *to = parts + (k / BLOCK * PARTS + part) * height * LINE + k % BLOCK * 2;
-            _mm256_store_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)((words)rest >> 16)));
-            rest -= (floats)((words)rest & 0xFFFF0000u);
+INLINE const char *prefetch(const char *address, long bytes) {
+    for (const char *end = address + bytes; address < end; address += CACHE_LINE) __builtin_prefetch(address);
+    return address;
+}
+
+// Writes [AMX_PARTS, GROUP] bfloat16 values whose sum is x.
+void amx_split_group(const float *x, uint16_t *parts) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    for (long first = 0; first < GROUP; first += LANES) {
+        floats rest = *(const floats *)(x + first);
+        UNROLLED for (int part = 0; part < AMX_PARTS; part++) {
+            *(halves *)(parts + part * GROUP + first) = __builtin_convertvector((words)rest >> 16, halves);
+            rest -= high_bfloat16((words)rest);
         }
     }
 }
 
-// In one burst, a block's fetches would hold up the tiles' own loads.
-#define FETCH_A_SHARE() \
-    for (long at = 0; at < ahead_step; at += SHARES * LINE, ahead += LINE) __builtin_prefetch(ahead)
-#define PART(tile, n) \
-    _tile_loadd(tile, parts + n * size, LINE); _tile_dpbf16ps(0, tile, 5); _tile_dpbf16ps(1, tile, 6); FETCH_A_SHARE()
+#define MULTIPLY_PART(tile, part) \
+    _tile_loadd(tile, x + part * GROUP * sizeof(uint16_t), row_bytes); \
+    _tile_dpbf16ps(0, tile, 5); \
+    _tile_dpbf16ps(1, tile, 6); \
+    ahead = prefetch(ahead, share)
 
-INLINE void multiply(const char *parts, const char *panel, long blocks, long height,
-                     const char *ahead, long ahead_step, floats (*sums)[2]) {
-    FENCE();
-    _tile_zero(0);
-    _tile_zero(1);
-    for (long b = 0, size = height * LINE; b < blocks; b++, parts += PARTS * size, panel += BLOCK_BYTES) {
-        FETCH_A_SHARE();
-        _tile_loadd(5, panel, LINE);
-        _tile_loadd(6, panel + BLOCK_BYTES / 2, LINE);
-        PART(2, 0);
-        PART(3, 1);
-        PART(4, 2);
+void amx_bfloat16_panel(const char *panel, const char *inputs, long groups, long rows, struct sums *sums) {
+    const long row_bytes = AMX_PARTS * GROUP * sizeof(uint16_t);
+    long height = shape_tiles(rows);
+    long tiles = CEIL(rows, height);
+    // A lone tile prefetches just ahead of itself. Several share the prefetching of the next panel.
+    const char *ahead = panel + (tiles > 1 ? groups * block_bytes(BFLOAT16) : PREFETCH_DISTANCE);
+    long share = CEIL(block_bytes(BFLOAT16), PREFETCH_SHARES * tiles);
+    for (long first_row = 0; first_row < rows; first_row += height) {
+        FENCE();
+        _tile_zero(0);
+        _tile_zero(1);
+        // A tile of weights covers half a group.
+        for (long step = 0; step < 2 * groups; step++) {
+            const char *weights = panel + step * AMX_ROWS * WEIGHT_STRIDE;
+            const char *x = inputs + (step / 2 * rows + first_row) * row_bytes + step % 2 * TILE_BYTES;
+            ahead = prefetch(ahead, share);
+            _tile_loadd(5, weights, WEIGHT_STRIDE);
+            _tile_loadd(6, weights + TILE_BYTES, WEIGHT_STRIDE);
+            MULTIPLY_PART(2, 0);
+            MULTIPLY_PART(3, 1);
+            MULTIPLY_PART(4, 2);
+        }
+        struct sums totals[AMX_ROWS];
+        _tile_stored(0, &totals[0].halves[0], sizeof *totals);
+        _tile_stored(1, &totals[0].halves[1], sizeof *totals);
+        FENCE();
+        for (long row = 0; row < MIN(height, rows - first_row); row++) sums[first_row + row] = totals[row];
     }
-    _tile_stored(0, &sums[0][0], sizeof sums[0]);
-    _tile_stored(1, &sums[0][1], sizeof sums[0]);
-    FENCE();
+    _tile_release();
 }
 
-long amx_linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) {
-    if (!rows) return 1;
-    long inputs = weight->inputs, outputs = weight->outputs, blocks = inputs / BLOCK, panel_bytes = blocks * BLOCK_BYTES;
-    long tiles = CEIL(rows, TILE_ROWS), height = CEIL(rows, tiles), tile_bytes = blocks * PARTS * height * LINE;
-    long band_tiles = CEIL(tiles, CEIL(tiles * tile_bytes, BAND_BYTES));
-    long ahead_step = CEIL(BLOCK_BYTES / (SHARES * LINE), band_tiles) * SHARES * LINE;
-    char *parts = aligned_alloc(LINE, band_tiles * tile_bytes);
-    if (!parts) return 0;
-#pragma omp parallel num_threads(threads)
-    {
-        shape_tiles(height);
-        for (long band = 0; band < rows; band += band_tiles * height) {
-            long band_rows = MIN(rows - band, band_tiles * height);
-            if (band) {
-#pragma omp barrier
-            }
-#pragma omp for schedule(static)
-            for (long r = 0; r < band_rows; r++)
-                split(x + (band + r) * inputs, parts + r / height * tile_bytes + r % height * LINE, inputs, height);
-#pragma omp for schedule(static) nowait
-            for (long p = 0; p < CEIL(outputs, 2 * LANES); p++) {
-                const char *panel = weight->panels + p * panel_bytes;
-                // A last tile's spare rows hold anything. Rows do not mix, and their sums are not read.
-                for (long t = 0, row = band, first = p * 2 * LANES; row < band + band_rows; t++) {
-                    const char *ahead = panel + (band_tiles > 1 ? panel_bytes + t * blocks * ahead_step : AHEAD);
-                    floats sums[TILE_ROWS][2] __attribute__((aligned(LINE)));
-                    multiply(parts + t * tile_bytes, panel, blocks, height, ahead, ahead_step, sums);
-                    for (long r = 0; r < height && row < band + band_rows; r++, row++)
-                        finish(weight, first, sums[r], out + row * outputs + first, add);
+// A group is one tile of inputs. Its integer sums leave the tiles to be scaled.
+void amx_int8_panel(const char *block, const char *inputs, long groups, long rows, struct sums *sums) {
+    const struct quantised_group *x = (const void *)inputs;
+    long height = shape_tiles(rows);
+    for (long group = 0; group < groups; group++, block += block_bytes(INT8), x += rows) {
+        FENCE();
+        _tile_loadd(5, block, WEIGHT_STRIDE);
+        _tile_loadd(6, block + TILE_BYTES, WEIGHT_STRIDE);
+        prefetch(block + PREFETCH_DISTANCE, block_bytes(INT8));
+        for (long first_row = 0; first_row < rows; first_row += height) {
+            _Alignas(CACHE_LINE) integers products[AMX_ROWS][2];
+            FENCE();
+            _tile_zero(0);
+            _tile_zero(1);
+            _tile_loadd(2, x[first_row].values, sizeof *x);
+            _tile_dpbsud(0, 2, 5);
+            _tile_dpbsud(1, 2, 6);
+            _tile_stored(0, &products[0][0], sizeof *products);
+            _tile_stored(1, &products[0][1], sizeof *products);
+            FENCE();
+            for (long row = first_row; row < MIN(first_row + height, rows); row++) {
+                for (int half = 0; half < 2; half++) {
+                    integers sum = products[row - first_row][half] + x[row].offset;
+                    add_scaled(&sums[row].halves[half], sum, block, half, x[row].scale);
                 }
             }
         }
-        _tile_release();
     }
-    free(parts);
-    return 1;
+    _tile_release();
 }
 #else
-long enable_amx(void) { return 0; }
-
-long amx_linear(const struct matrix *weight, const float *x, float *out, long rows, long add, long threads) { return 0; }
+// Without the tiles, `uses_amx` keeps every caller away from the other functions.
+long uses_amx(void) { return 0; }
+void amx_split_group(const float *x, uint16_t *parts) { __builtin_trap(); }
+void amx_bfloat16_panel(const char *panel, const char *x, long groups, long rows, struct sums *sums) { __builtin_trap(); }
+void amx_int8_panel(const char *panel, const char *x, long groups, long rows, struct sums *sums) { __builtin_trap(); }
 #endif

@@ -1,28 +1,30 @@
-// Whole Llama layers in one call. From Python, their small operations took as long as reading the weights.
+// Runs whole Llama layers in one call. From Python, their small operations took as long as reading the weights.
+#include "llama_layers.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "attention.h"
-#include "linear.h"
+// A job with fewer floats than this is done sooner than another thread can be told of it.
+enum { FLOATS_WORTH_A_JOB = 8192 };
 
-// Both mirror stack_c.py.
-struct layer {
-    const struct matrix *qkv, *out, *gate_up, *down;
-    const float *input_norm, *head_norms, *mlp_norm;  // the first two may be NULL
-    float *keys, *values;
-    float *tap;  // where to copy its input, or NULL
+// Holds what the elementwise steps of a layer work on. Each of them is a job with one task for each row.
+struct rows {
+    const struct layer_stack *stack;
+    const struct pass *pass;
+    const struct layer *layer;
+    const float *beside;
+    float *states;
+    float *x, *y;  // Every product reads `x`, and those that are not added to `states` write `y`.
+    float *turns;  // [rows, E]: a row's RoPE cosines, and then its sines
+    long count, hidden, beside_width;
 };
 
-struct pass {
-    struct attention attention;  // but for its keys and values
-    const int64_t *positions;
-    const float *frequencies, *beside;
-    long beside_width;
-    float rope_gain, eps;
-};
-
-static void normalise(const float *x, const float *weight, float *out, long width, float eps) {
+void normalise(const float *x, const float *weight, float *out, long width, float eps) {
+    if (!weight) {
+        memmove(out, x, width * sizeof(float));
+        return;
+    }
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (long d = 0; d < width; d++) squares += x[d] * x[d];
@@ -31,87 +33,150 @@ static void normalise(const float *x, const float *weight, float *out, long widt
     for (long d = 0; d < width; d++) out[d] = weight[d] * (x[d] * factor);
 }
 
-// A row of `out` is `out_width` long. With no weight, the rows are only copied.
-void norm_rows(const float *x, const float *weight, float *out, long rows, long width, long out_width,
-               long threads, float eps) {
-#pragma omp parallel for num_threads(threads) if (rows > 16)
-    for (long r = 0; r < rows; r++) {
-        if (weight) normalise(x + r * width, weight, out + r * out_width, width, eps);
-        else memcpy(out + r * out_width, x + r * width, width * sizeof(float));
+static void find_turns(const void *job, long row) {
+    const struct rows *r = job;
+    long half = r->stack->head_width / 2;
+    float *turns = r->turns + 2 * half * row;
+    for (long e = 0; e < half; e++) {
+        float angle = r->pass->positions[row] * r->stack->frequencies[e];
+        turns[e] = cosf(angle) * r->stack->rope_gain;
+        turns[half + e] = sinf(angle) * r->stack->rope_gain;
     }
 }
 
-// `turns` holds a row's cosines, and then its sines. Queries are rotated where they lie.
-static void rotate_and_store(const struct attention *p, const struct layer *layer, float *qkv, const float *turns,
-                             float eps) {
-    long rows = p->batch * p->new, width = p->key_width, half = width / 2, kv_width = p->kv_heads * width;
-#pragma omp parallel for num_threads(p->threads) if (rows > 16)
-    for (long r = 0; r < rows; r++) {
-        const float *cos = turns + r * width, *sin = cos + half;
-        float *row = qkv + r * layer->qkv->outputs, *keys = row + p->heads * width;
-        for (long head = 0; head < p->heads + p->kv_heads; head++) {
-            float *x = row + head * width;
-            if (layer->head_norms) normalise(x, layer->head_norms + (head >= p->heads) * width, x, width, eps);
+static void attention_input(const void *job, long row) {
+    const struct rows *r = job;
+    float *out = r->x + row * (r->beside_width + r->hidden);
+    if (r->beside_width) memcpy(out, r->beside + row * r->beside_width, r->beside_width * sizeof(float));
+    normalise(r->states + row * r->hidden, r->layer->input_norm, out + r->beside_width, r->hidden, r->stack->eps);
+}
+
+static void mlp_input(const void *job, long row) {
+    const struct rows *r = job;
+    normalise(r->states + row * r->hidden, r->layer->mlp_norm, r->x + row * r->hidden, r->hidden, r->stack->eps);
+}
+
+static void store(const struct layer_stack *stack, const float *x, char *cache, long slot) {
+    long width = stack->kv_heads * stack->head_width;
+    if (stack->is_bfloat16) round_to_bfloat16(x, (uint16_t *)cache + slot * width, width);
+    else memcpy((float *)cache + slot * width, x, width * sizeof(float));
+}
+
+// Rotates a row's queries and keys where they lie, and writes its keys and values to the cache.
+static void rope_and_cache(const void *job, long row) {
+    const struct rows *r = job;
+    const struct layer_stack *stack = r->stack;
+    const struct pass *pass = r->pass;
+    long width = stack->head_width, half = width / 2;
+    const float *cos = r->turns + row * width, *sin = cos + half;
+    float *queries = r->y + row * r->layer->qkv->outputs;
+    for (long head = 0; head < stack->heads + stack->kv_heads; head++) {
+        float *x = queries + head * width;
+        if (r->layer->head_norms) normalise(x, r->layer->head_norms + (head >= stack->heads) * width, x, width, stack->eps);
 #pragma omp simd
-            for (long e = 0; e < half; e++) {
-                float first = x[e], second = x[e + half];
-                x[e] = first * cos[e] - second * sin[e], x[e + half] = second * cos[e] + first * sin[e];
-            }
+        for (long e = 0; e < half; e++) {
+            float first = x[e], second = x[e + half];
+            x[e] = first * cos[e] - second * sin[e];
+            x[e + half] = second * cos[e] + first * sin[e];
         }
-        long request = r / p->new, entry = p->contexts[request] + p->speculative - p->new + r % p->new;
-        long slot = p->page_table[request * p->table_width + entry / p->page_size] * p->page_size + entry % p->page_size;
-        memcpy(layer->keys + slot * kv_width, keys, kv_width * sizeof(float));
-        memcpy(layer->values + slot * kv_width, keys + kv_width, kv_width * sizeof(float));
+    }
+    long request = row / pass->new;
+    long entry = pass->context_lens[request] + pass->speculative - pass->new + row % pass->new;
+    long slot = slot_of(pass->page_table + request * pass->table_width, stack->page_size, entry);
+    const float *keys = queries + stack->heads * width;
+    store(stack, keys, r->layer->keys, slot);
+    store(stack, keys + stack->kv_heads * width, r->layer->values, slot);
+}
+
+// The MLP's width is a multiple of LANES.
+static void silu_and_mul(const void *job, long row) {
+    const struct rows *r = job;
+    long vectors = r->layer->down->inputs / LANES;
+    const floats *gates = (const floats *)r->y + 2 * row * vectors, *ups = gates + vectors;
+    floats *out = (floats *)r->x + row * vectors;
+    for (long i = 0; i < vectors; i++) {
+        // The sigmoid is computed from exp(-|gate|), which cannot overflow.
+        floats gate = gates[i];
+        floats small = power_of_two(maximum(gate, -gate) * -1.44269504f);
+        floats one_if_positive = (floats)((words)(gate > 0) & 0x3F800000);
+        out[i] = gate * maximum(small, one_if_positive) / (1 + small) * ups[i];
     }
 }
 
-// `width` is a multiple of LANES.
-static void gated(const float *gate_up, float *out, long rows, long width, long threads) {
-#pragma omp parallel for num_threads(threads) if (rows > 2)
-    for (long r = 0; r < rows; r++) {
-        const floats *gates = (const floats *)(gate_up + 2 * r * width), *ups = gates + width / LANES;
-        for (long i = 0; i < width / LANES; i++) {
-            // The sigmoid from exp(-|gate|), which cannot overflow.
-            floats gate = gates[i], small = power_of_two(maximum(gate, -gate) * -1.44269504f);
-            floats above = maximum(small, (floats)((words)(gate > 0) & 0x3F800000));
-            ((floats *)(out + r * width))[i] = gate * above / (1 + small) * ups[i];
-        }
-    }
+static void for_each_row(struct team *team, task_function *function, const struct rows *rows, long width) {
+    if (rows->count * width >= FLOATS_WORTH_A_JOB) parallel_for(team, rows->count, function, rows);
+    else for (long row = 0; row < rows->count; row++) function(rows, row);
 }
 
-// Updates `states` in place. Returns 0 if there is no memory to work in.
-long run_layers(const struct pass *p, const struct layer *layers, float *states, long count) {
-    struct attention attention = p->attention;
-    long rows = attention.batch * attention.new, width = attention.key_width, threads = attention.threads;
-    long hidden = layers->out->outputs, ok = 1;
-    long joined = p->beside_width + hidden, inner = layers->down->inputs, qkv_width = layers->qkv->outputs;
-    long widest = joined + qkv_width + 2 * inner;
-    // Every product reads `x`; those that do not end in `states` write `y`.
-    float *x = aligned_alloc(64, CEIL(rows * (2 * widest + width), 16) * 64);
-    if (!x) return 0;
-    float *y = x + rows * widest, *turns = y + rows * widest;
-    for (long r = 0; r < rows; r++) {
-        for (long e = 0; e < width / 2; e++) {
-            float angle = p->positions[r] * p->frequencies[e];
-            turns[r * width + e] = cosf(angle) * p->rope_gain;
-            turns[r * width + width / 2 + e] = sinf(angle) * p->rope_gain;
-        }
-    }
-    for (const struct layer *layer = layers; ok && layer < layers + count; layer++) {
-        if (layer->tap) memcpy(layer->tap, states, rows * hidden * sizeof(float));
-        if (p->beside) norm_rows(p->beside, NULL, x, rows, p->beside_width, joined, threads, 0);
-        norm_rows(states, layer->input_norm, x + p->beside_width, rows, hidden, joined, threads, p->eps);
-        ok &= linear(layer->qkv, x, y, rows, 0, threads);
-        rotate_and_store(&attention, layer, y, turns, p->eps);
-        attention.keys = layer->keys, attention.values = layer->values;
-        ok &= attend(&attention, y, x);
-        ok &= linear(layer->out, x, states, rows, 1, threads);
+static struct attention attention_of(const struct layer_stack *stack, const struct pass *pass, const struct layer *layer) {
+    return (struct attention){
+        .keys = layer->keys, .values = layer->values,
+        .page_table = pass->page_table, .context_lens = pass->context_lens, .ancestors = pass->ancestors,
+        .request_stride = pass->new * layer->qkv->outputs, .head_stride = stack->head_width,
+        .token_stride = layer->qkv->outputs,
+        .batch = pass->batch, .heads = stack->heads, .new = pass->new, .speculative = pass->speculative,
+        .table_width = pass->table_width, .page_size = stack->page_size, .kv_heads = stack->kv_heads,
+        .key_width = stack->head_width, .value_width = stack->head_width,
+        .is_bfloat16 = stack->is_bfloat16, .scale = stack->scale,
+    };
+}
 
-        norm_rows(states, layer->mlp_norm, x, rows, hidden, hidden, threads, p->eps);
-        ok &= linear(layer->gate_up, x, y, rows, 0, threads);
-        gated(y, x, rows, inner, threads);
-        ok &= linear(layer->down, x, states, rows, 1, threads);
+long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
+                  const float *beside, float *const *taps) {
+    const struct layer *first = stack->layers;
+    struct rows rows = {.stack = stack, .pass = pass, .beside = beside, .states = states};
+    rows.count = pass->batch * pass->new;
+    rows.hidden = first->out->outputs;
+    rows.beside_width = first->qkv->inputs - rows.hidden;
+    long x_width = CEIL(MAX(first->qkv->inputs, MAX(first->out->inputs, first->down->inputs)), 16) * 16;
+    long y_width = MAX(first->qkv->outputs, first->gate_up->outputs);
+    rows.x = aligned_alloc(CACHE_LINE, CEIL(rows.count * (x_width + y_width + stack->head_width), 16) * CACHE_LINE);
+    if (!rows.x) return 0;
+    rows.y = rows.x + rows.count * x_width;
+    rows.turns = rows.y + rows.count * y_width;
+    for_each_row(team, find_turns, &rows, 8 * stack->head_width);
+
+    long ok = 1;
+    for (long index = 0; ok && index < stack->count; index++) {
+        const struct layer *layer = rows.layer = &stack->layers[index];
+        if (taps && taps[index]) memcpy(taps[index], states, rows.count * rows.hidden * sizeof(float));
+
+        for_each_row(team, attention_input, &rows, rows.hidden);
+        ok &= multiply(team, layer->qkv, rows.x, rows.y, rows.count, 0);
+        for_each_row(team, rope_and_cache, &rows, layer->qkv->outputs);
+        struct attention attention = attention_of(stack, pass, layer);
+        ok &= attend(team, &attention, rows.y, rows.x);
+        ok &= multiply(team, layer->out, rows.x, states, rows.count, 1);
+
+        for_each_row(team, mlp_input, &rows, rows.hidden);
+        ok &= multiply(team, layer->gate_up, rows.x, rows.y, rows.count, 0);
+        for_each_row(team, silu_and_mul, &rows, layer->gate_up->outputs);
+        ok &= multiply(team, layer->down, rows.x, states, rows.count, 1);
     }
-    free(x);
+    free(rows.x);
     return ok;
+}
+
+// ---- The entry points for Python
+
+struct call {
+    const struct layer_stack *stack;
+    const struct pass *pass;
+    float *states;
+    const float *beside;
+    float *const *taps;
+};
+
+static long apply_call(struct team *team, const void *arguments) {
+    const struct call *call = arguments;
+    return apply_layers(team, call->stack, call->pass, call->states, call->beside, call->taps);
+}
+
+long run_layers(const struct layer_stack *stack, const struct pass *pass, float *states, const float *beside,
+                float *const *taps, long threads) {
+    return run_with_team(threads, apply_call, &(struct call){stack, pass, states, beside, taps});
+}
+
+void norm_rows(const float *x, const float *weight, float *out, long rows, long width, float eps) {
+    for (long row = 0; row < rows; row++) normalise(x + row * width, weight, out + row * width, width, eps);
 }

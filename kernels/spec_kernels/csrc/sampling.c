@@ -1,11 +1,9 @@
 // Chooses tokens from rows of logits. Vectors screen a block of tokens at a time, and only the few blocks that could
 // hold a winner are looked at token by token.
+#include "sampling.h"
+
 #include <math.h>
 #include <string.h>
-
-#include "vector.h"
-
-typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 enum { VECTORS = 4, BLOCK = VECTORS * LANES };
 static const float LN_2 = 0.69314718f;
@@ -154,35 +152,47 @@ static void top_drafts_of_row(const float *logits, const float *noise, float sha
     }
 }
 
-// Implements `top_drafts`. `noise` is a buffer with a row of whole blocks for each request, or NULL for no noise.
-void guess(const float *logits, const float *temperatures, const int64_t *seeds, const int64_t *positions,
-           const int64_t *token_ids, float *noise, float *logprobs, int64_t *drafts,
-           long batch, long nodes, long vocab_size, long top_k, long threads, float min_logprob) {
-    enum { CHUNK = 16 * BLOCK };
-    long padded = CEIL(vocab_size, BLOCK) * BLOCK;
-    long chunks = CEIL(vocab_size, CHUNK);
-#pragma omp parallel num_threads(threads) if (noise || batch * nodes > 1)
-    {
-        // The nodes of a request share their noise, so it is made once.
-        if (noise) {
-#pragma omp for
-            for (long task = 0; task < batch * chunks; task++) {
-                long request = task / chunks;
-                long first = task % chunks * CHUNK;
-                long count = MIN(CHUNK, vocab_size - first);
-                float *chunk = noise + request * padded + first;
-                if (count < CHUNK) memset(chunk + count, 0, (padded - vocab_size) * sizeof *noise);
-                uint32_t key = key_of(seeds[request], positions[request]);
-                fill_noise(chunk, key, temperatures[request], token_ids + first, count);
-            }
-        }
-#pragma omp for nowait
-        for (long row = 0; row < batch * nodes; row++) {
-            long request = row / nodes;
-            const float *row_noise = noise ? noise + request * padded : NULL;
-            float sharpness = noise ? 1 + MIN(temperatures[request], 1) : 1;
-            top_drafts_of_row(logits + row * vocab_size, row_noise, sharpness, logprobs + row * top_k,
-                              drafts + row * top_k, vocab_size, top_k, min_logprob);
-        }
-    }
+enum { NOISE_CHUNK = 16 * BLOCK };  // tokens
+
+static long noise_stride(const struct top_drafts_call *call) { return CEIL(call->vocab_size, BLOCK) * BLOCK; }
+
+static void fill_noise_chunk(const void *job, long task) {
+    const struct top_drafts_call *call = job;
+    long chunks = CEIL(call->vocab_size, NOISE_CHUNK);
+    long request = task / chunks;
+    long first = task % chunks * NOISE_CHUNK;
+    long count = MIN(NOISE_CHUNK, call->vocab_size - first);
+    float *chunk = call->noise + request * noise_stride(call) + first;
+    if (count < NOISE_CHUNK) memset(chunk + count, 0, (noise_stride(call) - call->vocab_size) * sizeof *chunk);
+    uint32_t key = key_of(call->seeds[request], call->positions[request]);
+    fill_noise(chunk, key, call->temperatures[request], call->token_ids + first, count);
+}
+
+static void rank_row(const void *job, long row) {
+    const struct top_drafts_call *call = job;
+    long request = row / call->nodes;
+    const float *noise = call->noise ? call->noise + request * noise_stride(call) : NULL;
+    float sharpness = noise ? 1 + MIN(call->temperatures[request], 1) : 1;
+    top_drafts_of_row(call->logits + row * call->vocab_size, noise, sharpness, call->logprobs + row * call->top_k,
+                      call->drafts + row * call->top_k, call->vocab_size, call->top_k, call->min_logprob);
+}
+
+void find_top_drafts(struct team *team, const struct top_drafts_call *call) {
+    // The nodes of a request share their noise, so it is made once.
+    if (call->noise) parallel_for(team, call->batch * CEIL(call->vocab_size, NOISE_CHUNK), fill_noise_chunk, call);
+    parallel_for(team, call->batch * call->nodes, rank_row, call);
+}
+
+static long find_top_drafts_alone(struct team *team, const void *call) {
+    find_top_drafts(team, call);
+    return 1;
+}
+
+// Implements `top_drafts`, as the entry point for Python.
+void top_drafts(const float *logits, const float *temperatures, const int64_t *seeds, const int64_t *positions,
+                const int64_t *token_ids, float *noise, float *logprobs, int64_t *drafts,
+                long batch, long nodes, long vocab_size, long top_k, long threads, float min_logprob) {
+    struct top_drafts_call call = {logits, temperatures, seeds, positions, token_ids, noise, logprobs, drafts,
+                                   batch, nodes, vocab_size, top_k, min_logprob};
+    run_with_team(noise || batch * nodes > 1 ? threads : 1, find_top_drafts_alone, &call);
 }

@@ -1,8 +1,9 @@
 // GCC's portable vectors. LANES comes from the command line: 8 for AVX2 and NEON, 16 for AVX-512.
+#pragma once
 #include <stdint.h>
 
 // X86(name) is the intrinsic for this width. It stands in where GCC 12 would take several instructions for one.
-#if LANES == 16 && defined(__AVX512F__)
+#if LANES == 16 && defined(__AVX512F__) && defined(__AVX512BW__)
 #define X86(name) _mm512_##name
 #elif LANES == 8 && defined(__AVX2__)
 #define X86(name) _mm256_##name
@@ -13,10 +14,15 @@
 
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+enum { CACHE_LINE = 64 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define SWAP(a, b) do { __typeof__(a) swapped = a; a = b; b = swapped; } while (0)
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 
 INLINE floats maximum(floats a, floats b) {
@@ -56,25 +62,38 @@ INLINE floats interleave(floats a, floats b, int half) {
 #endif
 }
 
-// 2 ** x for x below 100: the integer part goes into the exponent, and the rest through Taylor's series.
-INLINE floats power_of_two(floats x) {
-    const float round = 12582912.0f;  // adding 1.5 * 2 ** 23 leaves the nearest integer in the low bits
-    const float terms[] = {1.5252734e-5f, 1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 0.05550411f, 0.24022651f,
-                           0.69314718f, 1};  // log(2) ** n / n!
-    words tiny = (words)(x < -100.0f);
-    x = (floats)((words)x & ~tiny);
-    floats shifted = x + round, rest = x - (shifted - round), sum = rest * terms[0] + terms[1];
-    UNROLLED for (int n = 2; n < 8; n++) sum = sum * rest + terms[n];
-    return (floats)(((words)sum + ((words)shifted << 23)) & ~tiny);
+// Returns the largest lane in every lane.
+INLINE floats largest_lane(floats x) {
+    UNROLLED for (int round = 1; round < LANES; round *= 2) x = maximum(interleave(x, x, 0), interleave(x, x, 1));
+    return x;
 }
 
-// LANES signed bytes.
-INLINE floats widen(const char *bytes) {
-#ifdef X86
-    __m128i narrow = LANES == 16 ? _mm_loadu_si128((const __m128i *)bytes) : _mm_loadl_epi64((const __m128i *)bytes);
-    return X86(cvtepi32_ps)(X86(cvtepi8_epi32)(narrow));
-#else
-    typedef signed char narrow __attribute__((vector_size(LANES), aligned(1), may_alias));
-    return __builtin_convertvector(*(const narrow *)bytes, floats);
-#endif
+INLINE float sum_of_lanes(floats x) {
+    UNROLLED for (int round = 1; round < LANES; round *= 2) x = interleave(x, x, 0) + interleave(x, x, 1);
+    return x[0];
 }
+
+// Rounds to the nearest integer, for |x| below 2 ** 22. Adding 1.5 * 2 ** 23 pushes the fraction out of the mantissa.
+INLINE floats nearest_integer(floats x) {
+    const float shift = 12582912.0f;
+    return (x + shift) - shift;
+}
+
+// Returns 2 ** (x - whole) for an integer `whole`, if that is below 2 ** 100. Results below 2 ** -100 become 0.
+// The fraction of x goes through Taylor's series and the rest into the exponent, so `whole` changes no bit of the
+// mantissa.
+INLINE floats power_of_two_over(floats x, float whole) {
+    const float terms[] = {1.5252734e-5f, 1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 0.05550411f, 0.24022651f,
+                           0.69314718f, 1};  // log(2) ** n / n!
+    floats rounded = nearest_integer(x);
+    floats fraction = x - rounded;
+    floats exponent = rounded - whole;
+    floats sum = fraction * terms[0] + terms[1];
+    UNROLLED for (int n = 2; n < 8; n++) sum = sum * fraction + terms[n];
+    words is_tiny = (words)(exponent < -100.0f);
+    words is_nan = (words)(exponent != exponent);
+    words result = (words)sum + ((words)__builtin_convertvector(exponent, integers) << 23);
+    return (floats)((result & ~is_tiny) | is_nan);
+}
+
+INLINE floats power_of_two(floats x) { return power_of_two_over(x, 0); }

@@ -6,19 +6,73 @@ from spec_kernels import cpu_build
 from spec_kernels.inference.layers import linear
 from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 
+FORMATS = {
+    "float32": (torch.float32, None),
+    "exact bfloat16": (torch.bfloat16, None),
+    "bfloat16": (torch.float32, torch.bfloat16),
+    "int8": (torch.float32, torch.int8),
+}
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("inputs", [38, 64])  # the second fills AMX's tiles, on a CPU that has them
-@pytest.mark.parametrize("outputs", [1, 64, 77])
-def test_panel_product_is_right_and_the_same_for_any_number_of_rows(outputs, inputs, stored, c_kernels):
+
+def packed(name, outputs, inputs):
     torch.manual_seed(0)
-    weight, bias = torch.randn(outputs, inputs).to(stored).float(), torch.randn(outputs)
+    values, weight_dtype = FORMATS[name]
+    weight, bias = torch.randn(outputs, inputs).to(values).float(), torch.randn(outputs)
+    return PackedMatrix(weight, bias, weight_dtype), weight, bias
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 37), (64, 64), (77, 200)])
+def test_the_product_equals_its_reference_and_has_the_same_bits_for_any_number_of_rows(
+    name, outputs, inputs, c_kernels
+):
+    matrix, _, _ = packed(name, outputs, inputs)
     x = torch.randn(inputs, 150).T
-    product = PackedMatrix(weight, bias)
-    whole = product(x)
-    torch.testing.assert_close(whole, F.linear(x, weight, bias))
-    for rows in [*range(19), 72, 73]:
-        assert torch.equal(product(x[None, :rows]), whole[None, :rows])
+    whole = matrix(x)
+    # The two may round an int8 input that lies on a boundary in different ways.
+    errors = (whole - matrix.reference(x)).abs()
+    assert errors.median() < 1e-5 and errors.max() < (0.1 if name == "int8" else 1e-4)
+    for rows in [*range(19), 96, 97]:
+        assert torch.equal(matrix(x[None, :rows]), whole[None, :rows])
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "size"),
+    [("float32", 0, 4), ("exact bfloat16", 0, 2), ("bfloat16", 2e-3, 2), ("int8", 7e-3, 33 / 32)],
+)
+def test_a_format_keeps_the_weights_this_well_in_this_many_bytes(name, error, size):
+    matrix, weight, _ = packed(name, 96, 256)
+    assert (matrix.dense_weight() - weight).norm() <= error * weight.norm()
+    assert matrix.nbytes == size * weight.numel()
+
+
+def test_an_outlier_does_not_cost_its_group_its_int8_precision(c_kernels):
+    _, weight, bias = packed("int8", 64, 64)
+    weight[:, 5] = 0
+    x = torch.randn(40, 64)
+    x[:, 5] = 200  # Without the rotation, a step would be 1.6, and most inputs would be rounded away.
+    found = PackedMatrix(weight, bias, torch.int8)
+    inputs_error = (found(x) - F.linear(x, found.dense_weight(), bias)).std()
+    assert inputs_error < 0.1 * (x[:, 6:] @ weight[:, 6:].T).std()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_reaches_its_own_row_and_no_other(name, value, c_kernels):
+    matrix, _, _ = packed(name, 40, 130)
+    x = torch.randn(11, 130)
+    x[3, 70] = value
+    assert (~matrix(x).isfinite()).all(dim=1).tolist() == (~matrix(x).isfinite()).any(dim=1).tolist()
+    assert matrix(x).isfinite().all(dim=1).tolist() == [row != 3 for row in range(11)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("start", "end"), [(0, 20), (32, 77), (21, 70)])
+def test_a_part_is_a_range_of_the_outputs(name, start, end):
+    matrix, _, _ = packed(name, 77, 100)
+    x, part = torch.randn(5, 100), matrix.part(start, end)
+    assert torch.equal(part(x), matrix(x)[:, start:end])
+    torch.testing.assert_close(part.dense_weight(), matrix.dense_weight()[start:end])
 
 
 def test_inputs_keep_every_bit_beside_bfloat16_weights(c_kernels):
@@ -40,17 +94,6 @@ def test_works_without_a_compiler(rows, dtype, monkeypatch):
 def test_an_odd_width_is_right_too():
     weight, x = torch.randn(5, 7), torch.randn(3, 7)
     torch.testing.assert_close(linear.pack_linear(weight, None)(x), F.linear(x, weight))
-
-
-@pytest.mark.parametrize(("storage", "size", "steps"), [(torch.int8, 1, 127), (torch.bfloat16, 2, 128)])
-def test_rounded_weights_are_within_half_a_step(storage, size, steps, c_kernels):
-    torch.manual_seed(0)
-    weight = torch.randn(64, 38) * torch.logspace(-3, 3, 64)[:, None]
-    weight[5] = 0
-    product = PackedMatrix(weight, None, storage)
-    errors = (product(torch.eye(38)).T - weight).abs().amax(dim=1)
-    assert (errors <= weight.abs().amax(dim=1) / steps * 0.501).all()
-    assert product.panels.nbytes == size * weight.numel()
 
 
 def test_a_build_is_kept_until_its_source_changes(tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from spec_kernels import AttentionMetadata, AttentionOptions, cpu_build
 from spec_kernels.inference.layers import llama_layers_c
-from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
-from spec_kernels.inference.layers.packed_matrix import AMX_BLOCK, PackedMatrix
+from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings, run_layers
+from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 
 HIDDEN, HEADS, KV_HEADS, WIDTH, INNER, PAGE = 44, 6, 2, 16, 48, 4
 SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 1e-3)
@@ -12,8 +14,8 @@ SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 1e-3)
 
 def layer(beside=0, norms=True, inner=INNER, window=None):
     def product(outputs, inputs):
-        storage = None if inputs % AMX_BLOCK else torch.bfloat16  # so `out` runs on AMX, where there is any
-        return PackedMatrix(torch.randn(outputs, inputs) * 2 * inputs**-0.5, torch.randn(outputs), storage)
+        storage = torch.float32 if inputs == HIDDEN else torch.bfloat16  # The second runs on AMX, where there is any.
+        return PackedMatrix((torch.randn(outputs, inputs) * 2 * inputs**-0.5).to(storage).float(), torch.randn(outputs))
 
     return Layer(
         torch.rand(HIDDEN) + 0.5 if norms else None,
@@ -40,21 +42,71 @@ def inputs(new, earlier):
 
 @pytest.mark.parametrize(("new", "earlier"), [(1, 0), (3, 4), (19, 0)])
 @pytest.mark.parametrize(("beside", "norms"), [(0, True), (10, True), (0, False)])
-def test_the_c_kernel_equals_the_twin(new, earlier, beside, norms, c_kernels, monkeypatch):
+def test_the_c_kernel_equals_the_reference(new, earlier, beside, norms, c_kernels, monkeypatch):
     torch.manual_seed(0)
     layers, (states, cache, metadata) = [layer(beside, norms), layer(beside)], inputs(new, earlier)
-    extra, twins_cache, given = torch.randn(2, new, beside) if beside else None, cache.clone(), states.clone()
-    found = llama_layers_c.run_layers(states, layers, list(map(tuple, cache)), metadata, SETTINGS, extra, [0, 1])
+    extra, reference_cache, given = torch.randn(2, new, beside) if beside else None, cache.clone(), states.clone()
+    found = llama_layers_c.run_layers(
+        states, LayerStack(layers, list(map(tuple, cache)), SETTINGS), metadata, extra, [0, 1]
+    )
     monkeypatch.setattr(cpu_build, "library", lambda: None)
-    expected = run_layers(states, layers, list(map(tuple, twins_cache)), metadata, SETTINGS, extra, [0, 1])
+    expected = run_layers(
+        states, LayerStack(layers, list(map(tuple, reference_cache)), SETTINGS), metadata, extra, [0, 1]
+    )
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
-    torch.testing.assert_close(cache, twins_cache, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(cache, reference_cache, atol=1e-4, rtol=1e-4)
     assert torch.equal(states, given)
 
 
 @pytest.mark.parametrize("odd", [{"inner": 42}, {"window": 5}])
-def test_what_the_kernel_does_not_cover_is_left_to_the_twin(odd, c_kernels):
+def test_what_the_kernel_does_not_cover_is_left_to_the_reference(odd, c_kernels):
     states, cache, metadata = inputs(3, 0)
     assert (
-        llama_layers_c.run_layers(states, [layer(), layer(**odd)], list(map(tuple, cache)), metadata, SETTINGS) is None
+        llama_layers_c.run_layers(
+            states, LayerStack([layer(), layer(**odd)], list(map(tuple, cache)), SETTINGS), metadata
+        )
+        is None
     )
+
+
+def test_a_bfloat16_cache_is_written_and_read_as_the_reference_does(c_kernels, monkeypatch):
+    torch.manual_seed(0)
+    states, cache, metadata = inputs(3, 4)
+    layers, caches = [layer()], [cache[:1].bfloat16(), cache[:1].bfloat16()]
+    found = llama_layers_c.run_layers(states, LayerStack(layers, list(map(tuple, caches[0])), SETTINGS), metadata)
+    monkeypatch.setattr(cpu_build, "library", lambda: None)
+    expected = run_layers(states, LayerStack(layers, list(map(tuple, caches[1])), SETTINGS), metadata)
+    assert (caches[0] != caches[1]).sum() <= 2  # A value may lie on the boundary between two roundings.
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("weight_dtype", [None, torch.int8])
+@pytest.mark.parametrize("cache_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("context", [5, 253, 700])  # The second tree crosses into another chunk of attention.
+def test_a_token_has_the_same_bits_in_a_prefill_in_a_tree_and_alone(
+    context, cache_dtype, weight_dtype, c_kernels, monkeypatch
+):
+    torch.manual_seed(0)
+    layers = [layer(), layer()]
+    for name in ("qkv", "out", "gate_up", "down"):
+        layers = [
+            replace(one, **{name: PackedMatrix(getattr(one, name).dense_weight(), None, weight_dtype)})
+            for one in layers
+        ]
+    pages, text = 200, torch.randn(1, context + 6, HIDDEN)
+    cache = torch.zeros(2, 2, pages, PAGE, KV_HEADS, WIDTH, dtype=cache_dtype)
+    stack, table = LayerStack(layers, list(map(tuple, cache)), SETTINGS), torch.randperm(pages)[None]
+
+    def run(states, start, depths, ancestors=None):
+        metadata = AttentionMetadata(table, PAGE, torch.tensor([start]), start + depths[None], ancestors)
+        return llama_layers_c.run_layers(states, stack, metadata)[2][0]
+
+    prefilled = run(text, 0, torch.arange(context + 6))[context:]
+    alone = torch.cat([run(text[:, n : n + 1], n, torch.arange(1)) for n in range(context, context + 6)])
+    # Each true node but the root comes after a sibling that is not on the path.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    nodes = torch.randn(1, 11, HIDDEN)
+    nodes[:, ::2] = text[:, context:]
+    ancestors = torch.ones(11, 11).tril().bool() & (torch.arange(11) % 2 == 0) | torch.eye(11).bool()
+    in_tree = run(nodes, context, (torch.arange(11) + 1) // 2, ancestors[None])[::2]
+    assert torch.equal(alone, prefilled) and torch.equal(in_tree, prefilled)

@@ -35,8 +35,8 @@ def tree_attention(
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
         pages = page_table.flatten()
         shape = (len(rows), bias.shape[3], kv_heads, -1)
-        gathered_keys = keys.index_select(0, pages).view(shape).transpose(1, 2)
-        gathered_values = values.index_select(0, pages).view(shape).transpose(1, 2)
+        gathered_keys = keys.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
+        gathered_values = values.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
         return masked_attention(rows, gathered_keys, gathered_values, bias, options.scale, options.softcap)
 
     request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()

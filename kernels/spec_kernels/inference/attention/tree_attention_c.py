@@ -1,7 +1,6 @@
 """Launches attention.c."""
 
 import struct
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,41 +9,46 @@ from spec_kernels import cpu_build
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
+MAX_HEAD_WIDTH = 256  # A task keeps its queries and its sums on the stack.
+
 
 def tree_attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    metadata: AttentionMetadata,
-    options: AttentionOptions,
+    queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, options: AttentionOptions
 ) -> Tensor | None:
-    """None for what the kernel does not cover."""
-    if not covers(keys, values) or options.window or options.softcap or not (kernels := cpu_build.library()):
+    """Returns None for what the kernel does not cover."""
+    kernels = cpu_build.library()
+    has_plain_options = not options.window and not options.softcap
+    if kernels is None or queries.dtype != torch.float32 or not covers(keys, values) or not has_plain_options:
         return None
+    assert keys.is_contiguous() and values.is_contiguous()
+    make_contiguous(metadata)
     queries = queries if queries.stride(3) == 1 else queries.contiguous()
     batch, heads, new, _ = queries.shape
+    description = struct.pack(  # a `struct attention`
+        "5P13lf0l",
+        *map(cpu_build.address, (keys, values, metadata.page_table, metadata.context_lens, metadata.ancestors)),
+        *queries.stride()[:3],
+        *(batch, heads, new, metadata.speculative, metadata.page_table.shape[1]),
+        *(*keys.shape[1:], values.shape[3]),
+        keys.dtype == torch.bfloat16,
+        options.scale,
+    )
     out = queries.new_empty(batch, new, heads, values.shape[3])
-    described = describe(keys, values, metadata, queries.stride()[:3], heads, options.scale)
-    if not kernels.attend(described, queries.data_ptr(), out.data_ptr()):
+    if not kernels.tree_attention(description, queries.data_ptr(), out.data_ptr(), torch.get_num_threads()):
         raise MemoryError
     return out
 
 
 def covers(keys: Tensor, values: Tensor) -> bool:
-    return keys.dtype == torch.float32 and keys.shape[3] % cpu_build.LANES == values.shape[3] % cpu_build.LANES == 0
+    """Tells whether the kernel can read this KV cache, for float32 queries."""
+    widths_fit = all(x.shape[3] % cpu_build.LANES == 0 and x.shape[3] <= MAX_HEAD_WIDTH for x in (keys, values))
+    return widths_fit and keys.dtype in (torch.float32, torch.bfloat16)
 
 
-def describe(
-    keys: Tensor, values: Tensor, metadata: AttentionMetadata, strides: Sequence[int], heads: int, scale: float
-) -> bytes:
-    """`struct attention`. The layout keeps the tensors alive, so it takes any copy that has to be made."""
-    assert keys.is_contiguous() and values.is_contiguous()
-    metadata.page_table, metadata.context_lens = metadata.page_table.contiguous(), metadata.context_lens.contiguous()
-    metadata.ancestors = None if metadata.ancestors is None else metadata.ancestors.contiguous()
-    batch, new = metadata.positions.shape
-    return struct.pack(
-        "5P13lf0l",
-        *map(cpu_build.address, (keys, values, metadata.page_table, metadata.context_lens, metadata.ancestors)),
-        *(*strides, batch, heads, new, metadata.speculative, metadata.page_table.shape[1]),
-        *(*keys.shape[1:], values.shape[3], torch.get_num_threads(), scale),
-    )
+def make_contiguous(metadata: AttentionMetadata) -> None:
+    """Replaces the metadata's tensors in place, so that it keeps any copy alive while a kernel reads it."""
+    metadata.page_table = metadata.page_table.contiguous()
+    metadata.context_lens = metadata.context_lens.contiguous()
+    metadata.positions = metadata.positions.contiguous()
+    if metadata.ancestors is not None:
+        metadata.ancestors = metadata.ancestors.contiguous()

@@ -15,7 +15,7 @@ def pack_linear(weight: Tensor, bias: Tensor | None, weight_dtype: torch.dtype |
     """Returns the fastest stand-in for `F.linear(x, weight, bias)`. `weight_dtype` lets a CPU round the weight."""
     if weight.device.type == "cpu" and weight.dtype != torch.float64:
         has_half_instructions = weight.dtype != torch.float32 and _onednn_supports(weight.dtype)
-        if weight.shape[1] % 2 == 0 and cpu_build.library() and (weight_dtype or not has_half_instructions):
+        if cpu_build.library() and (weight_dtype or not has_half_instructions):
             return PackedMatrix(weight, bias, weight_dtype)
         if _onednn_supports(weight.dtype):
             return OneDnnLinear(weight, bias, dense_for_one_row=_dense_wins_one_row(weight.dtype))

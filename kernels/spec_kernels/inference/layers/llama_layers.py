@@ -1,4 +1,4 @@
-"""A run of Llama layers over a paged cache, with as few operations as they can be written in."""
+"""Runs a stack of Llama layers over a paged KV cache, in as few operations as they can be written in."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rop
 class Layer:
     input_norm: Tensor | None
     qkv: LinearMethod
-    head_norms: Tensor | None  # [2, E]
+    head_norms: Tensor | None  # [2, E]: the weights of the norms of queries and of keys
     out: LinearMethod
     mlp_norm: Tensor
     gate_up: LinearMethod
@@ -28,41 +28,60 @@ class Layer:
 
 @dataclass(frozen=True)
 class Settings:
-    """What the layers of a model share, beside their shapes."""
+    """Holds what the layers of a model share, beside their shapes."""
 
     frequencies: Tensor  # [E / 2] float32
     rope_gain: float
     eps: float
 
 
+@dataclass(frozen=True, eq=False)
+class LayerStack:
+    """Binds layers to their part of one KV cache. Build it once, since the C kernel's description of it is kept."""
+
+    layers: Sequence[Layer]
+    pages: Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [pages, page_size, Hkv, E]
+    settings: Settings
+
+
 @has_kernel
 def run_layers(
     states: Tensor,  # [B, N, D]
-    layers: Sequence[Layer],
-    pages: Sequence[tuple[Tensor, Tensor]],  # each layer's keys and values, [pages, page_size, Hkv, E]
+    stack: LayerStack,
     metadata: AttentionMetadata,
-    settings: Settings,
-    beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states, as EAGLE-3's does
+    beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states
     taps: Collection[int] = (),
 ) -> dict[int, Tensor]:  # each [B, N, D]
-    """The states after as many layers as each of `taps` says, and after all of them."""
-    rows, eps, tapped = states.shape[:2], settings.eps, {}
+    """Returns the hidden states after as many layers as each of `taps` says, and after all of them."""
+    batch_shape = states.shape[:2]
+    settings = stack.settings
     angles = metadata.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
-    cos, sin = ((turn * settings.rope_gain).to(states.dtype) for turn in (angles.cos(), angles.sin()))
-    # A layer's last sum is left to the next one's norm.
-    states, update = states.flatten(0, 1), None
-    for count, (layer, (keys, values)) in enumerate(zip(layers, pages, strict=True)):
+    cos = (angles.cos() * settings.rope_gain).to(states.dtype)
+    sin = (angles.sin() * settings.rope_gain).to(states.dtype)
+
+    tapped = {}
+    states = states.flatten(0, 1)
+    update = None  # A layer's last residual sum is left to the next layer's norm.
+    for count, (layer, (keys, values)) in enumerate(zip(stack.layers, stack.pages, strict=True)):
         if layer.input_norm is None:
-            x = states = states if update is None else states + update
+            states = states if update is None else states + update
+            x = states
         else:
-            states, x = fused_add_rms_norm(states, update, layer.input_norm, eps)
+            states, x = fused_add_rms_norm(states, update, layer.input_norm, settings.eps)
         if count in taps:
-            tapped[count] = states.unflatten(0, rows)
-        x = x if beside is None else torch.cat([beside.flatten(0, 1), x], dim=1)
-        qkv, slots = layer.qkv(x).unflatten(1, (-1, keys.shape[3])), (keys.flatten(0, 1), values.flatten(0, 1))
-        queries = rope_and_cache(qkv, cos, sin, *slots, metadata.slots, layer.head_norms, eps).unflatten(0, rows)
-        mixed = tree_attention(queries.transpose(1, 2), keys, values, metadata, layer.attention)
-        states, x = fused_add_rms_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, eps)
+            tapped[count] = states.unflatten(0, batch_shape)
+        if beside is not None:
+            x = torch.cat([beside.flatten(0, 1), x], dim=1)
+
+        qkv = layer.qkv(x).unflatten(1, (-1, keys.shape[3]))
+        key_slots = keys.flatten(0, 1)
+        value_slots = values.flatten(0, 1)
+        queries = rope_and_cache(qkv, cos, sin, key_slots, value_slots, metadata.slots, layer.head_norms, settings.eps)
+        queries = queries.unflatten(0, batch_shape).transpose(1, 2)
+        mixed = tree_attention(queries, keys, values, metadata, layer.attention)
+
+        states, x = fused_add_rms_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, settings.eps)
         update = layer.down(silu_and_mul(layer.gate_up(x)))
     assert update is not None
-    return tapped | {len(layers): (states + update).unflatten(0, rows)}
+    tapped[len(stack.layers)] = (states + update).unflatten(0, batch_shape)
+    return tapped

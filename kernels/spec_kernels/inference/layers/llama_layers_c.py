@@ -1,7 +1,8 @@
 """Launches llama_layers.c."""
 
+import ctypes
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,52 +12,87 @@ from spec_kernels import cpu_build
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import AttentionMetadata
-from spec_kernels.inference.layers.llama_layers import Layer, Settings
+from spec_kernels.inference.layers.llama_layers import Layer, LayerStack
 from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 
-# Of `struct layer`, all but the addresses of the cache and the tap. Empty for a layer that the kernel does not cover.
-_described: WeakKeyDictionary[Layer, bytes] = WeakKeyDictionary()
+_descriptions: WeakKeyDictionary[LayerStack, ctypes.Array | None] = WeakKeyDictionary()
 
 
 def run_layers(
     states: Tensor,
-    layers: Sequence[Layer],
-    pages: Sequence[tuple[Tensor, Tensor]],
+    stack: LayerStack,
     metadata: AttentionMetadata,
-    settings: Settings,
     beside: Tensor | None = None,
     taps: Collection[int] = (),
 ) -> dict[int, Tensor] | None:
-    """None for what the kernel does not cover."""
-    described, (kv_heads, width) = [_describe(layer) for layer in layers], pages[0][0].shape[2:]
-    if not tree_attention_c.covers(*pages[0]) or not all(described) or not (kernels := cpu_build.library()):
+    """Returns None for what the kernel does not cover."""
+    kernels = cpu_build.library()
+    description = describe_stack(stack) if kernels and states.dtype == torch.float32 else None
+    if kernels is None or description is None:
         return None
-    qkv, beside_width = layers[0].qkv, 0 if beside is None else beside.shape[2]
-    assert isinstance(qkv, PackedMatrix) and qkv.inputs == beside_width + states.shape[2]
-    assert states.dtype == settings.frequencies.dtype == torch.float32 and metadata.positions.dtype == torch.int64
-    strides, heads = (states.shape[1] * qkv.outputs, width, qkv.outputs), qkv.outputs // width - 2 * kv_heads
-    tensors = metadata.positions.contiguous(), settings.frequencies, None if beside is None else beside.contiguous()
-    whole_pass = tree_attention_c.describe(*pages[0], metadata, strides, heads, layers[0].attention.scale)
-    whole_pass += struct.pack("3Pl2f", *map(cpu_build.address, tensors), beside_width, settings.rope_gain, settings.eps)
-    tapped = {count: states.new_empty(states.shape) for count in taps if count < len(layers)}
-    each_layer = b"".join(
-        weights + struct.pack("3P", keys.data_ptr(), values.data_ptr(), cpu_build.address(tapped.get(count)))
-        for count, (weights, (keys, values)) in enumerate(zip(described, pages, strict=True))
-    )
+    beside = None if beside is None else beside.contiguous()
+    assert stack.layers[0].qkv.inputs == states.shape[2] + (0 if beside is None else beside.shape[2])
+
+    count = len(stack.layers)
+    tapped = {tap: states.new_empty(states.shape) for tap in taps if tap < count}
+    tap_addresses = (ctypes.c_void_p * count)()
+    for tap, tensor in tapped.items():
+        tap_addresses[tap] = tensor.data_ptr()
     states = states.clone(memory_format=torch.contiguous_format)
-    if not kernels.run_layers(whole_pass, each_layer, states.data_ptr(), len(layers)):
+    arguments = describe_pass(metadata), states.data_ptr(), cpu_build.address(beside), tap_addresses
+    if not kernels.run_layers(description, *arguments, torch.get_num_threads()):
         raise MemoryError
-    return tapped | {len(layers): states}
+    tapped[count] = states
+    return tapped
 
 
-def _describe(layer: Layer) -> bytes:
-    if (known := _described.get(layer)) is None:
-        panels = [p for p in (layer.qkv, layer.out, layer.gate_up, layer.down) if isinstance(p, PackedMatrix)]
-        covered = (
-            len(panels) == 4
-            and panels[3].inputs % cpu_build.LANES == 0
-            and layer.attention == AttentionOptions(layer.attention.scale)
-        )
-        norms = map(cpu_build.address, (layer.input_norm, layer.head_norms, layer.mlp_norm))
-        known = _described[layer] = struct.pack("7P", *(p.address for p in panels), *norms) if covered else b""
-    return known
+def describe_stack(stack: LayerStack) -> ctypes.Array | None:
+    """Returns a `struct layer_stack` that lives as long as `stack`, or None if the kernel does not cover it."""
+    if stack not in _descriptions:
+        _descriptions[stack] = _describe_stack(stack) if _covers(stack) else None
+    return _descriptions[stack]
+
+
+def describe_pass(metadata: AttentionMetadata) -> bytes:
+    """Returns a `struct pass`."""
+    tree_attention_c.make_contiguous(metadata)
+    tensors = metadata.page_table, metadata.context_lens, metadata.positions, metadata.ancestors
+    sizes = *metadata.positions.shape, metadata.speculative, metadata.page_table.shape[1]
+    return struct.pack("4P4l", *map(cpu_build.address, tensors), *sizes)
+
+
+def _covers(stack: LayerStack) -> bool:
+    plain_attention = AttentionOptions(stack.layers[0].attention.scale)
+    return tree_attention_c.covers(*stack.pages[0]) and all(
+        all(isinstance(method, PackedMatrix) for method in (layer.qkv, layer.out, layer.gate_up, layer.down))
+        and layer.down.inputs % cpu_build.LANES == 0
+        and layer.mlp_norm.dtype == torch.float32
+        and layer.attention == plain_attention
+        for layer in stack.layers
+    )
+
+
+def _describe_stack(stack: LayerStack) -> ctypes.Array:
+    """The array of `struct layer` follows the stack in the same buffer."""
+    header = struct.Struct("2P6l3f0l")
+    layers = b"".join(_describe_layer(layer, *pages) for layer, pages in zip(stack.layers, stack.pages, strict=True))
+    buffer = ctypes.create_string_buffer(bytes(header.size) + layers)
+    first = stack.layers[0]
+    keys = stack.pages[0][0]
+    _, page_size, kv_heads, head_width = keys.shape
+    header.pack_into(
+        buffer,
+        0,
+        *(ctypes.addressof(buffer) + header.size, stack.settings.frequencies.data_ptr()),
+        *(len(stack.layers), first.out.inputs // head_width, page_size, kv_heads, head_width),
+        keys.dtype == torch.bfloat16,
+        *(first.attention.scale, stack.settings.rope_gain, stack.settings.eps),
+    )
+    return buffer
+
+
+def _describe_layer(layer: Layer, keys: Tensor, values: Tensor) -> bytes:
+    assert keys.is_contiguous() and values.is_contiguous()
+    matrices = [method.address for method in (layer.qkv, layer.out, layer.gate_up, layer.down)]  # type: ignore[attr-defined]
+    tensors = layer.input_norm, layer.head_norms, layer.mlp_norm, keys, values
+    return struct.pack("9P", *matrices, *map(cpu_build.address, tensors))

@@ -50,8 +50,8 @@ def rope_and_cache(
         first, second = x.chunk(2, dim=2)
         return x * cos[:, None] + torch.cat([-second, first], dim=2) * sin[:, None]
 
-    key_slots.index_copy_(0, slots, rotate(keys))
-    value_slots.index_copy_(0, slots, values)
+    key_slots.index_copy_(0, slots, rotate(keys).to(key_slots.dtype))
+    value_slots.index_copy_(0, slots, values.to(value_slots.dtype))
     return rotate(queries)
 
 

@@ -37,7 +37,7 @@ def top_drafts(logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor,
     logprobs = logits.new_empty(batch, nodes, top_k)
     draft_ids = logits.new_empty((batch, nodes, top_k), dtype=torch.int64)
     addresses = map(cpu_build.address, (logits, *noise_inputs, noise_buffer, logprobs, draft_ids))
-    kernels.guess(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), MIN_LOGPROB)
+    kernels.top_drafts(*addresses, batch, nodes, vocab_size, top_k, torch.get_num_threads(), MIN_LOGPROB)
     return logprobs, draft_ids
 
 

@@ -1,0 +1,34 @@
+// Runs whole Llama layers over a paged KV cache.
+#pragma once
+#include "attention.h"
+#include "linear.h"
+
+// These two mirror llama_layers_c.py.
+struct layer {
+    const struct matrix *qkv, *out, *gate_up, *down;
+    const float *input_norm, *head_norms, *mlp_norm;  // The first two may be NULL.
+    char *keys, *values;
+};
+
+struct layer_stack {
+    const struct layer *layers;
+    const float *frequencies;  // [E / 2]
+    long count, heads, page_size, kv_heads, head_width, is_bfloat16;
+    float scale, rope_gain, eps;
+};
+
+// This mirrors `describe_pass` in llama_layers_c.py. It says where the rows of one pass lie, as `AttentionMetadata` does.
+struct pass {
+    const int64_t *page_table, *context_lens, *positions;
+    const char *ancestors;
+    long batch, new, speculative, table_width;
+};
+
+// Updates `states` [rows, D] in place. Attention reads `beside` [rows, any] before the normed states, if it is not NULL.
+// Where `taps` and `taps[i]` are not NULL, the input of layer i is copied there.
+// Returns 0 if there is no memory to work in.
+long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
+                  const float *beside, float *const *taps);
+
+// Writes the RMS norm of `x`, or with no weight a copy of it. `out` may be `x`.
+void normalise(const float *x, const float *weight, float *out, long width, float eps);
