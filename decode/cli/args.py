@@ -10,6 +10,7 @@ from decode.constants import (
     DRAIN_SECONDS,
     DTYPES,
     KEY_VARIABLE,
+    KV_CACHE_DTYPES,
     MAX_BODY_BYTES,
     MAX_LOGPROB_TOKENS,
     MAX_QUEUE,
@@ -175,6 +176,12 @@ def _serve_flags(add: AddArgument) -> None:
     add("--max-seq-len", type=int, help="maximum tokens in a prompt and its reply (default: the model's)")
     add("--kv-cache-tokens", type=int, help="maximum tokens in the KV cache (default: what fits)")
     add("--kv-cache-fraction", type=float, default=0.9, help=f"maximum share of free memory for the KV cache{DEFAULT}")
+    add(
+        "--kv-cache-dtype",
+        choices=KV_CACHE_DTYPES,
+        default="auto",
+        help="on a CPU, bfloat16 halves the KV cache; it can change the text",
+    )
     add("--max-body-bytes", type=int, default=MAX_BODY_BYTES, help=f"a larger request gets a 413{DEFAULT}")
     add(
         "--max-queue",

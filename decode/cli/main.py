@@ -52,7 +52,7 @@ def run_serve(args: Namespace) -> None:
         speculative_config=None if args.drafter is None else _drafter_configs(args.drafter, args),
         acceptance=chosen_verifier(args),
         adaptive_draft=False if args.fixed_draft else None,
-        kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens),
+        kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens, dtype=args.kv_cache_dtype),
         dtype=args.dtype,
         weights=args.weights,
         max_batch_size=args.max_batch_size,

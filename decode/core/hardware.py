@@ -12,7 +12,7 @@ import torch
 
 from decode.core.host_memory import host_memory
 from spec_common.errors import require
-from spec_kernels import cpu_build
+from spec_kernels import cpu_build, huge_pages
 
 BANDWIDTH_TEST_BYTES = 2**30  # This is far more than a processor's cache holds, even on a server.
 TIMINGS_PER_SAMPLE = 5
@@ -72,7 +72,10 @@ class Bandwidth:
         size = BANDWIDTH_TEST_BYTES
         if device.type == "cpu":
             size = min(size, host_memory().free_bytes // 2)
-        self.values = torch.ones(size // torch.float32.itemsize, dtype=torch.float32, device=device)
+        shape = (size // torch.float32.itemsize,)
+        # A CPU's weights lie on huge pages, so the limit is measured on those too.
+        memory = huge_pages.empty(shape, torch.float32) if device.type == "cpu" else torch.empty(shape, device=device)
+        self.values = memory.fill_(1)
         self.samples: list[float] = []
 
     def sample(self) -> float:

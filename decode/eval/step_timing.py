@@ -10,7 +10,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
-from decode.drafters.head.tree_builder import TreeBuilder
+from decode.drafters.tree_builder import TreeBuilder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig

@@ -10,13 +10,14 @@ import torch
 from pydantic import SkipValidation
 from torch import Tensor
 
+from decode.constants import KV_CACHE_DTYPES
 from decode.core.host_memory import host_memory
 from decode.core.staging import to_device
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 from heads.spec import KVShape
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
-from spec_kernels import AttentionMetadata, AttentionOptions, move_kv, tree_attention
+from spec_kernels import AttentionMetadata, AttentionOptions, huge_pages, move_kv, tree_attention
 
 # This pairs the shape of a model's keys and values with the device of each of its layers.
 PlacedShape = tuple[KVShape, Sequence[torch.device]]
@@ -32,10 +33,24 @@ class KvCacheConfig:
     max_tokens: Positive[int] | Positive[float] | None = None  # A fraction is rounded down.
     tokens_per_block: Positive[int] = 32
     enable_block_reuse: SkipValidation[bool] = True  # whether prefix caching is on
-    dtype: str = "auto"
+    dtype: str = "auto"  # "auto" is the model's. On a CPU, "bfloat16" halves the cache, and can change the text.
 
     def __post_init__(self) -> None:
-        require(self.dtype == "auto", f"The KV cache's dtype is {self.dtype!r}, and it takes the model's. Use 'auto'.")
+        require(
+            self.dtype in KV_CACHE_DTYPES,
+            f"The KV cache's dtype is {self.dtype!r}, which is not supported. Use 'auto' or 'bfloat16'.",
+        )
+
+    def dtype_for(self, model_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+        """Returns the dtype of the cache for a model, or refuses one that its attention kernel cannot read."""
+        if self.dtype == "auto":
+            return model_dtype
+        require(
+            model_dtype == torch.bfloat16 or (model_dtype == torch.float32 and device.type == "cpu"),
+            f"A bfloat16 KV cache needs a model in bfloat16, or in float32 on a CPU, and this one is in {model_dtype} "
+            f"on {device}. Use 'auto' for the KV cache's dtype.",
+        )
+        return torch.bfloat16
 
     def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, max_pages: int) -> int:
         """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""
@@ -77,14 +92,20 @@ class KVStore:
         self.runs: list[tuple[Tensor, Tensor]] = []
         for device, layers in groupby(devices):
             size = (len(list(layers)), pages, page_size, shape.heads)
-            keys = torch.empty(*size, shape.key_width, dtype=dtype, device=device)
-            self.runs.append((keys, keys.new_empty(*size, shape.value_width)))
+            keys = _allocate((*size, shape.key_width), dtype, device)
+            values = _allocate((*size, shape.value_width), dtype, device)
+            self.runs.append((keys, values))
         # The views are made once, because a step would otherwise spend a hundred small operations on them.
         self.layers = [
             (keys.device, keys, values, keys.flatten(0, 1), values.flatten(0, 1))
             for run in self.runs
             for keys, values in zip(*run, strict=True)
         ]
+
+    @property
+    def pages_by_layer(self) -> list[tuple[Tensor, Tensor]]:
+        """Returns each layer's keys and values, [pages, page_size, Hkv, E]."""
+        return [(keys, values) for _, keys, values, _, _ in self.layers]
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
         """Moves the entries of each accepted path to the positions right after its context."""
@@ -119,8 +140,8 @@ class CachedAttention:
             self.device = device
             self.metadata = self.metadata.to(device)
         self.pages = key_pages, value_pages
-        key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1))
-        value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1))
+        key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1).to(key_slots.dtype))
+        value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1).to(value_slots.dtype))
 
     def next_pages(self) -> tuple[Tensor, Tensor]:
         """Returns the next layer's key and value pages, for a fused layer that writes and reads them itself."""
@@ -146,6 +167,12 @@ class PagedCache:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+
+def _allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device == torch.device("cpu"):
+        return huge_pages.empty(shape, dtype)
+    return torch.empty(*shape, dtype=dtype, device=device)
 
 
 def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:

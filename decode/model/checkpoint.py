@@ -1,7 +1,7 @@
 """Describes a model on disk or on the Hub, and refuses one that cannot run, before its weights are loaded."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
@@ -121,18 +121,24 @@ class ModelCheckpoint:
     def weight_dtype(self) -> torch.dtype | None:
         return getattr(torch, self.weights) if self.weights else None
 
-    def load_model(self, **options: Any) -> Any:
-        """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards."""
+    def load_model(self, convert: Callable[[Any], None] | None = None, **options: Any) -> Any:
+        """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards.
+
+        `convert` may change the model while its weights are still mapped from those files.
+        """
+        options.setdefault("dtype", self.dtype)
         if self.quantization and self.device.type == "cpu":
             # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
             options.setdefault("disable_mmap", True)
         with self.explaining_out_of_memory():
             model = load_pretrained(
-                self._auto_class, self.name, self.quantization, dtype=self.dtype, device_map=self._device_map, **options
+                self._auto_class, self.name, self.quantization, device_map=self._device_map, **options
             )
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
+        if convert:
+            convert(model)
         copy_mapped_tensors(model)
         # These are cached now, while the files still hold what was loaded.
         _ = self.eos_ids

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from decode.kv_cache.cache import CachedAttention, KVStore
+from decode.kv_cache.cache import KVStore
 from decode.model.linear import can_merge, merge_linears
 from heads.spec import STATIC_ROPES
 from spec_kernels import AttentionMetadata, AttentionOptions
-from spec_kernels.inference.layers.llama_layers import Layer, Settings, run_layers
+from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings, run_layers
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm
 
 # Families are listed by name, because their relatives differ in ways that a short check cannot see, such as a scale
@@ -18,6 +19,13 @@ from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
+
+
+class CompactEmbedding(nn.Embedding):
+    """Keeps its table in bfloat16, as the checkpoint has it, and returns rows in float32."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return super().forward(tokens).float()
 
 
 class FusedLlama:
@@ -32,24 +40,29 @@ class FusedLlama:
             for layer, its_options in zip(body.layers, options, strict=True)
         ]
         self.settings = layer_settings(body.rotary_emb, body.norm.variance_epsilon)
+        self._stacks: WeakKeyDictionary[KVStore, LayerStack] = WeakKeyDictionary()
 
     def __call__(
         self, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int], skipped: Collection[int]
     ) -> dict[int, Tensor]:
-        """Does what `Target.score` does. The store holds nothing for the layers that are `skipped`."""
-        layers = [layer for index, layer in enumerate(self.layers) if index not in skipped] if skipped else self.layers
+        """Does what `Target.score` does."""
+        stack = self.stack_for(store, skipped)
         layers_before = {tap: tap - sum(index < tap for index in skipped) for tap in taps}
-        attention = CachedAttention(store, metadata)
-        pages = [attention.next_pages() for _ in layers]
-        states = run_layers(self.embed(tokens), layers, pages, metadata, self.settings, None, layers_before.values())
+        states = run_layers(self.embed(tokens), stack, metadata, None, layers_before.values())
         hidden_states = {tap: states[count] for tap, count in layers_before.items()}
-        hidden_states[len(self.layers)] = rms_norm(states[len(layers)], self.final_norm, self.settings.eps)
+        hidden_states[len(self.layers)] = rms_norm(states[len(stack.layers)], self.final_norm, self.settings.eps)
         return hidden_states
 
+    def stack_for(self, store: KVStore, skipped: Collection[int] = ()) -> LayerStack:
+        """Binds the layers to a store. That holds nothing for the layers that are `skipped`, so they go with it."""
+        if store not in self._stacks:
+            layers = [layer for index, layer in enumerate(self.layers) if index not in skipped]
+            self._stacks[store] = LayerStack(layers, store.pages_by_layer, self.settings)
+        return self._stacks[store]
 
-def reason_not_to_fuse(body: Any, dtype: torch.dtype, num_devices: int) -> str | None:
-    """Says why `FusedLlama` cannot run this stack of layers, or returns None if it can."""
-    config = body.config
+
+def reason_not_to_fuse(config: Any, dtype: torch.dtype, num_devices: int, layers: Iterable[Any] = ()) -> str | None:
+    """Says why `FusedLlama` cannot run a model, or returns None if it can. Without `layers`, only the config tells."""
     if config.model_type not in FAMILIES:
         return f"there are no fused layers for the {config.model_type} family"
     if num_devices > 1:
@@ -61,7 +74,7 @@ def reason_not_to_fuse(body: Any, dtype: torch.dtype, num_devices: int) -> str |
     rope = config.rope_parameters
     if rope["rope_type"] not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
         return "its RoPE is partial, or depends on the length of the text"
-    if not all(can_merge(parent, names) for layer in body.layers for parent, names in _projections(layer)):
+    if not all(can_merge(parent, names) for layer in layers for parent, names in projections_of(layer)):
         return "its projections are quantised, or have an adapter that is not merged"
     return None
 
@@ -70,12 +83,12 @@ def fuse_layer(
     layer: Any, input_norm: nn.Module | None, options: AttentionOptions, weight_dtype: torch.dtype | None
 ) -> Layer:
     """Packs a layer that has Llama's submodules. `input_norm` is the norm of its hidden states before attention."""
-    qkv, out, gate_up, down = (merge_linears(parent, names, weight_dtype) for parent, names in _projections(layer))
-    query_norm = _weight_of(getattr(layer.self_attn, "q_norm", None))
-    key_norm = _weight_of(getattr(layer.self_attn, "k_norm", None))
+    qkv, out, gate_up, down = (merge_linears(parent, names, weight_dtype) for parent, names in projections_of(layer))
+    query_norm = norm_weight(getattr(layer.self_attn, "q_norm", None))
+    key_norm = norm_weight(getattr(layer.self_attn, "k_norm", None))
     head_norms = None if query_norm is None else torch.stack([query_norm, key_norm])
     mlp_norm = layer.post_attention_layernorm.weight
-    return Layer(_weight_of(input_norm), qkv, head_norms, out, mlp_norm, gate_up, down, options)
+    return Layer(norm_weight(input_norm), qkv, head_norms, out, mlp_norm, gate_up, down, options)
 
 
 def layer_settings(rope: Any, norm_eps: float) -> Settings:
@@ -87,11 +100,11 @@ def rms_norm(states: Tensor, weight: Tensor, eps: float) -> Tensor:
     return normed.view(states.shape)
 
 
-def _projections(layer: Any) -> list[tuple[nn.Module, Sequence[str]]]:
+def projections_of(layer: Any) -> list[tuple[nn.Module, Sequence[str]]]:
     """Lists a layer's four matrix products, each as a module and the names of its projections in that product."""
     return [(layer.self_attn, QKV), (layer.self_attn, ("o_proj",)), (layer.mlp, GATE_UP), (layer.mlp, ("down_proj",))]
 
 
-def _weight_of(norm: nn.Module | None) -> Any:
+def norm_weight(norm: nn.Module | None) -> Any:
     """Returns None for a norm that is absent, or is an `nn.Identity`."""
     return getattr(norm, "weight", None)

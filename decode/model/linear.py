@@ -1,6 +1,6 @@
-"""Replaces a frozen model's linear modules with packed ones. The check at load covers the result."""
+"""Replaces a frozen model's linear modules with packed ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -13,13 +13,16 @@ from transformers.pytorch_utils import Conv1D
 from spec_kernels.inference.layers.linear import pack_linear
 from spec_kernels.inference.layers.linear_method import DenseLinear, LinearMethod
 
+Packer = Callable[[Tensor, Tensor | None, torch.dtype | None], LinearMethod]
+
 
 class PackedLinear(nn.Module):
     """Stands in for a frozen `nn.Linear`, and multiplies with a `LinearMethod`."""
 
-    def __init__(self, method: LinearMethod) -> None:
+    def __init__(self, method: LinearMethod, merged: LinearMethod | None = None) -> None:
         super().__init__()
         self.method = method
+        self.merged = merged  # the matrix that it is a part of, if `merge_linears` made it
         self.in_features = method.inputs
         self.out_features = method.outputs
         self.bias = method.bias
@@ -85,22 +88,27 @@ def pack_linears(model: nn.Module, weight_dtype: torch.dtype | None = None) -> N
 
 
 @torch.no_grad()
-def merge_linears(parent: nn.Module, names: Sequence[str], weight_dtype: torch.dtype | None) -> LinearMethod:
+def merge_linears(
+    parent: nn.Module, names: Sequence[str], weight_dtype: torch.dtype | None, pack: Packer = pack_linear
+) -> LinearMethod:
     """Packs sibling projections of one input as a single matrix. Each sibling becomes a view of its part of that."""
     siblings = [getattr(parent, name) for name in names]
+    if _is_merged(siblings):
+        return siblings[0].merged
     weight = _joined([sibling.weight for sibling in siblings])
     bias = None if siblings[0].bias is None else _joined([sibling.bias for sibling in siblings])
-    merged = pack_linear(weight, bias, weight_dtype)
+    merged = pack(weight, bias, weight_dtype)
     ends = accumulate(sibling.out_features for sibling in siblings)
     for name, sibling, end in zip(names, siblings, ends, strict=True):
         part = merged if len(siblings) == 1 else merged.part(end - sibling.out_features, end)
-        parent.set_submodule(name, PackedLinear(part))
+        parent.set_submodule(name, PackedLinear(part, merged))
     return merged
 
 
 def can_merge(parent: nn.Module, names: Sequence[str]) -> bool:
     siblings = [getattr(parent, name) for name in names]
-    return all(map(is_plain, siblings)) and len({sibling.bias is None for sibling in siblings}) == 1
+    are_alike = len({getattr(sibling, "bias", None) is None for sibling in siblings}) == 1
+    return _is_merged(siblings) or (all(map(is_plain, siblings)) and are_alike)
 
 
 def bytes_read(*models: nn.Module) -> int:
@@ -117,13 +125,19 @@ def bytes_read(*models: nn.Module) -> int:
 
 def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
     """Tells whether a module just multiplies by its `weight`. Quantisers change its class, weight or `forward`."""
+    if type(module) is not kind:  # This comes first, since reading the weight of a `PackedLinear` unpacks it.
+        return False
     weight = getattr(module, "weight", None)
-    if type(module) is not kind or weight is None or is_traceable_wrapper_subclass(weight):
+    if weight is None or is_traceable_wrapper_subclass(weight):
         return False
     # A hook of accelerate's wraps `forward`, and keeps the original under this other name.
     forward = module._old_forward if hasattr(module, "_hf_hook") else module.forward
     has_stock_forward = getattr(forward, "__func__", None) is kind.forward
     return has_stock_forward and weight.is_floating_point() and weight.element_size() > 1
+
+
+def _is_merged(siblings: list[Any]) -> bool:
+    return isinstance(siblings[0], PackedLinear) and siblings[0].merged is not None
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ Some families ignore a custom attention function, or mix tokens outside it, with
 """
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported
+from decode.model.packed_loading import can_load_packed, load_packed
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
 from decode.model.t5 import T5Target, decoder_start_token
@@ -30,20 +32,22 @@ PART_LENS = [CONTEXT_LEN + 1, BRANCH_LEN, BRANCH_LEN, BRANCH_LEN]
 # hundredths, and so does a backend that rounds activations, in any dtype.
 FULL_PRECISION_TOLERANCE = 1e-3
 LOW_PRECISION_TOLERANCE = 0.15
+DRAFT_TOLERANCE = 0.5  # A draft model is rounded to int8 unasked, so only a wrong architecture may be refused.
 OUTPUT_LAYER_TOLERANCE = 0.02  # as a share of the logits' norm
 SOFT_CAP_PROBE_SCALE = 64  # States that are this much larger than usual give logits that reveal a soft cap.
 
 
 @torch.no_grad()
-def load_target(source: ModelCheckpoint) -> Target:
+def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Target:
     """Loads the weights, packs and fuses the layers, and checks the result against the model's own forward pass."""
     for device in source.devices:
         _check_kernels(device)
     # Eager attention is the reference, because SDPA leaves out the soft cap.
-    model = source.load_model(attn_implementation="eager")
+    load = partial(load_packed, source) if can_load_packed(source) else source.load_model
+    model = load(attn_implementation="eager")
     try:
         with source.explaining_out_of_memory():
-            target = _build_checked_target(source, model)
+            target = _build_checked_target(source, model, tolerance)
     except InputError:
         raise
     except Exception as error:  # An unsupported family can fail anywhere in its own code.
@@ -56,7 +60,7 @@ def load_target(source: ModelCheckpoint) -> Target:
     return target
 
 
-def _build_checked_target(source: ModelCheckpoint, model: Any) -> Target:
+def _build_checked_target(source: ModelCheckpoint, model: Any, tolerance: float | None) -> Target:
     text = source.tokenizer.encode(TEXT)
     ids = torch.tensor(text[: sum(PART_LENS)], device=source.device)
     prompt = text[-CONTEXT_LEN:] if source.has_encoder else []
@@ -70,7 +74,7 @@ def _build_checked_target(source: ModelCheckpoint, model: Any) -> Target:
     target.pack_and_fuse()
 
     found_tree, found_next = _our_logits(target, prompt, ids)
-    tolerance = _tolerance(target)
+    tolerance = tolerance or _default_tolerance(target)
     _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")
     # This takes the median: a wrong commit spoils every later token, while rounding may route one to another expert.
     _require_close(_errors(found_next, expected_next).median(), tolerance, "after an accepted path")
@@ -146,7 +150,7 @@ def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor,
     return in_tree, target.logits(runner.extend(ids[None, -BRANCH_LEN:]))[0]
 
 
-def _tolerance(target: Target) -> float:
+def _default_tolerance(target: Target) -> float:
     source = target.source
     is_half = 2 in (source.dtype.itemsize, target.dtype.itemsize)
     is_rounded = is_half or source.quantization or source.weights

@@ -152,7 +152,9 @@ class _DecoderAttention:
             self.bias = self.bias.to(keys.device)
             self.in_prompt = self.in_prompt.to(keys.device)
             page_table = self.cached.metadata.page_table
-            self.entries = [pages[page_table].flatten(1, 2).transpose(1, 2) for pages in self.cached.pages]
+            self.entries = [
+                pages[page_table].flatten(1, 2).transpose(1, 2).to(keys.dtype) for pages in self.cached.pages
+            ]
             keys, values = self.entries
             mask = self.bias
         return masked_attention(queries, keys, values, mask, options.scale).transpose(1, 2)

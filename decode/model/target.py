@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from decode.batch import Batch
@@ -19,14 +19,33 @@ from decode.model.fused_llama import FusedLlama, reason_not_to_fuse
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
 from decode.model.linear import bytes_read, linear_method, pack_linears
 from decode.model.skipped_layer import skipping_layers
-from heads.spec import KVShape, Projection
+from heads.spec import KVShape
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear
+from spec_kernels.inference.layers.linear_method import DenseLinear, LinearMethod
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 
 class _DeepestTapReached(Exception):
     """Ends a forward pass early, once its deepest tap has been captured."""
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """Turns final hidden states into logits, for some or all of the vocabulary."""
+
+    method: LinearMethod
+    dtype: torch.dtype
+    scale: float
+    softcap: float | None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return _rescale(self.method(states.to(self.dtype)), self.scale, self.softcap)
+
+    @property
+    def plain_method(self) -> LinearMethod | None:
+        """Returns the matrix, if nothing follows it."""
+        return self.method if self.scale == 1 and not self.softcap else None
 
 
 class Target:
@@ -70,7 +89,7 @@ class Target:
 
     def pack_and_fuse(self) -> None:
         """Packs the model's linear layers, and switches decoding to the fused layers where they apply."""
-        obstacle = reason_not_to_fuse(self._body, self.dtype, len(self.source.devices))
+        obstacle = reason_not_to_fuse(self._body.config, self.dtype, len(self.source.devices), self._layers)
         if obstacle is None:
             self.fused = FusedLlama(self._body, self._attention_options, self.source.weight_dtype)
         pack_linears(self.model, self.source.weight_dtype)
@@ -183,7 +202,7 @@ class Target:
         return self.logits(final_states), own
 
     def logits(self, final_states: Tensor) -> Tensor:
-        return self._rescale(self.lm_head(final_states))
+        return _rescale(self.lm_head(final_states), *self._logit_scale_and_cap)
 
     @property
     def output_matrix(self) -> Tensor:
@@ -192,22 +211,24 @@ class Target:
         weight, _ = self._output_weights
         return weight if scale == 1 else weight * scale
 
-    def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> Projection:
+    def output_for(self, token_ids: Tensor, packed: bool, dtype: torch.dtype | None = None) -> OutputLayer:
         """Returns a function like `logits` that covers only `token_ids`, which must be in ascending order.
 
         Packed weights are faster, and pass no gradient. `dtype` is the type in which the weights may be stored.
         """
-        if packed and len(token_ids) == self.vocab_size and dtype in (None, self.source.weight_dtype):
-            return self.logits
-        weight, bias = self._output_weights
-        if len(token_ids) != self.vocab_size:
+        own_method = linear_method(self.lm_head, self.dtype, self.device)
+        covers_all = len(token_ids) == self.vocab_size
+        if packed and covers_all and dtype in (None, self.source.weight_dtype):
+            return OutputLayer(own_method, self.dtype, *self._logit_scale_and_cap)
+        # Decoding keeps no plain copy of the whole matrix, while training has use for one.
+        weight, bias = (own_method.dense_weight(), own_method.bias) if packed else self._output_weights
+        if not covers_all:
             weight = weight[token_ids]
             bias = None if bias is None else bias[token_ids]
-        if not packed:
-            weight = weight.to(dtype)
-            bias = None if bias is None else bias.to(dtype)
-        linear = pack_linear(weight, bias, dtype) if packed else partial(F.linear, weight=weight, bias=bias)
-        return lambda states: self._rescale(linear(states.to(weight.dtype)))
+        if packed:
+            return OutputLayer(pack_linear(weight, bias, dtype), weight.dtype, *self._logit_scale_and_cap)
+        method = DenseLinear(weight.to(dtype), None if bias is None else bias.to(dtype))
+        return OutputLayer(method, method.weight.dtype, *self._logit_scale_and_cap)
 
     def _take_over_attention(self) -> None:
         self.model.set_attn_implementation(ATTENTION)
@@ -220,13 +241,6 @@ class Target:
             # Without a mask, transformers looks for packed documents in the positions, which costs a host sync.
             "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
         }
-
-    def _rescale(self, logits: Tensor) -> Tensor:
-        """Applies the scale and the soft cap that some families have after `lm_head`."""
-        scale, cap = self._logit_scale_and_cap
-        if scale != 1:
-            logits = logits * scale
-        return torch.tanh(logits / cap) * cap if cap else logits
 
     @cached_property
     def _logit_scale_and_cap(self) -> tuple[float, float | None]:
@@ -241,3 +255,10 @@ class Target:
         # The first caller may be validating or training, and the result must serve both.
         with torch.inference_mode(False):
             return method.dense_weight(), method.bias
+
+
+def _rescale(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """Applies the scale and the soft cap that some families have after `lm_head`."""
+    if scale != 1:
+        logits = logits * scale
+    return torch.tanh(logits / softcap) * softcap if softcap else logits

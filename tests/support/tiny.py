@@ -150,9 +150,9 @@ def fused_passes():
     passes = set()
     run_layers = fused_llama.run_layers
 
-    def watched(states, layers, *others):
-        passes.add("head" if len(layers) == 1 else "target")
-        return run_layers(states, layers, *others)
+    def watched(states, stack, *others):
+        passes.add("head" if len(stack.layers) == 1 else "target")
+        return run_layers(states, stack, *others)
 
     fused_llama.run_layers = head_compile.run_layers = watched
     try:

@@ -1,6 +1,6 @@
 """Checks decoding on a random model: with and without drafts, and on CUDA with and without graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,11 +43,13 @@ class RandomCheckpoint(ModelCheckpoint):
             super().__init__(folder, dtype_name(dtype), devices=[device], tokenizer=tokenizer)
         self.name = "The random model"
 
-    def load_model(self, **options: Any) -> Any:
+    def load_model(self, convert: Callable[[Any], None] | None = None, **options: Any) -> Any:
         with self.explaining_out_of_memory(), self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, **options)
         for weight in model.requires_grad_(False).parameters():
             weight.copy_(weight.bfloat16())  # A real checkpoint's weights are bf16 values too.
+        if convert:
+            convert(model)
         return model.eval()
 
 

@@ -2,16 +2,21 @@ import logging
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from decode import KvCacheConfig
 from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
+from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
+from decode.model.linear import PackedLinear
 from decode.model.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.errors import InputError
 from spec_kernels import cpu_build
+from spec_kernels.inference.layers.packed_matrix import PackedMatrix
 from tests.support import tiny
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 80}
@@ -54,6 +59,8 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
         with torch.inference_mode():
             return engine.drafter.propose(tiny.next_batch(engine))
 
+    # Int8 inputs would magnify the two paths' differences in rounding.
+    monkeypatch.setattr("decode.drafters.head.drafter.can_round_weights", lambda *_: False)
     fused = tree()
     monkeypatch.setattr("decode.drafters.head.compile.fuse_modules", lambda *_: None)
     own = tree()
@@ -62,10 +69,11 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
 
 
 @pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
-@pytest.mark.parametrize(("weights", "share"), [("bfloat16", 0.5), ("int8", 0.25)])
-def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, llama_folder):
+@pytest.mark.parametrize(("weights", "share"), [("bfloat16", 0.5), ("int8", 0.258)])
+def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, tmp_path):
+    llama_folder = tiny.save_model(tmp_path, intermediate_size=128, vocab_size=320)
     whole, target = (load_target(ModelCheckpoint(llama_folder, "float32", weights=w)) for w in (None, weights))
-    assert target.weight_bytes / whole.weight_bytes == pytest.approx(share, abs=0.01)
+    assert target.weight_bytes / whole.weight_bytes == pytest.approx(share, abs=0.005)
     plain, drafted = (
         [request.tokens for request in tiny.decode(target, drafter, tiny.PROMPTS, SamplingParams(12))]
         for drafter in (None, tiny.drafter("head+ngram", target))
@@ -77,3 +85,49 @@ def test_rounded_weights_are_smaller_and_drafts_keep_their_text(weights, share, 
 def test_weights_that_cannot_be_had_are_refused(dtype, weights, message, llama_folder):
     with pytest.raises(InputError, match=message):
         ModelCheckpoint(llama_folder, dtype, weights=weights)
+
+
+@pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("tied", [False, True])
+def test_loading_packed_changes_no_weight_and_keeps_no_plain_copy(stored, tied, tmp_path):
+    folder = tiny.save_model(tmp_path, "qwen2", tie_word_embeddings=tied)  # Its config says float32 in every case.
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.to(stored, copy=True) for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
+    target = tiny.load(folder, "float32")
+    tiny.decode(target, tiny.drafter("ngram", target), tiny.PROMPTS, SamplingParams(3))
+    packed = [module for module in target.model.modules() if isinstance(module, PackedLinear)]
+    assert len(packed) == 6 * 7 + 1 and not any("weight" in vars(module) for module in packed)
+    assert target.embed.weight.dtype == (torch.bfloat16 if stored == torch.bfloat16 else torch.float32)
+    for name, tensor in tensors.items():
+        owner, _, attribute = name.rpartition(".")
+        assert torch.equal(getattr(target.model.get_submodule(owner), attribute).float(), tensor.float())
+
+
+@pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
+def test_loading_packed_notices_a_wrong_matmul_kernel(llama_folder, monkeypatch):
+    multiply = PackedMatrix.__call__
+    monkeypatch.setattr(PackedMatrix, "__call__", lambda matrix, x: multiply(matrix, x).flip(-1))
+    with pytest.raises(InputError, match="gives wrong results on this machine"):
+        tiny.load(llama_folder, "float32")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_bfloat16_kv_cache_is_half_the_size_and_drafts_keep_its_text(family, tmp_path):
+    sizes = {"head_dim": None, "num_key_value_heads": None} if family == "gpt2" else {}
+    target = tiny.load(tiny.save_model(tmp_path, family, **sizes), "float32")
+    config = EngineConfig(kv_cache=KvCacheConfig(dtype="bfloat16"), adaptive_draft=True)
+    texts = []
+    for drafter in (None, tiny.drafter("head+ngram", target)):
+        engine = Engine(target, drafter, config)
+        requests = [engine.request(prompt, SamplingParams(12)) for prompt in tiny.PROMPTS]
+        list(engine.run(requests))
+        texts.append([request.tokens for request in requests])
+        assert {keys.dtype for store in engine.cache.stores for keys, _ in store.runs} == {torch.bfloat16}
+    assert texts[0] == texts[1]
+
+
+def test_a_bfloat16_kv_cache_is_refused_where_no_kernel_reads_it(llama):
+    with pytest.raises(InputError, match="needs a model in bfloat16, or in float32 on a CPU"):
+        Engine(llama, config=EngineConfig(kv_cache=KvCacheConfig(dtype="bfloat16")))

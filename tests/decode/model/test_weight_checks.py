@@ -106,7 +106,7 @@ def test_what_was_loaded_does_not_change_with_its_file(filename, tmp_path):
     loaded = {key: attrgetter(key)(target.model) for key in expected}  # A packed weight is not a parameter.
     torch.testing.assert_close(loaded, expected, atol=0, rtol=0)
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)
-    assert target.lm_head.weight is target.embed.weight
+    assert torch.equal(target.lm_head.weight, target.embed.weight)
     assert target.weights_hash == expected_hash
 
 
