@@ -6,6 +6,7 @@ after the final norm. In shapes, Vd is the size of the draft vocabulary and W is
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -114,6 +115,27 @@ class Head(nn.Module, ABC):
         """Initialises the weights that depend on the target, from its most frequent tokens and their embeddings."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class StepParts:
+    """Names the modules of a head whose step is one `LlamaStyleLayer`, so that a CPU can run its whole draft in C.
+
+    `read` must be `step` on tap_join(joined_taps_norm(cat(tap_norms(hidden states)))). `step` must be the layer on
+    join(cat(embedding_norm(embedding), state_norm(state))), or without `join` on the state and the embedding.
+    `readout` must be `final_norm`. None, or an `nn.Identity`, leaves a part out.
+    """
+
+    layer: nn.Module
+    tap_norms: Sequence[nn.Module | None] = (None,)
+    joined_taps_norm: nn.Module | None = None
+    tap_join: nn.Module | None = None
+    embedding_norm: nn.Module | None = None
+    embedding_scale: float = 1.0  # It takes the place of `embedding_norm`.
+    state_norm: nn.Module | None = None
+    join: nn.Module | None = None
+    final_norm: nn.Module | None = None
+    feeds_back_normed: bool = False  # whether `final_norm` ends `step`, and is not part of `readout`
+
+
 class SequentialHead(Head):
     """Drafts one depth at a time, conditioned on the tokens that it has drafted."""
 
@@ -124,6 +146,10 @@ class SequentialHead(Head):
     def readout(self, states: Tensor, depth: int) -> Tensor:
         """Returns the pre-logit hidden states for the tokens at `depth`, which counts from 1."""
         return states
+
+    def step_parts(self) -> StepParts | None:
+        """Describes the head to the C kernel. A head that returns None drafts through its own methods."""
+        return None
 
 
 class Markov(nn.Module):

@@ -59,6 +59,15 @@ def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
+def stored_dtypes(name: str) -> set[torch.dtype]:
+    """Returns the dtypes of a model's floating-point tensors, or none unless its files are whole safetensors."""
+    try:
+        tensors = (tensor for path in weight_files(name, ["model.safetensors"]) for _, tensor in _tensors(path))
+        return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    except Exception:  # Loading the model reports whatever is wrong with its files.
+        return set()
+
+
 def tensor_mismatches(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:
     """Lists the tensors that are missing, unknown, or of the wrong shape or type.
 

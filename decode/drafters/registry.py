@@ -11,7 +11,7 @@ from typing import Any
 from decode.constants import DRAFTERS
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.head.configs import HeadDecodingConfig, MTPDecodingConfig
-from decode.drafters.lm.draft_model import DraftTargetDecodingConfig
+from decode.drafters.lm.draft_model import default_draft_model_config
 from decode.drafters.lm.layer_skip import SelfSpeculativeDecodingConfig
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.model_free.datastore import is_datastore
@@ -95,5 +95,5 @@ def _config_for(name: str) -> DecodingConfig:
     with suppress(*MALFORMED):  # Loading it as a head will report what is wrong.
         config_file = find_file(name, "config.json")
         if config_file and not is_head(name, json.loads(config_file.read_bytes())):
-            return DraftTargetDecodingConfig(speculative_model=name)
+            return default_draft_model_config(name)
     return HeadDecodingConfig(speculative_model=name)

@@ -10,6 +10,7 @@ from decode.core.staging import AsyncCopy, Stager
 from decode.drafters.base import Committed, Drafter
 from decode.engine.scheduler import next_chunk
 from decode.kv_cache.cache import KVStore, PagedCache
+from decode.model.target import Target
 from heads.spec import HiddenStates, KVShape
 from spec_kernels import AttentionMetadata
 
@@ -41,12 +42,13 @@ class DrafterFeed:
 class HiddenStateBuffer(DrafterFeed):
     """Keeps hidden states in the cache's pages, so that steps without a draft spend no time on the drafter."""
 
-    def __init__(self, drafter: Drafter, hidden_size: int, device: torch.device) -> None:
+    def __init__(self, drafter: Drafter, target: Target) -> None:
         super().__init__(drafter)
-        self.device = device
+        self.device = target.device
+        self.dtype = target.dtype  # The cache's may be narrower.
         self.taps = sorted(set(drafter.taps))
         # One layer of "keys" holds them, with a head for each tap. A draft model needs only the tokens.
-        self.kv_shape = KVShape(1 if self.taps else 0, len(self.taps), hidden_size, 0)
+        self.kv_shape = KVShape(1 if self.taps else 0, len(self.taps), target.source.config.hidden_size, 0)
 
     def attach(self, cache: PagedCache, store: KVStore) -> None:
         self.cache = cache
@@ -90,7 +92,7 @@ class HiddenStateBuffer(DrafterFeed):
     def _load(self, metadata: AttentionMetadata) -> HiddenStates:
         if self.slots is None:
             return {}
-        stacked = self.slots[metadata.slots].unflatten(0, metadata.positions.shape)
+        stacked = self.slots[metadata.slots].unflatten(0, metadata.positions.shape).to(self.dtype)
         return dict(zip(self.taps, stacked.unbind(2), strict=True))
 
 

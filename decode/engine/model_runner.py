@@ -48,7 +48,7 @@ class ModelRunner:
         self.drafter_has_state = bool(drafter.taps or drafter.kv_shapes)
         self.drafter_feed = DrafterFeed(drafter)
         if config.may_pause_speculation and self.drafter_has_state:
-            self.drafter_feed = HiddenStateBuffer(drafter, target.source.config.hidden_size, self.device)
+            self.drafter_feed = HiddenStateBuffer(drafter, target)
         self.cache = self._allocate_cache(config, config.max_seq_len)
         self.store, feed_store, *drafter_stores = self.cache.stores
         self.drafter_feed.attach(self.cache, feed_store)
@@ -130,10 +130,11 @@ class ModelRunner:
         shapes = [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in other_shapes)]
         page_size = config.kv_cache.tokens_per_block
         pages_per_request = -(-(max_seq_len + self.drafter.num_lookahead_slots) // page_size)
-        pages = config.kv_cache.pages(shapes, self.target.dtype, config.max_batch_size * (pages_per_request + 1))
+        dtype = config.kv_cache.dtype_for(self.target.dtype, self.device)
+        pages = config.kv_cache.pages(shapes, dtype, config.max_batch_size * (pages_per_request + 1))
         # A CPU's pages take memory only once they are written, so its prefix cache is limited to one full context.
         max_idle_pages = pages_per_request if self.device.type == "cpu" else None
-        return PagedCache(shapes, pages, page_size, self.target.dtype, max_idle_pages)
+        return PagedCache(shapes, pages, page_size, dtype, max_idle_pages)
 
     def _propose(self, batch: Batch) -> Tree:
         proposed = self.drafter.propose(batch).without_broken_scores()

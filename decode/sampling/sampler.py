@@ -75,6 +75,11 @@ class Sampler:
         """Returns everything beside its tensors that decides what the sampler does in a step."""
         return self.greedy, self.sort_width, self.min_p is None, self.logprobs, *map(type, self.logits_processors)
 
+    @property
+    def has_filters(self) -> bool:
+        """Tells whether any request has top-k, top-p or min-p."""
+        return bool(self.sort_width) or self.min_p is not None
+
     def penalize(self, logits: Tensor, tree: Tree, positions: Tensor) -> Tensor:
         """Returns the logits [B, N, V] after the bias, the penalties and `min_tokens`. It may overwrite them."""
         for processor in self.logits_processors:

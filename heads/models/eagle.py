@@ -6,7 +6,7 @@ With a dynamic tree this is EAGLE-2.
 import torch
 from torch import Tensor
 
-from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, HiddenStatesFn, SequentialHead
+from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, HiddenStatesFn, SequentialHead, StepParts
 from heads.layers import DecoderLayer, EmbeddingScale, concat_projection, kv_shape
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.typed_config import config
@@ -52,3 +52,6 @@ class Eagle(SequentialHead):
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         joined = torch.cat([self.embedding_scale(embeddings), states], dim=2)
         return self.layer(self.fc(joined), positions, attend)
+
+    def step_parts(self) -> StepParts:
+        return StepParts(layer=self.layer, embedding_scale=self.embedding_scale.factor.item(), join=self.fc)

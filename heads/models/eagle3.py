@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from heads.base import HeadConfig, HiddenStatesFn, SequentialHead
+from heads.base import HeadConfig, HiddenStatesFn, SequentialHead, StepParts
 from heads.layers import (
     MLP,
     Attention,
@@ -126,6 +126,16 @@ class Eagle3(SequentialHead):
 
     def readout(self, states: Tensor, depth: int) -> Tensor:
         return states if self.norm_output else self.norm(states)
+
+    def step_parts(self) -> StepParts:
+        return StepParts(
+            layer=self.midlayer,
+            tap_norms=list(self.fc_norm),
+            joined_taps_norm=self.input_norm,
+            tap_join=self.fc,
+            final_norm=self.norm,
+            feeds_back_normed=self.norm_output,
+        )
 
     def own_outputs(self) -> list[nn.Linear]:
         return [self.lm_head]

@@ -6,7 +6,7 @@ One module serves all depths, as in FastMTP (Cai et al., 2025).
 import torch
 from torch import Tensor
 
-from heads.base import HeadConfig, SequentialHead
+from heads.base import HeadConfig, SequentialHead, StepParts
 from heads.layers import DecoderLayer, Norm, concat_projection, kv_shape
 from heads.models.deepseek_layer import DeepseekLayer
 from heads.spec import Attend, HiddenStates, TargetSpec
@@ -44,3 +44,13 @@ class MTP(SequentialHead):
         # The embedding comes first and the normed output is fed back, as engines serve DeepSeek-V3.
         joined = torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=2)
         return self.norm(self.layer(self.eh_proj(joined), positions, attend))
+
+    def step_parts(self) -> StepParts:
+        return StepParts(
+            layer=self.layer,
+            embedding_norm=self.enorm,
+            state_norm=self.hnorm,
+            join=self.eh_proj,
+            final_norm=self.norm,
+            feeds_back_normed=True,
+        )

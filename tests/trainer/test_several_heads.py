@@ -10,8 +10,8 @@ import yaml
 
 from decode import HeadDecodingConfig, InputError, MTPDecodingConfig
 from decode.cli import main as decode_cli
-from decode.drafters.head.tree_builder import DynamicTreeBuilder, StaticTreeBuilder
 from decode.drafters.registry import parse_drafter
+from decode.drafters.tree_builder import DynamicTreeBuilder, StaticTreeBuilder
 from decode.model.target import Target
 from heads.formats.native import SavedHead
 from tests.support.chats import write

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from decode import InputError
 from tests.support.damage import with_each_bit_flipped
-from trainer.callbacks.checkpoint import FORMAT_VERSION, newest_checkpoint, read_checkpoint
+from trainer.checkpoint_file import FORMAT_VERSION, newest_checkpoint, read_checkpoint
 from trainer.data.hidden_state_cache import HiddenStateCache
 from trainer.data.shards import Sample, Samples, read_shard, stored_key, write_shard
 from trainer.distributed.collectives import Ranks

@@ -13,7 +13,6 @@ from spec_common.console import log
 from spec_common.errors import InputError, require
 from trainer.callbacks.validation import Validation
 from trainer.checkpoint_file import FORMAT_VERSION, Checkpoint, read_checkpoint
-from trainer.checkpoint_file import newest_checkpoint as newest_checkpoint
 from trainer.distributed.signals import StopRequest
 from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule

@@ -54,7 +54,7 @@ class Prompts:
         return keys
 
     def exclusion_reason(self, content: Content, held_out: set[str]) -> str | None:
-        """Returns why a row must not be trained on, or None. `held_out` has the `normalised_prompts` of the held-out questions."""
+        """Returns why a row must not be trained on, or None. `held_out` has the normalised held-out prompts."""
         if isinstance(content, Chat):
             keys = self.normalised_prompts([Question.of(content, "")])
         else:

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decode.kv_cache.cache import CachedAttention
-from decode.model.fused_llama import fuse_layer, layer_settings, rms_norm
-from decode.model.linear import pack_linears
-from heads import Head
+from decode.kv_cache.cache import CachedAttention, KVStore
+from decode.model.fused_llama import CompactEmbedding, fuse_layer, layer_settings, norm_weight, rms_norm
+from decode.model.linear import linear_method, pack_linears
+from decode.model.target import OutputLayer
+from heads import Head, SequentialHead
 from heads.layers import LlamaStyleLayer, Norm
-from spec_kernels.inference.layers.llama_layers import run_layers
+from spec_kernels.inference.layers.draft_network import DraftNetwork, NativeDrafter
+from spec_kernels.inference.layers.linear_method import LinearMethod
+from spec_kernels.inference.layers.llama_layers import LayerStack, run_layers
 
 
 class FusedNorm(nn.Module):
@@ -37,6 +40,7 @@ class FusedDecoderLayer(nn.Module):
         self.residual_norm = inputs.residual_norm
         self.layer = fuse_layer(layer, inputs.attention_norm, layer.self_attn.options, weight_dtype)
         self.settings = layer_settings(layer.self_attn.rope, layer.post_attention_layernorm.eps)
+        self._stack: LayerStack | None = None
 
     def forward(
         self, states: Tensor, positions: Tensor, attend: CachedAttention, embeddings: Tensor | None = None
@@ -45,7 +49,12 @@ class FusedDecoderLayer(nn.Module):
         beside = None if self.embedding_norm is None else self.embedding_norm(embeddings)
         if self.residual_norm is not None:
             states = self.residual_norm(states)
-        return run_layers(states, [self.layer], [attend.next_pages()], attend.metadata, self.settings, beside)[1]
+        return run_layers(states, self.stack_for(*attend.next_pages()), attend.metadata, beside)[1]
+
+    def stack_for(self, keys: Tensor, values: Tensor) -> LayerStack:
+        if self._stack is None or self._stack.pages[0][0] is not keys:
+            self._stack = LayerStack([self.layer], [(keys, values)], self.settings)
+        return self._stack
 
 
 def compile_head(head: Head, device: torch.device, dtype: torch.dtype, weight_dtype: torch.dtype | None) -> Head:
@@ -71,3 +80,40 @@ def fuse_modules(parent: nn.Module, weight_dtype: torch.dtype | None) -> None:
             parent.set_submodule(name, FusedNorm(module))
         elif isinstance(module, LlamaStyleLayer):
             parent.set_submodule(name, FusedDecoderLayer(module, weight_dtype))
+
+
+def native_head(
+    head: Head, store: KVStore, embed: nn.Module, target_output: OutputLayer | None, token_ids: Tensor, states: Tensor
+) -> NativeDrafter | None:
+    """Returns the C kernel's drafter for a compiled head, or None if the head has to draft through its own methods."""
+    parts = head.step_parts() if isinstance(head, SequentialHead) and states.is_cpu else None
+    if parts is None or not isinstance(parts.layer, FusedDecoderLayer) or head.confidence is not None:
+        return None
+    if type(embed) not in (nn.Embedding, CompactEmbedding):  # Some families scale their embeddings in the module.
+        return None
+    output = target_output.plain_method if target_output else _method_of(head.own_outputs()[0])
+    if output is None:
+        return None
+    embeddings: Any = embed.weight
+    network = DraftNetwork(
+        stack=parts.layer.stack_for(*store.pages_by_layer[0]),
+        embeddings=embeddings,
+        output=output,
+        token_ids=token_ids,
+        states=states,
+        embedding_norm=norm_weight(parts.layer.embedding_norm or parts.embedding_norm),
+        embedding_scale=parts.embedding_scale,
+        state_norm=norm_weight(parts.state_norm),
+        join=_method_of(parts.join),
+        residual_norm=norm_weight(parts.layer.residual_norm),
+        final_norm=norm_weight(parts.final_norm),
+        feeds_back_normed=parts.feeds_back_normed,
+        tap_norms=[norm_weight(norm) for norm in parts.tap_norms],
+        joined_taps_norm=norm_weight(parts.joined_taps_norm),
+        tap_join=_method_of(parts.tap_join),
+    )
+    return NativeDrafter.for_network(network)
+
+
+def _method_of(linear: nn.Module | None) -> LinearMethod | None:
+    return None if linear is None else linear_method(linear, torch.float32, torch.device("cpu"))

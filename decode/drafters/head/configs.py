@@ -8,7 +8,6 @@ from pydantic import SkipValidation
 from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter, ModelDecodingConfig
 from decode.drafters.head.drafter import HeadDrafter, Trees
-from decode.drafters.head.tree_builder import RankPath, StaticTreeBuilder
 from decode.drafters.head.tuned_trees import (
     ANY_PRECISION,
     TunedHeadDrafter,
@@ -17,6 +16,7 @@ from decode.drafters.head.tuned_trees import (
     tuned_trees_by_precision,
     with_single_request_tree,
 )
+from decode.drafters.tree_builder import RankPath, StaticTreeBuilder
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.verify.base import Verifier
 from decode.verify.relaxed import RelaxedAcceptance

@@ -1,66 +1,87 @@
-"""The nodes that a head is expanding, for each of the two families of heads."""
-
-from typing import Protocol
+"""Runs each of the two kinds of head, sequential and parallel, on the nodes that a tree expands."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.tree import at_nodes
+from decode.drafters.tree_builder import frontier_ancestors
 from decode.kv_cache.cache import CachedAttention, KVStore
-from heads import ParallelHead, SequentialHead
+from heads import Head, ParallelHead, SequentialHead
 from heads.spec import Projection
+from spec_kernels import Noise, top_drafts
+
+LOGPROB_OF_NAN = -1e9  # A broken head must only be slow, and NaN would outrank every parent.
 
 
-class DraftSteps(Protocol):
-    """It begins as the root alone."""
+class HeadDraftSteps:
+    head: Head
+    readouts: Tensor  # the vectors that the latest logits were made from
 
-    def score(self, depth: int) -> tuple[Tensor, Tensor]:
-        """Readouts and logits for the children of its F nodes, each [B, F, ...], or [B, 1, ...] if all are alike."""
+    def top_drafts(self, logits: Tensor, top_k: int, noise: Noise | None) -> tuple[Tensor, Tensor]:
+        logprobs, draft_ids = top_drafts(logits, top_k, noise)
+        if self.head.confidence is not None:
+            # The confidence head gives the first child's probability, and its siblings keep their ratios to it.
+            first = F.logsigmoid(self.head.confidence(self.readouts).float()).nan_to_num(nan=LOGPROB_OF_NAN)
+            logprobs = logprobs - logprobs[:, :, :1] + first
+        return logprobs, draft_ids
 
-    def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
-        """Moves on to the nodes `tokens` [B, F] of that depth, whose `parents` [B, F] are among the last ones."""
 
+class SequentialDraftSteps(HeadDraftSteps):
+    """Takes one pass of the head for each depth."""
 
-class SequentialDraftSteps:
+    head: SequentialHead
+
     def __init__(
         self, head: SequentialHead, states: Tensor, batch: Batch, store: KVStore, embed: Projection, output: Projection
     ) -> None:
-        self.head, self.states, self.batch = head, states, batch
-        self.store, self.embed, self.output = store, embed, output
-        # What each node sees of this frontier and the earlier ones.
+        self.head = head
+        self.states = states
+        self.batch = batch
+        self.store = store
+        self.embed = embed
+        self.output = output
         self.ancestors = states.new_zeros((len(states), 1, 0), dtype=torch.bool)
 
-    def score(self, depth: int) -> tuple[Tensor, Tensor]:
-        readouts = self.head.readout(self.states, depth)
-        return readouts, self.head.logits(readouts, depth, self.output)
+    def logits(self, depth: int) -> Tensor:
+        self.readouts = self.head.readout(self.states, depth)
+        return self.head.logits(self.readouts, depth, self.output)
 
     def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
-        itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device).expand(len(tokens), -1, -1)
-        self.ancestors = torch.cat([at_nodes(self.ancestors, parents), itself], dim=2)
-        # A head's row lies one position before the token that it reads.
+        self.ancestors = frontier_ancestors(self.ancestors, parents)
+        # A head's cache entry lies one position before the token that it reads.
         metadata = self.batch.metadata(torch.full_like(tokens, depth - 1), self.ancestors)
-        states, attend = at_nodes(self.states, parents), CachedAttention(self.store, metadata)
-        self.states = self.head.step(states, self.embed(tokens), metadata.positions, attend)
+        attend = CachedAttention(self.store, metadata)
+        self.states = self.head.step(at_nodes(self.states, parents), self.embed(tokens), metadata.positions, attend)
 
 
-class ParallelDraftSteps:
+class ParallelDraftSteps(HeadDraftSteps):
+    """Takes one pass of the head for all depths, and reads each depth from its block."""
+
+    head: ParallelHead
+
     def __init__(
         self, head: ParallelHead, states: Tensor, batch: Batch, store: KVStore, embed: Projection, output: Projection
     ) -> None:
-        everyone = states.new_ones((len(states), head.slots, head.slots), dtype=torch.bool)
-        metadata = batch.metadata(torch.arange(head.slots, device=states.device), everyone)
+        self.head = head
+        sees_all_slots = states.new_ones((len(states), head.slots, head.slots), dtype=torch.bool)
+        metadata = batch.metadata(torch.arange(head.slots, device=states.device), sees_all_slots)
         self.block = head.block(states, batch.context_lens[:, None] - 1, CachedAttention(store, metadata))
-        self.head, self.logits, self.tokens = head, head.block_logits(self.block, output), batch.last_token_ids[:, None]
+        self.block_logits = head.block_logits(self.block, output)
+        self.tokens = batch.last_token_ids[:, None]
 
-    def score(self, depth: int) -> tuple[Tensor, Tensor]:
-        vectors, logits, markov = self.block[:, :, depth - 1], self.logits[depth - 1], self.head.markov
+    def logits(self, depth: int) -> Tensor:
+        vectors = self.block[:, :, depth - 1]
+        logits = self.block_logits[depth - 1]
+        markov = self.head.markov
         if markov is None:
-            return vectors, logits
+            self.readouts = vectors
+            return logits
         # This target may pad the vocabulary further than the head's own did.
         previous = self.tokens.clamp(max=markov.table.num_embeddings - 1)
-        readouts = self.head.readout(vectors.expand(*previous.shape, -1), previous)
-        return readouts, logits + markov.output(readouts[:, :, vectors.shape[2] :])
+        self.readouts = self.head.readout(vectors.expand(*previous.shape, -1), previous)
+        return logits + markov.output(self.readouts[:, :, vectors.shape[2] :])
 
     def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
         self.tokens = tokens

@@ -1,9 +1,9 @@
-"""Drafts a chain with a language model, a pass for each token, for as long as the model is sure of it."""
+"""Drafts a chain with a language model, one pass for each token, for as long as the model is confident of it."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -16,39 +16,37 @@ from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
-from spec_common.errors import require, require_positive
+from spec_common.typed_config import Positive, Probability, config
+from spec_kernels import AttentionMetadata
 from spec_kernels.inference.sampling.gumbel import MIN_LOGPROB
 from spec_kernels.inference.tree.tree_ops import PADDING
 
+DEPTH_EMA_WEIGHT = 0.25  # of the latest step, in the average depth
 
-@dataclass(kw_only=True)
+
+@config(kw_only=True)
 class ChainDecodingConfig(DecodingConfig):
-    max_draft_len: int = 5
-    confidence_threshold: float = 0.3  # a draft ends with the token at which its chance falls below this
+    max_draft_len: Positive[int] = 5
+    confidence_threshold: Probability = 0.3  # A draft ends with the token at which its probability falls below this.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "max_draft_len")
-        TreeShape(self.max_draft_len, 1, self.max_draft_len)  # refuses one that is too long
-        require(
-            0 <= self.confidence_threshold <= 1,
-            f"confidence_threshold is {self.confidence_threshold}. Use a chance from 0 to 1; 0 always drafts in full.",
-        )
+        TreeShape(self.max_draft_len, 1, self.max_draft_len)  # This refuses a draft that is too long.
 
 
 class RecentDepth:
-    """How deep the last chains were sure enough to go, as far as the host knows without waiting for the device."""
+    """Averages how deep the last chains were confident enough to go, without waiting for the device."""
 
-    def __init__(self, most: int) -> None:
-        self.mean = float(most)
+    def __init__(self, max_depth: int) -> None:
+        self.mean = float(max_depth)
         self.copies: deque[AsyncCopy] = deque()
 
-    def update(self, wanted: Tensor) -> None:
-        """The latest step may still be running, so its count is only sent for. The one before it has landed."""
-        self.copies.append(AsyncCopy(wanted.device).end(wanted))
+    def update(self, latest_depth: Tensor) -> None:
+        """The latest step may still be running, so this only starts its copy, and reads the one before."""
+        self.copies.append(AsyncCopy(latest_depth.device).end(latest_depth))
         if len(self.copies) > 1:
             _, (depth,) = self.copies.popleft().wait()
-            self.mean += (depth - self.mean) / 4
+            self.mean += DEPTH_EMA_WEIGHT * (depth - self.mean)
 
     @property
     def depth(self) -> int:
@@ -62,60 +60,72 @@ class ChainDrafter(Drafter):
     store: KVStore
 
     def __init__(self, depth: int, threshold: float) -> None:
-        self.size = self.num_lookahead_slots = depth + 1
-        self.floor = math.log(threshold) if threshold else -math.inf
+        self.depth = depth
+        self.size = depth + 1
+        self.num_lookahead_slots = depth + 1
+        self.threshold = threshold
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         self.token_ids = torch.arange(target.vocab_size, device=target.device)
         # Only a CPU can look at a chain while it grows, at no cost. Elsewhere the depth is chosen beforehand.
-        self.stops_early = target.device.type == "cpu" and self.floor > -math.inf
-        self.recent = RecentDepth(self.size - 1)
-        # The last batch's longest chain; one that ended sure counts as full.
-        self.wanted = torch.full((), self.size - 1, device=target.device)
+        self.stops_early = target.device.type == "cpu" and self.threshold > 0
+        self.recent = RecentDepth(self.depth)
+        # This is the length of the last batch's longest chain. One that ended confident counts as full.
+        self.latest_depth = torch.full((), self.depth, device=target.device)
 
     def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
         # Under rejection sampling the depth stays: the last chain was drawn with noise that the next one uses again.
         if not self.stops_early and not batch.needs_draft_probs:
-            self.recent.update(self.wanted)
+            self.recent.update(self.latest_depth)
         return Staged(self.recent.depth, graph_key=self.recent.depth)
 
     def capturable(self, requests: Sequence[Request]) -> bool:
         return not self.stops_early
 
     def propose(self, batch: Batch) -> Tree:
-        root, most = Tree.root(batch.last_token_ids), min(batch.draft_inputs.value, batch.draft_size - 1)
-        tokens, scores, draft_probs = [root.tokens], [root.cum_logprobs], []
-        sure = torch.ones_like(root.tokens, dtype=torch.bool)
-        for depth in range(most):
-            logits = self._logits(self.read(batch, tokens[-1], depth) if depth else self.root_states(batch))
+        min_logprob = math.log(self.threshold) if self.threshold else -math.inf
+        root = Tree.root(batch.last_token_ids)
+        tokens = [root.tokens]
+        cum_logprobs = [root.cum_logprobs]
+        draft_probs = []
+        is_confident = torch.ones_like(root.tokens, dtype=torch.bool)
+        for depth in range(min(batch.draft_inputs.value, batch.draft_size - 1)):
+            logits = self.logits(self.extend_by(batch, tokens[-1], depth) if depth else self.root_states(batch))
             positions = batch.context_lens + depth + 1
-            # The target's own way of choosing, which also filters the logits for the lines below.
+            # This is the target's own way of choosing, which also filters the logits for the lines below.
             tokens.append(batch.sampler.choose(logits, positions[:, None]))
-            chance = batch.sampler.draft_logprobs(logits, positions, self.token_ids)[:, 0].gather(1, tokens[-1])
-            chance = chance.nan_to_num(nan=MIN_LOGPROB, neginf=PADDING)  # logits near the largest float overflow here
-            # A node's own chance never cuts it: to drop a sample for what it is would bias rejection sampling.
-            scores.append((scores[-1] + chance).masked_fill(~sure, PADDING))
-            sure = scores[-1] >= self.floor
+            logprob = batch.sampler.draft_logprobs(logits, positions, self.token_ids)[:, 0].gather(1, tokens[-1])
+            logprob = logprob.nan_to_num(nan=MIN_LOGPROB, neginf=PADDING)  # Logits near the largest float overflow.
+            # A node's own probability never cuts it, since dropping a sample for its value biases rejection sampling.
+            cum_logprobs.append((cum_logprobs[-1] + logprob).masked_fill(~is_confident, PADDING))
+            is_confident = cum_logprobs[-1] >= min_logprob
             if batch.needs_draft_probs:
                 draft_probs.append(batch.sampler.probs(logits).float())
-            if self.stops_early and not sure.any():
+            if self.stops_early and not is_confident.any():
                 break
-        chain = Tree.chain(torch.cat(tokens, dim=1), torch.cat(scores, dim=1))
-        self.wanted.copy_(((chain.valid.sum(1) - 1).masked_fill(sure[:, 0], self.size - 1) * batch.is_real_row).max())
-        return replace(chain, draft_probs=F.pad(torch.cat(draft_probs, dim=1), (0, 0, 0, 1))) if draft_probs else chain
+
+        chain = Tree.chain(torch.cat(tokens, dim=1), torch.cat(cum_logprobs, dim=1))
+        depths = (chain.valid.sum(1) - 1).masked_fill(is_confident[:, 0], self.depth)
+        self.latest_depth.copy_((depths * batch.is_real_row).max())
+        if not draft_probs:
+            return chain
+        return replace(chain, draft_probs=F.pad(torch.cat(draft_probs, dim=1), (0, 0, 0, 1)))
 
     def root_states(self, batch: Batch) -> Tensor:
-        """The model's final states [B, 1, D] at the roots."""
-        return self.read(batch, batch.last_token_ids[:, None], 0)
+        """Returns the model's final hidden states [B, 1, D] at the roots."""
+        return self.extend_by(batch, batch.last_token_ids[:, None], 0)
 
-    def read(self, batch: Batch, tokens: Tensor, offset: int) -> Tensor:
-        """Caches `tokens` [B, T], from `offset` after the context on, and gives their final states [B, T, D]."""
+    def extend_by(self, batch: Batch, tokens: Tensor, offset: int) -> Tensor:
+        """Runs the model on `tokens` [B, T], which begin `offset` entries after each context."""
         metadata = replace(batch, context_lens=batch.context_lens + offset).causal_metadata(tokens.shape[1])
-        # Either model may pad the vocabulary further than the other.
-        known = tokens.clamp(max=self.model.vocab_size - 1)
-        return self.model.score(batch, known, metadata, self.store)[self.model.num_layers]
+        return self.forward(batch, tokens, metadata)
 
-    def _logits(self, states: Tensor) -> Tensor:
-        """Over the target's vocabulary. A model that overflows must only be slow."""
+    def forward(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Caches `tokens` [B, T] where the metadata says, and returns their final hidden states [B, T, D]."""
+        known_tokens = tokens.clamp(max=self.model.vocab_size - 1)  # Either model may pad the vocabulary further.
+        return self.model.score(batch, known_tokens, metadata, self.store)[self.model.num_layers]
+
+    def logits(self, states: Tensor) -> Tensor:
+        """Returns logits over the target's vocabulary. A model that overflows must only be slow."""
         logits = self.model.logits(states).nan_to_num_(0.0, 0.0, 0.0)
         return F.pad(logits, (0, len(self.token_ids) - logits.shape[2]), value=-torch.inf)

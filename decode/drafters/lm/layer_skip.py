@@ -1,8 +1,7 @@
-"""Drafts with the target itself, less some of its layers."""
+"""Drafts with the target itself, with some of its layers skipped."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -13,10 +12,12 @@ from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
 from heads import TargetSpec
 from spec_common.errors import require
+from spec_common.typed_config import Number, config
+from spec_kernels import AttentionMetadata
 
 
 class SelfSpeculativeDrafter(ChainDrafter):
-    """It reads the target's own entries. What it writes after the context, the verifying pass overwrites."""
+    """Shares the target's KV cache. The verify pass overwrites what this drafter writes after the context."""
 
     def __init__(self, skipped: Iterable[int], depth: int, threshold: float) -> None:
         super().__init__(depth, threshold)
@@ -36,28 +37,28 @@ class SelfSpeculativeDrafter(ChainDrafter):
         self.store = copy(target_store)
         self.store.layers = [kv for n, kv in enumerate(target_store.layers) if n // per_layer not in self.skipped]
 
-    def read(self, batch: Batch, tokens: Tensor, offset: int) -> Tensor:
+    def forward(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         with self.model.skipping(self.skipped):
-            return super().read(batch, tokens, offset)
+            return super().forward(batch, tokens, metadata)
 
 
-@dataclass(kw_only=True)
+@config(kw_only=True)
 class SelfSpeculativeDecodingConfig(ChainDecodingConfig):
     """Layers count from 0. With neither field set, it skips every other layer of the middle."""
 
-    skip_layers: Sequence[int] | None = None
-    exit_layer: int | None = None  # this layer and all after it are skipped
+    skip_layers: list[Number[int]] | None = None
+    exit_layer: Number[int] | None = None  # This layer and all after it are skipped.
 
     def build(self, target: TargetSpec) -> Drafter:
         layers = range(target.num_layers)
         require(len(layers) > 1, f"{target.name} has one layer, so none can be skipped. Choose another drafter.")
         require(
-            all(type(layer) is int and layer in layers for layer in self.skip_layers or ()),
+            all(layer in layers for layer in self.skip_layers or ()),
             f"skip_layers is {self.skip_layers}, and {target.name} has {len(layers)} layers. "
             f"Choose among 0 to {layers[-1]}.",
         )
         require(
-            self.exit_layer is None or (type(self.exit_layer) is int and self.exit_layer in layers[1:]),
+            self.exit_layer is None or self.exit_layer in layers[1:],
             f"exit_layer is {self.exit_layer}, and {target.name} has {len(layers)} layers. "
             f"Choose from 1 to {layers[-1]}.",
         )
@@ -73,6 +74,6 @@ class SelfSpeculativeDecodingConfig(ChainDecodingConfig):
 
 
 def default_skipped(num_layers: int) -> range:
-    """The first and last layers change the state the most, and a layer makes up for a missing neighbour."""
+    """Picks every other middle layer, since the outer ones change the state most and a layer covers for a neighbour."""
     ends = max(1, num_layers // 8)
     return range(ends, max(num_layers - ends, 2), 2)

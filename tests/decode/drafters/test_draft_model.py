@@ -199,7 +199,7 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
         engine.submit(request)
     while any(request.num_computed_tokens == 0 for request in requests):
         engine.scheduler.admit()
-        engine._read_prompts()
+        engine._prefill()
     engine.runner.step(tiny.next_batch(engine))
 
     tokens, draft_probs = verifier.tree.tokens, verifier.tree.draft_probs
@@ -267,7 +267,7 @@ def test_a_draft_model_that_cannot_serve_is_refused_before_weights_load(targets,
     [
         ({"skip_layers": [6]}, "among 0 to 5"),
         ({"skip_layers": [-1]}, "among 0 to 5"),
-        ({"skip_layers": [1.0]}, "among 0 to 5"),
+        ({"skip_layers": [1.5]}, "skip_layers"),
         ({"skip_layers": []}, "leave 6 of the 6"),
         ({"skip_layers": [0, 1], "exit_layer": 2}, "leave 0 of the 6"),
         ({"exit_layer": 0}, "from 1 to 5"),

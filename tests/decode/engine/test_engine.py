@@ -33,7 +33,7 @@ class RecordingDrafter(HeadDrafter):
         self.seen = {}
 
     def propose(self, batch):
-        logits = self.draft_steps(batch).score(1)[1]
+        logits = self.draft_steps(batch).logits(1)
         self.seen.update(zip(zip(batch.requests, batch.context_lens.tolist(), strict=True), logits, strict=True))
         return super().propose(batch)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from decode import LLM, HeadDecodingConfig, SamplingParams
+from decode.core.staging import Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
@@ -117,7 +118,7 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_he
     with torch.inference_mode():
         draft_steps = drafter.draft_steps(batch)
         for depth in range(1, DEPTH + 1):
-            logits = draft_steps.score(depth)[1].expand(2, len(paths), -1)
+            logits = draft_steps.logits(depth).expand(2, len(paths), -1)
             for row, request in enumerate(batch.requests):
                 expected = torch.stack([trained_logits(head, target, request.tokens, path)[0] for path in paths])
                 tolerance = 1e-9 if target.dtype == torch.float64 else 1e-3
@@ -132,6 +133,7 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_he
 def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_head):
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 2, 9) if tree == "tree" else TREES[tree])
     batch, top_k = batch_in_progress(target, drafter), drafter.shape.top_k
+    batch.draft_inputs = drafter.prepare_inputs(batch, Stager(target.device))
     with torch.inference_mode():
         trees = drafter.propose(batch)
 
@@ -155,10 +157,10 @@ def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_hea
     else:
         # DDTree finds the best of all paths. EAGLE-2 looks only under the top_k best of each depth.
         width = None if isinstance(head, ParallelHead) and head.markov is None else top_k
-        expected = draft_steps = {(): 1.0}
+        expected = frontier = {(): 1.0}
         for _ in range(DEPTH):
-            level = {(*path, token): p * q for path, p in draft_steps.items() for token, q in children(path)}
-            expected, draft_steps = likeliest(expected | level, 10), likeliest(level, width)
+            level = {(*path, token): p * q for path, p in frontier.items() for token, q in children(path)}
+            expected, frontier = likeliest(expected | level, 10), likeliest(level, width)
     found = Tree(*(x[1, None] for x in (trees.tokens, trees.parents, trees.depths, trees.cum_logprobs)), DEPTH)
     assert chances(found) == pytest.approx(expected, rel=1e-3)
 
