@@ -13,7 +13,7 @@ enum {
     MAX_INT8_TILE_ROWS = LANES == 16 ? 8 : 4,
     // A band is the rows that pass over the weights together. Their inputs stay in the L2 cache.
     MAX_BAND_ROWS = 96,
-    BAND_BYTES = 600 << 10,
+    BAND_BYTES = (LANES == 16 ? 600 : 300) << 10,
     PREFETCH_DISTANCE = 8 << 10,
     TASK_BYTES = 32 << 10,  // the weights that a task reads, if a panel has fewer
     GROUPS_WORTH_A_JOB = 96,  // fewer are converted sooner than another thread can be told of them
@@ -28,25 +28,35 @@ enum {
 
 long has_bfloat16_dot(void) { return HAS_BFLOAT16_DOT && !uses_amx(); }
 
+INLINE words broadcast_word(const void *address) {
+    uint32_t word;
+    memcpy(&word, address, sizeof word);
+    return (words){0} + word;
+}
+
+#ifdef WIDENS_BYTES
+typedef long long vector __attribute__((vector_size(4 * LANES)));
+
+// Each lane adds two products of 16-bit values. With a plain `+`, GCC reorders the sums and runs out of registers.
+INLINE integers dot_pairs(integers sum, words weights, words inputs) {
+    vector products = X86(madd_epi16)((vector)weights, (vector)inputs);
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(products));
+    return sum;
+}
+#else
 // Each lane adds four products of an unsigned weight and a signed input.
 INLINE integers dot_bytes(integers sum, words weights, words inputs) {
-#if defined(X86) && LANES == 16 && defined(__AVX512VNNI__)
+#if defined(HAS_BYTE_DOT) && LANES == 16
     return (integers)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
-#elif defined(X86) && LANES == 8 && defined(__AVXVNNI__)
+#elif defined(HAS_BYTE_DOT)
     return (integers)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)inputs);
-#elif defined(X86)
-    // vpmaddubsw would saturate, so the even and the odd bytes are widened and multiplied as 16-bit values.
-    typedef long long vector __attribute__((vector_size(4 * LANES)));
-    vector even_inputs = X86(srai_epi16)(X86(slli_epi16)((vector)inputs, 8), 8);
-    vector odd_inputs = X86(srai_epi16)((vector)inputs, 8);
-    sum += (integers)X86(madd_epi16)((vector)(weights & 0x00FF00FF), even_inputs);
-    return sum + (integers)X86(madd_epi16)(X86(srli_epi16)((vector)weights, 8), odd_inputs);
 #else
     UNROLLED for (int byte = 0; byte < 4; byte++)
         sum += (integers)(weights >> 8 * byte & 0xFF) * ((integers)(inputs << (24 - 8 * byte)) >> 24);
     return sum;
 #endif
 }
+#endif
 
 // Each lane adds two products of bfloat16 values.
 INLINE floats dot_bfloat16(floats sum, words weights, words inputs) {
@@ -56,12 +66,6 @@ INLINE floats dot_bfloat16(floats sum, words weights, words inputs) {
     sum += high_bfloat16(weights) * high_bfloat16(inputs);
     return sum + low_bfloat16(weights) * low_bfloat16(inputs);
 #endif
-}
-
-INLINE words broadcast_word(const void *address) {
-    uint32_t word;
-    memcpy(&word, address, sizeof word);
-    return (words){0} + word;
 }
 
 // A tile's share of the prefetching. Each of its steps asks for two vectors, `stride` bytes after the last ones.
@@ -88,7 +92,14 @@ INLINE void int8_tile(int rows, const char *block, const struct quantised_group 
     for (long step = 0; step < GROUP / 4; step++) {
         const words *weights = (const words *)block + 2 * step;
         prefetch_step(&prefetch);
+#ifdef WIDENS_BYTES
+        words even[2] = {weights[0] & 0x00FF00FF, weights[1] & 0x00FF00FF};
+        EACH_SUM products[r][half] = dot_pairs(products[r][half], even[half], broadcast_word(x[r].even_values + 2 * step));
+        words odd[2] = {(words)X86(srli_epi16)((vector)weights[0], 8), (words)X86(srli_epi16)((vector)weights[1], 8)};
+        EACH_SUM products[r][half] = dot_pairs(products[r][half], odd[half], broadcast_word(x[r].odd_values + 2 * step));
+#else
         EACH_SUM products[r][half] = dot_bytes(products[r][half], weights[half], broadcast_word(x[r].values + 4 * step));
+#endif
     }
     EACH_SUM add_scaled(&sums[r].halves[half], products[r][half], block, half, x[r].scale);
 }

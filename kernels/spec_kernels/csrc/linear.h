@@ -23,9 +23,19 @@ struct matrix {
     long inputs, outputs, format;
 };
 
+#if defined(X86) && ((LANES == 16 && defined(__AVX512VNNI__)) || (LANES == 8 && defined(__AVXVNNI__)))
+#define HAS_BYTE_DOT
+#elif defined(X86)
+// Without VNNI, the only product of bytes is vpmaddubsw, which would saturate. So 16-bit values are multiplied.
+#define WIDENS_BYTES
+#endif
+
 // One row's inputs of one group, in the INT8 format.
 struct quantised_group {
     int8_t values[GROUP];
+#ifdef WIDENS_BYTES
+    int16_t even_values[GROUP / 2], odd_values[GROUP / 2];
+#endif
     float scale;
     int32_t offset;  // The weights are stored as w + 128, so each sum starts at -128 times the sum of the values.
 };

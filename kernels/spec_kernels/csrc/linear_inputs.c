@@ -35,6 +35,12 @@ void quantise_group(const float *x, struct quantised_group *out) {
         total += rounded;
         ((bytes *)out->values)[v] = __builtin_convertvector(__builtin_convertvector(rounded, integers), bytes);
     }
+#ifdef WIDENS_BYTES
+    for (int pair = 0; pair < GROUP / 2; pair++) {
+        out->even_values[pair] = out->values[2 * pair];
+        out->odd_values[pair] = out->values[2 * pair + 1];
+    }
+#endif
     float sum = sum_of_lanes(total);
     out->scale = sum == sum ? largest[0] / 127 : sum;
     out->offset = sum == sum ? -128 * (int32_t)sum : 0;
