@@ -5,7 +5,7 @@ from pathlib import Path
 
 COMMANDS = ("fit", "data", "export")
 KEYS = Path(__file__).with_name("help.txt")  # `make keys` writes it from the recipe's dataclasses.
-EXPORT_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "eagle", "medusa", "hydra", "gguf", "headstart")
+EXPORT_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "gguf", "eagle", "medusa", "hydra", "headstart")
 MULTI_HEAD_HELP = """\
 A recipe file may build on another, named by its key `base`, and may list several heads under `heads`, as
 compare_smollm135m.yaml does. Then --heads.NAME.train.lr sets a key for one, --heads.NAME null drops one,

@@ -17,7 +17,7 @@ from decode.drafters.registry import BUILT_IN
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
 from decode.eval.selftest.model_sizes import MODELS
-from heads.formats.engines import FORMATS, GGUF, OURS
+from heads.formats.engines import FORMATS, OURS
 from spec_common.console import out
 from tests.support import tiny
 from trainer.cli import args as trainer_flags
@@ -80,7 +80,7 @@ def test_every_flag_is_explained_and_its_choices_match_the_code():
     actions = {(name, action.dest): action for name, parser in commands.items() for action in parser._actions}
     assert all(len(action.help.split()) > 2 for action in actions.values())
     assert BUILT_IN_DRAFTERS.split(", ") == list(BUILT_IN)
-    assert actions["export", "format"].choices == (*FORMATS, GGUF, OURS)
+    assert actions["export", "format"].choices == (*FORMATS, OURS)
     assert actions["selftest", "shapes"].choices == tuple(MODELS)
     assert actions["serve", "acceptance"].choices == ("match", *VERIFIERS)
     assert actions["serve", "kv_cache_fraction"].default == KvCacheConfig.free_gpu_memory_fraction

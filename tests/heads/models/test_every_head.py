@@ -70,10 +70,13 @@ def target(case, targets):
 
 
 @pytest.fixture
-def new_head(case, target, monkeypatch):
-    monkeypatch.setattr(
-        "decode.drafters.head.drafter.can_round_weights", lambda *_: False
-    )  # int8 would hide a small fault
+def exact_weights(monkeypatch):
+    """Keeps heads from drafting in int8, whose rounding would hide a small fault."""
+    monkeypatch.setattr("decode.drafters.head.drafter.can_round_weights", lambda *_: False)
+
+
+@pytest.fixture
+def new_head(case, target, exact_weights):
     return lambda: tiny.head(target, **case).to(target.dtype)
 
 
@@ -201,7 +204,7 @@ def test_a_packed_step_has_the_gradient_of_its_samples_one_by_one(options, case,
     assert all(grad.any() for grad in one_by_one)
 
 
-def test_eight_overfitted_answers_decode_at_full_depth(target, overfitted):
+def test_eight_overfitted_answers_decode_at_full_depth(target, overfitted, exact_weights):
     config = HeadDecodingConfig(speculative_model=overfitted)
     llm = LLM(target.source.name, speculative_config=config, adaptive_draft=False)
     results = llm.generate(learning.PROMPTS, learning.PARAMS)

@@ -55,6 +55,7 @@ def letters(text):
 
 def with_tokenizer(source, tokenizer):
     source = copy.copy(source)
+    source.chat = copy.copy(source.chat)
     source.tokenizer = source.chat.tokenizer = tokenizer
     return source
 
