@@ -139,7 +139,9 @@ def run_command(main: Callable[[list[str]], None]) -> None:
     # A command also shows the runtime's notes, such as which forward path a model takes.
     runtime_logger = logging.getLogger("decode")
     runtime_logger.setLevel(logging.INFO)
-    runtime_logger.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.levelno > logging.INFO or not log.quiet)  # Only rank 0 gives notes.
+    runtime_logger.addHandler(handler)
     try:
         with _printable_diagnostics():
             main(sys.argv[1:])
