@@ -39,6 +39,7 @@ def neighbour(llm: LLM) -> str:
     finally:
         busy.kill()
         busy.wait()
+    time.sleep(1)  # The engine stays on one thread for a moment, which must not slow the next case.
     return f"{REPLY_TOKENS / alone:.0f} tokens/s alone, and {alone / beside:.2f} of that beside a busy process"
 
 

@@ -21,6 +21,7 @@ from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
 from benchmarks.plain_step import plain_loss
+from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads import SequentialHead
@@ -93,7 +94,7 @@ def run_variant(recipe: Recipe, shards: list[Path], ours: bool, copies: int, pip
     step = make_step(recipe, samples, source, ours)
     plan = plan_steps(samples.lengths, samples.labels, recipe.train, 0)
     batches: Iterator[list[int]] = cycle(batch for planned in plan for batch in planned)
-    host_memory.release()
+    release_freed_memory()
     on_gpu = source.device.type == "cuda"
     pipe.send(torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss)
     while pipe.recv():

@@ -1,6 +1,5 @@
 """Keeps a process from holding host memory that no tensor uses."""
 
-import ctypes
 import os
 
 MAX_CACHED_KERNELS = 32
@@ -14,10 +13,3 @@ def limit_kernel_caches() -> None:
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(MAX_CACHED_KERNELS))
-
-
-def release() -> None:
-    """Returns freed memory to the system, because the next phase seldom allocates the same sizes again."""
-    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
-    if malloc_trim:
-        malloc_trim(0)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lightning as L
 
+from decode.core.host_memory import release_freed_memory
 from decode.eval.prompts import Question, read_questions, write_questions
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
@@ -158,7 +159,7 @@ class Fit:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
         hidden_states = HiddenStateSource(load_target(self.source), taps)
-        host_memory.release()
+        release_freed_memory()
 
         if ranks.leads:
             self.run.results.unlink(missing_ok=True)
@@ -203,7 +204,7 @@ class Fit:
             checkpoints.restore(module, self.checkpoint)
         if prepared.ranks.leads:
             write_questions(self.run.questions, prepared.held_out)
-        host_memory.release()
+        release_freed_memory()
         if module.step < module.steps:
             callbacks = [ProgressCallback(module, self.metrics_logger), validation, checkpoints]
             trainer.callbacks += callbacks  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Finds how much more host memory this process may take, which can be far less than the machine has free."""
 
+import ctypes
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -95,3 +96,10 @@ def _cgroup_usage(folder: Path, files: _CgroupFiles) -> int:
         statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         used -= sum(int(statistics.get(key, 0)) for key in files.page_cache)
     return max(0, used)
+
+
+def release_freed_memory() -> None:
+    """Returns freed memory to the system. The allocator would keep it, though later work seldom has the same sizes."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it.
+    if malloc_trim:
+        malloc_trim(0)

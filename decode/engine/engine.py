@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from decode.core.host_memory import host_memory
@@ -21,6 +22,7 @@ from decode.engine.scheduler import Scheduler, next_chunk
 from decode.engine.step_output import PendingStep, RequestStepOutput, logprobs_of_row
 from decode.model.target import Target
 from spec_common.errors import InputError, require
+from spec_kernels.cpu_build import one_thread_if_contended
 
 RunnerFactory = Callable[[Target, Drafter, EngineConfig, DraftSizePolicy], ModelRunner]
 
@@ -124,8 +126,9 @@ class Engine:
         """Runs one iteration, and returns the requests that gained tokens or ended. A failed one has an `error`."""
         self._updated = {}
         self.scheduler.admit()
-        self._prefill()
-        self._decode()
+        with one_thread_if_contended() if self.target.device.type == "cpu" else nullcontext():
+            self._prefill()
+            self._decode()
         return list(self._updated)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from decode.core.hardware import can_round_weights
+from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.fused_llama import CompactEmbedding, projections_of, reason_not_to_fuse
 from decode.model.linear import merge_linears
@@ -58,6 +59,7 @@ def _pack(model: Any, weight_dtype: torch.dtype | None) -> None:
         merge_linears(parent, names, weight_dtype, pack)
         for weight in weights:
             _release_pages(weight)
+        release_freed_memory()
     _release_pages(table)
 
     for weight in model.parameters():  # Only the norms are left, beside the embeddings.

@@ -24,6 +24,8 @@ SOURCES = Path(__file__).with_name("csrc")
 ARGUMENTS = {
     "linear": (3, 2, 0),
     "has_bfloat16_dot": (0, 0, 0),
+    "is_faster_alone": (0, 0, 0),
+    "set_threads": (0, 1, 0),
     "tree_attention": (3, 1, 0),
     "choose": (5, 3, 0),
     "top_drafts": (8, 5, 1),
@@ -69,6 +71,24 @@ def has_bfloat16_dot() -> bool:
     """Tells whether rounding the inputs to bfloat16 makes a product faster. With AMX it does not."""
     kernels = library()
     return bool(kernels and kernels.has_bfloat16_dot())
+
+
+@contextmanager
+def one_thread_if_contended() -> Iterator[None]:
+    """Runs the block on one thread, in torch too, if other processes have lately kept the kernels' threads waiting.
+
+    It sets OpenMP's count for this thread alone. `torch.set_num_threads` would also clear oneDNN's cache each time.
+    """
+    kernels = library()
+    if kernels is None or not kernels.is_faster_alone():
+        yield
+        return
+    threads = torch.get_num_threads()
+    kernels.set_threads(1)
+    try:
+        yield
+    finally:
+        kernels.set_threads(threads)
 
 
 def launch(name: str, tensors: Sequence[torch.Tensor], *sizes: int) -> bool:

@@ -1,6 +1,7 @@
 """Tests the cache of compiled C kernels."""
 
 import pytest
+import torch
 
 from spec_kernels import cpu_build
 
@@ -38,3 +39,15 @@ def test_a_build_removes_the_folders_of_killed_builds_only(cache):
     running.mkdir()
     cpu_build.library.__wrapped__()
     assert [path.suffix for path in cache.iterdir()] == [".so"]
+
+
+@pytest.mark.parametrize("is_contended", [False, True])
+def test_torch_gets_one_thread_only_inside_a_contended_block(is_contended, monkeypatch):
+    monkeypatch.setattr(cpu_build.library(), "is_faster_alone", lambda: is_contended)
+    torch.set_num_threads(2)
+    try:
+        with cpu_build.one_thread_if_contended():
+            assert torch.get_num_threads() == (1 if is_contended else 2)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)

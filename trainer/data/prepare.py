@@ -8,12 +8,12 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from decode.core.host_memory import release_freed_memory
 from decode.core.sampling_params import SamplingParams
 from decode.eval.prompts import Question
 from spec_common.console import log, progress
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import require
-from trainer import host_memory
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
@@ -239,7 +239,7 @@ class Preparation:
     def _generate(self, title: str, num_rows: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
         with progress(title, self._num_own_rows(num_rows)) as advance:
             paths = self.generator.generate(shards, params, advance)
-        host_memory.release()
+        release_freed_memory()
         return self._gather_paths(paths)
 
     def _gather_paths(self, paths: list[Path]) -> list[Path]:

@@ -4,6 +4,8 @@
 // process holds all the others up, hundreds of times in a step. Here each thread is dealt a range of tasks, and
 // steals from the others' ranges when its own is done. So the leader only ever waits for a task that has been begun.
 //
+// If it still waits so much that it would be faster alone, it tells the engine to use one thread for a while.
+//
 // The threads are OpenMP's, which torch uses too. A second pool would compete with torch's for the cores.
 #include "team.h"
 
@@ -18,7 +20,12 @@ enum {
     SPINS_BETWEEN_CHECKS = 256,
     PATIENCE_NS = 100000,  // how long the leader spins before it sleeps
     NAP_NS = 20000,
+    REVIEW_NS = 40000000,  // The leader reviews its team after this much work with it.
+    ALONE_NS = 400000000,  // how long it then advises working alone, if the team has held it up
 };
+
+// The time that this thread has led teams since the last review, and how much of that it had a core and was awake.
+static _Thread_local long led_ns, ran_ns, alone_until;
 
 struct member {
     // The tasks that nobody has begun: the first in the low half, and the end in the high half.
@@ -44,11 +51,13 @@ static void pause_briefly(void) {
 #endif
 }
 
-static long nanoseconds(void) {
+static long read_clock(clockid_t clock) {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1000000000L + now.tv_nsec;
 }
+
+static long nanoseconds(void) { return read_clock(CLOCK_MONOTONIC); }
 
 // Returns a task of that member's range, or -1. The owner takes from the front, and a thief from the back.
 static long claim(struct member *member, int is_owner) {
@@ -122,7 +131,25 @@ void parallel_for(struct team *team, long tasks, task_function *function, const 
     wait_until(all_finished, team);
 }
 
+// Alone, the work would take at most `threads` times as long as the leader ran. A team is limited by memory, and its
+// leader spins part of the time, so 5/8 of that is assumed.
+static void review_team(long threads, long start, long cpu_start) {
+    long now = nanoseconds();
+    led_ns += now - start;
+    ran_ns += read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu_start;
+    if (led_ns < REVIEW_NS) return;
+    if (5 * threads * ran_ns < 8 * led_ns) alone_until = now + ALONE_NS;
+    led_ns = ran_ns = 0;
+}
+
+// These two are entry points for Python.
+long is_faster_alone(void) { return nanoseconds() < alone_until; }
+
+void set_threads(long threads) { omp_set_num_threads(threads); }
+
 long run_with_team(long threads, long (*work)(struct team *, const void *), const void *arguments) {
+    if (threads == 1) return work(&(struct team){.size = 1}, arguments);
+    long start = nanoseconds(), cpu_start = read_clock(CLOCK_THREAD_CPUTIME_ID);
     struct member members[threads];
     for (long thread = 0; thread < threads; thread++) members[thread] = (struct member){0};
     struct team team = {.members = members};
@@ -136,5 +163,6 @@ long run_with_team(long threads, long (*work)(struct team *, const void *), cons
     } else {
         help(&team, omp_get_thread_num());
     }
+    review_team(threads, start, cpu_start);
     return result;
 }
