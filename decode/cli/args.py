@@ -42,6 +42,11 @@ def add_commands(commands: _SubParsersAction) -> None:
         ),
         ("bench", "time drafters against plain decoding", (_model_flags, _bench_flags, _tree_flags, _sampling_flags)),
         (
+            "eval",
+            "measure drafters' acceptance lengths, with no timing",
+            (_model_flags, _eval_flags, _tree_flags, _sampling_flags),
+        ),
+        (
             "serve",
             "serve an OpenAI-compatible API over HTTP",
             (_model_flags, _drafter_flags, _tree_flags, _acceptance_flags, _serve_flags),
@@ -165,6 +170,12 @@ def _bench_flags(add: AddArgument) -> None:
     add("--json", type=Path, help="also write the results to this file")
     add("--plot", type=Path, help=f"also draw them in this file: {', '.join(PLOT_FORMATS)}")
     add("--wandb", metavar="PROJECT", help="also log them to this W&B project")
+
+
+def _eval_flags(add: AddArgument) -> None:
+    add("--drafter", action="append", required=True, help=f"{DRAFTERS}; may be repeated")
+    _questions_flags(add, default_limit=None)
+    add("--json", type=Path, help="also write the results to this file")
 
 
 def _serve_flags(add: AddArgument) -> None:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 
-from decode.cli import bench, datastore, doctor, selftest, serve, tune
+from decode.cli import bench, datastore, doctor, evaluate, selftest, serve, tune
 from decode.cli.args import build_parser
 from decode.cli.generate import stream
 from decode.cli.verifier_flags import chosen_verifier
@@ -41,6 +41,13 @@ def run_bench(args: Namespace) -> None:
     source = _checkpoint(args)
     drafters = {name: _drafter(name, args, source) for name in args.drafter}
     bench.run(args, source, drafters, params)
+
+
+def run_eval(args: Namespace) -> None:
+    params = _sampling_params(args)
+    source = _checkpoint(args)
+    drafters = {name: _drafter(name, args, source) for name in args.drafter}
+    evaluate.run(args, source, drafters, params)
 
 
 def run_serve(args: Namespace) -> None:
@@ -107,6 +114,7 @@ def _check_draft_flags(args: Namespace) -> None:
 COMMANDS: dict[str, Callable[[Namespace], None]] = {
     "generate": run_generate,
     "bench": run_bench,
+    "eval": run_eval,
     "serve": run_serve,
     "tune": run_tune,
     "doctor": run_doctor,

@@ -27,6 +27,7 @@ class MergedDrafter(Drafter):
         self.taps = [tap for drafter in drafters for tap in drafter.taps]
         self.needs_tokens = any(drafter.needs_tokens for drafter in drafters)
         self.supports_overlap = all(drafter.supports_overlap for drafter in drafters)
+        self.can_replay = all(drafter.can_replay for drafter in drafters)
         self.max_request_draft_tokens = max(drafter.max_request_draft_tokens for drafter in drafters)
 
     def size_for(self, batch_size: int) -> int:

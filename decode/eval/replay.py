@@ -3,8 +3,8 @@
 What the target generates does not depend on the draft. So once its replies and their hidden states are recorded, the
 engine can look both up by position, and takes the same steps that it would take live.
 
-Replay has no logits, so it never calls `Drafter.on_target_logits`. Its steps are therefore exact for heads, but not for
-a drafter that learns from that hook (token recycling and lookahead). Measure those with the benchmark.
+A replay has neither the target's logits nor its KV cache. For a drafter that needs one of them (`can_replay` is false),
+and for a target with an encoder, the target runs again.
 """
 
 from collections.abc import Sequence
@@ -56,21 +56,28 @@ class Replay:
         self.config = EngineConfig(
             kv_cache=CACHE,
             max_batch_size=min(len(prompts), BATCH_SIZE),
-            max_seq_len=max(map(len, prompts)) + params.max_tokens,
+            max_seq_len=max(map(len, prompts)) + len(target.prompt_suffix) + params.max_tokens,
         )
         recorder = HiddenStateRecorder(self.taps, target.dtype)
         engine = Engine(target, recorder, self.config)
         self.recorded = [engine.request(prompt, params) for prompt in prompts]
         self.hidden_states = {request: recorder.take(request) for request in engine.complete(self.recorded)}
 
-    def steps(self, drafter: Drafter) -> list[Step]:
-        """Returns the decode steps that live decoding would take, if `drafter` does not use `on_target_logits`."""
+    def steps(self, drafter: Drafter, batch_size: int | None = None) -> list[Step]:
+        """Returns the decode steps that live decoding would take.
+
+        A `batch_size` matters only to a drafter whose draft depends on the batch, such as a head with tuned trees.
+        """
         originals: dict[Request, Request] = {}  # the recorded request for each replayed one
         # The runner looks values up on the host, which neither a CUDA graph nor an overlapped step allows.
-        config = replace(self.config, overlap=False, cuda_graphs=None)
-        engine = Engine(self.target, drafter, config, make_runner=partial(_ReplayRunner, self, originals))
+        config = replace(
+            self.config, max_batch_size=batch_size or self.config.max_batch_size, overlap=False, cuda_graphs=None
+        )
+        can_replay = drafter.can_replay and not self.target.source.has_encoder
+        make_runner = partial(_ReplayRunner, self, originals) if can_replay else ModelRunner
+        engine = Engine(self.target, drafter, config, make_runner=make_runner)
         for original in self.recorded:
-            prompt = original.tokens[: original.prompt_length]
+            prompt = original.tokens[: original.prompt_length - len(self.target.prompt_suffix)]
             request = engine.request(prompt, replace(original.params, seed=original.seed))
             originals[request] = original
         prompt_indices = {request: index for index, request in enumerate(originals)}

@@ -74,6 +74,8 @@ class Window:
 
 
 class LookaheadDrafter(HostDrafter[Window]):
+    can_replay = False
+
     def __init__(self, width: int, ngram_size: int, max_ngrams: int) -> None:
         depth = max(width - 1, 1) + ngram_size - 2
         tokens = (width + max_ngrams) * (ngram_size - 1) - 1  # One cell is the root.

@@ -29,6 +29,8 @@ LOG_DISCOUNT = -0.8
 class TokenRecyclingDrafter(Drafter):
     """Keeps one table on the device for all requests, and does no work on the host."""
 
+    can_replay = False
+
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, min(NUM_SUCCESSORS, tokens), tokens)
         self.size = self.num_lookahead_slots = tokens + 1

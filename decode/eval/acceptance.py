@@ -1,0 +1,76 @@
+"""Measures the acceptance length of any number of drafters from one pass of the target, with no timing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from decode.core.sampling_params import SamplingParams
+from decode.core.stats import SpecDecodeStats, acceptance_by_context
+from decode.drafters.base import Drafter
+from decode.eval.bench.metrics import MIN_BATCHES, RESAMPLES
+from decode.eval.prompts import Question
+from decode.eval.replay import BATCH_SIZE, Replay, Step
+from decode.model.target import Target
+from spec_common.console import progress
+
+
+def evaluate(
+    target: Target, drafters: Mapping[str, Drafter], questions: Sequence[Question], params: SamplingParams
+) -> list[dict[str, Any]]:
+    """Returns a row of figures for each drafter. Its acceptance length is the one that `bench` would measure."""
+    taps = [tap for drafter in drafters.values() for tap in drafter.taps]
+    steps: dict[str, list[Step]] = {name: [] for name in drafters}
+    with progress("Evaluating", sum(len(question.turns) for question in questions)) as advance:
+        for indices, replay in _replays(target, questions, params, taps):
+            for name, drafter in drafters.items():
+                for step in replay.steps(drafter, batch_size=1):
+                    steps[name].append(Step(indices[step.prompt], step.context, step.emitted))
+            advance(len(indices))
+    return [{"name": name, **summarise(steps[name], questions)} for name in drafters]
+
+
+def _replays(
+    target: Target, questions: Sequence[Question], params: SamplingParams, taps: Sequence[int]
+) -> Iterator[tuple[list[int], Replay]]:
+    """Records a batch of questions at a time, which bounds the memory of their hidden states."""
+    replies: list[list[str]] = [[] for _ in questions]
+    for turn in range(max(len(question.turns) for question in questions)):
+        waiting = [index for index, question in enumerate(questions) if turn < len(question.turns)]
+        for start in range(0, len(waiting), BATCH_SIZE):
+            indices = waiting[start : start + BATCH_SIZE]
+            prompts = [questions[index].prompt(target.source, replies[index]) for index in indices]
+            replay = Replay(target, prompts, params, taps)
+            for index, request in zip(indices, replay.recorded, strict=True):
+                replies[index].append(request.text)
+            yield indices, replay
+
+
+def summarise(steps: Sequence[Step], questions: Sequence[Question]) -> dict[str, Any]:
+    """Returns the acceptance length of these steps with its interval, and by category, depth and context."""
+    overall = SpecDecodeStats.of(step.emitted for step in steps)
+    by_category = defaultdict(list)
+    for step in steps:
+        by_category[questions[step.prompt].category].append(step.emitted)
+    by_context = acceptance_by_context((step.context, step.emitted) for step in steps)
+    return {
+        "acceptance_length": overall.length,
+        "acceptance_interval": _interval(steps),
+        "steps": len(steps),
+        "acceptance_by_category": {name: SpecDecodeStats.of(by_category[name]).length for name in sorted(by_category)},
+        "acceptance_by_depth": overall.by_depth(max(overall.steps, default=1) - 1),
+        "acceptance_by_context": {bound: stats.length for bound, stats in by_context.items()},
+    }
+
+
+def _interval(steps: Sequence[Step]) -> list[float] | None:
+    """Returns a 95% bootstrap interval. Whole questions are resampled, since the steps of one reply are alike."""
+    prompts = [step.prompt for step in steps]
+    _, questions, step_counts = np.unique(prompts, return_inverse=True, return_counts=True)
+    if len(step_counts) < MIN_BATCHES:
+        return None
+    token_counts = np.bincount(questions, weights=[step.emitted for step in steps])
+    resampled = np.random.default_rng(0).integers(len(step_counts), size=(RESAMPLES, len(step_counts)))
+    lengths = token_counts[resampled].sum(axis=1) / step_counts[resampled].sum(axis=1)
+    return np.quantile(lengths, [0.025, 0.975]).tolist()
