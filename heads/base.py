@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heads.spec import Attend, HiddenStates, KVShape, Projection, TargetSpec
@@ -39,6 +40,15 @@ class HeadConfig:
         """Returns how many tokens the head drafts if it has weights or slots for each depth, and otherwise None."""
         return None
 
+    @property
+    def needs_unrolling(self) -> bool:
+        """Tells whether later depths compute anything that the first depth of a later row does not."""
+        return True
+
+    def added_to(self, earlier: "HeadConfig") -> dict[str, Any]:
+        """Returns the keys for parts that a warm start lacks, and that change nothing until they are trained."""
+        return {}
+
 
 class Head(nn.Module, ABC):
     """Drafts tokens from the target's hidden states.
@@ -51,6 +61,8 @@ class Head(nn.Module, ABC):
     """
 
     d2t: Tensor  # [Vd]: draft token i is the target's token i + d2t[i]
+    token_counts: Tensor  # [Vd]: how often each draft token is a label in the data that it is being trained on
+    embed_tokens: Tensor | None  # [V, W]: a frozen table that is saved with the head, and replaces the target's
 
     def __init__(self, config: HeadConfig, target: TargetSpec) -> None:
         """Keeps `config` for saving, so a subclass first fills in the defaults that depend on the target."""
@@ -66,6 +78,8 @@ class Head(nn.Module, ABC):
         self.own_embeddings: Tensor | None = None
         size = min(config.draft_vocab_size or target.vocab_size, target.vocab_size)
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
+        self.register_buffer("token_counts", torch.zeros_like(self.d2t), persistent=False)
+        self.register_buffer("embed_tokens", None)
 
     @abstractmethod
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -75,14 +89,19 @@ class Head(nn.Module, ABC):
         """Returns the head's output layers: one, or one for each depth, or none if it uses the target's."""
         return ()
 
-    def logits(self, readouts: Tensor, depth: int, target_output: Projection) -> Tensor:  # [..., Vd]
-        """Returns logits. `target_output` is the target's frozen output layer, cut to the draft vocabulary."""
-        outputs = self.own_outputs() or [target_output]
-        return outputs[min(depth, len(outputs)) - 1](readouts)
+    def logits(self, readouts: Tensor, depth: int, target_output: Projection, rows: Tensor | None = None) -> Tensor:
+        """Returns logits [..., Vd], or only those of the draft ids `rows`.
+
+        `target_output` is the target's frozen output layer, cut to the same tokens.
+        """
+        outputs = self.own_outputs()
+        if not outputs:
+            return target_output(readouts)
+        return _project(outputs[min(depth, len(outputs)) - 1], readouts, rows)
 
     def logit_parameters(self) -> list[nn.Parameter]:
-        """Returns the weights that `logits` uses."""
-        return [weight for output in self.own_outputs() for weight in output.parameters()]
+        """Returns the weights that `logits` uses and that are trained."""
+        return [weight for output in self.own_outputs() for weight in output.parameters() if weight.requires_grad]
 
     @property
     def token_ids(self) -> Tensor:
@@ -99,9 +118,8 @@ class Head(nn.Module, ABC):
         The draft vocabulary becomes the most frequent tokens of `token_counts` [V], and the head's own output layers
         start from their rows of the target's `output_matrix` [V, D].
         """
-        by_count = token_counts.argsort(descending=True, stable=True)
-        ids = by_count[: len(self.d2t)].sort().values
-        self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
+        by_count = self.choose_vocabulary(token_counts)
+        ids = self.token_ids
         for output in self.own_outputs():
             output.weight.copy_(INITIAL_LOGIT_SCALE * output_matrix[ids.to(output_matrix.device)])
             if output.bias is not None:
@@ -111,20 +129,28 @@ class Head(nn.Module, ABC):
         embeddings = embed(typical_ids.to(device)).float().cpu()
         self.adapt_to(typical_ids, embeddings, lambda text, tap: read(text.to(device), tap).cpu())
 
+    def choose_vocabulary(self, token_counts: Tensor) -> Tensor:
+        """Makes the most frequent tokens the draft vocabulary. Returns all the tokens, the most frequent first."""
+        by_count = token_counts.argsort(descending=True, stable=True)
+        ids = by_count[: len(self.d2t)].sort().values
+        self.d2t.copy_(ids - torch.arange(len(ids), device=ids.device))
+        return by_count
+
     def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: HiddenStatesFn) -> None:
         """Initialises the weights that depend on the target, from its most frequent tokens and their embeddings."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepParts:
-    """Names the modules of a head whose step is one `LlamaStyleLayer`, so that a CPU can run its whole draft in C.
+    """Names the modules of a head whose step is `LlamaStyleLayer`s, so that a CPU can run its whole draft in C.
 
-    `read` must be `step` on tap_join(joined_taps_norm(cat(tap_norms(hidden states)))). `step` must be the layer on
-    join(cat(embedding_norm(embedding), state_norm(state))), or without `join` on the state and the embedding.
+    `read` must be `step` on tap_join(joined_taps_norm(cat(tap_norms(hidden states)))). `step` must be the layers on
+    join(cat(embedding_norm(embedding), state_norm(state))). Without `join`, a layer that has an embedding norm takes
+    the state and the embedding, and any other takes the embedding alone.
     `readout` must be `final_norm`. None, or an `nn.Identity`, leaves a part out.
     """
 
-    layer: nn.Module
+    layers: Sequence[nn.Module]
     tap_norms: Sequence[nn.Module | None] = (None,)
     joined_taps_norm: nn.Module | None = None
     tap_join: nn.Module | None = None
@@ -153,13 +179,30 @@ class SequentialHead(Head):
 
 
 class Markov(nn.Module):
-    """Adds low-rank logits that depend on the previous token, which links tokens that were drafted in parallel."""
+    """Adds low-rank logits that depend on the previous token, which links tokens that were drafted in parallel.
+
+    logits[b] += output[b] . table[previous]                        as in DSpark
+    logits[b] += output[b] . (table[previous] * gate(vector))       with a gate, as in DFlash 2's selector
+    """
 
     def __init__(self, vocab_size: int, rank: int, draft_vocab_size: int) -> None:
         super().__init__()
         self.table = nn.Embedding(vocab_size, rank)
         self.output = nn.Linear(rank, draft_vocab_size, bias=False)
         nn.init.zeros_(self.output.weight)
+        self.gate: nn.Module | None = None
+        self.shortlist: int | None = None  # Drafting chooses among this many tokens, the best without this term.
+
+    def forward(self, vectors: Tensor, previous: Tensor) -> Tensor:
+        codes = self.table(previous)
+        return codes if self.gate is None else codes * self.gate(vectors)
+
+    def shortlisted(self, logits: Tensor) -> Tensor:
+        """Takes logits without this term, and makes those of the tokens that are not on the shortlist -inf."""
+        if self.shortlist is None or self.shortlist >= logits.shape[-1]:
+            return logits
+        values, ids = logits.topk(self.shortlist)
+        return torch.full_like(logits, -torch.inf).scatter(-1, ids, values)
 
 
 class ParallelHead(Head):
@@ -176,12 +219,12 @@ class ParallelHead(Head):
 
     def readout(self, vectors: Tensor, previous: Tensor) -> Tensor:
         """Returns readouts from one depth's vectors [..., D] and the ids of the tokens at the depth before."""
-        return vectors if self.markov is None else torch.cat([vectors, self.markov.table(previous)], dim=-1)
+        return vectors if self.markov is None else torch.cat([vectors, self.markov(vectors, previous)], dim=-1)
 
-    def logits(self, readouts: Tensor, depth: int, target_output: Projection) -> Tensor:
+    def logits(self, readouts: Tensor, depth: int, target_output: Projection, rows: Tensor | None = None) -> Tensor:
         width = self.target.hidden_size
-        logits = super().logits(readouts[..., :width], depth, target_output)
-        return logits if self.markov is None else logits + self.markov.output(readouts[..., width:])
+        logits = super().logits(readouts[..., :width], depth, target_output, rows)
+        return logits if self.markov is None else logits + _project(self.markov.output, readouts[..., width:], rows)
 
     def block_logits(self, block: Tensor, target_output: Projection) -> Sequence[Tensor]:
         """Returns each depth's logits without the Markov term. Depths that share a matrix share one matmul."""
@@ -195,3 +238,10 @@ class ParallelHead(Head):
         if self.markov is not None:
             parameters += self.markov.output.parameters()
         return parameters
+
+
+def _project(linear: Any, x: Tensor, rows: Tensor | None) -> Tensor:
+    """Applies a linear layer, or only some of its rows."""
+    if rows is None:
+        return linear(x)
+    return F.linear(x, linear.weight[rows], None if linear.bias is None else linear.bias[rows])

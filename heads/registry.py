@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from heads.base import Head, HeadConfig
-from heads.models import dflash, eagle, eagle3, hydra, medusa, mtp
+from heads.models import dflash, draft_model, eagle, eagle3, hydra, medusa, mtp
 from heads.spec import TargetSpec
 
 HEADS: dict[str, tuple[type[HeadConfig], Callable[..., Head]]] = {
@@ -13,6 +13,7 @@ HEADS: dict[str, tuple[type[HeadConfig], Callable[..., Head]]] = {
     "eagle3": (eagle3.Eagle3Config, eagle3.Eagle3),
     "mtp": (mtp.MTPConfig, mtp.MTP),
     "dflash": (dflash.DFlashConfig, dflash.DFlash),
+    "draft_model": (draft_model.DraftModelConfig, draft_model.DraftModel),
 }
 
 

@@ -7,7 +7,8 @@ heads:
   medusa: {base: medusa_smollm135m.yaml}
   hydra: {base: hydra_smollm135m.yaml}
   eagle: {base: eagle_smollm135m.yaml}
-  eagle3: {base: eagle3_smollm135m.yaml}
+  # Like the others, this has the target's sizes and the shared vocabulary. The quick start's head is better.
+  eagle3: {head: {kind: eagle3, norm_output: true}, train: {depth: 2}}
   mtp: {base: mtp_smollm135m.yaml}
   dflash: {base: dflash_smollm135m.yaml}
   dspark: {base: dspark_smollm135m.yaml}

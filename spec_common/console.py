@@ -12,6 +12,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -52,6 +53,30 @@ class Advance(Protocol):
     def __call__(self, amount: int = 1, note: str = "") -> None: ...
 
 
+@dataclass
+class RunClock:
+    """Lets a progress bar show the time left for a whole run, of which it is one phase."""
+
+    deadline: float | None = None  # by `time.monotonic`, if the run is sized to end then
+    later_seconds: float | None = None  # otherwise, an estimate for the phases after this one
+
+    def reset(self) -> None:
+        self.deadline = None
+        self.later_seconds = None
+
+    def describe(self, phase_seconds: float | None) -> str:
+        if self.deadline is not None:
+            seconds = max(self.deadline - time.monotonic(), phase_seconds or 0)
+        elif self.later_seconds is not None and phase_seconds is not None:
+            seconds = phase_seconds + self.later_seconds
+        else:
+            return ""
+        return f"(run: about {timedelta(seconds=round(seconds))})  "
+
+
+run_clock = RunClock()
+
+
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
     """Shows a progress bar on a terminal. In a log file, it prints a line every minute."""
@@ -68,6 +93,7 @@ def progress(title: str, total: int) -> Iterator[Advance]:
 
         def advance(amount: int = 1, note: str = "") -> None:
             nonlocal last_logged
+            note = run_clock.describe(bar.tasks[0].time_remaining) + note
             bar.update(task_id, advance=amount, note=printable(note))
             if not log.is_terminal and time.monotonic() - last_logged > PROGRESS_LOG_SECONDS:
                 last_logged = time.monotonic()

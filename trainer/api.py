@@ -10,7 +10,6 @@ from spec_common.errors import require
 from trainer import host_memory
 from trainer.callbacks.checkpoint import TrainingState
 from trainer.callbacks.validation import Validation
-from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import default_output
 from trainer.data.collate import TrainBatch
 from trainer.distributed.collectives import Ranks
@@ -27,8 +26,8 @@ def fit(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> Path:
     """Does what `python -m trainer fit` does. Returns the folder of the head, or of the fastest of several."""
-    multi_head = load_multi_head_config(str(recipe), overrides or {})
-    return run_to_the_end(multi_head, Path(output or default_output(recipe)), resume)
+    run = RunDir(Path(output or default_output(recipe)))
+    return run_to_the_end(run.load_recipe(str(recipe), overrides or {}, resume), run.path, resume)
 
 
 def prepare(
@@ -39,8 +38,8 @@ def prepare(
     The module saves its best head in `output`.
     """
     host_memory.limit_kernel_caches()
-    multi_head = load_multi_head_config(str(recipe), {**(overrides or {}), "parallel.ranks": 1})
     run = RunDir(Path(output or default_output(recipe)))
+    multi_head = run.load_recipe(str(recipe), {**(overrides or {}), "parallel.ranks": 1}, resume)
     cluster = Cluster(multi_head.shared)
     require(
         cluster.zero is None, "The keys under parallel do not work with your own Trainer. Remove them, or call `fit`."
@@ -49,6 +48,7 @@ def prepare(
         not any(config.exports or config.wandb.log_head for config in multi_head.recipes.values()),
         "export and wandb.log_head work only with `fit`. Remove them, and run `python -m trainer export` later.",
     )
+    require(not multi_head.shared.minutes, "minutes works only with `fit`. Set it to null, and set data.chats.")
     with run.claimed():
         run.check_and_repair(multi_head, resume)
         job = Fit(multi_head, run, cluster, resume, None)

@@ -1,10 +1,14 @@
 """Carries out one run, from a recipe to saved heads. Every rank executes all of this module."""
 
 import json
+import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import lightning as L
@@ -15,7 +19,7 @@ from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
 from decode.model.target import Target
 from heads import Head
-from spec_common.console import log, out
+from spec_common.console import log, out, run_clock
 from spec_common.errors import require
 from trainer import export, host_memory
 from trainer.callbacks.checkpoint import Checkpoints
@@ -35,24 +39,37 @@ from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.launch import Cluster
 from trainer.reporting import results
-from trainer.reporting.html_report import write_report
+from trainer.reporting.advice import next_steps
+from trainer.reporting.html_report import read_curves, write_report
 from trainer.reporting.logger import MetricsLogger, open_logger
 from trainer.reporting.model_card import generate_command
 from trainer.run_dir import RunDir
+from trainer.time_budget import TimeBudget
+from trainer.training.flops import Flops
+from trainer.training.forecast import Forecast, Rates, Workload
 from trainer.training.head_init import first_heads
 from trainer.training.loss import HeadLoss, taps_needed
 from trainer.training.module import HeadModule
 from trainer.training.timers import BATCHES
 
+CACHE_MARGIN = 0.8  # Later chats may be longer than a pilot's, so they are sized for this share of the cache's room.
 
-def run_to_the_end(multi_head: MultiHeadConfig, output: Path, resume: bool = False) -> Path:
-    """Trains or resumes a run, and returns the folder of the fastest head. Only rank 0 knows which that is."""
+
+def run_to_the_end(
+    multi_head: MultiHeadConfig, output: Path, resume: bool = False, started: float | None = None
+) -> Path:
+    """Trains or resumes a run, and returns the folder of the fastest head. Only rank 0 knows which that is.
+
+    The recipe's `minutes` count from `started`, by `time.monotonic`, or else from now.
+    """
+    started = started or time.monotonic()
     host_memory.limit_kernel_caches()
     run = RunDir(output)
     cluster = Cluster(multi_head.shared)
     is_rank_zero = cluster.rank == 0
     log.quiet = not is_rank_zero
     with ExitStack() as rank_zero_stack:
+        rank_zero_stack.callback(run_clock.reset)
         if is_rank_zero:
             rank_zero_stack.enter_context(run.claimed())
         run.check_and_repair(multi_head, resume)
@@ -61,7 +78,7 @@ def run_to_the_end(multi_head: MultiHeadConfig, output: Path, resume: bool = Fal
         if finished:
             _check_heads_exist(multi_head, run)
         if not (finished and run.results.exists()):
-            Fit(multi_head, run, cluster, resume, checkpoint).train_and_report(rank_zero_stack)
+            Fit(multi_head, run, cluster, resume, checkpoint).train_and_report(rank_zero_stack, started)
         if is_rank_zero:
             fastest = _summarise(multi_head, run)
             export.export_asked(multi_head, run)
@@ -107,6 +124,7 @@ class Fit:
         self.resume = resume
         self.checkpoint = checkpoint
         self.metrics_logger = MetricsLogger()
+        self.budget: TimeBudget | None = None
         target = self.recipe.target
         data = self.recipe.data
         self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, cluster.devices)
@@ -118,8 +136,11 @@ class Fit:
         if not data.sources:
             chat_samples.user_turn_start(self.source)
 
-    def train_and_report(self, rank_zero_stack: ExitStack) -> None:
+    def train_and_report(self, rank_zero_stack: ExitStack, started: float) -> None:
         with self.cluster.running(zero_leaf_class=HeadLoss) as (trainer, ranks):
+            if self.recipe.minutes:
+                self.budget = TimeBudget(self.multi_head, self.run, ranks, started)
+                run_clock.deadline = None if self.budget.is_resumed else self.budget.deadline
             prepared = self.prepare(ranks, lambda: self._open_logger(rank_zero_stack))
             module, checkpoints = self._train(trainer, prepared)
 
@@ -165,10 +186,10 @@ class Fit:
             self.run.results.unlink(missing_ok=True)
             self.run.save_recipe(self.multi_head)
         preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server)
-        if user_data is None:
-            chats = preparation.generate_chats()
-            held_out = hold_out(map(Prompts(self.source).opening, chats), self.source, self.recipe)
-        samples = preparation.samples(chats if user_data is None else user_data, held_out)
+        make_samples = partial(self._make_samples, preparation, user_data, held_out)
+        chats = self._choose_chats(preparation, user_data, make_samples) if self.budget else data.chats
+        samples, held_out = make_samples(chats)
+        run_clock.later_seconds = None
         if preparation.resumes_earlier_release and self.run.questions.exists():
             held_out = read_questions(self.run.questions)
         steps = plan_steps(samples.lengths, samples.labels, self.recipe.train, self.recipe.seed)
@@ -182,11 +203,51 @@ class Fit:
         self._initialise_heads(samples, hidden_states.target)
         return Prepared(ranks, hidden_states, samples, held_out, steps)
 
+    def _make_samples(
+        self, preparation: Preparation, user_data: UserData | None, held_out: list[Question], num_chats: int | None
+    ) -> tuple[Samples, list[Question]]:
+        """Returns the samples of that many chats, or of all the user's, and the held-out prompts."""
+        if user_data is not None and num_chats:
+            user_data.limit_to(num_chats)
+        forecast = self._forecast(preparation.hidden_states, (num_chats or 0) if user_data is None else len(user_data))
+        if user_data is not None:
+            run_clock.later_seconds = forecast.training
+            return preparation.samples(user_data, held_out), held_out
+        run_clock.later_seconds = forecast.replies + forecast.training
+        invented = preparation.generate_chats(num_chats or 0)
+        held_out = hold_out(starmap(Prompts(self.source).opening, invented), self.source, self.recipe)
+        run_clock.later_seconds = forecast.training
+        return preparation.samples([chat for chat, _ in invented], held_out), held_out
+
+    def _forecast(self, hidden_states: HiddenStateSource, chats: int) -> Forecast:
+        target = hidden_states.target
+        flops = Flops(target, hidden_states.taps, self.heads, self.recipes)
+        rates = Rates.measure(self.recipe, target.device, self.cluster.count)
+        return Forecast.of(self.recipe, Workload.assumed(self.recipe, chats), flops, rates)
+
+    def _choose_chats(
+        self, preparation: Preparation, user_data: UserData | None, make_samples: Callable[[int], object]
+    ) -> int | None:
+        """Returns how many chats the time allows. If nothing is generated, the data is taken whole."""
+        assert self.budget
+        data = self.recipe.data
+        if data.replies == "data" or (user_data is not None and not user_data.has_chats):
+            return data.chats
+        if not (data.server or self.budget.is_resumed):
+            preparation.local_generator.load()  # Its time must not count as that of generating.
+
+        def generate(chats: int) -> int:
+            make_samples(chats)
+            return int(CACHE_MARGIN * chats / preparation.cache_share) if preparation.cache_share else sys.maxsize
+
+        return self.budget.choose_chats(generate, (data.chats or math.inf) if user_data is None else len(user_data))
+
     def _initialise_heads(self, samples: Samples, target: Target) -> None:
         """Chooses the draft vocabulary and the initial weights of each head that has no warm start."""
         for name, head in self.heads.items():
             if not self.recipes[name].train.warm_start:
                 head.start_from(samples.label_counts, target.embed, target.output_matrix, target.hidden_states_of_one)
+            head.token_counts = samples.label_counts[head.token_ids.clamp(max=target.vocab_size - 1)]
 
     def _open_logger(self, rank_zero_stack: ExitStack) -> None:
         if self.checkpoint is None:
@@ -198,6 +259,12 @@ class Fit:
     def _train(self, trainer: L.Trainer, prepared: Prepared) -> tuple[HeadModule, Checkpoints]:
         module = HeadModule(self.heads, self.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
         validation = Validation(module, prepared.held_out, self.run, self.metrics_logger)
+        if self.budget:
+            samples = prepared.samples
+            plan = partial(plan_steps, samples.lengths, samples.labels, seed=self.recipe.seed)
+            epoch = plan(replace(self.recipe.train, epochs=1))
+            module.steps = self.budget.choose_steps(module, samples, epoch, validation.seconds_needed)
+            prepared.steps = plan(self.recipe.train, num_steps=module.steps)
         data_hash = f"{module.target.weights_hash} {prepared.samples.hash}"
         checkpoints = Checkpoints(self.run, self.recipe.train.checkpoint_steps, data_hash, validation)
         if self.checkpoint:
@@ -222,9 +289,13 @@ def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     if len(rows) > 1:
         out.print(results.table(rows))
         out.print(f"The plot is in {run.plot}. The fastest here is {fastest['name']}.")
+    recommended, uses_ngram, speedup = results.fastest_way(rows)
+    for advice in next_steps(read_curves(run.metrics), recommended["name"]):
+        out.print(advice)
     out.print(
-        f"Acceptance length {fastest['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
-        f"{fastest['speedup']:.2f} times plain decoding's speed. Use the head with:"
+        f"Acceptance length {recommended['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
+        f"{speedup:.2f} times plain decoding's speed{' with n-grams' if uses_ngram else ''}. Use the head with:"
     )
-    out.print(f"  {generate_command(asdict(multi_head.shared.target), run.head(fastest['name']))}")
+    drafter = f"{run.head(recommended['name'])}{'+ngram' if uses_ngram else ''}"
+    out.print(f"  {generate_command(asdict(multi_head.shared.target), drafter)}")
     return run.head(fastest["name"])

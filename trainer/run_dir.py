@@ -19,7 +19,9 @@ from spec_common.checksums import json_checksum, verify_json, with_checksum
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten
+from trainer.config.loader import load_multi_head_config
 from trainer.config.multi_head import SINGLE_HEAD, MultiHeadConfig
+from trainer.config.recipe_layers import EARLIER_RELEASES
 from trainer.distributed.collectives import Ranks
 
 # These keys say where and how fast a run goes, and not what it learns. The checksum of a stored recipe covers all the
@@ -48,6 +50,7 @@ class RunDir:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.started = path / "started.txt"
+        self.plan = path / "plan.json"
         self.data = path / "data"
         self.features = path / "features"
         self.questions = path / "validation.jsonl"
@@ -131,6 +134,17 @@ class RunDir:
         )
         return None
 
+    def load_recipe(self, name: str, overrides: Sequence[str] | Mapping[str, Any], resume: bool) -> MultiHeadConfig:
+        """Loads a recipe. A run that an earlier release began resumes with the shipped recipes of that release."""
+        stored, _ = self._read_recipe() if resume else (None, None)
+        if stored is not None:
+            for release in (None, *EARLIER_RELEASES):
+                with suppress(InputError):  # The overrides may suit only one release's recipe.
+                    multi_head = load_multi_head_config(name, overrides, release)
+                    if all(map(_is_free_to_change, _changes(stored, _settings(multi_head.as_dict())))):
+                        return multi_head
+        return load_multi_head_config(name, overrides)
+
     def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool) -> None:
         """Does what `check` does, and also deletes damaged results and rewrites a damaged recipe."""
         if resume and self.results.exists() and not self._has_intact_results():
@@ -160,7 +174,7 @@ class RunDir:
         if stored is not None:
             self._check_changes(stored, _settings(multi_head.as_dict()), trained)
             return False
-        if checksum == _recipe_checksum(multi_head.as_dict()):
+        if checksum == recipe_checksum(multi_head.as_dict()):
             log.print(f"{self.recipe} is damaged, and will be written again.")
             return True
         require(
@@ -173,11 +187,7 @@ class RunDir:
 
     def _check_changes(self, before: Mapping[str, Any], after: Mapping[str, Any], trained: Sequence[Path]) -> None:
         """Reports changed settings. It refuses those that affect learning if `trained` lists any saved weights."""
-        changes = {
-            key: f"{key} was {before[key]} and is now {value}"
-            for key, value in after.items()
-            if before.get(key, value) != value
-        }
+        changes = _changes(before, after)
         refused = [text for key, text in changes.items() if not _is_free_to_change(key)]
         require(
             not (trained and refused),
@@ -197,13 +207,19 @@ class RunDir:
             if match:
                 checksum = match[1].decode()
             keys = yaml.safe_load(data)
-            if keys and checksum in (None, _recipe_checksum(keys)):
-                return _settings(keys), checksum
+            if keys and checksum in (None, recipe_checksum(keys)):
+                return self._defaults() | _settings(keys), checksum
         return None, checksum
+
+    def _defaults(self) -> dict[str, Any]:
+        """Returns settings for the keys that were added after the recipe was stored. A default keeps what was done."""
+        with suppress(InputError):
+            return _settings(load_multi_head_config(str(self.recipe)).as_dict())
+        return {}
 
     def save_recipe(self, multi_head: MultiHeadConfig) -> None:
         keys = multi_head.as_dict()
-        write_text(self.recipe, f"# checksum: {_recipe_checksum(keys)}\n{yaml.safe_dump(keys, sort_keys=False)}")
+        write_text(self.recipe, f"# checksum: {recipe_checksum(keys)}\n{yaml.safe_dump(keys, sort_keys=False)}")
 
     def save_results(self, rows: Sequence[Mapping[str, Any]]) -> None:
         write_json(self.results, with_checksum({"heads": rows}))
@@ -236,11 +252,20 @@ def _settings(keys: Mapping[str, Any]) -> dict[str, Any]:
     return dict(flatten(keys), heads=list(keys.get("heads", ())))
 
 
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+    """Describes each setting that has changed, by its key."""
+    return {
+        key: f"{key} was {before[key]} and is now {value}"
+        for key, value in after.items()
+        if before.get(key, value) != value
+    }
+
+
 def _is_free_to_change(key: str) -> bool:
     return key.startswith(FREE_TO_CHANGE) or key.endswith("export")
 
 
-def _recipe_checksum(keys: Mapping[str, Any]) -> str:
+def recipe_checksum(keys: Mapping[str, Any]) -> str:
     """Covers only the keys that decide what is learnt, so that the user may edit the others."""
     return json_checksum({key: value for key, value in _settings(keys).items() if not _is_free_to_change(key)})
 

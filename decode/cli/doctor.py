@@ -56,7 +56,7 @@ def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterato
     """Yields the label and the text of each line of the report."""
     head = saved.head
     tree = measures.tree
-    yield "Head", f"{head.config.kind}, on taps {list(head.taps)}"
+    yield "Head", f"{head.config.kind}, on taps {list(head.taps)}" if head.taps else head.config.kind
     if saved.target_weights_hash is None:
         yield "Fingerprints", "the head has none, so only its sizes were compared with the target's"
     else:

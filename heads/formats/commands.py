@@ -91,6 +91,10 @@ def llama_server(launch: Launch) -> str:
     return shlex.join(words)
 
 
+def assisted_generation(launch: Launch) -> str:
+    return f"model.generate(**inputs, {launch.method}=AutoModelForCausalLM.from_pretrained({launch.folder!r}))"
+
+
 def eagle(launch: Launch) -> str:
     paths = f"base_model_path={launch.head.target.name!r}, ea_model_path={launch.folder!r}"
     return f"EaModel.from_pretrained(use_eagle3={launch.method == 'eagle3'}, {paths})"

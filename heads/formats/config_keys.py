@@ -77,7 +77,6 @@ def check_keys(mapping: FormatMapping, settings: Settings, target: TargetSpec) -
     if mapping.layer_prefix is not None:
         family = given.get(f"{mapping.layer_prefix}model_type", "llama")
         require(family in LLAMA_LIKE, f"its model_type is {family}, and we support only the layers of Llama and Qwen")
-    require("dflash2" not in str(given.get("architectures")).lower(), "it is a DFlash 2 head, which we do not support")
 
     unknown = [name for name, value in given.items() if not _is_known(name, value, mapping)]
     if unknown:

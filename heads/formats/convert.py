@@ -29,7 +29,7 @@ def convert_head(
     def tensor_for(name: str, placeholder: Tensor) -> Tensor:
         if name == "d2t":
             return token_ids - torch.arange(len(token_ids))
-        is_output = name.startswith("lm_head")
+        is_output = name.startswith(("lm_head", "markov.output"))
         if name in original:
             values = original[name].clone()
         elif name.endswith(".bias"):

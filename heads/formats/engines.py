@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig
 
 from heads.base import Head, HeadConfig
-from heads.formats import commands, llama_cpp, mappings, sglang_taps
+from heads.formats import commands, language_model, llama_cpp, mappings, sglang_taps
 from heads.formats.commands import Launch, as_argument
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.mappings import FormatMapping, default_eagle3_taps
@@ -48,6 +48,8 @@ class Format:
 def variant(config: HeadConfig) -> str:
     """Returns the head's kind, or another name if its options make it a method that is stored differently."""
     options = vars(config)
+    if options.get("conv_kernel_size") or options.get("selector_rank"):
+        return "dflash2"
     if options.get("markov_rank") or options.get("confidence"):
         return "dspark"
     if options.get("prefix_attention"):
@@ -69,10 +71,7 @@ def support_for(head: Head, format_name: str) -> HeadSupport:
     support = engine.variants[method]
     problems = _option_problems(head, support) + _config_problems(head, support) + engine.extra_checks(head)
     if engine.families and head.target.family not in (None, *engine.families):
-        problems.append(
-            f"It supports only targets of the families {', '.join(engine.families)}, "
-            f"and this one is {head.target.family}. Choose another format."
-        )
+        problems.append(_family_problem(head, engine.families))
     require(not problems, f"{engine.title} cannot run this head. {' '.join(problems)}")
     return support
 
@@ -119,6 +118,8 @@ def _option_problems(head: Head, support: HeadSupport) -> list[str]:
         problems.append("It would give the head Gemma's embeddings without their scale. Train an eagle3 head.")
     if variant(head.config) == "dspark" and not options["markov_rank"]:
         problems.append("It needs a Markov table beside the confidence head: train with head.markov_rank above 0.")
+    if variant(head.config) == "dflash2" and not (options["conv_kernel_size"] and options["selector_rank"]):
+        problems.append("It needs both parts of DFlash 2: train with head.conv_kernel_size and head.selector_rank.")
     if support.num_taps and len(head.taps) != support.num_taps:
         problems.append(
             f"It takes exactly {support.num_taps} taps, and the head has {list(head.taps)}: "
@@ -158,6 +159,25 @@ def _sglang_problems(head: Head) -> list[str]:
     ]
 
 
+def _llama_cpp_problems(head: Head) -> list[str]:
+    if head.config.kind == "draft_model":
+        return language_model.gguf_problems(head)
+    problems = []
+    if head.target.family not in (None, *llama_cpp.TARGET_FAMILIES):
+        problems.append(_family_problem(head, llama_cpp.TARGET_FAMILIES))
+    top_k = vars(head.config).get("selector_top_k", 0)
+    if variant(head.config) == "dflash2" and top_k * (top_k + 1) > head.target.hidden_size:
+        problems.append("It keeps a slot's pair scores in one hidden state: train with a lower head.selector_top_k.")
+    return problems
+
+
+def _family_problem(head: Head, families: Sequence[str]) -> str:
+    return (
+        f"It supports only targets of the families {', '.join(families)}, "
+        f"and this one is {head.target.family}. Choose another format."
+    )
+
+
 def _eagle_problems(head: Head) -> list[str]:
     target = head.target
     fixed_taps = default_eagle3_taps(target.num_layers)
@@ -179,6 +199,7 @@ _ORIGINAL_EAGLE3 = replace(
 _DFLASH = HeadSupport(mappings.DFLASH, "dflash", has_draft_vocab=True, unsupported_options=["anchor_predicts"])
 _PLAIN_DFLASH = HeadSupport(mappings.DFLASH, "DFLASH", unsupported_options=["anchor_predicts", "own_lm_head"])
 _DSPARK = HeadSupport(mappings.SPECULATORS_DSPARK, "dspark", has_draft_vocab=True)
+_DFLASH2 = HeadSupport(mappings.DFLASH2, "dflash", unsupported_options=["anchor_predicts", "own_lm_head", "confidence"])
 FORMATS = {
     "vllm": Format(
         "vLLM",
@@ -189,6 +210,8 @@ FORMATS = {
             "medusa": HeadSupport(mappings.VLLM_MEDUSA, "medusa"),
             "dflash": _DFLASH,
             "dspark": _DSPARK,
+            "dflash2": _DFLASH2,
+            "draft_model": HeadSupport(language_model.TRANSFORMERS, "draft_model"),
             "native mtp": HeadSupport(None, "mtp"),
         },
     ),
@@ -204,6 +227,8 @@ FORMATS = {
                 config_overrides={"architectures": ["LlamaForCausalLMEagle"]},
             ),
             "dflash": _PLAIN_DFLASH,
+            "dflash2": replace(_DFLASH2, method="DFLASH"),
+            "draft_model": HeadSupport(language_model.TRANSFORMERS, "STANDALONE"),
             "native mtp": HeadSupport(None, "NEXTN"),
         },
         extra_checks=_sglang_problems,
@@ -214,6 +239,7 @@ FORMATS = {
         {
             "eagle3": replace(_PLAIN_EAGLE3, method="Eagle3"),
             "dflash": replace(_PLAIN_DFLASH, method="DFlash"),
+            "draft_model": HeadSupport(language_model.TRANSFORMERS, "DraftTarget"),
             "native mtp": HeadSupport(None, "MTP"),
         },
     ),
@@ -239,8 +265,16 @@ FORMATS = {
             ),
             "dflash": replace(_DFLASH, mapping=llama_cpp.DFLASH, method="draft-dflash"),
             "dspark": replace(_DSPARK, mapping=llama_cpp.DFLASH, method="draft-dspark"),
+            "dflash2": replace(_DFLASH2, mapping=llama_cpp.DFLASH2, method="draft-dflash2"),
+            "draft_model": HeadSupport(language_model.GGUF, "draft-simple"),
         },
-        families=llama_cpp.TARGET_FAMILIES,
+        extra_checks=_llama_cpp_problems,
+    ),
+    "transformers": Format(
+        "transformers",
+        commands.assisted_generation,
+        {"draft_model": HeadSupport(language_model.TRANSFORMERS, "assistant_model")},
+        drafts_chain=False,
     ),
     "eagle": Format(
         "The EAGLE authors' code",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from heads.base import Head
-from heads.formats import deepseek_mtp, llama_cpp
+from heads.formats import deepseek_mtp, language_model, llama_cpp
 from heads.formats.convert import TargetLoader, convert_head, embedding_scale
 from heads.formats.deepseek_mtp import load_released
 from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
@@ -15,6 +15,7 @@ from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
 from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.native import CONFIG, SavedHead
+from heads.models.draft_model import DraftModel
 from heads.registry import build_head
 from heads.weights import dtype_name
 from spec_common.atomic_io import write_json
@@ -22,7 +23,10 @@ from spec_common.checksums import save_tensors
 from spec_common.typed_config import nested
 
 # An export may change these options, or express them in another way. The sidecar file keeps the originals.
-CONVERTED_OPTIONS = ("draft_vocab_size", "own_lm_head", "bias", "intermediate_size")
+CONVERTED_OPTIONS = (
+    *("draft_vocab_size", "own_lm_head", "bias"),
+    *("intermediate_size", "attention_heads", "head_dim", "rope_theta"),
+)
 
 
 class ExportMismatchError(Exception):
@@ -38,6 +42,9 @@ def write_head(saved: SavedHead, format_name: str, folder: Path, load_target: Ta
     support = support_for(saved.head, format_name)
     if support.mapping is None:
         _write_into_checkpoint(saved.head, folder)
+    elif isinstance(saved.head, DraftModel):
+        write = language_model.write_gguf if format_name == GGUF else language_model.write_transformers
+        _raise_if_any(_differing_tensors(*write(saved.head, folder)))
     elif format_name == GGUF:
         _write_gguf(saved.head, support, support.mapping, folder, load_target)
     else:
@@ -46,9 +53,11 @@ def write_head(saved: SavedHead, format_name: str, folder: Path, load_target: Ta
 
 
 def drafts_more_tokens(head: Head, format_name: str) -> bool:
-    """Tells whether the engine would use the target's whole output matrix for a head with a draft vocabulary."""
-    if format_name == OURS or len(head.d2t) == head.target.vocab_size or head.own_outputs():
+    """Tells whether the engine would draft from the whole vocabulary with a head that has a draft vocabulary."""
+    if format_name == OURS or len(head.d2t) == head.target.vocab_size:
         return False
+    if head.own_outputs():
+        return isinstance(head, DraftModel)
     support = support_for(head, format_name)
     gets_own_matrix = support.mapping is not None and support.mapping.forced_options.get("own_lm_head")
     return not (support.has_draft_vocab or gets_own_matrix)

@@ -1,9 +1,10 @@
-"""Writes an EAGLE-3, DFlash or DSpark head as a GGUF file, which llama.cpp runs beside its target's GGUF.
+"""Writes an EAGLE-3, DFlash, DFlash 2 or DSpark head as a GGUF file, which llama.cpp runs beside its target's GGUF.
 
 The file holds only the head. llama.cpp takes the embeddings from the target, and the output matrix too unless the
 head has one. The `gguf` package is optional, so it is imported only by the functions that use it.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from heads.base import Head
-from heads.formats.mappings import FormatMapping, Settings, Tensors
+from heads.formats.mappings import DFLASH2_OPTIONS, FormatMapping, Settings, Tensors
 from heads.spec import TargetSpec
 
 WEIGHTS = "head.gguf"
@@ -81,6 +82,20 @@ DFLASH = FormatMapping(
     weights_file=WEIGHTS,
     base_config=_dflash_keys,
 )
+DFLASH2 = replace(
+    DFLASH,
+    renames=[
+        (r"^markov\.table\.", "selector_predecessor."),
+        (r"^markov\.output\.", "selector_successor."),
+        (r"^markov\.gate\.", "selector_hidden."),
+        (r"\.attention_conv\.", ".attn_conv."),
+        (r"\.mlp_conv\.", ".ffn_conv."),
+        (r"_conv\.base_kernel", "_conv_base"),
+        (r"_conv\.kernel_projection", "_conv_proj"),
+        *DFLASH.renames,
+    ],
+    base_config=lambda head: _dflash_keys(head) | {name: getattr(head.config, name) for name in DFLASH2_OPTIONS},
+)
 
 
 def gguf_tensors(head: Head, mapping: FormatMapping) -> Tensors:
@@ -91,26 +106,37 @@ def gguf_tensors(head: Head, mapping: FormatMapping) -> Tensors:
             continue
         if mapping is EAGLE3 and name.endswith(("q_proj.weight", "k_proj.weight")):
             tensor = interleave_rope_pairs(tensor, head.target.head_dim)
-        # llama.cpp needs norms and biases in float32. A matrix keeps its dtype, so that no weight is rounded.
-        if tensor.ndim == 1 or tensor.dtype not in GGML_TYPES:
-            tensor = tensor.float()
-        tensors[mapping.stored_name(name)] = tensor.contiguous()
+        tensors[mapping.stored_name(name)] = in_ggml_type(tensor)
     if len(head.d2t) < head.target.vocab_size:
         tensors["d2t"] = head.token_ids  # llama.cpp wants the ids themselves, where we store offsets
     if head.target.rope["rope_type"] != "default":
-        tensors["rope_freqs.weight"] = _rope_divisors(head.target)
+        tensors["rope_freqs.weight"] = rope_divisors(head.target)
     return tensors
+
+
+def in_ggml_type(tensor: Tensor) -> Tensor:
+    """Converts all but matrices to float32, as llama.cpp needs. A matrix keeps its dtype, so no weight is rounded."""
+    keeps_dtype = tensor.ndim == 2 and tensor.dtype in GGML_TYPES
+    return (tensor if keeps_dtype else tensor.float()).contiguous()
 
 
 def gguf_keys(head: Head, mapping: FormatMapping) -> Settings:
     """Returns the file's metadata, but for the key that names the architecture."""
-    spec = head.target
-    keys = {
-        "block_count": head.kv_shape.layers,
+    intermediate_size = getattr(head.config, "intermediate_size", None) or head.target.intermediate_size
+    keys = layer_keys(replace(head.target, intermediate_size=intermediate_size), head.kv_shape.layers)
+    keys["target_layers"] = list(head.taps)  # llama.cpp also numbers a layer by its input
+    keys |= mapping.base_config(head)
+    return {f"{mapping.kind}.{name}": value for name, value in keys.items()} | _vocabulary_keys(head)
+
+
+def layer_keys(spec: TargetSpec, num_layers: int) -> Settings:
+    """Returns the sizes and the rope of a stack of layers, without the architecture's prefix."""
+    return {
+        "block_count": num_layers,
         "context_length": spec.max_positions,
         "vocab_size": spec.vocab_size,
         "embedding_length": spec.hidden_size,
-        "feed_forward_length": getattr(head.config, "intermediate_size", None) or spec.intermediate_size,
+        "feed_forward_length": spec.intermediate_size,
         "attention.head_count": spec.num_heads,
         "attention.head_count_kv": spec.num_kv_heads,
         "attention.key_length": spec.head_dim,
@@ -119,10 +145,7 @@ def gguf_keys(head: Head, mapping: FormatMapping) -> Settings:
         "rope.freq_base": float(spec.rope["rope_theta"]),
         "rope.dimension_count": spec.head_dim,
         "rope.scaling.attn_factor": float(_rope_of(spec).attention_scaling),
-        "target_layers": list(head.taps),  # llama.cpp also numbers a layer by its input
-        **mapping.base_config(head),
     }
-    return {f"{mapping.kind}.{name}": value for name, value in keys.items()} | _vocabulary_keys(head)
 
 
 def interleave_rope_pairs(weight: Tensor, head_dim: int) -> Tensor:
@@ -179,7 +202,7 @@ def _vocabulary_keys(head: Head) -> Settings:
     return keys
 
 
-def _rope_divisors(spec: TargetSpec) -> Tensor:  # [head_dim / 2] float32
+def rope_divisors(spec: TargetSpec) -> Tensor:  # [head_dim / 2] float32
     """Expresses a scaled rope as llama.cpp's `rope_freqs`: unscaled frequency / scaled frequency, for each pair.
 
     Together with `rope.scaling.attn_factor`, this gives every static rope exactly. llama.cpp's own YaRN keys would

@@ -117,6 +117,8 @@ def _detect_mapping(config: dict[str, Any]) -> FormatMapping | None:
         return mappings.MEDUSA
     if config.get("model_type") == "medusa":
         return mappings.VLLM_MEDUSA
+    if "dflash2" in architectures or "selector_rank" in (config.get("dflash_config") or ()):
+        return mappings.DFLASH2
     if "dflash_config" in config or "dflash" in architectures or "dspark" in architectures:
         return mappings.DFLASH
     if "draft_vocab_size" in config or "eagle3" in architectures:
@@ -257,11 +259,14 @@ def _head_options(mapping: FormatMapping, settings: Settings, tensors: Tensors, 
     options: dict[str, Any] = {"draft_vocab_size": None} | mapping.infer_options(settings, tensors, target) | explicit
     # The DFlash authors' code reads transformers' `hidden_states`, whose last entry is normalised, as ours is.
     require(
-        mapping is mappings.DFLASH or target.num_layers not in options.get("taps", ()),
+        mapping in (mappings.DFLASH, mappings.DFLASH2) or target.num_layers not in options.get("taps", ()),
         f"its taps {options.get('taps')} include the last layer's output before the norm, which we do not keep",
     )
     if mapping.kind == "dflash":
         require("mask_token_id" in options, "it has no mask_token_id")
+    if mapping is mappings.DFLASH2:
+        missing = [name for name in mappings.DFLASH2_OPTIONS if name not in options]
+        require(not missing, f"it is a DFlash 2 head without {' or '.join(missing)} in its dflash_config")
     return options
 
 

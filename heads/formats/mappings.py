@@ -203,6 +203,18 @@ DFLASH = FormatMapping(
         "taps": spread_taps(settings["num_hidden_layers"], target.num_layers),
     },
 )
+DFLASH2_OPTIONS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+DFLASH2 = replace(
+    DFLASH,
+    keys=[*DFLASH.keys, *(Key(name, f"dflash_config.{name}") for name in DFLASH2_OPTIONS)],
+    renames=[
+        (r"^markov\.table\.weight", "candidate_selector.predecessor_codebook"),
+        (r"^markov\.output\.weight", "candidate_selector.successor_codebook"),
+        (r"^markov\.gate\.", "candidate_selector.hidden_projection."),
+    ],
+    aliases=[(r"_codebook\.weight$", "_codebook")],
+    base_config=lambda head: DFLASH.base_config(head) | {"architectures": ["DFlash2DraftModel"]},
+)
 
 
 # The speculators package

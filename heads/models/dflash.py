@@ -1,6 +1,6 @@
 """Implements DFlash (Chen et al., 2026): a few layers that fill in a block of mask tokens in one forward pass.
 
-DSpark is the same head with three options set.
+DSpark and DFlash 2 are the same head with some options set.
 """
 
 from dataclasses import replace
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, Markov, ParallelHead
 from heads.layers import DecoderLayer, Norm, check_taps, deep_taps, kv_shape
+from heads.models.block_convolution import ConvolvedLayer
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require
 from spec_common.typed_config import NonNegative, Number, Positive, Range, config
@@ -18,7 +19,7 @@ from spec_common.typed_config import NonNegative, Number, Positive, Range, confi
 
 @config
 class DFlashConfig(HeadConfig):
-    """Configures a DFlash head. DSpark sets the last three keys.
+    """Configures a DFlash head. DSpark and DFlash 2 set the keys that name them.
 
     Args:
         taps: The target layers whose inputs the head reads, ascending; L is the final hidden state, after the norm.
@@ -28,9 +29,14 @@ class DFlashConfig(HeadConfig):
         block_size: Slots in a block. The first holds the last token, and the others hold masks.
         mask_token_id: The token whose embedding fills a mask. The default is the last of the vocabulary.
         own_lm_head: Train a copy of the target's output matrix, rather than use it frozen.
-        anchor_predicts: Every slot predicts the token after it, the first too, so a block drafts one more.
-        markov_rank: Above 0, a table of this rank adjusts each draft token's logits for the previous token.
-        confidence: Predict how likely each draft token is to be accepted, and use that to choose which to verify.
+        anchor_predicts: For DSpark. Every slot predicts the token after it, the first too, so a block drafts one more.
+        markov_rank: For DSpark. Above 0, a table of this rank adjusts each draft token's logits for the previous token.
+        confidence: For DSpark. Predict how likely each draft token is to be accepted, and verify the likeliest.
+        conv_kernel_size: For DFlash 2, which has 2. Above 0, convolutions of this many slots wrap each sublayer.
+        conv_group_size: How many channels share the part of a convolution's kernel that depends on its input.
+        selector_rank: For DFlash 2, which has 256. Above 0, a selector of this rank rescores each slot's best tokens
+            for the previous token.
+        selector_top_k: How many of a slot's tokens the selector chooses among.
     """
 
     kind: str = "dflash"
@@ -42,6 +48,31 @@ class DFlashConfig(HeadConfig):
     anchor_predicts: bool = False
     markov_rank: NonNegative[int] = 0
     confidence: bool = False
+    conv_kernel_size: NonNegative[int] = 0
+    conv_group_size: Positive[int] = 16
+    selector_rank: NonNegative[int] = 0
+    selector_top_k: Positive[int] = 16
+
+    def __post_init__(self) -> None:
+        require(
+            not (self.selector_rank and self.markov_rank), "head.selector_rank replaces head.markov_rank. Set one to 0."
+        )
+        require(
+            self.conv_kernel_size or self.conv_group_size == DFlashConfig.conv_group_size,
+            "head.conv_group_size needs a convolution. Set head.conv_kernel_size to 2.",
+        )
+        require(
+            self.selector_rank or self.selector_top_k == DFlashConfig.selector_top_k,
+            "head.selector_top_k needs a selector. Set head.selector_rank.",
+        )
+
+    def added_to(self, earlier: Any) -> dict[str, Any]:
+        added: dict[str, Any] = {}
+        if self.conv_kernel_size and not earlier.conv_kernel_size:
+            added |= {"conv_kernel_size": self.conv_kernel_size, "conv_group_size": self.conv_group_size}
+        if self.selector_rank and not (earlier.selector_rank or earlier.markov_rank or earlier.confidence):
+            added |= {"selector_rank": self.selector_rank, "selector_top_k": self.selector_top_k}
+        return added
 
     @property
     def max_depth(self) -> int:
@@ -54,6 +85,16 @@ def spread_taps(count: int, layers: int) -> list[int]:
         return [min(layers // 2 + 1, layers)]
     outputs = [round(1 + index * (layers - 4) / (count - 1)) for index in range(count)]
     return sorted({min(max(output + 1, 0), layers) for output in outputs})
+
+
+def _new_layer(config: DFlashConfig, target: TargetSpec) -> nn.Module:
+    if not config.conv_kernel_size:
+        return DecoderLayer(target, qk_norm=True)
+    require(
+        target.hidden_size % config.conv_group_size == 0,
+        f"head.conv_group_size is {config.conv_group_size}. Choose a divisor of the hidden size, {target.hidden_size}.",
+    )
+    return ConvolvedLayer(target, config.block_size, config.conv_kernel_size, config.conv_group_size)
 
 
 class DFlash(ParallelHead):
@@ -80,12 +121,16 @@ class DFlash(ParallelHead):
         self.hidden_norm = Norm(target)
         self.norm = Norm(target)
         nn.init.constant_(self.norm.weight, INITIAL_LOGIT_SCALE)
-        self.layers: Any = nn.ModuleList(DecoderLayer(target, qk_norm=True) for _ in range(config.layers))
+        self.layers: Any = nn.ModuleList(_new_layer(config, target) for _ in range(config.layers))
         self.lm_head = nn.Linear(width, len(self.d2t), bias=False) if config.own_lm_head else None
         if config.markov_rank:
             self.markov = Markov(target.vocab_size, config.markov_rank, len(self.d2t))
+        if config.selector_rank:
+            self.markov = Markov(target.vocab_size, config.selector_rank, len(self.d2t))
+            self.markov.gate = nn.Linear(width, config.selector_rank, bias=False)
+            self.markov.shortlist = config.selector_top_k
         if config.confidence:
-            self.confidence = nn.Linear(width + config.markov_rank, 1)
+            self.confidence = nn.Linear(width + config.markov_rank + config.selector_rank, 1)
 
     def copy_embeddings(self, embed: Any) -> None:
         table = next(embed.parameters())  # It may have fewer padding rows than the one the head was trained with.

@@ -54,4 +54,4 @@ class Eagle(SequentialHead):
         return self.layer(self.fc(joined), positions, attend)
 
     def step_parts(self) -> StepParts:
-        return StepParts(layer=self.layer, embedding_scale=self.embedding_scale.factor.item(), join=self.fc)
+        return StepParts(layers=[self.layer], embedding_scale=self.embedding_scale.factor.item(), join=self.fc)

@@ -4,6 +4,7 @@ With `fc_norm` and `norm_output` it is EAGLE-3.1.
 """
 
 from dataclasses import replace
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,9 @@ from heads.layers import (
 from heads.models.eagle3_init import fit_embedding_map, init_induction_head
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.errors import require
-from spec_common.typed_config import Number, Positive, config
+from spec_common.typed_config import Number, Positive, Range, config
+
+HEAD_DIMS = (32, 64, 128, 256)
 
 
 @config
@@ -36,6 +39,11 @@ class Eagle3Config(HeadConfig):
             With tap 0 or 1, fc_norm and two KV heads, the head starts out able to copy from its context.
             Other engines cannot supply taps 0 and L.
         intermediate_size: Width of the head's MLP. The default is the target's.
+        attention_heads: How many attention heads it has, each with its own keys and values. The default is the
+            target's heads and groups.
+        head_dim: The width of an attention head. A wide one copies rare tokens better. The default is the target's.
+        rope_theta: The base of an unscaled RoPE, in place of the target's RoPE. With a very large one, most channels
+            match a token at any distance.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
         norm_before_fc: Normalise the taps together, in place of fc_norm, as heads for gpt-oss do.
@@ -52,9 +60,24 @@ class Eagle3Config(HeadConfig):
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     qk_norm: bool = False
+    attention_heads: Positive[int] | None = None
+    head_dim: Positive[int] | None = None
+    rope_theta: Annotated[float, Range(ge=2, le=1e30)] | None = None
 
     def __post_init__(self) -> None:
         require(not (self.fc_norm and self.norm_before_fc), "head.norm_before_fc replaces head.fc_norm. Turn one off.")
+        require(
+            self.head_dim in (None, *HEAD_DIMS),
+            f"head.head_dim is {self.head_dim}. Choose one of {', '.join(map(str, HEAD_DIMS))}, which engines support.",
+        )
+
+    def sizes_for(self, target: TargetSpec) -> TargetSpec:
+        """Returns `target` with the attention that this head has."""
+        if self.attention_heads:
+            target = replace(target, num_heads=self.attention_heads, num_kv_heads=self.attention_heads)
+        if self.rope_theta:
+            target = replace(target, rope={"rope_type": "default", "rope_theta": self.rope_theta})
+        return replace(target, head_dim=self.head_dim or target.head_dim)
 
 
 class Eagle3Layer(LlamaStyleLayer):
@@ -96,6 +119,7 @@ class Eagle3(SequentialHead):
     """Projects the tapped hidden states to one state, and advances that with one decoder layer."""
 
     def __init__(self, config: Eagle3Config, target: TargetSpec) -> None:
+        target = config.sizes_for(target)
         layers = target.num_layers
         taps = sorted({1, *deep_taps(layers)}) if config.taps is None else check_taps(config.taps, layers)
         super().__init__(replace(config, taps=taps), target)
@@ -129,7 +153,7 @@ class Eagle3(SequentialHead):
 
     def step_parts(self) -> StepParts:
         return StepParts(
-            layer=self.midlayer,
+            layers=[self.midlayer],
             tap_norms=list(self.fc_norm),
             joined_taps_norm=self.input_norm,
             tap_join=self.fc,

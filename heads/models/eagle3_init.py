@@ -16,7 +16,7 @@ from heads.layers import Attention
 
 KEY_GAIN = 2.0
 QUERY_GAINS = (1.5, 0.75, 3.0)  # The query heads take these in turn, so that they differ in sharpness.
-OUTPUT_GAIN = 0.5
+OUTPUT_GAIN = 1.5
 RANDOM_QUERY_SCALE = 0.1  # shrinks the random weights that those query heads had
 MIN_VARIANCE = 1e-3  # keeps whitening from amplifying directions that the embeddings hardly use
 # The ridge regression takes random texts of this length, with at least this many tokens for each hidden channel.

@@ -47,7 +47,7 @@ class MTP(SequentialHead):
 
     def step_parts(self) -> StepParts:
         return StepParts(
-            layer=self.layer,
+            layers=[self.layer],
             embedding_norm=self.enorm,
             state_norm=self.hnorm,
             join=self.eh_proj,

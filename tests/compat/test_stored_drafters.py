@@ -9,7 +9,11 @@ import pytest
 import torch
 
 from decode import HeadDecodingConfig, RESTDecodingConfig
+from decode.model.checkpoint import ModelCheckpoint
+from heads.formats.native import SavedHead
 from tests.compat import releases
+from trainer.config.loader import load_multi_head_config
+from trainer.training.head_init import first_head
 
 pytestmark = pytest.mark.usefixtures("in_a_copy")
 
@@ -60,3 +64,11 @@ def test_the_tree_tuned_for_this_device_is_used(recorded):
 def test_a_tree_tuned_for_another_device_is_not_used(recorded):
     move_tuning_to("another device")
     assert_drafts_as_recorded(HeadDecodingConfig(speculative_model="tuned_head"), recorded, "eagle3")
+
+
+def test_the_quick_start_continues_a_released_head(release, monkeypatch):
+    monkeypatch.chdir(release)
+    keys = {"target.model": releases.TARGET, "train.warm_start": releases.head_path("eagle3")}
+    recipe = load_multi_head_config("eagle3_smollm135m.yaml", keys).shared
+    head = first_head(recipe, ModelCheckpoint(releases.TARGET).spec)
+    assert head.config == SavedHead.load(releases.head_path("eagle3")).head.config

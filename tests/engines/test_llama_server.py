@@ -49,6 +49,7 @@ TARGETS = {
 EAGLE3 = {"kind": "eagle3", "fc_norm": False, "draft_vocab_size": 280}
 DFLASH = {"kind": "dflash", "layers": 2, "block_size": 4, "taps": [2, 5], "draft_vocab_size": 280}
 DSPARK = DFLASH | {"anchor_predicts": True, "markov_rank": 8, "confidence": True}
+DFLASH2 = DFLASH | {"draft_vocab_size": None, "conv_kernel_size": 2, "selector_rank": 8, "selector_top_k": 4}
 TINY_CASES = {
     "eagle3": ("llama", EAGLE3),
     "eagle3 with both norms": ("llama3", EAGLE3 | {"norm_before_fc": True, "norm_before_residual": True}),
@@ -57,6 +58,7 @@ TINY_CASES = {
     "dflash with the target's output matrix": ("qwen3", DFLASH | {"draft_vocab_size": None}),
     "dspark": ("llama", DSPARK),
     "dspark whose anchor does not predict": ("qwen3", DSPARK | {"anchor_predicts": False, "own_lm_head": True}),
+    "dflash2": ("qwen3", DFLASH2),
 }
 
 
@@ -177,10 +179,12 @@ def test_a_tiny_head_accepts_as_much_in_llama_cpp(case, tiny_targets, compare, t
     compare(tmp_path / "head", target, target_gguf, TINY_PROMPTS, TINY_MAX_TOKENS, EXACT_ATTENTION)
 
 
-def test_a_real_head_accepts_as_much_in_llama_cpp(source, compare, tmp_path):
-    run = os.environ.get("HEADSTART_GGUF_RUN")
+@pytest.mark.parametrize("variable", ["HEADSTART_GGUF_RUN", "HEADSTART_DRAFT_MODEL_RUN"])
+def test_a_real_head_accepts_as_much_in_llama_cpp(variable, source, compare, tmp_path):
+    """A draft model needs a real target, since llama.cpp compares their tokenizers."""
+    run = os.environ.get(variable)
     if not run:
-        pytest.skip("HEADSTART_GGUF_RUN does not name a finished run of eagle3_gguf_smollm135m.yaml")
+        pytest.skip(f"{variable} does not name a finished run; see docs/export.md")
     model = SavedHead.load(run).head.target.name
     target = tiny.load(model, "float32")
     folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])

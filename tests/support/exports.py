@@ -23,6 +23,7 @@ OPTIONS = {
     "hydra++": {"kind": "hydra", "depth": 3, "blocks": 2, "prefix_attention": True},
     "dflash": DFLASH,
     "dspark": DFLASH | {"anchor_predicts": True, "markov_rank": 8, "confidence": True},
+    "dflash2": DFLASH | {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 4},
 }
 LOADABLE_FORMATS = [name for name in FORMATS if name != GGUF]
 PAIRS = [(engine, method) for engine in LOADABLE_FORMATS for method in FORMATS[engine].variants if method in OPTIONS]

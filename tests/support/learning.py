@@ -44,6 +44,9 @@ def readouts(head, target, tokens, anchors, depth):
 
 def module_for(target, head=(), loss=(), **train):
     made = tiny.head(target, scramble=False, **dict(head))
+    if not made.config.needs_unrolling:
+        loss = dict(loss) | {"features": 0}
+        train["depth"] = None
     recipe = Recipe(
         TargetConfig(target.source.name, str(target.dtype).removeprefix("torch.")),
         DataConfig(chats=99),

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -23,6 +24,7 @@ from decode.model.loader import load_target
 from heads import HEADS, build_head
 from heads.formats.deepseek_mtp import load_released
 from heads.formats.native import SavedHead
+from heads.models.draft_model import DraftModel
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
@@ -86,6 +88,12 @@ def read(target, tokens, taps=()):
     return {tap: states[None] for tap, states in hidden_states.items()}
 
 
+def small_model_for(target):
+    """Returns the folder of a narrower model with the target's tokenizer, which is saved once beside the target."""
+    folder = Path(f"{target.source.name}-small")
+    return folder if folder.exists() else save_model(folder, seed=2, hidden_size=48, num_hidden_layers=2)
+
+
 def head_config(kind="eagle3", **options):
     defaults = {"draft_vocab_size": 200} | ({"taps": TAPS} if kind == "eagle3" else {})
     return HEADS[kind][0](**defaults | options)
@@ -93,9 +101,13 @@ def head_config(kind="eagle3", **options):
 
 def head(target, scramble=True, **options):
     """Builds an untrained head. `scramble` moves weights away from 0 and 1, which would hide a part from a test."""
+    if options.get("kind") == "draft_model" and "model" not in options:
+        options["model"] = str(small_model_for(target))
     torch.manual_seed(1)
     made = build_head(head_config(**options), target.source.spec)
     load_released(made)
+    if isinstance(made, DraftModel):
+        made.load_pretrained(AutoModelForCausalLM.from_pretrained(made.config.model))
     made.copy_embeddings(target.embed)
     made.start_from(
         torch.rand(len(target.lm_head.weight)), target.embed, target.output_matrix, target.hidden_states_of_one

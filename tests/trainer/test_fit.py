@@ -53,6 +53,8 @@ def test_the_chart_shows_the_acceptance_that_bench_measures(finished, llama_fold
     assert {
         "val/acceptance_at_depth_3",
         "val/vocabulary_coverage",
+        "val/loss",
+        "val/ngram_acceptance_length",
         "val/acceptance_to_context_128",
         "val/acceptance_in_held-out",
         "val/tokens_per_second",

@@ -1,16 +1,20 @@
 """Replays held-out replies through the runtime, and saves each head at its best acceptance length."""
 
 import copy
+import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from decode.core.stats import SpecDecodeStats, acceptance_by_context
 from decode.core.tree import MAX_DEPTH, TreeShape
+from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.registry import BUILT_IN
 from decode.eval.prompts import Question
 from decode.eval.replay import Replay
 from heads import Head
@@ -18,8 +22,11 @@ from heads.formats.engines import chain_length
 from heads.formats.native import CARD, SavedHead
 from spec_common.atomic_io import write_text
 from spec_common.console import log
+from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
+from trainer.config.schema import Recipe
+from trainer.reporting import results
 from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Chain, model_card, record
 from trainer.run_dir import RunDir
@@ -46,6 +53,7 @@ class Validation(EveryStep):
         self.target = module.target
         self.ranks = module.ranks
         self.config = next(iter(self.recipes.values())).validation
+        spec = self.target.source.spec
         self.run = run
         self.metrics_logger = metrics_logger
         self.serving_heads = {name: serving_copy(head) for name, head in module.heads.items()}
@@ -55,6 +63,7 @@ class Validation(EveryStep):
         self.replay = Replay(self.target, prompts, self.config.params, taps) if prompts else None
         replies = [request.reply for request in self.replay.recorded] if self.replay else []
         self.reply_tokens = torch.tensor(self._gather([token for reply in replies for token in reply]))
+        self.ngram_length = SpecDecodeStats.of(self._gather(self._emitted(BUILT_IN["ngram"]().build(spec)))).length
         # Each validation adds a point to its head's curve: the minutes trained, and the acceptance length.
         self.curves: dict[str, list[tuple[float, float]]] = {name: [] for name in self.serving_heads}
 
@@ -71,7 +80,7 @@ class Validation(EveryStep):
             label = f"Step {step}, {name}" if name else f"Step {step}"
             log.print(
                 f"{label}: acceptance length {metrics['acceptance_length']:.3f}, "
-                f"vocabulary coverage {metrics['vocabulary_coverage']:.1%}"
+                f"held-out loss {metrics['loss']:.3f}, vocabulary coverage {metrics['vocabulary_coverage']:.1%}"
             )
 
     def validate(self, name: str, head: Head, step: int, minutes: float) -> dict[str, float]:
@@ -99,7 +108,38 @@ class Validation(EveryStep):
             **{f"acceptance_in_{key}": SpecDecodeStats.of(emitted).length for key, emitted in by_category.items()},
             **{f"acceptance_to_context_{bound}": counts.length for bound, counts in by_context.items()},
             "vocabulary_coverage": torch.isin(self.reply_tokens, head.token_ids).float().mean().item(),
+            "ngram_acceptance_length": self.ngram_length,
+            "loss": self._loss(head, recipe),
         }
+
+    def seconds_needed(self) -> float:
+        """Estimates the time of all validations and of the final timing, by doing a little of each."""
+        if self.replay is None:
+            return 0.0
+        start = time.perf_counter()
+        for name, head in self.serving_heads.items():
+            recipe = self.recipes[name]
+            self._emitted(HeadDrafter(copy.deepcopy(head), recipe.tree.shape))
+            held_out_loss(head, recipe, self.replay)
+        validation_seconds = time.perf_counter() - start
+        # An untrained head takes about twice the steps of a trained one, but a trained one is replayed as a chain too.
+        return self.config.times * validation_seconds + results.seconds_needed(
+            self.config, self.replay, len(self.recipes)
+        )
+
+    def _loss(self, head: Head, recipe: Recipe) -> float:
+        """Returns the mean of the ranks' losses, weighted by their numbers of reply tokens."""
+        own = []
+        if self.replay:
+            own.append(
+                (held_out_loss(head, recipe, self.replay), sum(len(each.reply) for each in self.replay.recorded))
+            )
+        losses, weights = zip(*self._gather(own), strict=True)
+        return fmean(losses, weights)
+
+    def _emitted(self, drafter: Drafter) -> list[int]:
+        """Returns the number of tokens that each step emits on this rank's prompts."""
+        return [step.emitted for step in self.replay.steps(drafter)] if self.replay else []
 
     def _save(
         self, name: str, head: Head, paths: list[list[int]] | None, acceptance: SpecDecodeStats, step: int
@@ -122,8 +162,7 @@ class Validation(EveryStep):
             return None
         shape = TreeShape(tokens, 1, tokens)
         if shape != validated:
-            local = self.replay.steps(HeadDrafter(copy.deepcopy(head), shape)) if self.replay else []
-            acceptance = SpecDecodeStats.of(self._gather([step.emitted for step in local]))
+            acceptance = SpecDecodeStats.of(self._gather(self._emitted(HeadDrafter(copy.deepcopy(head), shape))))
         return Chain(tokens, acceptance.length)
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 COMMANDS = ("fit", "data", "export")
 KEYS = Path(__file__).with_name("help.txt")  # `make keys` writes it from the recipe's dataclasses.
-EXPORT_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "gguf", "eagle", "medusa", "hydra", "headstart")
+ENGINE_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "gguf", "transformers")
+EXPORT_FORMATS = (*ENGINE_FORMATS, "eagle", "medusa", "hydra", "headstart")
 MULTI_HEAD_HELP = """\
 A recipe file may build on another, named by its key `base`, and may list several heads under `heads`, as
 compare_smollm135m.yaml does. Then --heads.NAME.train.lr sets a key for one, --heads.NAME null drops one,
@@ -48,7 +49,7 @@ def _add_fit(commands: _SubParsersAction) -> None:
         commands,
         "fit",
         summary="train a head, or several, from a recipe",
-        usage="[--output DIR] [--resume] [--dry-run]",
+        usage="[--output DIR] [--minutes N] [--resume] [--dry-run]",
         epilog=f"{MULTI_HEAD_HELP}\n{KEYS.read_text(encoding='utf-8')}",
     )
     add = command.add_argument

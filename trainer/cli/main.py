@@ -4,6 +4,7 @@ torch and Lightning take seconds to import, so each step imports what it needs o
 """
 
 import math
+import time
 from argparse import Namespace
 
 from spec_common.errors import require
@@ -20,15 +21,16 @@ def main(argv: list[str]) -> None:
 
 
 def _fit(args: Namespace, overrides: list[str]) -> None:
+    started = time.monotonic()
     require(args.dry_run or args.gpu_gib is None, "--gpu-gib only applies to a dry run. Add --dry-run, or remove it.")
     require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
     output = args.output or default_output(args.recipe)
     has_finished = args.resume and (output / "results.json").exists()
     if not has_finished:  # A finished run only shows its results again, and its data may be gone.
         _check_data(args.recipe, overrides)
-    from trainer.config.loader import load_multi_head_config
+    from trainer.run_dir import RunDir
 
-    multi_head = load_multi_head_config(args.recipe, overrides)
+    multi_head = RunDir(output).load_recipe(args.recipe, overrides, args.resume)
     if args.dry_run:
         from trainer.dry_run.planner import dry_run
 
@@ -36,7 +38,7 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
     else:
         from trainer.run import run_to_the_end
 
-        run_to_the_end(multi_head, output, args.resume)
+        run_to_the_end(multi_head, output, args.resume, started)
 
 
 def _data(args: Namespace, overrides: list[str]) -> None:

@@ -30,7 +30,7 @@ from spec_common.errors import InputError
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.hidden_states import HiddenStateSource
-from trainer.data.prepare import Preparation
+from trainer.data.prepare import SHARD_CHATS, Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
 from trainer.data.split import HELD_OUT, Prompts, hold_out
@@ -76,7 +76,7 @@ def show(recipe: Recipe, as_json: bool) -> None:
         supervised_lengths[int(sample.supervised.sum())] += 1
 
     console = log if as_json else out
-    num_rows = len(contents) if data.sources else data.chats
+    num_rows = len(contents) if data.sources else data.chats or len(contents)
     console.print(f"{num_rows:,} rows, of which {recipe.validation.prompts} different prompts are to be held out")
     if lengths:
         console.print(f"Tokens in {lengths.total():,} samples: {_describe_lengths(lengths)}")
@@ -134,7 +134,7 @@ class Preview:
         chat_samples.user_turn_start(self.source)  # This refuses an unsuitable template before the weights load.
         with TemporaryDirectory() as folder:
             preparation = Preparation(self.recipe, HiddenStateSource(self.target, []), RunDir(Path(folder)), Ranks())
-            return preparation.generate_chats(count)
+            return [chat for chat, _ in preparation.generate_chats(count or SHARD_CHATS)]
 
     def samples(self, contents: Iterable[Content], max_generated: int) -> Iterator[tuple[Content, Sample]]:
         """Yields each row with each of its samples. The target replies to at most `max_generated` chats."""

@@ -31,16 +31,22 @@ class DataConfig:
 
     Args:
         path: A file, folder, glob or Hub data set of chats, prompts, texts or tokens. Without it or a mix, the target
-            generates the prompts. Setting it resets the subset, split, rows, mix and chats of a base recipe.
+            generates the prompts. Setting it resets a base recipe's subset, split, rows, mix, chats and invent.
         subset: The subset of a Hub data set.
         split: The split of a Hub data set.
         rows: Read only this many rows from the start. A Hub data set is then streamed, not downloaded.
         mix: Several sources in place of path, such as [{path: logs.jsonl, weight: 3}, {path: acme/chats, weight: 1}].
         skip_bad_rows: Count and skip malformed rows, rather than stop at the first.
-        chats: How many chats to sample from the data (default: all), or to have the target generate.
+        chats: How many chats to sample from the data (default: all), or to have the target generate. With minutes,
+            it is only a limit.
+        invent: With no data, what the target invents. `prompts` are whatever it writes in an empty user's turn, which
+            is mostly short requests for advice. `tasks` begin from our seeds for summaries, questions, translation,
+            code, mathematics and more, some with long contexts or a second turn.
         replies: Where the replies come from. A head should learn what the target says, so keep `target` unless the
             target generated the data's replies.
         temperature: The temperature of the target's replies.
+        precision: With `fastest`, a CPU generates with int8 weights and a 16-bit KV cache, which takes a second copy
+            of the target. A GPU is fastest in target.dtype. Validation always uses the exact target.
         max_length: The maximum number of tokens in a sample, prompt included.
         max_prompt_tokens: The maximum number of tokens in a prompt that the target generates.
         max_reply_tokens: The maximum number of tokens in a reply that the target generates.
@@ -56,8 +62,10 @@ class DataConfig:
     mix: list[SourceConfig] | None = None
     skip_bad_rows: bool = False
     chats: Positive[int] | None = None
+    invent: Literal["prompts", "tasks"] = "prompts"
     replies: Literal["target", "data"] = "target"
     temperature: NonNegative[float] = 0.0
+    precision: Literal["exact", "fastest"] = "exact"
     max_length: Positive[int] = 2048
     max_prompt_tokens: Positive[int] = 256
     max_reply_tokens: Positive[int] = 1024
@@ -72,6 +80,10 @@ class DataConfig:
             "With data.replies 'data', data.server has nothing to generate. Remove one of the two.",
         )
         require(not (self.path and self.mix), "data.path and data.mix are both set. Move the path into the mix.")
+        require(
+            not self.sources or self.invent == "prompts",
+            "data.invent applies only without data. Remove it, or the data.",
+        )
         num_weighted = sum(source.weight is not None for source in self.sources)
         require(num_weighted in (0, len(self.sources)), "Give a weight to all of data.mix, or to none.")
         require(
@@ -79,7 +91,6 @@ class DataConfig:
             "data.subset, data.split and data.rows apply to data.path. Set it, or reset them to null, train and null.",
         )
         if not self.sources:
-            require(self.chats, "There is no data. Set data.path, or data.chats for the target to generate that many.")
             require(
                 self.replies == "target" and not self.skip_bad_rows,
                 "data.replies and data.skip_bad_rows apply to a data set. Set data.path, or reset them.",

@@ -15,16 +15,21 @@ from heads import HEADS
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten, nested
 from trainer.config.multi_head import OWN_TRAIN_KEYS, SINGLE_HEAD, MultiHeadConfig, about_head, is_head_key
-from trainer.config.recipe_layers import Layer, Settings, file_layers, override, read_layers, typed_setting
+from trainer.config.recipe_layers import SHIPPED, Layer, Settings, file_layers, override, read_layers, typed_setting
 from trainer.config.schema import Recipe
 
 DEFAULT_KIND = "eagle3"
+HEAD_SIZES = [
+    f"head.{name}" for name in ("draft_vocab_size", "intermediate_size", "attention_heads", "head_dim", "rope_theta")
+]
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
 
 
-def load_multi_head_config(name: str, overrides: Sequence[str] | Mapping[str, Any] = ()) -> MultiHeadConfig:
+def load_multi_head_config(
+    name: str, overrides: Sequence[str] | Mapping[str, Any] = (), release: Path | None = None
+) -> MultiHeadConfig:
     """Loads a recipe for each head. `overrides` are command-line arguments, or a mapping of keys to values."""
-    layers = read_layers(name, overrides)
+    layers = read_layers(name, overrides, release)
     head_names = _head_names(layers) or [SINGLE_HEAD]
     return MultiHeadConfig({head: _build_recipe(head, layers) for head in head_names})
 
@@ -98,7 +103,7 @@ def _merge_layers(name: str, layers: Sequence[Layer]) -> Settings:
 
 def _base_settings(base: Any, prefix: str, layer: Layer, run_files: set[Path]) -> Settings:
     """Returns the keys that a head takes from its own base recipe."""
-    bases = file_layers(base, layer.files)
+    bases = file_layers(base, layer.files, layer.release)
     require(
         not _head_names(bases),
         f"{prefix}base, in {layer.place}, is a recipe of several heads. Name a recipe of one.",
@@ -135,15 +140,29 @@ def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         settings = _merge_layers(name, layers)
         _check_keys(settings)
         kind = _kind(settings)
+        if kind == "eagle3" and layers[-1].release is None:
+            _yield_to_warm_start(settings)
         sections = _sections(kind)
         types = key_types(kind)
         values = {key: typed_setting(key, value, place, types[key]) for key, (value, place) in settings.items()}
         given: dict[str, Any] = {key: {} for key in sections} | nested(values)
+        if given.get("minutes"):
+            given["train"].setdefault("epochs", None)
         if "depth" not in given["tree"]:  # The default must not be deeper than the head can draft.
             max_depth = sections["head"](**given["head"]).max_depth
             if max_depth:
                 given["tree"]["depth"] = min(sections["tree"].depth, max_depth)
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
+
+
+def _yield_to_warm_start(settings: Settings) -> None:
+    """Drops the sizes that a shipped recipe gives a new head, so that it can continue a head of any earlier size."""
+    warm_start, _ = settings.get("train.warm_start", (None, ""))
+    if warm_start in (None, "null"):
+        return
+    for key in HEAD_SIZES:
+        if key in settings and Path(settings[key][1]).resolve().is_relative_to(SHIPPED.resolve()):
+            del settings[key]
 
 
 def _kind(settings: Settings) -> str:

@@ -1,7 +1,7 @@
 """Defines the loss section of a recipe. `spec_kernels.training.distill_loss` computes the terms."""
 
 from spec_common.errors import require
-from spec_common.typed_config import NonNegative, config
+from spec_common.typed_config import NonNegative, Positive, config
 from spec_kernels.training.distill_loss import Terms
 
 
@@ -17,6 +17,8 @@ class LossConfig:
         lk_hybrid: KL while acceptance is low, shifting to total variation as it rises.
         features: Smooth L1 between the head's pre-logit hidden state and the target's final hidden state.
         depth_decay: The weight of each depth relative to the one before.
+        vocabulary: Compute the loss on only this many tokens in each step: those that the step has as labels, and the
+            most frequent others. A large draft vocabulary then trains as fast as a small one. null is all.
     """
 
     kl: NonNegative[float] = 1.0
@@ -26,6 +28,7 @@ class LossConfig:
     lk_hybrid: NonNegative[float] = 0.0
     features: NonNegative[float] = 0.0
     depth_decay: NonNegative[float] = 0.8
+    vocabulary: Positive[int] | None = None
 
     def __post_init__(self) -> None:
         require(

@@ -10,7 +10,7 @@ from spec_common.typed_config import flatten, nested
 from trainer.config.schema import Recipe
 
 SINGLE_HEAD = ""  # the name of the head in a recipe without `heads`
-OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "warm_start")
+OWN_TRAIN_KEYS = ("depth", "anchor_stride", "optimizer", "lr", "momentum", "muon_rows", "freeze_output", "warm_start")
 
 
 @dataclass

@@ -13,9 +13,19 @@ from trainer.config.yaml_reader import parse_yaml, read_yaml
 
 # This is found by path, because in an editable install an import could find a user's own recipes/ folder.
 SHIPPED = Path(__file__).parents[2] / "recipes"
-# These keys describe one model or one data set, so they are reset when that is replaced.
-DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats")
-DEPENDENT_KEYS = {"target.model": ("head.taps", "head.mask_token_id"), "data.path": DATA_KEYS, "data.mix": DATA_KEYS}
+# Each folder here is named after a release, and holds its version of the recipes that have changed since.
+EARLIER_RELEASES = sorted((SHIPPED / "earlier").glob("*/"))
+# These keys describe one model, data set, optimizer or length of run, so they are reset when that is replaced.
+DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats", "data.invent")
+DEPENDENT_KEYS = {
+    "target.model": ("head.taps", "head.mask_token_id"),
+    "data.path": DATA_KEYS,
+    "data.mix": DATA_KEYS,
+    "train.optimizer": ("train.muon_rows",),
+    "minutes": ("data.chats", "train.epochs"),
+}
+# Setting one source of data to null leaves the other source, and the size of the run, in place.
+KEPT_BY_NULL = ("data.chats", "data.invent", "data.path", "data.mix", "train.epochs")
 Settings = dict[str, tuple[Any, str]]  # for each key, the value that wins and where it was set
 
 
@@ -26,15 +36,16 @@ class Layer:
     values: dict[str, Any]  # by dotted key
     place: str  # names the layer in errors
     files: tuple[Path, ...] = ()  # the chain of files that led to this layer, ending with its own
+    release: Path | None = None  # one of EARLIER_RELEASES, if shipped recipes are read as they were then
 
 
-def read_layers(name: str, overrides: Sequence[str] | Mapping[str, Any]) -> list[Layer]:
+def read_layers(name: str, overrides: Sequence[str] | Mapping[str, Any], release: Path | None = None) -> list[Layer]:
     """Returns the layers of the recipe's bases, of the recipe, and of the overrides, in that order."""
     if isinstance(overrides, Mapping):
-        last = Layer(_lower_case_keys(flatten(overrides)), "the overrides")
+        last = Layer(_lower_case_keys(flatten(overrides)), "the overrides", release=release)
     else:
-        last = Layer(_lower_case_keys(_parse_flags(overrides)), "the command line")
-    return [*file_layers(name), last]
+        last = Layer(_lower_case_keys(_parse_flags(overrides)), "the command line", release=release)
+    return [*file_layers(name, release=release), last]
 
 
 def override(settings: Settings, changes: Settings) -> None:
@@ -47,8 +58,7 @@ def override(settings: Settings, changes: Settings) -> None:
         is_first_model = key == "target.model" and key not in settings
         if str(new_value) == str(old_value) or is_first_model:
             continue
-        # Setting one source of data to null leaves the other source, and the number of chats, in place.
-        kept = ("data.chats", "data.path", "data.mix") if new_value in (None, "null") else ()
+        kept = KEPT_BY_NULL if new_value in (None, "null") else ()
         for dependent_key in dependent_keys:
             if dependent_key not in kept:
                 settings.pop(dependent_key, None)
@@ -107,20 +117,28 @@ def _find_recipe(name: str, folder: Path, visited: Sequence[Path]) -> Path:
     return unvisited[0]
 
 
-def file_layers(name: Any, after: tuple[Path, ...] = ()) -> list[Layer]:
+def file_layers(name: Any, after: tuple[Path, ...] = (), release: Path | None = None) -> list[Layer]:
     """Returns the layers of a recipe's bases and then its own. `after` is the chain of files that led to it."""
     require(
         isinstance(name, str) and name.isprintable(),
         f"A recipe's base is {name!r}. Give the name or path of one recipe.",
     )
     path = _find_recipe(name, after[-1].parent if after else Path(), after)
-    values = read_yaml(path)
+    values = read_yaml(_as_released(path, release))
     require(isinstance(values, dict), f"{path} holds no keys. Start from a copy of a recipe in {SHIPPED}.")
     twice = [key for key, count in Counter(key for key, _ in flatten(values)).items() if count > 1]
     require(not twice, f"{path} sets {', '.join(twice)} twice, with dots and without. Remove one.")
     values = _lower_case_keys(flatten(values))
-    bases = file_layers(values.pop("base"), (*after, path)) if "base" in values else []
-    return [*bases, Layer(values, str(path), (*after, path))]
+    bases = file_layers(values.pop("base"), (*after, path), release) if "base" in values else []
+    return [*bases, Layer(values, str(path), (*after, path), release)]
+
+
+def _as_released(path: Path, release: Path | None) -> Path:
+    """Returns the file that holds what `path` held in that release."""
+    if release is None or not path.resolve().is_relative_to(SHIPPED.resolve()):
+        return path
+    earlier = release / path.resolve().relative_to(SHIPPED.resolve())
+    return earlier if earlier.exists() else path
 
 
 def _parse_flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -43,7 +43,7 @@ class TrainConfig:
     """Sets how the head is trained.
 
     Args:
-        epochs: Passes over the data.
+        epochs: Passes over the data. With minutes, it is only a limit, and by default there is none.
         batch_tokens: The maximum number of tokens in a batch. Memory use grows with it.
         accumulate: Batches in one optimizer step, across all ranks. If there are more ranks, they split the batches.
         depth: How many draft steps are unrolled, for a head that reuses its weights at each step (default: 7).
@@ -54,6 +54,10 @@ class TrainConfig:
             is for testing, since it reveals a wrongly scaled gradient.
         lr: The peak learning rate. The schedule warms up, stays constant, and then decays to 0.
         momentum: The optimizer's momentum. Lower it for a run of only a few hundred steps.
+        muon_rows: Muon orthogonalises strips of at most this many rows, and not whole matrices. Its time then no
+            longer grows faster than the head. null is whole matrices.
+        freeze_output: Keep a head's own output layer frozen, as the target's is for a head that has none. That is
+            faster, and a rare token keeps its pretrained row.
         max_gradient_norm: Each head's gradient is clipped to this norm.
         warm_start: A head to continue training, from Headstart or published elsewhere. It keeps its draft
             vocabulary, and supplies the keys under head that are left at their defaults.
@@ -64,7 +68,7 @@ class TrainConfig:
         checkpoint_steps: Steps between checkpoints.
     """
 
-    epochs: Positive[int] = 1
+    epochs: Positive[int] | None = 1
     batch_tokens: Positive[int] = 8192
     accumulate: Positive[int] = 1
     depth: Positive[int] | None = None
@@ -78,6 +82,11 @@ class TrainConfig:
     checkpoint_activations: bool = False
     compile: bool = False
     checkpoint_steps: Positive[int] = 500
+    muon_rows: Positive[int] | None = None
+    freeze_output: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.optimizer == "muon" or not self.muon_rows, "train.muon_rows applies only to Muon. Set it to null.")
 
 
 @config(prefix="parallel.")
@@ -158,6 +167,8 @@ class Recipe:
     """These are the keys of a recipe. Each can be overridden on the command line.
 
     Args:
+        minutes: How long the whole run may take. Short measurements then choose the numbers of chats and steps.
+            Setting it resets the data.chats and train.epochs of a base recipe.
         seed: Seeds the choice of data, its order and the head's initial weights.
         export: Formats to export the best head in at the end, such as vllm or [vllm, sglang]. See `export --help`.
     """
@@ -173,8 +184,16 @@ class Recipe:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     seed: NonNegative[int] = 0
     export: list[str] | str | None = None
+    minutes: Positive[float] | None = None
 
     def __post_init__(self) -> None:
+        require(
+            self.train.epochs or self.minutes, "train.epochs is null, so the run would not end. Set it, or minutes."
+        )
+        require(
+            self.data.sources or self.data.chats or self.minutes,
+            "There is no data. Set data.path, or data.chats or minutes for the target to generate some.",
+        )
         for name in self.exports:
             require(name in FORMATS, f"export has {name!r}. Choose from {', '.join(FORMATS)}.")
         require(
@@ -190,6 +209,10 @@ class Recipe:
         require(
             self.tree.top_k <= (self.head.draft_vocab_size or self.tree.top_k),
             f"tree.top_k {self.tree.top_k} is more than head.draft_vocab_size. Lower it.",
+        )
+        require(
+            self.head.needs_unrolling or (self.train.depth is None and not self.loss.features),
+            f"train.depth and loss.features do not apply to a {self.head.kind} head. Set them to null and 0.",
         )
         max_depth = self.head.max_depth
         if max_depth:
@@ -207,4 +230,6 @@ class Recipe:
     @property
     def depth(self) -> int:
         """Returns how many depths are trained."""
+        if not self.head.needs_unrolling:
+            return 1
         return self.head.max_depth or self.train.depth or DEFAULT_UNROLL_DEPTH

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -18,7 +19,8 @@ from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.hidden_states import HiddenStateSource
-from trainer.data.regenerate import KEY_PREFIX, ReplyGenerator, Shard, ShardGenerator, generate_locally
+from trainer.data.invent import Outline, PromptInventor
+from trainer.data.regenerate import KEY_PREFIX, LocalReplyGenerator, ReplyGenerator, Shard, ShardGenerator
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
 from trainer.data.sources import UserData
@@ -50,35 +52,49 @@ class Preparation:
         self.target = hidden_states.target
         self.source = self.target.source
         self.max_length = min(recipe.data.max_length, self.target.max_positions)
-        generate: ReplyGenerator = partial(generate_locally, hidden_states, self.data.batch_size, self.max_length)
+        self.local_generator = LocalReplyGenerator(hidden_states, self.data, self.max_length)
+        generate: ReplyGenerator = self.local_generator
         if server:
             generate = partial(server.complete, eos_ids=self.target.eos_ids)
         trained_on = bool(run.checkpoints())
-        self.generator = ShardGenerator(generate, self.target.weights_hash, self.max_length, trained_on)
+        weights_hash = self.target.weights_hash + ("" if self.data.precision == "exact" else " rounded")
+        self.generator = ShardGenerator(generate, weights_hash, self.max_length, trained_on)
         self.reply_params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=recipe.seed)
         self.left_out: Counter[str] = Counter()
+        self.cache_share = 0.0  # of its room, the share that the hidden-state cache may take for the latest samples
         self.resumes_earlier_release = False  # whether `samples` gave those that an earlier release stored
 
-    def generate_chats(self, count: int | None = None) -> list[Chat]:
-        """Has the target generate user turns, always at temperature 1, since a lower one makes it repeat itself."""
-        count = count or self.data.chats or 0
-        start = chat_samples.user_turn_start(self.source)
+    def generate_chats(self, count: int) -> list[tuple[Chat, str]]:
+        """Has the target invent chats, and returns each with its category.
+
+        It always samples at temperature 1, since a lower one makes it repeat itself.
+        """
+        data = self.data
+        self.hidden_states.cache = None  # Prompts are not samples, so their hidden states are not kept.
+        inventor = PromptInventor(self.source, data.invent == "tasks", data.max_prompt_tokens, self.max_length)
         require(
-            len(start) < self.max_length,
-            f"The chat template alone takes {len(start)} tokens. Raise data.max_length well above that.",
+            len(inventor.start) < self.max_length,
+            f"The chat template alone takes {len(inventor.start)} tokens. Raise data.max_length well above that.",
         )
-        shards = (
-            Shard(self._path("prompts", number), [start] * size, size) for number, size in self._own_shard_sizes(count)
-        )
-        params = SamplingParams(self.data.max_prompt_tokens, temperature=1.0, seed=self.recipe.seed)
+        outlines = [inventor.outlines(self.recipe.seed, number, size) for number, size in _shard_sizes(count)]
+        shards = (self._prompts_shard(inventor, number, outlines[number]) for number, _ in self._own_shard_sizes(count))
+        params = SamplingParams(data.max_prompt_tokens, temperature=1.0, seed=self.recipe.seed)
         paths = self._generate("Generating prompts", count, shards, params)
-        generated = (sample.tokens[sample.supervised] for path in paths for sample in read_shard(path))
-        texts = (self.source.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in generated)
-        chats = [Chat([{"role": "user", "content": text}]) for text in dict.fromkeys(texts) if text]
+        written = (sample.tokens.tolist() for path in paths for sample in read_shard(path))
+        by_text: dict[str, tuple[Chat, str]] = {}
+        for shard_outlines in outlines:
+            for chat, outline in zip(inventor.chats(shard_outlines, written), shard_outlines, strict=True):
+                by_text.setdefault(chat.messages[0]["content"], (chat, outline.category))
+        by_text.pop("", None)
         # Every rank has all the chats, so only rank 0 counts them.
-        num_dropped = count - len(chats) if self.ranks.rank == 0 else 0
+        num_dropped = count - len(by_text) if self.ranks.rank == 0 else 0
         self.left_out["empty or repeated prompts dropped"] += num_dropped
-        return chats
+        return list(by_text.values())
+
+    def _prompts_shard(self, inventor: PromptInventor, number: int, outlines: Sequence[Outline]) -> Shard:
+        unfinished = [outline for outline in outlines if outline.max_tokens]
+        max_tokens = [outline.max_tokens for outline in unfinished] if inventor.uses_tasks else None
+        return Shard(self._path("prompts", number), list(map(inventor.prompt, unfinished)), len(outlines), max_tokens)
 
     def samples(self, contents: Contents, held_out: list[Question]) -> Samples:
         """Returns the training samples. Only chats get generated replies; texts and tokens are learnt as they are."""
@@ -101,6 +117,7 @@ class Preparation:
             self._open_cache(samples.hash, sum(samples.lengths))
         left_out: Counter[str] = sum(map(Counter, self.ranks.gather(self.left_out)), Counter())
         log_counts(left_out)
+        self.left_out.clear()
         require(
             samples,
             f"No reply is left to train on, within {self.max_length} tokens and beside the held-out prompts. "
@@ -124,8 +141,7 @@ class Preparation:
 
     def _generate_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
         """Generates replies in rounds, because a chat's follow-up needs the reply before it."""
-        num_follow_ups = contents.num_follow_ups if isinstance(contents, UserData) else 0
-        max_follow_ups = contents.max_follow_ups if isinstance(contents, UserData) else 0
+        num_follow_ups, max_follow_ups = _count_follow_ups(contents)
         if self.recipe.train.feature_cache_gib:
             # The disk space is checked first, for replies of full length.
             summaries = self._summaries(contents, held_out)
@@ -230,8 +246,7 @@ class Preparation:
 
     def _own_shard_sizes(self, num_rows: int) -> Sequence[tuple[int, int]]:
         """Returns the number of each of this rank's shards, and how many rows it covers."""
-        sizes = [min(SHARD_CHATS, num_rows - start) for start in range(0, num_rows, SHARD_CHATS)]
-        return self.ranks.share(list(enumerate(sizes)))
+        return self.ranks.share(_shard_sizes(num_rows))
 
     def _num_own_rows(self, num_rows: int) -> int:
         return sum(size for _, size in self._own_shard_sizes(num_rows))
@@ -249,12 +264,28 @@ class Preparation:
         return [self.run.data / name for name in sorted(names)]
 
     def _open_cache(self, data_hash: str, tokens: int) -> None:
+        if self.recipe.minutes:  # The number of chats grows after a pilot, whose hidden states stay of use.
+            data_hash = "timed"
         self.hidden_states.use_cache(
             self.run.features, data_hash, tokens, self.recipe.train.feature_cache_gib, self.ranks
         )
+        room = min(self.recipe.train.feature_cache_gib * 2**30, shutil.disk_usage(self.run.path).free)
+        self.cache_share = max(self.ranks.gather(tokens * self.hidden_states.token_bytes / room))
 
     def _path(self, kind: str, number: int) -> Path:
         return self.run.data / f"{kind}-{number:06}.safetensors"
+
+
+def _shard_sizes(num_rows: int) -> list[tuple[int, int]]:
+    return list(enumerate(min(SHARD_CHATS, num_rows - start) for start in range(0, num_rows, SHARD_CHATS)))
+
+
+def _count_follow_ups(contents: Contents) -> tuple[int, int]:
+    """Returns the number of follow-ups in all chats together, and the most that any one has."""
+    if isinstance(contents, UserData):
+        return contents.num_follow_ups, contents.max_follow_ups
+    counts = [len(chat.follow_ups) for chat in contents if isinstance(chat, Chat)]
+    return sum(counts), max(counts, default=0)
 
 
 def _batched(contents: Contents, size: int) -> Iterator[list[Content]]:

@@ -3,10 +3,13 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
+from decode.core.hardware import can_round_weights
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
@@ -14,8 +17,11 @@ from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
+from decode.model.loader import load_target
+from decode.model.target import Target
 from spec_common.console import Advance
 from spec_common.errors import require
+from trainer.config.data_config import DataConfig
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample, stored_key, write_shard
 
@@ -29,30 +35,52 @@ class ReplyGenerator(Protocol):
         """Yields each job's tag and reply, in any order. It takes the next job only when its batch has room."""
 
 
-def generate_locally(
-    hidden_states: HiddenStateSource, batch_size: int, max_length: int, jobs: Iterable[Job]
-) -> Iterator[tuple[Any, list[int]]]:
+class LocalReplyGenerator:
     """Implements `ReplyGenerator` with our own engine. It fills the hidden-state cache too, which saves a prefill."""
-    recorder = HiddenStateRecorder(hidden_states.taps, hidden_states.dtype)
-    # The rest of the memory is for a full batch's logits.
-    kv_cache = KvCacheConfig(free_gpu_memory_fraction=0.8, enable_block_reuse=not hidden_states.cache)
-    engine = Engine(
-        hidden_states.target,
-        recorder if hidden_states.cache else Drafter(),
-        EngineConfig(kv_cache=kv_cache, max_batch_size=batch_size, max_seq_len=max_length),
-    )
-    tags: dict[Request, Any] = {}
 
-    def requests() -> Iterator[Request]:
-        for tag, prompt, params in jobs:
-            request = engine.request(prompt, params)
-            tags[request] = tag
-            yield request
+    def __init__(self, hidden_states: HiddenStateSource, data: DataConfig, max_length: int) -> None:
+        self.hidden_states = hidden_states
+        self.batch_size = data.batch_size
+        self.max_length = max_length
+        exact = hidden_states.target
+        can_round = can_round_weights(exact.device, exact.dtype) and not exact.source.quantization
+        self.rounds = data.precision == "fastest" and can_round
+        self.target = None if self.rounds else exact
 
-    for request in engine.complete(requests()):
-        if hidden_states.cache:
-            hidden_states.cache.put(Sample.of(request.tokens, []).key, recorder.take(request))
-        yield tags.pop(request), request.reply
+    def load(self) -> Target:
+        """Returns the model that generates. A rounded copy is loaded only once there is something to generate."""
+        if self.target is None:
+            source = copy(self.hidden_states.target.source)
+            source.weights = "int8"
+            self.target = load_target(source)
+        return self.target
+
+    def __call__(self, jobs: Iterable[Job]) -> Iterator[tuple[Any, list[int]]]:
+        waiting = iter(jobs)
+        first = next(waiting, None)
+        if first is None:
+            return
+        cache = self.hidden_states.cache
+        recorder = HiddenStateRecorder(self.hidden_states.taps, self.hidden_states.dtype)
+        kv_cache = KvCacheConfig(
+            free_gpu_memory_fraction=0.8,  # The rest of the memory is for a full batch's logits.
+            enable_block_reuse=not cache,
+            dtype="bfloat16" if self.rounds else "auto",
+        )
+        config = EngineConfig(kv_cache=kv_cache, max_batch_size=self.batch_size, max_seq_len=self.max_length)
+        engine = Engine(self.load(), recorder if cache else Drafter(), config)
+        tags: dict[Request, Any] = {}
+
+        def requests() -> Iterator[Request]:
+            for tag, prompt, params in chain([first], waiting):
+                request = engine.request(prompt, params)
+                tags[request] = tag
+                yield request
+
+        for request in engine.complete(requests()):
+            if cache:
+                cache.put(Sample.of(request.tokens, []).key, recorder.take(request))
+            yield tags.pop(request), request.reply
 
 
 @dataclass
@@ -62,6 +90,7 @@ class Shard:
     path: Path
     prompts: list[list[int]]
     chats: int  # its share of the progress bar
+    max_tokens: list[int] | None = None  # for each prompt, if they differ
     samples: dict[int, Sample] = field(default_factory=dict)  # those that are finished, by the prompt's index
 
 
@@ -70,7 +99,7 @@ class ShardGenerator:
     """Generates the shards that are missing or out of date, and writes each as soon as it is complete."""
 
     generate_replies: ReplyGenerator
-    weights_hash: str
+    weights_hash: str  # of the model that generates
     max_length: int
     trained_on: bool  # whether a checkpoint has learnt from the shards that are there, which must then stay
 
@@ -104,6 +133,8 @@ class ShardGenerator:
         defaults = asdict(SamplingParams())
         settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
         inputs = [self.weights_hash, self.max_length, settings, shard.prompts]
+        if shard.max_tokens:
+            inputs.append(shard.max_tokens)
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         key = KEY_PREFIX + digest
         stored = stored_key(shard.path)
@@ -120,6 +151,7 @@ class ShardGenerator:
             # The text can still differ, mostly in half precision: another batch rounds differently and flips near-ties.
             position = f"{params.seed} {shard.path.name} {index}"
             seed = int.from_bytes(hashlib.sha256(position.encode()).digest()[:8])
-            max_tokens = min(params.max_tokens, self.max_length - len(prompt))
+            wanted_tokens = shard.max_tokens[index] if shard.max_tokens else params.max_tokens
+            max_tokens = min(wanted_tokens, self.max_length - len(prompt))
             jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=max_tokens)))
         return jobs

@@ -5,7 +5,7 @@ A step's number therefore determines its data, and a recipe trains the same head
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, count, islice
 
 from trainer.config.schema import TrainConfig
 from trainer.data.collate import FILLER, TrainBatch, collate, find_labels
@@ -20,13 +20,23 @@ OPEN_BATCHES = 16
 LATER_DEPTHS = 4
 
 
-def plan_steps(lengths: Sequence[int], labels: Sequence[int], config: TrainConfig, seed: int) -> list[Step]:
-    """Returns steps that use every sample once an epoch, in batches of at most `batch_tokens` tokens."""
+def plan_steps(
+    lengths: Sequence[int], labels: Sequence[int], config: TrainConfig, seed: int, num_steps: int | None = None
+) -> list[Step]:
+    """Returns steps that use every sample once an epoch, in batches of at most `batch_tokens` tokens.
+
+    There are `num_steps` of them, or else as many as the config's epochs take.
+    """
     generator = random.Random(seed)
-    batches: list[list[int]] = []
-    for _ in range(config.epochs):
-        order = generator.sample(range(len(lengths)), len(lengths))
-        batches += _pack(order, lengths, config.batch_tokens)
+
+    def epoch() -> list[list[int]]:
+        return pack(generator.sample(range(len(lengths)), len(lengths)), lengths, config.batch_tokens)
+
+    if num_steps is None:
+        batches = [batch for _ in range(config.epochs or 1) for batch in epoch()]
+    else:
+        endless = (batch for _ in count() for batch in epoch())
+        batches = list(islice(endless, num_steps * config.accumulate))
     # The batch that needs the most memory goes first, so that a run that does not fit fails at once.
     costs = [sum(lengths[index] + LATER_DEPTHS * labels[index] for index in batch) for batch in batches]
     largest = costs.index(max(costs))
@@ -34,7 +44,7 @@ def plan_steps(lengths: Sequence[int], labels: Sequence[int], config: TrainConfi
     return [batches[start : start + config.accumulate] for start in range(0, len(batches), config.accumulate)]
 
 
-def _pack(order: Iterable[int], lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
+def pack(order: Iterable[int], lengths: Sequence[int], batch_tokens: int) -> list[list[int]]:
     """Packs the samples into batches by first fit."""
     batches: list[list[int]] = []
     free_tokens: list[int] = []
@@ -49,13 +59,13 @@ def _pack(order: Iterable[int], lengths: Sequence[int], batch_tokens: int) -> li
     return batches
 
 
-def _split_into(step: Sequence[list[Sample]], count: int) -> list[list[Sample]]:
-    """Halves the largest batches until there are `count`, keeping the samples' order. The last ones may be empty."""
+def _split_into(step: Sequence[list[Sample]], wanted: int) -> list[list[Sample]]:
+    """Halves the largest batches until there are `wanted`, keeping the samples' order. The last ones may be empty."""
     batches = list(step)
-    while len(batches) < count:
+    while len(batches) < wanted:
         divisible = [number for number, batch in enumerate(batches) if len(batch) > 1]
         if not divisible:
-            return batches + [[]] * (count - len(batches))
+            return batches + [[]] * (wanted - len(batches))
         sizes = [sum(len(sample.tokens) for sample in batch) for batch in batches]
         largest = max(divisible, key=sizes.__getitem__)
         batches[largest : largest + 1] = _halve(batches[largest])

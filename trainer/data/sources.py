@@ -79,6 +79,10 @@ class UserData:
         self.counts = _rows_per_source(self.sources, self.data.chats)
         self._report_counts()
 
+    def limit_to(self, chats: int) -> None:
+        """Samples this many rows from now on, in place of data.chats."""
+        self.counts = _rows_per_source(self.sources, chats)
+
     def __len__(self) -> int:
         return sum(self.counts)
 

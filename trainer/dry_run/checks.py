@@ -1,10 +1,15 @@
 """Refuses what `fit` would refuse before it loads the target, without writing anything or using the network."""
 
+import math
 import os
+from collections import Counter
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import out
+from spec_common.data.row_formats import Chat
 from spec_common.errors import require, require_package
 from trainer.checkpoint_file import newest_checkpoint
 from trainer.config.first_rows import check_first_rows, is_hub_name
@@ -13,10 +18,14 @@ from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.sources import UserData
 from trainer.data.split import hold_out
+from trainer.data.tokenize import tokenize_row
 from trainer.distributed.launch import Cluster
 from trainer.dry_run.known_targets import CONFIGS
 from trainer.run_dir import RunDir
+from trainer.training.forecast import Workload
 from trainer.training.head_init import first_head
+
+MEASURED_ROWS = 256
 
 
 def nearest_existing(path: Path) -> Path:
@@ -57,8 +66,8 @@ def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> N
                 first_head(recipe, source.spec)
 
 
-def check_data(recipe: Recipe, source: ModelCheckpoint) -> int | None:
-    """Checks every local row. Returns the number of chats that the run would draw, where that can be told."""
+def check_data(recipe: Recipe, source: ModelCheckpoint) -> tuple[int | None, Workload | None]:
+    """Checks every local row. Returns the number of chats that the run would draw and their lengths, where known."""
     data = recipe.data
     model = recipe.target.model
     has_tokenizer = model not in CONFIGS or Path(model).exists()  # otherwise `source` has only the published shapes
@@ -70,19 +79,38 @@ def check_data(recipe: Recipe, source: ModelCheckpoint) -> int | None:
     if not data.sources:
         if has_tokenizer:
             chat_samples.user_turn_start(source)
-        return data.chats
+        return data.chats, None
     if on_the_hub or not has_tokenizer:
         if len(on_the_hub) < len(data.sources):
             out.print("Not checked: whether the local rows suit the target's tokenizer and chat template.")
         rows = check_first_rows(data, limit=None)
         if on_the_hub:
-            return data.chats
+            return data.chats, None
         require(
             rows > recipe.validation.prompts,
             f"Holding out validation.prompts {recipe.validation.prompts} of the data's {rows} rows leaves nothing "
             "to train on. Lower it, or add data.",
         )
-        return min(rows, data.chats or rows)
+        return min(rows, data.chats or rows), None
     user_data = UserData(recipe, source)
     hold_out(user_data.questions, source, recipe)
-    return len(user_data)
+    return len(user_data), _measure_workload(user_data, recipe, source)
+
+
+def _measure_workload(user_data: UserData, recipe: Recipe, source: ModelCheckpoint) -> Workload | None:
+    """Tokenizes rows from all over the data. A reply that the target has yet to write is taken to be typical."""
+    data = recipe.data
+    rows = list(islice(user_data, 0, None, math.ceil(len(user_data) / MEASURED_ROWS)))
+    typical_reply = Workload.assumed(recipe, 0).reply_tokens
+    lengths = []  # of each sample's prompt and reply
+    for row in rows:
+        if isinstance(row, Chat) and data.replies == "target":
+            prompts = [len(prompt) for prompt in chat_samples.prompts(source, row) if len(prompt) < data.max_length]
+            lengths += [(prompt, min(typical_reply, data.max_length - prompt)) for prompt in prompts]
+        else:
+            for sample in tokenize_row(source, source.eos_ids, data.max_length, Counter(), row):
+                lengths.append((int((~sample.supervised).sum()), int(sample.supervised.sum())))
+    if not lengths:
+        return None
+    prompt_tokens, reply_tokens = (round(fmean(column)) for column in zip(*lengths, strict=True))
+    return Workload(round(len(user_data) * len(lengths) / len(rows)), prompt_tokens, reply_tokens)

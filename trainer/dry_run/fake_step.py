@@ -24,6 +24,7 @@ from trainer.data.collate import TrainBatch, collate
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
+from trainer.dry_run.known_targets import with_known_shapes
 from trainer.training.flops import Flops
 from trainer.training.loss import taps_needed
 from trainer.training.module import HeadModule
@@ -92,7 +93,7 @@ def estimate_memory(
             for name, head_recipe in multi_head.recipes.items():
                 head_recipe.train.compile = False  # it would only save memory
                 with about_head(name):
-                    heads[name] = build_head(head_recipe.head, source.spec)
+                    heads[name] = build_head(with_known_shapes(head_recipe.head), source.spec)
         taps = [tap for name, head in heads.items() for tap in taps_needed(head, multi_head.recipes[name])]
         with Allocations():  # it supplies the grouped matmul for experts
             target = Target(source, model)
@@ -104,7 +105,7 @@ def estimate_memory(
         if on_gpu and module.objectives[0].mixed:
             optimizer.dtype = torch.bfloat16
         for weight in module.parameters():  # as after a step's first batch, in any step but the first
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         optimizer.step()
         with Allocations() as allocations:
             module.losses(batch).sum().backward()

@@ -1,5 +1,6 @@
 """Holds the published configs of the models in the shipped recipes, so that a dry run needs no network or login."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -7,6 +8,8 @@ from tokenizers import Tokenizer, models
 from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config
 
 from decode.model.checkpoint import ModelCheckpoint
+from heads import HeadConfig
+from heads.models.draft_model import DraftModelConfig
 
 SMOLLM_2: dict = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 LLAMA_3: dict = {
@@ -39,6 +42,9 @@ CONFIGS: dict[str, PreTrainedConfig] = {
         num_key_value_heads=5,
         **SMOLLM_2,
     ),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": LlamaConfig(
+        hidden_size=2048, intermediate_size=8192, num_hidden_layers=24, num_attention_heads=32, **SMOLLM_2
+    ),
     "meta-llama/Llama-3.1-8B-Instruct": LlamaConfig(intermediate_size=14336, **LLAMA_3),
     "meta-llama/Llama-3.3-70B-Instruct": LlamaConfig(
         hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, **LLAMA_3
@@ -48,6 +54,13 @@ CONFIGS: dict[str, PreTrainedConfig] = {
     ),
     "deepseek-ai/DeepSeek-V3": DeepseekV3Config(),  # whose defaults are that model's
 }
+
+
+def with_known_shapes(head: HeadConfig) -> HeadConfig:
+    """Fills in the architecture of a draft model that is known and is not a local path."""
+    if isinstance(head, DraftModelConfig) and head.model in CONFIGS and not Path(head.model).exists():
+        return replace(head, architecture=CONFIGS[head.model].to_diff_dict())
+    return head
 
 
 def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelCheckpoint:

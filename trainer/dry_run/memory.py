@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import psutil
+import torch
 
 from decode.core.host_memory import host_memory
 from decode.model.device_map import layer_devices
@@ -72,6 +73,9 @@ def on_cpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
     if generates_replies(recipe):
         batch_size = min(data.batch_size, (data.chats or data.batch_size * ranks) // ranks)
         kv_bytes = batch_size * sample_tokens(recipe) * target.kv_shape.elements_per_token * target.dtype.itemsize
+        if data.precision == "fastest" and target.dtype == torch.float32:
+            kv_bytes //= 2
+            parts["int8 copy of the target"] = size_of(target.model) / FLOAT32_BYTES
     if sum(training.values()) > kv_bytes:
         return Memory(parts | training)
     return Memory(parts | {GENERATION_KV_CACHE: kv_bytes})

@@ -14,12 +14,14 @@ from spec_common.errors import is_installed, require
 from trainer import export
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
-from trainer.dry_run import checks, memory
+from trainer.dry_run import checks, hours, memory
 from trainer.dry_run.fake_step import MemoryEstimate, estimate_memory, size_of
 from trainer.dry_run.known_targets import shapes_of
 from trainer.dry_run.memory import GIB, Memory
+from trainer.training.forecast import Rates, Workload
 
 DEFAULT_GPU_GIB = 80
+A100_FLOPS = 312e12  # in bfloat16; a plan for another machine assumes that GPU
 DEFAULT_CHATS = 100_000
 USABLE_SHARE = 0.9  # the rest goes to CUDA itself, and to fragmentation
 # The advice spreads the target over more GPUs until it takes less than these shares of the primary GPU and the others.
@@ -58,6 +60,16 @@ class Planner:
 
     def ranks(self, recipe: Recipe) -> int:
         return recipe.parallel.ranks or max(1, self.gpus // recipe.target.gpus)
+
+    def rates(self) -> Rates:
+        recipe = self.multi_head.shared
+        if self.for_this_machine:
+            return Rates.measure(recipe, hardware.default_device(), self.ranks(recipe))
+        return Rates.of_gpus(recipe, A100_FLOPS, self.ranks(recipe))
+
+    def describe_machine(self) -> str:
+        ranks = self.ranks(self.multi_head.shared)
+        return "this machine" if self.for_this_machine else f"{ranks} A100"
 
     def changed(self, changes: Changes) -> MultiHeadConfig:
         """Returns a copy of the configuration with the changes applied to every head's recipe."""
@@ -128,8 +140,13 @@ def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, re
     if planner.for_this_machine:
         checks.check_machine(recipe)
     checks.check_warm_starts(multi_head, planner.source)
-    chats = checks.check_data(recipe, planner.source) or DEFAULT_CHATS
+    chats, measured = checks.check_data(recipe, planner.source)
     estimate = planner.estimate({})
+    rates = planner.rates()
+    workload = measured or Workload.assumed(recipe, chats or DEFAULT_CHATS)
+    if recipe.minutes:
+        workload = hours.within_budget(recipe, workload, estimate.flops, rates)
+    chats = min(chats or workload.samples, workload.samples) if recipe.minutes else chats or DEFAULT_CHATS
     needs = planner.memory({})
     export.check_asked(multi_head, estimate.module.heads)
 
@@ -142,6 +159,7 @@ def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, re
     _print_parameters(estimate)
     _print_memory(planner, needs)
     disk_advice = _print_work(recipe, estimate, output, chats)
+    hours.print_phases(recipe, workload, measured is not None, estimate.flops, rates, planner.describe_machine())
 
     fits = planner.fits({})
     if not fits:
@@ -201,16 +219,17 @@ def _print_work(recipe: Recipe, estimate: MemoryEstimate, output: Path, chats: i
     advice = _print_disk(recipe, estimate, output, chats * length)
 
     train = recipe.train
+    epochs = train.epochs or 1
     target_flops = estimate.flops.of_target([length])
     head_flops = estimate.flops.of_heads([length], labels)
     if train.feature_cache_gib:
         target_passes = 1
     elif memory.generates_replies(recipe):
-        target_passes = train.epochs + 1
+        target_passes = epochs + 1
     else:
-        target_passes = train.epochs
+        target_passes = epochs
     out.print(
-        f"FLOPs: {chats * (target_passes * target_flops + train.epochs * head_flops):.2e} in all; "
+        f"FLOPs: {chats * (target_passes * target_flops + epochs * head_flops):.2e} in all; "
         f"for a token, {target_flops / length:.2e} in the target and {head_flops / length:.2e} in training"
     )
     return advice
@@ -230,7 +249,7 @@ def _print_disk(recipe: Recipe, estimate: MemoryEstimate, output: Path, tokens: 
     free = shutil.disk_usage(checks.nearest_existing(output)).free
     parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in disk.items() if size)
     out.print(f"Disk: {total / GIB:.1f} GiB of {free / GIB:.0f} free ({parts})")
-    if cache_bytes > cache_gib * GIB:
+    if cache_bytes > cache_gib * GIB and not recipe.minutes:  # A timed run takes only as many chats as fit.
         return f"The hidden states may exceed train.feature_cache_gib. Set it to {cache_bytes // GIB + 1}, or to 0."
     if total <= free:
         return None

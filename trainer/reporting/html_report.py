@@ -32,7 +32,7 @@ Curves = dict[str, dict[int, float]]  # by chart, and then by step
 def write_report(
     multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], run: RunDir, rows: Sequence[Row]
 ) -> None:
-    curves = _curves(run.metrics)
+    curves = read_curves(run.metrics)
     names = [row["name"] for row in rows]
     page = Environment(autoescape=True, undefined=StrictUndefined, finalize=lambda value: printable(str(value)))
     text = page.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
@@ -40,8 +40,16 @@ def write_report(
         recipe=multi_head.shared,
         device=target.device.type,
         heads=[row | {"label": row["name"] or multi_head.shared.head.kind} for row in rows],
-        loss=_plot(curves, names, "train/loss", "Training loss"),
-        acceptance=_plot(curves, names, "val/acceptance_length", "Acceptance length, held out"),
+        loss=_plot(curves, names, "Loss", "train/loss", "val/loss", "held out"),
+        acceptance=_plot(
+            curves,
+            names,
+            "Acceptance length, held out",
+            "val/acceptance_length",
+            "val/ngram_acceptance_length",
+            "n-grams",
+        ),
+        coverage=_table(curves, names, "val/vocabulary_coverage", "{:.1%}".format).get("", [""] * len(names)),
         by_depth=_table(curves, names, "val/acceptance_at_depth_", "{:.0%}".format),
         by_category=_table(curves, names, "val/acceptance_in_", "{:.2f}".format),
         by_context=_table(curves, names, "val/acceptance_to_context_", "{:.2f}".format),
@@ -51,7 +59,7 @@ def write_report(
     write_text(run.report, text)
 
 
-def _curves(path: Path) -> Curves:
+def read_curves(path: Path) -> Curves:
     """Reads the metrics file. Where a resumed run repeated a step, the last value is kept."""
     curves: Curves = {}
     if not path.exists():
@@ -64,8 +72,8 @@ def _curves(path: Path) -> Curves:
     return curves
 
 
-def _plot(curves: Curves, names: Sequence[str], key: str, title: str) -> str:
-    """Returns a line chart of one metric as a data URL."""
+def _plot(curves: Curves, names: Sequence[str], title: str, key: str, dashed_key: str, dashed_label: str) -> str:
+    """Returns a line chart of one metric as a data URL, with another beside it for comparison."""
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(5.2, 3.3), layout="constrained")
@@ -74,11 +82,13 @@ def _plot(curves: Curves, names: Sequence[str], key: str, title: str) -> str:
     for name in names:
         points = sorted(curves.get(chart(name, key), {}).items())
         marker = "o" if len(points) < MIN_POINTS_WITHOUT_MARKERS else ""
-        axes.plot([step for step, _ in points], [value for _, value in points], marker=marker, label=name)
+        (line,) = axes.plot([step for step, _ in points], [value for _, value in points], marker=marker, label=name)
+        dashed = dict(sorted(curves.get(chart(name, dashed_key), {}).items()))
+        label = dashed_label if name == names[-1] else None
+        axes.plot(list(dashed), list(dashed.values()), linestyle="--", color=line.get_color(), label=label)
     axes.set(title=title, xlabel="Step")
     axes.spines[["top", "right"]].set_visible(False)
-    if len(names) > 1:
-        axes.legend(frameon=False, fontsize="small")
+    axes.legend(frameon=False, fontsize="small")
     figure.savefig(picture, format="svg")
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
 

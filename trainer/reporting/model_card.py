@@ -95,7 +95,7 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         f"---\n{yaml.safe_dump(_front_matter(saved, format_name))}---",
         f"# Draft head ({head.config.kind})",
         "This is a draft head for speculative decoding. It drafts its target's next tokens, so that the target "
-        "generates the same text in fewer steps. It is not a language model by itself. Its target is:",
+        "generates the same text in fewer steps. It is not meant to generate by itself. Its target is:",
         _code_block(head.target.name),
     ]
     if format_name != OURS:
@@ -107,7 +107,8 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         if training:
             parts.append(_engine_acceptance(head, training, engine.drafts_chain))
     parts += caveats(head, format_name, target.get("adapter"))
-    if format_name != GGUF:  # Headstart can load every other export
+    is_language_model = head.config.kind == "draft_model" and format_name != OURS
+    if format_name != GGUF and not is_language_model:  # Headstart loads every other export as the head that it was.
         parts += ["## In Headstart", _code_block(generate_command(target, location, fixed_draft=bool(training)))]
         if training:
             parts.append(_tree_acceptance(saved, training))
@@ -148,7 +149,7 @@ def _is_hub_dataset(name: Any) -> bool:
 
 def _engine_acceptance(head: Head, training: dict[str, Any], drafts_chain: bool) -> str:
     if not drafts_chain:
-        return "That code drafts a tree of its own, whose acceptance length was not measured."
+        return "That code chooses its own drafts, whose acceptance length was not measured."
     tokens = chain_length(head.config)
     served = f"That command drafts a chain of {tokens} tokens"
     chain = typed(training.get("chain"), Chain | None, "the chain of the head's training")

@@ -1,20 +1,30 @@
 """Benchmarks a run's saved heads, and compares them in a table and a plot."""
 
+import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rich.table import Table
 
+from decode.core.sampling_params import SamplingParams
 from decode.drafters.head.configs import HeadDecodingConfig
+from decode.drafters.registry import BUILT_IN, build_drafter
+from decode.engine.config import EngineConfig
+from decode.engine.engine import Engine
 from decode.eval import bench
 from decode.eval.prompts import Question
+from decode.eval.replay import Replay
 from decode.model.target import Target
 from spec_common.atomic_io import atomic_file
 from trainer.config.multi_head import MultiHeadConfig
+from trainer.config.schema import ValidationConfig
 from trainer.run_dir import RunDir
 
 Row = dict[str, Any]
+PROBE_TOKENS = 8
+ASSUMED_SPEEDUP = 1.5
 # This maps the key of each figure to its heading and its format.
 COLUMNS = {
     "training_minutes": ("Its own\ntraining, min", "{:.1f}"),
@@ -38,9 +48,14 @@ def measure(
     source = target.source
     config = multi_head.shared.validation
     drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
+    # The head with the highest acceptance length is also timed together with n-grams.
+    best = max(curves, key=lambda name: max(length for _, length in curves[name]))
+    with_ngram = [HeadDecodingConfig(speculative_model=run.head(best)), BUILT_IN["ngram"]()]
+    drafters[f"{best}+ngram"] = build_drafter(with_ngram, source.spec)
     timed = questions[: config.timed_prompts]
     max_seq_len = bench.context_needed(source, timed, config.params)
     report = bench.bench(target, drafters, timed, config.params, max_seq_len, adaptive=True)
+    *timings, timing_with_ngram = report["drafters"]
     rows = [
         {
             "name": name,
@@ -48,11 +63,33 @@ def measure(
             "acceptance_length": max(length for _, length in curve),
             "tokens_per_second": timing["tokens_per_second"],
             "speedup": timing["speedup"],
+            "speedup_with_ngram": timing_with_ngram["speedup"] if name == best else None,
             "curve": curve,
         }
-        for (name, curve), timing in zip(curves.items(), report["drafters"], strict=True)
+        for (name, curve), timing in zip(curves.items(), timings, strict=True)
     ]
     return sorted(rows, key=lambda row: -row["speedup"])
+
+
+def seconds_needed(config: ValidationConfig, replay: Replay, num_heads: int) -> float:
+    """Estimates the time of `measure` and of the report's sample replies, from a few steps of plain decoding."""
+    timed = replay.recorded[: config.timed_prompts]
+    prompt = timed[0].tokens[: timed[0].prompt_length]
+    engine = Engine(replay.target, config=EngineConfig(max_batch_size=1, max_seq_len=len(prompt) + PROBE_TOKENS))
+    request = engine.request(prompt, SamplingParams(PROBE_TOKENS, ignore_eos=True))
+    start = time.perf_counter()
+    first, *_, last = (time.perf_counter() for _ in chain(engine.run([request]), [None]))
+    prefill_seconds = (first - start) * sum(each.prompt_length for each in timed) / len(prompt)
+    decode_seconds = (last - first) * sum(len(each.reply) for each in timed) / PROBE_TOKENS
+    drafted_runs = num_heads + 2  # each head, the best with n-grams, and the sample replies
+    return (1 + drafted_runs) * prefill_seconds + (1 + drafted_runs / ASSUMED_SPEEDUP) * decode_seconds
+
+
+def fastest_way(rows: Sequence[Row]) -> tuple[Row, bool, float]:
+    """Returns the head that decodes fastest, whether it does so with n-grams, and its speed-up."""
+    ways = [(row, False, row["speedup"]) for row in rows]
+    ways += [(row, True, row["speedup_with_ngram"]) for row in rows if row.get("speedup_with_ngram")]
+    return max(ways, key=lambda way: way[2])
 
 
 def table(rows: Sequence[Row]) -> Table:

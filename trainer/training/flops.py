@@ -60,13 +60,15 @@ class Flops:
         passes = 1 + BACKWARD
         chains_per_label = 1 / recipe.train.anchor_stride
         pair = passes * 2 * head.target.num_heads * (shape.key_width + shape.value_width) * shape.layers
-        logits = 2 * head.target.hidden_size * len(head.d2t)
-        logit_passes = passes if head.own_outputs() else passes - 1  # a frozen matrix needs no gradient
+        vocabulary = min(len(head.d2t), recipe.loss.vocabulary or len(head.d2t))
+        logits = 2 * (head.target.hidden_size if head.taps else head.state_width) * vocabulary
+        trains_output = head.own_outputs() and not recipe.train.freeze_output
+        logit_passes = passes if trains_output else passes - 1  # a frozen matrix needs no gradient
         self.head_row += passes * row_flops
         self.label += passes * chain_flops * chains_per_label
         self.label += logit_passes * logits * recipe.depth * chains_per_label
         if recipe.loss.needs_final_state:
-            self.label += logits
+            self.label += 2 * head.target.hidden_size * vocabulary
         if isinstance(head, ParallelHead):
             self.label_pair += pair * chains_per_label * head.slots
         else:

@@ -1,14 +1,16 @@
 """Builds a run's heads, new or from an earlier head."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import torch
 
+from decode.model.checkpoint import ModelCheckpoint
 from heads import HEADS, Head, TargetSpec, build_head
 from heads.formats.deepseek_mtp import load_released
 from heads.formats.load import load_head
+from heads.models.draft_model import DraftModel
 from spec_common.console import log
 from spec_common.errors import require
 from trainer.config.multi_head import MultiHeadConfig, about_head
@@ -31,14 +33,28 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     if not warm_start:
         head = build_head(recipe.head, target)
         load_released(head)
+        if isinstance(head, DraftModel):
+            _load_pretrained(head)
         return head
     earlier = load_head(warm_start, target).head
     if earlier.own_embeddings is not None:
         log.print(f"{warm_start} came with its own embeddings. Training uses the target's instead.")
-    _check_settings(asdict(recipe.head), asdict(earlier.config), warm_start)
-    head = build_head(earlier.config, replace(earlier.target, name=target.name))
-    head.load_state_dict(earlier.state_dict())
+    added = recipe.head.added_to(earlier.config) if recipe.head.kind == earlier.config.kind else {}
+    config = replace(earlier.config, **added)
+    _check_settings(asdict(recipe.head), asdict(config), warm_start)
+    head = build_head(config, replace(earlier.target, name=target.name))
+    head.load_state_dict(earlier.state_dict(), strict=not added)
     return head
+
+
+def _load_pretrained(head: DraftModel) -> None:
+    pretrained = ModelCheckpoint(vars(head.config)["model"], "float32", devices=[torch.device("cpu")])
+    require(
+        pretrained.spec.tokenizer_hash == head.target.tokenizer_hash,
+        f"head.model is {pretrained.name}, which has another vocabulary than {head.target.name}. "
+        "Choose a smaller model with the same tokenizer.",
+    )
+    head.load_pretrained(pretrained.load_model())
 
 
 def _check_settings(wanted: dict[str, Any], found: dict[str, Any], warm_start: str) -> None:
@@ -46,7 +62,7 @@ def _check_settings(wanted: dict[str, Any], found: dict[str, Any], warm_start: s
     kind = wanted["kind"]
     if kind == found["kind"]:
         config_class, _ = HEADS[kind]
-        defaults = asdict(config_class(kind))
+        defaults = {field.name: field.default for field in fields(config_class)}
         conflicts = [key for key in wanted if wanted[key] not in (defaults[key], found[key])]
     else:
         conflicts = ["kind"]
@@ -55,6 +71,10 @@ def _check_settings(wanted: dict[str, Any], found: dict[str, Any], warm_start: s
         not changes,
         f"The head in {warm_start} does not match the recipe. To start from it, set {' and '.join(changes)}.",
     )
-    inherited = [f"head.{key} = {json.dumps(found[key])}" for key in wanted if wanted[key] != found[key]]
+    inherited = [
+        f"head.{key} = {json.dumps(found[key])}"
+        for key in wanted
+        if wanted[key] != found[key] and key != "architecture"
+    ]
     if inherited:
         log.print(f"Using these settings from the warm-start head {warm_start}: {', '.join(inherited)}.")

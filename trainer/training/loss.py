@@ -1,13 +1,15 @@
 """Computes one head's loss on a batch."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from decode.model.target import Target
-from heads import Head
+from decode.model.target import OutputLayer, Target
+from heads import Head, ParallelHead
 from heads.spec import HiddenStates
 from spec_kernels import dispatch
 from spec_kernels.training.distill_loss import TeacherTargets
@@ -31,7 +33,7 @@ def chunk_rows(width: int, device: torch.device) -> int:
 
 def taps_needed(head: Head, recipe: Recipe) -> set[int]:
     """Returns the taps that training reads. With cross-entropy alone, the target can stop at the head's deepest tap."""
-    needs_final_state = recipe.loss.needs_final_state or head.confidence is not None
+    needs_final_state = recipe.loss.needs_final_state or head.confidence is not None or not head.taps
     return {*head.taps, head.target.num_layers} if needs_final_state else set(head.taps)
 
 
@@ -57,6 +59,27 @@ class Teacher:
         return torch.cat([self.target.logits(chunk).to(self.full_dtype).logsumexp(dim=1) for chunk in chunks])
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """Holds the tokens that a step's loss is computed on."""
+
+    token_ids: Tensor  # ascending
+    rows: Tensor | None  # their draft ids, unless they are the whole draft vocabulary
+    # This gives the target's output layer for them. It is cached by dtype, or autocast would convert it for each chunk.
+    target_output: Callable[[torch.dtype], OutputLayer]
+
+    @classmethod
+    def of(cls, target: Target, token_ids: Tensor, rows: Tensor | None = None) -> "Vocabulary":
+        return cls(token_ids, rows, cache(partial(target.output_for, token_ids, False)))
+
+    def indices(self, tokens: Tensor) -> Tensor:
+        """Returns each token's place among `token_ids`. A token that is not there gets a neighbour's."""
+        return torch.searchsorted(self.token_ids, tokens).clamp(max=len(self.token_ids) - 1)
+
+    def contains(self, tokens: Tensor) -> Tensor:
+        return self.token_ids[self.indices(tokens)] == tokens
+
+
 class HeadLoss(nn.Module):
     """Wraps a head, and computes its loss against the teacher."""
 
@@ -69,10 +92,10 @@ class HeadLoss(nn.Module):
         self.depth = recipe.depth
         self.stride = recipe.train.anchor_stride
         self.mixed = mixes_precision(recipe.target.dtype, target.device)
-        self.token_ids = head.token_ids.to(target.device)
-        # The target's output layer is cached for each dtype, because autocast would convert it again for every chunk.
-        self.target_output = cache(partial(target.output_for, self.token_ids, False))
-        self.has_full_vocabulary = len(self.token_ids) == target.vocab_size
+        self.draft_vocabulary = Vocabulary.of(target, head.token_ids.to(target.device))
+        if recipe.train.freeze_output:
+            for output in head.own_outputs():
+                output.requires_grad_(False)
 
     def forward(self, teacher: Teacher, zero_input: Tensor) -> Tensor:
         """Returns this batch's part of the step's mean loss.
@@ -91,23 +114,21 @@ class HeadLoss(nn.Module):
         inputs = (teacher.hidden_states, batch.next_tokens, teacher.embeddings, batch.texts, batch.chains[self.stride])
         readouts = unroll(head, *inputs, self.depth, train.checkpoint_activations, train.compile)
 
-        scored, logit_weights, readout_weights = self._weights(batch.labels, teacher.full_dtype)
+        vocabulary = self._step_vocabulary(teacher)
+        scored, logit_weights, readout_weights = self._weights(batch.labels, vocabulary, teacher.full_dtype)
         # The loss is a mean over the whole step, so the weights are normalised over all its batches on all ranks.
-        _, step_logit_weights, step_readout_weights = self._weights(batch.step_labels, teacher.full_dtype)
+        _, step_logit_weights, step_readout_weights = self._weights(batch.step_labels, vocabulary, teacher.full_dtype)
         logit_weights = logit_weights / step_logit_weights.sum().clamp(min=1)
         readout_weights = readout_weights / step_readout_weights.sum().clamp(min=1)
 
         dtype = torch.bfloat16 if self.mixed else teacher.full_dtype
-        loss, overlaps = linear_distillation(
-            torch.stack([readout.to(dtype) for readout in readouts]),
-            partial(self._logits, dtype=dtype),
-            head.logit_parameters(),
-            logit_weights,
-            partial(self._teacher_targets, teacher),
-            self.stride,
-            self.config.terms,
-            max(1, chunk_rows(len(self.token_ids), logit_weights.device) // self.stride),
-        )
+        stacked = torch.stack([readout.to(dtype) for readout in readouts])
+        loss, overlaps = self._distil(stacked, logit_weights, teacher, vocabulary)
+        if isinstance(head, ParallelHead) and head.markov is not None and head.markov.shortlist:
+            # The logits without the selector choose its shortlist, so they are trained by themselves too.
+            width = head.target.hidden_size
+            without_selector = F.pad(stacked[..., :width], (0, stacked.shape[2] - width))
+            loss = loss + self._distil(without_selector, logit_weights, teacher, vocabulary)[0]
         for readout, labels, weight, overlap in zip(readouts, scored, readout_weights, overlaps, strict=True):
             if self.config.features:
                 predicted = readout[:, : teacher.states.shape[1]].to(weight.dtype)
@@ -118,7 +139,35 @@ class HeadLoss(nn.Module):
                 loss = loss + F.binary_cross_entropy_with_logits(confidence_logits, overlap, weight, reduction="sum")
         return loss
 
-    def _weights(self, labels: Labels, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    def _step_vocabulary(self, teacher: Teacher) -> Vocabulary:
+        """Returns `loss.vocabulary` tokens: the step's labels on all ranks, and the most frequent others."""
+        whole = self.draft_vocabulary
+        size = self.config.vocabulary
+        if size is None or size >= len(whole.token_ids):
+            return whole
+        labels = teacher.batch.step_labels.tokens
+        counts = self.head.token_counts.to(labels.device)
+        label_counts = torch.zeros_like(counts).index_add(0, whole.indices(labels), whole.contains(labels).long())
+        priorities = counts + (label_counts > 0) * (counts.max() + 1)
+        rows = priorities.argsort(descending=True, stable=True)[:size].sort().values
+        return Vocabulary.of(teacher.target, whole.token_ids[rows], rows)
+
+    def _distil(
+        self, readouts: Tensor, weights: Tensor, teacher: Teacher, vocabulary: Vocabulary
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the loss on the logits of the readouts [K, N, W], and each one's overlap with the teacher."""
+        return linear_distillation(
+            readouts,
+            partial(self._logits, vocabulary),
+            self.head.logit_parameters(),
+            weights,
+            partial(self._teacher_targets, teacher, vocabulary),
+            self.stride,
+            self.config.terms,
+            max(1, chunk_rows(len(vocabulary.token_ids), weights.device) // self.stride),
+        )
+
+    def _weights(self, labels: Labels, vocabulary: Vocabulary, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the label index that each chain predicts at each depth, and the weights of its two kinds of loss.
 
         Each is [K, N]. The weight is depth_decay ** (depth - 1), first for the terms on logits, then for those on
@@ -130,22 +179,18 @@ class HeadLoss(nn.Module):
         reached = (wanted == scored) & (labels.run_lengths[scored] > steps)  # a chain stops at a token that is no label
         weights = reached * self.config.depth_decay ** steps.to(dtype)
         # If the label is outside the draft vocabulary, the target's probabilities within that vocabulary are noise.
-        draftable = self.token_ids[self._draft_ids(labels.tokens)] == labels.tokens
-        return scored, weights * draftable[scored], weights
+        return scored, weights * vocabulary.contains(labels.tokens)[scored], weights
 
-    def _draft_ids(self, tokens: Tensor) -> Tensor:
-        return torch.searchsorted(self.token_ids, tokens).clamp(max=len(self.token_ids) - 1)
-
-    def _logits(self, readouts: Tensor, dtype: torch.dtype) -> Tensor:
+    def _logits(self, vocabulary: Vocabulary, readouts: Tensor) -> Tensor:
         def frozen(states: Tensor) -> Tensor:
-            return self.target_output(dtype)(states)
+            return vocabulary.target_output(readouts.dtype)(states)
 
+        logits = partial(self.head.logits, target_output=frozen, rows=vocabulary.rows)
         if len(self.head.own_outputs()) > 1:
-            by_depth = enumerate(readouts, start=1)
-            return torch.stack([self.head.logits(readout, depth, frozen) for depth, readout in by_depth])
-        return self.head.logits(readouts, 1, frozen)  # depths that share a matrix share one multiplication
+            return torch.stack([logits(readout, depth) for depth, readout in enumerate(readouts, start=1)])
+        return logits(readouts, 1)  # depths that share a matrix share one multiplication
 
-    def _teacher_targets(self, teacher: Teacher, start: int, stop: int) -> TeacherTargets:
+    def _teacher_targets(self, teacher: Teacher, vocabulary: Vocabulary, start: int, stop: int) -> TeacherTargets:
         """Returns the target's labels and logits for one chunk of labels."""
         labels = teacher.batch.labels
         device = teacher.embeddings.device
@@ -157,10 +202,10 @@ class HeadLoss(nn.Module):
         log_totals = None
         with autocast(device, False):
             if self.config.kl or wants_overlap:
-                logits = self.target_output(teacher.target.dtype)(teacher.states[rows])
+                logits = vocabulary.target_output(teacher.target.dtype)(teacher.states[rows])
             if wants_overlap and logits is not None:
-                if self.has_full_vocabulary:
+                if len(vocabulary.token_ids) == teacher.target.vocab_size:
                     log_totals = logits.to(teacher.full_dtype).logsumexp(dim=1)
                 else:
                     log_totals = teacher.log_totals[rows]
-        return TeacherTargets(self._draft_ids(labels.tokens[rows]), logits, log_totals)
+        return TeacherTargets(vocabulary.indices(labels.tokens[rows]), logits, log_totals)

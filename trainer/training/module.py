@@ -136,7 +136,8 @@ class HeadModule(L.LightningModule):
             self.zero.wait_for_gradients()
         norms = []
         for head in self.heads.values():
-            shards = (self.zero.gradient_shard(weight) if self.zero else weight.grad for weight in head.parameters())
+            trained = [weight for weight in head.parameters() if weight.requires_grad]
+            shards = (self.zero.gradient_shard(weight) if self.zero else weight.grad for weight in trained)
             parts = [torch.linalg.vector_norm(shard).to(self.device) for shard in shards if shard is not None]
             norms.append(torch.stack(parts).norm())
         total_norms = self.ranks.stack(torch.stack(norms)).norm(dim=0)

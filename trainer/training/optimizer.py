@@ -47,6 +47,21 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
+def orthogonalise_strips(matrix: Tensor, dtype: torch.dtype, max_rows: int | None) -> Tensor:
+    """Cuts the shorter side of a matrix into equal strips of at most `max_rows`, and orthogonalises each by itself.
+
+    A whole [m, n] matrix with m <= n takes about 20 * m FLOPs for each weight, and strips take 20 * max_rows. The
+    result has the same RMS either way.
+    """
+    if max_rows is None:
+        return orthogonalise(matrix, dtype)
+    tall = matrix.shape[-2] > matrix.shape[-1]
+    wide = matrix.mT if tall else matrix
+    rows = max(divisor for divisor in range(1, max_rows + 1) if wide.shape[-2] % divisor == 0)
+    result = orthogonalise(wide.reshape(-1, rows, wide.shape[-1]), dtype).reshape(wide.shape)
+    return result.mT if tall else result
+
+
 def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[str, Any]]:
     """Returns one group for each weight of a head, with its learning rate and its update rule."""
     outputs = {weight for output in head.own_outputs() for weight in output.parameters()}
@@ -54,12 +69,15 @@ def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[st
     per_token = {*head.logit_parameters(), *embeddings}
     groups = []
     for key, weight in head.named_parameters():
+        if not weight.requires_grad:
+            continue
         lr_scale: float = 1
+        scales_channels = weight.ndim == 1 or key.endswith("base_kernel")  # as a norm or a convolution does
         if weight in outputs:
             lr_scale = OUTPUT_LR_SCALE
-        elif weight.ndim == 1:
+        elif scales_channels:
             lr_scale = VECTOR_LR_SCALE
-        is_hidden_matrix = weight.ndim > 1 and weight not in per_token and min(weight.shape) > 1
+        is_hidden_matrix = not scales_channels and weight not in per_token and min(weight.shape) > 1
         algorithm = "adamw" if config.optimizer == "muon" and not is_hidden_matrix else config.optimizer
         groups.append(
             {
@@ -67,6 +85,7 @@ def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[st
                 "lr": config.lr * lr_scale,
                 "momentum": config.momentum,
                 "rule": algorithm,
+                "muon_rows": config.muon_rows,
                 "head": name,
                 "key": f"{name}/{key}",
                 "shape": weight.shape,
@@ -114,7 +133,8 @@ class Muon(torch.optim.Optimizer):
         moments["steps"] += 1
         mean = moments["mean"].lerp_(grad, 1 - beta1)
         if group["rule"] == "muon":
-            update = orthogonalise(self.ranks.unshard(grad.lerp_(mean, beta1), shape), self.dtype)
+            whole = self.ranks.unshard(grad.lerp_(mean, beta1), shape)
+            update = orthogonalise_strips(whole, self.dtype, group.get("muon_rows"))
             weight.add_(self.ranks.shard(update, weight), alpha=-lr * UPDATE_RMS * max(shape[-2:]) ** 0.5)
         elif group["rule"] == "adamw":
             if "square" not in moments:

@@ -82,6 +82,8 @@ def unroll(
         passes.append(stored)
         return states
 
+    if head.embed_tokens is not None:  # The target may pad the vocabulary further.
+        embeddings = head.embed_tokens[next_tokens.clamp(max=len(head.embed_tokens) - 1)].to(embeddings.dtype)
     rows = {tap: hidden_states[tap][None] for tap in head.taps}
     states = run(head.read, texts, rows, embeddings[None], texts.positions[None])[:, chains.anchors]
     positions = chains.positions[None]

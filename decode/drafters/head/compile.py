@@ -49,9 +49,9 @@ class FusedDecoderLayer(nn.Module):
         beside = None if self.embedding_norm is None else self.embedding_norm(embeddings)
         if self.residual_norm is not None:
             states = self.residual_norm(states)
-        return run_layers(states, self.stack_for(*attend.next_pages()), attend.metadata, beside)[1]
+        return run_layers(states, self._stack_for(*attend.next_pages()), attend.metadata, beside)[1]
 
-    def stack_for(self, keys: Tensor, values: Tensor) -> LayerStack:
+    def _stack_for(self, keys: Tensor, values: Tensor) -> LayerStack:
         if self._stack is None or self._stack.pages[0][0] is not keys:
             self._stack = LayerStack([self.layer], [(keys, values)], self.settings)
         return self._stack
@@ -87,7 +87,10 @@ def native_head(
 ) -> NativeDrafter | None:
     """Returns the C kernel's drafter for a compiled head, or None if the head has to draft through its own methods."""
     parts = head.step_parts() if isinstance(head, SequentialHead) and states.is_cpu else None
-    if parts is None or not isinstance(parts.layer, FusedDecoderLayer) or head.confidence is not None:
+    if parts is None or head.confidence is not None:
+        return None
+    layers = [layer for layer in parts.layers if isinstance(layer, FusedDecoderLayer)]
+    if len(layers) < len(parts.layers):
         return None
     if type(embed) not in (nn.Embedding, CompactEmbedding):  # Some families scale their embeddings in the module.
         return None
@@ -96,16 +99,16 @@ def native_head(
         return None
     embeddings: Any = embed.weight
     network = DraftNetwork(
-        stack=parts.layer.stack_for(*store.pages_by_layer[0]),
+        stack=LayerStack([layer.layer for layer in layers], store.pages_by_layer, layers[0].settings),
         embeddings=embeddings,
         output=output,
         token_ids=token_ids,
         states=states,
-        embedding_norm=norm_weight(parts.layer.embedding_norm or parts.embedding_norm),
+        embedding_norm=norm_weight(layers[0].embedding_norm or parts.embedding_norm),
         embedding_scale=parts.embedding_scale,
         state_norm=norm_weight(parts.state_norm),
         join=_method_of(parts.join),
-        residual_norm=norm_weight(parts.layer.residual_norm),
+        residual_norm=norm_weight(layers[0].residual_norm),
         final_norm=norm_weight(parts.final_norm),
         feeds_back_normed=parts.feeds_back_normed,
         tap_norms=[norm_weight(norm) for norm in parts.tap_norms],

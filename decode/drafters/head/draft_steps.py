@@ -81,7 +81,7 @@ class ParallelDraftSteps(HeadDraftSteps):
         # This target may pad the vocabulary further than the head's own did.
         previous = self.tokens.clamp(max=markov.table.num_embeddings - 1)
         self.readouts = self.head.readout(vectors.expand(*previous.shape, -1), previous)
-        return logits + markov.output(self.readouts[:, :, vectors.shape[2] :])
+        return markov.shortlisted(logits) + markov.output(self.readouts[:, :, vectors.shape[2] :])
 
     def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
         self.tokens = tokens

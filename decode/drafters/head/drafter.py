@@ -127,9 +127,11 @@ class HeadDrafter(Drafter):
 
     def _embeddings(self, target: Target) -> nn.Module:
         """Returns the embeddings that the head was trained with: its own if it has any, or else the target's."""
-        table = self.trained_head.own_embeddings
-        if table is None or is_copy_of(table, target.embed):
-            self.trained_head.own_embeddings = None  # A second copy would only take memory.
+        head = self.trained_head
+        if head.own_embeddings is not None and is_copy_of(head.own_embeddings, target.embed):
+            head.own_embeddings = None  # A second copy would only take memory.
+        table = head.own_embeddings if head.embed_tokens is None else head.embed_tokens
+        if table is None:
             return target.embed
         table = table.to(target.device, target.dtype)
         if len(table) < target.vocab_size:  # This target pads its vocabulary further.
@@ -146,7 +148,7 @@ class HeadDrafter(Drafter):
                 "(another fine-tune, adapter or quantisation). "
                 "The text will be right, but fewer drafts may be accepted; `fit` a head for this model."
             )
-        elif self.embed is not target.embed:
+        elif self.trained_head.own_embeddings is not None:
             logger.warning(
                 "This head came with embeddings that are not this model's, and drafts with its own. Unless they were "
                 "trained with it, it was made for other weights than these, and fewer drafts may be accepted."

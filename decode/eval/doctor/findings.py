@@ -99,7 +99,8 @@ def _check_rope(saved: SavedHead, target: Target) -> Iterator[Finding]:
     stated = saved.head.target.rope
     trained = target.source.spec.rope
     warm_started = saved.training and saved.training["recipe"]["train"].get("warm_start")
-    if saved.target_weights_hash == target.weights_hash and not warm_started and stated != trained:
+    has_own_rope = warm_started or getattr(saved.head.config, "rope_theta", None)
+    if saved.target_weights_hash == target.weights_hash and not has_own_rope and stated != trained:
         yield Finding(
             "wrong rope",
             f"Its config has rope {shown(stated)}, and it was trained with its target's, {shown(trained)}.",

@@ -115,7 +115,7 @@ def _alternative_settings(head: Head, target: TargetSpec) -> Iterator[tuple[str,
             shifted = [tap + shift for tap in head.taps]
             if shifted[0] >= 0 and shifted[-1] <= target.num_layers:
                 yield "taps", list(head.taps), shifted
-    if head.kv_shape.layers and not options.get("native"):
+    if head.kv_shape.layers and head.taps and not options.get("native") and not options.get("rope_theta"):
         unscaled = {"rope_type": "default", "rope_theta": target.rope["rope_theta"]}
         default = {"rope_type": "default", "rope_theta": DEFAULT_THETA}
         seen = [head.target.rope]

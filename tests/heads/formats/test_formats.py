@@ -198,3 +198,13 @@ def test_an_output_matrix_that_was_changed_after_the_export_is_kept(target, tmp_
     assert not load_head(tmp_path).head.own_outputs()  # the file holds only a copy of the target's rows
     edit_tensors(tmp_path, lambda tensors: tensors["lm_head.weight"].neg_())
     assert torch.equal(load_head(tmp_path).head.lm_head.weight, read_tensors(tmp_path)["lm_head.weight"])
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm", "speculators"])
+def test_an_engine_is_told_of_a_head_s_own_attention(engine, target, tmp_path):
+    head = export(tmp_path, target, engine, "eagle3", attention_heads=2, head_dim=64, rope_theta=1e9)
+    assert load_head(tmp_path).head.config == head.config
+    (tmp_path / "headstart.json").unlink()
+    published = load_head(tmp_path, target.source.spec).head
+    assert (published.kv_shape, published.target.rope) == (head.kv_shape, head.target.rope)
+    assert torch.equal(logits(published, target), logits(head, target))

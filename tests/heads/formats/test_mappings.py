@@ -57,6 +57,11 @@ DFLASH = layer("layers.0.", qk_norm=True) | layer("layers.1.", qk_norm=True)
 DFLASH |= {"fc.weight": [D, 3 * D], "hidden_norm.weight": [D], "norm.weight": [D]}
 DSPARK = DFLASH | MAPPED | linear("confidence_head.proj", 1, D + 8)
 DSPARK |= {"markov_head.markov_w1.weight": [V, 8], "markov_head.markov_w2.weight": [200, 8]}
+DFLASH2 = DFLASH | {f"candidate_selector.{name}_codebook": [V, 8] for name in ("predecessor", "successor")}
+DFLASH2["candidate_selector.hidden_projection.weight"] = [8, D]
+for convolution in ("0.attention_conv", "0.mlp_conv", "1.attention_conv", "1.mlp_conv"):
+    DFLASH2[f"layers.{convolution}.base_kernel"] = [2, 2, D]
+    DFLASH2[f"layers.{convolution}.kernel_projection.weight"] = [2 * 2 * D // 8, D]
 PREFIX = layer("prefix_embeding_layer.layers.0.") | {"prefix_embeding_layer.norm.weight": [D]}
 
 LLAMA = {
@@ -79,6 +84,10 @@ DFLASH_KEYS = {
     **{"num_target_layers": 8, "layer_types": ["full_attention"] * 2, "draft_vocab_size": None},
     "dflash_config": {"mask_token_id": 7, "target_layer_ids": [0, 2, 4]},
 }
+DFLASH2_KEYS = DFLASH_KEYS | {
+    "architectures": ["DFlash2DraftModel"],
+    "dflash_config": {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 4},
+}
 BLOCK_KEYS = {
     **{"speculators_model_type": "dflash", "aux_hidden_state_layer_ids": [1, 3, 5], "draft_vocab_size": 200},
     **{"block_size": 4, "mask_token_id": 7, "sample_from_anchor": False},
@@ -91,6 +100,7 @@ PINNED = {
     **{(engine, "eagle3"): (eagle3("midlayer."), EAGLE3_KEYS) for engine in ("vllm", "sglang", "trtllm")},
     **{(engine, "dflash"): (DFLASH, DFLASH_KEYS) for engine in ("sglang", "trtllm")},
     **{(engine, "dspark"): (DSPARK, DSPARK_KEYS) for engine in ("vllm", "speculators")},
+    **{(engine, "dflash2"): (DFLASH2, DFLASH2_KEYS) for engine in ("vllm", "sglang")},
     ("vllm", "dflash"): (DFLASH | MAPPED, DFLASH_KEYS | {"draft_vocab_size": 200}),
     ("vllm", "eagle"): (EAGLE, EAGLE_KEYS),
     ("vllm", "medusa"): (

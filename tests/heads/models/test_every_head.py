@@ -32,6 +32,7 @@ CASES = {
     "eagle": {"kind": "eagle"},
     "eagle3": {"kind": "eagle3", "fc_norm": False},
     "eagle3.1": {"kind": "eagle3", "taps": [0, 3, 6], "fc_norm": True, "norm_output": True},
+    "wide eagle3": {"kind": "eagle3", "attention_heads": 2, "head_dim": 32, "rope_theta": 1e9},
     "published eagle": {"kind": "eagle", "bias": True, "qkv_bias": True},
     "published eagle3": {"kind": "eagle3", "fc_norm": False}
     | dict.fromkeys(("norm_before_fc", "norm_before_residual", "qk_norm"), True),
@@ -42,6 +43,8 @@ CASES = {
         **{"kind": "dflash", "layers": 2, "block_size": 4, "own_lm_head": True},
         **{"anchor_predicts": True, "markov_rank": 8, "confidence": True},
     },
+    "dflash2": {"kind": "dflash", "layers": 2, "block_size": 5, "conv_kernel_size": 2, "selector_rank": 8},
+    "draft model": {"kind": "draft_model"},
 }
 DEPTH = 4
 TREES = {"chain": TreeShape(DEPTH, 1, DEPTH), "tree": TreeShape(DEPTH, 3, 12), "static": [[0], [1], [0, 0], [1, 2]]}
@@ -94,7 +97,12 @@ def overfitted(case, target, tmp_path_factory):
 def trained_logits(head, target, text, path):
     """Returns the logits and the readout that training gives the children of `path`, drafted after `text`."""
     readout = learning.readouts(head, target, [*text, *path], [len(text) - 2], len(path) + 1)[-1, 0]
-    return head.logits(readout, len(path) + 1, target.output_for(head.token_ids, packed=False)), readout
+    output = target.output_for(head.token_ids, packed=False)
+    logits = head.logits(readout, len(path) + 1, output)
+    if getattr(head.config, "selector_rank", 0):
+        alone = output(readout[: head.target.hidden_size])
+        logits[alone < alone.topk(head.config.selector_top_k).values[-1]] = -torch.inf
+    return logits, readout
 
 
 def batch_in_progress(target, drafter):

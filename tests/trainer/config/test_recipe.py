@@ -75,13 +75,14 @@ def test_a_new_base_replaces_the_old_one():
 @pytest.mark.parametrize("kind", HEADS)
 def test_the_defaults_of_a_kind_fit_together(kind, tmp_path):
     path = write(tmp_path, minimal=f"{{target: {{model: m}}, data: {{chats: 99}}, head: {{kind: {kind}}}}}")
-    recipe = load_recipe(path, [])
-    assert recipe.tree.depth == min(6, recipe.depth)
+    recipe = load_recipe(path, ["--head.model=small"] if kind == "draft_model" else [])
+    assert recipe.tree.depth == min(6, recipe.head.max_depth or 6)
 
 
 def test_the_comparison_has_every_kind_as_its_own_recipe_has_it():
     recipes = load_multi_head_config("compare_smollm135m").recipes
-    assert {recipe.head.kind for recipe in recipes.values()} == set(HEADS)
+    assert {recipe.head.kind for recipe in recipes.values()} == set(HEADS) - {"draft_model"}
+    del recipes["eagle3"]  # Its own recipe is the quick start, which is tuned further than the others.
     for name, recipe in recipes.items():
         alone = load_recipe(f"{name}_smollm135m", [])
         assert (recipe.head, recipe.loss, recipe.depth) == (alone.head, alone.loss, alone.depth)

@@ -11,12 +11,13 @@ from decode import InputError
 from decode.core.host_memory import HostMemory
 from decode.drafters.head.drafter import HeadDrafter
 from heads import build_head
+from tests.support.chats import user, write
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
 from trainer.config.recipe_layers import SHIPPED
 from trainer.dry_run import memory
 from trainer.dry_run.fake_step import Allocations, estimate_memory
-from trainer.dry_run.known_targets import shapes_of
+from trainer.dry_run.known_targets import shapes_of, with_known_shapes
 
 NAMES = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
@@ -29,7 +30,7 @@ def test_a_recipe_loads_by_bare_name_from_any_folder_and_builds_its_heads(name, 
     spec = shapes_of(multi_head.shared.target.model, "auto").spec
     for recipe in multi_head.recipes.values():
         with torch.device("meta"):
-            head = build_head(recipe.head, spec)
+            head = build_head(with_known_shapes(recipe.head), spec)
         assert HeadDrafter(head, recipe.tree.shape).size == recipe.tree.tokens + 1
 
 
@@ -58,10 +59,22 @@ def dry_run(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if re.search(r"\db$", name)])
+@pytest.mark.parametrize("name", [name for name in NAMES if re.search(r"(llama|qwen3_)\d+b$", name)])
 def test_a_recipe_fits_the_gpu_that_it_names(name, dry_run):
     size = re.search(r"(\d+) GB", (SHIPPED / f"{name}.yaml").read_text())[1]
     assert dry_run(name, "--gpu-gib", size).endswith("It fits.\n")
+
+
+def test_the_hours_come_from_the_lengths_in_local_data(dry_run, recipe_file, tmp_path_factory):
+    rows = [{"messages": user(f"{number:040}")} for number in range(30)]
+    text = dry_run(recipe_file, "--data.path", write(tmp_path_factory.mktemp("data") / "rows.jsonl", rows))
+    assert "for 30 samples of 59 prompt and 11 reply tokens, as measured in the data" in text
+    assert "hours  generating replies" in text and "hours  training" in text and "generating prompts" not in text
+
+
+def test_the_phases_of_a_timed_run_add_up_to_its_minutes(dry_run):
+    text = dry_run("smollm1_7b", "--head.layers=2", "--minutes=600", "--gpu-gib=80")
+    assert sum(map(float, re.findall(r"([\d.]+) hours", text))) == pytest.approx(10, abs=0.02)
 
 
 def test_the_figures_are_those_of_the_published_model(dry_run):

@@ -1,5 +1,6 @@
 """Tests the loss against plain formulas, and what a step does to the weights."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,10 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.plain_step import plain_loss
 from decode import InputError
+from decode.eval.replay import Replay
 from spec_kernels import dispatch
 from tests.support import tiny
-from tests.support.learning import module_for, own_replies, readouts, train
+from tests.support.learning import PARAMS, PROMPTS, module_for, own_replies, readouts, train
 from trainer.callbacks.checkpoint import Checkpoints
+from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.collate import collate
 from trainer.data.shards import Sample
@@ -24,6 +27,11 @@ from trainer.training import loss as loss_module
 
 DSPARK = {"kind": "dflash", "layers": 1, "block_size": 3, "anchor_predicts": True, "markov_rank": 4, "confidence": True}
 WEIGHTS = {"kl": 0.3, "ce": 0.1, "tv": 1.8, "lk_alpha": 0.7, "lk_hybrid": 0.4, "features": 2.0}
+
+
+def watch_target_output(module, stand_in):
+    head_loss = module.objectives[0]
+    head_loss.draft_vocabulary = replace(head_loss.draft_vocabulary, target_output=stand_in)
 
 
 def plain_terms(logits, teacher_logits, ids, label):
@@ -84,6 +92,30 @@ def test_the_chunked_loss_and_its_gradients_are_the_plain_ones(head, loss, strid
     torch.testing.assert_close(*(torch.autograd.grad(3 * x, list(head.parameters())) for x in (found, expected)))
 
 
+@pytest.mark.parametrize("head", [{}, {"kind": "hydra", "depth": 3, "bias": True}, {"kind": "mtp"}, DSPARK])
+def test_a_step_s_vocabulary_gives_the_loss_of_a_head_that_has_only_those_tokens(head, llama):
+    batch = collate([Sample.of([3, 4, 250, 251, 260, 7], [False] + [True] * 5)])
+    wanted_ids = torch.tensor([7, 20, 21, 250, 251, 260])  # the labels, and the two most frequent tokens
+    large = module_for(llama, head | {"draft_vocab_size": None}, WEIGHTS | {"vocabulary": 6}, depth=3)
+    small = module_for(llama, head | {"draft_vocab_size": 6}, WEIGHTS, depth=3)
+    large_head, small_head = large.heads[SINGLE_HEAD], small.heads[SINGLE_HEAD]
+    large_head.token_counts[20:22] = 9
+    for weight, source in zip(small_head.parameters(), large_head.parameters(), strict=True):
+        source.data += 0.05 * torch.randn_like(source)
+        weight.data = source.data if weight.shape == source.shape else source.data[wanted_ids]
+    small_head.d2t = wanted_ids - torch.arange(6)
+    small.objectives[0].draft_vocabulary = loss_module.Vocabulary.of(llama, wanted_ids)
+    torch.testing.assert_close(large.losses(batch), small.losses(batch))
+
+
+def test_a_frozen_output_layer_stays_while_the_rest_learns(llama):
+    module = module_for(llama, loss={"vocabulary": 100}, freeze_output=True)
+    before = {name: weight.clone() for name, weight in module.heads[SINGLE_HEAD].named_parameters()}
+    train(module, [own_replies(llama)] * 2)
+    after = module.heads[SINGLE_HEAD].named_parameters()
+    assert [name for name, weight in after if torch.equal(weight, before[name])] == ["lm_head.weight"]
+
+
 def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_mask(llama):
     module = module_for(llama)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
@@ -117,15 +149,15 @@ def test_cross_entropy_alone_stops_the_target_at_the_deepest_tap_and_makes_none_
     module = module_for(llama, loss={"kl": 0, "ce": 1})
     batch = own_replies(llama)
     monkeypatch.setattr(llama.model.model.layers[5], "forward", lambda *_, **__: pytest.fail("the last layer ran"))
-    module.objectives[0].target_output = lambda _: pytest.fail("the target's output layer ran")
+    watch_target_output(module, lambda _: pytest.fail("the target's output layer ran"))
     assert module.losses(batch) > 0
 
 
 def test_the_target_makes_logits_only_for_labels(llama):
     module = module_for(llama, depth=1)
     rows = []
-    output = module.objectives[0].target_output(llama.dtype)
-    module.objectives[0].target_output = lambda _: lambda states: rows.append(len(states)) or output(states)
+    output = module.objectives[0].draft_vocabulary.target_output(llama.dtype)
+    watch_target_output(module, lambda _: lambda states: rows.append(len(states)) or output(states))
     module.losses(collate([Sample.of(range(50), [False] * 43 + [True] * 7)]))
     assert rows == [7]
 
@@ -207,3 +239,11 @@ def test_a_streak_of_bad_steps_ends_the_run(llama):
     module.heads[SINGLE_HEAD].fc.weight.data[0, 0] = torch.nan
     with pytest.raises(InputError, match="not finite in 10 steps"):
         train(module, [own_replies(llama)] * 30)
+
+
+def test_the_held_out_loss_is_the_training_loss_of_those_replies(llama):
+    module = module_for(llama, batch_tokens=2048)
+    head, recipe = module.heads[SINGLE_HEAD], module.recipes[SINGLE_HEAD]
+    recipe.train.batch_tokens = 50  # It must not depend on how the replies are batched.
+    found = held_out_loss(head, recipe, Replay(llama, PROMPTS, PARAMS, head.taps))
+    assert found == pytest.approx(module.losses(own_replies(llama)).item())

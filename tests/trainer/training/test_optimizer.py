@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trainer.distributed.collectives import Ranks
-from trainer.training.optimizer import Muon, orthogonalise
+from trainer.training.optimizer import Muon, orthogonalise, orthogonalise_strips
 
 
 @pytest.mark.parametrize("rule", ["adamw", "muon", "sgd"])
@@ -34,3 +34,10 @@ def test_a_stack_of_experts_is_orthogonalised_one_by_one():
     experts = torch.randn(3, 24, 8).double() * torch.tensor([1, 10, 100])[:, None, None]
     one_by_one = [orthogonalise(expert, torch.float64) for expert in experts]
     torch.testing.assert_close(orthogonalise(experts, torch.float64), torch.stack(one_by_one))
+
+
+def test_strips_are_cut_from_the_shorter_side_and_orthogonalised_one_by_one():
+    torch.manual_seed(0)
+    matrix = torch.randn(40, 12).double()
+    one_by_one = [orthogonalise(strip, torch.float64) for strip in matrix.split(4, dim=1)]
+    torch.testing.assert_close(orthogonalise_strips(matrix, torch.float64, max_rows=5), torch.cat(one_by_one, dim=1))

@@ -1,0 +1,37 @@
+"""Computes a head's training loss on the held-out replies, from the hidden states that validation has recorded."""
+
+from copy import deepcopy
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+
+from decode.eval.replay import Replay
+from heads import Head
+from trainer.config.schema import Recipe
+from trainer.data.sampler import pack, rank_batches
+from trainer.data.shards import Sample
+from trainer.distributed.collectives import Ranks
+from trainer.training.loss import HeadLoss, Teacher
+
+
+def held_out_loss(head: Head, recipe: Recipe, replay: Replay) -> float:
+    """Returns the mean loss over the replies of `replay`. It changes neither `head` nor the random state."""
+    target = replay.target
+    full_dtype = torch.promote_types(target.dtype, torch.float32)
+    head_loss = HeadLoss(deepcopy(head).to(target.device, full_dtype).requires_grad_(), target, recipe)
+    samples = []
+    recorded = {}
+    for request in replay.recorded:
+        sample = Sample.of(request.tokens, [False] * request.prompt_length + [True] * len(request.reply))
+        samples.append(sample)
+        recorded[sample.key] = replay.hidden_states[request]
+    batches = pack(range(len(samples)), [len(sample.tokens) for sample in samples], recipe.train.batch_tokens)
+
+    total = 0.0
+    for batch in rank_batches([batches], 0, samples, [recipe.train.anchor_stride], Ranks(), len(batches)):
+        stacked = torch.cat([recorded[key] for key in batch.keys]).to(target.device, full_dtype)
+        hidden_states = dict(zip(replay.taps, stacked.unbind(1), strict=True))
+        with torch.no_grad():
+            teacher = Teacher(target, move_data_to_device(batch, target.device), hidden_states)
+            total += head_loss(teacher, stacked.new_zeros(())).item()
+    return total
