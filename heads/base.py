@@ -42,7 +42,7 @@ class HeadConfig:
 
     @property
     def needs_unrolling(self) -> bool:
-        """Tells whether later depths compute anything that the first depth of a later row does not."""
+        """Tells whether deeper drafts need training of their own. A language model drafts every depth alike."""
         return True
 
     def added_to(self, earlier: "HeadConfig") -> dict[str, Any]:

@@ -44,7 +44,7 @@ from trainer.reporting.html_report import read_curves, write_report
 from trainer.reporting.logger import MetricsLogger, open_logger
 from trainer.reporting.model_card import generate_command
 from trainer.run_dir import RunDir
-from trainer.time_budget import TimeBudget
+from trainer.time_budget import Pilot, TimeBudget
 from trainer.training.flops import Flops
 from trainer.training.forecast import Forecast, Rates, Workload
 from trainer.training.head_init import first_heads
@@ -236,11 +236,16 @@ class Fit:
         if not (data.server or self.budget.is_resumed):
             preparation.local_generator.load()  # Its time must not count as that of generating.
 
-        def generate(chats: int) -> int:
+        def run_pilot(chats: int) -> Pilot:
+            generator = preparation.generator
+            generator.num_needed = generator.num_generated = 0
             make_samples(chats)
-            return int(CACHE_MARGIN * chats / preparation.cache_share) if preparation.cache_share else sys.maxsize
+            counts = preparation.ranks.gather([generator.num_needed, generator.num_generated])
+            needed, generated = map(sum, zip(*counts, strict=True))
+            room = CACHE_MARGIN * chats / preparation.cache_share if preparation.cache_share else math.inf
+            return Pilot(new_chats=chats * generated / max(needed, 1), max_chats=room)
 
-        return self.budget.choose_chats(generate, (data.chats or math.inf) if user_data is None else len(user_data))
+        return self.budget.choose_chats(run_pilot, (data.chats or math.inf) if user_data is None else len(user_data))
 
     def _initialise_heads(self, samples: Samples, target: Target) -> None:
         """Chooses the draft vocabulary and the initial weights of each head that has no warm start."""
@@ -290,7 +295,7 @@ def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
         out.print(results.table(rows))
         out.print(f"The plot is in {run.plot}. The fastest here is {fastest['name']}.")
     recommended, uses_ngram, speedup = results.fastest_way(rows)
-    for advice in next_steps(read_curves(run.metrics), recommended["name"]):
+    for advice in next_steps(read_curves(run.metrics), recommended["name"], bool(multi_head.shared.minutes)):
         out.print(advice)
     out.print(
         f"Acceptance length {recommended['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "

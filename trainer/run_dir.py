@@ -135,7 +135,7 @@ class RunDir:
         return None
 
     def load_recipe(self, name: str, overrides: Sequence[str] | Mapping[str, Any], resume: bool) -> MultiHeadConfig:
-        """Loads a recipe. A run that an earlier release began resumes with the shipped recipes of that release."""
+        """Loads a recipe, with an earlier release's shipped files if the stored run or the overrides need those."""
         stored, _ = self._read_recipe() if resume else (None, None)
         if stored is not None:
             for release in (None, *EARLIER_RELEASES):
@@ -143,7 +143,15 @@ class RunDir:
                     multi_head = load_multi_head_config(name, overrides, release)
                     if all(map(_is_free_to_change, _changes(stored, _settings(multi_head.as_dict())))):
                         return multi_head
-        return load_multi_head_config(name, overrides)
+        try:
+            return load_multi_head_config(name, overrides)
+        except InputError as error:
+            for release in EARLIER_RELEASES:
+                with suppress(InputError):
+                    multi_head = load_multi_head_config(name, overrides, release)
+                    log.print(f"Using the shipped recipe of release {release.name}, as today's does not fit: {error}")
+                    return multi_head
+            raise
 
     def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool) -> None:
         """Does what `check` does, and also deletes damaged results and rewrites a damaged recipe."""
@@ -212,7 +220,7 @@ class RunDir:
         return None, checksum
 
     def _defaults(self) -> dict[str, Any]:
-        """Returns settings for the keys that were added after the recipe was stored. A default keeps what was done."""
+        """Returns the stored settings with a default for each newer key, which describes what that run did."""
         with suppress(InputError):
             return _settings(load_multi_head_config(str(self.recipe)).as_dict())
         return {}

@@ -1,6 +1,7 @@
 """Fits a run into the recipe's `minutes`: it sizes the data, and then the steps, each from a short measurement.
 
-Both choices are stored in the run's folder, so a resumed run repeats them and does not depend on the clock.
+A *pilot* is a first, small set of chats whose generation is timed. Both choices are stored in the run's folder,
+so a resumed run repeats them and does not depend on the clock.
 """
 
 import json
@@ -11,7 +12,7 @@ from copy import deepcopy
 from functools import partial
 from itertools import cycle
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.fabric.utilities import move_data_to_device
 
@@ -25,17 +26,23 @@ from trainer.data.prepare import SHARD_CHATS
 from trainer.data.sampler import Step, rank_batches
 from trainer.data.shards import Samples
 from trainer.distributed.collectives import Ranks
+from trainer.distributed.zero_config import zero_config
 from trainer.run_dir import RunDir, recipe_checksum
 from trainer.training.forecast import GENERATION_SHARE
 from trainer.training.module import HeadModule
 from trainer.training.timers import TARGET
 
 FORMAT_VERSION = 1
-# A full batch generates faster than the first pilot's. It is timed too if the budget covers this many such batches.
+# A full batch generates faster than a small pilot. So one is timed too, if the budget covers this many of them.
 MIN_BATCHES_FOR_SECOND_PILOT = 8
 TRIAL_SHARE = 0.03  # of the time for training goes to trial steps
 MIN_TRIAL_STEPS = 3  # The first is not counted, since it also compiles kernels and allocates memory.
 MAX_TRIAL_STEPS = 30
+
+
+class Pilot(NamedTuple):
+    new_chats: float  # how many of its chats had to be generated, and were not in the run's folder already
+    max_chats: float  # how many such chats the hidden-state cache has room for
 
 
 class TimeBudget:
@@ -57,14 +64,11 @@ class TimeBudget:
     def seconds_left(self) -> float:
         return float(min(self.ranks.gather(self.deadline - time.monotonic())))
 
-    def choose_chats(self, generate: Callable[[int], int], max_chats: float) -> int:
-        """Returns how many chats fit the time for generating.
-
-        `generate` prepares that many chats, and returns how many the hidden-state cache would have room for.
-        """
+    def choose_chats(self, run_pilot: Callable[[int], Pilot], max_chats: float) -> int:
+        """Returns how many chats fit the time for generating. `run_pilot` prepares a given number of chats."""
         if "chats" not in self.plan:
             training_seconds = (1 - GENERATION_SHARE) * self.seconds_left
-            chats = self._affordable_chats(generate, max_chats, training_seconds)
+            chats = self._affordable_chats(run_pilot, max_chats, training_seconds)
             self._store(chats=chats, training_seconds=training_seconds)
             log.print(f"To end within {self.recipe.minutes:g} minutes, the run takes {chats:,} chats.")
         return int(self.plan["chats"])
@@ -91,28 +95,33 @@ class TimeBudget:
             log.print(f"The time left allows {steps:,} steps, or {steps / len(epoch):.1f} epochs.")
         return int(self.plan["steps"])
 
-    def _affordable_chats(self, generate: Callable[[int], int], max_chats: float, training_seconds: float) -> int:
+    def _affordable_chats(self, run_pilot: Callable[[int], Pilot], max_chats: float, training_seconds: float) -> int:
         recipe = self.recipe
-        keeps_pilot = not recipe.data.sources  # Invented chats begin the same, however many there are.
-        smallest = _whole_shards(max(SHARD_CHATS * self.ranks.count, 2 * recipe.validation.prompts))
         full_batch = _whole_shards(recipe.data.batch_size * self.ranks.count)
-        chats = 0
-        kept = 0
-        for size in (smallest, full_batch):
-            if chats and (size <= smallest or chats < MIN_BATCHES_FOR_SECOND_PILOT * size):
-                break
-            pilot = int(min(kept + size, max_chats))
+        size = _whole_shards(max(SHARD_CHATS * self.ranks.count, 2 * recipe.validation.prompts))
+        kept = 0  # Invented chats begin the same however many there are, while the user's rows are sampled anew.
+        while True:
+            pilot_chats = int(min(kept + size, max_chats))
             before = self.seconds_left
-            room = generate(pilot)
+            pilot = run_pilot(pilot_chats)
             after = self.seconds_left
-            chats_per_second = (pilot - kept) / (before - after)
-            kept = pilot if keeps_pilot else 0
-            affordable = kept + int(chats_per_second * (after - training_seconds))
-            chats = int(max(pilot, min(affordable, room, max_chats)))
-        return chats
+            if pilot_chats == max_chats:
+                return pilot_chats
+            kept = 0 if recipe.data.sources else pilot_chats
+            if pilot.new_chats < size / 2:  # An interrupted run left most of it, so its time says little.
+                size += SHARD_CHATS
+                continue
+            affordable = kept + pilot.new_chats / (before - after) * (after - training_seconds)
+            chats = int(max(pilot_chats, min(affordable, pilot.max_chats, max_chats)))
+            if size >= full_batch or chats < MIN_BATCHES_FOR_SECOND_PILOT * full_batch:
+                return chats
+            size = full_batch
 
     def _time_steps(self, module: HeadModule, samples: Samples, epoch: list[Step]) -> tuple[float, float]:
-        """Trains copies of the heads. Returns the seconds of a step, and those that only its first epoch adds."""
+        """Trains copies of the heads, and returns the seconds of a step.
+
+        The second result is the further seconds that a step spends in the target until the hidden states are cached.
+        """
         device = module.target.device
         trial = HeadModule(deepcopy(module.heads), module.recipes, module.hidden_states, Ranks(device=device), 1)
         trial.to(device)
@@ -120,11 +129,13 @@ class TimeBudget:
         trial.optimizer.share_of_peak = 0.0
         strides = {recipe.train.anchor_stride for recipe in module.recipes.values()}
         per_rank = math.ceil(self.recipe.train.accumulate / self.ranks.count)
+        is_sharded = zero_config(self.recipe, self.ranks.count) is not None
 
         def take(step: Step) -> None:
             for batch in rank_batches([step], 0, samples, strides, self.ranks, per_rank):
                 trial.losses(move_data_to_device(batch, device)).sum().backward()
-            trial.optimizer.step()
+            if not is_sharded:  # The whole state of a sharded optimizer might not fit one rank.
+                trial.optimizer.step()
             trial.optimizer.zero_grad()
 
         allowed = TRIAL_SHARE * self.seconds_left
@@ -164,7 +175,7 @@ class TimeBudget:
             pass
         require(
             not self.run.checkpoints(),
-            f"{path} is missing or damaged, and it held the run's numbers of chats and steps. "
+            f"{path} is missing or damaged, or is another run's. It held this run's numbers of chats and steps. "
             "Restore it, or choose another --output.",
         )
         return {}

@@ -187,7 +187,7 @@ def _eagle_problems(head: Head) -> list[str]:
     if target.rope["rope_type"] != "default":
         problems.append(f"It has no {target.rope['rope_type']} rope, which the head has from its target. Choose vllm.")
     if target.head_dim * target.num_heads != target.hidden_size:
-        problems.append("It needs num_heads * head_dim to equal hidden_size, and the target's does not. Choose vllm.")
+        problems.append("It needs num_heads * head_dim to equal hidden_size, and the head's does not. Choose vllm.")
     return problems
 
 

@@ -52,9 +52,6 @@ def write_gguf(head: DraftModel, folder: Path) -> tuple[Tensors, Tensors]:
             tensor = llama_cpp.interleave_rope_pairs(tensor, spec.head_dim)
         tensors[GGUF.stored_name(name)] = llama_cpp.in_ggml_type(tensor)
     if spec.rope["rope_type"] != "default":
-        require(
-            architecture == "llama", "llama.cpp cannot be given this Qwen model's scaled RoPE. Choose transformers."
-        )
         tensors["rope_freqs.weight"] = llama_cpp.rope_divisors(spec)
     sizes = llama_cpp.layer_keys(spec, len(head.layers)) | {"vocab_size": len(head.embed_tokens)}
     keys = {f"{architecture}.{name}": value for name, value in sizes.items()} | _tokenizer_keys(head)
@@ -64,7 +61,11 @@ def write_gguf(head: DraftModel, folder: Path) -> tuple[Tensors, Tensors]:
 
 
 def gguf_problems(head: Any) -> list[str]:
-    """Returns the reason, if there is one, why we cannot write the model's tokenizer into a GGUF file."""
+    """Returns the reason, if there is one, why we cannot write the model into a GGUF file."""
+    if head.pretrained_config.model_type.startswith("qwen") and head.spec.rope["rope_type"] != "default":
+        return ["We cannot write a Qwen model's scaled RoPE into a GGUF file. Choose transformers."]
+    if _is_gone(head.target.name):  # A dry run has only the target's shapes.
+        return []
     description = _describe(_tokenizer_of(head))
     if description["model"]["type"] == "BPE" and "ByteLevel" in json.dumps(description["pre_tokenizer"]):
         return []
@@ -107,7 +108,12 @@ def _tokenizer_keys(head: DraftModel) -> Settings:
     return {f"tokenizer.ggml.{name}": value for name, value in keys.items() if value not in (None, [])}
 
 
+def _is_gone(name: str) -> bool:
+    return Path(name).is_absolute() and not Path(name).exists()
+
+
 def _tokenizer_of(head: DraftModel) -> Any:
+    require(not _is_gone(head.target.name), f"The target is no longer in {head.target.name}. Name it in --model.")
     return AutoTokenizer.from_pretrained(head.target.name, trust_remote_code=False)
 
 

@@ -34,7 +34,7 @@ class DraftModelConfig(HeadConfig):
     Args:
         model: A Llama, Mistral or Qwen model with the target's tokenizer, as a Hub name or a folder.
         layers: How many of its layers to keep, evenly spaced from the first to the last. The default is all.
-        architecture: That model's config. It is filled in, and saved with the head.
+        architecture: Leave this null. It is filled in with that model's config, and saved with the head.
     """
 
     kind: str = "draft_model"

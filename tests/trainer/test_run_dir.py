@@ -126,3 +126,9 @@ def test_claiming_a_run_removes_what_a_kill_left_anywhere_in_it(tmp_path):
         (tmp_path / place / ".name.0123abcd.partial").mkdir(parents=True)
     with RunDir(tmp_path).claimed():
         assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_overrides_that_fit_only_a_released_recipe_still_load(tmp_path, capsys):
+    recipe = RunDir(tmp_path).load_recipe("eagle3_smollm135m.yaml", ["--train.batch_tokens=512"], resume=False).shared
+    assert (recipe.train.batch_tokens, recipe.data.max_length) == (512, 512)
+    assert "release 6a42b62" in capsys.readouterr().err

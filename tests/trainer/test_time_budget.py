@@ -1,6 +1,7 @@
 """Tests `minutes` on a simulated clock, on which a generated chat and a step each take a fixed time."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -94,6 +95,17 @@ def test_a_resumed_run_keeps_its_choices_on_a_slower_machine(recipe_file, clock,
     main.main([*command, str(tmp_path / "stopped")])
     heads = (load_file(tmp_path / name / "head/model.safetensors") for name in ("whole", "stopped"))
     torch.testing.assert_close(*heads, atol=0, rtol=0)
+
+
+def test_chats_that_an_interrupted_run_left_do_not_count_as_generated_in_no_time(recipe_file, clock, tmp_path):
+    trainer.fit(recipe_file, tmp_path, {"minutes": MINUTES})
+    for checkpoint in tmp_path.glob("*.ckpt"):
+        checkpoint.unlink()
+    shutil.rmtree(tmp_path / "head")
+    start = clock.now
+    trainer.fit(recipe_file, tmp_path, {"minutes": 2 * MINUTES}, resume=True)
+    assert 0 <= 120 * MINUTES - RESERVED_SECONDS - (clock.now - start) < STEP_SECONDS
+    assert plan_of(tmp_path)["steps"] > 20
 
 
 def test_the_real_measurements_give_a_run_that_has_no_time_left_one_step(recipe_file, tmp_path, capsys):

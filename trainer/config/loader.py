@@ -140,8 +140,8 @@ def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         settings = _merge_layers(name, layers)
         _check_keys(settings)
         kind = _kind(settings)
-        if kind == "eagle3" and layers[-1].release is None:
-            _yield_to_warm_start(settings)
+        if layers[-1].release is None:
+            _drop_overtaken_keys(settings)
         sections = _sections(kind)
         types = key_types(kind)
         values = {key: typed_setting(key, value, place, types[key]) for key, (value, place) in settings.items()}
@@ -155,12 +155,14 @@ def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
 
 
-def _yield_to_warm_start(settings: Settings) -> None:
-    """Drops the sizes that a shipped recipe gives a new head, so that it can continue a head of any earlier size."""
+def _drop_overtaken_keys(settings: Settings) -> None:
+    """Drops a shipped recipe's head sizes if there is a warm start, and its Muon setting if Muon is not used."""
     warm_start, _ = settings.get("train.warm_start", (None, ""))
-    if warm_start in (None, "null"):
-        return
-    for key in HEAD_SIZES:
+    optimizer, _ = settings.get("train.optimizer", ("muon", ""))
+    overtaken = [] if warm_start in (None, "null") else list(HEAD_SIZES)
+    if optimizer != "muon":
+        overtaken.append("train.muon_rows")
+    for key in overtaken:
         if key in settings and Path(settings[key][1]).resolve().is_relative_to(SHIPPED.resolve()):
             del settings[key]
 

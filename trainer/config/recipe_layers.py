@@ -15,13 +15,12 @@ from trainer.config.yaml_reader import parse_yaml, read_yaml
 SHIPPED = Path(__file__).parents[2] / "recipes"
 # Each folder here is named after a release, and holds its version of the recipes that have changed since.
 EARLIER_RELEASES = sorted((SHIPPED / "earlier").glob("*/"))
-# These keys describe one model, data set, optimizer or length of run, so they are reset when that is replaced.
+# These keys describe one model, data set or length of run, so they are reset when that is replaced.
 DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats", "data.invent")
 DEPENDENT_KEYS = {
     "target.model": ("head.taps", "head.mask_token_id"),
     "data.path": DATA_KEYS,
     "data.mix": DATA_KEYS,
-    "train.optimizer": ("train.muon_rows",),
     "minutes": ("data.chats", "train.epochs"),
 }
 # Setting one source of data to null leaves the other source, and the size of the run, in place.

@@ -54,8 +54,8 @@ class TrainConfig:
             is for testing, since it reveals a wrongly scaled gradient.
         lr: The peak learning rate. The schedule warms up, stays constant, and then decays to 0.
         momentum: The optimizer's momentum. Lower it for a run of only a few hundred steps.
-        muon_rows: Muon orthogonalises strips of at most this many rows, and not whole matrices. Its time then no
-            longer grows faster than the head. null is whole matrices.
+        muon_rows: Muon orthogonalises strips of at most this many rows, which is much faster for a wide head. null
+            is whole matrices.
         freeze_output: Keep a head's own output layer frozen, as the target's is for a head that has none. That is
             faster, and a rare token keeps its pretrained row.
         max_gradient_norm: Each head's gradient is clipped to this norm.

@@ -102,6 +102,9 @@ class ShardGenerator:
     weights_hash: str  # of the model that generates
     max_length: int
     trained_on: bool  # whether a checkpoint has learnt from the shards that are there, which must then stay
+    # These count the texts that were asked for, and those of them that were not stored already.
+    num_needed: int = 0
+    num_generated: int = 0
 
     def generate(self, shards: Iterable[Shard], params: SamplingParams, advance: Advance) -> list[Path]:
         """Returns the paths of the non-empty shards. They all share one stream of jobs, so the batch stays full."""
@@ -109,9 +112,12 @@ class ShardGenerator:
 
         def missing_jobs() -> Iterator[Job]:
             for shard in shards:
-                if shard.prompts:
+                jobs = []
+                if shard.prompts:  # Without any, a file that an earlier sample of the data left there is ignored.
                     paths.append(shard.path)
-                jobs = self._jobs(shard, params)
+                    jobs = self._jobs(shard, params)
+                self.num_needed += len(shard.prompts)
+                self.num_generated += len(jobs)
                 if jobs:
                     yield from jobs
                 else:

@@ -238,6 +238,8 @@ def _print_work(recipe: Recipe, estimate: MemoryEstimate, output: Path, chats: i
 def _print_disk(recipe: Recipe, estimate: MemoryEstimate, output: Path, tokens: int) -> str | None:
     cache_gib = recipe.train.feature_cache_gib
     cache_bytes = tokens * estimate.module.hidden_states.token_bytes if cache_gib else 0
+    if recipe.minutes and recipe.data.replies == "target":  # Such a run takes only as many chats as the cache holds.
+        cache_bytes = min(cache_bytes, int(cache_gib * GIB))
     weights = size_of(estimate.module)
     disk = {
         "checkpoints": CHECKPOINTS_ON_DISK * (weights + estimate.moments),
@@ -249,7 +251,7 @@ def _print_disk(recipe: Recipe, estimate: MemoryEstimate, output: Path, tokens: 
     free = shutil.disk_usage(checks.nearest_existing(output)).free
     parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in disk.items() if size)
     out.print(f"Disk: {total / GIB:.1f} GiB of {free / GIB:.0f} free ({parts})")
-    if cache_bytes > cache_gib * GIB and not recipe.minutes:  # A timed run takes only as many chats as fit.
+    if cache_bytes > cache_gib * GIB:
         return f"The hidden states may exceed train.feature_cache_gib. Set it to {cache_bytes // GIB + 1}, or to 0."
     if total <= free:
         return None

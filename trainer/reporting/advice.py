@@ -11,7 +11,7 @@ MEMORISED_LOSS_RATIO = 0.7
 LOW_COVERAGE = 0.9
 
 
-def next_steps(curves: Curves, name: str) -> list[str]:
+def next_steps(curves: Curves, name: str, is_timed: bool = False) -> list[str]:
     """Returns advice for the head `name`. There is none if its run did not log a held-out loss."""
     training, held_out, coverage = (
         [value for _, value in sorted(curves.get(chart(name, key), {}).items())]
@@ -22,11 +22,11 @@ def next_steps(curves: Curves, name: str) -> list[str]:
     final_loss = fmean(training[-max(1, round(FINAL_SHARE * len(training))) :])
     losses = f"The loss is {final_loss:.2f} in training and {held_out[-1]:.2f} held out"
     if final_loss < MEMORISED_LOSS_RATIO * held_out[-1]:
-        advice = [
-            f"{losses}, so the head is memorising. More data would help, and more steps would not: raise data.chats."
-        ]
+        remedy = "add data, or raise minutes" if is_timed else "add data, or raise data.chats"
+        advice = [f"{losses}, so the head is memorising. More steps would not help: {remedy}."]
     else:
-        advice = [f"{losses}, so more steps would still help: raise train.epochs. More data helps even more."]
+        key = "minutes" if is_timed else "train.epochs"
+        advice = [f"{losses}, so more steps would still help, and so would more data. Raise {key}."]
     if coverage and coverage[-1] < LOW_COVERAGE:
         advice.append(
             f"The draft vocabulary covers only {coverage[-1]:.0%} of the held-out replies. Raise head.draft_vocab_size."

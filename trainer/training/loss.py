@@ -64,7 +64,7 @@ class Vocabulary:
     """Holds the tokens that a step's loss is computed on."""
 
     token_ids: Tensor  # ascending
-    rows: Tensor | None  # their draft ids, unless they are the whole draft vocabulary
+    rows: Tensor | None  # their draft ids, or None for the whole draft vocabulary
     # This gives the target's output layer for them. It is cached by dtype, or autocast would convert it for each chunk.
     target_output: Callable[[torch.dtype], OutputLayer]
 

@@ -131,8 +131,8 @@ void parallel_for(struct team *team, long tasks, task_function *function, const 
     wait_until(all_finished, team);
 }
 
-// Alone, the work would take at most `threads` times as long as the leader ran. A team is limited by memory, and its
-// leader spins part of the time, so 5/8 of that is assumed.
+// Compares the team's wall time with an estimate for one thread: 5/8 * threads * the time that the leader ran. The 5/8
+// is because a team is limited by memory, and its leader spins part of the time.
 static void review_team(long threads, long start, long cpu_start) {
     long now = nanoseconds();
     led_ns += now - start;
