@@ -8,8 +8,7 @@ target:
 head:
   kind: draft_model
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  # The whole vocabulary would be a fifth of the weights that each draft token reads.
-  draft_vocab_size: 24576
+  # It keeps its whole vocabulary. Half of it would save a tenth of the drafting time, and accept 7% fewer tokens.
 
 tree:
   depth: 8
@@ -30,9 +29,9 @@ data:
 
 train:
   batch_tokens: 1024
-  # Muon's step would take as long as the rest of a step, and pretrained weights need only small changes.
-  optimizer: adamw
-  lr: 3e-4
+  # Pretrained weights need only small changes. Muon lowered the held-out loss further than AdamW did.
+  lr: 1e-4
+  muon_rows: 192
   freeze_output: true
   feature_cache_gib: 16
   checkpoint_steps: 100
