@@ -59,13 +59,13 @@ def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
-def stored_dtypes(name: str) -> set[torch.dtype]:
-    """Returns the dtypes of a model's floating-point tensors, or none unless its files are whole safetensors."""
+def stored_dtypes(name: str) -> dict[str, torch.dtype]:
+    """Returns the dtype of each floating-point tensor of a model, or none unless its files are whole safetensors."""
     try:
-        tensors = (tensor for path in weight_files(name, ["model.safetensors"]) for _, tensor in _tensors(path))
-        return {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        found = (pair for path in weight_files(name, ["model.safetensors"]) for pair in _tensors(path))
+        return {key: tensor.dtype for key, tensor in found if tensor.is_floating_point()}
     except Exception:  # Loading the model reports whatever is wrong with its files.
-        return set()
+        return {}
 
 
 def tensor_mismatches(found: Mapping[str, Tensor], needed: Mapping[str, Tensor]) -> list[str]:

@@ -17,6 +17,7 @@ from decode.core.tree import Tree, TreeShape, at_nodes
 from spec_common.errors import require
 from spec_kernels import Noise
 from spec_kernels.inference.layers.draft_network import DraftPlan, NativeDrafter
+from spec_kernels.inference.tree.tree_ops import PADDING
 
 RankPath = Sequence[int]  # (0, 2) is the likeliest first token, and after it the third likeliest.
 
@@ -142,6 +143,8 @@ def grow_tree(
         tokens = token_ids[draft_ids.expand_as(children).flatten(1).gather(1, kept)]
         parents = kept // plan.top_k
         cum_logprobs = children.flatten(1).gather(1, kept)
+        if plan.min_total_probability:
+            cum_logprobs[_has_ended(frontier_logprobs, plan)] = PADDING
         levels.append((tokens, frontier_start + parents, torch.full_like(tokens, depth), cum_logprobs))
         if not width or _is_too_unlikely(cum_logprobs, width, plan):
             break
@@ -170,11 +173,15 @@ def grow_tree_natively(native: NativeDrafter, plan: DraftPlan, batch: Batch) -> 
     return Tree(*native.draft(*requests, batch.last_token_ids, plan, temperatures, seeds))
 
 
+def _has_ended(frontier_logprobs: Tensor, plan: DraftPlan) -> Tensor:
+    """Tells for each request whether its frontier [B, F] is too unlikely to have children."""
+    return frontier_logprobs.exp().sum(dim=1) < plan.min_total_probability
+
+
 def _is_too_unlikely(cum_logprobs: Tensor, width: int, plan: DraftPlan) -> bool:
     """Reads a depth's nodes [B, N] on the host, which is why only a CPU's plans have thresholds."""
-    if not plan.min_best_probability and not plan.min_total_probability:
+    if plan.min_total_probability and _has_ended(cum_logprobs[:, :width], plan).all():
+        return True
+    if not plan.min_best_probability:
         return False
-    rows = cum_logprobs.tolist()
-    best = fmean(math.exp(max(row)) for row in rows)
-    total = fmean(sum(map(math.exp, row[:width])) for row in rows)
-    return best < plan.min_best_probability or total < plan.min_total_probability
+    return fmean(math.exp(max(row)) for row in cum_logprobs.tolist()) < plan.min_best_probability

@@ -20,10 +20,13 @@ from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_w
 from decode.model.linear import bytes_read, linear_method, pack_linears
 from decode.model.skipped_layer import skipping_layers
 from heads.spec import KVShape
+from heads.weights import dtype_name
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear
 from spec_kernels.inference.layers.linear_method import DenseLinear, LinearMethod
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
+
+logger = logging.getLogger(__name__)
 
 
 class _DeepestTapReached(Exception):
@@ -95,7 +98,13 @@ class Target:
         pack_linears(self.model, self.source.weight_dtype)
         self.lm_head = self.model.get_output_embeddings()
         path = f"transformers' own layers, because {obstacle}" if obstacle else "fused layers"
-        logging.getLogger(__name__).info(f"{self.source.name} runs on {path}.")
+        logger.info(f"{self.source.name} runs on {path}.")
+        has_expert_stacks = any(weight.ndim == 3 for weight in self.model.parameters())
+        if self.source.weights and has_expert_stacks:
+            logger.warning(
+                f"weights={self.source.weights} does not apply to the experts of {self.source.name}, which stay in "
+                f"{dtype_name(self.dtype)}. It saves much less memory and time than for a dense model."
+            )
 
     @property
     def weight_bytes(self) -> int:

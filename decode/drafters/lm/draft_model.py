@@ -155,8 +155,9 @@ class DraftTargetDecodingConfig(ChainDecodingConfig, ModelDecodingConfig):
         )
         if self.dynamic_tree_max_topK is None and self.max_total_draft_tokens is None:
             return DraftModelDrafter(self.model_name, self.max_draft_len, self.confidence_threshold)
-        tokens = self.max_total_draft_tokens or max(DEFAULT_TREE_TOKENS, self.max_draft_len)
-        top_k = min(self.dynamic_tree_max_topK or DEFAULT_TOP_K, tokens, draft.spec.vocab_size, target.vocab_size)
+        top_k = self.dynamic_tree_max_topK or DEFAULT_TOP_K
+        tokens = self.max_total_draft_tokens or max(DEFAULT_TREE_TOKENS, self.max_draft_len, top_k)
+        top_k = min(top_k, tokens, draft.spec.vocab_size, target.vocab_size)
         depth = min(self.max_draft_len, tokens)
         return DraftModelDrafter(
             self.model_name, depth, self.confidence_threshold, top_k, depth if top_k == 1 else tokens
@@ -168,5 +169,5 @@ def default_draft_model_config(name: str) -> DraftTargetDecodingConfig:
     if hardware.default_device().type != "cpu":
         return DraftTargetDecodingConfig(speculative_model=name)
     return DraftTargetDecodingConfig(
-        speculative_model=name, max_draft_len=DEFAULT_TREE_DEPTH, max_total_draft_tokens=DEFAULT_TREE_TOKENS
+        speculative_model=name, max_draft_len=DEFAULT_TREE_DEPTH, dynamic_tree_max_topK=DEFAULT_TOP_K
     )

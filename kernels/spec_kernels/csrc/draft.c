@@ -138,7 +138,7 @@ struct plan {
     float *scores;
     long nodes, depth, top_k, level_nodes;
     float min_logprob;
-    // The draft ends where its frontier's best node, or all its nodes together, are less likely than these.
+    // `DraftPlan` explains these two.
     float min_best_probability, min_total_probability;
 };
 
@@ -173,6 +173,13 @@ static long score_frontier(struct team *team, struct draft *d, long depth) {
     return 1;
 }
 
+// Tells whether one request's `width` nodes from `first` on are together too unlikely to have children.
+static int has_ended(const struct plan *plan, long request, long first, long width) {
+    float total = 0;
+    for (long node = 0; node < width; node++) total += expf(plan->scores[request * plan->nodes + first + node]);
+    return total < plan->min_total_probability;
+}
+
 // Writes one request's `count` likeliest children, in order, as the nodes from `first` on.
 static void keep_best_children(const struct draft *d, long request, long depth, long first, long count) {
     const struct plan *plan = d->plan;
@@ -180,6 +187,7 @@ static void keep_best_children(const struct draft *d, long request, long depth, 
     long first_child = request * d->width * plan->top_k;
     // Each parent's children are in order already, so this merges sorted lists.
     long taken[MAX_LEVEL_NODES] = {0};
+    int is_padding = has_ended(plan, request, d->first_node, d->width);
     for (long node = request * plan->nodes + first, end = node + count; node < end; node++) {
         long best = -1;
         for (long parent = 0; parent < d->width; parent++) {
@@ -192,20 +200,20 @@ static void keep_best_children(const struct draft *d, long request, long depth, 
         plan->tokens[node] = d->network->token_ids[d->draft_ids[first_child + best * plan->top_k + taken[best]++]];
         plan->parents[node] = d->first_node + best;
         plan->depths[node] = depth;
+        if (is_padding) plan->scores[node] = -INFINITY;
     }
 }
 
-// Tells whether the `width` nodes from `first` on are, on average over the batch, too unlikely to be expanded.
+// Tells whether the batch's `width` nodes from `first` on are too unlikely to be expanded.
 static int is_too_unlikely(const struct draft *d, long first, long width) {
     const struct plan *plan = d->plan;
-    long batch = d->requests->batch;
-    float best = 0, total = 0;
+    long batch = d->requests->batch, ended = 0;
+    float best = 0;
     for (long b = 0; b < batch; b++) {
-        const float *scores = plan->scores + b * plan->nodes + first;
-        best += expf(scores[0]);
-        for (long node = 0; node < width; node++) total += expf(scores[node]);
+        best += expf(plan->scores[b * plan->nodes + first]);
+        ended += has_ended(plan, b, first, width);
     }
-    return best < batch * plan->min_best_probability || total < batch * plan->min_total_probability;
+    return best < batch * plan->min_best_probability || ended == batch;
 }
 
 // Makes the `width` nodes from `first` on the frontier, and runs the network on them.

@@ -7,6 +7,7 @@ from decode import DraftTargetDecodingConfig, KvCacheConfig, SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.lm.draft_model import DraftModelDrafter
+from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from spec_kernels import cpu_build
@@ -75,3 +76,29 @@ def test_a_draft_model_accepts_more_with_a_tree_than_with_a_chain(dtype, llama_f
         assert [request.tokens for request in drafted] == [request.tokens for request in plain]
         lengths.append(tiny.acceptance(drafted).length)
     assert 1.2 < lengths[0] < lengths[1] - 0.3
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize(("top_k", "tokens"), [(1, 4), (3, 9)])
+def test_a_draft_models_threshold_cuts_each_request_as_if_it_were_alone(top_k, tokens, is_native, target, llama_folder):
+    def steps(batch_size):
+        drafter = DraftModelDrafter(llama_folder, 4, 0.05, top_k, tokens)
+        engine = Engine(target, drafter, EngineConfig(max_batch_size=batch_size))
+        if not is_native:
+            drafter.native = None
+        requests = [engine.request(prompt, SamplingParams(24, ignore_eos=True)) for prompt in tiny.PROMPTS]
+        list(engine.run(requests))
+        return [request.acceptance.steps for request in requests]
+
+    alone = steps(1)
+    assert len({emitted for counts in alone for emitted in counts}) > 1
+    assert steps(len(tiny.PROMPTS)) == alone
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"),
+    [({}, (8, 4, 15)), ({"depth": 32}, (32, 4, 32)), ({"top_k": 20}, (8, 20, 20)), ({"tokens": 3}, (3, 3, 3))],
+)
+def test_a_draft_models_default_tree_makes_room_for_the_flags(flags, shape, target, llama_folder):
+    drafter = build_drafter(parse_drafter(str(llama_folder), **flags), target.source.spec)
+    assert drafter.tree_builder.shape == TreeShape(*shape)

@@ -94,7 +94,8 @@ def test_loading_packed_changes_no_weight_and_keeps_no_plain_copy(stored, tied, 
     folder = tiny.save_model(tmp_path, "qwen2", tie_word_embeddings=tied)  # Its config says float32 in every case.
     path = folder / "model.safetensors"
     tensors = {name: tensor.to(stored, copy=True) for name, tensor in load_file(path).items()}
-    save_file(tensors, path, {"format": "pt"})
+    old_buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file(tensors | old_buffer, path, {"format": "pt"})
     target = tiny.load(folder, "float32")
     tiny.decode(target, tiny.drafter("ngram", target), tiny.PROMPTS, SamplingParams(3))
     packed = [module for module in target.model.modules() if isinstance(module, PackedLinear)]
@@ -111,6 +112,13 @@ def test_loading_packed_notices_a_wrong_matmul_kernel(llama_folder, monkeypatch)
     monkeypatch.setattr(PackedMatrix, "__call__", lambda matrix, x: multiply(matrix, x).flip(-1))
     with pytest.raises(InputError, match="gives wrong results on this machine"):
         tiny.load(llama_folder, "float32")
+
+
+@pytest.mark.skipif(not cpu_build.library(), reason="no C compiler with OpenMP")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_rounded_weights_warn_of_the_experts_that_they_leave_out(family, tmp_path, caplog):
+    load_target(ModelCheckpoint(tiny.save_model(tmp_path, family), "float32", weights="int8"))
+    assert ("does not apply to the experts" in caplog.text) == (family == "qwen3_moe")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

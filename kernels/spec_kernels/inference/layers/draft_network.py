@@ -60,8 +60,9 @@ class DraftPlan:
     top_k: int  # children of each expanded node
     level_nodes: int  # the most nodes that a depth keeps
     widths: Sequence[int]  # how many of them are expanded, for each depth but the last
-    # Growth ends where the best node to expand, or all of them together, are less likely than these.
+    # The whole batch stops where the best node to expand is, on average, less likely than this.
     min_best_probability: float = 0.0
+    # One request stops where its nodes to expand are together less likely than this. Its deeper nodes are padding.
     min_total_probability: float = 0.0
 
 
