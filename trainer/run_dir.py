@@ -19,7 +19,7 @@ from spec_common.checksums import json_checksum, verify_json, with_checksum
 from spec_common.console import log
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten
-from trainer.config.loader import load_multi_head_config
+from trainer.config.loader import load_multi_head_config, load_newest_that_fits
 from trainer.config.multi_head import SINGLE_HEAD, MultiHeadConfig
 from trainer.config.recipe_layers import EARLIER_RELEASES
 from trainer.distributed.collectives import Ranks
@@ -143,15 +143,7 @@ class RunDir:
                     multi_head = load_multi_head_config(name, overrides, release)
                     if all(map(_is_free_to_change, _changes(stored, _settings(multi_head.as_dict())))):
                         return multi_head
-        try:
-            return load_multi_head_config(name, overrides)
-        except InputError as error:
-            for release in EARLIER_RELEASES:
-                with suppress(InputError):
-                    multi_head = load_multi_head_config(name, overrides, release)
-                    log.print(f"Using the shipped recipe of release {release.name}, as today's does not fit: {error}")
-                    return multi_head
-            raise
+        return load_newest_that_fits(name, overrides)
 
     def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool) -> None:
         """Does what `check` does, and also deletes damaged results and rewrites a damaged recipe."""

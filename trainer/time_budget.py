@@ -167,7 +167,8 @@ class TimeBudget:
                 stored["format_version"] <= FORMAT_VERSION,
                 f"{path} was written by a later release. Upgrade Headstart, or choose another --output.",
             )
-            if stored["recipe"] == self.header["recipe"]:
+            # A run that has trained has had its recipe checked. A later release's new keys would change this checksum.
+            if self.run.checkpoints() or stored["recipe"] == self.header["recipe"]:
                 return {key: stored[key] for key in ("chats", "training_seconds", "steps") if key in stored}
         except InputError:
             raise
@@ -175,7 +176,7 @@ class TimeBudget:
             pass
         require(
             not self.run.checkpoints(),
-            f"{path} is missing or damaged, or is another run's. It held this run's numbers of chats and steps. "
+            f"{path} is missing or damaged. It held this run's numbers of chats and steps. "
             "Restore it, or choose another --output.",
         )
         return {}

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from heads.formats import llama_cpp
@@ -33,6 +35,7 @@ def write_transformers(head: DraftModel, folder: Path) -> tuple[Tensors, Tensors
     save_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
     settings = head.pretrained_config.to_diff_dict()
     settings |= {"num_hidden_layers": len(head.layers), "tie_word_embeddings": False}
+    settings["vocab_size"] = head.target.vocab_size
     settings["dtype"] = str(head.lm_head.weight.dtype).removeprefix("torch.")
     if "layer_types" in settings:
         settings["layer_types"] = ["full_attention"] * len(head.layers)
@@ -53,7 +56,7 @@ def write_gguf(head: DraftModel, folder: Path) -> tuple[Tensors, Tensors]:
         tensors[GGUF.stored_name(name)] = llama_cpp.in_ggml_type(tensor)
     if spec.rope["rope_type"] != "default":
         tensors["rope_freqs.weight"] = llama_cpp.rope_divisors(spec)
-    sizes = llama_cpp.layer_keys(spec, len(head.layers)) | {"vocab_size": len(head.embed_tokens)}
+    sizes = llama_cpp.layer_keys(spec, len(head.layers)) | {"vocab_size": head.target.vocab_size}
     keys = {f"{architecture}.{name}": value for name, value in sizes.items()} | _tokenizer_keys(head)
     path = folder / GGUF.weights_file
     llama_cpp.write_gguf(path, architecture, keys, tensors)
@@ -79,17 +82,22 @@ def _whole_model(head: DraftModel) -> Tensors:
     """Returns the weights with an output row for every token. One outside the draft vocabulary keeps its old row."""
     dtype = head.lm_head.weight.dtype
     tensors = {name: tensor.contiguous() for name, tensor in head.named_parameters()}
-    output = head.pretrained_output.to(dtype, copy=True)
-    is_known = head.token_ids < len(output)
-    output[head.token_ids[is_known]] = head.lm_head.weight.detach()[is_known]
-    tensors |= {"embed_tokens.weight": head.embed_tokens.to(dtype), "lm_head.weight": output}
+    output = _with_rows(head.pretrained_output, head.target.vocab_size).to(dtype, copy=True)
+    output[head.token_ids] = head.lm_head.weight.detach()
+    embeddings = _with_rows(head.embed_tokens, head.target.vocab_size).to(dtype, copy=True)
+    tensors |= {"embed_tokens.weight": embeddings, "lm_head.weight": output}
     return {name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def _with_rows(table: Tensor, count: int) -> Tensor:
+    """Pads or cuts a table. Engines refuse a draft model whose vocabulary is padded otherwise than its target's."""
+    return F.pad(table[:count], (0, 0, 0, max(0, count - len(table))))
 
 
 def _tokenizer_keys(head: DraftModel) -> Settings:
     """Describes the tokenizer. llama.cpp compares a draft model's tokens with its target's, but never splits text."""
     tokenizer = _tokenizer_of(head)
-    size = len(head.embed_tokens)
+    size = head.target.vocab_size
     tokens = [f"[PAD{token_id}]" for token_id in range(size)]  # as llama.cpp's converter names them
     types = [UNUSED_TOKEN] * size
     for text, token_id in tokenizer.get_vocab().items():

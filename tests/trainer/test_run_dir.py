@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from operator import attrgetter
 
 import pytest
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from decode import InputError
 from tests.support.damage import with_each_bit_flipped
 from trainer.config.loader import load_multi_head_config
+from trainer.config.recipe_layers import EARLIER_RELEASES
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -132,3 +134,28 @@ def test_overrides_that_fit_only_a_released_recipe_still_load(tmp_path, capsys):
     recipe = RunDir(tmp_path).load_recipe("eagle3_smollm135m.yaml", ["--train.batch_tokens=512"], resume=False).shared
     assert (recipe.train.batch_tokens, recipe.data.max_length) == (512, 512)
     assert "release 6a42b62" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "dropped"),
+    [
+        (["--export=eagle"], "head.head_dim"),
+        (["--export=[vllm, eagle]"], "head.attention_heads"),
+        (["--head.kind=medusa", "--train.depth=null", "--head.own_lm_head=true"], "train.freeze_output"),
+        (["--train.optimizer=adamw"], "train.muon_rows"),
+    ],
+)
+def test_a_flag_overtakes_the_shipped_key_that_contradicts_it(flags, dropped, tmp_path, capsys):
+    def value(overrides):
+        return attrgetter(dropped)(RunDir(tmp_path).load_recipe("eagle3_smollm135m", overrides, resume=False).shared)
+
+    assert value([]) and not value(flags)
+    assert "release" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["eagle3_smollm135m", "eagle3_smollm360m", "eagle3_llama8b", "eagle3_qwen3_8b"])
+def test_a_run_of_a_released_recipe_resumes_with_its_own_settings(name, tmp_path):
+    released = load_multi_head_config(name, release=EARLIER_RELEASES[0])
+    assert released.shared.train.muon_rows is None and load_multi_head_config(name).shared.train.muon_rows
+    RunDir(tmp_path).save_recipe(released)
+    assert RunDir(tmp_path).load_recipe(name, [], resume=True) == released

@@ -73,6 +73,13 @@ def test_the_run_fills_its_budget(has_data, recipe_file, clock, tmp_path):
     assert plan_of(tmp_path / "run")["chats"] == pytest.approx(expected_chats, rel=0.15)
 
 
+def test_a_pilot_reserves_cache_only_for_its_own_follow_ups(recipe_file, clock, tmp_path):
+    rows = [{"turns": [f"Q{n}", "And?"]} for n in range(20_000)]
+    keys = {"minutes": 20, "train.feature_cache_gib": 0.1, "data.path": write(tmp_path / "rows.jsonl", rows)}
+    trainer.fit(recipe_file, tmp_path / "run", keys | {"train.epochs": 1})
+    assert plan_of(tmp_path / "run")["chats"] > 128
+
+
 def test_chats_and_epochs_that_are_given_with_it_are_limits(recipe_file, clock, tmp_path):
     trainer.fit(
         recipe_file, tmp_path, {"minutes": 600, "data.chats": 12, "train.epochs": 2, "train.batch_tokens": 4096}
@@ -80,7 +87,7 @@ def test_chats_and_epochs_that_are_given_with_it_are_limits(recipe_file, clock, 
     assert (plan_of(tmp_path)["chats"], plan_of(tmp_path)["steps"]) == (12, 2)
 
 
-def test_a_resumed_run_keeps_its_choices_on_a_slower_machine(recipe_file, clock, tmp_path):
+def test_a_resumed_run_keeps_its_choices_on_a_slower_machine(recipe_file, clock, tmp_path, monkeypatch):
     command = ["fit", "--recipe", recipe_file, "--minutes", str(MINUTES), "--resume", "--output"]
     main.main([*command, str(tmp_path / "whole")])
     stopped_fit([*command, str(tmp_path / "stopped")], step=4)
@@ -92,6 +99,7 @@ def test_a_resumed_run_keeps_its_choices_on_a_slower_machine(recipe_file, clock,
 
     plan.write_text(intact)
     clock.step_seconds *= 3
+    monkeypatch.setattr(time_budget, "recipe_checksum", lambda _: "that of a later release with more keys")
     main.main([*command, str(tmp_path / "stopped")])
     heads = (load_file(tmp_path / name / "head/model.safetensors") for name in ("whole", "stopped"))
     torch.testing.assert_close(*heads, atol=0, rtol=0)

@@ -43,9 +43,9 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
 
 def _data(args: Namespace, overrides: list[str]) -> None:
     _check_data(args.recipe, overrides)
-    from trainer.config.loader import load_multi_head_config
+    from trainer.config.loader import load_newest_that_fits
 
-    multi_head = load_multi_head_config(args.recipe, overrides)
+    multi_head = load_newest_that_fits(args.recipe, overrides)
     from trainer.cli.show_data import show
 
     show(multi_head.shared, args.json)

@@ -6,22 +6,32 @@ under `heads.NAME` wins over the same key for all heads, and that over the head'
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from heads import HEADS
+from spec_common.console import log
 from spec_common.errors import InputError, require
 from spec_common.typed_config import flatten, nested
 from trainer.config.multi_head import OWN_TRAIN_KEYS, SINGLE_HEAD, MultiHeadConfig, about_head, is_head_key
-from trainer.config.recipe_layers import SHIPPED, Layer, Settings, file_layers, override, read_layers, typed_setting
+from trainer.config.recipe_layers import (
+    EARLIER_RELEASES,
+    SHIPPED,
+    Layer,
+    Settings,
+    file_layers,
+    override,
+    read_layers,
+    typed_setting,
+)
 from trainer.config.schema import Recipe
 
 DEFAULT_KIND = "eagle3"
-HEAD_SIZES = [
-    f"head.{name}" for name in ("draft_vocab_size", "intermediate_size", "attention_heads", "head_dim", "rope_theta")
-]
+ATTENTION_SIZES = ["head.attention_heads", "head.head_dim", "head.rope_theta"]
+HEAD_SIZES = ["head.draft_vocab_size", "head.intermediate_size", *ATTENTION_SIZES]
 SECTIONS: dict[str, Any] = {key: kind for key, kind in get_type_hints(Recipe).items() if is_dataclass(kind)}
 
 
@@ -32,6 +42,19 @@ def load_multi_head_config(
     layers = read_layers(name, overrides, release)
     head_names = _head_names(layers) or [SINGLE_HEAD]
     return MultiHeadConfig({head: _build_recipe(head, layers) for head in head_names})
+
+
+def load_newest_that_fits(name: str, overrides: Sequence[str] | Mapping[str, Any]) -> MultiHeadConfig:
+    """Loads a recipe, with an earlier release's shipped files if the overrides fit only those."""
+    try:
+        return load_multi_head_config(name, overrides)
+    except InputError as error:
+        for release in EARLIER_RELEASES:
+            with suppress(InputError):
+                multi_head = load_multi_head_config(name, overrides, release)
+                log.print(f"Using the shipped recipe of release {release.name}, as today's does not fit: {error}")
+                return multi_head
+        raise
 
 
 def _head_names(layers: Sequence[Layer]) -> list[str]:
@@ -140,10 +163,10 @@ def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         settings = _merge_layers(name, layers)
         _check_keys(settings)
         kind = _kind(settings)
-        if layers[-1].release is None:
-            _drop_overtaken_keys(settings)
         sections = _sections(kind)
         types = key_types(kind)
+        if layers[-1].release is None:
+            _drop_overtaken_keys(settings, types)
         values = {key: typed_setting(key, value, place, types[key]) for key, (value, place) in settings.items()}
         given: dict[str, Any] = {key: {} for key in sections} | nested(values)
         if given.get("minutes"):
@@ -155,13 +178,22 @@ def _build_recipe(name: str, layers: Sequence[Layer]) -> Recipe:
         return Recipe(**given | {key: section(**given[key]) for key, section in sections.items()})
 
 
-def _drop_overtaken_keys(settings: Settings) -> None:
-    """Drops a shipped recipe's head sizes if there is a warm start, and its Muon setting if Muon is not used."""
-    warm_start, _ = settings.get("train.warm_start", (None, ""))
-    optimizer, _ = settings.get("train.optimizer", ("muon", ""))
-    overtaken = [] if warm_start in (None, "null") else list(HEAD_SIZES)
-    if optimizer != "muon":
+def _drop_overtaken_keys(settings: Settings, types: Mapping[str, Any]) -> None:
+    """Drops the keys of a shipped recipe that another setting contradicts."""
+
+    def value_of(key: str) -> Any:
+        return typed_setting(key, *settings[key], types[key]) if key in settings else None
+
+    overtaken = []
+    if value_of("train.warm_start"):
+        overtaken += HEAD_SIZES
+    exports = value_of("export") or []
+    if "eagle" in ([exports] if isinstance(exports, str) else exports):  # That format has the target's attention.
+        overtaken += ATTENTION_SIZES
+    if value_of("train.optimizer") not in (None, "muon"):
         overtaken.append("train.muon_rows")
+    if value_of("head.own_lm_head"):
+        overtaken.append("train.freeze_output")
     for key in overtaken:
         if key in settings and Path(settings[key][1]).resolve().is_relative_to(SHIPPED.resolve()):
             del settings[key]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from random import Random
+from statistics import fmean
 from typing import Any
 
 import yaml
@@ -95,6 +96,12 @@ class PromptInventor:
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def follow_up_share() -> float:
+    """Returns the expected share of invented tasks that have a second turn."""
+    tasks = _seeds()["tasks"].values()
+    return fmean([task.get("follow_up_share", 0) for task in tasks], [task["share"] for task in tasks])
 
 
 @cache

@@ -282,8 +282,8 @@ def _shard_sizes(num_rows: int) -> list[tuple[int, int]]:
 
 def _count_follow_ups(contents: Contents) -> tuple[int, int]:
     """Returns the number of follow-ups in all chats together, and the most that any one has."""
-    if isinstance(contents, UserData):
-        return contents.num_follow_ups, contents.max_follow_ups
+    if isinstance(contents, UserData) and not contents.has_follow_ups:  # This saves reading the files again.
+        return 0, 0
     counts = [len(chat.follow_ups) for chat in contents if isinstance(chat, Chat)]
     return sum(counts), max(counts, default=0)
 

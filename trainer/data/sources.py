@@ -64,8 +64,7 @@ class UserData:
         self.has_chats = False
         self.has_texts_or_tokens = False
         self.has_replies = False
-        self.num_follow_ups = 0  # in all chats together
-        self.max_follow_ups = 0  # in any one chat
+        self.has_follow_ups = False
         self.notes: Counter[str] = Counter()
         sampler = QuestionSampler(recipe.seed, CANDIDATES_PER_QUESTION * recipe.validation.prompts)
         for source in self.sources:
@@ -150,8 +149,7 @@ class UserData:
         replies = [message for message in content.messages if message["role"] == "assistant"]
         self.has_chats = True
         self.has_replies |= bool(replies)
-        self.num_follow_ups += len(content.follow_ups)
-        self.max_follow_ups = max(self.max_follow_ups, len(content.follow_ups))
+        self.has_follow_ups |= bool(content.follow_ups)
         for reply in replies:
             if not is_learnt(reply):
                 self.notes["replies with a weight of 0, which are context only"] += 1

@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import out
@@ -26,6 +27,12 @@ from trainer.training.forecast import Workload
 from trainer.training.head_init import first_head
 
 MEASURED_ROWS = 256
+
+
+class DataSummary(NamedTuple):
+    rows: int | None  # how many the run would draw, if that is known
+    workload: Workload | None = None  # their lengths, if those were measured
+    has_chats: bool = True
 
 
 def nearest_existing(path: Path) -> Path:
@@ -66,8 +73,8 @@ def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> N
                 first_head(recipe, source.spec)
 
 
-def check_data(recipe: Recipe, source: ModelCheckpoint) -> tuple[int | None, Workload | None]:
-    """Checks every local row. Returns the number of chats that the run would draw and their lengths, where known."""
+def check_data(recipe: Recipe, source: ModelCheckpoint) -> DataSummary:
+    """Checks every local row."""
     data = recipe.data
     model = recipe.target.model
     has_tokenizer = model not in CONFIGS or Path(model).exists()  # otherwise `source` has only the published shapes
@@ -79,22 +86,22 @@ def check_data(recipe: Recipe, source: ModelCheckpoint) -> tuple[int | None, Wor
     if not data.sources:
         if has_tokenizer:
             chat_samples.user_turn_start(source)
-        return data.chats, None
+        return DataSummary(data.chats)
     if on_the_hub or not has_tokenizer:
         if len(on_the_hub) < len(data.sources):
             out.print("Not checked: whether the local rows suit the target's tokenizer and chat template.")
         rows = check_first_rows(data, limit=None)
         if on_the_hub:
-            return data.chats, None
+            return DataSummary(data.chats)
         require(
             rows > recipe.validation.prompts,
             f"Holding out validation.prompts {recipe.validation.prompts} of the data's {rows} rows leaves nothing "
             "to train on. Lower it, or add data.",
         )
-        return min(rows, data.chats or rows), None
+        return DataSummary(min(rows, data.chats or rows))
     user_data = UserData(recipe, source)
     hold_out(user_data.questions, source, recipe)
-    return len(user_data), _measure_workload(user_data, recipe, source)
+    return DataSummary(len(user_data), _measure_workload(user_data, recipe, source), user_data.has_chats)
 
 
 def _measure_workload(user_data: UserData, recipe: Recipe, source: ModelCheckpoint) -> Workload | None:

@@ -1,5 +1,6 @@
 """Implements `fit --dry-run`: it prints what a run would need, and what to change if that is too much."""
 
+import math
 import shutil
 from collections.abc import Iterator
 from copy import deepcopy
@@ -14,6 +15,7 @@ from spec_common.errors import is_installed, require
 from trainer import export
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
+from trainer.data.invent import follow_up_share
 from trainer.dry_run import checks, hours, memory
 from trainer.dry_run.fake_step import MemoryEstimate, estimate_memory, size_of
 from trainer.dry_run.known_targets import shapes_of
@@ -140,7 +142,10 @@ def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, re
     if planner.for_this_machine:
         checks.check_machine(recipe)
     checks.check_warm_starts(multi_head, planner.source)
-    chats, measured = checks.check_data(recipe, planner.source)
+    chats, measured, has_chats = checks.check_data(recipe, planner.source)
+    if not has_chats:  # Texts and tokens are learnt as they are, whatever data.replies says.
+        planner.base_changes["data.replies"] = "data"
+        recipe = planner.changed({}).shared
     estimate = planner.estimate({})
     rates = planner.rates()
     workload = measured or Workload.assumed(recipe, chats or DEFAULT_CHATS)
@@ -216,7 +221,9 @@ def _print_work(recipe: Recipe, estimate: MemoryEstimate, output: Path, chats: i
     length = memory.sample_tokens(recipe)
     labels = min(length, recipe.data.max_reply_tokens) if recipe.data.replies == "target" else length
     out.print(f"If each of {chats:,} chats gives one sample of {length:,} tokens, {labels:,} of them a reply:")
-    advice = _print_disk(recipe, estimate, output, chats * length)
+    invents_tasks = recipe.data.invent == "tasks" and not recipe.data.sources
+    follow_ups = math.ceil(chats * follow_up_share()) if invents_tasks else 0
+    advice = _print_disk(recipe, estimate, output, chats * length + follow_ups * recipe.data.max_length)
 
     train = recipe.train
     epochs = train.epochs or 1

@@ -34,7 +34,8 @@ class Rates:
         training_dtype = torch.bfloat16 if mixes_precision(recipe.target.dtype, device) else torch.float32
         if device.type != "cpu":
             return cls.of_gpus(recipe, peak_flops(device, training_dtype), ranks)
-        speedup = ROUNDED_SPEEDUP if recipe.data.precision == "fastest" else 1
+        is_rounded = recipe.data.precision == "fastest" and recipe.target.dtype in ("auto", "float32")
+        speedup = ROUNDED_SPEEDUP if is_rounded else 1
         generation = CPU_GENERATION_USE * speedup * peak_flops(device, torch.float32)
         return cls(generation, TRAINING_USE * peak_flops(device, training_dtype))
 

@@ -34,7 +34,7 @@ def target(llama_folder):
 
 
 def new_head(target, model, **keys):
-    overrides = {"target.model": target.source.name, "head.model": str(model), "head.draft_vocab_size": None} | keys
+    overrides = {"target.model": target.source.name, "head.model": str(model)} | keys
     return first_head(load_multi_head_config("smollm1_7b.yaml", overrides).shared, target.source.spec)
 
 
@@ -67,6 +67,7 @@ def test_transformers_runs_the_export_as_we_run_the_head(family, target, tmp_pat
     head = serving_copy(tiny.head(target, kind="draft_model", model=str(tmp_path / "small"), layers=2))
     export.export(SavedHead(head, None, asdict(TreeShape(3, 2, 6))), "transformers", tmp_path / "export")
 
+    assert json.loads((tmp_path / "export/config.json").read_text())["vocab_size"] == target.vocab_size
     found = logits_of(tmp_path / "export")
     wanted = exports.logits(head, target, depth=1)[0]
     torch.testing.assert_close(found[:, head.token_ids], wanted[:, head.token_ids], atol=1e-4, rtol=0)

@@ -77,6 +77,17 @@ def test_the_phases_of_a_timed_run_add_up_to_its_minutes(dry_run):
     assert sum(map(float, re.findall(r"([\d.]+) hours", text))) == pytest.approx(10, abs=0.02)
 
 
+def test_a_timed_run_takes_all_of_a_plain_text(dry_run, recipe_file, tmp_path_factory):
+    path = write(tmp_path_factory.mktemp("data") / "rows.jsonl", [{"text": f"Line {n} of a text."} for n in range(900)])
+    text = dry_run(recipe_file, f"--data.path={path}", "--minutes=1e-5", "--train.feature_cache_gib=1e-4", error="disk")
+    assert "for 900 samples" in text and "generating replies" not in text
+
+
+def test_the_disk_has_to_hold_the_second_turns_of_invented_tasks(dry_run):
+    flags = ["--data.chats=8000", "--data.max_length=4096", "--train.batch_tokens=4096", "--gpu-gib=80"]
+    assert "may exceed train.feature_cache_gib" in dry_run("eagle3_smollm135m", *flags, error="not fit on disk")
+
+
 def test_the_figures_are_those_of_the_published_model(dry_run):
     text = dry_run("eagle3_llama8b", "--parallel.ranks=8", "--train.feature_cache_gib=100", error="not fit on disk")
     assert "8,030.3 M in the target, 424.7 M in the head" in text
