@@ -1,5 +1,5 @@
 # The quick start: an EAGLE-3.1 head, sized to gain the most from a few minutes of training.
-# docs/benchmarks.md says what each of these choices is worth.
+# `python -m benchmarks.levers` measures what each of these choices is worth.
 base: base/smollm135m.yaml
 
 head:
