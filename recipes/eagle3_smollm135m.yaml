@@ -35,3 +35,5 @@ train:
   lr: 5e-3
   freeze_output: true
   muon_rows: 256
+  # This is only a limit, with room for `--minutes 60`. The 1,300 chats take under 2 GiB of disk.
+  feature_cache_gib: 40

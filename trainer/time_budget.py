@@ -114,6 +114,11 @@ class TimeBudget:
             affordable = kept + pilot.new_chats / (before - after) * (after - training_seconds)
             chats = int(max(pilot_chats, min(affordable, pilot.max_chats, max_chats)))
             if size >= full_batch or chats < MIN_BATCHES_FOR_SECOND_PILOT * full_batch:
+                if pilot.max_chats < min(affordable, max_chats):
+                    log.print(
+                        "The time allows more chats than the hidden-state cache has room for. "
+                        "To train on more, raise train.feature_cache_gib or free some disk space."
+                    )
                 return chats
             size = full_batch
 

@@ -80,6 +80,12 @@ def test_a_pilot_reserves_cache_only_for_its_own_follow_ups(recipe_file, clock, 
     assert plan_of(tmp_path / "run")["chats"] > 128
 
 
+@pytest.mark.parametrize(("cache_gib", "is_limit"), [(0.002, True), (1, False)])
+def test_a_cache_that_limits_the_chats_is_named(cache_gib, is_limit, recipe_file, clock, tmp_path, capsys):
+    trainer.fit(recipe_file, tmp_path, {"minutes": 20, "train.epochs": 1, "train.feature_cache_gib": cache_gib})
+    assert ("raise train.feature_cache_gib" in " ".join(capsys.readouterr().err.split())) == is_limit
+
+
 def test_chats_and_epochs_that_are_given_with_it_are_limits(recipe_file, clock, tmp_path):
     trainer.fit(
         recipe_file, tmp_path, {"minutes": 600, "data.chats": 12, "train.epochs": 2, "train.batch_tokens": 4096}
