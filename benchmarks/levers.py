@@ -1,6 +1,6 @@
 """Measures what each of the quick start's choices is worth, and how acceptance grows with the minutes of a run.
 
-python -m benchmarks.levers --output runs/levers --minutes 2 --curve 4 8 --plot docs/acceptance_by_minutes.svg
+python -m benchmarks.levers --output runs/levers --minutes 2 --curve 4 8 60 --plot docs/acceptance_by_minutes.svg
 
 Every run takes the same wall time, and undoes one choice. Its head is replayed on `lever_questions.jsonl`, which a
 model wrote for this purpose, so that no benchmark's questions are tuned on. Finished runs are reused.
