@@ -84,7 +84,13 @@ def test_a_timed_run_takes_all_of_a_plain_text(dry_run, recipe_file, tmp_path_fa
 
 
 def test_the_disk_has_to_hold_the_second_turns_of_invented_tasks(dry_run):
-    flags = ["--data.chats=8000", "--data.max_length=4096", "--train.batch_tokens=4096", "--gpu-gib=80"]
+    flags = [
+        "--data.chats=8000",
+        "--data.max_length=4096",
+        "--train.batch_tokens=4096",
+        "--gpu-gib=80",
+        "--train.feature_cache_gib=16",
+    ]
     assert "may exceed train.feature_cache_gib" in dry_run("eagle3_smollm135m", *flags, error="not fit on disk")
 
 
