@@ -58,7 +58,7 @@ def add_commands(commands: _SubParsersAction) -> None:
         ),
         ("doctor", "diagnose why a head is slow", (_model_flags, _doctor_flags, _questions_flags, _sampling_flags)),
         ("selftest", "check and time the kernels and the engine on this device", (_selftest_flags,)),
-        ("datastore", "build a datastore to draft from, using text or chats", (_datastore_flags,)),
+        ("datastore", "build a datastore to draft from, using text or chats", (_datastore_flags, _template_flags)),
     ):
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(stop=None, fixed_draft=False)
@@ -80,6 +80,12 @@ def _model_flags(add: AddArgument) -> None:
     add("--gpus", type=int, default=1, help=f"spread the target's layers over this many GPUs{DEFAULT}")
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
     add("--weights", choices=WEIGHTS, help="on a CPU, round the target's weights to this; it can change the text")
+    _template_flags(add)
+
+
+def _template_flags(add: AddArgument) -> None:
+    add("--chat-template", type=Path, metavar="FILE", help="a Jinja chat template to use in place of the model's")
+    add("--chat-template-kwargs", metavar="JSON", help="the template's variables: '{\"enable_thinking\": false}'")
 
 
 def _drafter_flags(add: AddArgument) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from decode.cli.template_flags import chosen_chat_format
 from decode.drafters.model_free.datastore import END, MANIFEST, Datastore
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import check_writable
@@ -18,6 +19,7 @@ def run(args: Namespace) -> None:
     paths = [path for name in args.corpus for path in find_files(name, log.print)]
     check_writable(args.output / MANIFEST)
     source = ModelCheckpoint(args.model)
+    source.chat = chosen_chat_format(args, source)
     left_out: Counter[str] = Counter()
     store = Datastore.build(_documents(paths, source, left_out))
     for reason, count in left_out.items():

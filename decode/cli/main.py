@@ -7,6 +7,7 @@ from functools import partial
 from decode.cli import bench, datastore, doctor, evaluate, selftest, serve, tune
 from decode.cli.args import build_parser
 from decode.cli.generate import stream
+from decode.cli.template_flags import chosen_chat_format
 from decode.cli.verifier_flags import chosen_verifier
 from decode.core.hardware import first_gpus
 from decode.core.sampling_params import SamplingParams
@@ -79,7 +80,10 @@ def run_doctor(args: Namespace) -> None:
 
 
 def _checkpoint(args: Namespace) -> ModelCheckpoint:
-    return ModelCheckpoint(args.model, args.dtype, args.adapter, first_gpus(args.gpus, "--gpus"), weights=args.weights)
+    devices = first_gpus(args.gpus, "--gpus")
+    source = ModelCheckpoint(args.model, args.dtype, args.adapter, devices, weights=args.weights)
+    source.chat = chosen_chat_format(args, source)
+    return source
 
 
 def _sampling_params(args: Namespace) -> SamplingParams:

@@ -7,6 +7,7 @@ import socket
 from argparse import Namespace
 from collections.abc import Callable
 
+from decode.cli.template_flags import chosen_chat_format
 from decode.constants import KEY_VARIABLE
 from decode.llm import LLM
 from decode.server.config import Settings
@@ -38,6 +39,8 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
         if key is None and not ipaddress.ip_address(host).is_loopback:
             log.print(f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
         with make_llm() as llm:
+            source = llm.engine_thread.engine.target.source
+            source.chat = chosen_chat_format(args, source)
             server = HttpServer(llm.engine_thread, settings)
             server.drain_on_sigterm()
             # A full garbage collection would otherwise walk every object of the libraries, while every client waits.

@@ -1,13 +1,16 @@
 """Loads a model's tokenizer, and turns chats and texts into its tokens."""
 
+import inspect
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from heads.weights import find_file
 from spec_common.console import log
@@ -26,6 +29,10 @@ RESTORE_NULL_CONTENT = (
     "{% endfor %}{% set messages = restored.messages %}{{ '' }}"
 )
 KINDS_OF_TURN = {"system": "system prompts", "tool": "tool results"}
+# transformers would take these as its own arguments, or they would replace the chat itself.
+RESERVED_VARIABLES = frozenset(
+    {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -104,15 +111,46 @@ CALL_FORMATS = (
 class ChatFormat:
     """Renders chats with a model's own chat template. Training and serving both go through it."""
 
-    def __init__(self, model_name: str, tokenizer: Any) -> None:
+    def __init__(self, model_name: str, tokenizer: Any, template: str | None = None) -> None:
+        """`template` is used in place of the tokenizer's own."""
         self.model_name = model_name
         self.tokenizer = tokenizer
+        self.template_kwargs: dict[str, Any] = {}  # the template's variables, such as enable_thinking
+        self._template = template
         self._call_formats: dict[str, CallFormat] = {}  # by template
         self._has_warned = False
 
     @property
     def has_template(self) -> bool:
-        return bool(self.tokenizer.chat_template)
+        return bool(self._template or self.tokenizer.chat_template)
+
+    @property
+    def template_source(self) -> str:
+        """Returns the template's Jinja source. Named templates are joined, and a model without any has none."""
+        template = self._template or self.tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, dict) else template
+
+    def reads(self, variable: str) -> bool:
+        """Tells whether the template mentions a variable. If it does not, that variable cannot change a prompt."""
+        return variable in re.findall(r"\w+", self.template_source)
+
+    def with_template_kwargs(self, template_kwargs: Mapping[str, Any] | None) -> Self:
+        """Returns a format that also gives the template these variables. They override those that this one gives.
+
+        A variable that the template does not read is refused unless it is false, which asks for nothing.
+        """
+        if not template_kwargs:
+            return self
+        for name, value in template_kwargs.items():
+            require(name not in RESERVED_VARIABLES, f"chat_template_kwargs cannot set {name}. Leave it out.")
+            require(
+                value is False or self.reads(name),
+                f"chat_template_kwargs has {name[:80]!r}, which the chat template of {self.model_name} does not "
+                "read. Leave it out, or check its spelling.",
+            )
+        changed = copy(self)
+        changed.template_kwargs = self.template_kwargs | dict(template_kwargs)
+        return changed
 
     def text(self, messages: Sequence[Message], tools: Any = None, add_generation_prompt: bool = True) -> str:
         """Returns a chat as the model should see it. A model without a template gets the messages as plain text."""
@@ -182,7 +220,7 @@ class ChatFormat:
 
     def _apply_template(self, messages: Sequence[Message], tools: Any, add_generation_prompt: bool) -> str:
         try:
-            template = self.tokenizer.get_chat_template(tools=tools)
+            template = self.tokenizer.get_chat_template(self._template, tools)
             if any(message["content"] is None for message in messages):
                 template = RESTORE_NULL_CONTENT + template
             return self.tokenizer.apply_chat_template(
@@ -191,6 +229,7 @@ class ChatFormat:
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
+                **self.template_kwargs,
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise InputError(
@@ -201,7 +240,7 @@ class ChatFormat:
     def _call_format(self, tools: Any) -> CallFormat:
         """Finds, once for each template, the first format in which the template renders a trial call properly."""
         try:
-            template = self.tokenizer.get_chat_template(tools=tools)
+            template = self.tokenizer.get_chat_template(self._template, tools)
         except ValueError:  # None of its named templates fits, which rendering reports.
             return CallFormat()
         if template not in self._call_formats:
