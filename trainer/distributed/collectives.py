@@ -64,3 +64,20 @@ class Ranks:
         if len(local) < size:
             local = torch.cat([local, local.new_zeros(size - len(local))])
         return local.view_as(like)
+
+    def unshard_one_each(self, shards: Sequence[Tensor]) -> Tensor:
+        """Takes this rank's flat shards of at most `count` tensors. Rank i gets all of tensor i, with its padding."""
+        sizes = self._for_each_rank([len(shard) for shard in shards])
+        joined = shards[0].new_empty(self.count * sizes[self.rank], device=self.device)
+        dist.all_to_all_single(joined, torch.cat(list(shards)).to(self.device), [sizes[self.rank]] * self.count, sizes)
+        return joined
+
+    def shard_one_each(self, own: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """Takes tensor i on rank i, and returns this rank's shard of each. It is the inverse of `unshard_one_each`."""
+        all_sizes = self._for_each_rank(sizes)
+        shards = own.new_empty(sum(sizes))
+        dist.all_to_all_single(shards, own, all_sizes, [all_sizes[self.rank]] * self.count)
+        return list(shards.split(list(sizes)))
+
+    def _for_each_rank(self, sizes: Sequence[int]) -> list[int]:
+        return [*sizes, *[0] * (self.count - len(sizes))]

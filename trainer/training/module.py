@@ -107,6 +107,8 @@ class HeadModule(L.LightningModule):
         if not self.ends_step:  # under DeepSpeed it is called for every batch
             return
         self._clip_or_skip(self._gradient_norms())
+        if self.zero and self.ranks.count > 1:
+            self.optimizer.deal_out(self.zero.gradient_shard)
         warmup = (self.step + 1) / WARMUP_SHARE
         decay = (self.steps - self.step) / DECAY_SHARE
         self.optimizer.share_of_peak = min(warmup, self.steps, decay) / self.steps

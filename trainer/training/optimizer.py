@@ -3,13 +3,17 @@
 ZeRO hands an optimizer a flat shard of each group's weights. Here every weight is a group of its own, so the
 shards of a matrix can be joined for the one thing that is not elementwise. DeepSpeed's own Muon takes another
 step than ours, and a head would then depend on the number of devices.
+
+ZeRO also steps one group at a time, which would have every rank orthogonalise every matrix. So `Muon.deal_out` comes
+first: each rank orthogonalises some of the matrices, and sends the others their shards of the result.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from heads import Head
@@ -29,6 +33,8 @@ OUTPUT_LR_SCALE = 1 / 4
 VECTOR_LR_SCALE = 4
 
 Moments = dict[str, Any]  # one weight's step count, and its running averages
+Group = dict[str, Any]  # one weight, as `parameter_groups` describes it
+GradientShard = Callable[[nn.Parameter], Tensor | None]  # gives this rank's part of a gradient, if it has one
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -62,7 +68,7 @@ def orthogonalise_strips(matrix: Tensor, dtype: torch.dtype, max_rows: int | Non
     return result.mT if tall else result
 
 
-def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[dict[str, Any]]:
+def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[Group]:
     """Returns one group for each weight of a head, with its learning rate and its update rule."""
     outputs = {weight for output in head.own_outputs() for weight in output.parameters()}
     embeddings = [module.weight for module in head.modules() if isinstance(module, nn.Embedding)]
@@ -98,7 +104,7 @@ class Muon(torch.optim.Optimizer):
     """Updates each group by Muon, AdamW or SGD. Muon's updates are scaled to AdamW's size, so both take one rate."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], ranks: Ranks, dtype: torch.dtype, on_head: Callable[[Any], None]
+        self, groups: list[Group], ranks: Ranks, dtype: torch.dtype, on_head: Callable[[Any], None]
     ) -> None:
         """Takes the dtype to orthogonalise in. `on_head` is called with each group's head, and with None at the end."""
         super().__init__(groups, {})
@@ -106,11 +112,53 @@ class Muon(torch.optim.Optimizer):
         self.dtype = dtype
         self.on_head = on_head
         self.shapes = {group["key"]: group["shape"] for group in groups}
+        self.weights = {group["key"]: group["params"][0] for group in groups}  # ZeRO puts shards in the groups
         self.share_of_peak = 1.0
         self.gradient_scales: Mapping[str, float] = {}  # by head; a head that is missing skips the step
         # Moments are kept by name rather than in `state`, which under ZeRO is keyed by unnamed shards.
         self.moments: dict[str, Moments] = {}
         self.restored: dict[str, Moments] = {}  # unsharded, until a step shows which shard this rank holds
+        self.dealt_updates: dict[str, Tensor] = {}  # this rank's shards, from `deal_out` until the step uses them
+
+    @torch.no_grad()
+    def deal_out(self, gradient_shard: GradientShard) -> None:
+        """Computes the coming step's orthogonal updates, each on one rank. All ranks must call it.
+
+        It leaves out the first step of a process, since only that step shows which shards this rank holds.
+        """
+        for head in self.gradient_scales:
+            matrices = [
+                group
+                for group in self.param_groups
+                if group["head"] == head and group["rule"] == "muon" and group["key"] in self.moments
+            ]
+            # A round lasts as long as its largest matrix takes, so matrices of like size go together.
+            matrices.sort(key=lambda group: group["shape"].numel(), reverse=True)
+            self.on_head(head)
+            for start in range(0, len(matrices), self.ranks.count):
+                self._deal_round(matrices[start : start + self.ranks.count], gradient_shard)
+        self.on_head(None)
+
+    def _deal_round(self, groups: Sequence[Group], gradient_shard: GradientShard) -> None:
+        """Has rank i orthogonalise the matrix of group i. The last round may leave some ranks without one."""
+        directions = []
+        for group in groups:
+            mean = self.moments[group["key"]]["mean"]
+            grad = torch.zeros_like(mean)
+            unpadded = gradient_shard(self.weights[group["key"]])
+            if unpadded is not None:
+                grad[: unpadded.numel()] = unpadded.flatten()
+            grad.mul_(self.gradient_scales[group["head"]])
+            directions.append(_nesterov_direction(grad, mean, group["momentum"]))
+
+        joined = self.ranks.unshard_one_each(directions)
+        if self.ranks.rank < len(groups):
+            own = groups[self.ranks.rank]
+            size = own["shape"].numel()
+            update = orthogonalise_strips(joined[:size].view(own["shape"]), self.dtype, own.get("muon_rows"))
+            joined = F.pad(update.flatten(), (0, len(joined) - size))
+        shards = self.ranks.shard_one_each(joined.to(self.dtype), [len(direction) for direction in directions])
+        self.dealt_updates.update(zip([group["key"] for group in groups], shards, strict=True))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -125,18 +173,17 @@ class Muon(torch.optim.Optimizer):
         self.on_head(None)
         return loss
 
-    def _update(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _update(self, weight: Tensor, grad: Tensor, group: Group) -> None:
         lr = group["lr"] * self.share_of_peak
         beta1 = group["momentum"]
-        shape = group["shape"]
         moments = self._moments_of(group["key"], weight)
         moments["steps"] += 1
-        mean = moments["mean"].lerp_(grad, 1 - beta1)
         if group["rule"] == "muon":
-            whole = self.ranks.unshard(grad.lerp_(mean, beta1), shape)
-            update = orthogonalise_strips(whole, self.dtype, group.get("muon_rows"))
-            weight.add_(self.ranks.shard(update, weight), alpha=-lr * UPDATE_RMS * max(shape[-2:]) ** 0.5)
-        elif group["rule"] == "adamw":
+            update = self._orthogonal_update(grad, moments["mean"], group)
+            weight.add_(update, alpha=-lr * UPDATE_RMS * max(group["shape"][-2:]) ** 0.5)
+            return
+        mean = moments["mean"].lerp_(grad, 1 - beta1)
+        if group["rule"] == "adamw":
             if "square" not in moments:
                 moments["square"] = torch.zeros_like(weight)
             square = moments["square"].lerp_(grad.square_(), 1 - BETA2)
@@ -144,6 +191,13 @@ class Muon(torch.optim.Optimizer):
             weight.addcdiv_(mean, denominator, value=-lr / (1 - beta1 ** moments["steps"]))
         else:
             weight.add_(mean, alpha=-lr)
+
+    def _orthogonal_update(self, grad: Tensor, mean: Tensor, group: Group) -> Tensor:
+        """Returns this rank's shard of a matrix's update, which it computes unless that was dealt out."""
+        if group["key"] in self.dealt_updates:
+            return self.dealt_updates.pop(group["key"]).to(grad.device)
+        whole = self.ranks.unshard(_nesterov_direction(grad, mean, group["momentum"]), group["shape"])
+        return self.ranks.shard(orthogonalise_strips(whole, self.dtype, group.get("muon_rows")), grad)
 
     def _moments_of(self, key: str, weight: Tensor) -> Moments:
         if key in self.restored:
@@ -163,6 +217,11 @@ class Muon(torch.optim.Optimizer):
 
         gathered = {key: _map_tensors(moments, partial(gather, key)) for key, moments in self.moments.items()}
         return self.restored | gathered
+
+
+def _nesterov_direction(grad: Tensor, mean: Tensor, momentum: float) -> Tensor:
+    """Moves `mean` towards the gradient, and then overwrites the gradient with the direction of the step."""
+    return grad.lerp_(mean.lerp_(grad, 1 - momentum), momentum)
 
 
 def _map_tensors(moments: Moments, function: Callable[[Tensor], Any]) -> Moments:
