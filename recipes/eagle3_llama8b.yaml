@@ -19,6 +19,6 @@ train:
   depth: 7
   # For Muon, which learns far faster in our runs. The authors use AdamW, at 5e-5 to 6e-4.
   lr: 5e-4
-  # Every GPU orthogonalises every update. For whole matrices that is about a third of its FLOPs on eight GPUs, and
-  # for these strips a tenth. Strips hardly changed the acceptance of a small head.
+  # Strips take about a quarter of the FLOPs that Muon needs for whole matrices, and hardly changed the acceptance of a
+  # small head.
   muon_rows: 1024

@@ -4,6 +4,10 @@ base: eagle3_llama8b.yaml
 target:
   model: Qwen/Qwen3-8B
 
+data:
+  # Qwen3's template drops the thinking of earlier turns, so they could not share a sample.
+  history: data
+
 head:
   # The paper's choice for 36 layers.
   taps: [2, 18, 33]

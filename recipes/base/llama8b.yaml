@@ -3,3 +3,7 @@ base: gpu.yaml
 
 target:
   model: meta-llama/Llama-3.1-8B-Instruct
+
+data:
+  # The target answers a chat's turns in order. They then share one sample, and training reads each turn once.
+  history: target

@@ -30,6 +30,7 @@ from spec_common.errors import InputError
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.hidden_states import HiddenStateSource
+from trainer.data.history import join_turns
 from trainer.data.prepare import SHARD_CHATS, Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
@@ -161,7 +162,7 @@ class Preview:
         return self.recipe.data.replies == "target" and chat_samples.awaits_reply(chat)
 
     def _generate_replies(self, chats: dict[int, Chat]) -> dict[int, list[Sample]]:
-        """Has the target answer each chat and its follow-ups. As in `fit`, each reply is a sample of its own."""
+        """Has the target answer each chat and its follow-ups. The turns share a sample where they would in `fit`."""
         data = self.recipe.data
         samples: dict[int, list[Sample]] = {index: [] for index in chats}
         while chats:
@@ -179,6 +180,8 @@ class Preview:
                 if chats[index].follow_ups:
                     continued[index] = chat_samples.followed_up(chats[index], request.text)
             chats = continued
+        if data.history == "target":
+            return {index: join_turns([sample] for sample in turns) for index, turns in samples.items()}
         return samples
 
 

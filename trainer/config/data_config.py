@@ -44,6 +44,9 @@ class DataConfig:
             code, mathematics and more, some with long contexts or a second turn.
         replies: Where the replies come from. A head should learn what the target says, so keep `target` unless the
             target generated the data's replies.
+        history: What a later turn of a chat follows. With `data` it follows the data's replies, and each generated
+            reply is a sample. With `target` it follows the target's own, and the turns share one sample wherever the
+            template keeps them as they were generated. Setting data.replies resets it.
         temperature: The temperature of the target's replies.
         precision: With `fastest`, a CPU generates with int8 weights and a 16-bit KV cache, which takes a second copy
             of the target. A GPU is fastest in target.dtype. Validation always uses the exact target.
@@ -72,12 +75,17 @@ class DataConfig:
     batch_size: Positive[int] = 144
     server: str | None = None
     server_model: str | None = None
+    history: Literal["data", "target"] = "data"
 
     def __post_init__(self) -> None:
         require(self.server or not self.server_model, "data.server_model needs a server. Set data.server too.")
         require(
             not self.server or self.replies == "target",
             "With data.replies 'data', data.server has nothing to generate. Remove one of the two.",
+        )
+        require(
+            self.history == "data" or self.replies == "target",
+            "With data.replies 'data', the target generates no history. Set data.history to 'data' too.",
         )
         require(not (self.path and self.mix), "data.path and data.mix are both set. Move the path into the mix.")
         require(

@@ -21,6 +21,7 @@ DEPENDENT_KEYS = {
     "target.model": ("head.taps", "head.mask_token_id"),
     "data.path": DATA_KEYS,
     "data.mix": DATA_KEYS,
+    "data.replies": ("data.history",),
     "minutes": ("data.chats", "train.epochs"),
 }
 # Setting one source of data to null leaves the other source, and the size of the run, in place.

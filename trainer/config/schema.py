@@ -91,7 +91,8 @@ class TrainConfig:
 
 @config(prefix="parallel.")
 class ParallelConfig:
-    """Sets how training is distributed. None of these keys changes what the head learns.
+    """Sets how training is distributed. These keys change only the rounding, and not what the head is taught. In half
+    precision that rounding can flip a near-tie, so the target may generate other replies on another number of ranks.
 
     Args:
         ranks: Processes on each node. The default is what torchrun or SLURM has started, else as many as the GPUs

@@ -19,6 +19,7 @@ from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.hidden_states import HiddenStateSource
+from trainer.data.history import join_turns, without_given_replies
 from trainer.data.invent import Outline, PromptInventor
 from trainer.data.regenerate import KEY_PREFIX, LocalReplyGenerator, ReplyGenerator, Shard, ShardGenerator
 from trainer.data.regenerate_remote import RemoteReplyGenerator
@@ -141,19 +142,51 @@ class Preparation:
 
     def _generate_replies(self, contents: Contents, held_out: list[Question], other_tokens: int) -> list[Path]:
         """Generates replies in rounds, because a chat's follow-up needs the reply before it."""
-        num_follow_ups, max_follow_ups = _count_follow_ups(contents)
+        num_follow_ups, max_follow_ups = self._count_follow_ups(contents)
         if self.recipe.train.feature_cache_gib:
             # The disk space is checked first, for replies of full length.
             summaries = self._summaries(contents, held_out)
             first_round_tokens = sum(tokens for _, tokens in summaries)
             follow_up_tokens = num_follow_ups * self.max_length
             self._open_cache(_digest(summaries), first_round_tokens + follow_up_tokens + other_tokens)
-        paths = []
+        rounds: list[list[Path]] = []
         for round_index in range(1 + max_follow_ups):
             title = f"Generating replies, turn {round_index + 1}" if round_index else "Generating replies"
             shards = self._reply_shards(contents, held_out, round_index, self.left_out)
-            paths += self._generate(title, len(contents), shards, self.reply_params)
+            rounds.append(self._generate(title, len(contents), shards, self.reply_params))
+            if not rounds[-1]:  # No chat that has turns left fits data.max_length.
+                break
+        paths = [path for round_paths in rounds for path in round_paths]
+        if self.data.history == "target" and len(rounds) > 1:
+            return self._join_rounds(set(paths), len(rounds), len(contents))
         return paths
+
+    def _join_rounds(self, paths: set[Path], num_rounds: int, num_rows: int) -> list[Path]:
+        """Writes shards in which a chat's turns share a sample where they can, and returns those of all ranks."""
+        joined_paths = []
+        for number, _ in self._own_shard_sizes(num_rows):
+            by_round = [self._replies_path(round_index, number) for round_index in range(num_rounds)]
+            rounds = [list(read_shard(path)) for path in by_round if path in paths]
+            if not rounds:
+                continue
+            samples = join_turns(rounds)
+            self.left_out["replies that share a sample with the next turn"] += sum(map(len, rounds)) - len(samples)
+            path = self._path("chats", number)
+            write_shard(path, samples, key=KEY_PREFIX)  # These are quick to make, so they are never reused.
+            joined_paths.append(path)
+        return self._gather_paths(joined_paths)
+
+    def _chats(self, contents: Iterable[Content]) -> Iterator[Chat]:
+        """Yields the chats among the rows, as the target is to answer them."""
+        chats = (content for content in contents if isinstance(content, Chat))
+        return map(without_given_replies, chats) if self.data.history == "target" else chats
+
+    def _count_follow_ups(self, contents: Contents) -> tuple[int, int]:
+        """Returns the number of follow-ups in all chats together, and the most that any one has."""
+        if isinstance(contents, UserData) and not contents.has_follow_ups:  # This saves reading the files again.
+            return 0, 0
+        counts = [len(chat.follow_ups) for chat in self._chats(contents)]
+        return sum(counts), max(counts, default=0)
 
     def _reply_shards(
         self, contents: Contents, held_out: list[Question], round_index: int, left_out: Counter[str]
@@ -161,14 +194,17 @@ class Preparation:
         """Yields this rank's shards of one round, with their prompts."""
         dropped_rows: Counter[str] = Counter() if round_index else left_out  # Only the first round counts them.
         for number, size, group in self._groups(contents, held_out, dropped_rows):
-            chats = [chat for chat in group if isinstance(chat, Chat)]
+            chats = list(self._chats(group))
             for earlier_round in range(round_index):
                 chats = self._followed_up(chats, self._replies_path(earlier_round, number))
             prompts = []
             for chat in chats:
-                chat_prompts = list(chat_samples.prompts(self.source, chat))
-                # In a later round, all but the last prompt have had their replies.
-                prompts += chat_prompts[-1:] if round_index else chat_prompts
+                if round_index:  # All but its last prompt have had their replies.
+                    prompts.append(self.source.chat.ids(chat.messages, chat.tools))
+                else:
+                    prompts += chat_samples.prompts(self.source, chat)
+                if chat.follow_ups and len(prompts[-1]) >= self.max_length:
+                    left_out["turns past data.max_length dropped"] += len(chat.follow_ups)
             fitting = [prompt for prompt in prompts if len(prompt) < self.max_length]
             left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
             yield Shard(self._replies_path(round_index, number), fitting, size)
@@ -278,14 +314,6 @@ class Preparation:
 
 def _shard_sizes(num_rows: int) -> list[tuple[int, int]]:
     return list(enumerate(min(SHARD_CHATS, num_rows - start) for start in range(0, num_rows, SHARD_CHATS)))
-
-
-def _count_follow_ups(contents: Contents) -> tuple[int, int]:
-    """Returns the number of follow-ups in all chats together, and the most that any one has."""
-    if isinstance(contents, UserData) and not contents.has_follow_ups:  # This saves reading the files again.
-        return 0, 0
-    counts = [len(chat.follow_ups) for chat in contents if isinstance(chat, Chat)]
-    return sum(counts), max(counts, default=0)
 
 
 def _batched(contents: Contents, size: int) -> Iterator[list[Content]]:

@@ -1,6 +1,7 @@
 """Plans which samples each training step uses. The recipe alone decides that, and ranks only share the work.
 
-A step's number therefore determines its data, and a recipe trains the same head on any number of devices.
+A step's number therefore determines its data. So the same samples train the same head on any number of devices, up to
+rounding.
 """
 
 import random

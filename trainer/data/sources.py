@@ -16,6 +16,7 @@ from spec_common.errors import InputError, first_line, require
 from trainer.config.first_rows import is_hub_name, local_files, local_rows, log_nothing
 from trainer.config.schema import Recipe, SourceConfig
 from trainer.data.chat_samples import is_learnt
+from trainer.data.history import without_given_replies
 from trainer.data.split import Prompts, QuestionSampler
 from trainer.data.tokenize import log_counts
 
@@ -149,7 +150,8 @@ class UserData:
         replies = [message for message in content.messages if message["role"] == "assistant"]
         self.has_chats = True
         self.has_replies |= bool(replies)
-        self.has_follow_ups |= bool(content.follow_ups)
+        asked = without_given_replies(content) if self.data.history == "target" else content
+        self.has_follow_ups |= bool(asked.follow_ups)
         for reply in replies:
             if not is_learnt(reply):
                 self.notes["replies with a weight of 0, which are context only"] += 1

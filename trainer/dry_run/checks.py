@@ -17,6 +17,7 @@ from trainer.config.first_rows import check_first_rows, is_hub_name
 from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
+from trainer.data.history import without_given_replies
 from trainer.data.sources import UserData
 from trainer.data.split import hold_out
 from trainer.data.tokenize import tokenize_row
@@ -112,8 +113,7 @@ def _measure_workload(user_data: UserData, recipe: Recipe, source: ModelCheckpoi
     lengths = []  # of each sample's prompt and reply
     for row in rows:
         if isinstance(row, Chat) and data.replies == "target":
-            prompts = [len(prompt) for prompt in chat_samples.prompts(source, row) if len(prompt) < data.max_length]
-            lengths += [(prompt, min(typical_reply, data.max_length - prompt)) for prompt in prompts]
+            lengths += _generated_lengths(row, recipe, source, typical_reply)
         else:
             for sample in tokenize_row(source, source.eos_ids, data.max_length, Counter(), row):
                 lengths.append((int((~sample.supervised).sum()), int(sample.supervised.sum())))
@@ -121,3 +121,21 @@ def _measure_workload(user_data: UserData, recipe: Recipe, source: ModelCheckpoi
         return None
     prompt_tokens, reply_tokens = (round(fmean(column)) for column in zip(*lengths, strict=True))
     return Workload(round(len(user_data) * len(lengths) / len(rows)), prompt_tokens, reply_tokens)
+
+
+def _generated_lengths(chat: Chat, recipe: Recipe, source: ModelCheckpoint, reply: int) -> list[tuple[int, int]]:
+    """Returns the prompt and reply tokens of each of a chat's samples. Turns that may share one are taken to do so."""
+    max_length = recipe.data.max_length
+    shares_sample = recipe.data.history == "target"
+    if shares_sample:
+        chat = without_given_replies(chat)
+    prompts = [len(prompt) for prompt in chat_samples.prompts(source, chat) if len(prompt) < max_length]
+    lengths = [(prompt, min(reply, max_length - prompt)) for prompt in prompts]
+    while shares_sample and lengths and chat.follow_ups:
+        chat = chat_samples.followed_up(chat, "")
+        prompt = len(source.chat.ids(chat.messages, chat.tools))
+        _, replies = lengths[-1]
+        if prompt + replies >= max_length:
+            break
+        lengths[-1] = (prompt, min(replies + reply, max_length - prompt))
+    return lengths

@@ -95,7 +95,8 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         f"---\n{yaml.safe_dump(_front_matter(saved, format_name))}---",
         f"# Draft head ({head.config.kind})",
         "This is a draft head for speculative decoding. It drafts its target's next tokens, so that the target "
-        "generates the same text in fewer steps. It is not meant to generate by itself. Its target is:",
+        "generates the same text in fewer steps, except where rounding flips a near-tie, as it can in half precision. "
+        "It is not meant to generate by itself. Its target is:",
         _code_block(head.target.name),
     ]
     if format_name != OURS:

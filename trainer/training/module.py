@@ -1,7 +1,7 @@
 """Defines the Lightning module, in which heads learn a frozen target's distribution from one shared forward pass.
 
 They share nothing else. Each is clipped, skipped and stepped by itself, and ends with the weights
-that it would have in a run of its own, on any number of ranks.
+that it would have in a run of its own, on any number of ranks, up to rounding.
 """
 
 import math

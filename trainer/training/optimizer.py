@@ -103,9 +103,7 @@ def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[Group]:
 class Muon(torch.optim.Optimizer):
     """Updates each group by Muon, AdamW or SGD. Muon's updates are scaled to AdamW's size, so both take one rate."""
 
-    def __init__(
-        self, groups: list[Group], ranks: Ranks, dtype: torch.dtype, on_head: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, groups: list[Group], ranks: Ranks, dtype: torch.dtype, on_head: Callable[[Any], None]) -> None:
         """Takes the dtype to orthogonalise in. `on_head` is called with each group's head, and with None at the end."""
         super().__init__(groups, {})
         self.ranks = ranks
