@@ -64,6 +64,19 @@ class Norm(nn.Module):
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
+class CentredNorm(nn.Module):
+    """Applies RMSNorm with a gain of 1 + weight, as Qwen3.5 does. The sum would round away a small weight in bf16."""
+
+    def __init__(self, target: TargetSpec) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(target.hidden_size))
+        self.eps = target.norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        return F.rms_norm(x.to(dtype), self.weight.shape, 1 + self.weight.to(dtype), self.eps).to(self.weight.dtype)
+
+
 class EmbeddingScale(nn.Module):
     """Scales embeddings to the magnitude of the state that they are joined with, for a head that norms neither.
 

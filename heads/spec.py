@@ -12,6 +12,17 @@ HiddenStates = Mapping[int, Tensor]  # [B, T, D] for each tap
 Projection = Callable[[Tensor], Tensor]
 # The angles of these RoPE types depend on the position alone. The others change with the sequence length.
 STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+# M-RoPE gives each section of the channels a position of its own. In text they are all equal, which is ordinary RoPE.
+MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+DEFAULT_ROPE_THETA = 10000.0
+
+
+def rope_for_heads(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the RoPE of a new head: the target's if that is static and rotates every channel, or else its base."""
+    if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
+        return {"rope_type": "default", "rope_theta": rope.get("rope_theta") or DEFAULT_ROPE_THETA}
+    is_mrope = rope.get("type") == "mrope"  # Qwen2-VL's name for the default type
+    return {key: value for key, value in rope.items() if key not in MROPE_KEYS and not (is_mrope and key == "type")}
 
 
 class Attend(Protocol):
@@ -59,5 +70,5 @@ class TargetSpec:
     norm_eps: float
     max_positions: int
     rope: dict[str, Any]
-    native_mtp: dict[str, Any] | None = None  # its whole config, if it was released with an MTP module
+    native_mtp: dict[str, Any] | None = None  # its whole text config, if it was released with an MTP module
     family: str | None = None  # its model_type

@@ -59,6 +59,11 @@ def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
+def has_weights_under(name: str, prefix: str) -> bool:
+    """Tells whether a model has a tensor whose name begins with `prefix`, without reading any tensor's values."""
+    return any(key.startswith(prefix) for path in weight_files(name, prefix=prefix) for key, _ in _tensors(path))
+
+
 def stored_dtypes(name: str) -> dict[str, torch.dtype]:
     """Returns the dtype of each floating-point tensor of a model, or none unless its files are whole safetensors."""
     try:

@@ -1,6 +1,5 @@
 """Describes a model on disk or on the Hub, and refuses one that cannot run, before its weights are loaded."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -34,13 +33,13 @@ from decode.model.weight_loading import (
     explaining_load_errors,
     load_pretrained,
 )
-from heads.spec import STATIC_ROPES, TargetSpec
+from heads.mtp_families import native_mtp_config
+from heads.spec import TargetSpec, rope_for_heads
 from heads.weights import find_file, hash_json, hash_weights, weight_files
 from spec_common.errors import InputError, require
 
 # This limits a model that states no limit. T5's relative positions have none, and its encoder's memory is quadratic.
 DEFAULT_POSITIONS = 2048
-DEFAULT_ROPE_THETA = 10000.0
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -217,9 +216,6 @@ class ModelCheckpoint:
         heads = setting("num_attention_heads", 1)
         # A head attends to the whole text, as the full-attention layers do.
         rope = self._ropes.get("full_attention") or next(iter(self._ropes.values()))
-        if rope.get("rope_type") not in STATIC_ROPES or rope.get("partial_rotary_factor", 1) != 1:
-            rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", DEFAULT_ROPE_THETA)}
-        has_mtp = self.config.model_type == "deepseek_v3" and setting("num_nextn_predict_layers", 0)
         spec_class = EncoderDecoderSpec if self.has_encoder else TargetSpec
         return spec_class(
             name=self.name,
@@ -233,8 +229,8 @@ class ModelCheckpoint:
             head_dim=setting("head_dim", hidden_size // heads),
             norm_eps=setting("rms_norm_eps", 1e-6),
             max_positions=self._stated_positions,  # SGLang refuses a head that states less than its target
-            rope=dict(rope),
-            native_mtp=json.loads(self.config.to_json_string(use_diff=False)) if has_mtp else None,
+            rope=rope_for_heads(rope),
+            native_mtp=native_mtp_config(self._whole_config),
             family=self.config.model_type,
         )
 

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from heads.base import Head
-from heads.formats import deepseek_mtp, language_model, llama_cpp
+from heads.formats import language_model, llama_cpp, mtp_checkpoint
 from heads.formats.convert import TargetLoader, convert_head, embedding_scale
-from heads.formats.deepseek_mtp import load_released
 from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
 from heads.formats.mappings import FormatMapping, Settings, Tensors
+from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import CONFIG, SavedHead
 from heads.models.draft_model import DraftModel
 from heads.registry import build_head
@@ -64,7 +64,7 @@ def drafts_more_tokens(head: Head, format_name: str) -> bool:
 
 
 def _write_into_checkpoint(head: Head, folder: Path) -> None:
-    rounded = deepseek_mtp.save_checkpoint(head, folder)
+    rounded = mtp_checkpoint.save_checkpoint(head, folder)
     reloaded = build_head(head.config, replace(head.target, name=str(folder)))
     load_released(reloaded)
     reloaded.d2t = head.d2t

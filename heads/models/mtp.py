@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from heads.base import HeadConfig, SequentialHead, StepParts
-from heads.layers import DecoderLayer, Norm, concat_projection, kv_shape
-from heads.models.deepseek_layer import DeepseekLayer
+from heads.layers import CentredNorm, DecoderLayer, Norm, concat_projection, kv_shape
+from heads.models.native_mtp import NativeLayer
+from heads.mtp_families import family_of
 from heads.spec import Attend, HiddenStates, TargetSpec
 from spec_common.typed_config import config
 
@@ -18,7 +19,8 @@ class MTPConfig(HeadConfig):
     """Configures an MTP head.
 
     Args:
-        native: Start from the module in the target's own checkpoint (DeepSeek-V3 and R1), not from scratch.
+        native: Start from the module in the target's own checkpoint, not from scratch. DeepSeek-V3 and R1,
+            GLM-4.5 to 4.7, Qwen3-Next and Qwen3.5 ship one.
     """
 
     kind: str = "mtp"
@@ -30,18 +32,19 @@ class MTP(SequentialHead):
 
     def __init__(self, config: MTPConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
-        self.enorm = Norm(target)
-        self.hnorm = Norm(target)
-        self.norm = Norm(target)
+        norm_class = CentredNorm if config.native and family_of(target).layout.has_centred_norms else Norm
+        self.enorm = norm_class(target)
+        self.hnorm = norm_class(target)
+        self.norm = norm_class(target)
         self.eh_proj = concat_projection(2, target)
-        self.layer = DeepseekLayer(target) if config.native else DecoderLayer(target)
-        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, DeepseekLayer) else kv_shape(target)
+        self.layer = NativeLayer(target) if config.native else DecoderLayer(target)
+        self.kv_shape = self.layer.kv_shape if isinstance(self.layer, NativeLayer) else kv_shape(target)
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         return self.step(hidden_states[self.target.num_layers], embeddings, positions, attend)
 
     def step(self, states: Tensor, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        # The embedding comes first and the normed output is fed back, as engines serve DeepSeek-V3.
+        # The embedding comes first and the normed output is fed back, as engines serve every family's module.
         joined = torch.cat([self.enorm(embeddings), self.hnorm(states)], dim=2)
         return self.norm(self.layer(self.eh_proj(joined), positions, attend))
 

@@ -22,7 +22,7 @@ from decode.model import fused_llama
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from heads import HEADS, build_head
-from heads.formats.deepseek_mtp import load_released
+from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import SavedHead
 from heads.models.draft_model import DraftModel
 

@@ -8,8 +8,8 @@ import torch
 
 from decode.model.checkpoint import ModelCheckpoint
 from heads import HEADS, Head, TargetSpec, build_head
-from heads.formats.deepseek_mtp import load_released
 from heads.formats.load import load_head
+from heads.formats.mtp_checkpoint import load_released
 from heads.models.draft_model import DraftModel
 from spec_common.console import log
 from spec_common.errors import require

@@ -1,7 +1,8 @@
-"""Defines the configs for drafting with a head, under TensorRT-LLM's names. Each accepts a head of any kind."""
+"""Defines the configs for drafting with a head, under TensorRT-LLM's names."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
+from typing import Any, Literal
 
 from pydantic import SkipValidation
 
@@ -22,12 +23,13 @@ from decode.verify.base import Verifier
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance
 from heads import TargetSpec
-from heads.formats.deepseek_mtp import load_released
 from heads.formats.load import load_head
+from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import SavedHead
+from heads.models.dflash import DFlashConfig
 from heads.models.mtp import MTP, MTPConfig
 from spec_common.errors import require
-from spec_common.typed_config import Positive, config
+from spec_common.typed_config import NonNegative, Positive, config
 
 # A target's own MTP module was trained to predict one token ahead, and is seldom right beyond three.
 NATIVE_MTP_TREE = TreeShape(depth=3, top_k=1, tokens=3)
@@ -152,6 +154,46 @@ class EagleDecodingConfig(HeadDecodingConfig):
 @config(kw_only=True)
 class Eagle3DecodingConfig(EagleDecodingConfig):
     """Has the same fields as `EagleDecodingConfig`, under TensorRT-LLM's name for EAGLE-3."""
+
+
+@config(kw_only=True)
+class DFlashDecodingConfig(HeadDecodingConfig):
+    """Adds TensorRT-LLM's fields for DFlash. They are only compared with what the head was trained with."""
+
+    mask_token_id: NonNegative[int] | None = None
+    target_layer_ids: list[int] | None = None
+
+    def load(self, target: TargetSpec) -> SavedHead:
+        saved = super().load(target)
+        config = saved.head.config
+        require(
+            isinstance(config, DFlashConfig),
+            f"{self.model_name} holds a head of the kind {config.kind}, and {type(self).__name__} is for the kind "
+            "dflash. Use HeadDecodingConfig.",
+        )
+        for field, trained in self._trained_values(config).items():
+            given = getattr(self, field)
+            require(
+                given in (None, trained),
+                f"{field} is {given}, and {self.model_name} was trained with {trained}. Remove the field.",
+            )
+        return saved
+
+    def _trained_values(self, config: Any) -> dict[str, Any]:
+        """Returns the head's own value for each field that is compared with it."""
+        return {"mask_token_id": config.mask_token_id, "target_layer_ids": [tap - 1 for tap in config.taps]}
+
+
+@config(kw_only=True)
+class DSparkDecodingConfig(DFlashDecodingConfig):
+    """Adds TensorRT-LLM's fields for DSpark. They too are only compared with what the head was trained with."""
+
+    block_size: Positive[int] | None = None
+    markov_rank: NonNegative[int] | None = None
+    markov_head_type: Literal["vanilla"] | None = None  # We implement neither the gated nor the recurrent type.
+
+    def _trained_values(self, config: Any) -> dict[str, Any]:
+        return super()._trained_values(config) | {"block_size": config.block_size, "markov_rank": config.markov_rank}
 
 
 @config(kw_only=True)

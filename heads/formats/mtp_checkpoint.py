@@ -1,10 +1,11 @@
-"""Reads and writes the MTP module inside a checkpoint that has DeepSeek-V3's layout."""
+"""Reads and writes the MTP module inside a target's checkpoint."""
 
 import copy
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,18 +16,24 @@ from torch import Tensor
 from heads.base import Head
 from heads.embeddings import ROWS_PER_CHUNK, same_rows
 from heads.models.mtp import MTPConfig
+from heads.mtp_families import family_of
 from heads.spec import TargetSpec
-from heads.weights import read_weights, tensor_mismatches
+from heads.weights import has_weights_under, read_weights, tensor_mismatches
 from spec_common.errors import require
 
-# The checkpoint repeats these two of the target's tensors inside the module.
+# A checkpoint in DeepSeek-V3's layout repeats these two of the target's tensors inside the module.
 COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
-# We keep all experts in one tensor. The checkpoint has these projections for each expert.
+# We keep all experts in one tensor. Most checkpoints have these projections for each expert.
 EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 SCALE_SUFFIX = "_scale_inv"  # added to an FP8 weight's name, it names the weight's scales
 DEFAULT_BLOCK_SIZE = (128, 128)  # the rows and columns that share one FP8 scale
 MIN_BLOCK_MAGNITUDE = 1e-12  # keeps a block of zeros from having a scale of zero
 MAX_FAULTS_IN_MESSAGE = 5
+
+
+def ships_module(target: TargetSpec) -> bool:
+    """Tells whether the target's checkpoint holds an MTP module that we can run. Fine-tunes often drop it."""
+    return target.native_mtp is not None and has_weights_under(target.name, _module_prefix(target))
 
 
 def load_released(head: Head) -> None:
@@ -36,7 +43,7 @@ def load_released(head: Head) -> None:
 
 
 def _load_module(head: Head) -> None:
-    """Fills an MTP head from the layer after the target's last, in the checkpoint's precision."""
+    """Fills an MTP head from the target's own module, in the checkpoint's precision."""
     target = head.target
     prefix = _module_prefix(target)
     stored = read_weights(target.name, prefix=prefix)
@@ -45,12 +52,13 @@ def _load_module(head: Head) -> None:
         f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
         "Fine-tunes and conversions often drop it. Use the original model, or train a head from scratch.",
     )
+    _check_quantisation(stored, target)
     for name, original_name in COPIES.items():
         if prefix + name in stored:
             _warn_if_not_a_copy(prefix + name, stored[prefix + name], original_name, target)
     stored = {name: tensor for name, tensor in stored.items() if name.removeprefix(prefix) not in COPIES}
     stored = _dequantise(stored, target)
-    _fill(head, stored, prefix)
+    _fill(head, stored)
 
 
 def save_checkpoint(head: Head, folder: Path) -> Head:
@@ -60,10 +68,10 @@ def save_checkpoint(head: Head, folder: Path) -> Head:
     old_tensors = read_weights(target.name, prefix=prefix)
     new_tensors = {}
     for name, tensor in _weights(head).items():
-        for stored_name, part in _checkpoint_parts(name, tensor, prefix).items():
+        for stored_name, part in _checkpoint_parts(name, tensor, target, old_tensors).items():
             dtype = old_tensors[stored_name].dtype
             if stored_name + SCALE_SUFFIX in old_tensors:
-                quantised, scales = _quantise(part, dtype, target)
+                quantised, scales = _quantise(part, dtype, old_tensors[stored_name + SCALE_SUFFIX].dtype, target)
                 new_tensors[stored_name] = quantised
                 new_tensors[stored_name + SCALE_SUFFIX] = scales
             else:
@@ -71,17 +79,28 @@ def save_checkpoint(head: Head, folder: Path) -> Head:
     _copy_checkpoint(target.name, folder, new_tensors)
 
     rounded = copy.deepcopy(head)
-    _fill(rounded, _dequantise(new_tensors, target), prefix)
+    _fill(rounded, _dequantise(new_tensors, target))
     return rounded
 
 
 def _module_prefix(target: TargetSpec) -> str:
-    return f"model.layers.{target.num_layers}."
+    return family_of(target).layout.prefix.format(layers=target.num_layers)
 
 
 def _weights(head: Head) -> dict[str, Tensor]:
     """Returns the head's tensors that the checkpoint holds, which is all but the vocabulary map."""
     return {name: tensor for name, tensor in head.state_dict().items() if name != "d2t"}
+
+
+def _check_quantisation(stored: Mapping[str, Tensor], target: TargetSpec) -> None:
+    """Refuses a module that is quantised in any way but FP8 by blocks. Many quantised targets have one that is not."""
+    method = _quantisation(target).get("quant_method", "fp8")
+    is_quantised = any(tensor.itemsize == 1 or not tensor.is_floating_point() for tensor in stored.values())
+    require(
+        method == "fp8" or not is_quantised,
+        f"The MTP module of {target.name} is quantised with {method}, and we read only FP8 with a scale for each "
+        "block. Use the unquantised model, or train a head from scratch.",
+    )
 
 
 def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
@@ -97,10 +116,10 @@ def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: T
         )
 
 
-def _fill(head: Head, stored: dict[str, Tensor], prefix: str) -> None:
+def _fill(head: Head, stored: dict[str, Tensor]) -> None:
     """Moves the checkpoint's tensors out of `stored` and into the head, so that no weight is held twice."""
     weights = _weights(head)
-    parts = {name: _checkpoint_parts(name, tensor, prefix) for name, tensor in weights.items()}
+    parts = {name: _checkpoint_parts(name, tensor, head.target, stored) for name, tensor in weights.items()}
     needed = {stored_name: part for group in parts.values() for stored_name, part in group.items()}
     faults = tensor_mismatches(stored, needed)
     require(
@@ -138,11 +157,18 @@ def _link(path: Path, link: Path) -> None:
         link.symlink_to(path)
 
 
-def _checkpoint_parts(name: str, tensor: Tensor, prefix: str) -> dict[str, Tensor]:
+def _stored_name(name: str, target: TargetSpec) -> str:
+    for ours, theirs in family_of(target).layout.names.items():
+        if name.startswith(ours):
+            return _module_prefix(target) + theirs + name.removeprefix(ours)
+    return _module_prefix(target) + name
+
+
+def _checkpoint_parts(name: str, tensor: Tensor, target: TargetSpec, stored: Container[str]) -> dict[str, Tensor]:
     """Splits one of the head's tensors into those that the checkpoint holds, in the order of its rows."""
-    name = prefix + ("shared_head.norm.weight" if name == "norm.weight" else name.removeprefix("layer.stock."))
+    name = _stored_name(name, target)
     stem, _, last = name.rpartition(".")
-    if last not in EXPERTS:
+    if last not in EXPERTS or name in stored:  # Some of Qwen's checkpoints stack the experts as we do.
         return {name: tensor}
     projections = EXPERTS[last]
     parts = {}
@@ -158,17 +184,21 @@ def _dequantise(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, 
     for name, tensor in tensors.items():
         scales = tensors.get(name + SCALE_SUFFIX)
         if scales is not None:
-            dequantised[name] = (tensor.float() * _expand_scales(scales, tensor, target)).bfloat16()
+            dequantised[name] = (tensor.float() * _expand_scales(scales.float(), tensor, target)).bfloat16()
         elif tensor.itemsize > 1 and not name.endswith(SCALE_SUFFIX):
             dequantised[name] = tensor
     return dequantised
 
 
-def _quantise(weight: Tensor, dtype: torch.dtype, target: TargetSpec) -> tuple[Tensor, Tensor]:
+def _quantise(
+    weight: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype, target: TargetSpec
+) -> tuple[Tensor, Tensor]:
     """Returns the FP8 weight and its scales. A block's scale is its max magnitude over the dtype's max value."""
     block_max = F.max_pool2d(weight.float().abs()[None], _block_size(target), ceil_mode=True)[0]
-    scales = block_max.clamp(min=MIN_BLOCK_MAGNITUDE) / torch.finfo(dtype).max
-    return (weight.float() / _expand_scales(scales, weight, target)).to(dtype), scales
+    limit = torch.finfo(dtype).max
+    scales = (block_max.clamp(min=MIN_BLOCK_MAGNITUDE) / limit).to(scale_dtype)
+    # A scale that was rounded down could take a weight past the limit.
+    return (weight.float() / _expand_scales(scales, weight, target)).clamp(-limit, limit).to(dtype), scales
 
 
 def _expand_scales(scales: Tensor, weight: Tensor, target: TargetSpec) -> Tensor:
@@ -179,6 +209,9 @@ def _expand_scales(scales: Tensor, weight: Tensor, target: TargetSpec) -> Tensor
 
 
 def _block_size(target: TargetSpec) -> tuple[int, int]:
-    quantisation = (target.native_mtp or {}).get("quantization_config") or {}
-    rows, columns = quantisation.get("weight_block_size") or DEFAULT_BLOCK_SIZE
+    rows, columns = _quantisation(target).get("weight_block_size") or DEFAULT_BLOCK_SIZE
     return rows, columns
+
+
+def _quantisation(target: TargetSpec) -> dict[str, Any]:
+    return (target.native_mtp or {}).get("quantization_config") or {}
