@@ -2,6 +2,8 @@
 
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.head.configs import (
+    DFlashDecodingConfig,
+    DSparkDecodingConfig,
     Eagle3DecodingConfig,
     EagleDecodingConfig,
     HeadDecodingConfig,
@@ -29,6 +31,8 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "CudaGraphConfig",
+    "DFlashDecodingConfig",
+    "DSparkDecodingConfig",
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
