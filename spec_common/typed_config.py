@@ -318,9 +318,12 @@ def _key(info: Any) -> str:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yields each value of a nested mapping under its dotted key, such as `train.lr`."""
+    """Yields each value of a nested mapping under its dotted key, such as `train.lr`.
+
+    A mapping whose key ends in `_kwargs` has the user's own names in it, and counts as one value.
+    """
     for key, value in values.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and not str(key).lower().endswith("_kwargs"):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -62,7 +62,7 @@ class SelfContainedModule(HeadModule):
         super().__init__(job.heads, job.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
         self.prepared = prepared
         self.accumulate = job.recipe.train.accumulate
-        self.validation = Validation(self, prepared.held_out, job.run, _TrainerLoggers(self))
+        self.validation = Validation(self, prepared.held_out, prepared.template_kwargs, job.run, _TrainerLoggers(self))
 
     def setup(self, stage: str) -> None:
         """Refuses a Trainer whose settings contradict the recipe."""

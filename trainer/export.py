@@ -21,6 +21,7 @@ from heads.formats.native import CARD, SavedHead, locate, read_config
 from heads.weights import dtype_name, find_file
 from spec_common.atomic_io import atomic_dir, write_json, write_text
 from spec_common.console import log, out
+from spec_common.data.template_kwargs import trained_with
 from spec_common.errors import InputError, first_line, require, require_package
 from trainer.config.multi_head import MultiHeadConfig, about_head
 from trainer.reporting.model_card import TARGET_GGUF_HINT, caveats, generate_command, model_card, target_section
@@ -81,7 +82,7 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
         _push(folder, repository)
     location = repository or str(folder.resolve())
     if format_name == OURS:
-        out.print(generate_command(target, location))
+        out.print(generate_command(target, location, trained_with(saved.training)))
     else:
         if format_name == GGUF:
             log.print(TARGET_GGUF_HINT)

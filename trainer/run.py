@@ -19,7 +19,9 @@ from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
 from decode.model.target import Target
 from heads import Head
+from heads.formats.native import read_config
 from spec_common.console import log, out, run_clock
+from spec_common.data.template_kwargs import TemplateKwargs, trained_with
 from spec_common.errors import require
 from trainer import export, host_memory
 from trainer.callbacks.checkpoint import Checkpoints
@@ -101,6 +103,7 @@ class Prepared:
     samples: Samples
     held_out: list[Question]
     steps: list[Step]
+    template_kwargs: list[TemplateKwargs]  # the sets of variables that the chats were rendered with
 
     def batches(self, module: HeadModule, batches_per_step: int) -> Iterator[TrainBatch]:
         """Returns this rank's batches for the steps that are still to be taken."""
@@ -128,6 +131,7 @@ class Fit:
         target = self.recipe.target
         data = self.recipe.data
         self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, cluster.devices)
+        self.source.chat = self.source.chat.with_template_kwargs(data.chat_template_kwargs)
         check_takes_heads(self.source.spec)
         self.heads: dict[str, Head] = first_heads(multi_head, self.source.spec)
         # `multi_head` is kept as it was asked for, so that the same command resumes it.
@@ -201,7 +205,10 @@ class Fit:
                 "Raise train.accumulate to keep every rank busy."
             )
         self._initialise_heads(samples, hidden_states.target)
-        return Prepared(ranks, hidden_states, samples, held_out, steps)
+        template_kwargs = [self.source.chat.template_kwargs]
+        if user_data is not None and not preparation.resumes_earlier_release:
+            template_kwargs = user_data.template_kwargs.most_common()
+        return Prepared(ranks, hidden_states, samples, held_out, steps, template_kwargs)
 
     def _make_samples(
         self, preparation: Preparation, user_data: UserData | None, held_out: list[Question], num_chats: int | None
@@ -263,7 +270,7 @@ class Fit:
 
     def _train(self, trainer: L.Trainer, prepared: Prepared) -> tuple[HeadModule, Checkpoints]:
         module = HeadModule(self.heads, self.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
-        validation = Validation(module, prepared.held_out, self.run, self.metrics_logger)
+        validation = Validation(module, prepared.held_out, prepared.template_kwargs, self.run, self.metrics_logger)
         if self.budget:
             samples = prepared.samples
             plan = partial(plan_steps, samples.lengths, samples.labels, seed=self.recipe.seed)
@@ -302,5 +309,6 @@ def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
         f"{speedup:.2f} times plain decoding's speed{' with n-grams' if uses_ngram else ''}. Use the head with:"
     )
     drafter = f"{run.head(recommended['name'])}{'+ngram' if uses_ngram else ''}"
-    out.print(f"  {generate_command(asdict(multi_head.shared.target), drafter)}")
+    template_kwargs = trained_with(read_config(str(run.head(recommended["name"]))).get("training"))
+    out.print(f"  {generate_command(asdict(multi_head.shared.target), drafter, template_kwargs)}")
     return run.head(fastest["name"])

@@ -58,8 +58,9 @@ def _token_ids(content: Content, source: ModelCheckpoint, left_out: Counter[str]
 def _render_chat(chat: Chat, source: ModelCheckpoint, left_out: Counter[str]) -> str:
     """Renders a chat with the target's template, and counts the kinds of content that the template leaves out."""
     follow_ups = [{"role": "user", "content": turn} for turn in chat.follow_ups]
-    text = source.chat.text([*chat.messages, *follow_ups], chat.tools, add_generation_prompt=False)
-    omissions = source.chat.omissions(chat.messages, chat.tools)
+    chat_format = source.chat.with_template_kwargs(chat.template_kwargs)
+    text = chat_format.text([*chat.messages, *follow_ups], chat.tools, add_generation_prompt=False)
+    omissions = chat_format.omissions(chat.messages, chat.tools)
     replies = [message for message in chat.messages if message["role"] == "assistant"]
     if any(split_thinking(reply)[0] not in text for reply in replies):
         omissions.add("thinking")

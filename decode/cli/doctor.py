@@ -1,5 +1,6 @@
 """Runs the `doctor` command, which measures a head and prints what is wrong with it."""
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from heads.formats.load import OtherTarget
 from heads.formats.native import SavedHead, locate, read_config
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import log, out
+from spec_common.data.template_kwargs import trained_with
 from spec_common.errors import InputError, require, require_positive
 
 
@@ -49,7 +51,7 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
     measures = measure(target, saved.head, tree, questions, params)
     for label, text in _figures(saved, target.weights_hash, measures):
         out.print(f"{label:<20}{text}")
-    _report(args.json, measures, diagnose(saved, target, measures))
+    _report(args.json, measures, diagnose(saved, target, questions, measures))
 
 
 def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterator[tuple[str, str]]:
@@ -62,6 +64,9 @@ def _figures(saved: SavedHead, weights_hash: str, measures: Measures) -> Iterato
     else:
         weights = "the same" if saved.target_weights_hash == weights_hash else "other"
         yield "Fingerprints", f"the same tokenizer, and {weights} weights"
+    template_kwargs = trained_with(saved.training)
+    if any(template_kwargs):
+        yield "Chat template", f"trained with {' and '.join(map(json.dumps, template_kwargs))}"
     if head.kv_shape.layers:
         yield "Rope", shown(head.target.rope)
     yield "Draft vocabulary", f"{len(head.d2t):,} tokens, which cover {measures.vocabulary_coverage:.0%} of the replies"

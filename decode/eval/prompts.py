@@ -28,6 +28,7 @@ class Question:
     system: str | None = None
     is_raw: bool = False  # If true, the only turn is a text to continue, with no chat template.
     tools: Sequence[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None  # They override the variables that every chat gets.
 
     @classmethod
     def of(cls, content: Content, category: str) -> "Question | None":
@@ -41,13 +42,14 @@ class Question:
             return None
         first = content.messages[0]
         system = first["content"] if first["role"] == "system" else None
-        return cls(category, (*user_turns, *content.follow_ups), system, tools=content.tools)
+        turns = (*user_turns, *content.follow_ups)
+        return cls(category, turns, system, tools=content.tools, template_kwargs=content.template_kwargs)
 
     def prompt(self, source: ModelCheckpoint, replies: Sequence[str] = ()) -> list[int]:
         """Returns the token ids of the prompt that follows `replies`."""
         if self.is_raw:
             return source.chat.plain_text_ids(self.turns[0])
-        return source.chat.ids(self.messages(replies), self.tools)
+        return source.chat.with_template_kwargs(self.template_kwargs).ids(self.messages(replies), self.tools)
 
     def messages(self, replies: Sequence[str] = ()) -> list[Message]:
         """Returns the chat up to the first turn that has no reply yet."""
@@ -75,6 +77,8 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
             row["system"] = question.system
         if question.tools:
             row["tools"] = question.tools
+        if question.template_kwargs:
+            row["chat_template_kwargs"] = question.template_kwargs
         lines.append(json.dumps(row) + "\n")
     write_text(path, "".join(lines))
 

@@ -46,6 +46,7 @@ class Chat:
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] | None = None
     follow_ups: Sequence[str] = ()  # the user's later turns, where the data has no replies to stand between them
+    template_kwargs: dict[str, Any] | None = None  # the chat template's variables, such as enable_thinking
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ def _take_content(row: dict[str, Any]) -> Content:
         messages.insert(0, {"role": "system", "content": _text(system, field)})
     tools = _take_tools(row)
     _check_value([messages, tools])
-    return Chat(messages, tools, follow_ups)
+    return Chat(messages, tools, follow_ups, _take_template_kwargs(row))
 
 
 def _take_prompt(row: dict[str, Any]) -> tuple[list[Message], list[str]]:
@@ -183,6 +184,25 @@ def _take_tools(row: dict[str, Any]) -> list[dict[str, Any]] | None:
     is_list_of_objects = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
     require(is_list_of_objects, "tools is not a list of objects")
     return tools
+
+
+def _take_template_kwargs(row: dict[str, Any]) -> dict[str, Any] | None:
+    given = row.pop("chat_template_kwargs", {})
+    with suppress(InputError):
+        given = _parse_cell(given)
+    require(isinstance(given, dict), "chat_template_kwargs is not an object")
+    _check_value(given)
+    require(is_json(given), "chat_template_kwargs has a name or a value that JSON cannot hold")
+    # Parquet gives a null for each variable that only other rows set.
+    return {name: value for name, value in given.items() if value is not None} or None
+
+
+def is_json(value: Any) -> bool:
+    """Tells whether a value stays the same when it is written as JSON and read back."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    except (TypeError, ValueError, RecursionError):
+        return False
 
 
 def _is_list_of_texts(value: Any) -> bool:

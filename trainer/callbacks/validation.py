@@ -22,6 +22,7 @@ from heads.formats.engines import chain_length
 from heads.formats.native import CARD, SavedHead
 from spec_common.atomic_io import write_text
 from spec_common.console import log
+from spec_common.data.template_kwargs import RECORD_KEY, TemplateKwargs
 from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
@@ -46,7 +47,12 @@ class Validation(EveryStep):
     """Validates the heads. Each rank replays its share of the prompts with an unsharded copy, needing no collective."""
 
     def __init__(
-        self, module: HeadModule, questions: Sequence[Question], run: RunDir, metrics_logger: MetricsLogger
+        self,
+        module: HeadModule,
+        questions: Sequence[Question],
+        template_kwargs: list[TemplateKwargs],
+        run: RunDir,
+        metrics_logger: MetricsLogger,
     ) -> None:
         """Generates the held-out replies and copies the heads. Call it before ZeRO shards them."""
         self.recipes = module.recipes
@@ -54,6 +60,7 @@ class Validation(EveryStep):
         self.ranks = module.ranks
         self.config = next(iter(self.recipes.values())).validation
         spec = self.target.source.spec
+        self.template_kwargs = template_kwargs
         self.run = run
         self.metrics_logger = metrics_logger
         self.serving_heads = {name: serving_copy(head) for name, head in module.heads.items()}
@@ -151,7 +158,8 @@ class Validation(EveryStep):
         if not self.ranks.leads:
             return
         folder = self.run.head(name)
-        saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, record(recipe, acceptance, step, chain))
+        training = record(recipe, acceptance, step, chain) | {RECORD_KEY: self.template_kwargs}
+        saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, training)
         saved.save(folder)
         write_text(folder / CARD, model_card(saved))
 

@@ -123,6 +123,7 @@ class Preview:
         self.source = ModelCheckpoint(
             target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus")
         )
+        self.source.chat = self.source.chat.with_template_kwargs(recipe.data.chat_template_kwargs)
         self.max_length = min(recipe.data.max_length, self.source.max_positions)
         self.left_out: Counter[str] = Counter()
 
@@ -166,7 +167,7 @@ class Preview:
         data = self.recipe.data
         samples: dict[int, list[Sample]] = {index: [] for index in chats}
         while chats:
-            prompts = {index: self.source.chat.ids(chat.messages, chat.tools) for index, chat in chats.items()}
+            prompts = {index: chat_samples.next_prompt(self.source, chat) for index, chat in chats.items()}
             fitting = {index: prompt for index, prompt in prompts.items() if len(prompt) < self.max_length}
             self.left_out["turns past data.max_length dropped"] += len(prompts) - len(fitting)
             engine = Engine(self.target, None, EngineConfig(max_batch_size=len(chats), max_seq_len=self.max_length))

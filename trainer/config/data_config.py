@@ -1,7 +1,8 @@
 """Defines the data section of a recipe. It does not import torch, so that bad data is reported at once."""
 
-from typing import Literal
+from typing import Any, Literal
 
+from spec_common.data.row_formats import is_json
 from spec_common.errors import require
 from spec_common.typed_config import NonNegative, PathText, Positive, config
 
@@ -47,6 +48,8 @@ class DataConfig:
         history: What a later turn of a chat follows. With `data` it follows the data's replies, and each generated
             reply is a sample. With `target` it follows the target's own, and the turns share one sample wherever the
             template keeps them as they were generated. Setting data.replies resets it.
+        chat_template_kwargs: Variables for the chat template, such as {"enable_thinking": false}. Use those that you
+            will serve with. A row's column of this name overrides them.
         temperature: The temperature of the target's replies.
         precision: With `fastest`, a CPU generates with int8 weights and a 16-bit KV cache, which takes a second copy
             of the target. A GPU is fastest in target.dtype. Validation always uses the exact target.
@@ -76,8 +79,14 @@ class DataConfig:
     server: str | None = None
     server_model: str | None = None
     history: Literal["data", "target"] = "data"
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        self.chat_template_kwargs = self.chat_template_kwargs or None
+        require(
+            is_json(self.chat_template_kwargs),
+            "data.chat_template_kwargs has a name or a value that JSON cannot hold, such as a date. Put it in quotes.",
+        )
         require(self.server or not self.server_model, "data.server_model needs a server. Set data.server too.")
         require(
             not self.server or self.replies == "target",

@@ -1,5 +1,6 @@
 """Reads recipe files and the command line as layers of keys. It does not import torch."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,7 +67,13 @@ def override(settings: Settings, changes: Settings) -> None:
 
 
 def typed_setting(key: str, value: Any, place: str, kind: Any) -> Any:
-    """Converts a value to the type of its key. A flag gives a list as YAML text."""
+    """Converts a value to the type of its key. A flag gives a list as YAML text, and a mapping as JSON."""
+    if isinstance(value, str) and value.startswith("{") and key.endswith("_kwargs"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            example = '{"enable_thinking": false}'
+            raise InputError(f"{key}, in {place}, is not valid JSON. Write it like '{example}'.") from None
     if isinstance(value, str) and value.startswith("[") and "list" in str(kind):
         value = parse_yaml(value, key)
     return typed(value, kind, f"{key}, in {place},")

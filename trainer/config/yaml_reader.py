@@ -21,7 +21,11 @@ class _Loader(yaml.SafeLoader):
             if str(key.value).lower() in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(str(key.value).lower())
-        return super().construct_mapping(node, deep)
+        mapping = super().construct_mapping(node, deep)
+        for key, value in node.value:
+            if str(key.value).lower().endswith("_kwargs"):  # No type is known for these values, so YAML's own hold.
+                mapping[key.value] = yaml.SafeLoader("").construct_document(value)
+        return mapping
 
 
 # Numbers stay as they were typed until their key's type is known: YAML would read 010 as 8, and a path 1.10 as 1.1.

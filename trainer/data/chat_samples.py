@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 
 from decode.model.checkpoint import ModelCheckpoint
+from decode.model.tokenizer import ChatFormat
 from spec_common.data.row_formats import Chat, Content, Message, Text
 from spec_common.errors import require
 from trainer.data.replies import ReplyEncoder
@@ -31,6 +33,16 @@ def pin_clock(source: ModelCheckpoint, moment: datetime) -> None:
         source.tokenizer.chat_template = pinned(templates)
 
 
+def format_of(source: ModelCheckpoint, chat: Chat) -> ChatFormat:
+    """Returns the format that renders this chat, with the row's own template variables over the recipe's."""
+    return source.chat.with_template_kwargs(chat.template_kwargs)
+
+
+def next_prompt(source: ModelCheckpoint, chat: Chat) -> list[int]:
+    """Returns the prompt for the reply that follows all of a chat's messages."""
+    return format_of(source, chat).ids(chat.messages, chat.tools)
+
+
 def is_learnt(reply: Message) -> bool:
     """Tells whether a reply is trained on. A weight of 0 makes it context only, as in OpenAI's fine-tuning files."""
     return reply.get("weight") not in (0, "0")
@@ -45,13 +57,13 @@ def prompts(source: ModelCheckpoint, chat: Chat) -> Iterator[list[int]]:
     following = [*chat.messages[1:], {"role": "assistant"}]
     for end, (message, reply) in enumerate(zip(chat.messages, following, strict=True), start=1):
         if message["role"] in ("user", "tool") and reply["role"] == "assistant" and is_learnt(reply):
-            yield source.chat.ids(chat.messages[:end], chat.tools)
+            yield next_prompt(source, replace(chat, messages=chat.messages[:end]))
 
 
 def followed_up(chat: Chat, reply: str) -> Chat:
     """Returns the chat extended by `reply` and by the user's next turn."""
     turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": chat.follow_ups[0]}]
-    return Chat([*chat.messages, *turns], chat.tools, chat.follow_ups[1:])
+    return replace(chat, messages=[*chat.messages, *turns], follow_ups=chat.follow_ups[1:])
 
 
 def transcripts(
@@ -73,6 +85,7 @@ def transcripts(
     tokens: list[int] = []
     supervised: list[bool] = []
     has_prompt = False
+    chat_format = format_of(source, content)
     for turn, message in enumerate(content.messages):
         has_prompt |= message["role"] == "user"
         if message["role"] != "assistant" or not is_learnt(message):
@@ -80,7 +93,7 @@ def transcripts(
         if not has_prompt:
             omitted.add("chats with a reply before any prompt, which is not learnt")
             continue
-        reply = ReplyEncoder(source.chat, content.messages[:turn], content.tools, eos_ids).encode(message)
+        reply = ReplyEncoder(chat_format, content.messages[:turn], content.tools, eos_ids).encode(message)
         if reply.lost_thinking:
             omitted.add("chats with thinking that the template leaves out")
         extends_transcript = reply.ids[: reply.start][: len(tokens)] == tokens

@@ -1,4 +1,4 @@
-"""Lets a run that the first release stopped resume on the same samples that it was training on.
+"""Lets a run that an earlier release stopped resume on the same samples that it was training on.
 
 That release rendered some chats differently, so the same rows may now give other samples than its checkpoint expects.
 """

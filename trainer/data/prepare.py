@@ -200,7 +200,7 @@ class Preparation:
             prompts = []
             for chat in chats:
                 if round_index:  # All but its last prompt have had their replies.
-                    prompts.append(self.source.chat.ids(chat.messages, chat.tools))
+                    prompts.append(chat_samples.next_prompt(self.source, chat))
                 else:
                     prompts += chat_samples.prompts(self.source, chat)
                 if chat.follow_ups and len(prompts[-1]) >= self.max_length:
@@ -226,7 +226,7 @@ class Preparation:
         for chat in chats:
             if not chat.follow_ups:
                 continue
-            prompt = tuple(self.source.chat.ids(chat.messages, chat.tools))
+            prompt = tuple(chat_samples.next_prompt(self.source, chat))
             if prompt in replies:
                 reply = self.source.tokenizer.decode(replies[prompt], skip_special_tokens=True)
                 extended.append(chat_samples.followed_up(chat, reply))

@@ -26,8 +26,9 @@ from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.shards import Sample, stored_key, write_shard
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag that comes back with the reply, a prompt and its parameters
-# Every shard's key starts with this. The first release's keys do not, and it rendered some chats differently.
-KEY_PREFIX = "chats-2:"
+# Every shard's key starts with this. The first release's keys have no prefix, and it rendered some chats differently.
+# The release whose keys start with "chats-2:" did not read a row's chat_template_kwargs.
+KEY_PREFIX = "chats-3:"
 
 
 class ReplyGenerator(Protocol):
@@ -144,7 +145,7 @@ class ShardGenerator:
         digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         key = KEY_PREFIX + digest
         stored = stored_key(shard.path)
-        if stored in (key, digest):  # The first release stored the bare digest.
+        if stored and stored.endswith(digest):  # The digest covers the prompts, however a release rendered them.
             return []
         require(
             stored is None or not self.trained_on,

@@ -12,10 +12,11 @@ from spec_common.console import log
 from spec_common.data.bad_rows import bad_row_error, describe_bad_row
 from spec_common.data.readers import LogFn, Row, table_rows
 from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
+from spec_common.data.template_kwargs import TemplateKwargsCounter
 from spec_common.errors import InputError, first_line, require
 from trainer.config.first_rows import is_hub_name, local_files, local_rows, log_nothing
 from trainer.config.schema import Recipe, SourceConfig
-from trainer.data.chat_samples import is_learnt
+from trainer.data.chat_samples import format_of, is_learnt
 from trainer.data.history import without_given_replies
 from trainer.data.split import Prompts, QuestionSampler
 from trainer.data.tokenize import log_counts
@@ -66,6 +67,7 @@ class UserData:
         self.has_texts_or_tokens = False
         self.has_replies = False
         self.has_follow_ups = False
+        self.template_kwargs = TemplateKwargsCounter()
         self.notes: Counter[str] = Counter()
         sampler = QuestionSampler(recipe.seed, CANDIDATES_PER_QUESTION * recipe.validation.prompts)
         for source in self.sources:
@@ -140,7 +142,7 @@ class UserData:
         if isinstance(content, Tokens):
             content.check(self.model.spec.vocab_size, self.model.name)
         if isinstance(content, Chat):
-            self.model.chat.text(content.messages, content.tools, add_generation_prompt=False)
+            format_of(self.model, content).text(content.messages, content.tools, add_generation_prompt=False)
         return content, category
 
     def _count(self, content: Content) -> None:
@@ -157,7 +159,9 @@ class UserData:
                 self.notes["replies with a weight of 0, which are context only"] += 1
             elif reply.get("weight", 1) not in (1, "1"):
                 self.notes["replies with a weight other than 0 or 1, which counts as 1"] += 1
-        for kind in sorted(self.model.chat.omissions(content.messages, content.tools)):
+        chat_format = format_of(self.model, content)
+        self.template_kwargs.add(chat_format.template_kwargs)
+        for kind in sorted(chat_format.omissions(content.messages, content.tools)):
             self.notes[f"chats with {kind} that the template leaves out"] += 1
 
 

@@ -127,11 +127,17 @@ class QuestionSampler:
 
 
 def hold_out(candidates: Iterable[Question | None], source: ModelCheckpoint, recipe: Recipe) -> list[Question]:
-    """Returns the first `validation.prompts` candidates that differ from each other and fit `data.max_length`."""
+    """Returns the first `validation.prompts` candidates that differ from each other and fit `data.max_length`.
+
+    Each gets the recipe's template variables too, so that `bench` renders the saved prompts as validation does.
+    """
     questions: dict[str, Question] = {}
     prompts = Prompts(source)
     num_wanted = recipe.validation.prompts
     for question in filter(None, candidates):
+        if not question.is_raw:
+            template_kwargs = source.chat.with_template_kwargs(question.template_kwargs).template_kwargs
+            question = replace(question, template_kwargs=template_kwargs or None)
         if len(question.prompt(source)) < min(recipe.data.max_length, source.max_positions):
             questions.setdefault(min(prompts.normalised_prompts([question])), question)
         if len(questions) == num_wanted:

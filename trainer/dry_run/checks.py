@@ -84,6 +84,8 @@ def check_data(recipe: Recipe, source: ModelCheckpoint) -> DataSummary:
         out.print(f"Not checked: {name}, which is not a local path and is assumed to be a data set on the Hub.")
     if data.server:
         out.print("Not checked: data.server.")
+    if has_tokenizer:
+        source.chat = source.chat.with_template_kwargs(data.chat_template_kwargs)
     if not data.sources:
         if has_tokenizer:
             chat_samples.user_turn_start(source)
@@ -133,7 +135,7 @@ def _generated_lengths(chat: Chat, recipe: Recipe, source: ModelCheckpoint, repl
     lengths = [(prompt, min(reply, max_length - prompt)) for prompt in prompts]
     while shares_sample and lengths and chat.follow_ups:
         chat = chat_samples.followed_up(chat, "")
-        prompt = len(source.chat.ids(chat.messages, chat.tools))
+        prompt = len(chat_samples.next_prompt(source, chat))
         _, replies = lengths[-1]
         if prompt + replies >= max_length:
             break

@@ -1,8 +1,9 @@
 """Builds the model card, which is the README.md that is saved with a head and with each export."""
 
+import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from textwrap import indent
@@ -18,6 +19,7 @@ from heads.formats.export import drafts_more_tokens
 from heads.formats.native import SavedHead, report_malformed
 from spec_common.console import printable
 from spec_common.data.readers import suffix
+from spec_common.data.template_kwargs import TemplateKwargs, trained_with
 from spec_common.typed_config import typed
 from trainer.config.multi_head import without_server
 from trainer.config.schema import Recipe
@@ -46,13 +48,20 @@ def record(recipe: Recipe, acceptance: SpecDecodeStats, step: int, chain: Chain 
     }
 
 
-def generate_command(target: Mapping[str, Any], head: str | Path, fixed_draft: bool = False) -> str:
-    """Returns the command that generates with the head in Headstart. `target` is that section of a recipe."""
+def generate_command(
+    target: Mapping[str, Any], head: str | Path, template_kwargs: Sequence[TemplateKwargs], fixed_draft: bool = False
+) -> str:
+    """Returns the command that generates with the head in Headstart, with the first of `template_kwargs`.
+
+    `target` is that section of a recipe.
+    """
     flags = ["--model", as_argument(target["model"]), "--drafter", as_argument(str(head))]
     if target.get("adapter"):
         flags += ["--adapter", as_argument(target["adapter"])]
     if target.get("gpus", 1) > 1:
         flags += ["--gpus", str(target["gpus"])]
+    if template_kwargs and template_kwargs[0]:
+        flags += ["--chat-template-kwargs", json.dumps(template_kwargs[0])]
     if fixed_draft:
         flags.append("--fixed-draft")
     return f'python -m decode generate {shlex.join(flags)} "What is a comet?"'
@@ -110,7 +119,8 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
     parts += caveats(head, format_name, target.get("adapter"))
     is_language_model = head.config.kind == "draft_model" and format_name != OURS
     if format_name != GGUF and not is_language_model:  # Headstart loads every other export as the head that it was.
-        parts += ["## In Headstart", _code_block(generate_command(target, location, fixed_draft=bool(training)))]
+        command = generate_command(target, location, trained_with(training), fixed_draft=bool(training))
+        parts += ["## In Headstart", _code_block(command)]
         if training:
             parts.append(_tree_acceptance(saved, training))
     if training:
@@ -193,6 +203,7 @@ def _training_sections(training: dict[str, Any]) -> list[str]:
         "It will be lower on prompts that are unlike the training data.",
         "## Data",
         *_data_paragraphs(recipe["data"]),
+        *_template_paragraphs(trained_with(training)),
         "## Recipe",
         _code_block(yaml.safe_dump(recipe, sort_keys=False)),
     ]
@@ -204,6 +215,16 @@ def _data_paragraphs(data: dict[str, Any]) -> list[str]:
     if not sources:
         return [f"{replies}, and the prompts too."]
     return [f"{replies}. The prompts are from:", _code_block(sources)]
+
+
+def _template_paragraphs(template_kwargs: Sequence[TemplateKwargs]) -> list[str]:
+    if not any(template_kwargs):
+        return []
+    return [
+        "The chats were rendered with these `chat_template_kwargs`, the most common first. Serve the target with the "
+        "same, since other ones change its replies, and the head then drafts less well:",
+        _code_block("\n".join(map(json.dumps, template_kwargs))),
+    ]
 
 
 def _code_block(text: str) -> str:

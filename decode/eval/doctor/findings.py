@@ -1,13 +1,20 @@
 """Works out what is wrong with a head, from its files and its measurements."""
 
 import json
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from decode.eval.doctor.measures import Measures
+from decode.eval.prompts import Question
 from decode.model.target import Target
+from decode.model.tokenizer import ChatFormat
 from heads.formats.native import SavedHead
+from spec_common.data.template_kwargs import TemplateKwargs, trained_with
+from spec_common.errors import InputError
 
 # The counts of accepted draft tokens below are per step, which is the acceptance length minus 1.
 # A setting is reported as wrong if a variant accepts more than VARIANT_MIN_RATIO * the stated count + VARIANT_NOISE.
@@ -30,11 +37,12 @@ class Finding:
     advice: str
 
 
-def diagnose(saved: SavedHead, target: Target, measures: Measures) -> list[Finding]:
+def diagnose(saved: SavedHead, target: Target, questions: Sequence[Question], measures: Measures) -> list[Finding]:
     """Returns the specific findings. General ones, on acceptance and then on cost, are made only if there are none."""
     findings = [
         *_check_weights(saved),
         *_check_target(saved, target),
+        *_check_template_kwargs(saved, target.source.chat, questions),
         *_check_vocabulary(saved, measures),
         *_check_rope(saved, target),
     ]
@@ -71,6 +79,35 @@ def _check_target(saved: SavedHead, target: Target) -> Iterator[Finding]:
     elif saved.has_other_embeddings(target.embed):
         evidence = f"The head came with other embeddings: those of {made_for}, or ones that were trained with it."
         yield Finding("another target", evidence, advice)
+
+
+def _check_template_kwargs(saved: SavedHead, chat: ChatFormat, questions: Sequence[Question]) -> Iterator[Finding]:
+    """Compares prompts and not variables, because a variable that is set to the template's default changes nothing."""
+    trained = trained_with(saved.training)
+    if not trained:
+        return
+    for question in questions:
+        served = chat.with_template_kwargs(question.template_kwargs)
+        if question.is_raw or any(_renders_alike(served, template_kwargs, question) for template_kwargs in trained):
+            continue
+        served_text = json.dumps(served.template_kwargs)
+        yield Finding(
+            "other chat_template_kwargs",
+            f"The head was trained with {' and '.join(map(json.dumps, trained))}, and {served_text} renders these "
+            "prompts differently. That changes the replies, as thinking does.",
+            f"Serve with --chat-template-kwargs {shlex.quote(json.dumps(trained[0]))}, or adapt the head: {FIT_AGAIN}, "
+            f"and --data.chat_template_kwargs {shlex.quote(served_text)}.",
+        )
+        return
+
+
+def _renders_alike(served: ChatFormat, template_kwargs: TemplateKwargs, question: Question) -> bool:
+    trained = copy(served)
+    trained.template_kwargs = {}
+    with suppress(InputError):  # This template may not take the variables that the head was trained with.
+        text = trained.with_template_kwargs(template_kwargs).text(question.messages(), question.tools)
+        return text == served.text(question.messages(), question.tools)
+    return False
 
 
 def _check_vocabulary(saved: SavedHead, measures: Measures) -> Iterator[Finding]:

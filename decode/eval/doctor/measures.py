@@ -155,5 +155,6 @@ def _long_prompts(
             question, reply = next(endless_exchanges)
             history += [{"role": "user", "content": question.turns[0]}, {"role": "assistant", "content": reply}]
         for question in questions[:PROMPTS_PER_CONTEXT]:
-            prompts.append(chat.ids([*history, {"role": "user", "content": question.turns[0]}]))
+            its_format = chat.with_template_kwargs(question.template_kwargs)
+            prompts.append(its_format.ids([*history, {"role": "user", "content": question.turns[0]}]))
     return [prompt for prompt in prompts if len(prompt) + params.max_tokens <= target.max_positions]

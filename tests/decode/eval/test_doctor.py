@@ -52,10 +52,10 @@ def head(sound, tmp_path):
 def doctor(target, head, tmp_path, monkeypatch):
     write_questions(tmp_path / "questions.jsonl", QUESTIONS)
 
-    def examine(model=target.source.name, drafter=head, cost=1.2):
+    def examine(model=target.source.name, drafter=head, cost=1.2, **more_flags):
         monkeypatch.setattr(measures, "step_costs", lambda *_: [cost])
         flags = {"model": model, "drafter": drafter, "max-tokens": MAX_TOKENS}
-        flags |= {"questions": tmp_path / "questions.jsonl", "json": tmp_path / "report.json"}
+        flags |= {"questions": tmp_path / "questions.jsonl", "json": tmp_path / "report.json"} | more_flags
         try:
             main.main(["doctor", *(f"--{key}={value}" for key, value in flags.items())])
             status = 0
@@ -116,6 +116,27 @@ def test_untrained_or_broken_weights(doctor, head, target):
     assert list(doctor()) == ["untrained weights"]
     edit_tensors(head, lambda tensors: tensors["fc.weight"][0].fill_(torch.nan))
     assert list(doctor()) == ["broken weights"]
+
+
+@pytest.mark.parametrize(
+    ("recorded", "served", "differs"),
+    [
+        ([{"enable_thinking": False}], {}, True),
+        ([{}, {"enable_thinking": False}], {"enable_thinking": False}, False),
+        ([{"enable_thinking": True}], {}, False),  # That is the template's default.
+        (None, {"enable_thinking": False}, True),  # An earlier release trained it, with no variables.
+        ([], {"enable_thinking": False}, False),
+    ],
+)
+def test_other_template_variables(recorded, served, differs, doctor, head, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(tiny.CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}")
+    training = {"acceptance_length": 1.0, "recipe": {"target": {}, "train": {}}}
+    if recorded is not None:
+        training["chat_template_kwargs"] = recorded
+    edit_config(head, lambda config: config.update(training=training))
+    findings = doctor(**{"chat-template": template, "chat-template-kwargs": json.dumps(served)})
+    assert ("other chat_template_kwargs" in findings) == differs
 
 
 def test_a_costly_step_is_told_from_low_acceptance(doctor):
