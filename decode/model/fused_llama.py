@@ -12,7 +12,8 @@ from decode.model.linear import can_merge, merge_linears
 from heads.spec import STATIC_ROPES
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings, run_layers
-from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
+from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 # Families are listed by name, because their relatives differ in ways that a short check cannot see, such as a scale
 # that grows with the position.
@@ -32,7 +33,7 @@ class FusedLlama:
     """Runs a target's layers over the KV cache. On a CPU all of them are one call into C."""
 
     def __init__(self, body: Any, options: Sequence[AttentionOptions], weight_dtype: torch.dtype | None) -> None:
-        """Packs the projections of `body`, whose own forward pass goes on working for training."""
+        """Packs the projections of `body`, whose own forward pass goes on working."""
         self.embed = body.embed_tokens
         self.final_norm = body.norm.weight
         self.layers = [
@@ -59,6 +60,36 @@ class FusedLlama:
             layers = [layer for index, layer in enumerate(self.layers) if index not in skipped]
             self._stacks[store] = LayerStack(layers, store.pages_by_layer, self.settings)
         return self._stacks[store]
+
+    @torch.no_grad()
+    def read(self, tokens: Tensor, metadata: VarlenMetadata, taps: Collection[int], kv_heads: int) -> dict[int, Tensor]:
+        """Does what `Target.read` does. There is no KV cache: each layer's keys and values replace the last one's."""
+        settings = self.settings
+        states = self.embed(tokens)
+        angles = metadata.positions[:, None] * settings.frequencies.repeat(2)
+        cos = (angles.cos() * settings.rope_gain).to(states.dtype)
+        sin = (angles.sin() * settings.rope_gain).to(states.dtype)
+        head_dim = angles.shape[1]
+        keys, values = states.new_empty(2, len(tokens), kv_heads, head_dim)
+        rows = torch.arange(len(tokens), device=tokens.device)
+
+        hidden_states = {}
+        update = None  # A layer's last residual sum is left to the next layer's norm.
+        for index, layer in enumerate(self.layers):
+            assert layer.input_norm is not None
+            states, x = fused_add_rms_norm(states, update, layer.input_norm, settings.eps)
+            if index in taps:
+                hidden_states[index] = states
+            if index == max(taps):
+                return hidden_states
+            qkv = layer.qkv(x).unflatten(1, (-1, head_dim))
+            queries = rope_and_cache(qkv, cos, sin, keys, values, rows, layer.head_norms, settings.eps)
+            q, k, v = (tensor.transpose(0, 1) for tensor in (queries, keys, values))
+            mixed = varlen_attention(q, k, v, metadata, layer.attention)
+            states, x = fused_add_rms_norm(states, layer.out(mixed.flatten(1)), layer.mlp_norm, settings.eps)
+            update = layer.down(silu_and_mul(layer.gate_up(x)))
+        _, hidden_states[len(self.layers)] = fused_add_rms_norm(states, update, self.final_norm, settings.eps)
+        return hidden_states
 
 
 def reason_not_to_fuse(config: Any, dtype: torch.dtype, num_devices: int, layers: Iterable[Any] = ()) -> str | None:

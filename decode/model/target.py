@@ -179,8 +179,16 @@ class Target:
             return self.num_layers in self.forward(zero, zero, Probe(self.own_attention_options))
         return False
 
-    def read(self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int]) -> dict[int, Tensor]:  # each [R, D]
-        """Returns the hidden states of texts packed end to end in `tokens` [R]. No layer past the deepest tap runs."""
+    def read(
+        self, tokens: Tensor, lengths: Sequence[int], taps: Iterable[int], fused: bool = False
+    ) -> dict[int, Tensor]:  # each [R, D]
+        """Returns the hidden states of texts packed end to end in `tokens` [R]. No layer past the deepest tap runs.
+
+        `fused` takes the fused layers if the model has them. transformers' own layers are the reference for those.
+        """
+        if fused and self.fused:
+            causal = VarlenMetadata.causal(lengths, tokens.device)
+            return self.fused.read(tokens, causal, set(taps), self.kv_shape.heads)
         if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
             taps = list(taps)
             texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]

@@ -53,7 +53,7 @@ def finished(recipe, tmp_path_factory):
         patch.setattr(
             Target, "hidden_states_of_one", lambda target, text, tap: read(target, text, [len(text)], [tap])[tap]
         )
-        patch.setattr(Target, "read", lambda *args: passes.append(1) or read(*args))
+        patch.setattr(Target, "read", lambda *args, **options: passes.append(1) or read(*args, **options))
         return run, fit(recipe, run), len(passes)
 
 

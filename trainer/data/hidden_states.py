@@ -43,7 +43,7 @@ class HiddenStateSource:
         }
         self.computed = list(map(len, missing.values()))
         if missing:
-            by_tap = self.target.read(torch.cat(list(missing.values())), self.computed, self.taps)
+            by_tap = self.target.read(torch.cat(list(missing.values())), self.computed, self.taps, fused=True)
             stacked = torch.stack([by_tap.pop(tap).to(self.dtype) for tap in self.taps], dim=1)
             for index, hidden_states in zip(missing, stacked.split(self.computed), strict=True):
                 by_sample[index] = hidden_states
