@@ -37,7 +37,7 @@ class ReplyGenerator(Protocol):
 
 
 class LocalReplyGenerator:
-    """Implements `ReplyGenerator` with our own engine. It fills the hidden-state cache too, which saves a prefill."""
+    """Implements `ReplyGenerator` with our own engine. On a CPU it fills the hidden-state cache too."""
 
     def __init__(self, hidden_states: HiddenStateSource, data: DataConfig, max_length: int) -> None:
         self.hidden_states = hidden_states
@@ -61,7 +61,11 @@ class LocalReplyGenerator:
         first = next(waiting, None)
         if first is None:
             return
-        cache = self.hidden_states.cache
+        target = self.load()
+        # Recording saves a prefill, but makes every step wait for the host, without overlap or CUDA graphs.
+        # Where steps would overlap, the first epoch fills the cache instead.
+        overlaps = EngineConfig().resolve(target, Drafter()).overlap
+        cache = None if overlaps else self.hidden_states.cache
         recorder = HiddenStateRecorder(self.hidden_states.taps, self.hidden_states.dtype)
         kv_cache = KvCacheConfig(
             free_gpu_memory_fraction=0.8,  # The rest of the memory is for a full batch's logits.
@@ -69,7 +73,7 @@ class LocalReplyGenerator:
             dtype="bfloat16" if self.rounds else "auto",
         )
         config = EngineConfig(kv_cache=kv_cache, max_batch_size=self.batch_size, max_seq_len=self.max_length)
-        engine = Engine(self.load(), recorder if cache else Drafter(), config)
+        engine = Engine(target, recorder if cache else Drafter(), config)
         tags: dict[Request, Any] = {}
 
         def requests() -> Iterator[Request]:

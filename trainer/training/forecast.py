@@ -28,6 +28,7 @@ class Rates:
 
     generation: float
     training: float
+    caches_while_generating: bool = True  # whether generating a reply fills the hidden-state cache, as on a CPU
 
     @classmethod
     def measure(cls, recipe: Recipe, device: torch.device, ranks: int) -> "Rates":
@@ -43,7 +44,7 @@ class Rates:
     def of_gpus(cls, recipe: Recipe, peak: float, ranks: int) -> "Rates":
         batch_size = recipe.data.batch_size
         generation = GPU_GENERATION_USE * batch_size / (batch_size + GPU_RIDGE_BATCH)
-        return cls(ranks * peak * generation, ranks * peak * TRAINING_USE)
+        return cls(ranks * peak * generation, ranks * peak * TRAINING_USE, caches_while_generating=False)
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class Forecast:
         generates = data.replies == "target" and not data.server
         invents = not data.sources and not data.server
         epochs = recipe.train.epochs or 1
-        # Generating a reply fills the hidden-state cache, if there is one.
-        passes_in_training = int(not generates) if recipe.train.feature_cache_gib else epochs
+        starts_cached = generates and rates.caches_while_generating
+        passes_in_training = int(not starts_cached) if recipe.train.feature_cache_gib else epochs
         head_epoch = workload.samples * flops.of_heads([length], workload.reply_tokens)
         return cls(
             prompts=invents * workload.samples * flops.of_target([workload.prompt_tokens]) / rates.generation,

@@ -1,11 +1,14 @@
 """Tests the disk cache of the target's hidden states."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from decode import InputError
+from decode.engine.config import EngineConfig
+from decode.engine.engine import Engine
 from decode.model.target import Target
 from spec_common.data.row_formats import Chat
 from tests.support import tiny
@@ -48,8 +51,29 @@ def test_cached_and_live_losses_agree(replies, prepared, llama, monkeypatch):
     live = loss(HiddenStateSource(llama, hidden_states.taps), batch)
     if replies == "data":  # Those of generated replies were cached during generation.
         loss(hidden_states, batch)
-    monkeypatch.setattr(Target, "read", lambda *_: pytest.fail("the target ran"))
+    monkeypatch.setattr(Target, "read", lambda *_, **__: pytest.fail("the target ran"))
     torch.testing.assert_close(loss(prepared(f"--data.replies={replies}")[0], batch), live)
+
+
+@pytest.mark.parametrize("cache_gib", [0, 1])
+def test_a_gpu_generates_with_overlap_and_fills_the_cache_in_training(cache_gib, prepared, tmp_path, monkeypatch):
+    flags = [f"--train.feature_cache_gib={cache_gib}", "--data.temperature=1"]
+    _, expected = prepared(*flags)
+    for path in list(tmp_path.rglob("*.safetensors")):
+        path.unlink()
+    resolve, step = EngineConfig.resolve, Engine.step
+    overlapped = set()
+
+    def resolve_as_on_a_gpu(config, *args):
+        return resolve(replace(config, overlap=config.overlap is not False), *args)
+
+    monkeypatch.setattr(EngineConfig, "resolve", resolve_as_on_a_gpu)
+    monkeypatch.setattr(Engine, "step", lambda engine: overlapped.add(engine.config.overlap) or step(engine))
+    hidden_states, batch = prepared(*flags)
+    assert overlapped == {True} and torch.equal(batch.tokens, expected.tokens)
+    for num_computed in (6, 0 if cache_gib else 6):
+        loss(hidden_states, batch)
+        assert len(hidden_states.computed) == num_computed
 
 
 @pytest.mark.parametrize("change", ["taps", "target", "template", "data"])
