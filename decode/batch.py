@@ -107,12 +107,13 @@ class Batch:
     def metadata(self, offsets: Tensor, ancestors: Tensor | None) -> AttentionMetadata:
         """Describes new tokens that lie at `offsets` [B, N] from the root's position."""
         positions = self.context_lens[:, None] + offsets
-        return AttentionMetadata(self.page_table, self.page_size, self.context_lens, positions, ancestors)
+        return AttentionMetadata.uniform(self.page_table, self.page_size, self.context_lens, positions, ancestors)
 
     def causal_metadata(self, new_tokens: int) -> AttentionMetadata:
         """Describes a run of new tokens that follows each context."""
         if new_tokens == 1:
-            return AttentionMetadata(self.page_table, self.page_size, self.context_lens, self.context_lens[:, None])
+            positions = self.context_lens[:, None]
+            return AttentionMetadata.uniform(self.page_table, self.page_size, self.context_lens, positions)
         return self.metadata(torch.arange(new_tokens, device=self.context_lens.device), None)
 
 

@@ -92,7 +92,7 @@ class HiddenStateBuffer(DrafterFeed):
     def _load(self, metadata: AttentionMetadata) -> HiddenStates:
         if self.slots is None:
             return {}
-        stacked = self.slots[metadata.slots].unflatten(0, metadata.positions.shape).to(self.dtype)
+        stacked = self.slots[metadata.slots].unflatten(0, (-1, metadata.max_query_len)).to(self.dtype)
         return dict(zip(self.taps, stacked.unbind(2), strict=True))
 
 

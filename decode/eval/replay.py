@@ -110,7 +110,7 @@ class _ReplayRunner(ModelRunner):
         recorded = [self.replay.hidden_states[self.originals[request]] for request in batch.requests]
         # Nodes of the same depth share a position, so each position is copied from the host only once.
         starts = batch.context_lens[:, None]
-        offsets = metadata.positions - starts
+        offsets = metadata.positions.view(tokens.shape) - starts
         window = _look_up(recorded, starts + torch.arange(int(offsets.max()) + 1).to(offsets))
         taps = {*self.drafter.taps, self.target.num_layers}
         return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}

@@ -130,8 +130,10 @@ class CachedAttention:
         self.device = metadata.context_lens.device
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        """Takes [B, H, N, E] and returns [B, N, H, Ev], where the B * N tokens are the rows of the pass."""
         self.store(keys, values)
-        return tree_attention(queries, *self.pages, self.metadata, options)
+        out = tree_attention(queries.transpose(1, 2).flatten(0, 1), *self.pages, self.metadata, options)
+        return out.unflatten(0, (len(queries), -1))
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         """Moves on to the next layer, and writes the new tokens' keys and values into it."""

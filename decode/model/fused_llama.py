@@ -49,10 +49,10 @@ class FusedLlama:
         """Does what `Target.score` does."""
         stack = self.stack_for(store, skipped)
         layers_before = {tap: tap - sum(index < tap for index in skipped) for tap in taps}
-        states = run_layers(self.embed(tokens), stack, metadata, None, layers_before.values())
+        states = run_layers(self.embed(tokens.flatten()), stack, metadata, None, layers_before.values())
         hidden_states = {tap: states[count] for tap, count in layers_before.items()}
         hidden_states[len(self.layers)] = rms_norm(states[len(stack.layers)], self.final_norm, self.settings.eps)
-        return hidden_states
+        return {tap: rows.view(*tokens.shape, -1) for tap, rows in hidden_states.items()}
 
     def stack_for(self, store: KVStore, skipped: Collection[int] = ()) -> LayerStack:
         """Binds the layers to a store. That holds nothing for the layers that are `skipped`, so they go with it."""

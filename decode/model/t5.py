@@ -116,7 +116,7 @@ class T5Target(Target):
         distances = (seen.sum(2, keepdim=True) - seen.cumsum(2)).clamp(max=len(self._distance_bias) - 1)
         bias = F.embedding(distances, self._distance_bias).masked_fill((in_prompt | ~seen)[..., None], -torch.inf)
         attend = _DecoderAttention(CachedAttention(store, metadata), bias.permute(0, 3, 1, 2), in_prompt[:, None])
-        return self.forward(tokens, metadata.positions, attend, taps)
+        return self.forward(tokens, metadata.positions.view(tokens.shape), attend, taps)
 
     def _take_over_attention(self) -> None:
         self.model.get_decoder().set_attn_implementation(ATTENTION)
@@ -130,7 +130,7 @@ class T5Target(Target):
 def _causal(page_table: Tensor, page_size: int, start: int, length: int) -> AttentionMetadata:
     """Describes a run of one request's tokens."""
     positions = torch.arange(start, start + length, device=page_table.device)
-    return AttentionMetadata(page_table, page_size, positions[:1], positions[None])
+    return AttentionMetadata.uniform(page_table, page_size, positions[:1], positions[None])
 
 
 class _DecoderAttention:

@@ -153,10 +153,13 @@ class Target:
     def score(
         self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
-        """Runs `forward` over the paged KV cache, on the fused layers if the model has them."""
+        """Runs `forward` over the paged KV cache, on the fused layers if the model has them.
+
+        The rows of the pass are `tokens` [1, T], or [B, N] with B * N = T. The hidden states come in the same shape.
+        """
         if self.fused:
             return self.fused(tokens, metadata, store, taps, self._skipped)
-        return self.forward(tokens, metadata.positions, CachedAttention(store, metadata), taps)
+        return self.forward(tokens, metadata.positions.view(tokens.shape), CachedAttention(store, metadata), taps)
 
     def encoder_len(self, prompt: Sequence[int]) -> int:
         """Returns how many of a request's first tokens are the input of an encoder."""

@@ -37,8 +37,8 @@ def launch_decoding(heads):
         (1, 2048, True, None, None),
     ]:
         ancestors = None if causal else torch.empty(batch, new, new, dtype=torch.bool)
-        metadata = AttentionMetadata(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
-        queries = cache.new_empty(batch, heads, new, 128)
+        metadata = AttentionMetadata.uniform(ints(batch, 128), 32, ints(batch), ints(batch, new), ancestors)
+        queries = cache.new_empty(batch * new, heads, 128)
         spec_kernels.tree_attention(queries, cache[0], cache[1], metadata, AttentionOptions(0.1, window, softcap))
     states = cache.new_empty(48, heads * 128)
     weight = cache.new_empty(heads * 128)

@@ -46,10 +46,11 @@ class FusedDecoderLayer(nn.Module):
         self, states: Tensor, positions: Tensor, attend: CachedAttention, embeddings: Tensor | None = None
     ) -> Tensor:
         """The kernels take the positions from `attend`'s metadata."""
-        beside = None if self.embedding_norm is None else self.embedding_norm(embeddings)
+        beside = None if self.embedding_norm is None else self.embedding_norm(embeddings).flatten(0, 1)
         if self.residual_norm is not None:
             states = self.residual_norm(states)
-        return run_layers(states, self._stack_for(*attend.next_pages()), attend.metadata, beside)[1]
+        stack = self._stack_for(*attend.next_pages())
+        return run_layers(states.flatten(0, 1), stack, attend.metadata, beside)[1].view(states.shape)
 
     def _stack_for(self, keys: Tensor, values: Tensor) -> LayerStack:
         if self._stack is None or self._stack.pages[0][0] is not keys:

@@ -53,7 +53,8 @@ class SequentialDraftSteps(HeadDraftSteps):
         # A head's cache entry lies one position before the token that it reads.
         metadata = self.batch.metadata(torch.full_like(tokens, depth - 1), self.ancestors)
         attend = CachedAttention(self.store, metadata)
-        self.states = self.head.step(at_nodes(self.states, parents), self.embed(tokens), metadata.positions, attend)
+        positions = metadata.positions.view(tokens.shape)
+        self.states = self.head.step(at_nodes(self.states, parents), self.embed(tokens), positions, attend)
 
 
 class ParallelDraftSteps(HeadDraftSteps):

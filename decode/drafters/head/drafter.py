@@ -116,13 +116,16 @@ class HeadDrafter(Drafter):
     def extend(self, batch: Batch, committed: Committed) -> None:
         """Overwrites the cache entries that drafting made from predicted hidden states with the true ones."""
         if self.native:
-            hidden_states = [committed.hidden_states[tap] for tap in self.taps]
+            is_real = torch.arange(committed.next_tokens.shape[1]) < committed.lengths[:, None]
+            query_starts = F.pad(committed.lengths.cumsum(0), (1, 0))
+            hidden_states = [committed.hidden_states[tap][is_real] for tap in self.taps]
             requests = batch.page_table, batch.context_lens, batch.rows
-            self.native.extend(*requests, hidden_states, committed.next_tokens, committed.lengths)
+            self.native.extend(*requests, hidden_states, committed.next_tokens[is_real], query_starts)
             return
         metadata = batch.causal_metadata(committed.next_tokens.shape[1])
         attend = CachedAttention(self.store, metadata)
-        states = self.head.read(committed.hidden_states, self.embed(committed.next_tokens), metadata.positions, attend)
+        positions = metadata.positions.view(committed.next_tokens.shape)
+        states = self.head.read(committed.hidden_states, self.embed(committed.next_tokens), positions, attend)
         self.states[batch.rows] = at_nodes(states, committed.lengths[:, None] - 1)[:, 0]
 
     def _embeddings(self, target: Target) -> nn.Module:

@@ -83,7 +83,9 @@ class DraftModelDrafter(ChainDrafter):
         # a cached prefix the old root has no entry.
         tokens = torch.cat([batch.last_token_ids[:, None], committed.next_tokens], dim=1)
         if self.native:
-            self.native.extend(batch.page_table, batch.context_lens, batch.rows, [], tokens, committed.lengths + 1)
+            is_real = torch.arange(tokens.shape[1]) <= committed.lengths[:, None]
+            query_starts = torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0))
+            self.native.extend(batch.page_table, batch.context_lens, batch.rows, [], tokens[is_real], query_starts)
             return
         states = self.extend_by(batch, tokens, 0)
         self.states[batch.rows] = states.take_along_dim(committed.lengths[:, None, None], dim=1)[:, 0]

@@ -23,7 +23,7 @@ from spec_kernels import (
     tree_attention,
     typical_floor,
 )
-from spec_kernels.inference.attention.metadata import slots_after
+from spec_kernels.inference.attention.metadata import locate_rows
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 from spec_kernels.inference.tree.tree_ops import best_nodes, mark_ancestors, merge_trees, rank_nodes
 from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
@@ -82,7 +82,7 @@ class Cases:
         keys, values = self.randn(2, batch * pages, PAGE_SIZE, self.kv_heads, self.width)
         page_table = self.randn(batch * pages).argsort().view(batch, pages)
         positions = context + (self.arange(nodes).repeat(batch, 1) if causal else tree.depths)
-        metadata = AttentionMetadata(
+        metadata = AttentionMetadata.uniform(
             page_table, PAGE_SIZE, self.full((batch,), context), positions, None if causal else tree.ancestors
         )
         queries = self.randn(batch, self.heads, nodes, self.width)
@@ -100,7 +100,7 @@ class Cases:
             enable_gqa=True,
         )
         description = f"a prompt of {nodes}" if causal else f"{batch} x {nodes} after {context}"
-        args = queries, keys, values, metadata, AttentionOptions(self.width**-0.5)
+        args = queries.transpose(1, 2).flatten(0, 1), keys, values, metadata, AttentionOptions(self.width**-0.5)
         return Case(
             tree_attention, description, args, sdpa=sdpa, bytes_moved=None if causal else 2 * contiguous_kv[0].nbytes
         )
@@ -166,7 +166,8 @@ class Cases:
         cache = self.randn(self.config.num_hidden_layers, 3 * batch, PAGE_SIZE, self.kv_heads, self.width)
         page_table = self.arange(3 * batch).view(batch, 3)
         context_lens = self.full((batch,), PAGE_SIZE - 2)  # so that the paths cross into a second page
-        yield Case(slots_after, description, (page_table, PAGE_SIZE, context_lens, 1, 5))
+        query_starts = self.arange(batch + 1) ** 2
+        yield Case(locate_rows, description, (page_table, PAGE_SIZE, context_lens, query_starts, 1, batch**2 + 2))
         yield Case(move_kv, description, (cache, page_table, context_lens, *pack_paths(*accepted)))
 
     def training(self) -> Iterator[Case]:

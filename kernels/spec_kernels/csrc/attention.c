@@ -38,21 +38,33 @@ struct row {
     doubles totals;
     struct part *part;
     const float *query;  // It is scaled so that scores are in powers of two.
-    long token;
+    long token;  // counted from its request's first
+};
+
+// One request's share of a job.
+struct request {
+    const int64_t *pages;
+    const char *ancestors;  // It is NULL if the request is causal.
+    long context, first_token, tokens;
+    long first_new;  // the entry of its first token
+    long first_task;
+    long splits;  // 1 if a task takes all the chunks, or else their number
+    long first_part;  // With splits, it has [tokens, H, splits] of the job's parts.
 };
 
 struct job {
-    const struct attention *pass;
+    const struct attention *attention;
     const float *queries;
     float *out;
-    long group, blocks, part_bytes;
-    long splits;  // 1 if a task takes all the chunks, or else the most chunks of any request
-    char *parts;  // [B, N, H, splits], if there are splits
+    const struct request *requests;
+    long group, part_bytes;
+    char *parts;
 };
 
 // The entries of one KV head that a chunk reads.
 struct span {
-    long request, kv_head;
+    const struct request *request;
+    long kv_head;
     long first_position;  // of the chunk
     long start, end;
 };
@@ -81,7 +93,7 @@ INLINE floats load(struct entry_shape shape, const char *entry, long element) {
 static void locate(const struct attention *p, const struct span *span, long first, long *restrict indices) {
     long entries = MIN(TILE, span->end - first);
     long kv_heads = p->kv_heads;
-    const int64_t *pages = p->page_table + span->request * p->table_width;
+    const int64_t *pages = span->request->pages;
     for (long i = 0; i < entries;) {
         long index = slot_of(pages, p->page_size, first + i) * kv_heads + span->kv_head;
         long page_end = MIN(entries, i + p->page_size - (first + i) % p->page_size);
@@ -168,13 +180,14 @@ static void add_product(long rows, const float *const *a, const float *b, long d
 
 // Marks the entries of a tile that a token does not see in this chunk. Entries count from the start of the request.
 static void find_hidden(const struct attention *p, const struct span *span, long token, long first, uint32_t *hidden) {
-    long context = p->context_lens[span->request];
-    int end = MIN(TILE, (p->ancestors ? span->end : MIN(span->end, context + token + 1)) - first);
+    const struct request *request = span->request;
+    long context = request->context;
+    int end = MIN(TILE, (request->ancestors ? span->end : MIN(span->end, request->first_new + token + 1)) - first);
 #pragma omp simd
     for (int i = 0; i < TILE; i++) hidden[i] = i < end ? 0 : ~0u;
-    if (!p->ancestors) return;
+    if (!request->ancestors) return;
     // A token has one ancestor at each position after the context, in order.
-    const char *ancestors = p->ancestors + (span->request * p->new + token) * p->speculative;
+    const char *ancestors = request->ancestors + token * p->pass.max_tree_size;
     long position = context;
     for (long entry = context; entry < first + end; entry++) {
         long is_ancestor = ancestors[entry - context];
@@ -234,7 +247,8 @@ static void write_result(const struct part *part, long value_width, float *out) 
 static void attend_tile(const struct attention *p, const struct span *span, long first, const float *keys,
                         const float *values, struct row *rows, long count) {
     long entries = MIN(TILE, span->end - first);
-    long needs_mask = first + TILE > MIN(span->end, p->context_lens[span->request] + (p->ancestors ? 0 : rows->token));
+    const struct request *request = span->request;
+    long needs_mask = first + TILE > MIN(span->end, request->ancestors ? request->context : request->first_new + rows->token);
     words hidden[VECTORS];
     long masked_token = -1;
     for (struct row *block = rows; block < rows + count; block += ROWS) {
@@ -271,7 +285,7 @@ static void attend_chunk(const struct attention *p, const struct span *span, str
         row->totals = (doubles){0};
         clear(row->part, value_width);
     }
-    long context = p->context_lens[span->request];
+    long context = span->request->context;
     long indices[TILE], next[TILE];
     if (span->start < span->end) locate(p, span, span->start, next);
     for (long first = span->start; first < span->end; first += TILE) {
@@ -298,10 +312,10 @@ static void attend_chunk(const struct attention *p, const struct span *span, str
 
 // A speculative entry's position depends on the token that looks at it. So every chunk that reaches past the context
 // reads all of those entries, and `find_hidden` keeps the ones whose position lies in that chunk.
-static struct span span_of(const struct attention *p, long request, long kv_head, long chunk, long end) {
-    long context = p->context_lens[request];
+static struct span span_of(const struct request *request, long kv_head, long chunk, long end) {
+    long context = request->context;
     struct span span = {request, kv_head, chunk * CHUNK, chunk * CHUNK, MIN(end, (chunk + 1) * CHUNK)};
-    if (p->ancestors && span.end > context && span.start < end) {
+    if (request->ancestors && span.end > context && span.start < end) {
         span.start = MIN(span.start, context);
         span.end = end;
     }
@@ -310,86 +324,125 @@ static struct span span_of(const struct attention *p, long request, long kv_head
 
 // ---- Tasks
 
-// A task is a block of query rows that share a KV head, with either one chunk or all of them.
+// Returns the last request that begins at or before a task, or a token. That passes over the requests without tokens.
+static const struct request *find_request(const struct job *job, long index, int is_task) {
+    long low = 0, high = job->attention->pass.batch;
+    while (high - low > 1) {
+        long middle = (low + high) / 2;
+        const struct request *request = job->requests + middle;
+        if ((is_task ? request->first_task : request->first_token) <= index) low = middle;
+        else high = middle;
+    }
+    return job->requests + low;
+}
+
+// Returns the first of a query row's parts. `place` counts in the request's [tokens, H].
+static char *parts_of(const struct job *job, const struct request *request, long place) {
+    return job->parts + (request->first_part + place * request->splits) * job->part_bytes;
+}
+
+// A task is a block of one request's query rows that share a KV head, with either one chunk or all of them.
 static void attend_block(const void *arguments, long task) {
     const struct job *job = arguments;
-    const struct attention *p = job->pass;
+    const struct attention *p = job->attention;
+    const struct request *request = find_request(job, task, 1);
+    task -= request->first_task;
     long kv_head = task % p->kv_heads;
-    long split = task / p->kv_heads % job->splits;
-    long first_row = task / p->kv_heads / job->splits % job->blocks * TASK_ROWS;
-    long request = task / p->kv_heads / job->splits / job->blocks;
-    long count = MIN(TASK_ROWS, p->new * job->group - first_row);
+    long split = task / p->kv_heads % request->splits;
+    long first_row = task / p->kv_heads / request->splits * TASK_ROWS;
+    long count = MIN(TASK_ROWS, request->tokens * job->group - first_row);
 
     _Alignas(CACHE_LINE) float queries[count][p->key_width];
     _Alignas(CACHE_LINE) char own_parts[2][count][job->part_bytes];  // one chunk's, and the sums of all so far
     struct row rows[count];
-    long places[count];  // in [B, N, H]
+    long places[count];  // in the request's [tokens, H]
     for (long r = 0; r < count; r++) {
         long token = (first_row + r) / job->group;
         long head = kv_head * job->group + (first_row + r) % job->group;
-        const float *query = job->queries + request * p->request_stride + head * p->head_stride + token * p->token_stride;
+        const float *query = job->queries + (request->first_token + token) * p->token_stride + head * p->head_stride;
         memcpy(queries[r], query, sizeof queries[r]);
         scale_values(queries[r], p->key_width, p->scale * LOG2_E);
-        places[r] = (request * p->new + token) * p->heads + head;
-        char *part = job->parts ? job->parts + (places[r] * job->splits + split) * job->part_bytes : own_parts[0][r];
+        places[r] = token * p->heads + head;
+        char *part = request->splits > 1 ? parts_of(job, request, places[r]) + split * job->part_bytes : own_parts[0][r];
         rows[r] = (struct row){.part = (struct part *)part, .query = queries[r], .token = token};
     }
-    long end = p->context_lens[request] + (p->ancestors ? p->speculative : rows[count - 1].token + 1);
-    if (job->parts) {
-        struct span span = span_of(p, request, kv_head, split, end);
+    long end = request->first_new + (request->ancestors ? request->tokens : rows[count - 1].token + 1);
+    if (request->splits > 1) {
+        struct span span = span_of(request, kv_head, split, end);
         attend_chunk(p, &span, rows, count);
         return;
     }
     for (long r = 0; r < count; r++) clear((struct part *)own_parts[1][r], p->value_width);
     for (long chunk = 0; chunk < CEIL(end, CHUNK); chunk++) {
-        struct span span = span_of(p, request, kv_head, chunk, end);
+        struct span span = span_of(request, kv_head, chunk, end);
         attend_chunk(p, &span, rows, count);
         for (long r = 0; r < count; r++) fold((struct part *)own_parts[1][r], rows[r].part, p->value_width);
     }
-    for (long r = 0; r < count; r++)
-        write_result((struct part *)own_parts[1][r], p->value_width, job->out + places[r] * p->value_width);
+    float *out = job->out + request->first_token * p->heads * p->value_width;
+    for (long r = 0; r < count; r++) write_result((struct part *)own_parts[1][r], p->value_width, out + places[r] * p->value_width);
 }
 
 // A task is one token's heads.
 static void merge_splits(const void *arguments, long token) {
     const struct job *job = arguments;
-    const struct attention *p = job->pass;
-    for (long place = token * p->heads; place < (token + 1) * p->heads; place++) {
-        char *parts = job->parts + place * job->splits * job->part_bytes;
-        for (long split = 1; split < job->splits; split++)
+    const struct attention *p = job->attention;
+    const struct request *request = find_request(job, token, 0);
+    for (long head = 0; request->splits > 1 && head < p->heads; head++) {
+        char *parts = parts_of(job, request, (token - request->first_token) * p->heads + head);
+        for (long split = 1; split < request->splits; split++)
             fold((struct part *)parts, (struct part *)(parts + split * job->part_bytes), p->value_width);
-        write_result((struct part *)parts, p->value_width, job->out + place * p->value_width);
+        write_result((struct part *)parts, p->value_width, job->out + (token * p->heads + head) * p->value_width);
     }
 }
 
-long attend(struct team *team, const struct attention *p, const float *queries, float *out) {
-    struct job job = {.pass = p, .queries = queries, .out = out, .splits = 1};
-    job.group = p->heads / p->kv_heads;
-    job.blocks = CEIL(p->new * job.group, TASK_ROWS);
-    job.part_bytes = sizeof(struct part) + p->value_width * sizeof(float);
-    long longest = 0;
-    for (long request = 0; request < p->batch; request++) longest = MAX(longest, p->context_lens[request]);
+static struct request describe_request(const struct pass *pass, long index) {
+    struct request request = {.pages = pass->page_table + index * pass->table_width, .splits = 1};
+    request.context = pass->context_lens[index];
+    request.first_token = pass->query_starts[index];
+    request.tokens = pass->query_starts[index + 1] - request.first_token;
+    request.first_new = request.context + pass->earlier_nodes;
+    if (pass->ancestors && pass->earlier_nodes + request.tokens <= pass->max_tree_size)
+        request.ancestors = pass->ancestors + request.first_token * pass->max_tree_size;
+    return request;
+}
 
-    // With few rows, each chunk is a task. The threads then share a long context evenly, and read it in order.
-    long chunks = CEIL(longest + p->speculative, CHUNK);
-    long parts_bytes = p->batch * p->new * p->heads * chunks * job.part_bytes;
-    if (chunks > 1 && job.blocks == 1 && parts_bytes <= MAX_PARTS_BYTES) {
-        job.splits = chunks;
-        job.parts = aligned_alloc(4 * LANES, parts_bytes);
-        if (!job.parts) return 0;
+long attend(struct team *team, const struct attention *p, const float *queries, float *out) {
+    struct request requests[p->pass.batch];
+    struct job job = {.attention = p, .queries = queries, .out = out, .requests = requests};
+    job.group = p->heads / p->kv_heads;
+    job.part_bytes = sizeof(struct part) + p->value_width * sizeof(float);
+    long tasks = 0, parts = 0;
+    for (long index = 0; index < p->pass.batch; index++) {
+        struct request *request = requests + index;
+        *request = describe_request(&p->pass, index);
+        // With few rows, each chunk is a task. The threads then share a long context evenly, and read it in order.
+        long blocks = CEIL(request->tokens * job.group, TASK_ROWS);
+        long chunks = CEIL(request->first_new + request->tokens, CHUNK);
+        long own_parts = request->tokens * p->heads * chunks;
+        if (chunks > 1 && blocks == 1 && (parts + own_parts) * job.part_bytes <= MAX_PARTS_BYTES) {
+            request->splits = chunks;
+            request->first_part = parts;
+            parts += own_parts;
+        }
+        request->first_task = tasks;
+        tasks += blocks * request->splits * p->kv_heads;
     }
-    parallel_for(team, p->batch * job.blocks * job.splits * p->kv_heads, attend_block, &job);
-    if (job.parts) parallel_for(team, p->batch * p->new, merge_splits, &job);
+    if (parts && !(job.parts = aligned_alloc(4 * LANES, parts * job.part_bytes))) return 0;
+
+    long tokens = p->pass.query_starts[p->pass.batch], out_width = p->heads * p->value_width;
+    parallel_for(team, tasks, attend_block, &job);
+    if (parts) parallel_for(team, tokens, merge_splits, &job);
+    memset(out + tokens * out_width, 0, (p->pass.rows - tokens) * out_width * sizeof(float));
     free(job.parts);
     return 1;
 }
 
 static long attend_alone(struct team *team, const void *arguments) {
     const struct job *job = arguments;
-    return attend(team, job->pass, job->queries, job->out);
+    return attend(team, job->attention, job->queries, job->out);
 }
 
 // This is the entry point for Python. Returns 0 if there is no memory to work in.
-long tree_attention(const struct attention *pass, const float *queries, float *out, long threads) {
-    return run_with_team(threads, attend_alone, &(struct job){.pass = pass, .queries = queries, .out = out});
+long tree_attention(const struct attention *attention, const float *queries, float *out, long threads) {
+    return run_with_team(threads, attend_alone, &(struct job){.attention = attention, .queries = queries, .out = out});
 }

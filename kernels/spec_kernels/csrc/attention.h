@@ -3,20 +3,26 @@
 #include "team.h"
 #include "vector.h"
 
+// This mirrors `describe_pass` in tree_attention_c.py. It says where the rows of one pass lie, as `AttentionMetadata` does.
+struct pass {
+    const int64_t *page_table, *context_lens, *query_starts, *positions;
+    const char *ancestors;  // [rows, max_tree_size]
+    long batch, table_width, rows, max_tree_size, earlier_nodes;
+};
+
 // This mirrors the description in tree_attention_c.py. The shapes are those of the reference implementation, and both widths
 // are multiples of LANES.
 struct attention {
+    struct pass pass;
     char *keys, *values;
-    const int64_t *page_table, *context_lens;
-    const char *ancestors;  // It is NULL for a causal pass.
-    long request_stride, head_stride, token_stride;  // of the queries
-    long batch, heads, new, speculative, table_width, page_size, kv_heads, key_width, value_width;
+    long token_stride, head_stride;  // of the queries
+    long heads, page_size, kv_heads, key_width, value_width;
     long is_bfloat16;  // whether the cache holds bfloat16 rather than float32
     float scale;
 };
 
 // Returns 0 if there is no memory to work in.
-long attend(struct team *team, const struct attention *pass, const float *queries, float *out);
+long attend(struct team *team, const struct attention *attention, const float *queries, float *out);
 
 // Returns the slot in the cache of a request's entry. `pages` is that request's row of the page table.
 INLINE long slot_of(const int64_t *pages, long page_size, long entry) {

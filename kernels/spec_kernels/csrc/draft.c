@@ -49,7 +49,7 @@ static void embed(const struct network *network, int64_t token, float *out) {
 // Advances each state [rows, D] by one token. `work` has room for [rows, 2 * D].
 static long advance(struct team *team, const struct network *network, const struct pass *pass, const int64_t *tokens,
                     float *states, float *work) {
-    long rows = pass->batch * pass->new, width = width_of(network);
+    long rows = pass->rows, width = width_of(network);
     float eps = network->stack->eps;
     long reads_embeddings_beside = network->stack->layers->qkv->inputs > width;
     for (long row = 0; row < rows; row++) {
@@ -76,10 +76,9 @@ static long advance(struct team *team, const struct network *network, const stru
 struct update {
     const struct network *network;
     const struct requests *requests;
-    const float *const *hidden_states;  // for each tap, [B, T, D]
-    const int64_t *tokens;  // [B, T]
-    const int64_t *lengths;  // [B]: how many of the T are real
-    long stride;  // T
+    const float *const *hidden_states;  // for each tap, [T, D]
+    const int64_t *tokens;  // [T]
+    const int64_t *query_starts;  // [B + 1]
 };
 
 static long apply_update(struct team *team, const void *arguments) {
@@ -87,43 +86,44 @@ static long apply_update(struct team *team, const void *arguments) {
     const struct network *network = update->network;
     const struct requests *requests = update->requests;
     long width = width_of(network), joined_width = network->taps * width;
-    long new = 1;
-    for (long b = 0; b < requests->batch; b++) new = MAX(new, update->lengths[b]);
-    long rows = requests->batch * new;
+    const int64_t *starts = update->query_starts;
+    long rows = starts[requests->batch];
+    if (!rows) return 1;
 
-    int64_t *tokens = malloc(rows * (2 * sizeof(int64_t) + (width + MAX(2 * width, joined_width)) * sizeof(float)));
-    if (!tokens) return 0;
-    int64_t *positions = tokens + rows;
+    int64_t *positions = malloc(rows * (sizeof(int64_t) + (width + MAX(2 * width, joined_width)) * sizeof(float)));
+    if (!positions) return 0;
+    for (long b = 0; b < requests->batch; b++)
+        for (long row = starts[b]; row < starts[b + 1]; row++) positions[row] = requests->context_lens[b] + row - starts[b];
     float *states = (float *)(positions + rows), *work = states + rows * width;
     float *joined = network->tap_join ? work : states;
     for (long row = 0; row < rows; row++) {
-        long given = row / new * update->stride + row % new;
-        tokens[row] = update->tokens[given];
-        positions[row] = requests->context_lens[row / new] + row % new;
         float *out = joined + row * joined_width;
         for (long tap = 0; tap < network->taps; tap++) {
-            const float *hidden = update->hidden_states[tap] + given * width;
+            const float *hidden = update->hidden_states[tap] + row * width;
             normalise(hidden, network->tap_norms[tap], out + tap * width, width, network->stack->eps);
         }
         if (network->joined_taps_norm) normalise(out, network->joined_taps_norm, out, joined_width, network->stack->eps);
     }
-    struct pass pass = {requests->page_table, requests->context_lens, positions, NULL,
-                        requests->batch, new, new, requests->table_width};
+    struct pass pass = {
+        .page_table = requests->page_table, .context_lens = requests->context_lens, .query_starts = starts,
+        .positions = positions, .batch = requests->batch, .table_width = requests->table_width, .rows = rows,
+    };
     long ok = !network->tap_join || multiply(team, network->tap_join, joined, states, rows, 0);
-    ok = ok && advance(team, network, &pass, tokens, states, work);
+    ok = ok && advance(team, network, &pass, update->tokens, states, work);
     for (long b = 0; ok && b < requests->batch; b++) {
-        const float *last = states + (b * new + update->lengths[b] - 1) * width;
+        if (starts[b] == starts[b + 1]) continue;
+        const float *last = states + (starts[b + 1] - 1) * width;
         memcpy(network->states + requests->rows[b] * width, last, width * sizeof(float));
     }
-    free(tokens);
+    free(positions);
     return ok;
 }
 
 // Caches the committed tokens, and keeps each request's state after its last. Returns 0 if there is no memory.
 long extend_draft_network(const struct network *network, const struct requests *requests,
-                          const float *const *hidden_states, const int64_t *tokens, const int64_t *lengths, long stride,
+                          const float *const *hidden_states, const int64_t *tokens, const int64_t *query_starts,
                           long threads) {
-    return run_with_team(threads, apply_update, &(struct update){network, requests, hidden_states, tokens, lengths, stride});
+    return run_with_team(threads, apply_update, &(struct update){network, requests, hidden_states, tokens, query_starts});
 }
 
 // ---- The draft
@@ -151,7 +151,7 @@ struct draft {
     long first_node, width;
     long speculative;  // the nodes that have been expanded, and so have entries in the cache
     float *states, *next_states, *work, *logits, *noise, *logprobs;
-    int64_t *draft_ids, *tokens, *positions, *context_lens;
+    int64_t *draft_ids, *tokens, *positions, *context_lens, *query_starts;
     char *ancestors, *next_ancestors;  // [B, width, speculative]
 };
 
@@ -237,8 +237,13 @@ static long expand(struct team *team, struct draft *d, long depth, long first, l
     d->first_node = first;
     d->width = width;
     d->speculative = speculative;
-    struct pass pass = {requests->page_table, d->context_lens, d->positions, d->ancestors,
-                        requests->batch, width, speculative, requests->table_width};
+    for (long b = 0; b <= requests->batch; b++) d->query_starts[b] = b * width;
+    struct pass pass = {
+        .page_table = requests->page_table, .context_lens = d->context_lens, .query_starts = d->query_starts,
+        .positions = d->positions, .ancestors = d->ancestors, .batch = requests->batch,
+        .table_width = requests->table_width, .rows = requests->batch * width, .max_tree_size = speculative,
+        .earlier_nodes = speculative - width,
+    };
     return advance(team, d->network, &pass, d->tokens, d->states, d->work);
 }
 
@@ -275,6 +280,7 @@ static long lay_out(struct draft *d, char *base) {
     d->tokens = carve(base, &used, rows * sizeof(int64_t));
     d->positions = carve(base, &used, rows * sizeof(int64_t));
     d->context_lens = carve(base, &used, batch * sizeof(int64_t));
+    d->query_starts = carve(base, &used, (batch + 1) * sizeof(int64_t));
     d->ancestors = carve(base, &used, rows * d->widest * d->plan->depth);
     d->next_ancestors = carve(base, &used, rows * d->widest * d->plan->depth);
     return used;

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tree_ops.h"
+
 // A job with fewer floats than this is done sooner than another thread can be told of it.
 enum { FLOATS_WORTH_A_JOB = 8192 };
 
@@ -13,6 +15,7 @@ struct rows {
     const struct layer_stack *stack;
     const struct pass *pass;
     const struct layer *layer;
+    const int64_t *slots;
     const float *beside;
     float *states;
     float *x, *y;  // Every product reads `x`, and those that are not added to `states` write `y`.
@@ -66,7 +69,6 @@ static void store(const struct layer_stack *stack, const float *x, char *cache, 
 static void rope_and_cache(const void *job, long row) {
     const struct rows *r = job;
     const struct layer_stack *stack = r->stack;
-    const struct pass *pass = r->pass;
     long width = stack->head_width, half = width / 2;
     const float *cos = r->turns + row * width, *sin = cos + half;
     float *queries = r->y + row * r->layer->qkv->outputs;
@@ -80,12 +82,9 @@ static void rope_and_cache(const void *job, long row) {
             x[e + half] = second * cos[e] + first * sin[e];
         }
     }
-    long request = row / pass->new;
-    long entry = pass->context_lens[request] + pass->speculative - pass->new + row % pass->new;
-    long slot = slot_of(pass->page_table + request * pass->table_width, stack->page_size, entry);
     const float *keys = queries + stack->heads * width;
-    store(stack, keys, r->layer->keys, slot);
-    store(stack, keys + stack->kv_heads * width, r->layer->values, slot);
+    store(stack, keys, r->layer->keys, r->slots[row]);
+    store(stack, keys + stack->kv_heads * width, r->layer->values, r->slots[row]);
 }
 
 // The MLP's width is a multiple of LANES.
@@ -110,12 +109,9 @@ static void for_each_row(struct team *team, task_function *function, const struc
 
 static struct attention attention_of(const struct layer_stack *stack, const struct pass *pass, const struct layer *layer) {
     return (struct attention){
-        .keys = layer->keys, .values = layer->values,
-        .page_table = pass->page_table, .context_lens = pass->context_lens, .ancestors = pass->ancestors,
-        .request_stride = pass->new * layer->qkv->outputs, .head_stride = stack->head_width,
-        .token_stride = layer->qkv->outputs,
-        .batch = pass->batch, .heads = stack->heads, .new = pass->new, .speculative = pass->speculative,
-        .table_width = pass->table_width, .page_size = stack->page_size, .kv_heads = stack->kv_heads,
+        .pass = *pass, .keys = layer->keys, .values = layer->values,
+        .token_stride = layer->qkv->outputs, .head_stride = stack->head_width,
+        .heads = stack->heads, .page_size = stack->page_size, .kv_heads = stack->kv_heads,
         .key_width = stack->head_width, .value_width = stack->head_width,
         .is_bfloat16 = stack->is_bfloat16, .scale = stack->scale,
     };
@@ -125,15 +121,20 @@ long apply_layers(struct team *team, const struct layer_stack *stack, const stru
                   const float *beside, float *const *taps) {
     const struct layer *first = stack->layers;
     struct rows rows = {.stack = stack, .pass = pass, .beside = beside, .states = states};
-    rows.count = pass->batch * pass->new;
+    rows.count = pass->rows;
     rows.hidden = first->out->outputs;
     rows.beside_width = first->qkv->inputs - rows.hidden;
     long x_width = CEIL(MAX(first->qkv->inputs, MAX(first->out->inputs, first->down->inputs)), 16) * 16;
     long y_width = MAX(first->qkv->outputs, first->gate_up->outputs);
-    rows.x = aligned_alloc(CACHE_LINE, CEIL(rows.count * (x_width + y_width + stack->head_width), 16) * CACHE_LINE);
+    long float_bytes = CEIL(rows.count * (x_width + y_width + stack->head_width), 16) * CACHE_LINE;
+    rows.x = aligned_alloc(CACHE_LINE, float_bytes + CEIL(2 * rows.count * sizeof(int64_t), CACHE_LINE) * CACHE_LINE);
     if (!rows.x) return 0;
     rows.y = rows.x + rows.count * x_width;
     rows.turns = rows.y + rows.count * y_width;
+    int64_t *owners = (int64_t *)((char *)rows.x + float_bytes), *slots = owners + rows.count;
+    locate_rows(pass->page_table, pass->context_lens, pass->query_starts, owners, slots, pass->batch, pass->table_width,
+                stack->page_size, pass->earlier_nodes, rows.count);
+    rows.slots = slots;
     for_each_row(team, find_turns, &rows, 8 * stack->head_width);
 
     long ok = 1;

@@ -17,13 +17,6 @@ struct layer_stack {
     float scale, rope_gain, eps;
 };
 
-// This mirrors `describe_pass` in llama_layers_c.py. It says where the rows of one pass lie, as `AttentionMetadata` does.
-struct pass {
-    const int64_t *page_table, *context_lens, *positions;
-    const char *ancestors;
-    long batch, new, speculative, table_width;
-};
-
 // Updates `states` [rows, D] in place. Attention reads `beside` [rows, any] before the normed states, if it is not NULL.
 // Where `taps` and `taps[i]` are not NULL, the input of layer i is copied there.
 // Returns 0 if there is no memory to work in.

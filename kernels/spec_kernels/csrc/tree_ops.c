@@ -1,6 +1,8 @@
 // Does the bookkeeping of a decode step's draft trees. The reference implementations in inference/ give the shapes.
 // The work is tiny, but the target's forward pass has evicted the CPU's caches, so each distinct torch operation would
 // first wait tens of microseconds for its code to load.
+#include "tree_ops.h"
+
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -10,10 +12,17 @@ static long slot_of(long entry, const int64_t *pages, long page_size) {
     return pages[entry / page_size] * page_size + entry % page_size;
 }
 
-void slots_after(const int64_t *page_table, const int64_t *context_lens, int64_t *slots,
-                 long batch, long table_width, long page_size, long start, long end) {
+void locate_rows(const int64_t *page_table, const int64_t *context_lens, const int64_t *query_starts, int64_t *owners,
+                 int64_t *slots, long batch, long table_width, long page_size, long earlier_nodes, long rows) {
     for (long b = 0; b < batch; b++, page_table += table_width) {
-        for (long n = start; n < end; n++) *slots++ = slot_of(context_lens[b] + n, page_table, page_size);
+        for (long row = query_starts[b]; row < query_starts[b + 1]; row++) {
+            owners[row] = b;
+            slots[row] = slot_of(context_lens[b] + earlier_nodes + row - query_starts[b], page_table, page_size);
+        }
+    }
+    for (long row = query_starts[batch]; row < rows; row++) {
+        owners[row] = batch - 1;
+        slots[row] = 0;
     }
 }
 

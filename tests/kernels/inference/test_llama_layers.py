@@ -7,6 +7,7 @@ from spec_kernels import AttentionMetadata, AttentionOptions, cpu_build
 from spec_kernels.inference.layers import llama_layers_c
 from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings, run_layers
 from spec_kernels.inference.layers.packed_matrix import PackedMatrix
+from tests.support.passes import mixed_pass
 
 HIDDEN, HEADS, KV_HEADS, WIDTH, INNER, PAGE = 44, 6, 2, 16, 48, 4
 SETTINGS = Settings(100 ** -torch.linspace(0, 1, WIDTH // 2), 1.1, 1e-3)
@@ -34,10 +35,10 @@ def inputs(new, earlier):
     context, ancestors = torch.tensor([37, 2]), None
     if earlier:
         ancestors = torch.cat([torch.rand(2, new, earlier) < 0.5, torch.eye(new).bool().expand(2, -1, -1)], dim=2)
-    metadata = AttentionMetadata(
+    metadata = AttentionMetadata.uniform(
         torch.randperm(32).view(2, 16), PAGE, context, context[:, None] + torch.arange(new), ancestors
     )
-    return torch.randn(2, new, HIDDEN), torch.randn(2, 2, 32, PAGE, KV_HEADS, WIDTH), metadata
+    return torch.randn(2 * new, HIDDEN), torch.randn(2, 2, 32, PAGE, KV_HEADS, WIDTH), metadata
 
 
 @pytest.mark.parametrize(("new", "earlier"), [(1, 0), (3, 4), (19, 0)])
@@ -45,7 +46,7 @@ def inputs(new, earlier):
 def test_the_c_kernel_equals_the_reference(new, earlier, beside, norms, c_kernels, monkeypatch):
     torch.manual_seed(0)
     layers, (states, cache, metadata) = [layer(beside, norms), layer(beside)], inputs(new, earlier)
-    extra, reference_cache, given = torch.randn(2, new, beside) if beside else None, cache.clone(), states.clone()
+    extra, reference_cache, given = torch.randn(2 * new, beside) if beside else None, cache.clone(), states.clone()
     found = llama_layers_c.run_layers(
         states, LayerStack(layers, list(map(tuple, cache)), SETTINGS), metadata, extra, [0, 1]
     )
@@ -56,6 +57,21 @@ def test_the_c_kernel_equals_the_reference(new, earlier, beside, norms, c_kernel
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-4)
     torch.testing.assert_close(cache, reference_cache, atol=1e-4, rtol=1e-4)
     assert torch.equal(states, given)
+
+
+def test_a_mixed_pass_gives_each_request_what_it_gets_alone(c_kernels, monkeypatch):
+    torch.manual_seed(0)
+    metadata = mixed_pass(rows=[0, 5, 40, 0, 1, 3], contexts=[4, 300, 250, 0, 9, 0], nodes=6, padding=3, page_size=PAGE)
+    layers, states = [layer(), layer()], torch.randn(52, HIDDEN)
+    cache = torch.randn(2, 2, metadata.page_table.numel() + 1, PAGE, KV_HEADS, WIDTH)
+    stacks = [LayerStack(layers, list(map(tuple, cache.clone())), SETTINGS) for _ in range(3)]
+    found = llama_layers_c.run_layers(states, stacks[0], metadata)[2]
+    for rows, group in metadata.groups:
+        assert torch.equal(found[rows], llama_layers_c.run_layers(states[rows], stacks[1], group)[2])
+    monkeypatch.setattr(cpu_build, "library", lambda: None)
+    torch.testing.assert_close(found, run_layers(states, stacks[2], metadata)[2], atol=2e-3, rtol=1e-4)
+    written = [[pages.flatten(0, 1)[1:] for pair in stack.pages for pages in pair] for stack in stacks]
+    torch.testing.assert_close(written[0], written[2], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("odd", [{"inner": 42}, {"window": 5}])
@@ -98,8 +114,8 @@ def test_a_token_has_the_same_bits_in_a_prefill_in_a_tree_and_alone(
     stack, table = LayerStack(layers, list(map(tuple, cache)), SETTINGS), torch.randperm(pages)[None]
 
     def run(states, start, depths, ancestors=None):
-        metadata = AttentionMetadata(table, PAGE, torch.tensor([start]), start + depths[None], ancestors)
-        return llama_layers_c.run_layers(states, stack, metadata)[2][0]
+        metadata = AttentionMetadata.uniform(table, PAGE, torch.tensor([start]), start + depths[None], ancestors)
+        return llama_layers_c.run_layers(states[0], stack, metadata)[2]
 
     prefilled = run(text, 0, torch.arange(context + 6))[context:]
     alone = torch.cat([run(text[:, n : n + 1], n, torch.arange(1)) for n in range(context, context + 6)])

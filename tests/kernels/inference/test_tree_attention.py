@@ -1,73 +1,97 @@
 """Tests tree attention over the paged KV cache, in all three implementations."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from spec_kernels import AttentionMetadata, AttentionOptions, tree_attention
+from spec_kernels import AttentionOptions, cpu_build, tree_attention
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import find_slots
-from tests.support.tiny import random_tree
+from tests.support.passes import mixed_pass
 
 reference = tree_attention.__wrapped__
 PAGE_SIZE = 8
+MIXED = {"rows": [0, 1, 45, 0, 0, 9, 7, 0], "contexts": [5, 600, 30, 0, 9, 0, 290, 3], "nodes": 9, "padding": 5}
 CASES = {
-    "one token": {"nodes": 1, "contexts": [0, 70, 5]},
-    "tree": {"nodes": 13, "contexts": [3, 150]},
-    "three words of bitmask": {"nodes": 70, "contexts": [45], "heads": 2},
-    "a head's later level": {"nodes": 40, "new": 4, "contexts": [9, 60]},
-    "prompt": {"nodes": 37, "contexts": [0, 50], "causal": True},
-    "window": {"nodes": 13, "contexts": [2, 150], "window": 8},
-    "window inside the tree": {"nodes": 20, "contexts": [0, 30], "window": 2},
-    "prompt with a window": {"nodes": 80, "contexts": [0, 70], "causal": True, "window": 8, "heads": 2},
-    "soft cap": {"nodes": 7, "contexts": [20], "softcap": 1.5},
-    "odd widths": {"nodes": 5, "contexts": [33], "widths": (24, 10)},
-    "wide values": {"nodes": 5, "contexts": [133], "widths": (32, 80)},
+    "one token": {"rows": [1, 1, 1], "contexts": [0, 70, 5], "nodes": 1},
+    "tree": {"rows": [13, 13], "contexts": [3, 150], "nodes": 13},
+    "three words of bitmask": {"rows": [70], "contexts": [45], "nodes": 70, "heads": 2},
+    "a head's later level": {"rows": [4, 4], "contexts": [9, 60], "nodes": 40, "earlier": 36},
+    "a chain's later level": {"rows": [2, 1], "contexts": [9, 60], "earlier": 3},
+    "prompt": {"rows": [37, 37], "contexts": [0, 50]},
+    "mixed": MIXED,
+    "mixed, with a window": {**MIXED, "window": 3},
+    "mixed, with a long window": {**MIXED, "window": 280},
+    "as many rows as a uniform pass": {"rows": [1, 4], "contexts": [7, 2], "nodes": 4, "padding": 3},
+    "only padding": {"rows": [0, 0], "contexts": [0, 3], "nodes": 2, "padding": 4},
+    "window": {"rows": [13, 13], "contexts": [2, 150], "nodes": 13, "window": 8},
+    "window inside the tree": {"rows": [20, 20], "contexts": [0, 30], "nodes": 20, "window": 2},
+    "prompt with a window": {"rows": [80, 80], "contexts": [0, 70], "window": 8, "heads": 2},
+    "soft cap": {"rows": [7], "contexts": [20], "nodes": 7, "softcap": 1.5},
+    "odd widths": {"rows": [5], "contexts": [33], "nodes": 5, "widths": (24, 10)},
+    "wide values": {"rows": [5], "contexts": [133], "nodes": 5, "widths": (32, 80)},
 }
 
 
-def make_inputs(nodes, contexts, new=None, causal=False, window=None, softcap=None, heads=6, widths=(16, 16), to=()):
+def make_inputs(window=None, softcap=None, heads=6, widths=(16, 16), to=(), **layout):
     torch.manual_seed(0)
-    batch = len(contexts)
-    new = new or nodes
-    width = -(-(max(contexts) + nodes) // PAGE_SIZE)
-    tree = random_tree(batch, nodes, 1)
-    depths = torch.arange(nodes).expand(batch, -1) if causal else tree.depths
+    metadata = mixed_pass(page_size=PAGE_SIZE, **layout)
     floats = [
-        torch.randn(batch, new, heads, widths[0]).transpose(1, 2),
-        *(torch.randn(batch * width, PAGE_SIZE, 2, size) for size in widths),
+        torch.randn(heads, len(metadata.positions), widths[0]).transpose(0, 1),
+        *(torch.randn(metadata.page_table.numel() + 1, PAGE_SIZE, 2, size) for size in widths),
     ]
     floats = [x.to(*to) if to else x for x in floats]
-    device = floats[0].device
-    context = torch.tensor(contexts)
-    metadata = AttentionMetadata(
-        torch.randperm(batch * width).view(batch, width).to(device),
-        PAGE_SIZE,
-        context.to(device),
-        (context[:, None] + depths)[:, -new:].to(device),
-        None if causal else tree.ancestors[:, -new:].to(device),
-    )
-    return (*floats, metadata, AttentionOptions(0.3, window, softcap)), depths
+    return *floats, metadata.to(floats[0].device), AttentionOptions(0.3, window, softcap)
 
 
+def seen_entries(metadata, window):
+    """Yields each real row, its request, and the entries that it attends to."""
+    starts = metadata.query_starts.tolist()
+    for request, context in enumerate(metadata.context_lens.tolist()):
+        rows = range(starts[request], starts[request + 1])
+        size = metadata.num_earlier_nodes + len(rows)
+        for node, row in enumerate(rows, metadata.num_earlier_nodes):
+            is_tree = size <= metadata.max_tree_size
+            path = metadata.ancestors[row, :size].nonzero()[:, 0].tolist() if is_tree else range(node + 1)
+            entries = [*range(context), *(context + ancestor for ancestor in path)]
+            yield row, request, entries[-window:] if window else entries
+
+
+@pytest.mark.parametrize("can_read", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_reference_equals_attention_token_by_token(case, monkeypatch):
+def test_reference_equals_attention_token_by_token(case, can_read, monkeypatch):
     monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
-    args, depths = make_inputs(**CASES[case])
-    queries, keys, values, metadata, options = args
-    scale = options.scale
-    window = options.window
-    softcap = options.softcap
-    found = reference(*args)
+    queries, keys, values, metadata, options = make_inputs(**CASES[case])
+    if not can_read:  # as under a CUDA graph
+        monkeypatch.setattr(cpu_build, "library", lambda: None)
+        metadata = replace(metadata, max_query_len=len(queries))
+    found = reference(queries, keys, values, metadata, options)
+    expected = torch.zeros_like(found)
     group = queries.shape[1] // 2
-    for b, context in enumerate(metadata.context_lens.tolist()):
-        k, v = (x[metadata.page_table[b]].flatten(0, 1).repeat_interleave(group, dim=1) for x in (keys, values))
-        for n, position in enumerate(metadata.positions[b].tolist()):
-            above = range(n + 1) if metadata.ancestors is None else metadata.ancestors[b, n].nonzero()[:, 0].tolist()
-            seen = {i: i for i in range(context)} | {context + m: context + depths[b, m] for m in above}
-            slots = [slot for slot, at in seen.items() if window is None or position - at < window]
-            scores = torch.einsum("he,she->hs", queries[b, :, n], k[slots]) * scale
-            scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
-            torch.testing.assert_close(found[b, n], torch.einsum("hs,she->he", scores.softmax(1), v[slots]))
+    for row, request, entries in seen_entries(metadata, options.window):
+        pages = metadata.page_table[request]
+        k, v = (x[pages].flatten(0, 1)[entries].repeat_interleave(group, dim=1) for x in (keys, values))
+        scores = torch.einsum("he,she->hs", queries[row], k) * options.scale
+        if options.softcap:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        expected[row] = torch.einsum("hs,she->he", scores.softmax(1), v)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_mixed_pass_is_not_padded_to_its_longest_request():
+    groups = mixed_pass(**MIXED).groups
+    assert sorted(group.max_query_len for _, group in groups) == [1, 7, 9, 45]
+
+
+def test_rows_know_their_requests_and_slots(any_device):
+    metadata = mixed_pass(rows=[0, 2, 0, 1, 0], contexts=[3, 6, 0, 0, 1], earlier=1, padding=2).to(any_device)
+    pages = metadata.page_table.tolist()
+    assert metadata.owners.tolist() == [1, 1, 3, 4, 4]
+    assert metadata.slots.tolist() == [8 * pages[1][0] + 7, 8 * pages[1][1], 8 * pages[3][0] + 1, 0, 0]
+    dense = metadata.unpack(torch.arange(1, 6, device=any_device))
+    assert dense.shape == (5, 2) and dense[1].tolist() == [1, 2] and dense[3, 0] == 3
+    assert metadata.pack(dense).tolist() == [1, 2, 3, 0, 0]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)])
@@ -75,14 +99,14 @@ def test_reference_equals_attention_token_by_token(case, monkeypatch):
 def test_kernel_equals_reference(case, dtype, tolerance, kernel_device):
     if dtype == torch.bfloat16 and kernel_device.type == "cpu":
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
-    args, _ = make_inputs(**CASES[case], to=(kernel_device, dtype))
+    args = make_inputs(**CASES[case], to=(kernel_device, dtype))
     torch.testing.assert_close(tree_attention(*args), reference(*args), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("sharpness", [1, 40])
 @pytest.mark.parametrize("case", CASES)
 def test_c_kernel_equals_reference_or_declines(case, sharpness, c_kernels):
-    (queries, *args), _ = make_inputs(**CASES[case])
+    queries, *args = make_inputs(**CASES[case])
     found = tree_attention_c.tree_attention(queries * sharpness, *args)
     if any(word in case for word in ("window", "cap", "odd")):
         assert found is None
@@ -92,20 +116,23 @@ def test_c_kernel_equals_reference_or_declines(case, sharpness, c_kernels):
 
 def check_broken_entries(operation, case, part, value, to=()):
     """Breaks one channel of a new token's entry, and every entry that is not in use."""
-    args, _ = make_inputs(**CASES[case], to=to)
+    args = make_inputs(**CASES[case], to=to)
     queries, keys, values, metadata, options = args
     expected = operation(*args)
     broken = {"keys": keys, "values": values}[part].flatten(0, 1)
-    entries = torch.arange(metadata.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(queries), -1)
+    ends = metadata.context_lens + metadata.num_earlier_nodes + metadata.query_starts.diff()
+    entries = torch.arange(metadata.page_table.shape[1] * PAGE_SIZE, device=keys.device).expand(len(ends), -1)
     slots = find_slots(metadata.page_table, PAGE_SIZE, entries)
-    broken[slots[entries >= metadata.context_lens[:, None] + metadata.speculative]] = value
-    entry = int(metadata.context_lens[-1]) + metadata.speculative - 2
-    broken[slots[-1, entry], :, 3] = value
+    broken[slots[entries >= ends[:, None]]] = value
+    seen = list(seen_entries(metadata, options.window))
+    _, last_request, _ = seen[-1]
+    entry = int(ends[last_request]) - 2
+    broken[slots[last_request, entry], :, 3] = value
 
-    sees = torch.zeros(metadata.positions.shape, dtype=torch.bool, device=keys.device)
-    sees[-1] = metadata.bias(options.window, 1, queries.dtype)[-1, 0, :, entry] == 0
+    sees = torch.zeros(len(queries), dtype=torch.bool, device=keys.device)
+    sees[[row for row, request, its_entries in seen if request == last_request and entry in its_entries]] = True
     found = operation(*args)
-    assert sees[-1].any() and not sees[-1].all()
+    assert 0 < sees.sum() < metadata.query_starts.diff()[last_request]
     assert torch.equal(found[~sees], expected[~sees])
     assert not found[sees].isfinite().flatten(1).all(dim=1).any()
 
@@ -115,13 +142,13 @@ BROKEN = [("keys", torch.nan), ("values", torch.nan), ("values", torch.inf)]
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy warns of 0 * inf
 @pytest.mark.parametrize(("part", "value"), BROKEN)
-@pytest.mark.parametrize("case", ["tree", "a head's later level", "prompt", "window inside the tree", "soft cap"])
+@pytest.mark.parametrize("case", ["mixed", "a head's later level", "prompt", "window inside the tree", "soft cap"])
 def test_a_broken_entry_reaches_only_the_tokens_that_see_it(case, part, value, any_device):
     dtype = torch.float16 if case == "soft cap" else torch.float32
     check_broken_entries(tree_attention, case, part, value, to=(any_device, dtype))
 
 
 @pytest.mark.parametrize(("part", "value"), BROKEN)
-@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt"])
+@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt", "mixed"])
 def test_a_broken_entry_reaches_only_the_tokens_that_see_it_in_c(case, part, value, c_kernels):
     check_broken_entries(tree_attention_c.tree_attention, case, part, value)

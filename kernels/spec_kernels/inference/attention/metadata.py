@@ -1,14 +1,18 @@
 """Describes where the tokens of one forward pass are stored in the paged KV cache, and what each attends to."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_kernels.dispatch import has_kernel
+from spec_kernels.dispatch import can_read, has_kernel
+
+Value = TypeVar("Value")
 
 
 def find_slots(page_table: Tensor, page_size: int, indices: Tensor) -> Tensor:
@@ -17,86 +21,210 @@ def find_slots(page_table: Tensor, page_size: int, indices: Tensor) -> Tensor:
 
 
 @has_kernel
-def slots_after(page_table: Tensor, page_size: int, context_lens: Tensor, start: int, end: int) -> Tensor:
-    """Returns the slots [B * (end - start)] of the entries from offset `start` to `end` after each context."""
-    offsets = torch.arange(start, end, device=context_lens.device)
-    return find_slots(page_table, page_size, context_lens[:, None] + offsets).flatten()
+def locate_rows(
+    page_table: Tensor, page_size: int, context_lens: Tensor, query_starts: Tensor, num_earlier_nodes: int, rows: int
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's request [T] and its slot in the KV cache [T]. Padding gets the last request and slot 0."""
+    index = torch.arange(rows, device=context_lens.device)
+    is_real = index < query_starts[-1]
+    owners = torch.searchsorted(query_starts[1:-1], index, right=True)
+    entries = (context_lens[owners] + num_earlier_nodes + index - query_starts[owners]) * is_real
+    slots = page_table[owners, entries // page_size] * page_size + entries % page_size
+    return owners, slots * is_real
 
 
 @dataclass
 class AttentionMetadata:
-    """Describes one forward pass to attention. All layers share it, so each mask is built once.
+    """Describes one forward pass over T packed rows to attention. All layers share it, so each mask is built once.
 
-    A request has `context_lens` committed entries in the KV cache, then M speculative ones. The N new tokens are the
-    last N of those M. A pass of the target has M = N; a head that builds a tree level by level has M > N.
+    A request has `context_lens` committed entries in the KV cache. Its speculative entries follow: first those that
+    earlier passes wrote, and then one for each of its rows. It may have no rows. The rows after the last request's are
+    padding, whose keys and values go to slot 0.
     """
 
-    page_table: Tensor  # [B, P] int64, covering context + M entries
+    page_table: Tensor  # [B, P] int64, covering the committed and the speculative entries
     page_size: int
     context_lens: Tensor  # [B] int64
-    positions: Tensor  # [B, N] int64
-    ancestors: Tensor | None = None  # [B, N, M] bool, each token included; None is causal with M = N
-    _masks: dict[tuple, Tensor] = field(default_factory=dict, init=False, repr=False)
+    query_starts: Tensor  # [B + 1] int64: request b has the rows query_starts[b]:query_starts[b + 1]
+    positions: Tensor  # [T] int64
+    max_query_len: int  # an upper bound of any request's rows, known on the host
+    # [T, M] bool: which of its request's speculative entries a row sees, itself included. None is causal.
+    # A request with more than M speculative entries is a prefill chunk, and is causal whatever its rows hold here.
+    ancestors: Tensor | None = None
+    num_earlier_nodes: int = 0  # It is above 0 for a head that builds a tree level by level.
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @classmethod
+    def uniform(
+        cls,
+        page_table: Tensor,
+        page_size: int,
+        context_lens: Tensor,
+        positions: Tensor,  # [B, N]
+        ancestors: Tensor | None = None,  # [B, N, M]: the N new tokens are the last of the M speculative entries
+    ) -> "AttentionMetadata":
+        """Describes a pass in which every request has N rows."""
+        batch, num_new = positions.shape
+        query_starts = torch.arange(0, (batch + 1) * num_new, num_new, device=positions.device)
+        num_earlier_nodes = 0
+        if ancestors is not None:
+            num_earlier_nodes = ancestors.shape[2] - num_new
+            ancestors = ancestors.flatten(0, 1)
+        positions = positions.flatten()
+        return cls(page_table, page_size, context_lens, query_starts, positions, num_new, ancestors, num_earlier_nodes)
 
     @property
-    def speculative(self) -> int:
-        """Returns M, the number of speculative entries of each request."""
-        return self.positions.shape[1] if self.ancestors is None else self.ancestors.shape[2]
+    def max_tree_size(self) -> int:
+        """Returns M. A request with more speculative entries than this is causal."""
+        return 0 if self.ancestors is None else self.ancestors.shape[1]
 
-    @cached_property
+    @property
+    def owners(self) -> Tensor:
+        """Returns each row's request [T], which is B - 1 for padding."""
+        return self._locations[0]
+
+    @property
     def slots(self) -> Tensor:
-        """Returns the slots [B * N] that receive the new tokens' keys and values."""
-        end = self.speculative
-        return slots_after(self.page_table, self.page_size, self.context_lens, end - self.positions.shape[1], end)
+        """Returns the slots [T] that receive the rows' keys and values."""
+        return self._locations[1]
 
     def to(self, device: torch.device) -> "AttentionMetadata":
         """Returns a copy on `device`, which builds its own masks there."""
-        ancestors = None if self.ancestors is None else self.ancestors.to(device)
-        return AttentionMetadata(
-            self.page_table.to(device),
-            self.page_size,
-            self.context_lens.to(device),
-            self.positions.to(device),
-            ancestors,
+        return replace(
+            self,
+            page_table=self.page_table.to(device),
+            context_lens=self.context_lens.to(device),
+            query_starts=self.query_starts.to(device),
+            positions=self.positions.to(device),
+            ancestors=None if self.ancestors is None else self.ancestors.to(device),
         )
 
+    def unpack(self, values: Tensor) -> Tensor:
+        """Turns [T, ...] into [B, max_query_len, ...]. The places after a request's last row hold copies of rows."""
+        if self.is_uniform:
+            return values.unflatten(0, (-1, self.max_query_len))
+        return values[self._dense_rows]
+
+    def pack(self, dense: Tensor) -> Tensor:
+        """Turns [B, max_query_len, ...] into [T, ...], with zeros in the rows of padding."""
+        if self.is_uniform:
+            return dense.flatten(0, 1)
+        offsets, is_padding = self._places
+        return dense[self.owners, offsets].masked_fill_(is_padding.view(-1, *[1] * (dense.ndim - 2)), 0)
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Tells whether every request is known to have `max_query_len` rows, with no padding after them."""
+        rows = len(self.positions)
+        has_room = rows == len(self.context_lens) * self.max_query_len
+        return has_room and can_read(self.query_starts) and int(self.query_starts[-1]) == rows
+
+    @cached_property
+    def groups(self) -> list[tuple[Tensor, "AttentionMetadata"]]:
+        """Splits the pass into passes whose requests have about as many rows as each other, and gives each one's rows.
+
+        It reads tensors on the host.
+        """
+        starts = self.query_starts.tolist()
+        by_magnitude: dict[int, dict[int, range]] = defaultdict(dict)
+        for request in range(len(starts) - 1):
+            if rows := range(starts[request], starts[request + 1]):
+                by_magnitude[len(rows).bit_length()][request] = rows
+        return [self._select(rows_by_request) for rows_by_request in by_magnitude.values()]
+
     def bitmask(self, window: int | None) -> Tensor:
-        """Returns [B, N, ceil(M / 32)] int32, in which bit m says that a token attends to speculative entry m."""
+        """Returns [T, ceil(M / 32)] int32, in which bit m says that a row of a tree attends to speculative entry m."""
 
         def build() -> Tensor:
-            visible = F.pad(self._ancestors_within(window), (0, -self.speculative % 32)).unflatten(2, (-1, 32))
-            return (visible.long() << torch.arange(32, device=visible.device)).sum(3).int()
+            assert self.ancestors is not None
+            visible = self.ancestors
+            if window is not None and window < self.max_tree_size:
+                in_tree = self._nodes < self._num_speculative[self.owners, None]
+                visible = _within_window(visible & in_tree, window)
+            visible = F.pad(visible, (0, -self.max_tree_size % 32)).unflatten(1, (-1, 32))
+            return (visible.long() << torch.arange(32, device=visible.device)).sum(2).int()
 
-        return self._cached_mask(("bitmask", window), build)
+        return self.cached(("bitmask", window), build)
 
     def bias(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:
-        """Returns [B, 1, group * N, P * page_size], which is 0 where a token attends to an entry, and else -inf."""
+        """Returns [B, 1, group * max_query_len, P * page_size], which is 0 where a row attends to an entry, else -inf.
+
+        The rows are laid out as `unpack` does. A place after a request's last row attends to the first entry alone.
+        """
 
         def build() -> Tensor:
-            entries = torch.arange(self.page_table.shape[1] * self.page_size, device=self.context_lens.device)
-            offsets = entries - self.context_lens[:, None, None]
-            committed = offsets < 0
-            if window is not None:
-                committed = committed & (self.positions[:, :, None] - entries < window)
-            # Entries before and after the M speculative ones index a column of False that is added on each side.
-            columns = (offsets.clamp(-1, self.speculative) + 1).expand(-1, self.positions.shape[1], -1)
-            visible = committed | F.pad(self._ancestors_within(window), (1, 1)).gather(2, columns)
-            return torch.where(visible, 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
+            return torch.where(self._visible(window), 0.0, -torch.inf).to(dtype).repeat(1, group, 1)[:, None]
 
-        return self._cached_mask(("bias", window, group, dtype), build)
+        return self.cached(("bias", window, group, dtype), build)
 
-    def _ancestors_within(self, window: int | None) -> Tensor:
-        """Returns [B, N, M] bool, which marks each token's ancestors inside the sliding window."""
-        visible = self.ancestors
-        if visible is None:
-            batch, num_new = self.positions.shape
-            visible = self.positions.new_ones((num_new, num_new), dtype=torch.bool).tril().expand(batch, -1, -1)
-        if window is None:
-            return visible
-        # A token has one ancestor at each depth, in order, so the window holds the last few.
-        return visible & (visible.sum(2, keepdim=True) - visible.cumsum(2) < window)
+    def cached(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """Returns what `build` returned for the first layer of this pass that asked with `key`."""
+        if key not in self._cache:
+            self._cache[key] = build()
+        return self._cache[key]
 
-    def _cached_mask(self, key: tuple, build: Callable[[], Tensor]) -> Tensor:
-        if key not in self._masks:
-            self._masks[key] = build()
-        return self._masks[key]
+    def _visible(self, window: int | None) -> Tensor:
+        """Returns [B, max_query_len, P * page_size] bool, which marks the entries that each row attends to."""
+        device = self.positions.device
+        entries = torch.arange(self.page_table.shape[1] * self.page_size, device=device)
+        offsets = entries - self.context_lens[:, None, None]
+        own_offsets = self.num_earlier_nodes + torch.arange(self.max_query_len, device=device)[:, None]
+        num_speculative = self._num_speculative[:, None, None]
+        visible = offsets <= own_offsets
+        if window is not None:
+            visible = visible & (self.unpack(self.positions)[:, :, None] - entries < window)
+        if self.ancestors is not None:
+            ancestors = _within_window(self.unpack(self.ancestors) & (self._nodes < num_speculative), window)
+            # The entries after the M speculative ones index a column of False that is added.
+            columns = offsets.clamp(0, self.max_tree_size).expand(-1, self.max_query_len, -1)
+            in_tree = (offsets >= 0) & (num_speculative <= self.max_tree_size)
+            visible = torch.where(in_tree, F.pad(ancestors, (0, 1)).gather(2, columns), visible)
+        return torch.where(own_offsets < num_speculative, visible, entries == 0)
+
+    def _select(self, rows_by_request: dict[int, range]) -> tuple[Tensor, "AttentionMetadata"]:
+        requests = list(rows_by_request)
+        lengths = self.query_starts.new_tensor([0, *map(len, rows_by_request.values())])
+        rows = self.query_starts.new_tensor([row for its_rows in rows_by_request.values() for row in its_rows])
+        context_lens = self.context_lens[requests]
+        num_entries = int((context_lens + lengths[1:]).max()) + self.num_earlier_nodes
+        return rows, replace(
+            self,
+            page_table=self.page_table[requests, : -(-num_entries // self.page_size)],
+            context_lens=context_lens,
+            query_starts=lengths.cumsum(0),
+            positions=self.positions[rows],
+            max_query_len=int(lengths.max()),
+            ancestors=None if self.ancestors is None else self.ancestors[rows],
+        )
+
+    @cached_property
+    def _locations(self) -> tuple[Tensor, Tensor]:
+        requests = self.page_table, self.page_size, self.context_lens, self.query_starts
+        return locate_rows(*requests, self.num_earlier_nodes, len(self.positions))
+
+    @cached_property
+    def _num_speculative(self) -> Tensor:
+        return self.num_earlier_nodes + self.query_starts.diff()
+
+    @cached_property
+    def _nodes(self) -> Tensor:
+        return torch.arange(self.max_tree_size, device=self.positions.device)
+
+    @cached_property
+    def _dense_rows(self) -> Tensor:
+        offsets = torch.arange(self.max_query_len, device=self.positions.device)
+        return (self.query_starts[:-1, None] + offsets).clamp(max=len(self.positions) - 1)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        """Returns each row's offset among its request's rows [T], and whether it is padding [T]."""
+        rows = torch.arange(len(self.positions), device=self.positions.device)
+        is_padding = rows >= self.query_starts[-1]
+        return (rows - self.query_starts[self.owners]).masked_fill(is_padding, 0), is_padding
+
+
+def _within_window(ancestors: Tensor, window: int | None) -> Tensor:
+    """A token has one ancestor at each depth, in order, so its sliding window holds the last few of them."""
+    if window is None:
+        return ancestors
+    return ancestors & (ancestors.sum(-1, keepdim=True) - ancestors.cumsum(-1) < window)

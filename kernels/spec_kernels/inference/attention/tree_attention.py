@@ -1,4 +1,4 @@
-"""Computes attention for a tree of new tokens over a paged KV cache."""
+"""Computes attention for packed prefill chunks and trees of new tokens over a paged KV cache."""
 
 import math
 
@@ -16,16 +16,30 @@ GATHER_BYTES = 2**21
 
 @has_kernel
 def tree_attention(
-    queries: Tensor,  # [B, H, N, E]
+    queries: Tensor,  # [T, H, E]
     keys: Tensor,  # [pages, page_size, Hkv, E], with the new tokens' keys already stored
     values: Tensor,  # [pages, page_size, Hkv, Ev]
     metadata: AttentionMetadata,
     options: AttentionOptions,
-) -> Tensor:  # [B, N, H, Ev]
+) -> Tensor:  # [T, H, Ev]
     """Lets each token attend to the context, its ancestors and itself, up to `options.window` positions in all.
 
-    NaN or infinity in a KV cache entry reaches the tokens that attend to that entry, and no others.
+    NaN or infinity in a KV cache entry reaches the tokens that attend to that entry, and no others. Rows of padding
+    get zeros.
     """
+    if metadata.is_uniform or not can_read(queries):
+        return _attend_densely(queries, keys, values, metadata, options)
+    out = queries.new_zeros(*queries.shape[:2], values.shape[3])
+    for rows, group in metadata.groups:
+        out[rows] = _attend_densely(queries[rows], keys, values, group, options)
+    return out
+
+
+def _attend_densely(
+    queries: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, options: AttentionOptions
+) -> Tensor:
+    """Pads every request to `max_query_len` rows."""
+    queries = metadata.unpack(queries).transpose(1, 2)
     batch, heads, num_new, width = queries.shape
     _, page_size, kv_heads, _ = keys.shape
     # Heads that share keys become rows of one product, which reads those keys once.
@@ -46,7 +60,7 @@ def tree_attention(
     else:
         chunks = zip(rows.split(chunk_size), metadata.page_table.split(chunk_size), bias.split(chunk_size), strict=True)
         out = torch.cat([attend(*chunk) for chunk in chunks])
-    return out.reshape(batch, heads, num_new, -1).transpose(1, 2)
+    return metadata.pack(out.reshape(batch, heads, num_new, -1).transpose(1, 2))
 
 
 def masked_attention(

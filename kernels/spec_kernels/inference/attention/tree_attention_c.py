@@ -21,19 +21,20 @@ def tree_attention(
     if kernels is None or queries.dtype != torch.float32 or not covers(keys, values) or not has_plain_options:
         return None
     assert keys.is_contiguous() and values.is_contiguous()
-    make_contiguous(metadata)
-    queries = queries if queries.stride(3) == 1 else queries.contiguous()
-    batch, heads, new, _ = queries.shape
-    description = struct.pack(  # a `struct attention`
-        "5P13lf0l",
-        *map(cpu_build.address, (keys, values, metadata.page_table, metadata.context_lens, metadata.ancestors)),
-        *queries.stride()[:3],
-        *(batch, heads, new, metadata.speculative, metadata.page_table.shape[1]),
-        *(*keys.shape[1:], values.shape[3]),
-        keys.dtype == torch.bfloat16,
-        options.scale,
+    queries = queries if queries.stride(2) == 1 else queries.contiguous()
+    rows, heads, _ = queries.shape
+    description = (
+        describe_pass(metadata)
+        + struct.pack(  # a `struct attention`
+            "2P8lf0l",
+            *(keys.data_ptr(), values.data_ptr()),
+            *(*queries.stride()[:2], heads),
+            *(*keys.shape[1:], values.shape[3]),
+            keys.dtype == torch.bfloat16,
+            options.scale,
+        )
     )
-    out = queries.new_empty(batch, new, heads, values.shape[3])
+    out = queries.new_empty(rows, heads, values.shape[3])
     if not kernels.tree_attention(description, queries.data_ptr(), out.data_ptr(), torch.get_num_threads()):
         raise MemoryError
     return out
@@ -45,8 +46,17 @@ def covers(keys: Tensor, values: Tensor) -> bool:
     return widths_fit and keys.dtype in (torch.float32, torch.bfloat16)
 
 
-def make_contiguous(metadata: AttentionMetadata) -> None:
+def describe_pass(metadata: AttentionMetadata) -> bytes:
+    """Returns a `struct pass`."""
+    _make_contiguous(metadata)
+    tensors = metadata.page_table, metadata.context_lens, metadata.query_starts, metadata.positions, metadata.ancestors
+    sizes = *metadata.page_table.shape, len(metadata.positions), metadata.max_tree_size, metadata.num_earlier_nodes
+    return struct.pack("5P5l", *map(cpu_build.address, tensors), *sizes)
+
+
+def _make_contiguous(metadata: AttentionMetadata) -> None:
     """Replaces the metadata's tensors in place, so that it keeps any copy alive while a kernel reads it."""
+    metadata.query_starts = metadata.query_starts.contiguous()
     metadata.page_table = metadata.page_table.contiguous()
     metadata.context_lens = metadata.context_lens.contiguous()
     metadata.positions = metadata.positions.contiguous()

@@ -104,19 +104,19 @@ class NativeDrafter:
         page_table: Tensor,  # [B, P]
         context_lens: Tensor,  # [B]
         rows: Tensor,  # [B]: each request's row of `states`
-        hidden_states: Sequence[Tensor],  # for each tap, [B, T, D]
-        tokens: Tensor,  # [B, T]
-        lengths: Tensor,  # [B]: how many of the T are real
+        hidden_states: Sequence[Tensor],  # for each tap, [T, D]
+        tokens: Tensor,  # [T]
+        query_starts: Tensor,  # [B + 1]: where each request's tokens begin, as in `AttentionMetadata`
     ) -> None:
-        """Caches the tokens after each context, and keeps each request's state after its last one."""
+        """Caches the tokens after each context, and keeps each request's state after its last one, if it has any."""
         assert len(hidden_states) == len(self.network.tap_norms)
-        assert all(states.dtype == torch.float32 and states.shape[:2] == tokens.shape for states in hidden_states)
+        assert all(states.dtype == torch.float32 and states.shape[:-1] == tokens.shape for states in hidden_states)
         hidden_states = [states.contiguous() for states in hidden_states]
         tokens = tokens.contiguous()
-        lengths = lengths.contiguous()
+        query_starts = query_starts.contiguous()
         addresses = struct.pack(f"{len(hidden_states)}P", *map(cpu_build.address, hidden_states))
         requests = _describe_requests(page_table, context_lens, rows)
-        arguments = addresses, tokens.data_ptr(), lengths.data_ptr(), tokens.shape[1]
+        arguments = addresses, tokens.data_ptr(), query_starts.data_ptr()
         if not self.kernels.extend_draft_network(self.description, requests, *arguments, torch.get_num_threads()):
             raise MemoryError
 

@@ -46,21 +46,19 @@ class LayerStack:
 
 @has_kernel
 def run_layers(
-    states: Tensor,  # [B, N, D]
+    states: Tensor,  # [T, D]
     stack: LayerStack,
     metadata: AttentionMetadata,
-    beside: Tensor | None = None,  # [B, N, any]: attention reads it before the normed states
+    beside: Tensor | None = None,  # [T, any]: attention reads it before the normed states
     taps: Collection[int] = (),
-) -> dict[int, Tensor]:  # each [B, N, D]
+) -> dict[int, Tensor]:  # each [T, D]
     """Returns the hidden states after as many layers as each of `taps` says, and after all of them."""
-    batch_shape = states.shape[:2]
     settings = stack.settings
-    angles = metadata.positions.reshape(-1, 1) * settings.frequencies.repeat(2)
+    angles = metadata.positions[:, None] * settings.frequencies.repeat(2)
     cos = (angles.cos() * settings.rope_gain).to(states.dtype)
     sin = (angles.sin() * settings.rope_gain).to(states.dtype)
 
     tapped = {}
-    states = states.flatten(0, 1)
     update = None  # A layer's last residual sum is left to the next layer's norm.
     for count, (layer, (keys, values)) in enumerate(zip(stack.layers, stack.pages, strict=True)):
         if layer.input_norm is None:
@@ -69,19 +67,18 @@ def run_layers(
         else:
             states, x = fused_add_rms_norm(states, update, layer.input_norm, settings.eps)
         if count in taps:
-            tapped[count] = states.unflatten(0, batch_shape)
+            tapped[count] = states
         if beside is not None:
-            x = torch.cat([beside.flatten(0, 1), x], dim=1)
+            x = torch.cat([beside, x], dim=1)
 
         qkv = layer.qkv(x).unflatten(1, (-1, keys.shape[3]))
         key_slots = keys.flatten(0, 1)
         value_slots = values.flatten(0, 1)
         queries = rope_and_cache(qkv, cos, sin, key_slots, value_slots, metadata.slots, layer.head_norms, settings.eps)
-        queries = queries.unflatten(0, batch_shape).transpose(1, 2)
         mixed = tree_attention(queries, keys, values, metadata, layer.attention)
 
-        states, x = fused_add_rms_norm(states, layer.out(mixed.reshape(len(x), -1)), layer.mlp_norm, settings.eps)
+        states, x = fused_add_rms_norm(states, layer.out(mixed.flatten(1)), layer.mlp_norm, settings.eps)
         update = layer.down(silu_and_mul(layer.gate_up(x)))
     assert update is not None
-    tapped[len(stack.layers)] = (states + update).unflatten(0, batch_shape)
+    tapped[len(stack.layers)] = states + update
     return tapped

@@ -31,7 +31,8 @@ def run_layers(
     if kernels is None or description is None:
         return None
     beside = None if beside is None else beside.contiguous()
-    assert stack.layers[0].qkv.inputs == states.shape[2] + (0 if beside is None else beside.shape[2])
+    assert stack.layers[0].qkv.inputs == states.shape[1] + (0 if beside is None else beside.shape[1])
+    assert states.shape[:-1] == metadata.positions.shape
 
     count = len(stack.layers)
     tapped = {tap: states.new_empty(states.shape) for tap in taps if tap < count}
@@ -39,7 +40,7 @@ def run_layers(
     for tap, tensor in tapped.items():
         tap_addresses[tap] = tensor.data_ptr()
     states = states.clone(memory_format=torch.contiguous_format)
-    arguments = describe_pass(metadata), states.data_ptr(), cpu_build.address(beside), tap_addresses
+    arguments = tree_attention_c.describe_pass(metadata), states.data_ptr(), cpu_build.address(beside), tap_addresses
     if not kernels.run_layers(description, *arguments, torch.get_num_threads()):
         raise MemoryError
     tapped[count] = states
@@ -51,14 +52,6 @@ def describe_stack(stack: LayerStack) -> ctypes.Array | None:
     if stack not in _descriptions:
         _descriptions[stack] = _describe_stack(stack) if _covers(stack) else None
     return _descriptions[stack]
-
-
-def describe_pass(metadata: AttentionMetadata) -> bytes:
-    """Returns a `struct pass`."""
-    tree_attention_c.make_contiguous(metadata)
-    tensors = metadata.page_table, metadata.context_lens, metadata.positions, metadata.ancestors
-    sizes = *metadata.positions.shape, metadata.speculative, metadata.page_table.shape[1]
-    return struct.pack("4P4l", *map(cpu_build.address, tensors), *sizes)
 
 
 def _covers(stack: LayerStack) -> bool:
