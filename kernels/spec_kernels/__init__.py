@@ -29,6 +29,7 @@ These letters name tensor dimensions, here and in the rest of the project:
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.attention.tree_attention import tree_attention
+from spec_kernels.inference.sampling.filters import filter_logits
 from spec_kernels.inference.sampling.gumbel import (
     Noise,
     argmax,
@@ -47,6 +48,7 @@ __all__ = [
     "Noise",
     "argmax",
     "draft_logprobs",
+    "filter_logits",
     "gumbel_argmax",
     "gumbel_noise",
     "longest_path",

@@ -28,6 +28,7 @@ ARGUMENTS = {
     "set_threads": (0, 1, 0),
     "tree_attention": (3, 1, 0),
     "choose": (5, 3, 0),
+    "filter_logits": (5, 3, 0),
     "top_drafts": (8, 5, 1),
     "norm_rows": (3, 2, 1),
     "run_layers": (5, 1, 0),

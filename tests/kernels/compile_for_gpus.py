@@ -6,6 +6,7 @@ It runs in a process of its own, because the tests' process has the interpreter 
 """
 
 import json
+import math
 import re
 import subprocess
 import tempfile
@@ -48,12 +49,23 @@ def launch_decoding(heads):
         slots = cache[:2].flatten(1, 2)
         norm_rope_silu.rope_and_cache(cache.new_empty(48, heads + 16, 128), *cos_sin, *slots, ints(48), norms, 1e-5)
     norm_rope_silu.silu_and_mul(cache.new_empty(48, 7 * heads * 128))
-    for noise in (None, spec_kernels.Noise(torch.empty(4), ints(4), ints(4), ints(32000))):
-        spec_kernels.top_drafts(cache.new_empty(4, 8, 32000), 8, noise)
-    spec_kernels.gumbel_argmax(cache.new_empty(48, 128256), torch.empty(48), ints(48), ints(48))
-    spec_kernels.typical_floor(cache.new_empty(48, 128256), torch.empty(48), 0.09, 0.3)
     accepted = spec_kernels.longest_path(*(ints(8, 48) for _ in range(4)), ints(8, 3), ints(8), 6)
     spec_kernels.move_kv(cache, ints(8, 128), ints(8), *spec_kernels.pack_paths(*accepted))
+
+
+def launch_sampling(rows=48, offset=0):
+    def cut(dtype, *size):
+        return torch.empty(offset + math.prod(size), dtype=dtype)[offset:].view(size)
+
+    floats = cut(torch.float32, rows)
+    ints = cut(torch.int64, rows)
+    for noise in (None, spec_kernels.Noise(floats, ints, ints, cut(torch.int64, 32000))):
+        spec_kernels.top_drafts(cut(torch.bfloat16, rows, rows, 32000), rows, noise)
+    for dtype in (torch.bfloat16, torch.float32):  # Penalties widen the logits.
+        logits = cut(dtype, rows, 128256)
+        spec_kernels.filter_logits(logits, floats, ints, floats, floats)
+        spec_kernels.gumbel_argmax(logits, floats, ints, ints)
+        spec_kernels.typical_floor(logits, floats, 0.09, 0.3)
 
 
 def launch_attention(rows, chains, block=1, own=0, widths=(128, 128), dtype=torch.bfloat16, **frozen):
@@ -138,5 +150,7 @@ if __name__ == "__main__":
     for arch in (80, 90):
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
-        for variant in variants(lambda: (launch_decoding(32), launch_decoding(64)), arch) + training:
+        sampling = variants(launch_sampling, arch)
+        assert sampling == variants(lambda: launch_sampling(1, 1), arch), "other rows or alignments would recompile"
+        for variant in sampling + variants(lambda: (launch_decoding(32), launch_decoding(64)), arch) + training:
             print(json.dumps(build(*variant, arch)))

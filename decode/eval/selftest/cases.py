@@ -15,6 +15,7 @@ from spec_kernels import (
     AttentionOptions,
     Noise,
     argmax,
+    filter_logits,
     gumbel_argmax,
     longest_path,
     move_kv,
@@ -130,6 +131,13 @@ class Cases:
         yield logits_case(argmax, args=(logits,))
         yield logits_case(gumbel_argmax, args=(logits, temperatures, seeds, seeds))
         yield logits_case(typical_floor, args=(logits, temperatures, 0.09, 0.3))
+        filters = temperatures, torch.where(seeds % 2 == 0, 50, vocab_size), temperatures, temperatures / 1000
+        # The softmax makes -inf comparable. The copy gives every timed call the same work.
+        yield logits_case(
+            filter_logits,
+            args=(logits, *filters),
+            results=lambda function, args: function(args[0].clone(), *args[1:]).softmax(1),
+        )
         noise = Noise(temperatures[:1], seeds[:1], seeds[:1], self.arange(vocab_size))
         # Only the logprobs are compared, because tokens may tie.
         yield logits_case(top_drafts, args=(logits[None], 8, noise), results=lambda function, args: function(*args)[0])

@@ -38,7 +38,10 @@ def gumbel_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.
     return -tl.log(tl.where(u < 2.0**-5, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
 
 
-@triton.jit
+# A caller's tensors may be slices of larger ones, so their alignment and their strides vary.
+@triton.jit(
+    do_not_specialize=["row_stride"], do_not_specialize_on_alignment=["logits", "temperatures", "seeds", "positions"]
+)
 def best_of_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -65,8 +68,10 @@ def best_of_block(
     tl.store(best_tokens + row * tl.num_programs(1) + block, block * BLOCK + index)
 
 
-# The noise's tensors may be slices of larger ones, so their alignment varies.
-@triton.jit(do_not_specialize=["nodes"], do_not_specialize_on_alignment=["temperatures", "seeds", "positions"])
+@triton.jit(
+    do_not_specialize=["row_stride", "nodes", "top_k"],
+    do_not_specialize_on_alignment=["logits", "temperatures", "seeds", "positions", "token_ids"],
+)
 def rank_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -79,7 +84,7 @@ def rank_block(
     row_stride: int,
     nodes: int,
     vocab_size: int,
-    TOP_K: tl.constexpr,
+    top_k: int,
     BLOCK: tl.constexpr,
 ) -> None:
     """Stores a block's top k scores in order, and its sum of exp(score - the block's best score)."""
@@ -97,14 +102,14 @@ def rank_block(
         scores = (scores + temperature * noise) * (1 + tl.minimum(temperature, 1.0))
     remaining = tl.where(scores > MIN_SCORE, scores, tl.where(drafts < vocab_size, MIN_SCORE, float("-inf")))
     tl.store(exp_sums + block_index, tl.sum(tl.exp(scores - tl.max(remaining))))  # NaN if the row has no valid softmax
-    for rank in range(TOP_K):
+    for rank in range(top_k):
         score, lane = tl.max(remaining, 0, return_indices=True)
-        tl.store(best_scores + block_index * TOP_K + rank, score)
-        tl.store(best_drafts + block_index * TOP_K + rank, block * BLOCK + lane)
+        tl.store(best_scores + block_index * top_k + rank, score)
+        tl.store(best_drafts + block_index * top_k + rank, block * BLOCK + lane)
         remaining = tl.where(lanes == lane, float("-inf"), remaining)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["top_k"])
 def merge_ranks(
     best_scores: tl.tensor,
     best_drafts: tl.tensor,
@@ -112,7 +117,7 @@ def merge_ranks(
     logprobs: tl.tensor,
     drafts: tl.tensor,
     block_count: int,
-    TOP_K: tl.constexpr,
+    top_k: int,
     BLOCK: tl.constexpr,
 ) -> None:
     """Merges the blocks' sorted lists into a row's top k: each rank goes to the block with the best next score."""
@@ -120,16 +125,16 @@ def merge_ranks(
     blocks = tl.arange(0, BLOCK)
     block_indices = row * block_count + blocks
     in_bounds = blocks < block_count
-    cursors = block_indices * TOP_K
+    cursors = block_indices * top_k
     block_maxima = tl.load(best_scores + cursors, in_bounds, float("-inf"))
     row_max = tl.max(block_maxima)
     total = tl.sum(tl.load(exp_sums + block_indices, in_bounds, 0.0) * tl.exp(block_maxima - row_max))
-    for rank in range(TOP_K):
+    for rank in range(top_k):
         score, winner = tl.max(tl.load(best_scores + cursors, in_bounds, float("-inf")), 0, return_indices=True)
         logprob = score - row_max - tl.log(total)
         won = blocks == winner
-        tl.store(logprobs + row * TOP_K + rank, tl.where((total > 0) & (logprob > MIN_LOGPROB), logprob, MIN_LOGPROB))
-        tl.store(drafts + row * TOP_K + rank, tl.sum(tl.load(best_drafts + cursors, won, 0)))
+        tl.store(logprobs + row * top_k + rank, tl.where((total > 0) & (logprob > MIN_LOGPROB), logprob, MIN_LOGPROB))
+        tl.store(drafts + row * top_k + rank, tl.sum(tl.load(best_drafts + cursors, won, 0)))
         cursors += won.to(tl.int64)
 
 
@@ -160,7 +165,7 @@ def top_drafts(logits: Tensor, top_k: int, noise: gumbel.Noise | None) -> tuple[
     drafts = exp_sums.new_empty((batch, nodes, top_k), dtype=torch.int64)
     noise_inputs = [None] * 4 if noise is None else [tensor.contiguous() for tensor in noise]
     sizes = logits.stride(0), nodes, vocab_size
-    launch_triton(rank_block, (rows, blocks), logits, *noise_inputs, *ranked, *sizes, TOP_K=top_k, BLOCK=BLOCK_DRAFTS)
+    launch_triton(rank_block, (rows, blocks), logits, *noise_inputs, *ranked, *sizes, top_k, BLOCK=BLOCK_DRAFTS)
     block = max(32, triton.next_power_of_2(blocks))
-    launch_triton(merge_ranks, (rows,), *ranked, logprobs, drafts, blocks, TOP_K=top_k, BLOCK=block, num_warps=1)
+    launch_triton(merge_ranks, (rows,), *ranked, logprobs, drafts, blocks, top_k, BLOCK=block, num_warps=1)
     return logprobs, drafts

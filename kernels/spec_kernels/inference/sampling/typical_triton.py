@@ -20,7 +20,7 @@ def scaled_logit(logit: tl.tensor, row_max: tl.tensor, temperature: tl.tensor) -
     return tl.maximum(logit - row_max, -temperature * NEGLIGIBLE) / temperature
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_stride"], do_not_specialize_on_alignment=["logits", "temperatures"])
 def find_floor(
     logits: tl.tensor,
     temperatures: tl.tensor,
