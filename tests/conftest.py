@@ -63,8 +63,9 @@ def kernel_device(monkeypatch):
 
 @pytest.fixture
 def reference_only(monkeypatch):
-    """Turns the C kernels off, for tests that observe torch's operations, which a C kernel bypasses."""
+    """Runs the torch operations that a GPU would: no C kernel bypasses them, and no code reads a tensor's values."""
     monkeypatch.setattr(cpu_build, "library", lambda: None)
+    monkeypatch.setattr(dispatch, "READABLE_DEVICES", set())
 
 
 @pytest.fixture

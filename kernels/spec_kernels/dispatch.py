@@ -9,13 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from spec_kernels import cpu_build
-
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
 # Tensors on these device types go to Triton. With "cpu" among them, the kernels run in Triton's interpreter.
 TRITON_DEVICES = {"cuda"} if find_spec("triton") else set()
+# Code may branch on the values of tensors on these device types. Tests that imitate a GPU on a CPU empty it.
+READABLE_DEVICES = {"cpu"}
 # This is process-wide, not a context variable, because autograd may run a backward pass on another thread.
 _skip_launches = False
 
@@ -30,11 +30,11 @@ def kernel_of(operation: Callable[..., Any], language: str) -> Callable[..., Any
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """Says whether code may branch on the tensor's values, which is free wherever the C kernels run.
+    """Says whether code may branch on the tensor's values, which is free on a CPU.
 
     Anywhere else a read would wait for the device, and would keep the step out of a CUDA graph.
     """
-    return tensor.is_cpu and cpu_build.library() is not None
+    return tensor.device.type in READABLE_DEVICES
 
 
 def has_kernel(reference: Callable[Args, Result]) -> Callable[Args, Result]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from spec_kernels import AttentionOptions, cpu_build, tree_attention
+from spec_kernels import AttentionOptions, cpu_build, dispatch, tree_attention
 from spec_kernels.inference.attention import tree_attention_c
 from spec_kernels.inference.attention.metadata import find_slots
 from tests.support.passes import mixed_pass
@@ -64,7 +65,7 @@ def test_reference_equals_attention_token_by_token(case, can_read, monkeypatch):
     monkeypatch.setattr("spec_kernels.inference.attention.tree_attention.GATHER_BYTES", 1 if "tree" in case else 2**21)
     queries, keys, values, metadata, options = make_inputs(**CASES[case])
     if not can_read:  # as under a CUDA graph
-        monkeypatch.setattr(cpu_build, "library", lambda: None)
+        monkeypatch.setattr(dispatch, "READABLE_DEVICES", set())
         metadata = replace(metadata, max_query_len=len(queries))
     found = reference(queries, keys, values, metadata, options)
     expected = torch.zeros_like(found)
@@ -79,9 +80,29 @@ def test_reference_equals_attention_token_by_token(case, can_read, monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
-def test_a_mixed_pass_is_not_padded_to_its_longest_request():
-    groups = mixed_pass(**MIXED).groups
-    assert sorted(group.max_query_len for _, group in groups) == [1, 7, 9, 45]
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"rows": [200, *[4] * 8, *[1] * 8, 0], "contexts": [100, *[200] * 16, 0], "nodes": 4, "padding": 16},
+        {"rows": [1] * 16, "contexts": [4000, *[200] * 15]},
+    ],
+)
+def test_on_a_cpu_the_reference_scores_about_what_each_request_needs_alone(layout, monkeypatch):
+    """Neither a long chunk, a long context nor a wide page table pads the other requests, even with no C compiler."""
+    scored = []
+    attend = F.scaled_dot_product_attention
+
+    def count(queries, keys, *args, **kwargs):
+        scored.append(queries.shape[:3].numel() * keys.shape[2])
+        return attend(queries, keys, *args, **kwargs)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", count)
+    monkeypatch.setattr(cpu_build, "library", lambda: None)
+    queries, keys, values, metadata, options = make_inputs(**layout)
+    tree_attention(queries, keys, values, replace(metadata, page_table=F.pad(metadata.page_table, (0, 500))), options)
+    rows = metadata.query_starts.diff()
+    needed = queries.shape[1] * (rows * (metadata.context_lens + rows)).sum()
+    assert needed <= sum(scored) < 1.1 * needed
 
 
 def test_rows_know_their_requests_and_slots(any_device):

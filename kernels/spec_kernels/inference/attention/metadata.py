@@ -14,6 +14,9 @@ from spec_kernels.dispatch import can_read, has_kernel
 
 Value = TypeVar("Value")
 
+# Below this many entries, padding a request costs less than giving it a group of its own.
+SHORT_CONTEXT = 256
+
 
 def find_slots(page_table: Tensor, page_size: int, indices: Tensor) -> Tensor:
     """Returns the KV cache slots [B, T] of each request's token `indices` [B, T]."""
@@ -121,15 +124,16 @@ class AttentionMetadata:
 
     @cached_property
     def groups(self) -> list[tuple[Tensor, "AttentionMetadata"]]:
-        """Splits the pass into passes whose requests have about as many rows as each other, and gives each one's rows.
+        """Splits the pass into passes of requests with similar rows and contexts, and gives each one's rows.
 
-        It reads tensors on the host.
+        A group's page table is no wider than its requests need. This reads tensors on the host.
         """
         starts = self.query_starts.tolist()
-        by_magnitude: dict[int, dict[int, range]] = defaultdict(dict)
-        for request in range(len(starts) - 1):
+        by_magnitude: dict[tuple[int, int], dict[int, range]] = defaultdict(dict)
+        for request, context_len in enumerate(self.context_lens.tolist()):
             if rows := range(starts[request], starts[request + 1]):
-                by_magnitude[len(rows).bit_length()][request] = rows
+                magnitude = len(rows).bit_length(), ((context_len + len(rows)) // SHORT_CONTEXT).bit_length()
+                by_magnitude[magnitude][request] = rows
         return [self._select(rows_by_request) for rows_by_request in by_magnitude.values()]
 
     def bitmask(self, window: int | None) -> Tensor:

@@ -27,10 +27,12 @@ def tree_attention(
     NaN or infinity in a KV cache entry reaches the tokens that attend to that entry, and no others. Rows of padding
     get zeros.
     """
-    if metadata.is_uniform or not can_read(queries):
+    if not can_read(queries):
         return _attend_densely(queries, keys, values, metadata, options)
     out = queries.new_zeros(*queries.shape[:2], values.shape[3])
     for rows, group in metadata.groups:
+        if len(rows) == len(queries):
+            return _attend_densely(queries, keys, values, group, options)
         out[rows] = _attend_densely(queries[rows], keys, values, group, options)
     return out
 
