@@ -68,7 +68,7 @@ class AttentionMetadata:
     ) -> "AttentionMetadata":
         """Describes a pass in which every request has N rows."""
         batch, num_new = positions.shape
-        query_starts = torch.arange(0, (batch + 1) * num_new, num_new, device=positions.device)
+        query_starts = torch.arange(batch + 1, device=positions.device) * num_new
         num_earlier_nodes = 0
         if ancestors is not None:
             num_earlier_nodes = ancestors.shape[2] - num_new

@@ -184,7 +184,7 @@ def attend_split(
     """Attends a tile of rows of one request and KV head to one split of its entries, by online softmax in base 2."""
     item = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
-    request = 0
+    request = tl.zeros([], tl.int32)
     for first in range(0, batch, BLOCK_REQUESTS):
         requests = first + tl.arange(0, BLOCK_REQUESTS)
         items_ends = tl.load(plan + requests * PLAN_WIDTH + ITEMS_END, requests < batch, item + 1)
