@@ -18,6 +18,8 @@ from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 MAX_SPLITS = tl.constexpr(32)
 MIN_SPLIT_LEN = tl.constexpr(128)
+# A mask takes registers, so the tiles that need one are only as wide as a word of the bitmask.
+BLOCK_MASKED = tl.constexpr(32)
 BLOCK_REQUESTS = tl.constexpr(128)
 # A plan holds these numbers for each request: the end of its items, its splits, and its first item in scratch memory.
 ITEMS_END, SPLITS, FIRST_PART, PLAN_WIDTH = map(tl.constexpr, range(4))
@@ -238,9 +240,9 @@ def attend_split(
         row_max, row_sum, accumulator = accumulate(scores, v, row_max, row_sum, accumulator)
 
     words = tl.cdiv(max_tree_size, 32)
-    for index in tl.range(start, end - plain_len, BLOCK_ENTRIES, num_stages=1):
+    for index in tl.range(start, end - plain_len, BLOCK_MASKED, num_stages=1):
         first_entry = tl.where(index < plain_start, index, index + plain_len)
-        entries = first_entry + tl.arange(0, BLOCK_ENTRIES)
+        entries = first_entry + tl.arange(0, BLOCK_MASKED)
         in_bounds = entries < end
         pages = tl.load(page_table + entries // PAGE_SIZE, in_bounds, 0)
         slots = ((pages * PAGE_SIZE + entries % PAGE_SIZE) * KV_HEADS + kv_head)[:, None]
@@ -251,8 +253,8 @@ def attend_split(
             visible &= entries[None, :] >= oldest[:, None]
         if is_tree:
             offsets = (entries - context_len)[None, :]
-            # A tile of 32 * n entries touches at most n + 1 words of a row's bitmask.
-            for step in tl.static_range(BLOCK_ENTRIES // 32 + 1):
+            # A tile touches at most two words of a row's bitmask.
+            for step in tl.static_range(2):
                 word = tl.minimum(tl.maximum(first_entry - context_len, 0) // 32 + step, words - 1)
                 bits = tl.load(bitmask + first_token * words + tokens * words + word)[:, None]
                 visible |= (offsets >> 5 == word) & ((bits >> (offsets & 31)) & 1 == 1)
