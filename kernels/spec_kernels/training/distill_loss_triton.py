@@ -101,7 +101,7 @@ def distil_row(
     log_totals: tl.tensor,
     losses: tl.tensor,
     overlaps: tl.tensor,
-    teacher_stride: int,
+    teacher_stride: tl.int64,
     depths: int,
     chains: int,
     stride: int,

@@ -13,6 +13,17 @@ def test_packs_the_accepted_nodes(any_device):
     assert offsets.tolist() == [1, 4, 0, -1, -1, -1]
 
 
+@pytest.mark.parametrize("batch", [128, 300])
+def test_packs_a_large_batch(batch, any_device):
+    torch.manual_seed(0)
+    paths = torch.randint(1, 9, (batch, 4), device=any_device)
+    lengths = torch.randint(1, 5, (batch,), device=any_device)
+    starts, offsets = pack_paths(paths, lengths)
+    accepted = [node - 1 for path, length in zip(paths.tolist(), lengths, strict=True) for node in path[1:length]]
+    assert starts.tolist() == [0, *(lengths - 1).cumsum(0).tolist()]
+    assert offsets.tolist() == accepted + [-1] * (3 * batch - len(accepted))
+
+
 @pytest.mark.parametrize("width", [5, 600])
 def test_moves_overlapping_entries_across_pages_and_nothing_else(width, any_device):
     torch.manual_seed(0)

@@ -15,6 +15,7 @@ from torch import Tensor
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import launch_triton
 from spec_kernels.inference.attention.metadata import AttentionMetadata
+from spec_kernels.inference.jit_triton import step_kernel
 
 MAX_SPLITS = tl.constexpr(32)
 MIN_SPLIT_LEN = tl.constexpr(128)
@@ -26,13 +27,14 @@ ITEMS_END, SPLITS, FIRST_PART, PLAN_WIDTH = map(tl.constexpr, range(4))
 MIN_DOT_SIZE = 16  # `tl.dot` takes no smaller dimension.
 BLOCK_VECTORS = 32
 A100_MULTIPROCESSORS = 108
-PROGRAMS_PER_MULTIPROCESSOR = 2
+# A multiprocessor has the registers and the shared memory for this many programs, by the rows of their tiles.
+PROGRAMS_PER_MULTIPROCESSOR = {16: 4, 32: 2, 64: 2}
 LOG2_E = tl.constexpr(1.4426950408889634)
 # The running maximum starts finite, so that a tile in which a row attends to nothing gives no inf - inf.
 INITIAL_MAX = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["row_slots"])
+@step_kernel(aligned=["keys", "values"])
 def isolate_nonfinite_values(
     keys: tl.tensor,
     values: tl.tensor,
@@ -79,10 +81,7 @@ def measure_requests(
     return tl.cdiv(num_new * group, block_rows), lengths
 
 
-@triton.jit(
-    do_not_specialize=["batch", "earlier_nodes", "window", "group", "block_rows", "wanted_items"],
-    do_not_specialize_on_alignment=["context_lens", "query_starts"],
-)
+@step_kernel()
 def plan_splits(
     context_lens: tl.tensor,
     query_starts: tl.tensor,
@@ -149,10 +148,7 @@ def accumulate(
     return new_max, row_sum * decay + tl.sum(weights, 1), accumulator
 
 
-@triton.jit(
-    do_not_specialize=["batch", "table_width", "max_tree_size", "earlier_nodes"],
-    do_not_specialize_on_alignment=["page_table", "context_lens", "query_starts", "positions"],
-)
+@step_kernel(aligned=["queries", "keys", "values", "out", "parts"])
 def attend_split(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -275,7 +271,7 @@ def attend_split(
         tl.store(parts + part_rows[:, None] * VALUE_WIDTH + value_dims, accumulator, stored)
 
 
-@triton.jit(do_not_specialize=["block_rows"], do_not_specialize_on_alignment=["owners", "query_starts"])
+@step_kernel(aligned=["parts", "out"])
 def merge_splits(
     parts: tl.tensor,
     log_sums: tl.tensor,
@@ -340,10 +336,12 @@ def tree_attention(
     block_value = max(MIN_DOT_SIZE, triton.next_power_of_2(value_width))
     # Wide heads and fp32 need smaller tiles to stay in registers and shared memory.
     tile = 64 if max(block_key, block_value) * keys.element_size() <= 256 else 32
-    block_rows = MIN_DOT_SIZE if metadata.max_query_len * group <= MIN_DOT_SIZE else tile
+    # There are two variants. A pass of one row reaches the first, however loose its `max_query_len` is.
+    max_query_len = min(metadata.max_query_len, rows)
+    block_rows = MIN_DOT_SIZE if max_query_len * group <= MIN_DOT_SIZE else tile
 
-    max_tiles = min(rows * group // block_rows + batch, batch * triton.cdiv(metadata.max_query_len * group, block_rows))
-    wanted_items = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR * _num_multiprocessors(keys.device), kv_heads)
+    max_tiles = min(rows * group // block_rows + batch, batch * triton.cdiv(max_query_len * group, block_rows))
+    wanted_items = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR[block_rows] * _num_multiprocessors(keys.device), kv_heads)
     max_splits = min(MAX_SPLITS.value, triton.cdiv(table_width * page_size, MIN_SPLIT_LEN.value))
     max_items = min(max_tiles + wanted_items, max_tiles * max_splits)
     max_parts = min(2 * wanted_items, max_items)
@@ -363,7 +361,7 @@ def tree_attention(
     out = queries.new_empty(rows, heads, value_width)
     log_sums = queries.new_empty((max_parts, kv_heads, block_rows), dtype=torch.float32)
     parts = log_sums.new_empty(*log_sums.shape, value_width)
-    if metadata.num_earlier_nodes + metadata.max_query_len > 1:  # a single new token has no other to hide from
+    if metadata.num_earlier_nodes + max_query_len > 1:  # a single new token has no other to hide from
         launch_triton(
             isolate_nonfinite_values,
             (triton.cdiv(rows * kv_heads, BLOCK_VECTORS),),

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.jit_triton import step_kernel
 
 BLOCK_GATES = 1024
 
@@ -16,7 +17,7 @@ def rms_norm(x: tl.tensor, mean_square: tl.tensor, weight: tl.tensor, eps: float
     return (weight.to(tl.float32) * scaled.to(tl.float32)).to(weight.dtype)
 
 
-@triton.jit
+@step_kernel(aligned=["states", "update", "weight", "sums", "normed"])
 def add_norm_row(
     states: tl.tensor,
     update: tl.tensor,
@@ -70,7 +71,7 @@ def rotate(
     tl.store(destination + HALF + offsets, second * cosines + first * sines, in_bounds)
 
 
-@triton.jit
+@step_kernel(aligned=["qkv", "cos", "sin", "key_slots", "value_slots", "query_norm", "key_norm", "queries"])
 def rotate_group(
     qkv: tl.tensor,
     cos: tl.tensor,
@@ -104,7 +105,7 @@ def rotate_group(
     tl.store(value_slots + slot + dims, tl.load(key + KV_HEADS * WIDTH + dims, dims < WIDTH), dims < WIDTH)
 
 
-@triton.jit
+@step_kernel(aligned=["gate_up", "out"])
 def silu_and_mul_block(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.jit_triton import step_kernel
 
 BLOCK_TOKENS = 4096
 MAX_KEY = tl.constexpr(2**31 - 1)
@@ -85,17 +86,14 @@ def bisect(
     return logit_of(low)
 
 
-@triton.jit(
-    do_not_specialize=["row_stride"],
-    do_not_specialize_on_alignment=["logits", "temperatures", "top_ks", "top_ps", "min_ps"],
-)
+@step_kernel()
 def filter_row(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
     min_ps: tl.tensor,
-    row_stride: int,
+    row_stride: tl.int64,
     vocab_size: int,
     BLOCK: tl.constexpr,
 ) -> None:

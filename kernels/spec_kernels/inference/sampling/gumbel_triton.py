@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.jit_triton import step_kernel
 from spec_kernels.inference.sampling import gumbel
 
 MIX_A = tl.constexpr(gumbel.MIX_A)
@@ -38,10 +39,7 @@ def gumbel_noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.
     return -tl.log(tl.where(u < 2.0**-5, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u)))
 
 
-# A caller's tensors may be slices of larger ones, so their alignment and their strides vary.
-@triton.jit(
-    do_not_specialize=["row_stride"], do_not_specialize_on_alignment=["logits", "temperatures", "seeds", "positions"]
-)
+@step_kernel()
 def best_of_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -49,7 +47,7 @@ def best_of_block(
     positions: tl.tensor,
     best_scores: tl.tensor,
     best_tokens: tl.tensor,
-    row_stride: int,
+    row_stride: tl.int64,
     vocab_size: int,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -68,10 +66,7 @@ def best_of_block(
     tl.store(best_tokens + row * tl.num_programs(1) + block, block * BLOCK + index)
 
 
-@triton.jit(
-    do_not_specialize=["row_stride", "nodes", "top_k"],
-    do_not_specialize_on_alignment=["logits", "temperatures", "seeds", "positions", "token_ids"],
-)
+@step_kernel()
 def rank_block(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -81,10 +76,11 @@ def rank_block(
     best_scores: tl.tensor,
     best_drafts: tl.tensor,
     exp_sums: tl.tensor,
-    row_stride: int,
+    row_stride: tl.int64,
     nodes: int,
     vocab_size: int,
     top_k: int,
+    has_noise: int,
     BLOCK: tl.constexpr,
 ) -> None:
     """Stores a block's top k scores in order, and its sum of exp(score - the block's best score)."""
@@ -94,7 +90,7 @@ def rank_block(
     lanes = tl.arange(0, BLOCK)
     drafts = block * BLOCK + lanes
     scores = tl.load(logits + row * row_stride + drafts, drafts < vocab_size, float("-inf")).to(tl.float32)
-    if temperatures is not None:
+    if has_noise != 0:
         request = row // nodes
         tokens = tl.load(token_ids + drafts, drafts < vocab_size, 0)
         temperature = tl.load(temperatures + request)
@@ -109,7 +105,7 @@ def rank_block(
         remaining = tl.where(lanes == lane, float("-inf"), remaining)
 
 
-@triton.jit(do_not_specialize=["top_k"])
+@step_kernel()
 def merge_ranks(
     best_scores: tl.tensor,
     best_drafts: tl.tensor,
@@ -163,9 +159,10 @@ def top_drafts(logits: Tensor, top_k: int, noise: gumbel.Noise | None) -> tuple[
     ranked = best_scores, best_drafts, exp_sums
     logprobs = exp_sums.new_empty(batch, nodes, top_k)
     drafts = exp_sums.new_empty((batch, nodes, top_k), dtype=torch.int64)
-    noise_inputs = [None] * 4 if noise is None else [tensor.contiguous() for tensor in noise]
-    sizes = logits.stride(0), nodes, vocab_size
-    launch_triton(rank_block, (rows, blocks), logits, *noise_inputs, *ranked, *sizes, top_k, BLOCK=BLOCK_DRAFTS)
+    # Without noise its tensors are never read, and stand-ins of their types save a variant of the kernel.
+    noise_inputs = [logprobs, drafts, drafts, drafts] if noise is None else [tensor.contiguous() for tensor in noise]
+    scalars = logits.stride(0), nodes, vocab_size, top_k, int(noise is not None)
+    launch_triton(rank_block, (rows, blocks), logits, *noise_inputs, *ranked, *scalars, BLOCK=BLOCK_DRAFTS)
     block = max(32, triton.next_power_of_2(blocks))
     launch_triton(merge_ranks, (rows,), *ranked, logprobs, drafts, blocks, top_k, BLOCK=block, num_warps=1)
     return logprobs, drafts

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.jit_triton import step_kernel
 from spec_kernels.inference.sampling import typical
 
 NEGLIGIBLE = tl.constexpr(typical.NEGLIGIBLE)
@@ -20,7 +21,7 @@ def scaled_logit(logit: tl.tensor, row_max: tl.tensor, temperature: tl.tensor) -
     return tl.maximum(logit - row_max, -temperature * NEGLIGIBLE) / temperature
 
 
-@triton.jit(do_not_specialize=["row_stride"], do_not_specialize_on_alignment=["logits", "temperatures"])
+@step_kernel()
 def find_floor(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -28,7 +29,7 @@ def find_floor(
     totals: tl.tensor,
     log_threshold: float,
     log_alpha: float,
-    row_stride: int,
+    row_stride: tl.int64,
     vocab_size: int,
     BLOCK: tl.constexpr,
 ) -> None:

@@ -5,11 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.jit_triton import step_kernel
 
+BLOCK_REQUESTS = tl.constexpr(128)
 BLOCK_WIDTH = 1024
 
 
-@triton.jit(do_not_specialize=["batch", "max_depth"])
+@step_kernel()
 def pack_batch(
     paths: tl.tensor,
     lengths: tl.tensor,
@@ -17,33 +19,35 @@ def pack_batch(
     offsets: tl.tensor,
     batch: int,
     max_depth: int,
-    BLOCK_BATCH: tl.constexpr,
 ) -> None:
-    request = tl.arange(0, BLOCK_BATCH)
-    accepted = tl.load(lengths + request, request < batch, 1) - 1
-    start = tl.cumsum(accepted, 0) - accepted
-    tl.store(starts + request, start, request <= batch)
-    for level in range(max_depth):
-        node = tl.load(paths + request * (max_depth + 1) + level + 1, level < accepted)
-        tl.store(offsets + start + level, node - 1, level < accepted)
+    accepted_before = tl.zeros([], tl.int64)
+    for first in range(0, batch + 1, BLOCK_REQUESTS):
+        request = first + tl.arange(0, BLOCK_REQUESTS)
+        accepted = tl.load(lengths + request, request < batch, 1) - 1
+        start = accepted_before + tl.cumsum(accepted, 0) - accepted
+        tl.store(starts + request, start, request <= batch)
+        for level in range(max_depth):
+            node = tl.load(paths + request * (max_depth + 1) + level + 1, level < accepted)
+            tl.store(offsets + start + level, node - 1, level < accepted)
+        accepted_before += tl.sum(accepted)
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@step_kernel(aligned=["cache"])
 def move_entries(
     cache: tl.tensor,
     page_table: tl.tensor,
     context_lens: tl.tensor,
     starts: tl.tensor,
     offsets: tl.tensor,
-    layer_stride: tl.int64,  # `int` would mean int32, and one layer's keys can have more elements than that
+    num_slots: tl.int64,
     table_width: int,
     PAGE_SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    request = tl.program_id(0)
+    request = tl.program_id(0).to(tl.int64)
     dims = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    layer = cache + tl.program_id(1).to(tl.int64) * layer_stride + dims
+    layer = cache + tl.program_id(1).to(tl.int64) * num_slots * WIDTH + dims
     pages = page_table + request * table_width
     after_root = tl.load(context_lens + request) + 1
     start = tl.load(starts + request)
@@ -62,16 +66,13 @@ def pack_paths(paths: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     max_depth = paths.shape[1] - 1
     starts = paths.new_empty(batch + 1)
     offsets = paths.new_full((batch * max_depth,), -1)
-    block = triton.next_power_of_2(batch + 1)
-    launch_triton(
-        pack_batch, (1,), paths.contiguous(), lengths.contiguous(), starts, offsets, batch, max_depth, BLOCK_BATCH=block
-    )
+    launch_triton(pack_batch, (1,), paths.contiguous(), lengths.contiguous(), starts, offsets, batch, max_depth)
     return starts, offsets
 
 
 def move_kv(cache: Tensor, page_table: Tensor, context_lens: Tensor, starts: Tensor, offsets: Tensor) -> Tensor:
     assert cache.is_contiguous()
-    layers, _, page_size, kv_heads, width = cache.shape
+    layers, pages, page_size, kv_heads, width = cache.shape
     launch_triton(
         move_entries,
         (len(context_lens), layers, triton.cdiv(kv_heads * width, BLOCK_WIDTH)),
@@ -80,7 +81,7 @@ def move_kv(cache: Tensor, page_table: Tensor, context_lens: Tensor, starts: Ten
         context_lens.contiguous(),
         starts,
         offsets,
-        cache.stride(0),
+        pages * page_size,
         page_table.shape[1],
         PAGE_SIZE=page_size,
         WIDTH=kv_heads * width,
