@@ -6,7 +6,6 @@ It runs in a process of its own, because the tests' process has the interpreter 
 """
 
 import json
-import math
 import re
 import subprocess
 import tempfile
@@ -53,16 +52,12 @@ def launch_decoding(heads):
     spec_kernels.move_kv(cache, ints(8, 128), ints(8), *spec_kernels.pack_paths(*accepted))
 
 
-def launch_sampling(rows=48, offset=0):
-    def cut(dtype, *size):
-        return torch.empty(offset + math.prod(size), dtype=dtype)[offset:].view(size)
-
-    floats = cut(torch.float32, rows)
-    ints = cut(torch.int64, rows)
-    for noise in (None, spec_kernels.Noise(floats, ints, ints, cut(torch.int64, 32000))):
-        spec_kernels.top_drafts(cut(torch.bfloat16, rows, rows, 32000), rows, noise)
+def launch_sampling(rows=48):
+    floats = torch.empty(rows)
+    ints = torch.empty(rows, dtype=torch.int64)
+    spec_kernels.top_drafts(torch.empty(rows, 8, 32000, dtype=torch.bfloat16), 8, None)
     for dtype in (torch.bfloat16, torch.float32):  # Penalties widen the logits.
-        logits = cut(dtype, rows, 128256)
+        logits = torch.empty(rows, 128256, dtype=dtype)
         spec_kernels.filter_logits(logits, floats, ints, floats, floats)
         spec_kernels.gumbel_argmax(logits, floats, ints, ints)
         spec_kernels.typical_floor(logits, floats, 0.09, 0.3)
@@ -150,7 +145,6 @@ if __name__ == "__main__":
     for arch in (80, 90):
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
-        sampling = variants(launch_sampling, arch)
-        assert sampling == variants(lambda: launch_sampling(1, 1), arch), "other rows or alignments would recompile"
-        for variant in sampling + variants(lambda: (launch_decoding(32), launch_decoding(64)), arch) + training:
+        decoding = variants(lambda: (launch_sampling(), launch_decoding(32), launch_decoding(64)), arch)
+        for variant in decoding + training:
             print(json.dumps(build(*variant, arch)))

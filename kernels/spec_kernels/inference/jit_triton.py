@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import triton
+import triton.language as tl
 
 
 def step_kernel(aligned: Collection[str] = ()) -> Callable[[Callable[..., None]], Any]:
@@ -19,7 +20,8 @@ def step_kernel(aligned: Collection[str] = ()) -> Callable[[Callable[..., None]]
     """
 
     def declare(function: Callable[..., None]) -> Any:
-        names = inspect.signature(function).parameters
+        parameters = inspect.signature(function).parameters
+        names = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
         assert set(aligned) <= set(names), f"{function.__name__} has no parameter {set(aligned) - set(names)}"
         return triton.jit(function, do_not_specialize=[name for name in names if name not in aligned])
 

@@ -15,7 +15,7 @@ def longest_path_in_python(tokens, parents, choices, stop_ids, max_length):
     return max((path for path in paths.values() if len(path) <= max_length), key=len)
 
 
-@pytest.mark.parametrize(("nodes", "stops"), [(1, 3), (2, 3), (9, 20), (9, 0), (70, 3), (300, 1)])
+@pytest.mark.parametrize(("nodes", "stops"), [(1, 3), (2, 3), (9, 20), (9, 0), (70, 3)])
 def test_finds_the_longest_path_up_to_a_stop(nodes, stops, any_device):
     torch.manual_seed(nodes)
     batch = 30
@@ -39,3 +39,14 @@ def test_a_stop_id_counts_in_any_column(any_device):
     ones = torch.ones_like(nodes)
     _, lengths = longest_path(ones, 0 * nodes, nodes, ones, stop_ids, 9 * ones[:, 0], 1)
     assert lengths.tolist() == [1] * 39 + [2]
+
+
+@pytest.mark.parametrize("accepted", [[299], [200, 290], [5, 200]])
+def test_the_lowest_accepted_child_wins_in_a_wide_tree(accepted, any_device):
+    zeros = torch.zeros(1, 300, dtype=torch.int64, device=any_device)
+    tokens = zeros.clone()
+    tokens[0, accepted] = 1
+    depths = torch.ones_like(zeros)
+    depths[0, 0] = 0
+    paths, _ = longest_path(tokens, zeros, depths, zeros + 1, zeros[:, :0], zeros[:, 0] + 9, 1)
+    assert paths.tolist() == [[0, accepted[0]]]
