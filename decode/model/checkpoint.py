@@ -126,18 +126,17 @@ class ModelCheckpoint:
         `convert` may change the model while its weights are still mapped from those files.
         """
         options.setdefault("dtype", self.dtype)
+        options.setdefault("device_map", self._device_map)
         if self.quantization and self.device.type == "cpu":
             # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
             options.setdefault("disable_mmap", True)
         with self.explaining_out_of_memory():
-            model = load_pretrained(
-                self._auto_class, self.name, self.quantization, device_map=self._device_map, **options
-            )
+            model = load_pretrained(self._auto_class, self.name, self.quantization, **options)
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
-        if convert:
-            convert(model)
+            if convert:
+                convert(model)
         copy_mapped_tensors(model)
         # These are cached now, while the files still hold what was loaded.
         _ = self.eos_ids

@@ -4,7 +4,6 @@ Some families ignore a custom attention function, or mix tokens outside it, with
 """
 
 import logging
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported
+from decode.model.merged_loading import can_load_merged, load_merged
 from decode.model.packed_loading import can_load_packed, load_packed
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
@@ -43,8 +43,7 @@ def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Targ
     for device in source.devices:
         _check_kernels(device)
     # Eager attention is the reference, because SDPA leaves out the soft cap.
-    load = partial(load_packed, source) if can_load_packed(source) else source.load_model
-    model = load(attn_implementation="eager")
+    model = _load_model(source, attn_implementation="eager")
     try:
         with source.explaining_out_of_memory():
             target = _build_checked_target(source, model, tolerance)
@@ -58,6 +57,14 @@ def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Targ
             f"{source.name} runs in {target.dtype}, not in {source.dtype}: its quantisation decides that."
         )
     return target
+
+
+def _load_model(source: ModelCheckpoint, **options: Any) -> Any:
+    if can_load_packed(source):
+        return load_packed(source, **options)
+    if can_load_merged(source):
+        return load_merged(source, **options)
+    return source.load_model(**options)
 
 
 def _build_checked_target(source: ModelCheckpoint, model: Any, tolerance: float | None) -> Target:

@@ -13,7 +13,7 @@ from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.fused_llama import CompactEmbedding, projections_of, reason_not_to_fuse
 from decode.model.linear import merge_linears
-from decode.model.weight_loading import UNUSED
+from decode.model.weight_loading import mapped_dtype
 from heads.weights import stored_dtypes
 from spec_common.errors import InputError
 from spec_kernels.inference.layers.packed_matrix import PackedMatrix
@@ -39,8 +39,7 @@ def load_packed(source: ModelCheckpoint, **options: Any) -> Any:
 
     The weights are mapped from their files in the dtype that they are stored in, and are packed a matrix at a time.
     """
-    stored = {dtype for key, dtype in stored_dtypes(source.name).items() if not UNUSED.search(key)}
-    dtype = stored.pop() if stored in ({torch.bfloat16}, {torch.float16}) else torch.float32
+    dtype = mapped_dtype(source.name) or torch.float32
     return source.load_model(dtype=dtype, convert=partial(_pack, weight_dtype=source.weight_dtype), **options)
 
 

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from decode.model.lora import without_adapter
-from heads.weights import find_file
+from heads.weights import find_file, stored_dtypes
 from spec_common.errors import InputError, first_line, require
 
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -136,6 +136,12 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any], quant_method
             f"The weights of {name} do not match its config.json. Tensors that are {'; '.join(faults)}. "
             f"{DOWNLOAD_AGAIN}"
         )
+
+
+def mapped_dtype(name: str) -> torch.dtype | None:
+    """Returns the one dtype in which a model's weights are stored, if any. Loading them in it makes no copy."""
+    stored = {dtype for key, dtype in stored_dtypes(name).items() if not UNUSED.search(key)}
+    return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}, {torch.float32}) else None
 
 
 def copy_mapped_tensors(model: nn.Module) -> None:
