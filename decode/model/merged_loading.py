@@ -14,12 +14,14 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.fused_llama import projections_of, reason_not_to_fuse
 from decode.model.linear import can_merge, merge_linears
 from decode.model.weight_loading import mapped_dtype
+from heads.weights import stored_dtypes
 from spec_kernels.inference.layers.linear_method import DenseLinear
 
 
 def can_load_merged(source: ModelCheckpoint) -> bool:
+    """The files must be safetensors, which the host maps without holding a copy."""
     is_fusable = reason_not_to_fuse(source.config, source.dtype, len(source.devices)) is None
-    return source.device.type != "cpu" and not source.quantization and is_fusable
+    return source.device.type != "cpu" and not source.quantization and is_fusable and bool(stored_dtypes(source.name))
 
 
 def load_merged(source: ModelCheckpoint, **options: Any) -> Any:

@@ -12,12 +12,13 @@ To add a kernel:
 1. Write the reference implementation in `x.py`, and decorate it with `dispatch.has_kernel`. That registers it:
    kernels are found by file name and function name. Its first argument must be a tensor, whose device picks the kernel.
 2. For CUDA, add `x_triton.py`, and launch each Triton kernel with `dispatch.launch_triton`.
+   In `inference/`, declare it with `jit_triton.step_kernel`, which keeps its compiled variants few.
 3. For CPUs, add the C function to `csrc/`, declare its arguments in `cpu_build.py`, and call it from `x_c.py`.
    That launcher returns None for inputs that the kernel does not support, and the reference implementation runs.
 4. Compare it with the reference implementation, `operation.__wrapped__`, in `tests/kernels/`. The `any_device`
    fixture runs a test on all three implementations, and needs no GPU.
 5. Add a case to `decode/eval/selftest/cases.py`, and for Triton a call to `tests/kernels/compile_for_gpus.py`.
-   Tests fail if either is missing.
+   In `inference/`, add one to `tests/kernels/inference/test_variants.py` too. Tests fail if any is missing.
 
 These letters name tensor dimensions, here and in the rest of the project:
 

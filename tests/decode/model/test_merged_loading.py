@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from decode.eval.selftest.decoding import RandomCheckpoint
 from decode.model import loader
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.fused_llama import FusedLlama
@@ -52,3 +53,14 @@ def test_the_merged_model_is_the_stock_one_and_passes_the_check(family, changes,
     monkeypatch.setattr(loader, "can_load_merged", lambda source: True)
     target = loader.load_target(source)
     assert target.fused and target.dtype == source.dtype
+
+
+def test_an_adapter_is_merged_before_the_projections_are(llama_folder, tmp_path):
+    adapters = pytest.importorskip("tests.support.adapters")
+    adapted = adapters.save_adapter(tmp_path, llama_folder)
+    model = load_merged(ModelCheckpoint(llama_folder, "float32", adapter=tmp_path))
+    torch.testing.assert_close(model(adapters.TOKENS).logits, adapted(adapters.TOKENS).logits, atol=1e-3, rtol=0)
+
+
+def test_a_model_without_files_is_built_on_its_device(llama):
+    assert not can_load_merged(RandomCheckpoint(llama.source.config, torch.bfloat16, META))
