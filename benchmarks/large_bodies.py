@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
-from decode.server.protocol import ChatBody, CompletionBody, Message, StreamOptions
+from decode.server.protocol.chat import ChatBody
+from decode.server.protocol.completions import CompletionBody
+from decode.server.protocol.generation import StreamOptions
+from decode.server.protocol.messages import Message
 
 PLACEHOLDER = "the filling goes here"
 OTHER_FIELDS_BYTES = 256  # bytes, for the fields around the large one

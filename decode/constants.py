@@ -16,3 +16,6 @@ MAX_BODY_BYTES = 2**21
 MAX_QUEUE = 256
 MAX_LOGPROB_TOKENS = 2**15
 DRAIN_SECONDS = 25.0  # Kubernetes kills a pod 30 s after its SIGTERM.
+LOG_LEVELS = ("debug", "info", "warning", "error")
+NO_PARSING = "none"
+RESPONSE_TEMPLATES = ("hermes", "hermes_list", "qwen_xml", "llama3", "mistral", "mistral_list", "gpt_oss", NO_PARSING)

@@ -14,7 +14,8 @@ from decode.engine.draft_size.policy import DraftSizePolicy
 from heads.formats.native import SavedHead
 from tests.support import deepseek, tiny
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+CLIENTS = {"tool_loop"}  # These need a server, so the server's tests run them.
+EXAMPLES = sorted(path for path in (Path(__file__).parents[1] / "examples").glob("*.py") if path.stem not in CLIENTS)
 
 
 def make_predictable(folder):

@@ -11,10 +11,12 @@ from decode.constants import (
     DTYPES,
     KEY_VARIABLE,
     KV_CACHE_DTYPES,
+    LOG_LEVELS,
     MAX_BODY_BYTES,
     MAX_LOGPROB_TOKENS,
     MAX_QUEUE,
     QUESTIONS,
+    RESPONSE_TEMPLATES,
     TRANSFORMERS_MODES,
     WEIGHTS,
 )
@@ -213,6 +215,13 @@ def _serve_flags(add: AddArgument) -> None:
         help=f"the limit on prompts x n x max_tokens in a request for several replies' logprobs{DEFAULT}",
     )
     add("--drain-seconds", type=float, default=DRAIN_SECONDS, help=f"how long replies may go on after SIGTERM{DEFAULT}")
+    add(
+        "--response-template",
+        metavar="NAME|FILE",
+        help=f"how replies mark their reasoning and tool calls: {', '.join(RESPONSE_TEMPLATES)}, or a JSON file "
+        "with a response template of transformers (default: found from the chat template)",
+    )
+    add("--log-level", choices=LOG_LEVELS, default="info", help=f"info logs each request, warning each error{DEFAULT}")
 
 
 def _tune_flags(add: AddArgument) -> None:

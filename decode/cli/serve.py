@@ -2,17 +2,23 @@
 
 import gc
 import ipaddress
+import json
+import logging
 import os
 import socket
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from decode.cli.template_flags import chosen_chat_format
-from decode.constants import KEY_VARIABLE
+from decode.constants import KEY_VARIABLE, RESPONSE_TEMPLATES
 from decode.llm import LLM
 from decode.server.config import Settings
 from spec_common.console import log
 from spec_common.errors import InputError, require
+
+LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
 
 
 def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
@@ -26,6 +32,7 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
         max_queue=args.max_queue,
         drain_seconds=args.drain_seconds,
         max_logprob_tokens=args.max_logprob_tokens,
+        response_template=_response_template(args.response_template),
     )
     try:
         from decode.server.launch import HttpServer
@@ -34,6 +41,7 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
             f"The server needs {error.name}. Run `pip install fastapi uvicorn prometheus-client`."
         ) from error
 
+    _configure_logging(args.log_level)
     with listen(args.host, args.port) as sock:
         host, port = sock.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
@@ -51,6 +59,27 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
                 server.run([sock])
             finally:
                 gc.unfreeze()
+
+
+def _response_template(choice: str | None) -> str | dict[str, Any] | None:
+    """Returns the name that --response-template gives, or what its file holds."""
+    if choice is None or choice in RESPONSE_TEMPLATES:
+        return choice
+    advice = f"Give one of {', '.join(RESPONSE_TEMPLATES)}, or a file with a JSON object."
+    try:
+        template = json.loads(Path(choice).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"--response-template {choice} cannot be read: {error}. {advice}") from error
+    require(isinstance(template, dict), f"--response-template {choice} does not hold an object. {advice}")
+    return template
+
+
+def _configure_logging(level: str) -> None:
+    """Sets the level of the runtime's log, and puts the time before each of its lines."""
+    logger = logging.getLogger("decode")
+    logger.setLevel(level.upper())
+    for handler in logger.handlers:
+        handler.setFormatter(LOG_FORMAT)
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -3,27 +3,35 @@
 import asyncio
 import hashlib
 import hmac
-import json
+import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
+from decode.server.builders.base import Builder, dumps
+from decode.server.builders.choices import ChatBuilder, CompletionBuilder
+from decode.server.builders.responses import ResponsesBuilder
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.metrics import Metrics
-from decode.server.preprocess import LARGE_BODY_BYTES, AbortCheck, Prepared, Preprocessor
-from decode.server.protocol import Body, ChatBody, CompletionBody
-from decode.server.responses import ChatResponseBuilder, CompletionResponseBuilder, ResponseBuilder
+from decode.server.preprocess import LARGE_BODY_BYTES, AbortCheck, Preprocessor
+from decode.server.protocol.base import Body, Json
+from decode.server.protocol.chat import ChatBody
+from decode.server.protocol.completions import CompletionBody
+from decode.server.protocol.responses import ResponsesBody
+from decode.server.request_log import RequestLog, RequestRecord
+from decode.server.throughput import ThroughputLog
 from decode.server.token_bytes import TokenBytes
 from spec_common.errors import InputError
 
@@ -31,6 +39,9 @@ from spec_common.errors import InputError
 MAX_CONSECUTIVE_FAILURES = 3
 # Large bodies have threads of their own, so that no number of them makes a small request wait.
 LARGE_BODY_THREADS = 2
+
+Result = TypeVar("Result")
+BodyHandler = Callable[[bytearray, AbortCheck], Result]
 
 
 class Service:
@@ -43,6 +54,7 @@ class Service:
         self.preprocessor = Preprocessor(engine_thread, settings, self.capacity)
         self.token_bytes = TokenBytes(self.preprocessor.source.tokenizer)
         self.metrics = Metrics(engine_thread)
+        self.throughput = ThroughputLog(engine_thread)
         self.model_card = {
             "id": settings.served_model_name,
             "object": "model",
@@ -54,7 +66,7 @@ class Service:
         self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-preprocess")
         self.watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
 
-    def app(self) -> FastAPI:
+    def app(self) -> ASGIApp:
         """Builds the ASGI app. Every route but /health needs the API key."""
         app = FastAPI(openapi_url=None)
         authenticated = APIRouter(dependencies=[Depends(self.check_key)])
@@ -64,10 +76,13 @@ class Service:
         authenticated.get("/v1/models/{name:path}")(self.model)
         authenticated.post("/v1/chat/completions")(self.chat)
         authenticated.post("/v1/completions")(self.complete)
+        authenticated.post("/v1/responses")(self.responses)
+        authenticated.post("/tokenize")(self.tokenize)
+        authenticated.post("/detokenize")(self.detokenize)
         app.include_router(authenticated)
         for error_type in (ApiError, InputError, HTTPException, Exception):
             app.add_exception_handler(error_type, self.handle_error)
-        return app
+        return RequestLog(app)
 
     async def check_key(self, request: Request) -> None:
         if self.settings.api_key is None:
@@ -97,10 +112,19 @@ class Service:
         return _json(self.model_card)
 
     async def chat(self, request: Request) -> Response:
-        return await self._respond(request, ChatBody, ChatResponseBuilder)
+        return await self._respond(request, ChatBody, ChatBuilder)
 
     async def complete(self, request: Request) -> Response:
-        return await self._respond(request, CompletionBody, CompletionResponseBuilder)
+        return await self._respond(request, CompletionBody, CompletionBuilder)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._respond(request, ResponsesBody, ResponsesBuilder)
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._answer(request, self.preprocessor.tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._answer(request, self.preprocessor.detokenize)
 
     async def handle_error(self, request: Request, error: Exception) -> Response:
         """Turns any exception into an error response in OpenAI's format."""
@@ -109,17 +133,19 @@ class Service:
         api_error = self._record_error(error, request)
         return _json(api_error.body, api_error.status, api_error.headers)
 
-    async def _respond(self, request: Request, body_type: type[Body], builder_type: type[ResponseBuilder]) -> Response:
-        arrived_at = time.monotonic()
-        raw = await self._read_body(request)
-        # The request counts as one reply until its body has been parsed.
-        self._check_capacity(self.num_preparing + 1)
-        watcher = self._watch_connection(request)
-        body, outputs = await self._prepare(request, body_type, raw, watcher)
-        self._check_capacity(self.num_preparing + body.num_replies)
-        self._submit(outputs, watcher, arrived_at)
+    async def _answer(self, request: Request, handle: BodyHandler[Json]) -> Response:
+        """Answers a request that needs no engine."""
+        response, _ = await self._preprocess(request, lambda raw, check_abort: _json(handle(raw, check_abort)))
+        return response
 
-        builder = builder_type(body, outputs, self.settings.served_model_name, self.token_bytes)
+    async def _respond(self, request: Request, body_type: type[Body], builder_type: type[Builder]) -> Response:
+        prepared, watcher = await self._preprocess(request, partial(self.preprocessor.prepare, body_type))
+        body = prepared.body
+        outputs = prepared.outputs
+        self._check_capacity(self.num_preparing + body.num_replies)
+        builder = builder_type(prepared, self.settings.served_model_name, self.token_bytes)
+        self._submit(outputs, watcher, _record(request))
+
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # A proxy must not buffer the chunks.
             return StreamingResponse(self._events(builder, request), headers=headers, media_type="text/event-stream")
@@ -128,20 +154,25 @@ class Service:
                 await output
         except Exception as error:  # The engine's thread has logged it.
             raise ApiError.of(error) from None
-        return await asyncio.to_thread(_full_response, builder)
+        return Response(await asyncio.to_thread(builder.full_response), media_type="application/json")
 
-    async def _prepare(
-        self, request: Request, body_type: type[Body], raw: bytearray, watcher: asyncio.Task
-    ) -> Prepared:
-        """Parses and tokenizes a body on another thread, and gives up as soon as the client disconnects."""
+    async def _preprocess(self, request: Request, handle: BodyHandler[Result]) -> tuple[Result, asyncio.Task]:
+        """Reads the body and handles it on another thread, unless the client disconnects first.
+
+        It also returns the task that watches the connection.
+        """
+        raw = await self._read_body(request)
+        # The request counts as one reply until its body has been parsed.
+        self._check_capacity(self.num_preparing + 1)
+        watcher = self._watch_connection(request)
 
         def check_abort(num_replies: int) -> None:
-            if _is_closed(request):
+            if _record(request).is_closed:
                 raise ApiError.client_disconnected()
             self._check_capacity(num_replies)
 
         threads = self.large_body_threads if len(raw) > LARGE_BODY_BYTES else None
-        work = asyncio.get_running_loop().run_in_executor(threads, self._try_prepare, body_type, raw, check_abort)
+        work = asyncio.get_running_loop().run_in_executor(threads, _try_handling, handle, raw, check_abort)
         self.num_preparing += 1
         try:
             await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -153,14 +184,7 @@ class Service:
         result = work.result()
         if isinstance(result, ApiError):
             raise result.copy()  # `result` itself would form a cycle with this frame, which holds the body.
-        return result
-
-    def _try_prepare(self, body_type: type[Body], raw: bytearray, check_abort: AbortCheck) -> Prepared | ApiError:
-        """Returns an error without its traceback, which would keep the body in memory until a garbage collection."""
-        try:
-            return self.preprocessor.prepare(body_type, raw, check_abort)
-        except (ApiError, InputError) as error:
-            return ApiError.of(error).copy()
+        return result, watcher
 
     async def _read_body(self, request: Request) -> bytearray:
         raw = bytearray()
@@ -176,7 +200,7 @@ class Service:
                 raw += part
                 check_size(len(raw))
         except ClientDisconnect:
-            request.state.closed = True
+            _record(request).is_closed = True
             raise ApiError.client_disconnected() from None
         return raw
 
@@ -192,45 +216,61 @@ class Service:
 
         async def watch() -> None:
             await request.receive()  # After the body, the only ASGI message is `http.disconnect`.
-            request.state.closed = True
+            _record(request).is_closed = True
 
         watcher = asyncio.create_task(watch())
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
         return watcher
 
-    def _submit(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, arrived_at: float) -> None:
+    def _submit(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, record: RequestRecord) -> None:
         """Hands the requests to the engine, and aborts them when the connection closes."""
 
         def abort(_: asyncio.Task) -> None:
             for output in outputs:
                 output.abort()
 
+        record.outputs = outputs
         for output in outputs:
-            output.on_end = partial(self.metrics.record, arrived_at=arrived_at)
+            output.on_end = partial(self._count_ended, arrived_at=record.arrived_at)
+            self.throughput.start(output)
         self.engine_thread.submit(outputs)
         watcher.add_done_callback(abort)
 
-    async def _events(self, builder: ResponseBuilder, request: Request) -> AsyncIterator[str]:
+    def _count_ended(self, output: RequestOutput, arrived_at: float) -> None:
+        self.throughput.end(output)
+        self.metrics.record(output, arrived_at)
+
+    async def _events(self, builder: Builder, request: Request) -> AsyncIterator[str]:
         """Yields the server-sent events of a streamed response."""
         try:
-            async for chunk in builder.chunks():
-                yield f"data: {_dumps(chunk)}\n\n"
+            async for event in builder.events():
+                yield event
         except Exception as error:  # The status has been sent, so clients look for errors in the stream.
-            api_error = self._record_error(error, request)
-            yield f"data: {_dumps(api_error.body)}\n\n"
-        yield "data: [DONE]\n\n"
+            if not isinstance(error, ApiError) and not any(error is output.error for output in builder.outputs):
+                logging.getLogger(__name__).exception("A streamed response could not be built.")
+            yield builder.error_events(self._record_error(error, request))
 
     def _record_error(self, error: Exception, request: Request) -> ApiError:
-        """Counts an error in the metrics, unless the client has disconnected, and returns it as an `ApiError`."""
+        """Notes an error for the metrics and the log, unless the client has left, and returns it as an `ApiError`."""
         api_error = ApiError.of(error)
-        if not _is_closed(request):
+        record = _record(request)
+        if not record.is_closed:
             self.metrics.errors.labels(api_error.status).inc()
+            record.error = api_error.copy()
         return api_error
 
 
-def _is_closed(request: Request) -> bool:
-    return hasattr(request.state, "closed")
+def _record(request: Request) -> RequestRecord:
+    return RequestRecord.of(request.scope)
+
+
+def _try_handling(handle: BodyHandler[Result], raw: bytearray, check_abort: AbortCheck) -> Result | ApiError:
+    """Returns an error without its traceback, which would keep the body in memory until a garbage collection."""
+    try:
+        return handle(raw, check_abort)
+    except (ApiError, InputError) as error:
+        return ApiError.of(error).copy()
 
 
 def _routing_error(request: Request, error: HTTPException) -> ApiError:
@@ -244,18 +284,5 @@ def _routing_error(request: Request, error: HTTPException) -> ApiError:
     return api_error
 
 
-def _dumps(content: Any) -> str:
-    """Encodes JSON in ASCII, since some clients also split a stream at Unicode's line separators."""
-    return json.dumps(content, separators=(",", ":"))
-
-
-def _full_response(builder: ResponseBuilder) -> Response:
-    """Encodes one choice at a time. They may be megabytes each, and no other thread runs during a call of `dumps`."""
-    content = builder.full_response()
-    choices = ",".join(_dumps(choice) for choice in content.pop("choices"))
-    other_fields = _dumps(content).removesuffix("}")
-    return Response(f'{other_fields},"choices":[{choices}]}}', media_type="application/json")
-
-
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(_dumps(content), status, headers, media_type="application/json")
+    return Response(dumps(content), status, headers, media_type="application/json")

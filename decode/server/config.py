@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from decode.constants import DRAIN_SECONDS, KEY_VARIABLE, MAX_BODY_BYTES, MAX_LOGPROB_TOKENS, MAX_QUEUE
 from spec_common.errors import require
@@ -19,6 +20,7 @@ class Settings:
     max_queue: int = MAX_QUEUE
     drain_seconds: float = DRAIN_SECONDS
     max_logprob_tokens: int = MAX_LOGPROB_TOKENS
+    response_template: str | dict[str, Any] | None = None  # a name, or what the flag's file holds
 
     def __post_init__(self) -> None:
         require(self.served_model_name, "--served-model-name is empty. Give a name, or drop the flag.")

@@ -23,8 +23,9 @@ class HttpServer(uvicorn.Server):
     def __init__(self, engine_thread: EngineThread, settings: Settings) -> None:
         self.engine_thread = engine_thread
         self.drain_seconds = settings.drain_seconds
+        self.service = Service(engine_thread, settings)
         config = uvicorn.Config(
-            Service(engine_thread, settings).app(),
+            self.service.app(),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -35,6 +36,13 @@ class HttpServer(uvicorn.Server):
     def drain_on_sigterm(self) -> None:
         """Lets SIGTERM end the process with status 0. uvicorn raises the signal again once it has drained."""
         signal.signal(signal.SIGTERM, self.handle_exit)
+
+    async def main_loop(self) -> None:
+        throughput_log = asyncio.create_task(self.service.throughput.run())
+        try:
+            await super().main_loop()
+        finally:
+            throughput_log.cancel()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops accepting, and waits for the responses. Replies that outlast the drain end with an error."""

@@ -1,6 +1,6 @@
 """Defines the Prometheus metrics. No label takes its value from a client."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -11,6 +11,7 @@ from decode.engine.outputs import RequestOutput
 
 PREFIX = "headstart"
 LATENCY_BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+TOKEN_BUCKETS_SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
 
 
 class Metrics:
@@ -38,12 +39,21 @@ class Metrics:
         )
         self.first_token = self._histogram("time_to_first_token_seconds", "Time from arrival to the first token.")
         self.duration = self._histogram("request_duration_seconds", "Time from arrival to the end of a request.")
+        self.per_token = self._histogram(
+            "request_time_per_output_token_seconds",
+            "A request's mean time for each token after its first.",
+            TOKEN_BUCKETS_SECONDS,
+        )
 
     def record(self, output: RequestOutput, arrived_at: float) -> None:
         """Counts a prompt whose replies have all ended."""
-        self.duration.observe(monotonic() - arrived_at)
+        now = monotonic()
+        self.duration.observe(now - arrived_at)
         if output.first_token_at is not None:
             self.first_token.observe(output.first_token_at - arrived_at)
+            longest_reply = max(len(request.tokens) - request.prompt_length for request in output.requests)
+            if longest_reply > 1:
+                self.per_token.observe((now - output.first_token_at) / (longest_reply - 1))
         self.preemptions.inc(self.scheduler.preemptions - self.preemptions_seen)
         self.preemptions_seen = self.scheduler.preemptions
         self.prompt_tokens.inc(len(output.prompt_token_ids))
@@ -83,5 +93,5 @@ class Metrics:
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(name, description, labels, namespace=PREFIX, registry=self.registry)
 
-    def _histogram(self, name: str, description: str) -> Histogram:
-        return Histogram(name, description, namespace=PREFIX, registry=self.registry, buckets=LATENCY_BUCKETS_SECONDS)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = LATENCY_BUCKETS_SECONDS) -> Histogram:
+        return Histogram(name, description, namespace=PREFIX, registry=self.registry, buckets=buckets)

@@ -6,7 +6,8 @@ import numpy as np
 
 from decode.server.errors import ApiError
 
-# The densest valid body repeats {"role":"user","content":[]}, which has a list or an object for every 14 bytes.
+# The densest chat repeats {"role":"user","content":[]}, which has a list or an object for every 14 bytes. A schema's
+# {"type":"null"} has one for every 16.
 BYTES_PER_CONTAINER = 12
 OTHER_CONTAINERS = 64  # for the fields that a body has once
 TEXT_PART_FIELDS = (re.compile(rb'"type"\s*+:\s*+"text"'), re.compile(rb'"text"\s*+:\s*+"'))

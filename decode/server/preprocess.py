@@ -9,15 +9,25 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from threading import Lock
+from typing import NamedTuple, TypeVar
 
 from decode.core.sampling_params import SamplingParams
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
+from decode.server.chat.renderer import ChatRenderer
+from decode.server.chat.reply_parser import ReplyParser
+from decode.server.chat.reply_plan import ReplyPlan, ReplyPlanner
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.nesting import check_nesting
 from decode.server.prompt_length import ChatLength, TextLength
-from decode.server.protocol import Body, ChatBody, CompletionBody, Limits
+from decode.server.protocol.base import Body, Json
+from decode.server.protocol.chat import ChatBody
+from decode.server.protocol.completions import CompletionBody
+from decode.server.protocol.generation import GenerationBody
+from decode.server.protocol.limits import Limits
+from decode.server.protocol.responses import ResponsesBody
+from decode.server.protocol.tokenize import DetokenizeBody, TokenizeBody
 from spec_common.typed_config import shown
 
 LARGE_BODY_BYTES = 2**15
@@ -26,7 +36,16 @@ _gc_lock = Lock()
 # This is called between pieces of work with the number of replies. It raises if the client has disconnected, or if
 # the server has no room for them.
 AbortCheck = Callable[[int], None]
-Prepared = tuple[Body, list[RequestOutput]]
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+class Prepared(NamedTuple):
+    """Holds a request that is ready to be submitted."""
+
+    body: GenerationBody
+    outputs: list[RequestOutput]  # one for each prompt
+    new_parser: Callable[[], ReplyParser]  # makes the parser of one reply
+    given: Body  # as the client sent it; for /v1/responses, `body` is the chat request that means the same
 
 
 class Preprocessor:
@@ -39,6 +58,8 @@ class Preprocessor:
         self.source = engine.target.source
         self.context = engine.context  # the maximum number of tokens in a prompt and its reply
         self.text_length = TextLength(self.source.tokenizer)
+        self.planner = ReplyPlanner(self.source.chat, settings.response_template)
+        self.renderer = ChatRenderer(self.source.chat, self.planner.reply_format.reads_reasoning)
         self.limits = Limits(
             context=self.context,
             max_replies=max_replies,
@@ -53,9 +74,9 @@ class Preprocessor:
 
     def prepare(self, body_type: type[Body], raw: bytearray, check_abort: AbortCheck) -> Prepared:
         """Returns the parsed body, and for each prompt an output that is ready to be submitted."""
-        check_abort(1)
-        body = self._parse(body_type, raw)
-        self.check_model(body.model)
+        given = self._parse(body_type, raw, check_abort)
+        body = given.as_chat() if isinstance(given, ResponsesBody) else given
+        assert isinstance(body, GenerationBody)
         self.limits.check_replies(body.num_replies)
         max_tokens = body.max_tokens or body.default_max_tokens
         # Until the prompt's length is known, a reply without a limit may be as long as the context.
@@ -65,24 +86,51 @@ class Preprocessor:
             self._check_logprobs(body, min(max_tokens, self.context))
 
         if isinstance(body, ChatBody):
-            prompts = [self._chat_ids(body, check_abort)]
+            text = self._chat_text(body, check_abort)
+            plan = self.planner.plan(body, text)
+            prompts = [self.source.chat.encode(text)]
         else:
             assert isinstance(body, CompletionBody)
+            plan = ReplyPlan()
             prompts = self._completion_ids(body, check_abort)
 
         @cache
         def params_for(max_tokens: int) -> SamplingParams:
             self._check_logprobs(body, max_tokens)
-            return replace(params, max_tokens=max_tokens)
+            return replace(params, max_tokens=max_tokens, **plan.sampling_fields)
 
         outputs = []
         for ids in prompts:
             check_abort(body.num_replies)
             prompt_params = params_for(self._max_tokens(body, ids))
             outputs.append(self.engine_thread.prepare_ids(ids, prompt_params, body.stream))
-        return body, outputs
+        return Prepared(body, outputs, plan.new_parser, given)
 
-    def _parse(self, body_type: type[Body], raw: bytearray) -> Body:
+    def tokenize(self, raw: bytearray, check_abort: AbortCheck) -> Json:
+        """Answers /tokenize. The text may exceed the context, since a client asks in order to find that out."""
+        body = self._parse(TokenizeBody, raw, check_abort)
+        if body.prompt is None:
+            ids = self.source.chat.encode(self.renderer.text(body))
+        else:
+            add_special_tokens = body.add_special_tokens is not False
+            ids = self.source.tokenizer.encode(body.prompt, add_special_tokens=add_special_tokens, verbose=False)
+        pieces = self.source.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        return {"count": len(ids), "max_model_len": self.context, "tokens": ids, "token_strs": pieces}
+
+    def detokenize(self, raw: bytearray, check_abort: AbortCheck) -> Json:
+        body = self._parse(DetokenizeBody, raw, check_abort)
+        vocab_size = self.source.config.vocab_size
+        if max(body.tokens, default=0) >= vocab_size:
+            raise ApiError(400, f"tokens has ids outside 0 to {vocab_size - 1}. Take them from /tokenize.", "tokens")
+        return {"prompt": self.source.tokenizer.decode(body.tokens, clean_up_tokenization_spaces=False)}
+
+    def _parse(self, body_type: type[AnyBody], raw: bytearray, check_abort: AbortCheck) -> AnyBody:
+        check_abort(1)
+        body = self._validate(body_type, raw)
+        self.check_model(body.model)
+        return body
+
+    def _validate(self, body_type: type[AnyBody], raw: bytearray) -> AnyBody:
         """Parses a body. A large one may hold a million lists, which the garbage collector would walk many times."""
         if len(raw) <= LARGE_BODY_BYTES:
             return body_type.parse(raw, self.limits)
@@ -95,14 +143,13 @@ class Preprocessor:
                 refusal = error.copy()
         raise refusal.copy()
 
-    def _chat_ids(self, body: ChatBody, check_abort: AbortCheck) -> list[int]:
-        """Measures the rendered chat, since a template may trim a message or leave part of it out."""
-        messages = [message.for_template() for message in body.messages]
+    def _chat_text(self, body: ChatBody, check_abort: AbortCheck) -> str:
+        """Renders a chat and measures that, since a template may trim a message or leave part of it out."""
         check_abort(body.num_replies)
-        text = self.source.chat.text(messages)
+        text = self.renderer.text(body)
         self._check_bound(text, self.text_length.quick_bound(text))
         self._check_in_pieces(text, body, check_abort)
-        return self.source.chat.ids(messages)
+        return text
 
     def _completion_ids(self, body: CompletionBody, check_abort: AbortCheck) -> list[list[int]]:
         """Returns the token ids of each prompt. No text is tokenized until all have passed the quick checks."""
@@ -123,12 +170,12 @@ class Preprocessor:
         for index in sorted(bounds, key=refusal_priority, reverse=True):
             text = body.prompt[index]
             self._check_in_pieces(text, body, check_abort)
-            _, text_ids = self.engine_thread.encode(text, add_special_tokens=True)
+            _, text_ids = self.engine_thread.encode(text, body.add_special_tokens)
             self._check_ids(body, text_ids)
             ids[index] = text_ids
         return [ids[index] for index in range(len(body.prompt))]
 
-    def _check_in_pieces(self, text: str, body: Body, check_abort: AbortCheck) -> None:
+    def _check_in_pieces(self, text: str, body: GenerationBody, check_abort: AbortCheck) -> None:
         """Tokenizes a long text piece by piece, and refuses it as soon as it cannot fit."""
         check_abort(body.num_replies)
         if len(text.encode()) < self.context:  # It almost certainly fits, so it is tokenized only once.
@@ -141,11 +188,11 @@ class Preprocessor:
         if bound > self.context:
             raise self.limits.too_long(f"The prompt has {len(text)} characters, which make at least {bound} tokens")
 
-    def _check_ids(self, body: Body, ids: list[int]) -> None:
+    def _check_ids(self, body: GenerationBody, ids: list[int]) -> None:
         self._max_tokens(body, ids)  # It raises if the reply cannot fit.
         self.source.check_prompt(ids, self.context)
 
-    def _max_tokens(self, body: Body, prompt: list[int]) -> int:
+    def _max_tokens(self, body: GenerationBody, prompt: list[int]) -> int:
         """Returns the maximum length of a reply to this prompt. It raises if the two do not fit the context."""
         room = self.context - len(prompt)
         if room < 1:
@@ -155,7 +202,7 @@ class Preprocessor:
             raise self.limits.too_long(found, f"Shorten the prompt, or lower max_tokens to {room}.")
         return body.max_tokens or min(room, body.default_max_tokens or room)
 
-    def _check_logprobs(self, body: Body, max_tokens: int) -> None:
+    def _check_logprobs(self, body: GenerationBody, max_tokens: int) -> None:
         """Limits the logprobs that one request keeps in memory. A single reply is limited only by the context."""
         limit = self.settings.max_logprob_tokens
         total = body.num_replies * max_tokens

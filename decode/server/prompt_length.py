@@ -30,7 +30,7 @@ class TextLength:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        added = _added_tokens(tokenizer).values()
+        added = added_tokens(tokenizer).values()
         self.stripping_tokens = [token for token in added if token.lstrip or token.rstrip]
         self.pairs = BytePairs.of(tokenizer)
 
@@ -104,7 +104,7 @@ class BytePairs:
             )
         else:
             return None
-        tokens += [token.content.encode() for token in _added_tokens(tokenizer).values()]
+        tokens += [token.content.encode() for token in added_tokens(tokenizer).values()]
         return cls(tokens, dropped, composes="NFC" in kinds)
 
     def bound(self, text: str) -> int:
@@ -134,11 +134,15 @@ class ChatLength:
 
         Templates trim those texts but keep them, whereas they may leave out most of what another role says.
         """
-        template_tokens = len(messages) * self.per_message
+        if len(messages) > enough:
+            return len(messages)
+        roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+        num_results = roles.count("tool")  # A template may put several results in one turn.
+        template_tokens = (len(messages) - num_results) * self.per_message + num_results
         # A template that may add nothing for a message may also leave the whole message out.
         if template_tokens > enough or self.per_message == 1:
             return template_tokens
-        from_users = [message for message in messages if isinstance(message, dict) and message.get("role") == "user"]
+        from_users = [message for message, role in zip(messages, roles, strict=True) if role == "user"]
         texts = [message["content"].strip() for message in from_users if isinstance(message.get("content"), str)]
         text_tokens = self.text_length.quick_bound("".join(texts)) - TOKENS_AT_MESSAGE_EDGES * len(texts)
         return template_tokens + max(0, text_tokens)
@@ -149,7 +153,7 @@ def tokens_per_message(chat: ChatFormat) -> int:
 
     The text between two control tokens counts as one token, since a message's content might merge with it.
     """
-    control_ids = set(_added_tokens(chat.tokenizer))
+    control_ids = set(added_tokens(chat.tokenizer))
 
     def count(roles: list[str]) -> int:
         ids = chat.ids([{"role": role, "content": ""} for role in [*roles, "user"]])
@@ -166,7 +170,7 @@ def tokens_per_message(chat: ChatFormat) -> int:
     return max(1, min(costs, default=1))
 
 
-def _added_tokens(tokenizer: Any) -> dict[int, Any]:
+def added_tokens(tokenizer: Any) -> dict[int, Any]:
     try:
         return tokenizer.added_tokens_decoder
     except NotImplementedError:  # Mistral's own backend has none.

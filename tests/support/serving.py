@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 from threading import Thread
 
+import openai
+
 from benchmarks.serve_load import KEY, MODEL
 from decode.cli.serve import listen
 from decode.server.config import Settings
@@ -13,6 +15,11 @@ BATCH = 4
 QUEUE = 2
 BODY_BYTES = 40_000
 LOGPROB_TOKENS = 100
+
+
+def connect(url, key=KEY):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from threading import Event
 
 import httpx
@@ -25,22 +26,20 @@ from decode.server.app import LARGE_BODY_THREADS, Service
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.preprocess import LARGE_BODY_BYTES, Preprocessor
-from decode.server.protocol import ChatBody, CompletionBody
+from decode.server.protocol.chat import ChatBody
+from decode.server.protocol.completions import CompletionBody
+from decode.server.protocol.responses import ResponsesBody
+from decode.server.protocol.tokenize import TokenizeBody
 from decode.server.token_bytes import TokenBytes
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
-from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, serving
+from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, connect, serving
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client calls /v1/completions deprecated.
-
-
-def connect(url, key=KEY):
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct)
 
 
 @pytest.fixture(scope="module")
@@ -184,6 +183,9 @@ def test_usage_and_metrics_count_the_draft(client, url):
     assert positions == sorted(positions, reverse=True) and positions[0] <= gained["spec_decode_num_drafts_total"]
     assert gained["spec_decode_num_draft_tokens_total"] == sum(positions) + details.rejected_prediction_tokens
     assert (gained["generation_tokens_total"], gained["time_to_first_token_seconds_count"]) == (12, 1)
+    per_token = gained["request_time_per_output_token_seconds_sum"]
+    after_first = gained["request_duration_seconds_sum"] - gained["time_to_first_token_seconds_sum"]
+    assert 11 * per_token == pytest.approx(after_first)
     assert now["draft_size"] == 6 and now["kv_cache_free_pages"] == now["kv_cache_pages"]
 
 
@@ -245,9 +247,15 @@ def test_all_but_health_needs_the_key(url, client, http):
         ({"guided_json": {}}, 400, "not support guided_json"),
         ({"stream_options": {"include_usage": True}}, 400, "needs a stream"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "no place for tool calls"),
+        ({"messages": [{"role": "function", "content": "a"}]}, 400, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text"),
-        ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "not support tools"),
+        ({"messages": CHAT, "tools": [{"type": "function"}]}, 400, "tools.0.function"),
+        ({"messages": CHAT, "tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "--chat-template"),
+        ({"messages": CHAT, "reasoning_effort": "low"}, 400, "reads neither reasoning_effort"),
+        ({"messages": CHAT, "chat_template_kwargs": {"style": 1}}, 400, "does not read"),
+        ({"messages": CHAT, "continue_final_message": True}, 400, "not support continue_final_message"),
+        ({"use_beam_search": True}, 400, "not support use_beam_search"),
         ({"messages": CHAT, "response_format": {"type": "json_object"}}, 400, "not support response_format"),
         ({"messages": CHAT, "top_logprobs": 2}, 400, "needs logprobs"),
         ({"messages": CHAT, "max_tokens": 2, "max_completion_tokens": 3}, 400, "differ"),
@@ -297,15 +305,21 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["5", "role", "type"]), inner),
     max_leaves=3,
 )
+SMALLEST_BODIES = {
+    "/v1/chat/completions": (ChatBody, {"messages": CHAT, "max_tokens": 2}),
+    "/v1/completions": (CompletionBody, {"prompt": "Hi", "max_tokens": 2}),
+    "/v1/responses": (ResponsesBody, {"input": "Hi", "max_output_tokens": 2}),
+    "/tokenize": (TokenizeBody, {"messages": CHAT}),
+}
 
 
-@settings(max_examples=150)
-@given(st.sampled_from([ChatBody, CompletionBody]), st.data())
-def test_no_value_in_any_field_causes_a_server_error(http, kind, data):
-    names = sorted({*kind.model_fields, *kind.neutral_values} - {"max_tokens"})
-    path, body = ("chat/", {"messages": CHAT}) if kind is ChatBody else ("", {"prompt": "Hi"})
-    body |= {"max_tokens": 2, data.draw(st.sampled_from(names)): data.draw(VALUES)}
-    response = http.post(f"/v1/{path}completions", json=body)
+@settings(max_examples=250)
+@given(st.sampled_from(list(SMALLEST_BODIES)), st.data())
+def test_no_value_in_any_field_causes_a_server_error(http, path, data):
+    kind, body = SMALLEST_BODIES[path]
+    names = sorted({*kind.model_fields, *kind.neutral_values} - {"max_tokens", "max_output_tokens"})
+    body = body | {data.draw(st.sampled_from(names)): data.draw(VALUES)}
+    response = http.post(path, json=body)
     assert response.status_code in (200, 400, 404)
 
 
@@ -335,7 +349,7 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
     entered = Event()
     done = Event()
     monkeypatch.setattr(
-        llm.engine_thread.engine.target.source.chat, "ids", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
+        llm.engine_thread.engine.target.source.chat, "encode", lambda _: entered.set() or (done.wait(PATIENCE) and [5])
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(http.post, "/v1/chat/completions", json={"messages": CHAT, "max_tokens": 1})
@@ -347,7 +361,7 @@ def test_tokenizing_does_not_hold_up_other_clients(http, llm, monkeypatch):
 
 
 def test_a_chat_of_countless_empty_messages_is_refused_before_it_is_tokenized(http, llm, monkeypatch):
-    monkeypatch.delattr(type(llm.engine_thread.engine.target.source.chat), "ids")
+    monkeypatch.delattr(type(llm.engine_thread.engine.target.source.chat), "encode")
     messages = [{"role": "user", "content": ""}] * (llm.engine_thread.engine.max_seq_len + 1)
     assert http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]["code"] == (
         "context_length_exceeded"
@@ -504,8 +518,32 @@ def test_health_answers_head_and_a_wrong_method_names_the_right_one(http):
 
 def test_both_routes_take_the_labels(http):
     labels = {"user": "a", "safety_identifier": "b", "prompt_cache_key": "c", "max_tokens": 1}
+    labels |= {"metadata": {"team": "d"}, "store": True, "service_tier": "flex", "prompt_cache_retention": "24h"}
     assert http.post("/v1/completions", json=labels | {"prompt": "Hi"}).is_success
     assert http.post("/v1/chat/completions", json=labels | {"messages": CHAT}).is_success
+
+
+def test_continuous_usage_puts_the_counts_so_far_in_every_chunk(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    stream = client.completions.create(model=MODEL, prompt="Hi", stream=True, stream_options=options, extra_body=extra)
+    *chunks, last = stream
+    so_far = list(accumulate(len(chunk.choices[0].token_ids) for chunk in chunks))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == so_far
+    assert last.usage.completion_tokens == so_far[-1] == 16
+
+
+def test_tokenize_gives_the_ids_that_a_request_would_get(http):
+    for route, body in (("/v1/chat/completions", {"messages": CHAT}), ("/v1/completions", {"prompt": "a naïve b"})):
+        generated = http.post(route, json=body | {"max_tokens": 1, "return_token_ids": True}).json()
+        ids = generated["choices"][0]["prompt_token_ids"]
+        answer = http.post("/tokenize", json=body).json()
+        assert answer == {"count": len(ids), "max_model_len": 320, "tokens": ids, "token_strs": None}
+    assert http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "a naïve b"}
+    assert http.post("/tokenize", json={"prompt": "a" * 999}).json()["count"] == 999
+    assert http.post("/tokenize", json={"prompt": "ab", "return_token_strs": True}).json()["token_strs"] == ["a", "b"]
+    for route, body in (("/tokenize", {}), ("/detokenize", {"tokens": [300]}), ("/detokenize", {"tokens": [-1]})):
+        assert http.post(route, json=body).status_code == 400
 
 
 def test_a_failed_step_spares_the_queue(llm, monkeypatch):
@@ -587,6 +625,7 @@ def test_the_command_serves_many_clients_and_drains_on_sigterm(llama_folder, hea
         (["--max-queue", "-1"], "--max-queue is -1"),
         (["--max-logprob-tokens", "0"], "--max-logprob-tokens is 0"),
         (["--drain-seconds", "nan"], "--drain-seconds is nan"),
+        (["--response-template", "hermess"], "Give one of hermes, "),
         (["--fixed-draft"], "Add --drafter"),
     ],
 )

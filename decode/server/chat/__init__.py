@@ -1,0 +1,1 @@
+"""Renders chats that have tools and reasoning, and reads those back out of the model's replies."""
