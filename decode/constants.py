@@ -9,6 +9,8 @@ BUILT_IN_DRAFTERS = "ngram, suffix, lookahead, recycle, self, external, mtp"
 DRAFTERS = f"a head, a draft model or a datastore; {BUILT_IN_DRAFTERS}; or several joined by +"
 TRANSFORMERS_MODES = "plain, lookup, lookup:N for drafts of N tokens, or an assistant model"
 QUESTIONS = Path(__file__).with_name("eval") / "prompts.jsonl"
+SELFTEST_STAGES = ("kernel-tests", "engine-tests", "checkpoint", "basic", "serving", "training")
+SELFTEST_MINUTES = 10
 
 # These belong to the server.
 KEY_VARIABLE = "HEADSTART_API_KEY"

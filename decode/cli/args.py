@@ -17,6 +17,8 @@ from decode.constants import (
     MAX_QUEUE,
     QUESTIONS,
     RESPONSE_TEMPLATES,
+    SELFTEST_MINUTES,
+    SELFTEST_STAGES,
     TRANSFORMERS_MODES,
     WEIGHTS,
 )
@@ -248,6 +250,14 @@ def _selftest_flags(add: AddArgument) -> None:
         help="the model to take sizes from (default: 8b on a GPU that holds it, tiny if TRITON_INTERPRET=1, else 135m)",
     )
     add("--json", type=Path, default=Path("selftest.json"), help=f"where to write the report{DEFAULT}")
+    add("--full", action="store_true", help="also serve a random model under load, and train a head for it")
+    add("--minutes", type=float, help=f"with --full, the time that the stages share (default: {SELFTEST_MINUTES})")
+    add(
+        "--stage",
+        choices=SELFTEST_STAGES,
+        action="append",
+        help="with --full, run only this stage and what it needs; repeat it for several (default: all)",
+    )
 
 
 def _datastore_flags(add: AddArgument) -> None:

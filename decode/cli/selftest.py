@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from rich.table import Table
 
+from decode.cli import selftest_full
 from decode.core import hardware
 from decode.core.hardware import Bandwidth, device_name
 from decode.eval.selftest.cases import Cases
@@ -19,7 +20,7 @@ from decode.kv_cache.cache import free_bytes
 from heads.weights import dtype_name
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import log, out
-from spec_common.errors import is_installed, require
+from spec_common.errors import is_installed, require, require_positive
 from spec_kernels import cpu_build, dispatch
 
 BYTES_FOR_8B = 22 * 2**30  # the free GPU memory that the 8B shapes need
@@ -31,6 +32,7 @@ Row = dict[str, Any]
 def run(args: Namespace) -> None:
     check_writable(args.json)
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    _check_full_flags(args, interpreted)
     device = torch.device("cpu") if interpreted else hardware.default_device()
     language = "triton" if device.type == "cuda" or interpreted else "c"
     _require_kernels(language, interpreted)
@@ -47,6 +49,9 @@ def run(args: Namespace) -> None:
         "versions": {package: version(package) for package in packages},
     }
     out.print("{device}: kernels in {kernel_language}, {shapes} shapes, {dtype}".format(**report))
+    if args.full:
+        selftest_full.run(args, device, report)
+        return
 
     torch.manual_seed(0)
     with dispatch.backend(language, device.type), torch.no_grad():
@@ -66,6 +71,15 @@ def run(args: Namespace) -> None:
         not failed, f"These failed: {', '.join(dict.fromkeys(failed))}. Please report this, and attach {args.json}."
     )
     log.print(f"All passed. The report is in {args.json}.")
+
+
+def _check_full_flags(args: Namespace, interpreted: bool) -> None:
+    require_positive(args, "minutes", prefix="--")
+    require(args.full or not (args.minutes or args.stage), "--minutes and --stage need --full. Add it, or drop them.")
+    require(
+        not (args.full and interpreted),
+        "--full cannot serve and train in Triton's interpreter, which is too slow. Unset TRITON_INTERPRET.",
+    )
 
 
 def _require_kernels(language: str, interpreted: bool) -> None:
