@@ -1,6 +1,7 @@
 """Tests `selftest --full` on the tiny shapes, and how it treats stages that fail, crash or hang."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -133,6 +134,7 @@ def test_serving_names_the_checks_that_a_wrong_engine_fails_and_frees_each_model
 
     def only_llm(*args, **options):
         assert not any(target() for target in targets)
+        logging.getLogger("decode.engine").warning("A graph cannot be captured.")
         llm = LLM(*args, **options)
         targets.append(weakref.ref(llm.engine_thread.engine.target))
         return llm
@@ -142,7 +144,7 @@ def test_serving_names_the_checks_that_a_wrong_engine_fails_and_frees_each_model
     serving.check_serving(job)
     failed = [check["name"] for check in json.loads(job.results("serving").read_text()) if not check["passed"]]
     with_good_drafts = [f"good drafts: {name}" for name in ("batch 1", "batch 4", "rising load")]
-    assert failed == ["rising load", "greedy replies", *with_good_drafts]
+    assert failed == ["rising load", "greedy replies", *with_good_drafts, "warnings"]
 
 
 def test_graphs_must_be_replayed_and_stay_as_they_were_at_start():

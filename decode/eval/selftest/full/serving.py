@@ -1,6 +1,7 @@
 """Builds the engine as `serve` does, and checks it under load: with an untrained head, and then with good drafts."""
 
 import gc
+import logging
 import random
 import time
 import traceback
@@ -65,11 +66,34 @@ class Checks:
         write_json(self.path, self.done)
 
 
+class Warnings(logging.Handler):
+    """Collects the engine's warnings, its only sign of falling back to a slower way, as when a capture fails."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+    def require_none(self) -> Figures:
+        if self.messages:
+            raise CheckFailed(self.messages[0])
+        return {"warnings": 0}
+
+
 def check_serving(job: Job) -> None:
     checks = Checks(job)
-    _with_an_untrained_head(job, checks)
-    gc.collect()  # The next engine needs the memory of this one's model.
-    _with_good_drafts(job, checks)
+    warnings = Warnings()
+    logger = logging.getLogger("decode")
+    logger.addHandler(warnings)
+    try:
+        _with_an_untrained_head(job, checks)
+        gc.collect()  # The next engine needs the memory of this one's model.
+        _with_good_drafts(job, checks)
+    finally:
+        logger.removeHandler(warnings)
+    checks.run("warnings", warnings.require_none)
 
 
 def _with_an_untrained_head(job: Job, checks: Checks) -> None:
