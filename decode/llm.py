@@ -47,7 +47,7 @@ class LLM:
         weights: str | None = None,  # on a CPU, "bfloat16" or "int8" rounds the target's weights
         max_batch_size: int = 32,
         max_seq_len: int | None = None,
-        max_num_tokens: int | None = None,  # the max prompt tokens that are prefilled between two decode steps
+        max_num_tokens: int | None = None,  # the token budget: the rows of one step, for its prompts and its drafts
         disable_overlap_scheduler: bool = False,
         cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig(),  # noqa: B008 (it is frozen)
         pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread

@@ -195,6 +195,9 @@ def _serve_flags(add: AddArgument) -> None:
     add("--served-model-name", help="the model's name in the API (default: --model)")
     add("--max-batch-size", type=int, default=32, help=f"replies that are decoded together{DEFAULT}")
     add("--max-seq-len", type=int, help="maximum tokens in a prompt and its reply (default: the model's)")
+    add("--max-num-tokens", type=int, help="the token budget of one step (default: 288 on a CPU, 4096 on a GPU)")
+    add("--no-cuda-graphs", action="store_true", help="on a GPU, start sooner and decode more slowly")
+    add("--no-overlap", action="store_true", help="on a GPU, read each step's results before launching the next")
     add("--kv-cache-tokens", type=int, help="maximum tokens in the KV cache (default: what fits)")
     add("--kv-cache-fraction", type=float, default=0.9, help=f"maximum share of free memory for the KV cache{DEFAULT}")
     add(

@@ -13,6 +13,7 @@ from decode.core.hardware import first_gpus
 from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.registry import build_drafter, parse_drafter
+from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
 from decode.model.checkpoint import ModelCheckpoint
@@ -65,6 +66,9 @@ def run_serve(args: Namespace) -> None:
         weights=args.weights,
         max_batch_size=args.max_batch_size,
         max_seq_len=args.max_seq_len,
+        max_num_tokens=args.max_num_tokens,
+        disable_overlap_scheduler=args.no_overlap,
+        cuda_graph_config=None if args.no_cuda_graphs else CudaGraphConfig(),
         pipeline_parallel_size=args.gpus,
         adapter=args.adapter,
     )

@@ -74,7 +74,7 @@ class Bandwidth:
             size = min(size, host_memory().free_bytes // 2)
         shape = (size // torch.float32.itemsize,)
         # A CPU's weights lie on huge pages, so the limit is measured on those too.
-        memory = huge_pages.empty(shape, torch.float32) if device.type == "cpu" else torch.empty(shape, device=device)
+        memory = huge_pages.zeros(shape, torch.float32) if device.type == "cpu" else torch.empty(shape, device=device)
         self.values = memory.fill_(1)
         self.samples: list[float] = []
 

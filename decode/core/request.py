@@ -68,7 +68,9 @@ class Request:
         # The engine sets the rest.
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # the prefix cache's keys for the pages that are full
-        self.row = 0  # in the drafters' tables; it changes when the request is preempted
+        self.prefix_keys: list[bytes] = []  # the keys under which others may find what it prefills
+        self.num_mapped_pages = 0  # how many of `pages` the device's page table has
+        self.row = 0  # in the page table and the drafters' tables; it changes when the request is preempted
         self.num_computed_tokens = 0  # the tokens that are in the KV cache
         self.num_drafter_tokens = 0  # of those, the ones that the drafter has seen
         self.num_cached_tokens = 0  # the prompt tokens that were found in the prefix cache
@@ -89,6 +91,11 @@ class Request:
         """
         last_is_root = len(self.tokens) > self.prompt_length or self.params.draft_tokens
         return len(self.tokens) - 1 if last_is_root else len(self.tokens)
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        """Returns how many tokens are left to prefill."""
+        return self.context_length - self.num_computed_tokens
 
     def fail(self, error: Exception) -> None:
         """Ends this request, and no other, with an error. A drafter may call it while it stages a step."""

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from decode.core.plain_data import map_tensors
 from spec_common.errors import require
 from spec_common.typed_config import Positive, config
 from spec_kernels.dispatch import can_read
@@ -49,11 +51,8 @@ class TreeShape:
         )
 
     def depth_for(self, size: int) -> int:
-        """Returns how deep to draft when only `size` nodes will be verified, since pruning drops the deepest levels.
-
-        The heuristic scales the depth by the square root of the share of the draft tokens that are kept.
-        """
-        return min(self.depth, size - 1, math.ceil(self.depth * math.sqrt((size - 1) / self.tokens)))
+        """Returns how deep to draft when only `size` nodes will be verified. The best of them may be one chain."""
+        return min(self.depth, size - 1)
 
 
 @dataclass(frozen=True)
@@ -123,6 +122,35 @@ class Tree:
         if size >= self.size:
             return self
         return Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
+
+    def likeliest_first(self) -> "Tree":
+        """Sorts the nodes. No child is likelier than its parent and ties keep their order, so parents still lead."""
+        cum_logprobs, order = self.cum_logprobs.sort(dim=1, descending=True, stable=True)
+        parents = order.argsort(dim=1).gather(1, self.parents.gather(1, order))
+        return Tree(self.tokens.gather(1, order), parents, self.depths.gather(1, order), cum_logprobs, self.max_depth)
+
+    def first_nodes(self, counts: Tensor) -> "Tree":
+        """Turns each request's nodes after the first `counts` [B] into padding. A CPU's trees also get narrower."""
+        size = int(counts.max()) if can_read(counts) else self.size
+        tokens, parents, depths = (field[:, :size].contiguous() for field in (self.tokens, self.parents, self.depths))
+        is_kept = torch.arange(size, device=counts.device) < counts[:, None]
+        cum_logprobs = torch.where(is_kept, self.cum_logprobs[:, :size], PADDING)
+        return Tree(tokens, parents, depths, cum_logprobs, min(self.max_depth, size - 1))
+
+    def of_first(self, batch_size: int) -> "Tree":
+        """Returns the trees of the first requests."""
+        return map_tensors(lambda field: field[:batch_size], self)
+
+    def below_roots(self, roots: Tensor) -> "Tree":
+        """Returns a larger batch, which begins with a tree of only the root for each of `roots` [P]."""
+        above = (0, 0, len(roots), 0)
+        tokens, parents, depths = (F.pad(field, above) for field in (self.tokens, self.parents, self.depths))
+        tokens[: len(roots), 0] = roots
+        depths[: len(roots), 1:].fill_(1)
+        scores = F.pad(self.cum_logprobs, above)
+        scores[: len(roots), 1:].fill_(PADDING)
+        draft_probs = None if self.draft_probs is None else F.pad(self.draft_probs, (0, 0, *above))
+        return Tree(tokens, parents, depths, scores, self.max_depth, draft_probs)
 
     def merge(self, other: "Tree") -> "Tree":
         """Returns a tree with every path of both trees once, and without `draft_probs`.

@@ -4,32 +4,46 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import SkipValidation
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import Batch, DraftBatch
+from decode.core.packing import Packing
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
 from decode.core.tree import MAX_NODES, Tree
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
+from decode.sampling.logits_processors import ScoredNodes
 from decode.verify.base import Verifier
 from heads.spec import HiddenStates, KVShape, TargetSpec
 from spec_common.errors import require, require_positive
 from spec_common.typed_config import config
+from spec_kernels import AttentionMetadata
 
 
 @dataclass
 class Committed:
     """Holds the tokens that were just added to each context, from position `batch.context_lens` on.
 
-    They are a chunk of the prompt after a prefill, and the accepted path of the tree after a decode step.
+    For each request they are a chunk of its prompt, or the accepted path of its tree.
     """
 
-    hidden_states: HiddenStates  # [B, T, D] for each tap
-    next_tokens: Tensor  # [B, T]: the token that follows each of them
-    lengths: Tensor  # [B]: how many of the T are not padding
+    packing: Packing
+    hidden_states: HiddenStates  # [T, D] for each tap
+    next_tokens: Tensor  # [T]: the token that follows each of them
+
+
+@dataclass(frozen=True)
+class DraftRequests:
+    """Holds what `Drafter.prepare_inputs` knows of the next step."""
+
+    requests: Sequence[Request]
+    batch_size: int  # Rows of padding follow the requests up to this. In the warm-up, there are only those.
+    draft_size: int  # the most nodes of each tree that can be verified, the root included
+    needs_draft_probs: bool = False  # whether the verifier can use `Tree.draft_probs`
+    for_graph: bool = False  # If true, the inputs' shapes must depend only on the two sizes above.
 
 
 class Drafter:
@@ -39,16 +53,14 @@ class Drafter:
     requests' tokens, subclass `HostDrafter` instead. The engine calls the hooks in this order, all from one thread:
 
         at start-up:           prepare, then attach
-        after a prefill pass:  extend
-        in a decode step:      capturable, prepare_inputs, propose, (the target's pass), on_target_logits,
-                               (the verifier), extend
+        in a step:             prepare_inputs, propose, (the target's pass), on_target_logits, (the verifier), extend
         when a request ends:   release
 
-    Speculation may be paused for any number of steps. Such a step has a draft size of 1, and calls none of
-    `prepare_inputs`, `propose` and `on_target_logits`. It may also postpone `extend` until speculation resumes.
+    A step that only prefills, or in which speculation is paused, calls none of `prepare_inputs`, `propose` and
+    `on_target_logits`. It may also postpone `extend` until speculation resumes.
 
     `propose`, `on_target_logits` and `extend` run inside the step. To keep a GPU busy they should only launch device
-    work of fixed shapes, and read no tensor on the host. Host work belongs in `prepare_inputs`.
+    work, and read no tensor on the host. Host work belongs in `prepare_inputs`.
 
     With a lossless verifier a wrong draft costs only time, and never changes the output.
     """
@@ -62,7 +74,10 @@ class Drafter:
     can_replay = True  # whether it does without the target's logits and KV cache, which a replay does not have
     max_request_draft_tokens = 0  # the max length of `SamplingParams.draft_tokens` that a request may bring
 
-    # This one may be set as late as `prepare`.
+    # These may be set as late as `prepare`.
+    # Whether a CUDA graph may replay `propose`. A replay runs none of its Python, so it may then read only the batch
+    # and tensors of the drafter's own that are changed in place.
+    capturable = False
     kv_shapes: Sequence[KVShape] = ()  # the shapes of the drafter's own stores in the paged KV cache
 
     def size_for(self, batch_size: int) -> int:
@@ -78,27 +93,22 @@ class Drafter:
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         """Receives one KV store for each of `kv_shapes`, and the target's store.
 
-        The drafter may write to the target's store only in the `num_lookahead_slots` after each context.
+        A second call replaces the stores of the first. The drafter may write to the target's store
+        only in the `num_lookahead_slots` after each context.
         """
 
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        """Tells whether a CUDA graph may replay `propose`, `on_target_logits` and `extend` for these requests.
+    def encode(self, prompt: Tensor, metadata: AttentionMetadata) -> None:
+        """Receives the tokens [T] that an encoder reads, before their request's first step."""
 
-        A replay runs none of their Python. They may then read only the batch's tensors, those that `prepare_inputs`
-        staged, and the drafter's own, which they must change in place. An engine without graphs does not ask.
+    def prepare_inputs(self, step: DraftRequests) -> Any:
+        """Does the host's part of drafting. It returns plain data, which `propose` finds in `batch.draft_inputs`.
+
+        It runs before every step that drafts, even one that a graph replays, and may change any state. The engine
+        moves the tensors in its result to the device.
         """
-        return False
+        return None
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        """Does the host's part of drafting, and sends its results to the device through `stager`.
-
-        It runs before every step that drafts, even one that a graph replays, and may read `batch.requests` and change
-        any state. Its tensors need `batch.num_pad_rows` padding rows. Any other value that changes what the step does
-        belongs in the result's `graph_key`. `propose` finds the result in `batch.draft_inputs`.
-        """
-        return Staged()
-
-    def propose(self, batch: Batch) -> Tree:
+    def propose(self, batch: DraftBatch) -> Tree:
         """Returns a tree of at most `size` nodes for each row, whose root is `batch.last_token_ids`.
 
         A node must come after its parent, and its `cum_logprobs` must not exceed its parent's. The engine verifies at
@@ -106,17 +116,18 @@ class Drafter:
         """
         return Tree.root(batch.last_token_ids)
 
-    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
-        """Receives the target's logits [B, N, V] for the token after each node, rejected nodes included.
+    def on_target_logits(self, batch: Batch, nodes: ScoredNodes, logits: Tensor) -> None:
+        """Receives the target's logits [R, V] for the token after each verified node, rejected nodes included.
 
-        `tree` is the one that is verified, after merging and pruning, so it may differ from the proposed one. The
-        verifier runs next and may overwrite `logits`: do not change them, and copy what you keep.
+        The trees may differ from the proposed ones, by merging and pruning, and the batch also has the requests that
+        are being prefilled. The verifier runs next and may overwrite `logits`: do not change them, and copy what you
+        keep.
         """
 
     def extend(self, batch: Batch, committed: Committed) -> None:
         """Receives the hidden states of newly committed tokens, to update the drafter's KV cache or other state.
 
-        A drafter with `taps` or `kv_shapes` gets every token that its pages lack, in order, before it next proposes.
+        Only a drafter with `taps` or `kv_shapes` is called. It gets all that its pages lack before it next proposes.
         Tokens found in the prefix cache are skipped, but the last token of a prompt never is. After a pre-emption the
         request starts again, possibly in another row.
         """

@@ -1,17 +1,15 @@
 """Defines the base class of drafters that compute their drafts in Python, from the requests' tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Generic, TypeVar
 
 import torch
 
-from decode.batch import Batch
+from decode.batch import DraftBatch
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
+from decode.core.staging import int_table
 from decode.core.tree import Tree, TreeShape
-from decode.drafters.base import Drafter
+from decode.drafters.base import Drafter, DraftRequests
 from spec_kernels.inference.tree.tree_ops import PADDING
 
 Branch = tuple[int, ...]  # the tokens on the path to a node, without the root
@@ -28,6 +26,7 @@ class HostDrafter(Drafter, ABC, Generic[State]):
     """Turns a `Draft` for each request into a batch of trees. A subclass implements `start` and `draft`."""
 
     needs_tokens = True
+    capturable = True
 
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, 1, tokens)
@@ -48,31 +47,27 @@ class HostDrafter(Drafter, ABC, Generic[State]):
             self.states[request] = self.start(request)
         return self.states[request]
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        """Drafts for every request, and stages the drafts as one `Tree`."""
+    def prepare_inputs(self, step: DraftRequests) -> Tree:
+        """Drafts for every request, and returns the drafts as one `Tree` on the host."""
         rows = []
-        for request in batch.requests:
+        for request in step.requests:
             draft = self.draft(request, self.state(request))
-            rows.append(_best_nodes(request, draft, batch.draft_size))
-        rows += [[PADDING_ROOT]] * batch.num_pad_rows
-        if batch.for_graph:
-            width = min(self.size, batch.draft_size)
-            max_depth = min(self.shape.depth, batch.draft_size - 1)
-        else:  # The tree is no wider than it must be, because padding costs the target as much as any node.
+            rows.append(_best_nodes(request, draft, step.draft_size))
+        rows += [[PADDING_ROOT]] * (step.batch_size - len(rows))
+        if step.for_graph:
+            width = min(self.size, step.draft_size)
+            max_depth = self.shape.depth_for(step.draft_size)
+        else:
             width = max(map(len, rows))
             max_depth = max(depth for row in rows for _, _, depth, _ in row)
         rows = [row + [PADDING_NODE] * (width - len(row)) for row in rows]
-        # The three integer fields are sent as one tensor [3, B, N].
-        tokens, parents, depths = stager.send([[[node[field] for node in row] for row in rows] for field in range(3)])
-        cum_logprobs = stager.send([[logprob for _, _, _, logprob in row] for row in rows], torch.float32)
-        return Staged(Tree(tokens, parents, depths, cum_logprobs, max_depth), graph_key=max_depth)
+        columns = [list(zip(*row, strict=True)) for row in rows]  # For each request, this has each field of its nodes.
+        tokens, parents, depths = (int_table([fields[index] for fields in columns]) for index in range(3))
+        cum_logprobs = torch.tensor([fields[3] for fields in columns], dtype=torch.float32)
+        return Tree(tokens, parents, depths, cum_logprobs, max_depth)
 
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return True
-
-    def propose(self, batch: Batch) -> Tree:
-        # A step runs a second time to be captured. This copy keeps it from finding the first run's cached properties.
-        return replace(batch.draft_inputs.value)
+    def propose(self, batch: DraftBatch) -> Tree:
+        return batch.draft_inputs
 
     def release(self, request: Request) -> None:
         self.states.pop(request, None)

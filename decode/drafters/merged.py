@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import Batch, DraftBatch
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
-from decode.drafters.base import Committed, Drafter
+from decode.drafters.base import Committed, Drafter, DraftRequests
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
+from decode.sampling.logits_processors import ScoredNodes
+from spec_kernels import AttentionMetadata
 
 
 class MergedDrafter(Drafter):
@@ -37,29 +39,30 @@ class MergedDrafter(Drafter):
         for drafter in self.drafters:
             drafter.prepare(target, max_batch_size)
         self.kv_shapes = [shape for drafter in self.drafters for shape in drafter.kv_shapes]
+        self.capturable = all(drafter.capturable for drafter in self.drafters)
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         remaining_stores = iter(stores)
         for drafter in self.drafters:
             drafter.attach(list(islice(remaining_stores, len(drafter.kv_shapes))), target_store)
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        parts = [drafter.prepare_inputs(batch, stager) for drafter in self.drafters]
-        return Staged(parts, graph_key=tuple(part.graph_key for part in parts))
+    def encode(self, prompt: Tensor, metadata: AttentionMetadata) -> None:
+        for drafter in self.drafters:
+            drafter.encode(prompt, metadata)
 
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return all(drafter.capturable(requests) for drafter in self.drafters)
+    def prepare_inputs(self, step: DraftRequests) -> list[Any]:
+        return [drafter.prepare_inputs(step) for drafter in self.drafters]
 
-    def propose(self, batch: Batch) -> Tree:
+    def propose(self, batch: DraftBatch) -> Tree:
         trees = [
             drafter.propose(replace(batch, draft_inputs=inputs)).without_broken_scores()
-            for drafter, inputs in zip(self.drafters, batch.draft_inputs.value, strict=True)
+            for drafter, inputs in zip(self.drafters, batch.draft_inputs, strict=True)
         ]
         return reduce(Tree.merge, trees).best(self.size)
 
-    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, nodes: ScoredNodes, logits: Tensor) -> None:
         for drafter in self.drafters:
-            drafter.on_target_logits(batch, tree, logits)
+            drafter.on_target_logits(batch, nodes, logits)
 
     def release(self, request: Request) -> None:
         for drafter in self.drafters:

@@ -12,7 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import DraftBatch
 from decode.core.tree import Tree, TreeShape, at_nodes
 from spec_common.errors import require
 from spec_kernels import Noise
@@ -106,10 +106,13 @@ def frontier_ancestors(ancestors: Tensor, parents: Tensor) -> Tensor:
     return torch.cat([at_nodes(ancestors, parents), itself], dim=2)
 
 
-def plan_for(builder: TreeBuilder, batch: Batch, **thresholds: float) -> DraftPlan:
-    """Plans a tree for one step. Depths that could not be among the verified nodes are left out."""
+def plan_for(builder: TreeBuilder, batch: DraftBatch, **thresholds: float) -> DraftPlan:
+    """Plans a tree for one step. What could not be among the verified nodes is left out."""
     shape = builder.shape
     widths = builder.widths[: shape.depth_for(batch.draft_size) - 1]
+    if isinstance(builder, DynamicTreeBuilder):
+        # A node at this depth that has a verified child leaves room for only so many others like it.
+        widths = [min(width, batch.draft_size - 1 - depth) for depth, width in enumerate(widths, start=1)]
     return DraftPlan(top_k=shape.top_k, level_nodes=shape.tokens, widths=widths, **thresholds)
 
 
@@ -117,7 +120,7 @@ def grow_tree(
     steps: DraftSteps,
     builder: TreeBuilder,
     plan: DraftPlan,
-    batch: Batch,
+    batch: DraftBatch,
     token_ids: Tensor,  # [Vd]: the target's id of each draft token
     sampled_vocab_size: int | None = None,  # If given, the tree gets `draft_probs` over a vocabulary of this size.
 ) -> Tree:
@@ -163,7 +166,7 @@ def grow_tree(
     return Tree(tokens, parents, depths, cum_logprobs, len(levels) - 1, draft_probs)
 
 
-def grow_tree_natively(native: NativeDrafter, plan: DraftPlan, batch: Batch) -> Tree:
+def grow_tree_natively(native: NativeDrafter, plan: DraftPlan, batch: DraftBatch) -> Tree:
     """Drafts a dynamic tree without draft probabilities, in one call into C."""
     sampler = batch.sampler
     is_noisy = not sampler.greedy and not batch.needs_draft_probs

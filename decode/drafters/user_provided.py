@@ -1,17 +1,14 @@
 """Drafts tokens that come from outside: first a request's own `draft_tokens`, then those of the user's drafter."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
-from decode.batch import Batch
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
-from decode.drafters.base import DecodingConfig, Drafter
+from decode.drafters.base import DecodingConfig, Drafter, DraftRequests
 from decode.drafters.host import Draft, HostDrafter
 from decode.drafters.user_drafter import UserDrafter
 from heads import TargetSpec
@@ -60,26 +57,22 @@ class ExternalDrafter(HostDrafter[DraftHistory]):
     def start(self, request: Request) -> DraftHistory:
         return DraftHistory()
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+    def prepare_inputs(self, step: DraftRequests) -> Tree:
         drafts = {}
-        for request in batch.requests:
+        for request in step.requests:
             if tokens := _remaining_draft_tokens(request):
                 drafts[request] = tokens
         with_logits = {request for request in drafts if request.params.draft_logits is not None}
-        without_draft = [request for request in batch.requests if request not in drafts]
+        without_draft = [request for request in step.requests if request not in drafts]
         if self.user and without_draft:
             drafts.update(self.user.drafts(without_draft))
-        for request in batch.requests:
+        for request in step.requests:
             self.state(request).replace_draft(drafts.get(request, []), request.tokens)
 
-        staged = super().prepare_inputs(batch, stager)
-        if batch.needs_draft_probs and with_logits:
-            tree = staged.value
-            return Staged(replace(tree, draft_probs=self._draft_probs(batch, tree, with_logits)))
-        return staged
-
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return all(request.params.draft_logits is None for request in requests)
+        tree = super().prepare_inputs(step)
+        if step.needs_draft_probs and with_logits:  # No graph was captured for such inputs, so none is used.
+            return replace(tree, draft_probs=self._draft_probs(step, tree, with_logits))
+        return tree
 
     def draft(self, request: Request, state: DraftHistory) -> Draft:
         draft: Draft = {}
@@ -94,7 +87,7 @@ class ExternalDrafter(HostDrafter[DraftHistory]):
         if self.user:
             self.user.release(request)
 
-    def _draft_probs(self, batch: Batch, tree: Tree, with_logits: set[Request]) -> Tensor:
+    def _draft_probs(self, step: DraftRequests, tree: Tree, with_logits: set[Request]) -> Tensor:
         """Returns the draft probabilities [B, N, V] of the token after each node, for rejection sampling.
 
         They are the softmax of a request's `draft_logits`. Without logits they are one-hot, which is lossless for any
@@ -106,10 +99,10 @@ class ExternalDrafter(HostDrafter[DraftHistory]):
         """
         draft_probs = tree.cum_logprobs.new_zeros((*tree.tokens.shape, self.vocab_size))
         draft_probs.scatter_(2, tree.tokens.roll(-1, dims=1)[:, :, None], 1.0)
-        for row, request in zip(draft_probs, batch.requests, strict=True):
+        for row, request in zip(draft_probs, step.requests, strict=False):
             if request in with_logits:
                 logits = request.params.draft_logits[len(request.reply) :][: tree.size - 1]
-                row[: len(logits)] = logits.to(row.device, non_blocking=True).softmax(dim=1)
+                row[: len(logits)] = logits.cpu().softmax(dim=1)
         return draft_probs
 
 

@@ -1,4 +1,5 @@
-"""Runs requests with continuous batching: scheduling, prefill, speculative decode steps and CUDA graphs.
+"""Runs requests with continuous batching, in steps that each prefill and decode in one pass.
 
-`engine` is the loop, `model_runner` is one step on the device, and `engine_thread` serves callers on other threads.
+`engine` is the loop. On the host, `scheduler` and `token_budget` choose a step, and `planner` makes it plain data.
+`model_runner` runs that on the device. `engine_thread` serves callers on other threads.
 """

@@ -10,8 +10,8 @@ from decode.model.target import Target
 from decode.verify.base import Verifier
 
 # A CPU is already at full speed on a short chunk, and the reference attention's square mask makes long ones slower.
-CPU_PREFILL_TOKENS = 288
-GPU_PREFILL_TOKENS = 4096
+CPU_TOKEN_BUDGET = 288
+GPU_TOKEN_BUDGET = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class EngineConfig:
     kv_cache: KvCacheConfig = field(default_factory=KvCacheConfig)
     max_batch_size: int = 32
     max_seq_len: int | None = None  # None is the target's limit.
-    max_num_tokens: int | None = None  # the most prompt tokens that are prefilled between two decode steps
+    max_num_tokens: int | None = None  # the token budget: the rows of one step, for its prompts and its drafts
     verifier: Verifier | None = None  # None accepts a draft token when it equals the target's own choice.
     # Whether the draft shrinks where a smaller one is faster. None does so unless that could change the text.
     adaptive_draft: bool | None = False
@@ -29,6 +29,8 @@ class EngineConfig:
     # Whether a step is launched before the last one's results are read. None does so on a GPU.
     overlap: bool | None = None
     cuda_graphs: CudaGraphConfig | None = field(default_factory=CudaGraphConfig)  # None turns them off.
+    # Whether every kind of step runs once at start, and the KV cache leaves them room. None does so on a GPU.
+    warm_up: bool | None = None
 
     def resolve(self, target: Target, drafter: Drafter) -> "EngineConfig":
         """Fills in the defaults, and turns off what this target, drafter or verifier cannot do."""
@@ -39,14 +41,17 @@ class EngineConfig:
             # Timings choose the draft size, so a seed would not fix the text of a verifier that depends on the draft.
             adaptive_draft = not verifier.depends_on_draft
         wants_overlap = not on_cpu if self.overlap is None else self.overlap
+        cuda_graphs = self.cuda_graphs if supports_graphs(target) else None
+        wants_warm_up = target.device.type == "cuda" if self.warm_up is None else self.warm_up
         return replace(
             self,
             max_seq_len=min(self.max_seq_len or target.max_positions, target.max_positions),
-            max_num_tokens=self.max_num_tokens or (CPU_PREFILL_TOKENS if on_cpu else GPU_PREFILL_TOKENS),
+            max_num_tokens=self.max_num_tokens or (CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET),
             verifier=verifier,
             adaptive_draft=adaptive_draft,
             overlap=wants_overlap and drafter.supports_overlap and not verifier.needs_tokens,
-            cuda_graphs=self.cuda_graphs if supports_graphs(target) else None,
+            cuda_graphs=cuda_graphs,
+            warm_up=wants_warm_up or cuda_graphs is not None,
         )
 
     @property

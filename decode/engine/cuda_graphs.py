@@ -1,33 +1,39 @@
-"""Replays a decode step as one CUDA graph, in place of its hundreds of kernel launches.
+"""Replays drafting and the target's pass as CUDA graphs, in place of their hundreds of kernel launches.
 
-A graph holds addresses, and none of the Python that chose them. So a step's inputs lie in one static buffer, its batch
-is padded to one of a few sizes, and each Python value that it acts on is part of the graph's key.
+A graph holds addresses, and none of the Python that chose them. So a stage is a function of plain data, which is padded
+to one of a few shapes and copied into the graph's own inputs. What differs between requests, such as sampling options,
+runs outside the graphs. All graphs are captured at start. None is ever dropped alone, because torch would then free
+the cuBLAS workspace that the others use.
 """
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from pydantic import SkipValidation
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from decode.core.staging import INPUT_BUFFER_BYTES, GraphStager
-from decode.engine.step_output import StepResults
+from decode.core.plain_data import Data, map_tensors, signature, tensors_of
 from decode.model.target import Target
 from spec_common.errors import first_line, require
 from spec_common.typed_config import NonNegative, Positive, config
 
-MAX_GRAPHS = 128  # Graphs share their tensors' memory, but the driver keeps a record of each one's launches.
+# The target's pass is padded to one of these numbers of rows. A larger one takes far longer than its launches.
+ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
-StepFunction = Callable[[], StepResults]
-Graph = tuple[Callable[[], None], StepResults]  # the function that replays it, and the tensors that it fills
+Outputs = TypeVar("Outputs")
+# This takes a function, and returns one that replays it and the tensors that a replay fills.
+Capture = Callable[[Callable[[], Any]], tuple[Callable[[], None], Any]]
 
 
 @config(frozen=True)
 class CudaGraphConfig:
-    """Chooses the batch sizes that get CUDA graphs. Each graph is captured when it is first needed."""
+    """Chooses the batch sizes that get CUDA graphs, which are all captured at start."""
 
     batch_sizes: Sequence[Positive[int]] | None = None  # by default 1, 2, 3, 4, 6, 8, 12 and so on; unpadded, all
     max_batch_size: NonNegative[int] = 0  # 0 for the engine's
@@ -61,77 +67,124 @@ class CudaCapture:
         self.pool = torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.Stream(device)
 
-    def __call__(self, step: StepFunction) -> Graph:
-        """Runs the step's Python, and none of its kernels."""
+    def __call__(self, function: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
+        """Runs the function's Python, and none of its kernels."""
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` stays on its stream if the capture fails. By default it also forbids other threads CUDA.
         with torch.cuda.stream(self.stream), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-            results = step()
-        return graph.replay, results
+            outputs = function()
+        return graph.replay, outputs
 
 
 # This gives the way to capture a graph on each type of device. Tests add an imitation for the CPU.
-CAPTURES: dict[str, Callable[[torch.device], Callable[[StepFunction], Graph]]] = {"cuda": CudaCapture}
+CAPTURES: dict[str, Callable[[torch.device], Capture]] = {"cuda": CudaCapture}
 
 
-class CudaGraphRunner:
-    """Captures a graph for each kind of step when it first occurs, and replays it afterwards."""
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: Any
 
-    def __init__(self, device: torch.device, config: CudaGraphConfig, max_batch_size: int) -> None:
-        self.sizes = config.sizes(max_batch_size)
-        self.enable_padding = config.enable_padding
-        self.input_buffer = torch.empty(INPUT_BUFFER_BYTES, dtype=torch.uint8, device=device)
-        self.capture = CAPTURES[device.type](device)
-        self.captured: dict[Hashable, Graph] = {}  # The least recently used comes first.
+
+class GraphedStage:
+    """Holds the graphs of one stage, by the signature of its inputs. Inputs that have no graph run without one."""
+
+    def __init__(self, name: str, sizes: Sequence[int], enable_padding: bool) -> None:
+        self.name = name
+        self.sizes = sizes  # in ascending order
+        self.enable_padding = enable_padding
+        self.captured: dict[Hashable, Graph] = {}
         self.replays = 0
+        self.capture: Capture | None = None  # It is set only during the warm-up.
 
-    def stager(self) -> GraphStager:
-        """Returns a stager for the inputs of one step, which `run` then takes."""
-        return GraphStager(self.input_buffer)
+    def size_for(self, count: int) -> int | None:
+        """Returns the size of the graph that serves this many rows or requests, or None if no graph does."""
+        return next((size for size in self.sizes if size == count or (self.enable_padding and size > count)), None)
 
-    def rows_for(self, requests: int) -> int | None:
-        """Returns the batch size of the graph that serves this many requests, or None if no graph does."""
-        for size in self.sizes:
-            if size == requests or (self.enable_padding and size > requests):
-                return size
-        return None
+    def run(self, function: Callable[[Data], Outputs], inputs: Data) -> Outputs:
+        graph = self.captured.get(signature(inputs))
+        if graph is None:
+            outputs = function(inputs)  # Before a capture, this builds the kernels.
+            if self.capture and self.sizes:
+                self._capture(self.capture, function, inputs)
+            return outputs
+        for static, tensor in zip(graph.inputs, tensors_of(inputs), strict=True):
+            static.copy_(tensor)
+        graph.replay()
+        self.replays += 1
+        return map_tensors(Tensor.clone, graph.outputs)  # The graphs share memory, so another may overwrite these.
 
-    def run(self, step: StepFunction, stager: GraphStager, batch_key: Hashable) -> tuple[StepResults, bool]:
-        """Runs the step whose inputs `stager` has sent. Returns its results, and whether it had to be captured."""
-        stager.flush()
-        if stager.overflowed:
-            return step(), False
-        key = batch_key, *stager.shapes
-        if key in self.captured:
-            replay, results = self.captured.pop(key)
-            self.captured[key] = replay, results  # It is now the most recently used.
-            replay()
-            self.replays += 1
-            return results, False
-        # The real step is the warm-up that builds the kernels. A capture runs none, so nothing is written twice.
-        results = step()
+    def _capture(self, capture: Capture, function: Callable[[Data], Outputs], inputs: Data) -> None:
+        static_inputs = map_tensors(Tensor.clone, inputs)
+
+        def without_host_sync() -> Outputs:
+            with _ForbidHostSync():
+                return function(static_inputs)
+
         try:
-            self.captured[key] = self.capture(partial(_without_host_sync, step))
+            self.captured[signature(inputs)] = Graph(tensors_of(static_inputs), *capture(without_host_sync))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # A family's own code may fail in any way.
             logging.getLogger(__name__).warning(
-                f"A step cannot be captured as a CUDA graph: {first_line(error).rstrip('.')}. Decoding goes on "
-                "without graphs, with the same output but more slowly. Set cuda_graph_config=None to skip the attempt."
+                f"The {self.name} cannot be captured as a CUDA graph: {first_line(error).rstrip('.')}. It runs without "
+                "graphs, with the same output but more slowly. To skip the attempt, set cuda_graph_config=None "
+                "(--no-cuda-graphs)."
             )
             self.sizes = []
-            self.captured = {}
-        if len(self.captured) > MAX_GRAPHS:
-            del self.captured[next(iter(self.captured))]
-        return results, True
+
+
+class CudaGraphs:
+    """Holds an engine's graphs: the target's by rows of the pass, and the drafter's by batch size and tree."""
+
+    def __init__(
+        self, device: torch.device, config: CudaGraphConfig, max_batch_size: int, max_rows: int, can_draft: bool
+    ) -> None:
+        """`max_rows` is the most that the target's graphs have to cover, and `can_draft` is the drafter's word."""
+        self._device = device
+        self._capture = CAPTURES[device.type](device)
+        self._batch_sizes = config.sizes(max_batch_size)
+        self.max_batch_size = self._batch_sizes[-1]
+        num_buckets = bisect_left(ROW_BUCKETS, max_rows) + 1 if max_rows else 0
+        self.target = GraphedStage("target's pass", ROW_BUCKETS[:num_buckets], enable_padding=True)
+        self.drafter = GraphedStage("draft", self._batch_sizes if can_draft else [], config.enable_padding)
+
+    @property
+    def captured(self) -> dict[Hashable, Graph]:
+        return self.target.captured | self.drafter.captured
+
+    @property
+    def replays(self) -> int:
+        return self.target.replays + self.drafter.replays
+
+    def target_rows_for(self, num_rows: int, batch_size: int) -> int | None:
+        """Returns the rows of the graph that serves a pass, or None if no graph does."""
+        if self.drafter.enable_padding:
+            is_covered = batch_size <= self.max_batch_size
+        else:
+            is_covered = batch_size in self._batch_sizes
+        return self.target.size_for(num_rows) if is_covered else None
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Inside this block, a stage that has no graph for its inputs captures one."""
+        self.target.capture = self.drafter.capture = self._capture
+        try:
+            yield
+        finally:
+            self.target.capture = self.drafter.capture = None
+
+    def drop_all(self) -> None:
+        """Frees the graphs and their memory. A stage that could not be captured is not tried again."""
+        self.target.captured = {}
+        self.drafter.captured = {}
+        self._capture = CAPTURES[self._device.type](self._device)
 
 
 def supports_graphs(target: Target) -> bool:
     """Tells whether CUDA graphs can be used. A graph belongs to one device, so the target must be on only one."""
     return target.device.type in CAPTURES and {*target.kv_devices} == {target.device}
-
-
-def _without_host_sync(step: StepFunction) -> StepResults:
-    with _ForbidHostSync():
-        return step()
 
 
 class _ForbidHostSync(TorchDispatchMode):

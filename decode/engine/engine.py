@@ -1,9 +1,12 @@
-"""Runs continuous batching: each iteration admits requests, prefills some prompt tokens and takes one decode step."""
+"""Runs continuous batching. Each iteration admits requests, and takes one step that both prefills and decodes."""
 
-import math
+import logging
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
+
+import torch
 
 from decode.core.host_memory import host_memory
 from decode.core.request import Request
@@ -12,19 +15,22 @@ from decode.core.staging import AsyncCopy
 from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
-from decode.engine.cuda_graphs import CudaGraphRunner
+from decode.engine.cuda_graphs import CudaGraphs
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.policy import AdaptiveDraftSize, DraftSizePolicy
 from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.model_runner import ModelRunner
-from decode.engine.overlap import StepExecutor
-from decode.engine.scheduler import Scheduler, next_chunk
-from decode.engine.step_output import PendingStep, RequestStepOutput, logprobs_of_row
+from decode.engine.planner import StepPlanner
+from decode.engine.scheduler import Scheduler
+from decode.engine.step_output import PendingStep, RequestStepOutput
+from decode.engine.token_budget import NO_LIMIT, ScheduledStep, TokenBudget
+from decode.engine.warm_up import warm_up
 from decode.model.target import Target
 from spec_common.errors import InputError, require
 from spec_kernels.cpu_build import one_thread_if_contended
 
-RunnerFactory = Callable[[Target, Drafter, EngineConfig, DraftSizePolicy], ModelRunner]
+RunnerFactory = Callable[[Target, Drafter, EngineConfig], ModelRunner]
+OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 
 
 class DraftTooLong(InputError):
@@ -33,6 +39,14 @@ class DraftTooLong(InputError):
 
 class NonFiniteLogits(InputError):
     """Ends a request for which the target's logits held NaN or +inf, or were all -inf."""
+
+
+class RequestOutOfMemory(InputError):
+    """Ends a request that ran out of memory in a step that had nothing else."""
+
+
+# These come from the model and not from a caller's drafter, so `Engine.run` raises them.
+MODEL_ERRORS = NonFiniteLogits, RequestOutOfMemory
 
 
 class Engine:
@@ -54,21 +68,21 @@ class Engine:
         self.max_seq_len = config.max_seq_len
         self.max_num_tokens = config.max_num_tokens
         self.overlap = bool(config.overlap)
-        self.graphs = None
-        if config.cuda_graphs:
-            self.graphs = CudaGraphRunner(target.device, config.cuda_graphs, config.max_batch_size)
-        self.draft_size_policy = draft_size_policy or _default_policy(target, self.drafter, config)
+        self.draft_size_policy = policy = draft_size_policy or _default_policy(target, self.drafter, config)
+        max_pass_rows = (target.source.query_scaling_start or NO_LIMIT) - 1
+        self.token_budget = TokenBudget(config.max_num_tokens, policy.has_budget, max_pass_rows)
         self._memory_limit = host_memory().limited_by if target.device.type == "cpu" else None
-
-        self.runner = make_runner(target, self.drafter, config, self.draft_size_policy)
-        self.cache = self.runner.cache
-        self.scheduler = Scheduler(
-            self.cache, config.max_batch_size, self.drafter.num_lookahead_slots, config.kv_cache.enable_block_reuse
-        )
-        self.executor = StepExecutor(self.runner, self.graphs, self.overlap)
         self.pending_step: PendingStep | None = None
-        self.draft_size = 1  # of the latest step
+        self.draft_size = 1  # the most nodes that the latest step verified for a request, on average
+        self.num_steps_out_of_memory = 0
         self._updated: dict[Request, None] = {}  # an ordered set of the requests that this iteration has changed
+
+        self.runner = make_runner(target, self.drafter, config)
+        self.runner.graphs = self.graphs = self._make_graphs()
+        if config.warm_up:
+            self._start_warm()
+        else:
+            self._allocate_cache(self.runner.pages_that_fit())
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         """Builds a request. It refuses one that could never run, so that nothing fails once decoding has begun."""
@@ -127,15 +141,19 @@ class Engine:
         self._updated = {}
         self.scheduler.admit()
         with one_thread_if_contended() if self.target.device.type == "cpu" else nullcontext():
-            self._prefill()
-            self._decode()
+            step = self._schedule()
+            launched = self._launch(step) if step.num_rows else None
+        self._finish_pending_step()
+        self.pending_step = launched
+        if not self.overlap:
+            self._finish_pending_step()
         return list(self._updated)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Request]:
         """Yields a request each time that it gains tokens. The last time, it has a `finish_reason`.
 
-        `requests` is read only as places in the batch come free, so it may be long and lazy. If the target's logits
-        for a request are not finite, this raises `NonFiniteLogits` and cancels the rest. With `step`, the rest go on.
+        `requests` is read only as places in the batch come free, so it may be long and lazy. If a request meets one
+        of the `MODEL_ERRORS`, this raises it and cancels the rest. With `step`, the rest go on.
         """
         assert not self.busy, "an engine does one run at a time"
         queue = iter(requests)
@@ -147,9 +165,9 @@ class Engine:
                 if not self.busy:
                     return
                 updated = self.step()
-                yield from (request for request in updated if not isinstance(request.error, NonFiniteLogits))
+                yield from (request for request in updated if not isinstance(request.error, MODEL_ERRORS))
                 for request in updated:
-                    if isinstance(request.error, NonFiniteLogits):
+                    if isinstance(request.error, MODEL_ERRORS):
                         raise request.error
         finally:
             self.discard_pending_step()
@@ -164,93 +182,143 @@ class Engine:
     def _cache_tokens(self) -> int:
         return self.cache.pool.capacity * self.cache.page_size
 
-    def _prefill(self) -> None:
-        """Prefills up to `max_num_tokens`, so that a long prompt does not hold up the replies under way."""
-        budget = self.max_num_tokens
-        while True:
-            requests, width = next_chunk(self.scheduler.running, _num_uncomputed_tokens, self.max_num_tokens)
-            # What is left of the budget is not worth a pass, unless a whole chunk fits in it.
-            if not requests or width > budget:
-                return
-            requests = requests[: budget // width]
-            budget -= len(requests) * width
-            self._prefill_chunk(requests, width)
+    def _make_graphs(self) -> CudaGraphs | None:
+        config = self.config
+        if config.cuda_graphs is None:
+            return None
+        max_verify_rows = max(size * self.draft_size_policy.max_size(size) for size in range(config.max_batch_size + 1))
+        max_rows = self.token_budget.max_rows(config.max_batch_size, max_verify_rows) if self.target.capturable else 0
+        can_draft = self.drafter.capturable
+        return CudaGraphs(self.target.device, config.cuda_graphs, config.max_batch_size, max_rows, can_draft)
 
-    def _prefill_chunk(self, requests: list[Request], width: int) -> None:
-        verified = self.runner.prefill(requests, width)
-        assert verified.top_logits is not None
-        copy = AsyncCopy(self.runner.device).end(verified.tokens, verified.top_logits, *(verified.logprobs or ()))
-        _, (tokens, top_logits, *logprobs) = copy.wait()
-        for row, request in enumerate(requests):
-            request.num_computed_tokens += min(width, _num_uncomputed_tokens(request))
-            if request.num_computed_tokens == len(request.tokens):
-                if math.isfinite(top_logits[row][0]):
-                    request.emit(tokens[row], logprobs_of_row(logprobs, row))
-                else:
-                    request.fail(self._non_finite_logits(request))
-                self._updated[request] = None
-            self._after_pass(request, draft_size=1)
+    def _start_warm(self) -> None:
+        """Gives the KV cache what a warm-up without pages leaves. Graphs hold addresses, so it then warms up again."""
+        try:
+            self._allocate_cache(0)
+            warm_up(self.planner)
+            pages = self.runner.pages_that_fit()
+            if self.graphs:
+                self.graphs.drop_all()
+            torch.cuda.empty_cache()
+            self._allocate_cache(pages)
+            warm_up(self.planner)
+        except OUT_OF_MEMORY:
+            raise InputError(
+                f"The largest step does not fit in memory beside {self.target.source.name}. Lower max_batch_size "
+                f"({self.config.max_batch_size}), max_num_tokens ({self.max_num_tokens}) or free_gpu_memory_fraction."
+            ) from None
 
-    def _decode(self) -> None:
-        requests = self._decoding_requests()
-        if all(request in self._updated for request in requests):  # First tokens alone do not wait for a step.
+    def _allocate_cache(self, pages: int) -> None:
+        self.runner.allocate_cache(pages)
+        self.cache = self.runner.cache
+        prefix_caching = self.config.kv_cache.enable_block_reuse
+        self.scheduler = Scheduler(
+            self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
+        )
+        self.planner = StepPlanner(self.runner, self.scheduler, self.draft_size_policy, self.token_budget)
+
+    def _schedule(self) -> ScheduledStep:
+        """Chooses the next step, and reserves its pages. It reads the pending step first if it needs the results."""
+        decoding = self._decoding_requests()
+        draft_size = self.draft_size_policy.choose(len(decoding)) if decoding else 1
+        if self.pending_step and not self._reserve_overlapped_step(self.pending_step, decoding, draft_size):
             self._finish_pending_step()
-            return
-        draft_size = self.draft_size_policy.choose(len(requests))
-        if self.pending_step and not self._reserve_overlapped_step(self.pending_step, requests, draft_size):
-            self._finish_pending_step()
-            requests = self._decoding_requests()
-        while not self.pending_step and not self.scheduler.grow(requests):
+            decoding = self._decoding_requests()
+        while not self.pending_step and not self.scheduler.grow(decoding):
             self.scheduler.preempt()
-            requests = self._decoding_requests()
-        if not requests:
-            return
-        if draft_size > 1:
-            seconds = self.runner.drafter_feed.catch_up(requests, self.max_num_tokens)
-            self.draft_size_policy.record_catch_up(seconds)
-
-        launched = self.executor.launch(requests, draft_size, self.pending_step)
-        self.draft_size = draft_size
-        self._finish_pending_step()
-        self.pending_step = launched
-        if not self.overlap:
-            self._finish_pending_step()
+            decoding = self._decoding_requests()
+        prefilling = [request for request in self.scheduler.running if request.num_uncomputed_tokens]
+        return self.token_budget.schedule(prefilling, decoding, draft_size)
 
     def _decoding_requests(self) -> list[Request]:
-        return [request for request in self.scheduler.running if not _num_uncomputed_tokens(request)]
+        """Leaves out those that the pending step is sure to end."""
+        emitting = self.pending_step.emitting if self.pending_step else {}
+        return [
+            request
+            for request in self.scheduler.running
+            if not request.num_uncomputed_tokens
+            and not (request in emitting and len(request.tokens) + 1 == request.max_length)
+        ]
 
     def _reserve_overlapped_step(self, pending: PendingStep, requests: list[Request], draft_size: int) -> bool:
         """Reserves pages for a step that starts before `pending` has been read. Returns false if it has to wait."""
-        drafter_is_behind = not self.runner.drafter_feed.keeps_up(pending.draft_size)
-        if draft_size > 1 and (self.drafter.needs_tokens or drafter_is_behind):
-            return False
-        if any(request.params.penalizes for request in requests):  # Penalties are staged from the tokens.
+        if draft_size > 1 and (self.drafter.needs_tokens or not pending.extends_drafter):
             return False
         return self.scheduler.grow(requests, ahead=pending.max_tokens)
 
+    def _launch(self, step: ScheduledStep) -> PendingStep | None:
+        """Gives the device a step. Returns None if that ran out of memory, and then the next one is smaller."""
+        timer = AsyncCopy(self.runner.device)
+        try:
+            plan = self.planner.plan(step, self.pending_step)
+            launched = PendingStep(step, plan.extends_drafter, self.runner.step(plan), timer)
+        except OUT_OF_MEMORY as error:
+            self._recover_from_out_of_memory(step, error)
+            return None
+        self.token_budget.record_success()
+        self.scheduler.record_launch()
+        self.draft_size = step.draft_size
+        # A chunk's effect is known without its results, so the next step can go on with it, or share its pages.
+        for request in step.requests:
+            request.num_computed_tokens += step.chunks.get(request, 0)
+            if plan.extends_drafter:
+                self.scheduler.record_drafter_caught_up(request)
+        for request in step.chunks:
+            self.scheduler.publish(request)
+        self._release_failed(step.decoding)  # A user's drafter may have failed some.
+        return launched
+
+    def _recover_from_out_of_memory(self, step: ScheduledStep, error: BaseException) -> None:
+        """A step that fails has written only past the contexts, so it can be run again in smaller parts."""
+        traceback.clear_frames(error.__traceback__)  # The frames hold the step's tensors.
+        self.num_steps_out_of_memory += 1
+        self.scheduler.record_failed_launch()
+        self.token_budget.record_out_of_memory(step)
+        self._finish_pending_step()
+        if step.num_rows > 1:
+            logging.getLogger(__name__).warning(
+                f"A step of {step.num_rows} rows ran out of memory, so the next ones are smaller. If this recurs, "
+                "lower free_gpu_memory_fraction."
+            )
+        elif not (request := step.requests[0]).finish_reason:
+            request.fail(RequestOutOfMemory("This request ran out of memory alone. Lower free_gpu_memory_fraction."))
+        self._release_failed(step.requests)
+
+    def _release_failed(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request.error and request.pages:
+                self._updated[request] = None
+                self._release(request)
+
     def _finish_pending_step(self) -> None:
-        step = self.pending_step
-        if step is None:
+        pending = self.pending_step
+        if pending is None:
             return
         self.pending_step = None
-        seconds, outputs = step.wait()
-        if not step.was_captured:  # The time of such a step is mostly the capture's.
-            self.draft_size_policy.record(step.draft_size, seconds, [output.ranks for output in outputs])
+        seconds, catch_up_seconds, outputs = pending.wait()
+        if pending.step.decoding:
+            self.draft_size_policy.record_catch_up(catch_up_seconds)
+            outcomes = [output.draft for output in outputs if output.draft]
+            # The time of a step with prompts says little of what its drafts cost.
+            self.draft_size_policy.record(pending.step.draft_size, None if pending.step.chunks else seconds, outcomes)
         for output in outputs:
             request = output.request
             if not request.pages:  # It ended, or was cancelled, after the launch.
                 continue
-            if not request.finish_reason:  # A user's drafter may have failed it.
-                self._emit(output)
+            self._emit(output)
             self._updated[request] = None
-            self._after_pass(request, step.draft_size)
+            if pending.extends_drafter:
+                self.scheduler.record_drafter_caught_up(request)
+            self.scheduler.publish(request)
+            if request.finish_reason:
+                self._release(request)
 
     def _emit(self, output: RequestStepOutput) -> None:
         request = output.request
         num_emitted = request.emit(output.tokens, output.logprobs)
-        request.num_computed_tokens += num_emitted
-        if num_emitted:
-            request.acceptance.count(num_emitted, output.num_draft_tokens)
+        if output.draft and num_emitted:
+            request.num_computed_tokens += num_emitted
+            request.acceptance.count(num_emitted, output.draft.num_verified)
         if output.has_non_finite_logits and not request.finish_reason:
             request.fail(self._non_finite_logits(request))
 
@@ -259,14 +327,6 @@ class Engine:
             f"The logits of {self.target.source.name} are not finite (NaN or infinity) at token "
             f"{len(request.reply) + 1} of a reply, so no token can be chosen. {self.target.non_finite_advice}"
         )
-
-    def _after_pass(self, request: Request, draft_size: int) -> None:
-        """Offers a request's full pages to the prefix cache, and releases the request if it has ended."""
-        if self.runner.drafter_feed.keeps_up(draft_size):
-            request.num_drafter_tokens = request.num_computed_tokens
-        self.scheduler.publish(request)
-        if request.finish_reason:
-            self._release(request)
 
     def _release(self, request: Request) -> None:
         self.scheduler.release(request)
@@ -286,7 +346,3 @@ def _default_policy(target: Target, drafter: Drafter, config: EngineConfig) -> D
 def _max_draft_tokens(drafter: Drafter, limit: Callable[[int], int] | None, batch_size: int) -> int:
     tokens = drafter.size_for(batch_size) - 1
     return min(tokens, limit(batch_size)) if limit else tokens
-
-
-def _num_uncomputed_tokens(request: Request) -> int:
-    return request.context_length - request.num_computed_tokens

@@ -1,25 +1,30 @@
-"""Runs the device's share of decoding. `ModelRunner.step` is the one decode step that every drafter goes through."""
+"""Runs the device's share of decoding. `ModelRunner.step` is the one step, for every prompt and drafter."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from decode.batch import Batch, padding_request, token_window
-from decode.core.request import Request
-from decode.core.staging import Stager
-from decode.core.tree import Tree, at_nodes
-from decode.drafters.base import Committed, Drafter
+from decode.batch import Batch, DraftBatch, VerifyBatch
+from decode.core.staging import AsyncCopy, send
+from decode.core.tree import MAX_DEPTH, Tree
+from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
-from decode.engine.draft_size.policy import DraftSizePolicy
-from decode.engine.hidden_state_buffer import DrafterFeed, HiddenStateBuffer
+from decode.engine.cuda_graphs import CudaGraphs
+from decode.engine.draft_size.budget import Selection
+from decode.engine.drafter_feed import DrafterFeed
+from decode.engine.overlap import LatestTokens
+from decode.engine.packed_pass import PackedPass, TargetInputs
+from decode.engine.step_output import StepResults
+from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
 from decode.kv_cache.cache import PagedCache, PlacedShape
+from decode.kv_cache.page_table import PageTable
 from decode.model.target import Target
-from decode.verify.base import VerifyOutput
+from decode.sampling.logits_processors import ScoredNodes
+from decode.sampling.sampler import to_float32
+from decode.verify.base import Logprobs, VerifyOutput
 from heads.spec import HiddenStates
 from spec_kernels import AttentionMetadata, pack_paths
-from spec_kernels.inference.tree.tree_ops import PADDING
 
 
 class StageListener:
@@ -30,138 +35,208 @@ class StageListener:
 
 
 class ModelRunner:
-    """Owns the KV cache, and runs the target and the drafter over it."""
+    """Owns the KV cache, and runs the target and the drafter over it. It knows requests only through a `StepPlan`."""
 
-    def __init__(self, target: Target, drafter: Drafter, config: EngineConfig, policy: DraftSizePolicy) -> None:
-        """Prepares the drafter, and allocates the KV cache in the memory that is left. `config` must be resolved."""
+    def __init__(self, target: Target, drafter: Drafter, config: EngineConfig) -> None:
+        """Prepares the drafter. `config` must be resolved, and `allocate_cache` must come before the first step."""
         assert config.verifier and config.max_seq_len
         self.target = target
         self.drafter = drafter
+        self.config = config
         self.verifier = config.verifier
-        self.draft_size_policy = policy
         self.device = target.device
         self.stages = StageListener()
-        self.padding_request = padding_request(row=config.max_batch_size)
+        self.graphs: CudaGraphs | None = None
+        self.padding_row = config.max_batch_size
+        num_rows = config.max_batch_size + 1
 
         self.verifier.prepare(target.vocab_size)
-        drafter.prepare(target, config.max_batch_size + 1)
-        self.drafter_has_state = bool(drafter.taps or drafter.kv_shapes)
-        self.drafter_feed = DrafterFeed(drafter)
-        if config.may_pause_speculation and self.drafter_has_state:
-            self.drafter_feed = HiddenStateBuffer(drafter, target)
-        self.cache = self._allocate_cache(config, config.max_seq_len)
+        drafter.prepare(target, num_rows)
+        self.drafter_feed = DrafterFeed(drafter, target, config.may_pause_speculation)
+        self.max_emitted = min(drafter.size, MAX_DEPTH + 1)  # by one request in one step
+        self.latest_tokens = LatestTokens(num_rows, self.max_emitted, self.device) if config.overlap else None
+        # With overlap, a request that has ended takes one more step.
+        max_context = config.max_seq_len + self.max_emitted + drafter.num_lookahead_slots
+        self._pages_per_request = -(-max_context // config.kv_cache.tokens_per_block)
+
+    def pages_that_fit(self) -> int:
+        """Returns how many pages the KV cache may take of the memory that is free now."""
+        max_pages = self.config.max_batch_size * (self._pages_per_request + 1)
+        return self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages)
+
+    def allocate_cache(self, pages: int) -> None:
+        """Replaces the KV cache. Graphs that were captured before hold the addresses of the old one."""
+        # A CPU's pages take memory only once they are written, so its prefix cache is limited to one full context.
+        max_idle_pages = self._pages_per_request if self.device.type == "cpu" else None
+        page_size = self.config.kv_cache.tokens_per_block
+        self.cache = PagedCache(self._cache_shapes(), pages, page_size, self._cache_dtype(), max_idle_pages)
+        self.page_table = PageTable(self.cache, self.padding_row + 1, self._pages_per_request, self.device)
         self.store, feed_store, *drafter_stores = self.cache.stores
-        self.drafter_feed.attach(self.cache, feed_store)
-        drafter.attach(drafter_stores, self.store)
-
-    def prepare_inputs(
-        self, requests: Sequence[Request], draft_size: int, stager: Stager, ahead: int = 0, num_pad_rows: int = 0
-    ) -> Batch:
-        """Stages all that a decode step needs from the host. The contexts may still grow by `ahead` tokens."""
-        new_tokens = self.drafter.num_lookahead_slots + ahead
-        batch = Batch.of(requests, self.cache, new_tokens, stager, padding=[self.padding_request] * num_pad_rows)
-        batch.draft_size = draft_size
-        batch.needs_draft_probs = self.verifier.needs_draft_probs
-        batch.verifier_inputs = self.verifier.prepare_inputs(batch, stager)
-        if draft_size > 1:
-            batch.min_node_probability = self.draft_size_policy.min_node_probability(len(requests))
-            self.stages.enter("propose")
-            batch.draft_inputs = self.drafter.prepare_inputs(batch, stager)
-            self.stages.enter("host")
-        return batch
-
-    def capturable(self, requests: Sequence[Request], draft_size: int) -> bool:
-        """Tells whether a CUDA graph may stand in for `step`."""
-        runs_drafter = draft_size > 1 or (self.drafter_has_state and self.drafter_feed.keeps_up(draft_size))
-        return not runs_drafter or self.drafter.capturable(requests)
+        self.drafter_feed.attach(feed_store)
+        self.drafter.attach(drafter_stores, self.store)
 
     @torch.inference_mode()
-    def step(self, batch: Batch) -> tuple[Tree, VerifyOutput]:
-        """Runs one decode step. Plain decoding is the case in which each tree is only its root.
+    def capture_target_graphs(self) -> None:
+        """Runs a pass of only padding at each of the graphs' sizes, the largest first."""
+        if self.graphs:
+            for num_rows in reversed(self.graphs.target.sizes):
+                self._run_target_padded(self.graphs, TargetInputs.empty(self.drafter.size, self.device), num_rows)
 
-        No shape depends on a value and nothing is read back, except on a CPU, where the policy may prune the draft.
+    @torch.inference_mode()
+    def step(self, plan: StepPlan) -> StepResults:
+        """Runs one step. Plain decoding is the case in which each tree is only its root.
+
+        No shape depends on a value and nothing is read back, except on a CPU, where that costs nothing.
         """
-        if batch.draft_size > 1:
-            self.stages.enter("propose")
-            tree = self._propose(batch)
-        else:
-            tree = Tree.root(batch.last_token_ids)
+        plan = send(plan, self.device)
+        self._update_cache(plan)
+        catch_up_timer = self._catch_up(plan)
+        batch = self._batch(plan.requests)
 
+        drafts = self._drafts(plan, batch)
+        tree = drafts.tree
         self.stages.enter("score")
-        metadata = batch.metadata(tree.depths, tree.ancestors) if tree.size > 1 else batch.causal_metadata(1)
-        hidden_states = self._score(batch, tree.tokens, metadata)
-        verified = self._verify(batch, tree, hidden_states[self.target.num_layers])
+        packed = PackedPass(batch, plan.chunks, tree, drafts.packing)
+        hidden_states = self._score(packed, plan.requests.max_context)
+
+        nodes = ScoredNodes(tree, packed.nodes, packed.root_positions, self._unread_tokens(plan))
+        verify_batch = self._verify_batch(plan.verify, batch, packed)
+        final_states = packed.at_nodes(hidden_states[self.target.num_layers])
+        verified = self._verify(plan, verify_batch, nodes, final_states)
 
         self.stages.enter("commit")
-        if tree.size > 1:  # A lone root is its own path, and is already in its place.
-            if self.store.layers:
-                self.store.move(batch.page_table, batch.context_lens, *pack_paths(verified.paths, verified.lengths))
-            hidden_states = {tap: at_nodes(hidden_states[tap], verified.paths) for tap in self.drafter.taps}
+        if tree.size > 1 and self.store.layers:  # A lone root is its own path, and is already in its place.
+            self.store.move(batch.page_table, packed.root_positions, *pack_paths(verified.paths, verified.lengths))
 
         self.stages.enter("observe")
-        self.drafter_feed.on_commit(batch, Committed(hidden_states, verified.tokens, verified.lengths))
+        if self.drafter_feed.has_state:
+            tapped = {tap: hidden_states[tap] for tap in self.drafter.taps}
+            committed = packed.committed(tapped, *verified.packed(packed.nodes))
+            self.drafter_feed.on_commit(batch, committed, plan.extends_drafter)
+        if self.latest_tokens:
+            self.latest_tokens.update(verify_batch, verified)
         self.stages.enter("host")
-        return tree, verified
+        return StepResults(drafts, verified, catch_up_timer)
 
-    @torch.inference_mode()
-    def prefill(self, requests: Sequence[Request], width: int) -> VerifyOutput:
-        """Computes up to `width` more tokens of each context, and samples the token after the last of them."""
-        stager = Stager(self.device)
-        batch = Batch.of(requests, self.cache, width + 1, stager, is_prefill=True)
-        starts = [request.num_computed_tokens for request in requests]
-        ends = [request.context_length for request in requests]
-        tokens, lengths = token_window(requests, starts, ends, width, self.device)
-        hidden_states = self._score(batch, tokens[:, :-1].clamp(min=0), batch.causal_metadata(width))
+    def draft_batch(self, plan: ProposePlan) -> DraftBatch:
+        return DraftBatch(
+            **vars(self._batch(plan.requests)),
+            sampler=plan.sampler,
+            draft_size=plan.draft_size,
+            min_node_probability=plan.min_node_probability,
+            needs_draft_probs=plan.needs_draft_probs,
+            draft_inputs=plan.draft_inputs,
+        )
 
-        last = lengths[:, None] - 1
-        last_token_ids = tokens.gather(1, last)[:, 0]
-        at_end = replace(batch, context_lens=batch.context_lens + last[:, 0], last_token_ids=last_token_ids)
-        at_end.verifier_inputs = self.verifier.prepare_inputs(at_end, stager)
-        final_states = at_nodes(hidden_states[self.target.num_layers], last)
-        verified = self._verify(at_end, Tree.root(last_token_ids), final_states)
+    def _update_cache(self, plan: StepPlan) -> None:
+        self.page_table.update(plan.page_updates)
+        for prompt in plan.encoder_prompts:
+            positions = torch.arange(len(prompt.tokens), device=self.device)
+            page_table = self.page_table.select(prompt.row, len(prompt.tokens))
+            metadata = AttentionMetadata.uniform(page_table, self.cache.page_size, positions[:1], positions[None])
+            self.target.encode(prompt.tokens, metadata, self.store)
+            self.drafter.encode(prompt.tokens, metadata)
 
-        next_tokens = torch.where(tokens[:, 1:] < 0, verified.tokens, tokens[:, 1:])
-        self.drafter_feed.on_commit(batch, Committed(hidden_states, next_tokens, lengths))
-        self.stages.enter("host")
-        return verified
+    def _catch_up(self, plan: StepPlan) -> AsyncCopy | None:
+        """Returns a timer, since this is no part of what a step of this size costs."""
+        if not plan.catch_ups:
+            return None
+        self.stages.enter("observe")
+        timer = AsyncCopy(self.device)
+        for catch_up in plan.catch_ups:
+            self.drafter_feed.catch_up(self._batch(catch_up.requests), catch_up.runs)
+        return timer.end()
 
-    def _allocate_cache(self, config: EngineConfig, max_seq_len: int) -> PagedCache:
+    def _batch(self, requests: RequestTable) -> Batch:
+        latest = requests.context_lens, requests.last_token_ids
+        if self.latest_tokens:
+            latest = self.latest_tokens.current(requests)
+        page_table = self.page_table.select(requests.rows, requests.max_context)
+        return Batch(requests.rows, requests.encoder_lens, page_table, self.cache.page_size, *latest)
+
+    def _drafts(self, plan: StepPlan, batch: Batch) -> Selection:
+        """Returns every request's tree, and the nodes of it that are verified."""
+        roots = batch.last_token_ids
+        num_chunks = 0
+        if plan.chunks:
+            num_chunks = len(plan.chunks.packing.counts)
+            roots = torch.cat([plan.chunks.tokens[plan.chunks.packing.last_rows], roots[num_chunks:]])
+        if plan.propose is None:
+            return Selection.whole(Tree.root(roots))
+
+        self.stages.enter("propose")
+        if self.graphs and plan.propose.requests.max_context is None:
+            tree = self.graphs.drafter.run(self._propose, plan.propose).of_first(len(roots) - num_chunks)
+        else:
+            tree = self._propose(plan.propose)
+        drafts = plan.budget.select(tree) if plan.budget else Selection.whole(tree)
+        return drafts.below_roots(roots[:num_chunks]) if num_chunks else drafts
+
+    def _propose(self, plan: ProposePlan) -> Tree:
+        return self.drafter.propose(self.draft_batch(plan)).without_broken_scores().best(plan.draft_size)
+
+    def _score(self, packed: PackedPass, max_context: int | None) -> HiddenStates:
+        """Runs the target's pass, from a graph if there is one for its rows. Each tap gives [T, D]."""
+        graphs = self.graphs
+        graph_rows = graphs and graphs.target_rows_for(packed.num_rows, len(packed.batch.rows))
+        if not graphs or not graph_rows:
+            return self._run_target(packed.target_inputs(max_context, mask_width=1))
+        inputs = packed.target_inputs(max_context, mask_width=self.drafter.size)
+        hidden_states = self._run_target_padded(graphs, inputs, graph_rows)
+        return {tap: states[: packed.num_rows] for tap, states in hidden_states.items()}
+
+    def _run_target_padded(self, graphs: CudaGraphs, inputs: TargetInputs, num_rows: int) -> HiddenStates:
+        batch_size = min(num_rows, graphs.max_batch_size)
+        return graphs.target.run(self._run_target, inputs.padded(num_rows, batch_size, self.padding_row))
+
+    def _verify_batch(self, plan: VerifyPlan, batch: Batch, packed: PackedPass) -> VerifyBatch:
+        at_roots = replace(batch, context_lens=packed.root_positions, last_token_ids=packed.tree.tokens[:, 0])
+        return VerifyBatch(
+            **vars(at_roots),
+            sampler=plan.sampler,
+            max_lengths=plan.max_lengths,
+            stop_ids=plan.stop_ids,
+            verifier_inputs=plan.verifier_inputs,
+        )
+
+    def _unread_tokens(self, plan: StepPlan) -> Tensor | None:
+        if self.latest_tokens and plan.verify.logits_processors:
+            return self.latest_tokens.unread(plan.requests)
+        return None
+
+    def _cache_shapes(self) -> list[PlacedShape]:
         other_shapes = [self.drafter_feed.kv_shape, *self.drafter.kv_shapes]
-        shapes = [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in other_shapes)]
-        page_size = config.kv_cache.tokens_per_block
-        pages_per_request = -(-(max_seq_len + self.drafter.num_lookahead_slots) // page_size)
-        dtype = config.kv_cache.dtype_for(self.target.dtype, self.device)
-        pages = config.kv_cache.pages(shapes, dtype, config.max_batch_size * (pages_per_request + 1))
-        # A CPU's pages take memory only once they are written, so its prefix cache is limited to one full context.
-        max_idle_pages = pages_per_request if self.device.type == "cpu" else None
-        return PagedCache(shapes, pages, page_size, dtype, max_idle_pages)
+        return [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in other_shapes)]
 
-    def _propose(self, batch: Batch) -> Tree:
-        proposed = self.drafter.propose(batch).without_broken_scores()
-        return self.draft_size_policy.prune(proposed.best(batch.draft_size))
+    def _cache_dtype(self) -> torch.dtype:
+        return self.config.kv_cache.dtype_for(self.target.dtype, self.device)
 
     # Replay overrides the next three methods, to look up what the target would have computed.
 
     def _target_shape(self) -> PlacedShape:
         return self.target.kv_shape, self.target.kv_devices
 
-    def _score(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> HiddenStates:
-        return self.target.score(batch, tokens, metadata, self.store, self.drafter.taps)
+    def _run_target(self, inputs: TargetInputs) -> HiddenStates:
+        metadata = inputs.metadata(self.page_table.select(inputs.rows, inputs.max_context), self.cache.page_size)
+        hidden_states = self.target.score(inputs, inputs.tokens[None], metadata, self.store, self.drafter.taps)
+        return {tap: states[0] for tap, states in hidden_states.items()}
 
-    def _verify(self, batch: Batch, tree: Tree, final_states: Tensor) -> VerifyOutput:
+    def _verify(self, plan: StepPlan, batch: VerifyBatch, nodes: ScoredNodes, final_states: Tensor) -> VerifyOutput:
         logits = self.target.logits(final_states)
-        if batch.draft_size > 1:
+        if plan.propose:
             self.stages.enter("observe")
-            self.drafter.on_target_logits(batch, _without_padding_rows(batch, tree), logits)
+            self.drafter.on_target_logits(batch, nodes, logits)
         self.stages.enter("accept")
-        top_logits = logits.amax(dim=2)  # The verifier may overwrite the logits.
-        verified = self.verifier.verify(batch, tree, logits)
-        verified.top_logits = top_logits.gather(1, verified.paths) if tree.size > 1 else top_logits
+        top_logits = nodes.packing.unpack(logits.amax(dim=1))
+        num_logprobs = plan.verify.num_logprobs
+        # The verifier may overwrite the logits, and logprobs are reported from the unprocessed ones.
+        processed = logits if num_logprobs is None else logits.clone()
+        for processor in plan.verify.logits_processors:
+            processed = to_float32(processed)  # bfloat16 would round a small penalty away.
+            processor.apply(processed, nodes)
+        verified = self.verifier.accept(batch, nodes, processed)
+        verified.top_logits = top_logits.gather(1, verified.paths) if nodes.tree.size > 1 else top_logits
+        if num_logprobs is not None:
+            accepted, rows, tokens = verified.packed(nodes.packing)
+            verified.logprobs = Logprobs(*map(accepted.unpack, Logprobs.of(logits[rows], tokens, num_logprobs)))
         return verified
-
-
-def _without_padding_rows(batch: Batch, tree: Tree) -> Tree:
-    """Marks the nodes in a graph's rows of padding as invalid, since a drafter may learn from every valid node."""
-    if not batch.for_graph:
-        return tree
-    return replace(tree, cum_logprobs=torch.where(batch.is_real_row[:, None], tree.cum_logprobs, PADDING))

@@ -1,19 +1,16 @@
-"""Decides which requests run, allocates their KV cache pages, and looks up their prefixes in the prefix cache."""
+"""Decides which requests run, and which pages of the KV cache they hold."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 
 from decode.core.request import Request
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import page_key
 
-# A row is padded to the width of its prefill chunk. A request that would fill less than this waits for another chunk.
-MIN_CHUNK_FILL = 0.85
-
 
 class Scheduler:
-    """Serves requests in order of arrival, and allocates pages as they grow. If pages run out, it preempts."""
+    """Admits requests in order of arrival, and allocates pages as they grow. If pages run out, it preempts."""
 
     def __init__(self, cache: PagedCache, max_batch_size: int, num_lookahead_slots: int, prefix_caching: bool) -> None:
         """`num_lookahead_slots` is how many entries after its context a request's step may write."""
@@ -25,11 +22,23 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
         self.preemptions = 0
+        # These requests have found the end of their prompt in a page that is not full, which the next step copies.
+        self._pages_to_copy: dict[Request, int] = {}
 
     def admit(self) -> None:
-        """Starts waiting requests, in order, while there are rows and pages for them."""
-        while self.waiting and self.free_rows and self._try_start(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
+        """Starts waiting requests, in order, while there are rows and pages for them.
+
+        A request keeps its place and waits while another prefills the prefix that it needs next, and then shares that.
+        """
+        for request in list(islice(self.waiting, len(self.free_rows))):
+            request.prefix_keys = request.prefix_keys or self._prefix_keys(request)
+            num_hits = sum(1 for _ in takewhile(self.pool.by_key.__contains__, request.prefix_keys))
+            if self._is_being_prefilled(request, num_hits):
+                continue
+            if not self._try_start(request, num_hits):
+                return
+            self.waiting.remove(request)
+            self.running.append(request)
 
     def grow(self, requests: Sequence[Request], ahead: int = 0) -> bool:
         """Allocates pages for a step that starts up to `ahead` tokens later: for all of the requests, or for none."""
@@ -52,57 +61,112 @@ class Scheduler:
         """Frees a running request's row and pages."""
         self.running.remove(request)
         self.free_rows.append(request.row)
-        self._mark_drafter_state(request)
+        self._pages_to_copy.pop(request, None)
         self.pool.release(request.pages)
         request.pages = []
         request.page_keys = []
+        request.prefix_keys = []
+        request.num_mapped_pages = 0
 
     def publish(self, request: Request) -> None:
-        """Adds the pages that a request has filled to the prefix cache."""
+        """Adds the pages that a request has filled to the prefix cache, and the page in which its prompt ends."""
         num_published = len(request.page_keys)
         for index, key in enumerate(self._new_page_keys(request, request.num_computed_tokens), start=num_published):
             self.pool.publish(request.pages[index], key)
             request.page_keys.append(key)
-        if len(request.page_keys) > num_published:
-            self._mark_drafter_state(request)
+        if request.prefix_keys and request.num_uncomputed_tokens <= 0:
+            self.pool.publish(request.pages[len(request.prefix_keys) - 1], request.prefix_keys[-1])
+            request.prefix_keys = []
+
+    @property
+    def page_copies(self) -> dict[int, int]:
+        """Maps each page that the next step must fill by copying to the page that it copies."""
+        return {request.pages[len(request.page_keys)]: source for request, source in self._pages_to_copy.items()}
+
+    def record_launch(self) -> None:
+        """Notes that a step has made the device's page table current, and has copied the pages."""
+        for request in self.running:
+            request.num_mapped_pages = len(request.pages)
+        self._pages_to_copy = {}
+
+    def record_failed_launch(self) -> None:
+        """The step may have overwritten the pages that were to be copied, so those tokens are prefilled instead."""
+        for request in self._pages_to_copy:
+            request.num_computed_tokens = len(request.page_keys) * self.cache.page_size
+        self._pages_to_copy = {}
+
+    def missed_by_drafter(self, requests: Sequence[Request]) -> dict[Request, range]:
+        """Returns the positions that the drafter must catch up on. A page that requests share is given to the first."""
+        behind = [request for request in requests if request.num_drafter_tokens < request.num_computed_tokens]
+        page_size = self.cache.page_size
+        claimed: set[int] = set()
+        missed = {}
+        for request in behind:
+            start = request.num_drafter_tokens
+            # The last token is never left out, because the drafter's state follows from it.
+            for page in request.pages[start // page_size : (request.num_computed_tokens - 1) // page_size]:
+                if page not in claimed and page not in self.pool.with_drafter_state:
+                    break
+                start += page_size - start % page_size
+            claimed.update(request.pages[: request.num_computed_tokens // page_size])
+            missed[request] = range(start, request.num_computed_tokens)
+        return missed
+
+    def record_drafter_caught_up(self, request: Request) -> None:
+        page_size = self.cache.page_size
+        first_new_page = request.num_drafter_tokens // page_size
+        request.num_drafter_tokens = request.num_computed_tokens
+        self.pool.with_drafter_state.update(request.pages[first_new_page : request.num_drafter_tokens // page_size])
 
     def _missing_pages(self, request: Request, ahead: int) -> int:
         num_slots = min(request.num_computed_tokens + ahead, request.max_length) + self.num_lookahead_slots
         return max(0, self.cache.pages_for(num_slots) - len(request.pages))
 
-    def _mark_drafter_state(self, request: Request) -> None:
-        self.pool.with_drafter_state.update(request.pages[: request.num_drafter_tokens // self.cache.page_size])
+    def _is_being_prefilled(self, request: Request, index: int) -> bool:
+        """Tells whether a running request is about to compute the page that has this index in `request`."""
+        wanted = request.prefix_keys[index : index + 1]
+        return bool(wanted) and any(
+            other.prefix_keys[index : index + 1] == wanted and len(other.page_keys) <= index for other in self.running
+        )
 
-    def _try_start(self, request: Request) -> bool:
+    def _try_start(self, request: Request, num_hits: int) -> bool:
         """Gives a request a row and the pages for its tokens. Returns false if too few pages are free."""
-        keys = self._cached_prefix_keys(request)
-        cached_pages = [self.pool.by_key[key] for key in keys]
-        num_new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(cached_pages)
-        num_idle = sum(page in self.pool.idle for page in cached_pages)
+        page_size = self.cache.page_size
+        num_cached_tokens = min(num_hits * page_size, _reusable_tokens(request))
+        hits = [self.pool.by_key[key] for key in request.prefix_keys[:num_hits]]
+        shared_pages = hits[: num_cached_tokens // page_size]
+        num_new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(shared_pages)
+        num_idle = sum(page in self.pool.idle for page in shared_pages)
         # One page is left free for each running request, or this one would soon be preempted.
         if num_new + num_idle + len(self.running) > self.pool.free:
             return False
 
-        self.pool.share(cached_pages)
+        self.pool.share(shared_pages)
         request.row = self.free_rows.pop()
-        request.pages = cached_pages + self.pool.take(num_new)
-        request.page_keys = keys
-        drafter_pages = list(takewhile(lambda page: page in self.pool.with_drafter_state, cached_pages))
-        request.num_computed_tokens = len(cached_pages) * self.cache.page_size
-        request.num_drafter_tokens = len(drafter_pages) * self.cache.page_size
+        request.pages = shared_pages + self.pool.take(num_new)
+        request.page_keys = request.prefix_keys[: len(shared_pages)]
+        if len(hits) > len(shared_pages):  # Each request goes on writing to that page, so each needs its own.
+            self._pages_to_copy[request] = hits[-1]
+        drafter_pages = list(takewhile(lambda page: page in self.pool.with_drafter_state, shared_pages))
+        # An encoder reads its tokens in a pass of its own, before the request's first step.
+        request.num_computed_tokens = request.encoder_len + num_cached_tokens
+        request.num_drafter_tokens = request.encoder_len + len(drafter_pages) * page_size
         if not request.reply:
-            request.num_cached_tokens = request.num_computed_tokens
+            request.num_cached_tokens = num_cached_tokens
         return True
 
-    def _cached_prefix_keys(self, request: Request) -> list[bytes]:
-        """Returns the keys of the request's first pages, as far as the prefix cache has them."""
-        # The last token is always computed, for the logits and the drafter's state that follow it.
-        keys = self._new_page_keys(request, request.context_length - 1)
-        return list(takewhile(lambda key: key in self.pool.by_key, keys))
+    def _prefix_keys(self, request: Request) -> list[bytes]:
+        """Returns a key for each page of tokens that a waiting request could reuse. The last page may not be full."""
+        end = _reusable_tokens(request)
+        keys = list(self._new_page_keys(request, end))
+        start = len(keys) * self.cache.page_size
+        if start < end and self._is_cacheable(request):
+            keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : end + 1]))
+        return keys
 
     def _new_page_keys(self, request: Request, end: int) -> Iterator[bytes]:
         """Yields the keys of the full pages before position `end` that are not yet in `request.page_keys`."""
-        if not self.prefix_caching or request.encoder_len:  # An encoder's entries depend on the tokens after them.
+        if not self._is_cacheable(request):
             return
         page_size = self.cache.page_size
         key = request.page_keys[-1] if request.page_keys else b""
@@ -111,14 +175,10 @@ class Scheduler:
             key = page_key(key, request.tokens[index * page_size : (index + 1) * page_size + 1])
             yield key
 
+    def _is_cacheable(self, request: Request) -> bool:
+        return self.prefix_caching and not request.encoder_len  # An encoder's entries depend on the tokens after them.
 
-def next_chunk(
-    requests: Sequence[Request], tokens_left: Callable[[Request], int], budget: int
-) -> tuple[list[Request], int]:
-    """Returns the requests of the next prefill chunk and its width, which the first request with tokens left sets."""
-    first = next((request for request in requests if tokens_left(request) > 0), None)
-    if first is None:
-        return [], 0
-    width = min(tokens_left(first), budget)
-    long_enough = [request for request in requests if tokens_left(request) >= MIN_CHUNK_FILL * width]
-    return long_enough[: budget // width], width
+
+def _reusable_tokens(request: Request) -> int:
+    """The last token of a context is always computed, for the logits and the drafter's state that follow it."""
+    return max(0, request.context_length - 1)

@@ -1,18 +1,26 @@
-"""Brings a decode step's results from the device to the host."""
+"""Brings a step's results from the device to the host."""
 
 import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from decode.batch import Batch
 from decode.core.request import Logprob, Request
 from decode.core.staging import AsyncCopy
-from decode.core.tree import Tree
-from decode.verify.base import Logprobs, VerifyOutput
+from decode.engine.draft_size.budget import DraftOutcome, Selection
+from decode.engine.token_budget import ScheduledStep
+from decode.verify.base import VerifyOutput
 
 TokenLogprobs = list[dict[int, Logprob]]  # for each emitted token: its own logprob, and those of the likeliest tokens
+
+
+@dataclass
+class StepResults:
+    """Holds what a step has computed, on the device."""
+
+    drafts: Selection
+    verified: VerifyOutput
+    catch_up_timer: AsyncCopy | None
 
 
 @dataclass
@@ -22,74 +30,63 @@ class RequestStepOutput:
     request: Request
     tokens: list[int]
     logprobs: TokenLogprobs | None
-    num_draft_tokens: int  # how many were verified
-    ranks: list[int]  # of the accepted nodes in their tree, where the likeliest node has rank 0
     has_non_finite_logits: bool  # whether the target's logits after `tokens` were not finite
-
-
-@dataclass
-class StepResults:
-    """All that the host needs of a step, while it is still on the device."""
-
-    # A row is [number emitted, number drafted, `max_tokens` tokens, `max_tokens` ranks]. Without a draft it is [token].
-    table: Tensor
-    top_logits: Tensor  # as in `VerifyOutput`
-    logprobs: Logprobs | None
-    max_tokens: int  # the most that a request can have emitted
-
-    @classmethod
-    def of(cls, tree: Tree, verified: VerifyOutput) -> "StepResults":
-        assert verified.top_logits is not None
-        if tree.size == 1:
-            return cls(verified.tokens, verified.top_logits, verified.logprobs, max_tokens=1)
-        num_drafted = tree.valid[:, 1:].sum(1, keepdim=True)
-        ranks = tree.ranks.gather(1, verified.paths)
-        table = torch.cat([verified.lengths[:, None], num_drafted, verified.tokens, ranks], dim=1)
-        return cls(table, verified.top_logits, verified.logprobs, max_tokens=tree.max_depth + 1)
+    draft: DraftOutcome | None  # None for the token that follows a prompt
 
 
 class PendingStep:
     """A step that the device has been given, and whose results the host has not read."""
 
-    def __init__(self, batch: Batch, results: StepResults, timer: AsyncCopy, was_captured: bool) -> None:
-        """Starts the copy to the host at once, because the next replay of any graph may overwrite the results."""
-        self.requests = batch.requests
-        self.draft_size = batch.draft_size
-        self.max_tokens = results.max_tokens
-        self.was_captured = was_captured
-        self.copy = timer.end(results.table, results.top_logits, *(results.logprobs or ()))
+    def __init__(self, step: ScheduledStep, extends_drafter: bool, results: StepResults, timer: AsyncCopy) -> None:
+        """Starts the copy to the host. The requests must not have been moved past their chunks yet."""
+        self.step = step
+        self.extends_drafter = extends_drafter
+        # This maps each request that gains tokens to its place in the batch. A chunk gives one only if none follows it.
+        self.emitting = {
+            request: index
+            for index, request in enumerate(step.requests)
+            if request not in step.chunks or request.num_computed_tokens + step.chunks[request] == len(request.tokens)
+        }
+        drafts, verified = results.drafts, results.verified
+        self.max_tokens = verified.tokens.shape[1]  # the most that a request can have emitted
+        self._catch_up_timer = results.catch_up_timer
 
-    def wait(self) -> tuple[float, list[RequestStepOutput]]:
-        """Waits for the step, and returns its seconds and each request's output. Rows of padding are left out."""
-        seconds, (rows, top_logits, *logprobs) = self.copy.wait()
-        outputs = []
-        for index, request in enumerate(self.requests):
-            row = rows[index]
-            if len(row) == 1:
-                num_emitted, num_drafted, tokens, ranks = 1, 0, row, [0]
-            else:
-                num_emitted, num_drafted = row[:2]
-                tokens = row[2 : 2 + num_emitted]
-                ranks = row[2 + self.max_tokens :][:num_emitted]
-            num_valid = next((n for n in range(num_emitted) if not math.isfinite(top_logits[index][n])), num_emitted)
-            output = RequestStepOutput(
-                request,
-                tokens[:num_valid],
-                logprobs_of_row(logprobs, index),
-                num_drafted,
-                ranks,
-                has_non_finite_logits=num_valid < num_emitted,
-            )
-            outputs.append(output)
-        return seconds, outputs
+        assert verified.top_logits is not None
+        tensors = {"tokens": verified.tokens, "top_logits": verified.top_logits}
+        if drafts.tree.size > 1:
+            tensors["counts"] = torch.stack([verified.lengths, drafts.tree.valid.sum(1)], dim=1)
+        if drafts.ranks is not None:
+            tensors["ranks"] = drafts.ranks.gather(1, verified.paths)
+            tensors["predicted"] = drafts.tree.cum_logprobs[:, 1:].exp().sum(1)
+        if verified.logprobs:
+            tensors |= verified.logprobs._asdict()
+        self._names = list(tensors)
+        self._copy = timer.end(*tensors.values())
 
+    def wait(self) -> tuple[float, float, list[RequestStepOutput]]:
+        """Waits for the step. Returns its own seconds, those of the drafter's catching up, and the outputs."""
+        seconds, values = self._copy.wait()
+        catch_up_seconds = self._catch_up_timer.wait()[0] if self._catch_up_timer else 0.0
+        columns = dict(zip(self._names, values, strict=True))
+        outputs = [
+            self._output(request, {name: column[index] for name, column in columns.items()})
+            for request, index in self.emitting.items()
+        ]
+        return seconds - catch_up_seconds, catch_up_seconds, outputs
 
-def logprobs_of_row(logprobs: list[list], row: int) -> TokenLogprobs | None:
-    """Picks one request out of the three lists of a `Logprobs`. Returns None if the step computed no logprobs."""
-    if not logprobs:
-        return None
-    token_ids, values, ranks = (field[row] for field in logprobs)
-    return [
-        {token: Logprob(value, rank) for token, value, rank in zip(*position, strict=True)}
-        for position in zip(token_ids, values, ranks, strict=True)
-    ]
+    def _output(self, request: Request, values: dict) -> RequestStepOutput:
+        num_emitted, num_nodes = values.get("counts", (1, 1))
+        top_logits = values["top_logits"]
+        num_valid = next((n for n in range(num_emitted) if not math.isfinite(top_logits[n])), num_emitted)
+        draft = None
+        if request not in self.step.chunks:
+            accepted_ranks = values.get("ranks", ())[1:num_emitted]
+            draft = DraftOutcome(request, num_nodes - 1, values.get("predicted", 0.0), accepted_ranks)
+        logprobs = None
+        if "token_ids" in values and request.params.logprobs is not None:
+            positions = zip(values["token_ids"], values["values"], values["token_ranks"], strict=True)
+            logprobs = [
+                {token: Logprob(value, rank) for token, value, rank in zip(*position, strict=True)}
+                for position in positions
+            ]
+        return RequestStepOutput(request, values["tokens"][:num_valid], logprobs, num_valid < num_emitted, draft)

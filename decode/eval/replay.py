@@ -7,28 +7,31 @@ A replay has neither the target's logits nor its KV cache. For a drafter that ne
 and for a target with an encoder, the target runs again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import VerifyBatch
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
-from decode.core.tree import Tree
 from decode.drafters.base import Drafter
 from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.engine.model_runner import ModelRunner
+from decode.engine.packed_pass import TargetInputs
+from decode.engine.step_plan import StepPlan
 from decode.kv_cache.cache import KvCacheConfig, PlacedShape
 from decode.model.target import Target
+from decode.sampling.logits_processors import ScoredNodes
 from decode.verify.base import VerifyOutput, follow
 from heads.spec import HiddenStates, KVShape
-from spec_kernels import AttentionMetadata
 
 BATCH_SIZE = 64
 # The KV cache takes only half of the free memory, because a head may be in training on the same device.
@@ -70,12 +73,17 @@ class Replay:
         """
         originals: dict[Request, Request] = {}  # the recorded request for each replayed one
         # The runner looks values up on the host, which neither a CUDA graph nor an overlapped step allows.
-        config = replace(
-            self.config, max_batch_size=batch_size or self.config.max_batch_size, overlap=False, cuda_graphs=None
-        )
+        config = replace(self.config, overlap=False, cuda_graphs=None, warm_up=False)
+        config = replace(config, max_batch_size=batch_size or config.max_batch_size)
+        running: list[Request] = []
+
+        def originals_by_row() -> dict[int, Request]:
+            return {request.row: originals[request] for request in running}
+
         can_replay = drafter.can_replay and not self.target.source.has_encoder
-        make_runner = partial(_ReplayRunner, self, originals) if can_replay else ModelRunner
+        make_runner = partial(_ReplayRunner, self, originals_by_row) if can_replay else ModelRunner
         engine = Engine(self.target, drafter, config, make_runner=make_runner)
+        running = engine.scheduler.running
         for original in self.recorded:
             prompt = original.tokens[: original.prompt_length - len(self.target.prompt_suffix)]
             request = engine.request(prompt, replace(original.params, seed=original.seed))
@@ -98,27 +106,34 @@ class _ReplayRunner(ModelRunner):
     A node that departs from the recorded text gets the recorded values too. It is never accepted, so they are not used.
     """
 
-    def __init__(self, replay: Replay, originals: dict[Request, Request], *runner_args: Any) -> None:
+    def __init__(self, replay: Replay, originals_by_row: Callable[[], dict[int, Request]], *runner_args: Any) -> None:
         super().__init__(*runner_args)
         self.replay = replay
-        self.originals = originals
+        self.originals_by_row = originals_by_row
 
     def _target_shape(self) -> PlacedShape:
         return KVShape(0, 0, 0, 0), []  # The target needs no KV cache.
 
-    def _score(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> HiddenStates:
-        recorded = [self.replay.hidden_states[self.originals[request]] for request in batch.requests]
-        # Nodes of the same depth share a position, so each position is copied from the host only once.
-        starts = batch.context_lens[:, None]
-        offsets = metadata.positions.view(tokens.shape) - starts
-        window = _look_up(recorded, starts + torch.arange(int(offsets.max()) + 1).to(offsets))
-        taps = {*self.drafter.taps, self.target.num_layers}
-        return {tap: window[:, :, self.replay.taps.index(tap)].take_along_dim(offsets[:, :, None], 1) for tap in taps}
+    def _run_target(self, inputs: TargetInputs) -> HiddenStates:
+        positions = inputs.positions.cpu()
+        parts = []
+        runs = pairwise(inputs.query_starts.tolist())
+        for original, (start, end) in zip(self._originals(inputs.rows), runs, strict=True):
+            recorded = self.replay.hidden_states[original]
+            # Nodes of the same depth share a position, so each position is copied from the host only once.
+            distinct, places = positions[start:end].clamp(max=len(recorded) - 1).unique(return_inverse=True)
+            parts.append(recorded[distinct].to(self.device)[places])
+        stacked = torch.cat(parts)
+        stacked = F.pad(stacked, (0, 0, 0, 0, 0, len(positions) - len(stacked)))
+        return {tap: stacked[:, self.replay.taps.index(tap)] for tap in {*self.drafter.taps, self.target.num_layers}}
 
-    def _verify(self, batch: Batch, tree: Tree, final_states: Tensor) -> VerifyOutput:
-        recorded = [torch.tensor(self.originals[request].tokens) for request in batch.requests]
-        target_tokens = _look_up(recorded, batch.context_lens[:, None] + tree.depths + 1)
-        verified = follow(batch, tree, target_tokens)
+    def _originals(self, rows: Tensor) -> list[Request]:
+        by_row = self.originals_by_row()
+        return [by_row[row] for row in rows.tolist()]
+
+    def _verify(self, plan: StepPlan, batch: VerifyBatch, nodes: ScoredNodes, final_states: Tensor) -> VerifyOutput:
+        recorded = [torch.tensor(original.tokens) for original in self._originals(batch.rows)]
+        verified = follow(batch, nodes.tree, _look_up(recorded, nodes.positions))
         verified.top_logits = torch.zeros_like(verified.tokens)  # They were finite, or the recording would have failed.
         return verified
 

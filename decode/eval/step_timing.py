@@ -10,16 +10,16 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
-from decode.drafters.tree_builder import TreeBuilder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.engine.warm_up import warm_up
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.target import Target
 from heads import Head
 from spec_common.errors import require
 
 TIMINGS = 9  # of each tree
-WARM_UP_ROUNDS = 1  # The first round may compile kernels and capture graphs.
+WARM_UP_ROUNDS = 1  # The first round finds the caches cold.
 PREFILL_TOKENS_PER_STEP = 100  # This is a low estimate of how many prompt tokens one iteration prefills.
 CACHE = KvCacheConfig(free_gpu_memory_fraction=0.4)  # Two engines share the device.
 
@@ -36,6 +36,10 @@ def step_costs(
     drafter = _SwitchableHeadDrafter(head, dict(enumerate(shapes)))
     plain = _StepTimer(target, Drafter(), prompts, params)
     speculative = _StepTimer(target, drafter, prompts, params)
+    if speculative.engine.config.warm_up:
+        for index in range(1, len(shapes)):
+            drafter.shape_index = index
+            warm_up(speculative.engine.planner)
 
     ratios: list[list[float]] = [[] for _ in shapes]
     for _ in range(num_rounds):
@@ -51,8 +55,8 @@ class _SwitchableHeadDrafter(HeadDrafter):
 
     shape_index = 0
 
-    def tree_builder_for(self, batch_size: int) -> TreeBuilder:
-        return self.tree_builders[self.shape_index]
+    def tree_key_for(self, batch_size: int) -> int:
+        return self.shape_index
 
 
 class _StepTimer:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from itertools import groupby
 from typing import Annotated
 
@@ -12,8 +11,7 @@ from torch import Tensor
 
 from decode.constants import KV_CACHE_DTYPES
 from decode.core.host_memory import host_memory
-from decode.core.staging import to_device
-from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
+from decode.kv_cache.page_pool import PagePool
 from heads.spec import KVShape
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
@@ -27,8 +25,8 @@ PlacedShape = tuple[KVShape, Sequence[torch.device]]
 class KvCacheConfig:
     """Sizes the KV cache. It takes the smaller of the two limits, and never more than a full batch can use."""
 
-    # This is below 1, because a step needs room too. On a CPU it is a share of `host_memory()`, and only the pages
-    # in use are resident.
+    # On a GPU this is a share of what the weights, the graphs and the largest step leave. On a CPU it is a share of
+    # `host_memory()`, and only the pages in use are resident.
     free_gpu_memory_fraction: Annotated[float, Range(gt=0, lt=1)] = 0.9
     max_tokens: Positive[int] | Positive[float] | None = None  # A fraction is rounded down.
     tokens_per_block: Positive[int] = 32
@@ -77,10 +75,9 @@ class KvCacheConfig:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Returns the memory that this process can still allocate on a device."""
+    """Returns a device's free memory. What torch keeps from earlier work does not count, as that work will recur."""
     if device.type != "cuda":
         return host_memory().free_bytes
-    torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
 
@@ -114,11 +111,10 @@ class KVStore:
             move_kv(keys, *indices)
             move_kv(values, *indices)
 
-    def clear(self, pages: list[int]) -> None:
-        for keys, values in self.runs:
-            index = to_device(pages, keys.device)
-            keys.index_fill_(1, index, 0)
-            values.index_fill_(1, index, 0)
+    def copy_pages(self, sources: Tensor, destinations: Tensor) -> None:
+        for run in self.runs:
+            for pages in run:
+                pages.index_copy_(1, destinations.to(pages.device), pages.index_select(1, sources.to(pages.device)))
 
 
 class CachedAttention:
@@ -163,21 +159,14 @@ class PagedCache:
     ) -> None:
         self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
         self.page_size = page_size
-        # A bound method would make a reference cycle, and a dropped cache would wait for the garbage collector.
-        self.pool = PagePool(pages, partial(_clear, self.stores), max_idle_pages)
-        _clear(self.stores, [SPARE_PAGE])
+        self.pool = PagePool(pages, max_idle_pages)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
 
 def _allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The reference attention multiplies whole pages before it masks them, and stray values could overflow there."""
     if device == torch.device("cpu"):
-        return huge_pages.empty(shape, dtype)
-    return torch.empty(*shape, dtype=dtype, device=device)
-
-
-def _clear(stores: Sequence[KVStore], pages: list[int]) -> None:
-    # The reference attention reads whole pages, and a stray NaN in an unused entry would send it down its slower path.
-    for store in stores:
-        store.clear(pages)
+        return huge_pages.zeros(shape, dtype)
+    return torch.zeros(*shape, dtype=dtype, device=device)

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from hashlib import blake2b
 
 # No request owns this page. It pads page tables, and receives what padding rows write.
@@ -17,16 +17,14 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 class PagePool:
     """Allocates page numbers. A page is held by requests, or idle (kept for the prefix cache), or empty."""
 
-    def __init__(self, capacity: int, clear: Callable[[list[int]], None], max_idle_pages: int | None = None) -> None:
-        """`clear` zeroes pages, and is called on each page as it is allocated."""
+    def __init__(self, capacity: int, max_idle_pages: int | None = None) -> None:
         self.capacity = capacity
-        self.clear = clear
         self.max_idle_pages = capacity if max_idle_pages is None else max_idle_pages
         self.empty = list(range(capacity, SPARE_PAGE, -1))
         self.idle: dict[int, None] = {}  # an ordered set, with the least recently used page first
         self.holders: Counter[int] = Counter()  # the reference count of each held page
         self.by_key: dict[bytes, int] = {}
-        self.keys: dict[int, bytes] = {}
+        self.keys: dict[int, list[bytes]] = {}  # A page in which a prompt ends has a key for that part too.
         self.with_drafter_state: set[int] = set()  # the pages that also hold the drafter's entries
 
     @property
@@ -35,14 +33,12 @@ class PagePool:
         return len(self.empty) + len(self.idle)
 
     def take(self, count: int) -> list[int]:
-        """Allocates `count` zeroed pages. It evicts idle pages if too few are empty."""
+        """Allocates `count` pages, which hold whatever was last written to them. It may evict idle pages."""
         while len(self.empty) < count:
             self._evict()
         pages = [self.empty.pop() for _ in range(count)]
         self.holders.update(pages)
         self.with_drafter_state.difference_update(pages)
-        if pages:
-            self.clear(pages)
         return pages
 
     def share(self, pages: list[int]) -> None:
@@ -52,10 +48,10 @@ class PagePool:
             self.idle.pop(page, None)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Adds a full page to the prefix cache, unless another page already has its key."""
+        """Adds a page to the prefix cache, unless another page already has its key."""
         if key not in self.by_key:
             self.by_key[key] = page
-            self.keys[page] = key
+            self.keys.setdefault(page, []).append(key)
 
     def release(self, pages: list[int]) -> None:
         """Drops a reference to each page. One that no request holds becomes idle if it has a key, and else empty."""
@@ -73,7 +69,7 @@ class PagePool:
 
     def _evict(self) -> None:
         page = next(iter(self.idle))
-        key = self.keys.pop(page)
         del self.idle[page]
-        del self.by_key[key]
+        for key in self.keys.pop(page):
+            del self.by_key[key]
         self.empty.append(page)

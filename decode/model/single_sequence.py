@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from decode.batch import Batch
-from decode.core.request import Request
-from decode.core.sampling_params import SamplingParams
-from decode.core.staging import Stager, to_device
+from decode.core.staging import to_device
 from decode.core.tree import Tree
 from decode.kv_cache.cache import PagedCache
 from decode.model.target import Target
@@ -24,13 +22,16 @@ class SingleSequenceRunner:
         entries = len(tokens) + room
         pages = -(-entries // PAGE_SIZE)
         cache = PagedCache([(target.kv_shape, target.kv_devices)], pages, PAGE_SIZE, target.dtype)
-        request = Request(tokens, SamplingParams(), target.source.tokenizer, set(), entries)
-        request.pages = cache.pool.take(pages)
-        request.encoder_len = target.encoder_len(prompt)
         self.store = cache.stores[0]
-        self.batch = Batch.of([request], cache, entries, Stager(target.device), is_prefill=True)
-        self.last_state = self.extend(to_device([tokens], target.device))[0, -1]
-        self.batch.is_prefill = False
+        encoder_len = target.encoder_len(prompt)
+        token_ids = to_device(tokens, target.device)
+        zero = token_ids.new_zeros(1)
+        page_table = to_device([cache.pool.take(pages)], target.device)
+        self.batch = Batch(zero, zero + encoder_len, page_table, PAGE_SIZE, zero.clone(), token_ids[-1:])
+        if encoder_len:
+            target.encode(token_ids[:encoder_len], self.batch.causal_metadata(encoder_len), self.store)
+            self.batch.context_lens += encoder_len
+        self.last_state = self.extend(token_ids[None, encoder_len:])[0, -1]
 
     def extend(self, tokens: Tensor) -> Tensor:
         """Appends tokens [1, T] to the text, and returns their final hidden states."""

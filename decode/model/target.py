@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decode.batch import Batch
+from decode.batch import BatchRows
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
@@ -56,6 +56,7 @@ class Target:
 
     prompt_suffix: Sequence[int] = ()  # the tokens that follow every prompt, such as T5's decoder start token
     own_attention_options: Sequence[str] = ()  # those that a subclass implements beyond the usual ones
+    capturable = True  # whether a pass may be padded to the shapes of a CUDA graph at little cost
 
     def __init__(self, source: ModelCheckpoint, model: Any) -> None:
         self.source = source
@@ -151,7 +152,7 @@ class Target:
         return {tap: states.to(self.device) for tap, states in hidden_states.items()}
 
     def score(
-        self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
+        self, batch: BatchRows, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int] = ()
     ) -> dict[int, Tensor]:
         """Runs `forward` over the paged KV cache, on the fused layers if the model has them.
 
@@ -164,6 +165,9 @@ class Target:
     def encoder_len(self, prompt: Sequence[int]) -> int:
         """Returns how many of a request's first tokens are the input of an encoder."""
         return 0
+
+    def encode(self, prompt: Tensor, metadata: AttentionMetadata, store: KVStore) -> None:
+        """Runs the encoder, in a model that has one, on a request's `prompt` [T]. It caches what the decoder needs."""
 
     @contextmanager
     def skipping(self, layers: Collection[int]) -> Iterator[None]:

@@ -1,33 +1,70 @@
 """Applies a request's bias, penalties and `min_tokens` to the target's logits, at each node for that node's own path.
 
-Only the logits of the tokens concerned are touched, so the device's work does not grow with the vocabulary.
+Only the logits of the tokens concerned are touched. A processor is plain data, which is made on the host.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from decode.core.packing import Packing
 from decode.core.request import Request
-from decode.core.staging import Stager, bucket_size
+from decode.core.staging import int_table
 from decode.core.tree import Tree
 
-MIN_TOKEN_COUNTS_WIDTH = 256
-MIN_TOKEN_LIST_WIDTH = 16
+
+@dataclass(frozen=True)
+class ScoredNodes:
+    """Says which node each row of the target's logits [R, V] follows."""
+
+    tree: Tree
+    packing: Packing
+    context_lens: Tensor  # [B]: the position of each root
+    # [B, any], padded with -1: with overlap, the tokens that the step before emitted, which the host had not yet read
+    unread_tokens: Tensor | None = None
+
+    @property
+    def positions(self) -> Tensor:
+        """Returns [B, N]: the position of the token after each node."""
+        return self.context_lens[:, None] + self.tree.depths + 1
+
+    def new_tokens(self) -> Tensor:
+        """Returns [R, any], padded with -1: the tokens up to each row that `Request.tokens` did not have."""
+        on_path = self.packing.pack(self.tree.ancestors)[:, 1:]
+        drafted = torch.where(on_path, self.packing.repeat(self.tree.tokens)[:, 1:], -1)
+        if self.unread_tokens is None:
+            return drafted
+        return torch.cat([self.packing.repeat(self.unread_tokens), drafted], dim=1)
 
 
+class LogitsProcessor(Protocol):
+    def apply(self, logits: Tensor, nodes: ScoredNodes) -> None:
+        """Changes the logits [R, V] in place."""
+
+
+@dataclass(frozen=True)
 class LogitBias:
     """Adds each request's `logit_bias`."""
 
-    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
+    token_ids: Tensor  # [B, W]
+    values: Tensor  # [B, W], padded with 0
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "LogitBias":
         biases = [request.params.logit_bias or {} for request in requests]
-        self.token_ids = stager.send(_pad_rows([list(bias) for bias in biases]), torch.int64)
-        self.values = stager.send(_pad_rows([list(bias.values()) for bias in biases]), torch.float32)
+        token_ids = int_table([list(bias) for bias in biases])
+        values = [[*bias.values(), *[0.0] * (token_ids.shape[1] - len(bias))] for bias in biases]
+        return cls(token_ids, torch.tensor(values, dtype=torch.float32))
 
-    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
-        _add(logits, self.token_ids, self.values[:, None])
+    def apply(self, logits: Tensor, nodes: ScoredNodes) -> None:
+        repeat = nodes.packing.repeat
+        logits.scatter_add_(1, repeat(self.token_ids), repeat(self.values).to(logits.dtype))
 
 
+@dataclass(frozen=True)
 class RepetitionPenalties:
     """Applies the repetition, presence and frequency penalties.
 
@@ -35,87 +72,80 @@ class RepetitionPenalties:
     the reply holds `count` times: logit -= presence * (count > 0) + frequency * count.
     """
 
-    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
+    strengths: Tensor  # [B, 3]: the three penalties
+    token_ids: Tensor  # [B, W] int32: the distinct tokens of each text, padded with 0
+    marks: Tensor  # [B, W] int32: 1 plus each one's count in the reply, and 0 for the padding
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "RepetitionPenalties":
         all_params = [request.params for request in requests]
         strengths = [
             (params.repetition_penalty or 1, params.presence_penalty or 0, params.frequency_penalty or 0)
             for params in all_params
         ]
-        self.strengths = stager.send(strengths, torch.float32)
         by_row = {row: request.token_counts() for row, request in enumerate(requests) if request.params.penalizes}
         longest = max(len(token_counts.token_ids) for token_counts in by_row.values())
-        table = torch.zeros(3, len(requests), bucket_size(longest, MIN_TOKEN_COUNTS_WIDTH), dtype=torch.int32)
-        token_ids, counts, present = table.numpy()
+        table = torch.zeros(2, len(requests), longest, dtype=torch.int32)
+        token_ids, marks = table.numpy()
         for row, token_counts in by_row.items():
             width = len(token_counts.token_ids)
             token_ids[row, :width] = token_counts.token_ids
-            counts[row, :width] = token_counts.reply_counts
-            present[row, :width] = 1
-        self.token_ids, self.counts, self.present = stager.send(table)
+            marks[row, :width] = token_counts.reply_counts
+            marks[row, :width] += 1
+        return cls(torch.tensor(strengths, dtype=torch.float32), *table)
 
-    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
-        # A token may be listed twice, for the context and for the draft. It is given the same value both times.
-        context_ids = self.token_ids.long()
-        token_ids = torch.cat([context_ids, tree.tokens[:, 1:]], dim=1)
+    def apply(self, logits: Tensor, nodes: ScoredNodes) -> None:
+        packing = nodes.packing
+        known_ids = self.token_ids.long()
+        marks_by_token = self.marks.new_zeros(len(known_ids), logits.shape[1]).scatter_add_(1, known_ids, self.marks)
+        repetition, presence, frequency = packing.repeat(self.strengths).T[:, :, None]
 
-        def look_up(values: Tensor) -> Tensor:
-            """Takes values for `context_ids`, and returns [B, 1, W] for `token_ids`."""
-            by_token = values.new_zeros(len(values), logits.shape[2]).scatter_add_(1, context_ids, values)
-            return by_token.gather(1, token_ids)[:, None]
+        def penalized(token_ids: Tensor, new_counts: Tensor | int) -> Tensor:
+            marks = marks_by_token[packing.owners[:, None], token_ids]
+            counts = (marks - 1).clamp(min=0) + new_counts
+            values = logits.gather(1, token_ids)
+            scaled = torch.where(values < 0, values * repetition, values / repetition)
+            values = torch.where(marks + new_counts > 0, scaled, values)
+            return values - presence * (counts > 0) - frequency * counts
 
-        # This counts each token on the path to each node. The root is left out, since the context includes it.
-        on_path = tree.ancestors[:, :, 1:].float() @ (tree.tokens[:, 1:, None] == token_ids[:, None]).float()
-        counts = look_up(self.counts) + on_path
-        present = look_up(self.present) + on_path > 0
-
-        repetition, presence, frequency = self.strengths.T[:, :, None, None]
-        index = token_ids[:, None].expand_as(counts)
-        values = logits.gather(2, index)
-        penalized = torch.where(values < 0, values * repetition, values / repetition)
-        values = torch.where(present, penalized, values)
-        logits.scatter_(2, index, values - presence * (counts > 0) - frequency * counts)
+        # The padding stands for token 0, which then gets its true value. So does every token that is listed twice.
+        new_tokens = nodes.new_tokens()
+        new_ids = new_tokens.clamp(min=0)
+        new_values = penalized(new_ids, (new_ids[:, :, None] == new_tokens[:, None]).sum(2))
+        known_ids = packing.repeat(known_ids)
+        logits.scatter_(1, known_ids, penalized(known_ids, 0))
+        logits.scatter_(1, new_ids, new_values)
 
 
+@dataclass(frozen=True)
 class MinTokens:
     """Bans a request's stop tokens until its reply has `min_tokens` tokens."""
 
-    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
-        stop_ids = [list(request.stop_ids) for request in requests]
-        self.token_ids = stager.send(_pad_rows(stop_ids), torch.int64)
-        # This is the first position at which each stop token is allowed. It is 0 for the padding.
+    token_ids: Tensor  # [B, W]
+    min_positions: Tensor  # [B, W]: the first position at which each stop token is allowed; 0 for the padding
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "MinTokens":
         min_positions = [[request.min_length] * len(request.stop_ids) for request in requests]
-        self.min_positions = stager.send(_pad_rows(min_positions), torch.int64)
+        return cls(int_table([list(request.stop_ids) for request in requests]), int_table(min_positions))
 
-    def apply(self, logits: Tensor, tree: Tree, positions: Tensor) -> None:
-        vocab_size = logits.shape[2]
-        too_early = positions[:, :, None] < self.min_positions[:, None]
+    def apply(self, logits: Tensor, nodes: ScoredNodes) -> None:
+        packing = nodes.packing
+        vocab_size = logits.shape[1]
+        token_ids = packing.repeat(self.token_ids)
+        too_early = packing.pack(nodes.positions)[:, None] < packing.repeat(self.min_positions)
         # A model's config may name an EOS id that it has no logit for.
-        banned = too_early & (self.token_ids[:, None] < vocab_size)
-        _add(logits, self.token_ids.clamp(0, vocab_size - 1), torch.where(banned, -torch.inf, 0.0))
+        penalties = torch.where(too_early & (token_ids < vocab_size), -torch.inf, 0.0)
+        logits.scatter_add_(1, token_ids.clamp(0, vocab_size - 1), penalties.to(logits.dtype))
 
 
-LogitsProcessor = LogitBias | RepetitionPenalties | MinTokens
-
-
-def build_logits_processors(requests: Sequence[Request], stager: Stager) -> list[LogitsProcessor]:
+def build_logits_processors(requests: Sequence[Request]) -> list[LogitsProcessor]:
     """Returns the processors that any of the requests needs, in the order in which they apply."""
     processors: list[LogitsProcessor] = []
     if any(request.params.logit_bias for request in requests):
-        processors.append(LogitBias(requests, stager))
+        processors.append(LogitBias.of(requests))
     if any(request.params.penalizes for request in requests):
-        processors.append(RepetitionPenalties(requests, stager))
+        processors.append(RepetitionPenalties.of(requests))
     if any(len(request.tokens) < request.min_length for request in requests):
-        processors.append(MinTokens(requests, stager))
+        processors.append(MinTokens.of(requests))
     return processors
-
-
-def _pad_rows(rows: list[list]) -> list[list]:
-    """Pads the rows with zeros. The width is bucketed, so that few CUDA graphs are needed."""
-    width = bucket_size(max(map(len, rows)), MIN_TOKEN_LIST_WIDTH)
-    return [row + [0] * (width - len(row)) for row in rows]
-
-
-def _add(logits: Tensor, token_ids: Tensor, values: Tensor) -> None:
-    """Adds values [B, N or 1, W] to the logits of tokens [B, W]."""
-    index = token_ids[:, None].expand(-1, logits.shape[1], -1)
-    logits.scatter_add_(2, index, values.to(logits.dtype).expand_as(index))

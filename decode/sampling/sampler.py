@@ -4,24 +4,20 @@ The token at position i is argmax(logits / T + noise(seed, i, token)). That does
 draft, so any tree is lossless, and a head that adds the same noise guesses well at any temperature.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from decode.core.packing import Packing
+from decode.core.plain_data import map_tensors
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
-from decode.core.staging import Stager, bucket_size
-from decode.core.tree import Tree
-from decode.sampling.logits_processors import build_logits_processors
-from spec_kernels import Noise, argmax, draft_logprobs, gumbel_argmax
+from spec_kernels import Noise, argmax, draft_logprobs, filter_logits, gumbel_argmax
 
-# This limits how many logits are sorted in one call. Top-p without top-k sorts the whole vocabulary at every node,
-# which for a batch of trees would take gigabytes.
-SORTED_AT_ONCE = 2**23
 NO_TOP_K = 2**31
-MIN_SORT_WIDTH = 16
+NO_FILTERS = NO_TOP_K, 1.0, 0.0
 MIN_TEMPERATURE = 1e-20  # stands for a temperature of 0 in a divisor
 
 
@@ -30,76 +26,43 @@ def to_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-class _Filters(NamedTuple):
-    """Holds one request's filters."""
-
-    top_k: int
-    top_p: float
-    min_p: float
-
-
-_NO_FILTERS = _Filters(NO_TOP_K, 1.0, 0.0)
-
-
-def _filters_of(params: SamplingParams) -> _Filters:
+def _filters_of(params: SamplingParams) -> tuple[int, float, float]:
     if not params.effective_temperature:  # A greedy request has no filters, whatever the rest of its batch has.
-        return _NO_FILTERS
-    return _Filters(min(params.top_k or NO_TOP_K, NO_TOP_K), params.top_p or 1.0, params.min_p or 0.0)
+        return NO_FILTERS
+    return min(params.top_k or NO_TOP_K, NO_TOP_K), params.top_p or 1.0, params.min_p or 0.0
 
 
+@dataclass(frozen=True)
 class Sampler:
-    """Holds the sampling parameters of one batch as tensors, and applies them to logits."""
+    """Holds the sampling parameters of one batch as tensors [B], and applies them to logits."""
 
-    def __init__(self, requests: Sequence[Request], stager: Stager) -> None:
-        all_params = [request.params for request in requests]
-        temperatures = [params.effective_temperature for params in all_params]
-        self.greedy = not any(temperatures)
-        self.logits_processors = build_logits_processors(requests, stager)
-        self.logprobs = max((params.logprobs for params in all_params if params.logprobs is not None), default=None)
+    temperatures: Tensor
+    seeds: Tensor
+    filters: tuple[Tensor, Tensor, Tensor] | None  # top-k, top-p and min-p; None if no request has any
+    greedy: bool  # whether every temperature is known to be 0
 
-        filters = [_filters_of(params) for params in all_params]
-        top_k, top_p, min_p = zip(*filters, strict=True)
-        max_top_k = max((row.top_k for row in filters if row.top_k < NO_TOP_K or row.top_p < 1), default=0)
-        # This many logits are sorted at each node. It is bucketed, or every top_k would need CUDA graphs of its own.
-        self.sort_width = bucket_size(max_top_k, MIN_SORT_WIDTH) if max_top_k else 0
-        self.min_p = stager.send(min_p, torch.float32) if any(min_p) else None
-        if self.sort_width:
-            self.top_k = stager.send(top_k)
-            self.top_p = stager.send(top_p, torch.float32)
-        if not self.greedy:
-            self.temperatures = stager.send(temperatures, torch.float32)
-            self.seeds = stager.send([request.seed for request in requests])
+    @classmethod
+    def of(cls, requests: Sequence[Request], for_graph: bool = False) -> "Sampler":
+        """A graph's sampler takes no short cuts, so that one graph serves every kind of sampling."""
+        temperatures = [request.params.effective_temperature for request in requests]
+        all_filters = [_filters_of(request.params) for request in requests]
+        filters = None
+        if for_graph or any(row != NO_FILTERS for row in all_filters):
+            top_k, top_p, min_p = zip(*all_filters, strict=True)
+            filters = torch.tensor(top_k), _floats(top_p), _floats(min_p)
+        seeds = torch.tensor([request.seed for request in requests])
+        return cls(_floats(temperatures), seeds, filters, greedy=not for_graph and not any(temperatures))
 
-    @property
-    def graph_key(self) -> Hashable:
-        """Returns everything beside its tensors that decides what the sampler does in a step."""
-        return self.greedy, self.sort_width, self.min_p is None, self.logprobs, *map(type, self.logits_processors)
-
-    @property
-    def has_filters(self) -> bool:
-        """Tells whether any request has top-k, top-p or min-p."""
-        return bool(self.sort_width) or self.min_p is not None
-
-    def penalize(self, logits: Tensor, tree: Tree, positions: Tensor) -> Tensor:
-        """Returns the logits [B, N, V] after the bias, the penalties and `min_tokens`. It may overwrite them."""
-        for processor in self.logits_processors:
-            logits = to_float32(logits)  # bfloat16 would round a small penalty away.
-            processor.apply(logits, tree, positions)
-        return logits
+    def for_rows(self, packing: Packing) -> "Sampler":
+        """Returns a sampler that treats each packed row as a request of its own."""
+        return self if self.greedy else map_tensors(packing.repeat, self)
 
     def filter(self, logits: Tensor) -> Tensor:
-        """Sets the logits that top-k, top-p and min-p rule out to -inf, in place."""
-        if self.sort_width:
-            sorted_per_row = logits.shape[1] * min(self.sort_width, logits.shape[2])
-            num_rows = max(1, SORTED_AT_ONCE // sorted_per_row)
-            starts = range(0, len(logits), num_rows)
-            floors = [self._min_kept_logit(logits, slice(start, start + num_rows)) for start in starts]
-            logits.masked_fill_(logits < torch.cat(floors), -torch.inf)
-        if self.min_p is not None:
-            # p >= min_p * max(p) is the same as logit >= max(logit) + temperature * log(min_p).
-            gaps = torch.xlogy(self.temperatures, self.min_p)[:, None, None]
-            logits.masked_fill_(logits < logits.amax(dim=2, keepdim=True) + gaps, -torch.inf)
-        return logits
+        """Sets the logits [B, N, V] that top-k, top-p and min-p rule out to -inf. It may overwrite them."""
+        if self.filters is None:
+            return logits
+        by_node = [_for_each_node(values, logits) for values in (self.temperatures, *self.filters)]
+        return filter_logits(logits.flatten(0, 1), *by_node).view_as(logits)
 
     def choose(self, logits: Tensor, positions: Tensor) -> Tensor:
         """Filters the logits [B, N, V] in place, and samples the tokens [B, N] for `positions` [B, N]."""
@@ -109,8 +72,8 @@ class Sampler:
         """Samples as `choose` does, but applies no filters."""
         if self.greedy:
             return argmax(logits.flatten(0, 1)).view(logits.shape[:2])
-        temperatures = self.temperatures[:, None].expand_as(positions).flatten()
-        seeds = self.seeds[:, None].expand_as(positions).flatten()
+        temperatures = _for_each_node(self.temperatures, logits)
+        seeds = _for_each_node(self.seeds, logits)
         return gumbel_argmax(logits.flatten(0, 1), temperatures, seeds, positions.flatten()).view_as(positions)
 
     def probs(self, logits: Tensor) -> Tensor:
@@ -133,15 +96,11 @@ class Sampler:
         """Describes the noise that `draw` will add to the logits of `token_ids` [Vd] at `positions` [B]."""
         return None if self.greedy else Noise(self.temperatures, self.seeds, positions, token_ids)
 
-    def _min_kept_logit(self, logits: Tensor, rows: slice) -> Tensor:
-        """Returns [rows, N, 1]: the lowest logit that top-k, and then top-p, lets through."""
-        top = logits[rows].topk(min(self.sort_width, logits.shape[2]), dim=2).values
-        top_k = self.top_k[rows, None, None]
-        top_p = self.top_p[rows, None, None]
-        temperatures = self.temperatures[rows, None, None]
-        kept = torch.arange(top.shape[2], device=top.device) < top_k
-        scaled = (top - top[:, :, :1]) / temperatures.clamp(min=MIN_TEMPERATURE)
-        probs = scaled.masked_fill(~kept, -torch.inf).softmax(dim=2)
-        kept = kept & ((probs.cumsum(dim=2) - probs < top_p) | (top_p == 1))
-        floors = torch.where(kept, top, top[:, :, :1]).amin(dim=2, keepdim=True)
-        return floors.masked_fill((top_k == NO_TOP_K) & (top_p == 1), -torch.inf)
+
+def _floats(values: Sequence[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def _for_each_node(values: Tensor, logits: Tensor) -> Tensor:
+    """Turns a value for each request [B] into one for each node [B * N] of `logits`."""
+    return values[:, None].expand(logits.shape[:2]).flatten()

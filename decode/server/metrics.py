@@ -86,6 +86,8 @@ class Metrics:
         self._gauge("kv_cache_pages", "Pages in the KV cache.", lambda: pool.capacity)
         self._gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: pool.free)
         self._gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: engine.draft_size - 1)
+        self._gauge("cuda_graphs", "Captured CUDA graphs.", lambda: len(engine.graphs.captured) if engine.graphs else 0)
+        self._gauge("steps_out_of_memory", "Steps that ran out of memory.", lambda: engine.num_steps_out_of_memory)
 
     def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, namespace=PREFIX, registry=self.registry).set_function(read)

@@ -1,40 +1,42 @@
 """Defines the interface of a verifier, and the default verifier, which accepts exact matches."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
-from decode.core.staging import Staged, Stager
+from decode.batch import VerifyBatch
+from decode.core.packing import Packing
+from decode.core.request import Request
 from decode.core.tree import Tree
+from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import to_float32
 from spec_kernels import longest_path
 
 
 class Logprobs(NamedTuple):
-    """Holds tensors [B, K + 1, 1 + top]: for each node of a path, the emitted token and then the most likely ones."""
+    """Holds tensors [..., 1 + top]: for each node of a path, the emitted token and then the most likely ones."""
 
     token_ids: Tensor
     values: Tensor
-    ranks: Tensor
+    token_ranks: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, verified: "VerifyOutput", top: int) -> "Logprobs":
-        """Computes the logprobs along the accepted paths, from the target's unprocessed logits [B, N, V]."""
-        rows = torch.arange(len(logits), device=logits.device)[:, None]
-        logprobs = to_float32(logits[rows, verified.paths]).log_softmax(dim=2)
-        tokens = verified.tokens[:, :, None]
-        emitted = logprobs.gather(2, tokens)
-        emitted_ranks = (logprobs > emitted).sum(dim=2, keepdim=True) + 1
-        likeliest = logprobs.topk(min(top, logits.shape[2]), dim=2)
-        likeliest_ranks = torch.ones_like(likeliest.indices).cumsum(dim=2)
+    def of(cls, logits: Tensor, tokens: Tensor, top: int) -> "Logprobs":
+        """Computes the logprobs of `tokens` [T], from the target's unprocessed logits [T, V]."""
+        logprobs = to_float32(logits).log_softmax(dim=1)
+        tokens = tokens[:, None]
+        emitted = logprobs.gather(1, tokens)
+        emitted_ranks = (logprobs > emitted).sum(dim=1, keepdim=True) + 1
+        likeliest = logprobs.topk(min(top, logits.shape[1]), dim=1)
+        likeliest_ranks = torch.ones_like(likeliest.indices).cumsum(dim=1)
         return cls(
-            torch.cat([tokens, likeliest.indices], dim=2),
-            torch.cat([emitted, likeliest.values], dim=2),
-            torch.cat([emitted_ranks, likeliest_ranks], dim=2),
+            torch.cat([tokens, likeliest.indices], dim=1),
+            torch.cat([emitted, likeliest.values], dim=1),
+            torch.cat([emitted_ranks, likeliest_ranks], dim=1),
         )
 
 
@@ -45,10 +47,17 @@ class VerifyOutput:
     paths: Tensor  # [B, K + 1]: nodes from the root, padded with 0
     lengths: Tensor  # [B]: how many of them are real
     tokens: Tensor  # [B, K + 1]: the token after each, which is emitted
-    logprobs: Logprobs | None = None
+    logprobs: Logprobs | None = None  # each [B, K + 1, 1 + top]
     # [B, K + 1]: the target's highest logit at each node, which the runner fills in. Where it is not finite, the
     # logits held NaN or +inf or were all -inf, and the tokens from there on mean nothing.
     top_logits: Tensor | None = None
+
+    def packed(self, nodes: Packing) -> tuple[Packing, Tensor, Tensor]:
+        """Returns a packing of the accepted nodes, their rows [T] among `nodes`, and the tokens [T] after them."""
+        if nodes.width == 1:
+            return nodes, nodes.real_rows, self.tokens[:, 0]
+        accepted = Packing.of(self.lengths, self.paths.shape[1], min(self.paths.numel(), nodes.num_rows))
+        return accepted, accepted.pack(nodes.starts[:-1, None] + self.paths), accepted.pack(self.tokens)
 
 
 class Verifier:
@@ -70,36 +79,23 @@ class Verifier:
                 "text. Use the default verifier to keep the target's own."
             )
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        """Does the host's share before a step. `verify` finds the result in `batch.verifier_inputs`.
+    def prepare_inputs(self, requests: Sequence[Request]) -> Any:
+        """Does the host's share before a step. It returns plain data, which becomes `batch.verifier_inputs`."""
+        return None
 
-        Tensors go through `stager`, with `batch.num_pad_rows` extra rows, because a CUDA graph may replay `verify`.
+    def accept(self, batch: VerifyBatch, nodes: ScoredNodes, logits: Tensor) -> VerifyOutput:
+        """Chooses the accepted paths from the target's logits [R, V], which it may overwrite. Subclasses override this.
+
+        The logits are penalised but not filtered. A node's may not be finite, and the token after that node may then
+        be any id in the vocabulary.
         """
-        return Staged()
-
-    def verify(self, batch: Batch, tree: Tree, logits: Tensor) -> VerifyOutput:
-        """Verifies the trees against the target's logits [B, N, V], which it may overwrite.
-
-        A node's logits may not be finite. The token after that node may then be any id in the vocabulary.
-        """
-        sampler = batch.sampler
-        positions = batch.context_lens[:, None] + tree.depths + 1
-        # Logprobs are reported from the unprocessed logits, so those must be kept.
-        writable = logits if sampler.logprobs is None else logits.clone()
-        verified = self.accept(batch, tree, sampler.penalize(writable, tree, positions), positions)
-        if sampler.logprobs is not None:
-            verified.logprobs = Logprobs.of(logits, verified, sampler.logprobs)
-        return verified
-
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
-        """Chooses the accepted paths. A subclass overrides this.
-
-        The logits are penalised but not filtered. They predict the tokens at `positions` [B, N].
-        """
-        return follow(batch, tree, batch.sampler.choose(logits, positions))
+        packing = nodes.packing
+        positions = packing.pack(nodes.positions)
+        choices = batch.sampler.for_rows(packing).choose(logits[:, None], positions[:, None])
+        return follow(batch, nodes.tree, packing.unpack(choices[:, 0]))
 
 
-def follow(batch: Batch, tree: Tree, choices: Tensor) -> VerifyOutput:
+def follow(batch: VerifyBatch, tree: Tree, choices: Tensor) -> VerifyOutput:
     """Accepts the longest path on which each node's token equals `choices` [B, N] at its parent."""
     if tree.size == 1:  # The path is only node 0, and `parents` already holds that.
         return VerifyOutput(tree.parents, choices.new_ones(len(choices)), choices)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import VerifyBatch
 from decode.core.tree import Tree
 from decode.verify.base import VerifyOutput, follow
 from spec_kernels.inference.tree.tree_ops import PADDING
@@ -17,7 +17,7 @@ def at_parents(tree: Tree, values: Tensor) -> Tensor:
     return values[rows, tree.parents, tree.tokens]
 
 
-def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOutput:
+def follow_to(batch: VerifyBatch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOutput:
     """Emits the path down to node `last` [B, 1] and then `bonus` [B, 1], up to a stop token or the length limit."""
     on_path = tree.ancestors.take_along_dim(last[:, :, None], dim=1)[:, 0]
     # The nodes off the path land on depth 0, which is never read.
@@ -26,7 +26,7 @@ def follow_to(batch: Batch, tree: Tree, last: Tensor, bonus: Tensor) -> VerifyOu
     return follow(batch, path, by_depth.gather(1, tree.depths + 1))
 
 
-def follow_longest(batch: Batch, tree: Tree, passed: Tensor, scores: Tensor, choices: Tensor) -> VerifyOutput:
+def follow_longest(batch: VerifyBatch, tree: Tree, passed: Tensor, scores: Tensor, choices: Tensor) -> VerifyOutput:
     """Emits the longest path of nodes that `passed`, and the token in `choices` at its end.
 
     Of equally long paths, the one with the highest sum of `scores` wins. All three tensors are [B, N].

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import VerifyBatch
 from decode.core.tree import Tree
+from decode.sampling.logits_processors import ScoredNodes
 from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import follow_to
 from spec_kernels import gumbel_argmax, gumbel_noise
@@ -27,10 +28,13 @@ class RejectionSampling(Verifier):
     depends_on_draft = True
     needs_draft_probs = True
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
+    def accept(self, batch: VerifyBatch, nodes: ScoredNodes, logits: Tensor) -> VerifyOutput:
         sampler = batch.sampler
         if sampler.greedy:
-            return super().accept(batch, tree, logits, positions)
+            return super().accept(batch, nodes, logits)
+        tree = nodes.tree
+        positions = nodes.positions
+        logits = nodes.packing.unpack(logits)
         seeds = sampler.seeds ^ VERIFIER_SEED_MASK
         step = positions[:, 0]  # The position after the root identifies the step.
         # Ids past the vocabulary keep these draws independent of the bonus token's noise.

@@ -1,14 +1,15 @@
 """Implements relaxed acceptance, which applies while a reasoning model is in its thinking phase."""
 
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import VerifyBatch
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
 from decode.core.tree import Tree
+from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import to_float32
 from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import at_parents, follow_longest
@@ -52,21 +53,24 @@ class RelaxedAcceptance(Verifier):
         )
         super().prepare(vocab_size)
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        """Stages [B] bool, which says whether each request is thinking at its root."""
-        is_thinking = [self._is_thinking(request) for request in batch.requests]
-        return Staged(stager.send(is_thinking + [False] * batch.num_pad_rows))
+    def prepare_inputs(self, requests: Sequence[Request]) -> Tensor:
+        """Returns [B] bool, which says whether each request is thinking at its root."""
+        return torch.tensor([self._is_thinking(request) for request in requests])
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
+    def accept(self, batch: VerifyBatch, nodes: ScoredNodes, logits: Tensor) -> VerifyOutput:
+        tree = nodes.tree
+        positions = nodes.positions
+        logits = nodes.packing.unpack(logits)
         probs = to_float32(logits).softmax(dim=2)
         top = probs.topk(min(self.relaxed_topk, probs.shape[2]), dim=2).values
         min_probs = torch.maximum(top[:, :, -1], top[:, :, 0] - self.relaxed_delta)
         node_probs = at_parents(tree, probs)
-        choices = batch.sampler.choose(logits, positions)
+        logits = batch.sampler.filter(logits)
+        choices = batch.sampler.draw(logits, positions)
         is_allowed = at_parents(tree, logits) > -torch.inf  # Tokens that were banned or filtered out stay out.
         is_near_best = (node_probs >= min_probs.gather(1, tree.parents)) & is_allowed
         is_exact = tree.tokens == choices.gather(1, tree.parents)
-        is_thinking = self._thinking_after_nodes(tree, batch.verifier_inputs.value).gather(1, tree.parents)
+        is_thinking = self._thinking_after_nodes(tree, batch.verifier_inputs).gather(1, tree.parents)
         passed = is_exact | (is_near_best & is_thinking)
         return follow_longest(batch, tree, passed, node_probs.log(), choices)
 

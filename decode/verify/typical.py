@@ -5,8 +5,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
-from decode.core.tree import Tree
+from decode.batch import VerifyBatch
+from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import MIN_TEMPERATURE
 from decode.verify.base import Verifier, VerifyOutput
 from decode.verify.paths import at_parents, follow_longest
@@ -28,10 +28,13 @@ class TypicalAcceptance(Verifier):
     depends_on_draft = True
     lossy = True
 
-    def accept(self, batch: Batch, tree: Tree, logits: Tensor, positions: Tensor) -> VerifyOutput:
+    def accept(self, batch: VerifyBatch, nodes: ScoredNodes, logits: Tensor) -> VerifyOutput:
         sampler = batch.sampler
         if sampler.greedy:
-            return super().accept(batch, tree, logits, positions)
+            return super().accept(batch, nodes, logits)
+        tree = nodes.tree
+        positions = nodes.positions
+        logits = nodes.packing.unpack(logits)
         logits = sampler.filter(logits)
         temperatures = sampler.temperatures[:, None].expand_as(positions)
         floors, normalizers = typical_floor(

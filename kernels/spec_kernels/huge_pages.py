@@ -18,12 +18,12 @@ _lock = Lock()
 _unused = torch.empty(0, dtype=torch.uint8)  # the rest of the current arena
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Returns an uninitialised tensor. An arena is freed when no tensor is left in it."""
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Returns a tensor that takes memory only where it is written. An arena is freed when no tensor is left in it."""
     global _unused
     size = math.prod(shape) * dtype.itemsize
     if size < HUGE_PAGE_BYTES // 16:  # A tiny tensor would keep an arena alive for nothing.
-        return torch.empty(*shape, dtype=dtype)
+        return torch.zeros(*shape, dtype=dtype)
     if size > ARENA_BYTES // 4:
         return _map(size).view(dtype).view(*shape)
     with _lock:

@@ -51,8 +51,7 @@ def test_greedy_text_equals_generate(name, batch, known):
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
-def test_one_seed_gives_one_text_in_any_batch(name, llama, monkeypatch):
-    monkeypatch.setattr("decode.sampling.sampler.SORTED_AT_ONCE", 700)
+def test_one_seed_gives_one_text_in_any_batch(name, llama):
     options = [{"temperature": 1.5}, {"top_k": 5}, {}, {"top_p": 0.6}, {"temperature": 0.5, "top_k": 9, "top_p": 0.9}]
     params = [SamplingParams(16, seed=2**40 + n, ignore_eos=True, **o) for n, o in enumerate(options)]
     alone = tiny.decode(llama, None, tiny.PROMPTS, params, max_batch_size=1)

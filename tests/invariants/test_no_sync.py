@@ -10,6 +10,8 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.drafters.model_free.ngram import NGramDrafter
+from decode.engine.config import EngineConfig
+from decode.engine.draft_size.policy import AdaptiveDraftSize
 from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.guards import NoCopies, NoValueDependence
@@ -40,12 +42,18 @@ def load(llama, tmp_path_factory):
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "float64"), ("llama", "float32"), ("qwen3", "float32")])
 def test_step_has_no_host_sync(family, dtype, name, options, load, reference_only):
     target = load(family, dtype)
-    engine = Engine(target, DRAFTERS[name](target))
+    drafter = DRAFTERS[name](target)
+    policy = AdaptiveDraftSize(drafter.size, lambda rows: 1) if drafter and options else None
+    engine = Engine(target, drafter, EngineConfig(overlap=True), draft_size_policy=policy)
     run = engine.run(engine.request(prompt, SamplingParams(**options)) for prompt in tiny.PROMPTS)
     next(run)
-    batch = tiny.next_batch(engine)
+    late = engine.request([5, 9, 7], SamplingParams(**options))
+    engine.submit(late)
+    engine.scheduler.admit()
+    plan = engine.planner.plan(engine._schedule())
+    assert plan.chunks and len(plan.requests.rows) > 1
     with tiny.fused_passes() as passes, NoCopies(), NoValueDependence():
-        _, verified = engine.runner.step(batch)
+        verified = engine.runner.step(plan).verified
     # A GPU runs the fused layers, and float64 turns them off.
     fused = {"target"} if name == "plain" else {"target", "head"}
     assert passes == (fused if dtype == "float32" else set())

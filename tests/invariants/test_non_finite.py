@@ -179,8 +179,9 @@ class BrokenScores(tiny.Oracle):
         broken = torch.rand(tree.cum_logprobs.shape, generator=self.generator) < 0.3
         return replace(tree, cum_logprobs=tree.cum_logprobs.masked_fill(broken, self.value))
 
-    def on_target_logits(self, batch, tree, logits):
+    def on_target_logits(self, batch, nodes, logits):
         """Checks that pruning has kept the root, and the parent of every node that it kept."""
+        tree = nodes.tree
         assert torch.equal(tree.tokens[:, 0], batch.last_token_ids) and (tree.cum_logprobs < torch.inf).all()
         assert torch.equal(tree.depths.gather(1, tree.parents)[:, 1:] + 1, tree.depths[:, 1:])
 

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import torch
 
 from decode import SamplingParams
+from decode.core.packing import Packing
 from decode.core.request import Request
-from decode.core.staging import Stager
+from decode.drafters.base import DraftRequests
+from decode.sampling.logits_processors import ScoredNodes
 
 
 def request(tokens, max_tokens=99, **options):
@@ -17,13 +19,19 @@ def request(tokens, max_tokens=99, **options):
 def staged(drafter, *requests, size=None, needs_draft_probs=False):
     """Returns a stand-in for a batch, and the drafter's tree for it."""
     roots = torch.tensor([request.tokens[-1] for request in requests])
-    batch = SimpleNamespace(
-        requests=requests, last_token_ids=roots, draft_size=size or drafter.size, needs_draft_probs=needs_draft_probs
-    )
-    batch.for_graph = False
-    batch.num_pad_rows = 0
-    batch.draft_inputs = drafter.prepare_inputs(batch, Stager(torch.device("cpu")))
+    size = size or drafter.size
+    batch = SimpleNamespace(last_token_ids=roots, draft_size=size, needs_draft_probs=needs_draft_probs)
+    batch.draft_inputs = drafter.prepare_inputs(DraftRequests(requests, len(requests), size, needs_draft_probs))
     return batch, drafter.propose(batch)
+
+
+def show_logits(drafter, tree, logits):
+    """Gives the drafter the target's logits [B, N, V] for a tree, as if its requests had the first rows."""
+    rows = torch.arange(len(logits))
+    batch = SimpleNamespace(rows=rows, is_real_row=rows >= 0)
+    drafter.on_target_logits(
+        batch, ScoredNodes(tree, Packing.dense(*logits.shape[:2], "cpu"), None), logits.flatten(0, 1)
+    )
 
 
 def branches(tree, row=0):

@@ -8,7 +8,6 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from decode.core.staging import Stager
 from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
@@ -18,6 +17,7 @@ from decode.drafters.merged import MergedDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.engine.token_budget import ScheduledStep
 from decode.model import fused_llama
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
@@ -149,11 +149,19 @@ def decode(target, drafter, prompts, params, **options):
     return requests
 
 
-def next_batch(engine):
-    """Returns the batch that the engine's next decode step would get."""
-    requests = [request for request in engine.scheduler.running if request.reply]
+def next_plan(engine, draft_size=None, requests=None):
+    """Plans a step that verifies whole drafts, by default for every request that has a reply."""
+    requests = requests or [request for request in engine.scheduler.running if request.reply]
     assert engine.scheduler.grow(requests)
-    return engine.runner.prepare_inputs(requests, engine.drafter.size, Stager(engine.target.device))
+    num_draft_tokens = len(requests) * ((draft_size or engine.drafter.size) - 1)
+    return engine.planner.plan(ScheduledStep({}, requests, num_draft_tokens))
+
+
+def next_draft_batch(engine, draft_size=None):
+    """Returns what the drafter would propose for in the engine's next step."""
+    plan = next_plan(engine, draft_size)
+    engine.runner.page_table.update(plan.page_updates)
+    return engine.runner.draft_batch(plan.propose)
 
 
 @contextmanager
@@ -181,6 +189,7 @@ class Oracle(Drafter):
     """Drafts what the target is known to generate. With `decoys`, a wrong sibling comes before each right node."""
 
     needs_tokens = True
+    capturable = True
 
     def __init__(self, finished, depth=4, decoys=False):
         self.texts = {(*r.tokens[: r.prompt_length], r.params.seed): r.tokens for r in finished}
@@ -188,9 +197,13 @@ class Oracle(Drafter):
         self.decoys = decoys
         self.size = self.num_lookahead_slots = 1 + depth * (1 + decoys)
 
+    def prepare_inputs(self, step):
+        rows = [self._nodes(request) for request in step.requests]
+        padding = [(0, 0, min(node, 1)) for node in range(self.size)]
+        return torch.tensor(rows + [padding] * (step.batch_size - len(rows)))
+
     def propose(self, batch):
-        rows = [self._nodes(request) for request in batch.requests]
-        tokens, parents, depths = torch.tensor(rows, device=batch.last_token_ids.device).unbind(2)
+        tokens, parents, depths = (field.contiguous() for field in batch.draft_inputs.unbind(2))
         return Tree(tokens, parents, depths, -depths.float(), self.depth)
 
     def _nodes(self, request):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from decode.batch import Batch
+from decode.batch import Batch, DraftBatch
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Committed
 from decode.drafters.head.drafter import HeadDrafter
@@ -38,7 +38,7 @@ class _RankCounter(HeadDrafter):
         self.paths: Counter[tuple[int, ...]] = Counter()
         self.tree: Tree | None = None
 
-    def propose(self, batch: Batch) -> Tree:
+    def propose(self, batch: DraftBatch) -> Tree:
         self.tree = super().propose(batch)
         return self.tree
 
@@ -48,7 +48,9 @@ class _RankCounter(HeadDrafter):
         self.tree = None
         if tree is None:  # a prefill
             return
-        fields = (tree.tokens, tree.parents, committed.next_tokens, committed.lengths)
+        packing = committed.packing
+        decoding = slice(-len(tree.tokens), None)  # The prompts of a step come first.
+        fields = (tree.tokens, tree.parents, packing.unpack(committed.next_tokens)[decoding], packing.counts[decoding])
         for tokens, parents, emitted, length in zip(*(field.tolist() for field in fields), strict=True):
             node = 0
             ranks = []

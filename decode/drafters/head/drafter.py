@@ -8,12 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from decode.batch import Batch
+from decode.batch import Batch, DraftBatch
 from decode.core.hardware import can_round_weights
-from decode.core.request import Request
-from decode.core.staging import Staged, Stager
-from decode.core.tree import Tree, TreeShape, at_nodes
-from decode.drafters.base import Committed, Drafter
+from decode.core.tree import Tree, TreeShape
+from decode.drafters.base import Committed, Drafter, DraftRequests
 from decode.drafters.head.compile import compile_head, native_head
 from decode.drafters.head.draft_steps import ParallelDraftSteps, SequentialDraftSteps
 from decode.drafters.tree_builder import (
@@ -40,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 
 class HeadDrafter(Drafter):
+    capturable = True
+
     def __init__(self, head: Head, trees: Trees, saved: SavedHead | None = None) -> None:
         """`saved` serves only to warn of a head that was trained for other weights."""
         self.trained_head = head
@@ -58,9 +58,12 @@ class HeadDrafter(Drafter):
         """Returns the shape of the tree for a single request."""
         return self.tree_builder_for(1).shape
 
+    def tree_key_for(self, batch_size: int) -> int:
+        """Returns the key in `tree_builders` of the tree for this batch size."""
+        return next((size for size in self.tree_builders if batch_size <= size), max(self.tree_builders))
+
     def tree_builder_for(self, batch_size: int) -> TreeBuilder:
-        covering = (size for size in self.tree_builders if batch_size <= size)
-        return self.tree_builders[next(covering, max(self.tree_builders))]
+        return self.tree_builders[self.tree_key_for(batch_size)]
 
     def size_for(self, batch_size: int) -> int:
         return self.tree_builder_for(batch_size).shape.tokens + 1
@@ -85,15 +88,11 @@ class HeadDrafter(Drafter):
         (self.store,) = stores
         self.native = native_head(self.head, self.store, self.embed, self.output, self.token_ids, self.states)
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        builder = self.tree_builder_for(len(batch.requests))
-        return Staged(builder, graph_key=builder.shape)
+    def prepare_inputs(self, step: DraftRequests) -> int:
+        return self.tree_key_for(step.batch_size)
 
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return True
-
-    def propose(self, batch: Batch) -> Tree:
-        builder: TreeBuilder = batch.draft_inputs.value
+    def propose(self, batch: DraftBatch) -> Tree:
+        builder = self.tree_builders[batch.draft_inputs]
         shape = builder.shape
         # Samples that are then pruned by their own logprobs no longer follow the distribution that they came from.
         is_never_pruned = builder.keeps_order and (shape.top_k == 1 or batch.draft_size > shape.tokens)
@@ -115,18 +114,17 @@ class HeadDrafter(Drafter):
 
     def extend(self, batch: Batch, committed: Committed) -> None:
         """Overwrites the cache entries that drafting made from predicted hidden states with the true ones."""
+        packing = committed.packing
         if self.native:
-            is_real = torch.arange(committed.next_tokens.shape[1]) < committed.lengths[:, None]
-            query_starts = F.pad(committed.lengths.cumsum(0), (1, 0))
-            hidden_states = [committed.hidden_states[tap][is_real] for tap in self.taps]
+            hidden_states = [committed.hidden_states[tap] for tap in self.taps]
             requests = batch.page_table, batch.context_lens, batch.rows
-            self.native.extend(*requests, hidden_states, committed.next_tokens[is_real], query_starts)
+            self.native.extend(*requests, hidden_states, committed.next_tokens, packing.starts)
             return
-        metadata = batch.causal_metadata(committed.next_tokens.shape[1])
+        metadata = batch.packed_metadata(packing)
         attend = CachedAttention(self.store, metadata)
-        positions = metadata.positions.view(committed.next_tokens.shape)
-        states = self.head.read(committed.hidden_states, self.embed(committed.next_tokens), positions, attend)
-        self.states[batch.rows] = at_nodes(states, committed.lengths[:, None] - 1)[:, 0]
+        one_run = {tap: states[None] for tap, states in committed.hidden_states.items()}
+        states = self.head.read(one_run, self.embed(committed.next_tokens[None]), metadata.positions[None], attend)
+        self.states[batch.rows] = states[0, packing.last_rows]
 
     def _embeddings(self, target: Target) -> nn.Module:
         """Returns the embeddings that the head was trained with: its own if it has any, or else the target's."""

@@ -1,17 +1,13 @@
 """Drafts a chain with a language model, one pass for each token, for as long as the model is confident of it."""
 
 import math
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decode.batch import Batch
-from decode.core.request import Request
-from decode.core.staging import AsyncCopy, Staged, Stager
+from decode.batch import Batch, DraftBatch
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.kv_cache.cache import KVStore
@@ -20,8 +16,6 @@ from spec_common.typed_config import Positive, Probability, config
 from spec_kernels import AttentionMetadata
 from spec_kernels.inference.sampling.gumbel import MIN_LOGPROB
 from spec_kernels.inference.tree.tree_ops import PADDING
-
-DEPTH_EMA_WEIGHT = 0.25  # of the latest step, in the average depth
 
 
 @config(kw_only=True)
@@ -32,25 +26,6 @@ class ChainDecodingConfig(DecodingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         TreeShape(self.max_draft_len, 1, self.max_draft_len)  # This refuses a draft that is too long.
-
-
-class RecentDepth:
-    """Averages how deep the last chains were confident enough to go, without waiting for the device."""
-
-    def __init__(self, max_depth: int) -> None:
-        self.mean = float(max_depth)
-        self.copies: deque[AsyncCopy] = deque()
-
-    def update(self, latest_depth: Tensor) -> None:
-        """The latest step may still be running, so this only starts its copy, and reads the one before."""
-        self.copies.append(AsyncCopy(latest_depth.device).end(latest_depth))
-        if len(self.copies) > 1:
-            _, (depth,) = self.copies.popleft().wait()
-            self.mean += DEPTH_EMA_WEIGHT * (depth - self.mean)
-
-    @property
-    def depth(self) -> int:
-        return round(self.mean)
 
 
 class ChainDrafter(Drafter):
@@ -67,29 +42,18 @@ class ChainDrafter(Drafter):
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
         self.token_ids = torch.arange(target.vocab_size, device=target.device)
-        # Only a CPU can look at a chain while it grows, at no cost. Elsewhere the depth is chosen beforehand.
+        # Only a CPU can look at a chain while it grows, at no cost. Elsewhere the draft size sets the depth.
         self.stops_early = target.device.type == "cpu" and self.threshold > 0
-        self.recent = RecentDepth(self.depth)
-        # This is the length of the last batch's longest chain. One that ended confident counts as full.
-        self.latest_depth = torch.full((), self.depth, device=target.device)
+        self.capturable = not self.stops_early
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
-        # Under rejection sampling the depth stays: the last chain was drawn with noise that the next one uses again.
-        if not self.stops_early and not batch.needs_draft_probs:
-            self.recent.update(self.latest_depth)
-        return Staged(self.recent.depth, graph_key=self.recent.depth)
-
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return not self.stops_early
-
-    def propose(self, batch: Batch) -> Tree:
+    def propose(self, batch: DraftBatch) -> Tree:
         min_logprob = math.log(self.threshold) if self.threshold else -math.inf
         root = Tree.root(batch.last_token_ids)
         tokens = [root.tokens]
         cum_logprobs = [root.cum_logprobs]
         draft_probs = []
         is_confident = torch.ones_like(root.tokens, dtype=torch.bool)
-        for depth in range(min(batch.draft_inputs.value, batch.draft_size - 1)):
+        for depth in range(min(self.depth, batch.draft_size - 1)):
             logits = self.logits(self.extend_by(batch, tokens[-1], depth) if depth else self.root_states(batch))
             positions = batch.context_lens + depth + 1
             # This is the target's own way of choosing, which also filters the logits for the lines below.
@@ -105,8 +69,6 @@ class ChainDrafter(Drafter):
                 break
 
         chain = Tree.chain(torch.cat(tokens, dim=1), torch.cat(cum_logprobs, dim=1))
-        depths = (chain.valid.sum(1) - 1).masked_fill(is_confident[:, 0], self.depth)
-        self.latest_depth.copy_((depths * batch.is_real_row).max())
         if not draft_probs:
             return chain
         return replace(chain, draft_probs=F.pad(torch.cat(draft_probs, dim=1), (0, 0, 0, 1)))

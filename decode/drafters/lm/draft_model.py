@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
+from decode.batch import Batch, DraftBatch
 from decode.core import hardware
 from decode.core.hardware import can_round_weights
+from decode.core.packing import Packing
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.lm.base import ChainDecodingConfig, ChainDrafter
@@ -22,7 +23,7 @@ from heads import TargetSpec
 from heads.weights import dtype_name
 from spec_common.errors import require
 from spec_common.typed_config import Positive, config
-from spec_kernels import Noise, top_drafts
+from spec_kernels import AttentionMetadata, Noise, top_drafts
 from spec_kernels.inference.layers.draft_network import DraftNetwork, NativeDrafter
 
 DEFAULT_TOP_K = 4
@@ -63,12 +64,15 @@ class DraftModelDrafter(ChainDrafter):
         (self.store,) = stores
         self.native = self._native_drafter()
 
-    def propose(self, batch: Batch) -> Tree:
+    def encode(self, prompt: Tensor, metadata: AttentionMetadata) -> None:
+        self.model.encode(prompt, metadata, self.store)
+
+    def propose(self, batch: DraftBatch) -> Tree:
         shape = self.tree_builder.shape
         sampler = batch.sampler
         # Rejection sampling needs the probabilities of a sampled chain. A chain also applies top-k and top-p as the
         # target will, which a tree does not.
-        is_python_chain = shape.top_k == 1 and not (self.native and not sampler.has_filters)
+        is_python_chain = shape.top_k == 1 and not (self.native and sampler.filters is None)
         if is_python_chain or (batch.needs_draft_probs and not sampler.greedy):
             return super().propose(batch)
         plan = plan_for(self.tree_builder, batch, min_total_probability=self.threshold if self.stops_early else 0.0)
@@ -81,14 +85,15 @@ class DraftModelDrafter(ChainDrafter):
     def extend(self, batch: Batch, committed: Committed) -> None:
         # Every token is computed again: the accepted path may have left the nodes that this model expanded, and after
         # a cached prefix the old root has no entry.
-        tokens = torch.cat([batch.last_token_ids[:, None], committed.next_tokens], dim=1)
+        runs = committed.packing
+        longer = Packing(runs.counts + 1, runs.width + 1, runs.num_rows + len(runs.counts), runs.is_dense)
+        after_roots = committed.next_tokens[(longer.real_rows - longer.owners - 1).clamp(min=0)]
+        tokens = torch.where(longer.offsets == 0, batch.last_token_ids[longer.owners], after_roots)
         if self.native:
-            is_real = torch.arange(tokens.shape[1]) <= committed.lengths[:, None]
-            query_starts = torch.nn.functional.pad(is_real.sum(1).cumsum(0), (1, 0))
-            self.native.extend(batch.page_table, batch.context_lens, batch.rows, [], tokens[is_real], query_starts)
+            self.native.extend(batch.page_table, batch.context_lens, batch.rows, [], tokens, longer.starts)
             return
-        states = self.extend_by(batch, tokens, 0)
-        self.states[batch.rows] = states.take_along_dim(committed.lengths[:, None, None], dim=1)[:, 0]
+        states = self.forward(batch, tokens[None], batch.packed_metadata(longer))
+        self.states[batch.rows] = states[0, longer.last_rows]
 
     def root_states(self, batch: Batch) -> Tensor:
         return self.states[batch.rows, None]

@@ -11,7 +11,6 @@ Each refined column of the window yields an n-gram. A draft has two kinds of nod
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Annotated
 
 import torch
@@ -19,11 +18,11 @@ from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.request import Request
-from decode.core.staging import Staged, Stager
 from decode.core.tree import MAX_DEPTH, MAX_NODES, Tree
-from decode.drafters.base import DecodingConfig, Drafter
+from decode.drafters.base import DecodingConfig, Drafter, DraftRequests
 from decode.drafters.host import Branch, Draft, HostDrafter
 from decode.drafters.model_free.match_voting import Match, vote
+from decode.sampling.logits_processors import ScoredNodes
 from heads import TargetSpec
 from spec_common.errors import require
 from spec_common.typed_config import Positive, Range, config
@@ -88,18 +87,17 @@ class LookaheadDrafter(HostDrafter[Window]):
         self.width = width
         self.ngram_size = ngram_size
         self.max_ngrams = max_ngrams
-        # This holds the previous step's requests, and [B, N, 3]: each node's token, parent and predicted next token.
-        self.last_step: tuple[Sequence[Request], Tensor] | None = None
+        self.drafting: dict[int, Request] = {}  # the requests of the latest step that drafted, by row
+        # This holds that step's rows [B], and [B, N, 3]: each node's token, parent and predicted next token.
+        self.last_step: tuple[Tensor, Tensor] | None = None
 
     def start(self, request: Request) -> Window:
         return Window(request.tokens, self.width, self.ngram_size, self.max_ngrams)
 
-    def prepare_inputs(self, batch: Batch, stager: Stager) -> Staged:
+    def prepare_inputs(self, step: DraftRequests) -> Tree:
         self._refine_windows()
-        return super().prepare_inputs(batch, stager)
-
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return False  # `on_target_logits` stores a new tensor for the host in each step.
+        self.drafting = {request.row: request for request in step.requests}
+        return super().prepare_inputs(step)
 
     def draft(self, request: Request, state: Window) -> Draft:
         state.advance(request.tokens)
@@ -112,18 +110,20 @@ class LookaheadDrafter(HostDrafter[Window]):
                 draft.setdefault(branch[:depth], parent_logprob + math.log(CELL_PROBABILITY))
         return draft
 
-    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, nodes: ScoredNodes, logits: Tensor) -> None:
+        tree = nodes.tree
         tokens = tree.tokens.masked_fill(~tree.valid, -1)
-        predictions = logits.max(dim=2).indices
-        self.last_step = batch.requests, torch.stack([tokens, tree.parents, predictions], dim=2)
+        predictions = nodes.packing.unpack(logits.max(dim=1).indices)
+        self.last_step = batch.rows, torch.stack([tokens, tree.parents, predictions], dim=2)
 
     def _refine_windows(self) -> None:
         if self.last_step is None:
             return
-        requests, nodes = self.last_step
+        rows, nodes = self.last_step
         self.last_step = None
         # That step has finished, so `tolist` does not wait for the device.
-        for request, request_nodes in zip(requests, nodes.tolist(), strict=True):
+        for row, request_nodes in zip(rows.tolist(), nodes.tolist(), strict=True):
+            request = self.drafting.get(row)
             if request in self.states:
                 self.states[request].refine(_predictions_by_branch(request_nodes))
 

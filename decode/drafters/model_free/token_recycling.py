@@ -6,17 +6,15 @@ flattened and discounted:
     log P(successor is accepted | its parent was) = log_softmax(LOGIT_SCALE * the top logits) + LOG_DISCOUNT
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from decode.batch import Batch
-from decode.core.request import Request
+from decode.batch import Batch, DraftBatch
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Drafter
 from decode.drafters.model_free.tree_size import SizedTreeConfig
 from decode.model.target import Target
+from decode.sampling.logits_processors import ScoredNodes
 from heads import TargetSpec
 from spec_common.typed_config import config
 from spec_kernels.inference.tree.tree_ops import PADDING
@@ -30,6 +28,7 @@ class TokenRecyclingDrafter(Drafter):
     """Keeps one table on the device for all requests, and does no work on the host."""
 
     can_replay = False
+    capturable = True
 
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, min(NUM_SUCCESSORS, tokens), tokens)
@@ -40,10 +39,7 @@ class TokenRecyclingDrafter(Drafter):
         self.successors = torch.zeros((num_rows, NUM_SUCCESSORS), dtype=torch.int64, device=target.device)
         self.logprobs = torch.full((num_rows, NUM_SUCCESSORS), PADDING, dtype=torch.float32, device=target.device)
 
-    def capturable(self, requests: Sequence[Request]) -> bool:
-        return True
-
-    def propose(self, batch: Batch) -> Tree:
+    def propose(self, batch: DraftBatch) -> Tree:
         """Grows the tree by beam search through the table, and keeps the likeliest nodes of all levels."""
         max_nodes = min(self.size, batch.draft_size)
         max_depth = self.shape.depth_for(max_nodes)
@@ -61,16 +57,18 @@ class TokenRecyclingDrafter(Drafter):
         tokens, parents, depths, cum_logprobs = (torch.cat(field, dim=1) for field in zip(*levels, strict=True))
         return Tree(tokens, parents, depths, cum_logprobs, max_depth).best(max_nodes)
 
-    def on_target_logits(self, batch: Batch, tree: Tree, logits: Tensor) -> None:
+    def on_target_logits(self, batch: Batch, nodes: ScoredNodes, logits: Tensor) -> None:
         """Updates the table from every node, rejected ones included."""
-        top_logits, successors = logits.flatten(0, 1).topk(NUM_SUCCESSORS, dim=1)
+        top_logits, successors = logits.topk(NUM_SUCCESSORS, dim=1)
         logprobs = (top_logits.float() * LOGIT_SCALE).log_softmax(dim=1) + LOG_DISCOUNT
         logprobs = logprobs.nan_to_num(nan=PADDING, neginf=PADDING)
         num_rows = len(self.logprobs)
-        rows = tree.tokens.masked_fill(~tree.valid, num_rows - 1).flatten()
+        tree = nodes.tree
+        is_real = tree.valid & batch.is_real_row[:, None]
+        rows = nodes.packing.pack(tree.tokens.masked_fill(~is_real, num_rows - 1))
         # A GPU does not order writes to the same row. So all nodes with one token write the values of the likeliest
         # of them, whose context is the most likely to be real. A tie goes to the earlier node.
-        order = tree.cum_logprobs.flatten().argsort(descending=True, stable=True)
+        order = nodes.packing.pack(tree.cum_logprobs).argsort(descending=True, stable=True)
         best_ranks = rows.new_empty(num_rows).scatter_reduce_(0, rows, order.argsort(), "amin", include_self=False)
         best_nodes = order[best_ranks[rows]]
         self.successors[rows] = successors[best_nodes]

@@ -1,4 +1,5 @@
-"""Decides how many draft tokens each decode step verifies, which may be none.
+"""Decides how many draft tokens each step verifies, which may be none, and whose they are.
 
-`policy` chooses a size before the step, `pruning` cuts the draft inside it, and `cost_model` times the target for both.
+`policy` sets a budget before the step, and `budget` spends it inside the step. On a CPU, `pruning` also prices each
+node. `cost_model` times the target for both policies.
 """

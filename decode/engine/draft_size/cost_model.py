@@ -28,8 +28,11 @@ class PassCost:
     seconds: list[float]
 
     def __call__(self, rows: int) -> float:
+        return float(self.of_each(np.array(rows)))
+
+    def of_each(self, rows: np.ndarray) -> np.ndarray:
         """Interpolates linearly. Past the last point (R, S), the estimate is S * rows / R."""
-        return float(np.interp(rows, self.rows, self.seconds)) * max(1, rows / self.rows[-1])
+        return np.interp(rows, self.rows, self.seconds) * np.maximum(1, rows / self.rows[-1])
 
     @classmethod
     def of(cls, target: Target) -> "PassCost":

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from statistics import median_low
 
-from decode.core.tree import Tree
+from decode.engine.draft_size.budget import Calibration, DraftOutcome, VerifyBudget
+from decode.engine.token_budget import ScheduledStep
 
 # These set the objective.
 PLAIN_DECODING_MARGIN = 1.03  # A draft must beat plain decoding by this factor, since the drafter also prefills.
 MIN_SIZE_RATIO = 1.2  # A power of two is a candidate only if the full size is more than this many times as large.
 DRAFT_COST = 0.07  # a first guess at what each doubling of the tree costs the drafter, in plain steps
+SMALL_TREE = 4  # Where the batch verifies at most half this size on average, no request drafts more than this.
 
 # These set the estimates of acceptance.
 RECENT_DECAY = 0.97  # the share of its weight that a past step keeps after each step
@@ -37,25 +39,39 @@ MIN_TRIAL_LOSS = 0.05  # A trial is assumed to waste at least this share of its 
 class DraftSizePolicy:
     """Decides how much is drafted. This base class drafts as much as `limit` allows for the batch size."""
 
+    has_budget = False  # whether the nodes are shared out over the batch, so that the token budget may cut their number
+
     def __init__(self, size: int, limit: Callable[[int], int] | None = None) -> None:
         """`size` is the drafter's full tree, and `limit` gives the max draft tokens for a batch size."""
         self.size = size
         self.limit = limit
 
-    def choose(self, batch_size: int) -> int:
-        """Returns the max number of nodes in each tree of the next step, the root included."""
+    def max_size(self, batch_size: int) -> int:
+        """Returns the most nodes that a request's tree may have, the root included."""
         return self.size if self.limit is None else min(self.size, 1 + self.limit(batch_size))
+
+    def choose(self, batch_size: int) -> int:
+        """Returns how many nodes the next step verifies for a request on average, the root included."""
+        return self.max_size(batch_size)
+
+    def sizes_for(self, batch_size: int) -> list[int]:
+        """Lists all that `choose` may return, in ascending order, for the warm-up."""
+        return [self.max_size(batch_size)]
+
+    def tree_size(self, batch_size: int, size: int) -> int:
+        """Returns how many nodes each request drafts, for a step that verifies `size` on average."""
+        return size
 
     def min_node_probability(self, batch_size: int) -> float:
         """Returns the probability below which a node is not worth another pass of the drafter. 0 turns this off."""
         return 0.0
 
-    def prune(self, tree: Tree) -> Tree:
-        """Returns the part of a draft that is to be verified. It runs inside the step."""
-        return tree
+    def budget(self, step: ScheduledStep) -> VerifyBudget | None:
+        """Returns what chooses among a step's drafted nodes, or None if all are verified."""
+        return None
 
-    def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
-        """Learns from a step. `ranks` has each request's accepted nodes, as ranks by probability (0 is the root)."""
+    def record(self, size: int, seconds: float | None, outcomes: Sequence[DraftOutcome]) -> None:
+        """Learns from a step. `seconds` is None if it also did other work."""
 
     def record_catch_up(self, seconds: float) -> None:
         """Learns how long the drafter took to process the tokens that it missed while speculation was paused."""
@@ -138,7 +154,11 @@ class AdaptiveDraftSize(DraftSizePolicy):
     The numerator is the tokens that a request is expected to emit in a step of size i (`AcceptanceEMA.optimistic`).
     cost[i] is that step's relative time (`BatchBucketStats.cost`). Costs depend on the batch size, and gains do not.
     Now and then a step is a trial of another size, which keeps that size's estimates fresh (`_due_trial`).
+
+    A size is the batch's mean. A `VerifyBudget` gives that many nodes to the requests whose drafts are likeliest.
     """
+
+    has_budget = True
 
     def __init__(
         self,
@@ -151,6 +171,7 @@ class AdaptiveDraftSize(DraftSizePolicy):
         super().__init__(size, limit)
         self.pass_cost = pass_cost
         self.sizes = sizes or _candidate_sizes(size)
+        self.calibration = Calibration()
         self.gains = [AcceptanceEMA() for _ in self.sizes[1:]]
         self.buckets: dict[int, BatchBucketStats] = {}
         self.baseline: BaselineTimer | None = None
@@ -160,7 +181,7 @@ class AdaptiveDraftSize(DraftSizePolicy):
 
     def choose(self, batch_size: int) -> int:
         bucket = self._bucket(batch_size)
-        max_size = super().choose(batch_size)
+        max_size = self.max_size(batch_size)
         # A larger tree is never cheaper, whatever a noisy clock says.
         costs = list(accumulate(self._costs(batch_size), max))[: self._size_index(max_size) + 1]
         expected_tokens = accumulate((gain.optimistic for gain in self.gains), initial=1.0)
@@ -176,16 +197,30 @@ class AdaptiveDraftSize(DraftSizePolicy):
         bucket.last_used[trial] = bucket.clock
         return min(self.sizes[trial], max_size)
 
-    def record(self, size: int, seconds: float, ranks: Sequence[Sequence[int]]) -> None:
-        batch_size = len(ranks)
-        bucket = self._bucket(batch_size)
+    def sizes_for(self, batch_size: int) -> list[int]:
+        return sorted({min(size, self.max_size(batch_size)) for size in self.sizes})
+
+    def tree_size(self, batch_size: int, size: int) -> int:
+        """There are only two, since each needs a CUDA graph for each batch size."""
+        max_size = self.max_size(batch_size)
+        return min(SMALL_TREE, max_size) if 2 * size <= SMALL_TREE else max_size
+
+    def budget(self, step: ScheduledStep) -> VerifyBudget:
+        return VerifyBudget(step.num_draft_tokens, self.calibration.log_ratios(step.decoding))
+
+    def record(self, size: int, seconds: float | None, outcomes: Sequence[DraftOutcome]) -> None:
+        batch_size = len(outcomes)
         index = self._size_index(size)
-        bucket.clock += seconds
-        self.catch_up_debt = max(0.0, self.catch_up_debt - seconds * TRIAL_TIME_SHARE)
-        self._record_time(bucket, index, seconds)
-        # A tree contains every smaller one, so one step measures the acceptance of them all.
+        if seconds is not None:
+            bucket = self._bucket(batch_size)
+            bucket.clock += seconds
+            self.catch_up_debt = max(0.0, self.catch_up_debt - seconds * TRIAL_TIME_SHARE)
+            self._record_time(bucket, index, self._comparable(seconds, size, outcomes))
+        if index:
+            self.calibration.update(outcomes)
+        # A budget contains every smaller one, so one step measures the acceptance of them all.
         for gain, (smaller, larger) in zip(self.gains[:index], pairwise(self.sizes), strict=False):
-            accepted = sum(smaller <= rank < larger for path in ranks for rank in path)
+            accepted = sum(smaller <= rank < larger for outcome in outcomes for rank in outcome.accepted_ranks)
             gain.update(accepted, batch_size)
         for gain in self.gains[index:]:
             gain.decay()
@@ -217,6 +252,10 @@ class AdaptiveDraftSize(DraftSizePolicy):
             if loss * (len(costs) - 1) < TRIAL_TIME_SHARE * (bucket.clock - bucket.last_used[index]):
                 return index
         return None
+
+    def _comparable(self, seconds: float, size: int, outcomes: Sequence[DraftOutcome]) -> float:
+        """Returns a step's time in a form that can be compared with that of other steps of the same size."""
+        return seconds
 
     def _record_time(self, bucket: BatchBucketStats, index: int, seconds: float) -> None:
         """Adds a step's time to the baseline. For another size, it records cost = seconds / `seconds_per_cost`."""

@@ -87,3 +87,13 @@ def test_every_flag_is_explained_and_its_choices_match_the_code():
     assert all(
         f"(default: {field.default})" in actions["serve", name].help for name, (_, field) in VERIFIER_SETTINGS.items()
     )
+
+
+def test_serve_has_flags_for_graphs_overlap_and_the_token_budget(llama_folder, monkeypatch, graph_device):
+    configs = []
+    monkeypatch.setattr("decode.llm.Engine", lambda target, drafter, config: configs.append(config) or 1 / 0)
+    for flags in ([], ["--no-cuda-graphs", "--no-overlap", "--max-num-tokens", "77"]):
+        with pytest.raises(ZeroDivisionError):
+            main(["serve", "--model", str(llama_folder), "--port", "0", *flags])
+    found = [(config.cuda_graphs is None, config.overlap, config.max_num_tokens) for config in configs]
+    assert found == [(False, None, None), (True, False, 77)]

@@ -8,7 +8,6 @@ import torch
 from scipy import stats
 
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
-from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.lm.draft_model import DraftModelDrafter, DraftTargetDecodingConfig
@@ -62,10 +61,11 @@ class Strict(Verifier):
     def __init__(self, depth=3):
         self.depth, self.drafts = depth, 0
 
-    def verify(self, batch, tree, logits):
-        verified = super().verify(batch, tree, logits)
-        assert (verified.lengths >= batch.remaining_tokens.clamp(max=min(batch.draft_size, self.depth + 1))).all()
-        self.drafts += batch.draft_size > 1
+    def accept(self, batch, nodes, logits):
+        verified = super().accept(batch, nodes, logits)
+        num_nodes = nodes.tree.valid.sum(1).clamp(max=self.depth + 1)
+        assert (verified.lengths >= torch.minimum(batch.remaining_tokens, num_nodes)).all()
+        self.drafts += nodes.tree.size > 1
         return verified
 
 
@@ -159,9 +159,7 @@ def test_a_draft_token_costs_one_pass(twin, targets):
     next(run)
     for size in (6, 3, 2):
         with passes_of(engine.drafter.model) as widths:
-            engine.runner.step(
-                engine.runner.prepare_inputs(engine.scheduler.running, size, Stager(engine.target.device))
-            )
+            engine.runner.step(tiny.next_plan(engine, size))
         assert len(widths) - (twin is own_layers) == size - 1  # less the pass that verifies
 
 
@@ -176,7 +174,7 @@ def test_the_draft_is_as_long_as_the_model_is_sure(stops_early, tmp_path):
         return len(widths) / request.acceptance.drafts, request.acceptance.drafted / request.acceptance.drafts
 
     passes, drafted = passes_and_drafts(0.1)
-    assert drafted == 1 and passes < (1.1 if stops_early else 2)
+    assert drafted == 1 and (passes < 1.1 or not stops_early)
     assert passes_and_drafts(100)[1] > 4.5
 
 
@@ -184,9 +182,9 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
     class Keeper(Verifier):
         needs_draft_probs = True
 
-        def verify(self, batch, tree, logits):
-            self.tree = tree
-            return super().verify(batch, tree, logits)
+        def accept(self, batch, nodes, logits):
+            self.tree = nodes.tree
+            return super().accept(batch, nodes, logits)
 
     target, verifier, count = targets["llama"], Keeper(), 1000
     engine = Engine(
@@ -197,10 +195,9 @@ def test_proposals_are_the_distributions_that_the_chain_was_sampled_from(targets
     for request in (requests := [engine.request([5], each) for each in params]):
         request.tokens.append(9)
         engine.submit(request)
-    while any(request.num_computed_tokens == 0 for request in requests):
-        engine.scheduler.admit()
-        engine._prefill()
-    engine.runner.step(tiny.next_batch(engine))
+    engine.token_budget.max_num_tokens = len(requests)
+    engine.step()
+    engine.step()
 
     tokens, draft_probs = verifier.tree.tokens, verifier.tree.draft_probs
     assert draft_probs.shape == (count + 1, 3, tiny.VOCAB_SIZE)
@@ -224,9 +221,9 @@ def test_step_has_no_host_sync(twin, family, targets, reference_only):
     engine.drafter.stops_early = False  # as on a GPU
     run = engine.run(map(engine.request, tiny.PROMPTS, SAMPLED))
     next(run)
-    batch = tiny.next_batch(engine)
+    plan = tiny.next_plan(engine)
     with NoCopies(), NoValueDependence():
-        tree, _ = engine.runner.step(batch)
+        tree = engine.runner.step(plan).drafts.tree
     assert tree.size == 4
 
 
@@ -287,7 +284,7 @@ def test_self_speculation_keeps_a_spread_targets_pages_with_their_layers(on_fake
     engine = Engine(on_fake_gpus, SelfSpeculativeDrafter([0, 1, 4], 2, 0.3))
     engine.submit(request := engine.request([5, 9], GREEDY))
     engine.scheduler.admit()
-    tree, _ = engine.runner.step(engine.runner.prepare_inputs([request], 3, Stager(engine.target.device)))
+    tree = engine.runner.step(tiny.next_plan(engine, 3, [request])).drafts.tree
     assert tree.size == 3 and tree.tokens.device == on_fake_gpus.device
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from decode import Eagle3DecodingConfig, SamplingParams
-from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.registry import parse_drafter
 from decode.engine.engine import Engine
@@ -15,9 +14,7 @@ from tests.support import tiny
 
 def test_a_head_that_knows_the_logits_guesses_the_sampled_token(llama):
     engine = Engine(llama)
-    sampler = Sampler(
-        [engine.request([5], SamplingParams(temperature=0.9, seed=n)) for n in range(50)], Stager(llama.device)
-    )
+    sampler = Sampler.of([engine.request([5], SamplingParams(temperature=0.9, seed=n)) for n in range(50)])
     logits, positions, ids = torch.randn(50, 1, 300), torch.arange(50), torch.arange(0, 300, 3)
     known = torch.full_like(logits, -torch.inf).index_copy(2, ids, logits[:, :, ids])
     guesses = ids[sampler.draft_logprobs(logits[:, :, ids], positions, ids).argmax(2)]

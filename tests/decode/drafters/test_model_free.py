@@ -16,7 +16,7 @@ from decode.drafters.model_free.suffix_automaton import SuffixAutomaton, SuffixA
 from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingConfig, TokenRecyclingDrafter
 from spec_kernels.inference.tree.tree_ops import PADDING
 from tests.support import tiny
-from tests.support.drafting import branches, drafted, leaves, request, staged
+from tests.support.drafting import branches, drafted, leaves, request, show_logits, staged
 
 
 @pytest.mark.parametrize("keep_all", [False, True])
@@ -143,9 +143,9 @@ def test_the_automaton_drafts_from_the_longest_match_and_catches_up():
 
 def lookahead_step(drafter, one, reshape=lambda tree: tree):
     """Takes a step against a target that always predicts its input token plus one."""
-    batch, tree = staged(drafter, one)
+    _, tree = staged(drafter, one)
     tree = reshape(tree)
-    drafter.on_target_logits(batch, tree, torch.nn.functional.one_hot(tree.tokens + 1, 100).float())
+    show_logits(drafter, tree, torch.nn.functional.one_hot(tree.tokens + 1, 100).float())
     one.tokens.append(one.tokens[-1] + 1)
     return branches(tree)
 
@@ -185,7 +185,7 @@ def recycled(llama, tokens, scores, tops):
     drafter.prepare(llama, 2)
     logits = torch.zeros(*tops.shape[:2], tiny.VOCAB_SIZE)
     logits.scatter_(2, tops, torch.tensor([30.0, 28.0]).expand(tops.shape))
-    drafter.on_target_logits(None, Tree.chain(torch.tensor(tokens), torch.tensor(scores)), logits)
+    show_logits(drafter, Tree.chain(torch.tensor(tokens), torch.tensor(scores)), logits)
     return drafter
 
 

@@ -94,9 +94,9 @@ def test_the_step_has_no_host_sync_and_its_tree_is_in_order(name, target, build,
     run = engine.run(map(engine.request, tiny.PROMPTS, PARAMS))
     for _ in range(20):
         next(run)
-    batch = tiny.next_batch(engine)
+    plan = tiny.next_plan(engine)
     with NoCopies(), NoValueDependence():
-        tree, _ = engine.runner.step(batch)
+        tree = engine.runner.step(plan).drafts.tree
     assert tree.valid[:, 1:].any()
     assert (tree.cum_logprobs <= tree.cum_logprobs.gather(1, tree.parents)).all()
     assert (tree.parents[:, 1:] < torch.arange(1, tree.size))[tree.valid[:, 1:]].all()

@@ -7,19 +7,16 @@ import pytest
 
 from decode import CudaGraphConfig, InputError, KvCacheConfig, RejectionSampling, RelaxedAcceptance, SamplingParams
 from decode.drafters.lm.base import ChainDrafter
-from decode.engine import cuda_graphs as graphs_module
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny, tiny_t5
-from tests.support.engines import Erratic, assert_no_page_leaks
+from tests.support.engines import Erratic, ErraticBudget, assert_no_page_leaks
 
 ALL_SIZES = CudaGraphConfig()
 LENGTHS = [21, 5, 14, 9, 17]  # so that the batch shrinks and fills again
 
 
-@pytest.fixture(autouse=True)
-def short_tables(monkeypatch, graph_device):
-    monkeypatch.setattr("decode.batch.MIN_PAGE_TABLE_TOKENS", 32)  # so that contexts outgrow a graph's page table
+pytestmark = pytest.mark.usefixtures("graph_device")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +41,13 @@ def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
     drafter = name and tiny.drafter(name, target)
     cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
     config = EngineConfig(
-        kv_cache=cache_config, max_batch_size=4, cuda_graphs=graphs, adaptive_draft=bool(draft_size_policy), **options
+        kv_cache=cache_config,
+        max_batch_size=4,
+        max_seq_len=64,
+        max_num_tokens=24,
+        cuda_graphs=graphs,
+        adaptive_draft=bool(draft_size_policy),
+        **options,
     )
     engine = Engine(target, drafter, config, draft_size_policy=draft_size_policy and draft_size_policy(drafter.size, 0))
     params = [SamplingParams(length, ignore_eos=True, seed=length, **sampling or {}) for length in LENGTHS]
@@ -81,11 +84,12 @@ def test_the_fused_layers(family, name, overlap, load, graph_device):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_head_whose_speculation_pauses_and_resumes(overlap, target):
-    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), draft_size_policy=Erratic, overlap=overlap)
+@pytest.mark.parametrize("policy", [Erratic, ErraticBudget])
+def test_a_head_whose_speculation_pauses_and_resumes(policy, overlap, target):
+    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), draft_size_policy=policy, overlap=overlap)
 
 
-def test_a_chain_whose_depth_follows_the_last_ones(target, monkeypatch):
+def test_a_chain_of_the_target_itself(target, monkeypatch):
     as_on_a_gpu = property(lambda _: False, lambda *_: None)
     monkeypatch.setattr(ChainDrafter, "stops_early", as_on_a_gpu, raising=False)
     assert_replays_equal_live_steps(target, "self", CudaGraphConfig([4]))
@@ -110,50 +114,26 @@ def test_other_verifiers(verifier, target):
     assert_replays_equal_live_steps(target, "head", sampling={"temperature": 0.7}, verifier=verifier)
 
 
-def test_batches_of_as_many_numbers_do_not_share_a_graph(target):
-    engine = Engine(
-        target, None, EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1)
-    )
-    live = Engine(
-        target,
-        None,
-        EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1, cuda_graphs=None),
-    )
-    # 8 pages and 16 stop ids, then 16 pages and 8.
-    for prompt, stops in (([5, 9], list(range(30, 42))), ([5, 9] * 20, None)):
-        params = SamplingParams(8, ignore_eos=True, stop_token_ids=stops)
-        found, expected = (next(one.complete([one.request(prompt, params)])) for one in (engine, live))
-        assert found.tokens == expected.tokens
-    assert len(engine.graphs.captured) == 2
-
-
-def test_a_few_stop_ids_need_no_graph_of_their_own(target):
-    engine = Engine(
-        target, None, EngineConfig(kv_cache=KvCacheConfig(max_tokens=400, tokens_per_block=4), max_batch_size=1)
-    )
-    for stops in (None, [30, 31, 32]):
-        list(engine.run([engine.request([5, 9], SamplingParams(8, ignore_eos=True, stop_token_ids=stops))]))
-    assert len(engine.graphs.captured) == 1
-
-
 def test_an_encoder_decoder(tmp_path):
     assert_replays_equal_live_steps(tiny.load(tiny_t5.save_model(tmp_path)), "ngram", CudaGraphConfig([4]))
 
 
-def test_a_step_that_cannot_be_captured_runs_live(target, monkeypatch, caplog):
+def test_a_stage_that_cannot_be_captured_runs_live_and_the_other_keeps_its_graphs(target, monkeypatch, caplog):
     _, live = run(target, "head", None)
-    logits = target.logits
-    monkeypatch.setattr(target, "logits", lambda states: logits(states) if states.sum().isfinite() else None)
+    score = target.score
+    monkeypatch.setattr(target, "score", lambda batch, *rest: score(batch, *rest) if batch.rows.sum() >= 0 else None)
     with caplog.at_level(logging.WARNING):
         engine, found = run(target, "head", ALL_SIZES)
     assert [request.tokens for request in found] == [request.tokens for request in live]
-    assert engine.graphs.replays == 0 and caplog.text.count("cannot be captured") == 1
+    assert engine.graphs.target.replays == 0 < engine.graphs.drafter.replays
+    assert caplog.text.count("cannot be captured") == 1
 
 
-def test_old_graphs_make_room(target, monkeypatch):
-    monkeypatch.setattr(graphs_module, "MAX_GRAPHS", 2)
+def test_the_largest_graph_is_captured_first(target):
     engine, _ = run(target, "head", ALL_SIZES)
-    assert len(engine.graphs.captured) == 2
+    for stage in (engine.graphs.target, engine.graphs.drafter):
+        sizes = [sum(tensor.numel() for tensor in graph.inputs) for graph in stage.captured.values()]
+        assert sizes == sorted(sizes, reverse=True) and len(sizes) == len(stage.sizes)
 
 
 def test_the_sizes_that_get_graphs():
@@ -162,11 +142,3 @@ def test_the_sizes_that_get_graphs():
     assert CudaGraphConfig([2, 64]).sizes(20) == [2, 20]
     with pytest.raises(InputError, match="whole numbers above 0"):
         CudaGraphConfig([0])
-
-
-def test_logit_biases_of_several_lengths_share_a_graph(target):
-    engine = Engine(target, config=EngineConfig(max_batch_size=1, max_seq_len=30))
-    for length in (1, 2, 9):
-        params = SamplingParams(8, ignore_eos=True, logit_bias=dict.fromkeys(range(30, 30 + length), 1.0))
-        list(engine.run([engine.request([5, 9], params)]))
-    assert len(engine.graphs.captured) == 1

@@ -10,46 +10,86 @@ import torch
 from decode import SamplingParams
 from decode.core.tree import Tree
 from decode.engine.config import EngineConfig
+from decode.engine.draft_size.budget import DraftOutcome, VerifyBudget
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.engine import Engine
-from tests.support import tiny
+from decode.engine.token_budget import ScheduledStep
+from tests.support import drafting, tiny
+from tests.support.engines import accepted_of_chain
 
 SIZE = 11
 
 
-def pass_cost(rows):
-    return 10 + max(rows, 2)
+pass_cost = PassCost([1, 2, 1000], [12, 12, 1010])
 
 
-def chains(probability, batch_size=1):
-    scores = (probability ** torch.arange(SIZE)).log().expand(batch_size, -1).contiguous()
+def chains(*probabilities):
+    scores = (torch.tensor(probabilities)[:, None] ** torch.arange(SIZE)).log()
     return Tree.chain(torch.zeros_like(scores, dtype=torch.int64), scores)
+
+
+def verified_sizes(policy, tree, requests=None):
+    requests = requests or [drafting.request([0]) for _ in tree.tokens]
+    step = ScheduledStep({}, requests, len(requests) * (SIZE - 1))
+    return policy.budget(step).select(tree).packing.counts.tolist()
 
 
 def simulate(probs_at, batch_size=1, fixed=None, steps=1500, slow=()):
     """Returns the speed-up and the sizes verified. `probs_at` gives each step's claimed and true acceptance."""
     policy, rng = CostAwarePruning(SIZE, pass_cost), random.Random(0)
+    requests = [drafting.request([0]) for _ in range(batch_size)]
     tokens, time, sizes = 0, 0.0, Counter()
     for step in range(steps):
         (claimed, true), drafted = probs_at(step), fixed or policy.choose(batch_size)
-        size = drafted if fixed or drafted == 1 else policy.prune(chains(claimed, batch_size)).size
-        ranks = [[0] for _ in range(batch_size)]
-        for path in ranks:
-            while len(path) < size and rng.random() < true:
-                path.append(len(path))
-        seconds = pass_cost(batch_size * size) + 2 * (drafted > 1)
-        policy.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), ranks)
-        tokens, time = tokens + sum(map(len, ranks)), time + seconds
-        sizes[size] += 1
+        counts = [drafted] * batch_size
+        if drafted > 1 and not fixed:
+            counts = verified_sizes(policy, chains(*[claimed] * batch_size), requests)
+        outcomes = []
+        for request, count in zip(requests, counts, strict=True):
+            predicted = sum(claimed**depth for depth in range(1, count))
+            outcomes.append(DraftOutcome(request, count - 1, predicted, [1] * accepted_of_chain(count - 1, true, rng)))
+        seconds = pass_cost(sum(counts)) + 2 * (drafted > 1)
+        policy.record(drafted, seconds * rng.uniform(0.9, 1.1) * (30 if step in slow else 1), outcomes)
+        tokens += sum(1 + len(outcome.accepted_ranks) for outcome in outcomes)
+        time += seconds
+        sizes[counts[0]] += 1
     return tokens / time * pass_cost(batch_size) / batch_size, sizes
 
 
 def test_a_sure_draft_is_verified_further_and_less_so_under_load():
     policy = CostAwarePruning(SIZE, pass_cost)
-    assert [policy.prune(chains(probability)).size for probability in (0.2, 0.6, 0.97)] == [2, 5, SIZE]
-    assert policy.prune(chains(0.6, batch_size=8)).size == 2
+    assert [verified_sizes(policy, chains(probability)) for probability in (0.2, 0.6, 0.97)] == [[2], [5], [SIZE]]
+    assert verified_sizes(policy, chains(*[0.6] * 8)) == [2] * 8
     assert policy.min_node_probability(8) > policy.min_node_probability(1) > 0
+
+
+def test_an_easy_request_drafts_deep_while_a_hard_one_drafts_nothing():
+    assert verified_sizes(CostAwarePruning(SIZE, pass_cost), chains(0.05, 0.97, 0.05, 0.6)) == [1, SIZE, 1, 3]
+
+
+def test_a_request_whose_drafts_keep_failing_loses_its_share():
+    policy, requests = CostAwarePruning(SIZE, pass_cost), [drafting.request([0]) for _ in range(2)]
+    for _ in range(10):
+        policy.record(SIZE, None, [DraftOutcome(requests[0], 3, 2.0, []), DraftOutcome(requests[1], 3, 2.0, [1] * 3)])
+    failing, succeeding = verified_sizes(policy, chains(0.7, 0.7), requests)
+    assert failing <= 2 and succeeding >= 5
+
+
+@pytest.mark.parametrize("can_read", [True, False], ids=["on a CPU", "as on a GPU"])
+def test_a_budget_keeps_the_likeliest_nodes_of_the_whole_batch_as_trees(can_read, request):
+    if not can_read:
+        request.getfixturevalue("reference_only")
+    generator = torch.Generator().manual_seed(0)
+    for max_nodes in (0, 1, 7, 20, 44):
+        tree, shifts = tiny.random_tree(4, 12, 10**9, generator), torch.randn(4, generator=generator)
+        selection = VerifyBudget(max_nodes, shifts).select(tree)
+        best = (tree.cum_logprobs[:, 1:] + shifts[:, None]).flatten().topk(max_nodes).indices
+        kept = selection.tree
+        assert set(kept.tokens[:, 1:][kept.valid[:, 1:]].tolist()) == set(tree.tokens[:, 1:].flatten()[best].tolist())
+        assert selection.packing.counts.tolist() == kept.valid.sum(1).tolist()
+        assert selection.packing.num_rows == 4 + max_nodes
+        assert drafting.chances(kept).items() <= drafting.chances(tree).items()
 
 
 def test_it_beats_every_fixed_size_on_text_with_copied_stretches():
@@ -84,7 +124,7 @@ def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true)
 
 def test_drafts_for_rejection_sampling_are_not_pruned():
     tree = replace(chains(0.1), draft_probs=torch.ones(1, SIZE, 4))
-    assert CostAwarePruning(SIZE, pass_cost).prune(tree) is tree
+    assert verified_sizes(CostAwarePruning(SIZE, pass_cost), tree) == [SIZE]
 
 
 @pytest.mark.parametrize("name", ["head", "head+ngram", "suffix+recycle", "lookahead", "self"])
@@ -106,7 +146,8 @@ def test_a_head_stops_drafting_where_it_is_unsure(llama, monkeypatch):
     monkeypatch.setattr(PassCost, "of", lambda target: pass_cost)
     engine, depths = Engine(llama, tiny.drafter("head", llama), EngineConfig(adaptive_draft=True)), []
     monkeypatch.setattr(engine.draft_size_policy, "choose", lambda batch_size: engine.drafter.size)
-    monkeypatch.setattr(engine.draft_size_policy, "prune", lambda tree: depths.append(tree.max_depth) or tree)
+    select = VerifyBudget.select
+    monkeypatch.setattr(VerifyBudget, "select", lambda self, tree: depths.append(tree.max_depth) or select(self, tree))
     for threshold in (0.0, 0.9):
         monkeypatch.setattr(
             engine.draft_size_policy, "min_node_probability", lambda batch_size, threshold=threshold: threshold

@@ -11,7 +11,8 @@ from decode.engine.config import EngineConfig
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.policy import AdaptiveDraftSize
 from decode.engine.engine import Engine
-from tests.support import tiny
+from tests.support import drafting, tiny
+from tests.support.engines import accepted_of_chain, outcomes
 
 SIZE = 8
 
@@ -28,15 +29,13 @@ def first_guess(rows):
 def simulate(policy, batch_size, probability, steps, rng, knee=20):
     """Returns the speed-up over plain decoding and the sizes used, on a machine whose speed drifts."""
     tokens, time, drift, sizes = 0, 0.0, 1.0, Counter()
+    requests = [drafting.request([0]) for _ in range(batch_size)]
     for _ in range(steps):
         size = policy.choose(batch_size)
-        ranks = [[0] for _ in range(batch_size)]
-        for path in ranks:
-            while len(path) < size and rng.random() < probability:
-                path.append(len(path))
+        accepted = [accepted_of_chain(size - 1, probability, rng) for _ in requests]
         cost, drift = seconds(batch_size, size, knee), min(max(drift * rng.uniform(0.98, 1.02), 0.6), 1.6)
-        policy.record(size, cost * drift * rng.uniform(0.9, 1.1), ranks)
-        tokens, time = tokens + sum(map(len, ranks)), time + cost
+        policy.record(size, cost * drift * rng.uniform(0.9, 1.1), outcomes(accepted, size - 1, requests=requests))
+        tokens, time = tokens + batch_size + sum(accepted), time + cost
         sizes[size] += 1
     return tokens / time * seconds(batch_size, 1, knee) / batch_size, sizes
 
@@ -70,9 +69,9 @@ def test_a_short_stretch_of_hard_text_does_not_leave_speculation_paused():
 def test_one_slow_step_does_not_make_a_size_look_expensive(index):
     policy = AdaptiveDraftSize(SIZE, first_guess)
     for _ in range(3):
-        policy.record(policy.sizes[index - 1], seconds(1, policy.sizes[index - 1]), [[0]])
+        policy.record(policy.sizes[index - 1], seconds(1, policy.sizes[index - 1]), outcomes([0], 0))
     before = policy._costs(1)
-    policy.record(policy.sizes[index], 30 * seconds(1, SIZE), [[0]])
+    policy.record(policy.sizes[index], 30 * seconds(1, SIZE), outcomes([0], 0))
     assert policy._costs(1) == before
 
 
@@ -93,10 +92,10 @@ def test_the_draft_drops_to_none_under_load_and_returns_as_good(llama, monkeypat
     history = []
     record = engine.draft_size_policy.record
 
-    def on_a_made_up_clock(size, _, ranks):
-        history.append((len(ranks), size, len(ranks[0])))
+    def on_a_made_up_clock(size, _, drafts):
+        history.append((len(drafts), size, 1 + len(drafts[0].accepted_ranks)))
         # Beyond a few requests, every draft token costs more than a plain one.
-        record(size, 1 + 0.1 * size if len(ranks) < 4 else len(ranks) * size**2, ranks)
+        record(size, 1 + 0.1 * size if len(drafts) < 4 else len(drafts) * size**2, drafts)
 
     monkeypatch.setattr(engine.draft_size_policy, "record", on_a_made_up_clock)
     requests = list(map(engine.request, prompts, params))

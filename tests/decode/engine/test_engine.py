@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from decode import KvCacheConfig, SamplingParams
@@ -14,7 +14,7 @@ from decode.drafters.head.drafter import HeadDrafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
-from tests.support.engines import Erratic, assert_no_page_leaks
+from tests.support.engines import Erratic, ErraticBudget, assert_no_page_leaks
 
 PAGE = 4
 TEXT = list(range(10, 60))
@@ -25,6 +25,12 @@ def target(tmp_path_factory):
     return tiny.load(tiny.save_model(tmp_path_factory.mktemp("small"), num_hidden_layers=2))
 
 
+@pytest.fixture(scope="module")
+def load(target):
+    """Loads the model once for each backend, from inside a test, where its fixtures have chosen the kernels."""
+    return cache(lambda backend, dtype: tiny.load(target.source.name, dtype))
+
+
 class RecordingDrafter(HeadDrafter):
     """Notes the logits from which each draft begins, which depend on all that the head has cached."""
 
@@ -32,16 +38,21 @@ class RecordingDrafter(HeadDrafter):
         super().__init__(tiny.head(target, taps=[0, 1, 2]), TreeShape(2, 2, 4))
         self.seen = {}
 
+    def prepare_inputs(self, step):
+        self.requests = step.requests
+        return super().prepare_inputs(step)
+
     def propose(self, batch):
         logits = self.draft_steps(batch).logits(1)
-        self.seen.update(zip(zip(batch.requests, batch.context_lens.tolist(), strict=True), logits, strict=True))
+        self.seen.update(zip(zip(self.requests, batch.context_lens.tolist(), strict=True), logits, strict=True))
         return super().propose(batch)
 
 
 @cache
 def run_alone(target, prompt, max_tokens, seed):
-    params = SamplingParams(max_tokens, seed and 1.0, seed=seed, stop="e", stop_token_ids=range(40))
-    return tiny.decode(target, None, [prompt], params)[0]
+    options = {"top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.5} if seed == 2 else {}
+    params = SamplingParams(max_tokens, seed and 1.0, seed=seed, stop="e", stop_token_ids=range(40), **options)
+    return tiny.decode(target, None, [prompt], params, cuda_graphs=None)[0]
 
 
 def small_cache(tokens, **options):
@@ -58,31 +69,54 @@ ARRIVAL = st.tuples(
     st.integers(1, 22),  # the prompt's length; all prompts begin alike
     st.integers(60, 62),  # its last token
     st.sampled_from([1, 6, 14]),  # max_tokens
-    st.integers(0, 2),  # the seed; 0 is greedy
+    st.integers(0, 2),  # the seed; 0 is greedy, and 2 has a filter and penalties
     st.integers(0, 8),  # the iteration at which it arrives
     st.none() | st.integers(0, 9),  # the iterations after which it is cancelled
 )
 
 
+MIXES = {
+    "arrivals": st.lists(ARRIVAL, min_size=2, max_size=7),
+    "name": st.sampled_from(["oracle", "head", "head+ngram", "suffix+recycle", "lookahead+self", "model"]),
+    "tokens": st.sampled_from([60, 80]),
+    "options": st.fixed_dictionaries({"overlap": st.booleans(), "max_num_tokens": st.sampled_from([5, 16, 64])}),
+    "policy": st.sampled_from([None, Erratic, ErraticBudget]),
+    "seed": st.integers(0, 9),
+}
+SHARES_ITS_FIXTURES = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+
+
 @settings(max_examples=80)
-@given(
-    arrivals=st.lists(ARRIVAL, min_size=2, max_size=7),
-    name=st.sampled_from(["oracle", "head", "head+ngram", "suffix+recycle", "lookahead+self", "model"]),
-    tokens=st.sampled_from([60, 80]),
-    options=st.fixed_dictionaries(
-        {"overlap": st.booleans(), "adaptive_draft": st.booleans(), "max_num_tokens": st.sampled_from([5, 64])}
-    ),
-    seed=st.integers(0, 9),
-)
-def test_any_mix_of_arrivals_and_cancellations_equals_separate_runs(target, arrivals, name, tokens, options, seed):
+@given(mix=st.fixed_dictionaries(MIXES))
+def test_any_mix_of_arrivals_and_cancellations_equals_separate_runs(target, mix):
+    check_mix(target, target, **mix)
+
+
+@pytest.mark.slow
+@settings(max_examples=20, suppress_health_check=SHARES_ITS_FIXTURES)
+@given(mix=st.fixed_dictionaries(MIXES))
+def test_any_mix_under_graph_replay(target, graph_device, load, mix):
+    assert check_mix(load("graphs", "float32"), target, **mix).graphs.target.replays
+
+
+@pytest.mark.slow
+@settings(max_examples=5, suppress_health_check=SHARES_ITS_FIXTURES)
+@given(mix=st.fixed_dictionaries(MIXES))
+def test_any_mix_on_the_triton_kernels(target, reference_only, kernel_device, load, mix):
+    check_mix(load("triton", "float32"), target, **mix)
+
+
+def check_mix(target, reference, arrivals, name, tokens, options, policy, seed):
     alone = [
-        run_alone(target, (*TEXT[:length], last), max_tokens, seed) for length, last, max_tokens, seed, _, _ in arrivals
+        run_alone(reference, (*TEXT[:length], last), max_tokens, seed)
+        for length, last, max_tokens, seed, _, _ in arrivals
     ]
     known = sorted(alone, key=lambda request: len(request.tokens))
     drafter = drafter_of(name, target, known)
-    config = EngineConfig(kv_cache=small_cache(tokens), max_batch_size=4, **options)
-    policy = Erratic(drafter.size if drafter else 1, seed) if options["adaptive_draft"] else None
-    engine = Engine(target, drafter, config, draft_size_policy=policy)
+    config = EngineConfig(
+        kv_cache=small_cache(tokens), max_batch_size=4, max_seq_len=40, adaptive_draft=bool(policy), **options
+    )
+    engine = Engine(target, drafter, config, draft_size_policy=policy and policy(drafter.size, seed))
     requests = [engine.request(old.tokens[: old.prompt_length], old.params) for old in alone]
     ended = []
     for iteration in range(300):
@@ -102,6 +136,7 @@ def test_any_mix_of_arrivals_and_cancellations_equals_separate_runs(target, arri
         else:
             assert (request.tokens, request.text) == (expected.tokens, expected.text) and ended.count(request) == 1
     assert_no_page_leaks(engine)
+    return engine
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -164,7 +199,7 @@ def test_a_head_catches_up_on_shared_pages_that_it_has_not_seen(target):
 
     # The head fills these pages for another text. They are then taken by a reply that needs no draft.
     (reused, logits), (_, expected) = first_draft((TEXT[20:40], 6), (TEXT[:18], 1)), first_draft()
-    assert reused == 16
+    assert reused == 17
     torch.testing.assert_close(logits, expected)
 
 
@@ -183,7 +218,7 @@ def test_a_cpu_keeps_only_one_context_of_old_prefixes(target):
     engine = Engine(target, config=EngineConfig(kv_cache=small_cache(9999), max_batch_size=8, max_seq_len=23))
     for start in range(20):
         list(engine.run([engine.request(TEXT[start : start + 17], SamplingParams(1))]))
-    assert len(engine.cache.pool.idle) == 24 // PAGE
+    assert len(engine.cache.pool.idle) == 28 // PAGE
 
 
 def test_a_long_prompt_does_not_hold_up_a_reply(target):
@@ -192,8 +227,7 @@ def test_a_long_prompt_does_not_hold_up_a_reply(target):
     engine.submit(short)
     engine.step()
     engine.submit(long)
-    assert [engine.step() for _ in range(4)] == [[short]] * 4 and long.num_computed_tokens == 40
-    assert long in engine.step()
+    assert [engine.step() for _ in range(4)] == [[short]] * 4 and long.num_computed_tokens == 4 * 9
 
 
 @pytest.mark.parametrize(("name", "ahead"), [("head", True), ("head+ngram", False)])
@@ -203,3 +237,12 @@ def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(
     monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.pending_step)) or step(batch))
     list(engine.run([engine.request([5], SamplingParams(9, ignore_eos=True))]))
     assert set(unread[1:]) == {ahead}
+
+
+def test_penalties_leave_overlap_on(target, monkeypatch):
+    params = SamplingParams(12, ignore_eos=True, repetition_penalty=1.5, frequency_penalty=1)
+    engine, unread = Engine(target, tiny.drafter("head", target), EngineConfig(overlap=True)), []
+    step = engine.runner.step
+    monkeypatch.setattr(engine.runner, "step", lambda plan: unread.append(bool(engine.pending_step)) or step(plan))
+    (request,) = engine.complete([engine.request([5], params)])
+    assert all(unread[1:]) and request.tokens == tiny.decode(target, None, [[5]], params)[0].tokens

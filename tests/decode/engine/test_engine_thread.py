@@ -94,7 +94,7 @@ def test_an_abort_keeps_what_was_generated_and_spares_the_others(overlap, llm, l
     monkeypatch.setattr(llm.engine_thread.engine, "overlap", overlap)
     with gated(llm.engine_thread.engine) as iterations:
         dropped, kept = llm.generate_async("Ho", LONG, streaming=True), llm.generate_async("Hi", SHORT)
-        iterations.release()
+        iterations.release(1 + overlap)  # With overlap, an iteration reads the step before its own.
         next(dropped).abort()
         unborn = llm.generate_async("Ha", LONG)
         unborn.abort()
@@ -134,7 +134,7 @@ def test_ctrl_c_cancels_the_requests_of_generate(llm, monkeypatch):
     assert [request.finish_reason for request in seen] == ["cancelled"] * 2
 
 
-@pytest.mark.parametrize("methods", [["propose"], ["extend"], ["prepare_inputs", "release"]])
+@pytest.mark.parametrize("methods", [["propose"], ["on_target_logits"], ["prepare_inputs", "release"]])
 def test_a_step_that_raises_fails_its_requests_and_not_the_next(methods, llm, monkeypatch):
     expected = llm.generate("Hi", SHORT).outputs
     with monkeypatch.context() as patch:
@@ -151,11 +151,11 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(methods, llm, mo
 def test_a_drafter_may_fail_one_request(llm, monkeypatch):
     prepare_inputs = llm.engine_thread.engine.drafter.prepare_inputs
 
-    def fail_one(batch, stager):
-        for request in batch.requests:
+    def fail_one(step):
+        for request in step.requests:
             if request.tokens[0] == 200:
                 request.fail(KeyError("not this one"))
-        return prepare_inputs(batch, stager)
+        return prepare_inputs(step)
 
     monkeypatch.setattr(llm.engine_thread.engine.drafter, "prepare_inputs", fail_one)
     good, bad = llm.generate([[5], [200]], SHORT)

@@ -4,7 +4,7 @@ import torch
 
 from decode import SamplingParams
 from decode.core.request import Request
-from decode.engine.scheduler import Scheduler, next_chunk
+from decode.engine.scheduler import Scheduler
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 
@@ -32,17 +32,15 @@ def prefill(scheduler, request):
     scheduler.publish(request)
 
 
-def test_pages_are_cleared_when_allocated_and_the_spare_page_never_is_handed_out():
-    cleared = []
-    pool = PagePool(3, cleared.extend)
+def test_the_spare_page_is_never_handed_out():
+    pool = PagePool(3)
     pages = pool.take(3)
-    assert cleared == pages
     assert SPARE_PAGE not in pages
     assert pool.free == 0
 
 
 def test_a_shared_page_is_free_only_after_its_last_release():
-    pool = PagePool(1, lambda pages: None)
+    pool = PagePool(1)
     pages = pool.take(1)
     pool.share(pages)
     pool.release(pages)
@@ -52,7 +50,7 @@ def test_a_shared_page_is_free_only_after_its_last_release():
 
 
 def test_the_end_of_a_cached_text_is_evicted_before_its_start():
-    pool = PagePool(3, lambda pages: None, max_idle_pages=2)
+    pool = PagePool(3, max_idle_pages=2)
     pages = pool.take(3)
     for page, key in zip(pages, [b"start", b"middle", b"end"], strict=True):
         pool.publish(page, key)
@@ -69,7 +67,7 @@ def test_a_cached_page_is_shared_only_if_the_token_after_it_agrees():
     same = submit(scheduler, list(range(10)))
     diverging = submit(scheduler, [*range(8), 50, 51])
     assert same.pages[:2] == first.pages[:2]
-    assert same.num_cached_tokens == 2 * PAGE_SIZE
+    assert same.num_cached_tokens == 9 and scheduler.page_copies == {same.pages[2]: first.pages[2]}
     assert diverging.num_cached_tokens == PAGE_SIZE
 
 
@@ -99,8 +97,20 @@ def test_growth_is_all_or_nothing_and_the_newest_request_is_preempted():
     assert scheduler.grow([older], ahead=PAGE_SIZE)
 
 
-def test_a_prefill_chunk_leaves_out_much_shorter_prompts():
-    requests = [make_request([1] * length) for length in (20, 5, 18, 40, 20)]
-    chunk, width = next_chunk(requests, lambda request: request.prompt_length, budget=60)
-    assert width == 20
-    assert [request.prompt_length for request in chunk] == [20, 18, 40]
+def test_a_request_waits_for_the_prefix_that_another_is_prefilling_and_holds_up_nobody():
+    scheduler = make_scheduler(pages=20)
+    first, twin, other = (submit(scheduler, prompt) for prompt in (list(range(10)), list(range(10)), [7] * 10))
+    assert scheduler.running == [first, other]
+    prefill(scheduler, first)
+    scheduler.admit()
+    assert twin.num_uncomputed_tokens == 1
+
+
+def test_the_drafter_catches_up_on_a_shared_page_once():
+    scheduler = make_scheduler(pages=20)
+    first = submit(scheduler, list(range(10)))
+    prefill(scheduler, first)
+    twin = submit(scheduler, list(range(10)))
+    assert scheduler.missed_by_drafter([first, twin]) == {first: range(10), twin: range(8, 9)}
+    scheduler.record_drafter_caught_up(first)
+    assert scheduler.missed_by_drafter([first, twin]) == {twin: range(8, 9)}

@@ -9,8 +9,8 @@ from benchmarks.serve_load import KEY
 from decode import LLM, InputError
 from decode.cli.main import main
 from decode.constants import QUESTIONS
+from decode.engine.draft_size.budget import VerifyBudget
 from decode.engine.draft_size.cost_model import PassCost
-from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.eval.bench import first_difference
 from decode.eval.bench.metrics import interval
 from decode.eval.prompts import Question, by_task, read_questions, take_evenly, write_questions
@@ -65,8 +65,9 @@ def test_a_batch_generates_what_its_prompts_generate_alone(bench, head_folder):
 
 def test_an_adaptive_draft_is_pruned_as_in_serving(bench, head_folder, monkeypatch):
     pruned = []
-    monkeypatch.setattr(PassCost, "of", lambda target: lambda rows: 10 + rows)
-    monkeypatch.setattr(CostAwarePruning, "prune", lambda draft_size_policy, tree: pruned.append(tree) or tree.best(2))
+    monkeypatch.setattr(PassCost, "of", lambda target: PassCost([1, 512], [11, 522]))
+    select = VerifyBudget.select
+    monkeypatch.setattr(VerifyBudget, "select", lambda budget, tree: pruned.append(tree) or select(budget, tree))
     assert not bench("--drafter", head_folder)["adaptive_draft"] and not pruned
     report = bench("--drafter", head_folder, "--adaptive-draft", "--dtype", "float64")
     assert report["adaptive_draft"] and pruned and report["drafters"][0]["identical"] == 1

@@ -38,8 +38,8 @@ def wrong_kernel_of(operation, language):
     return lambda *args: args[0] * 2
 
 
-def accept_least_likely(verifier, batch, tree, logits, *_):
-    return follow(batch, tree, logits.argmin(2))
+def accept_least_likely(verifier, batch, nodes, logits):
+    return follow(batch, nodes.tree, nodes.packing.unpack(logits.argmin(1)))
 
 
 @pytest.mark.parametrize(

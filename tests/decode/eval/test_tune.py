@@ -69,7 +69,7 @@ def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monk
 
     def noted(self, batch):
         tree = propose(self, batch)
-        seen.add((len(batch.requests), tree.max_depth, tree.size))
+        seen.add((len(batch.rows), tree.max_depth, tree.size))
         return tree
 
     monkeypatch.setattr(HeadDrafter, "propose", noted)

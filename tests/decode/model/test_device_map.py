@@ -9,7 +9,6 @@ from torch._subclasses import FakeTensorMode
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
 from decode.cli.main import main
 from decode.core.hardware import first_gpus
-from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
@@ -83,9 +82,7 @@ def test_a_step_keeps_pages_with_their_layers_and_sends_each_gpu_its_metadata_on
         "to",
         lambda metadata, device, to=AttentionMetadata.to: sent.append(device) or to(metadata, device),
     )
-    _, verified = engine.runner.step(
-        engine.runner.prepare_inputs([request], engine.drafter.size, Stager(engine.target.device))
-    )
+    verified = engine.runner.step(tiny.next_plan(engine, requests=[request])).verified
     assert sent == FAKES[1:]
     assert {x.device for x in (verified.tokens, engine.drafter.states)} == {FAKES[0]}
 

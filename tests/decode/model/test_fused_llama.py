@@ -57,7 +57,7 @@ def test_a_fused_head_drafts_as_its_own_layers_do(kind, llama_folder, monkeypatc
         for _ in range(3):
             engine.step()
         with torch.inference_mode():
-            return engine.drafter.propose(tiny.next_batch(engine))
+            return engine.drafter.propose(tiny.next_draft_batch(engine))
 
     # Int8 inputs would magnify the two paths' differences in rounding.
     monkeypatch.setattr("decode.drafters.head.drafter.can_round_weights", lambda *_: False)

@@ -63,7 +63,7 @@ def test_half_precision_decodes(dtype, folder):
 
 
 def test_the_self_check_covers_cross_attention(folder, monkeypatch):
-    monkeypatch.setattr(T5Target, "_encode", lambda *_: None)
+    monkeypatch.setattr(T5Target, "encode", lambda *_: None)
     with pytest.raises(InputError, match="logits in a tree differ"):
         tiny.load(folder)
 

@@ -9,11 +9,11 @@ import torch
 from transformers import generation
 
 from decode import InputError, KvCacheConfig, SamplingParams
+from decode.core.packing import Packing
 from decode.core.request import Request
-from decode.core.staging import Stager
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
-from decode.sampling.sampler import Sampler
+from decode.sampling.logits_processors import RepetitionPenalties, ScoredNodes
 from spec_kernels import gumbel_noise
 from tests.support import tiny
 from tests.support.sampling_options import PARAMS, PROMPTS
@@ -75,11 +75,13 @@ def test_options_equal_a_reference_implementation(case, llama, expected):
 def test_an_encoders_text_is_not_penalized():
     request = Request([1, 2, 3], SamplingParams(repetition_penalty=2), None, set(), 99)
     request.encoder_len = 2
-    tree, sampler = tiny.Tree.root(torch.tensor([3])), Sampler([request], Stager(torch.device("cpu")))
-    assert sampler.penalize(torch.ones(1, 1, 4), tree, torch.tensor([[3]])).tolist() == [[[1, 1, 1, 0.5]]]
+    nodes = ScoredNodes(tiny.Tree.root(torch.tensor([3])), Packing.dense(1, 1, "cpu"), torch.tensor([2]))
+    logits = torch.ones(1, 4)
+    RepetitionPenalties.of([request]).apply(logits, nodes)
+    assert logits.tolist() == [[1, 1, 1, 0.5]]
 
 
-def test_only_penalties_make_a_step_wait_for_the_last():
+def test_only_real_penalties_count_tokens():
     assert [params.penalizes for params in PARAMS] == [False] + [True] * 4 + [False] * 4
     assert not SamplingParams(repetition_penalty=1, presence_penalty=0).penalizes
 

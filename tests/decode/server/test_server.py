@@ -95,7 +95,7 @@ def test_a_chat_is_answered_whole_or_streamed_as_the_runtime_would(client, llama
     assert [choice.delta.role for choice in choices] == ["assistant", *[None] * (len(chunks) - 1)]
     assert [choice.finish_reason for choice in choices] == [*[None] * (len(chunks) - 1), expected.finish_reason]
     assert last.choices == [] and last.usage.completion_tokens == usage.completion_tokens
-    assert last.usage.prompt_tokens_details.cached_tokens == 32
+    assert last.usage.prompt_tokens_details.cached_tokens == 33
 
     arguments["messages"] = [*CHAT, choice.message.model_dump(), *CHAT]
     assert client.chat.completions.create(**arguments, max_tokens=1).choices
@@ -549,16 +549,16 @@ def test_tokenize_gives_the_ids_that_a_request_would_get(http):
 def test_a_failed_step_spares_the_queue(llm, monkeypatch):
     def fail_once(*_):
         monkeypatch.undo()
-        raise MemoryError
+        raise RuntimeError
 
-    monkeypatch.setattr(llm.engine_thread.engine.executor, "launch", fail_once)
+    monkeypatch.setattr(llm.engine_thread.engine.runner, "step", fail_once)
     outputs = [llm.engine_thread.prepare([5 + n], SamplingParams(4, ignore_eos=True)) for n in range(BATCH + QUEUE)]
     llm.engine_thread.submit(outputs)
     until(lambda: all(output.finished for output in outputs))
     assert [output.outputs[0].finish_reason for output in outputs] == ["error"] * BATCH + ["length"] * QUEUE
 
 
-@pytest.mark.parametrize("broken", ["step", "executor.launch"])  # With the second, prefill still works.
+@pytest.mark.parametrize("broken", ["step", "draft_size_policy.choose"])  # With the second, prefill still works.
 def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(broken, client, http, llm, monkeypatch):
     with monkeypatch.context() as patch:
         engine = llm.engine_thread.engine

@@ -9,13 +9,15 @@ import torch
 from scipy import stats
 
 from decode import InputError, KvCacheConfig, SamplingParams
-from decode.batch import Batch
+from decode.batch import VerifyBatch
+from decode.core.packing import Packing
+from decode.core.plain_data import map_tensors
 from decode.core.request import Request
-from decode.core.staging import Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.sampling.logits_processors import ScoredNodes, build_logits_processors
 from decode.sampling.sampler import Sampler
 from decode.verify.base import Verifier
 from decode.verify.rejection import RejectionSampling
@@ -40,15 +42,26 @@ RULES = {
 def batch_of(params, prompt=(0,), copies=1):
     """Builds a batch with no KV cache. Copies of a request differ in their seeds."""
     requests = [Request(prompt, each, None, set(), 99) for each in params]
-    sampler, rows = Sampler(requests, Stager(torch.device("cpu"))), len(params) * copies
+    sampler, rows = Sampler.of(requests), len(params) * copies
     if copies > 1:
-        vars(sampler).update({name: x.repeat(copies) for name, x in vars(sampler).items() if torch.is_tensor(x)})
-        sampler.seeds = torch.arange(rows)
-    context, roots, remaining_tokens = (
-        torch.full((rows,), n) for n in (len(prompt) - 1, prompt[-1], params[0].max_tokens)
+        sampler = replace(map_tensors(lambda values: values.repeat(copies), sampler), seeds=torch.arange(rows))
+    context, roots, max_lengths = (
+        torch.full((rows,), n) for n in (len(prompt) - 1, prompt[-1], requests[0].max_length)
     )
     stop_ids = torch.tensor([*requests[0].stop_ids, -1]).expand(rows, -1)
-    return Batch(requests, None, 0, None, context, roots, remaining_tokens, None, stop_ids, sampler)
+    batch = VerifyBatch(None, None, None, 0, context, roots, sampler, max_lengths, stop_ids)
+    batch.requests = requests
+    return batch
+
+
+def verify(verifier, batch, tree, logits):
+    """Does the runner's part, for logits [B, N, V]."""
+    nodes = ScoredNodes(tree, Packing.dense(*tree.tokens.shape, "cpu"), batch.context_lens)
+    batch.verifier_inputs = verifier.prepare_inputs(batch.requests)
+    logits = logits.flatten(0, 1)
+    for processor in build_logits_processors(batch.requests):
+        processor.apply(logits, nodes)
+    return verifier.accept(batch, nodes, logits)
 
 
 def tree_of(tokens, parents, draft_probs=None):
@@ -91,7 +104,7 @@ def test_lossless_verifiers_keep_the_distribution(name, drafts, parents):
             draft_probs = torch.eye(5)[drafter.argmax(1)][tokens]
         tree = tree_of(tokens, parents, draft_probs)
         tree.cum_logprobs[::7, -1] = PADDING
-        verified = RULES[name]().verify(batch, tree, target[tokens])
+        verified = verify(RULES[name](), batch, tree, target[tokens])
         texts.scatter_(1, batch.context_lens[:, None] + torch.arange(1, 4), verified.tokens)
         batch.context_lens = batch.context_lens + verified.lengths
         assert set(verified.lengths.tolist()) == {1, 2, 3}
@@ -106,7 +119,7 @@ def test_a_fixed_draft_is_certain_and_a_sampled_one_is_accepted_as_often_as_can_
     batch, fixed = batch_of([SamplingParams(temperature=1)], copies=count), torch.zeros(count, 2, dtype=torch.int64)
 
     def judge(tokens, draft_probs):
-        return RejectionSampling().verify(batch, tree_of(tokens, [0, 0], draft_probs), torch.zeros(count, 2, 2))
+        return verify(RejectionSampling(), batch, tree_of(tokens, [0, 0], draft_probs), torch.zeros(count, 2, 2))
 
     # Passing the drafter's soft distribution with a draft that was not sampled from it is the classic mistake.
     for draft_probs, share in ((None, 1 / 2), (soft, 5 / 6)):
@@ -124,7 +137,7 @@ def test_a_later_sibling_is_verified_against_the_draft_probs_without_the_earlier
     tree = tree_of(
         torch.cat([batch.last_token_ids[:, None], drawn.indices], dim=1), [0, 0, 0], draft.expand(count, 3, 3)
     )
-    verified = RejectionSampling().verify(batch, tree, target.log().repeat(count, 3, 1))
+    verified = verify(RejectionSampling(), batch, tree, target.log().repeat(count, 3, 1))
     assert_follows(Counter(verified.tokens[:, 0].tolist()), dict(enumerate(target.tolist())))
 
 
@@ -162,8 +175,8 @@ def test_a_head_gives_draft_probs_only_for_ordered_samples(kind, shape, size, sa
     engine = Engine(llama, HeadDrafter(tiny.head(llama, kind=kind), shape), EngineConfig(verifier=RejectionSampling()))
     engine.submit(engine.request([5, 9], SamplingParams(temperature=0.7, seed=1, ignore_eos=True)))
     engine.step()
-    batch = replace(tiny.next_batch(engine), draft_size=size)
-    tree, _ = engine.runner.step(batch)
+    batch = tiny.next_draft_batch(engine, size)
+    tree = engine.runner.step(tiny.next_plan(engine, size)).drafts.tree
     assert (tree.draft_probs is not None) == sampled
     for parent in tree.parents.unique() if sampled else ():
         children, probs = tree.tokens[0, 1:][tree.parents[0, 1:] == parent], tree.draft_probs[:, parent, None]
@@ -197,9 +210,8 @@ def test_options_hold_alone_or_batched_and_greedy_stays_greedy(name, llama):
 def emitted_by(verifier, probs, tokens, parents, prompt=(0,), **options):
     """Returns what one request emits. Each node has the same `probs`, unless there is a row for each."""
     batch, logits = batch_of([SamplingParams(seed=0, **options)], prompt), torch.tensor(probs).log()
-    batch.verifier_inputs = verifier.prepare_inputs(batch, Stager(torch.device("cpu")))
     tree = tree_of(torch.tensor([[prompt[-1], *tokens]]), parents)
-    verified = verifier.verify(batch, tree, logits.expand(1, len(parents), -1).clone())
+    verified = verify(verifier, batch, tree, logits.expand(1, len(parents), -1).clone())
     return verified.tokens[0, : verified.lengths[0]].tolist()
 
 
@@ -224,7 +236,7 @@ def test_typical_acceptance_takes_the_longest_plausible_path_and_then_the_likeli
 
 def test_typical_acceptance_samples_its_bonus_among_the_plausible_tokens():
     batch, probs = batch_of([SamplingParams(temperature=1)], copies=5000), torch.tensor([0.6, 0.2, 0.12, 0.08])
-    verified = TypicalAcceptance().verify(batch, Tree.root(batch.last_token_ids), probs.log().repeat(5000, 1, 1))
+    verified = verify(TypicalAcceptance(), batch, Tree.root(batch.last_token_ids), probs.log().repeat(5000, 1, 1))
     assert_follows(Counter(verified.tokens[:, 0].tolist()), {0: 0.6, 1: 0.2, 2: 0.12})
 
 
@@ -248,8 +260,7 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
     verifier, batch, accepted = RelaxedAcceptance(2, 1, BEGIN, END), batch_of([SamplingParams()]), []
     for tokens in ([1], [BEGIN, 1], [1], [END, 1], [1]):
         batch.requests[0].emit(tokens)
-        batch.verifier_inputs = verifier.prepare_inputs(batch, Stager(torch.device("cpu")))
-        verified = verifier.verify(batch, tree_of(torch.tensor([[1, 1]]), [0, 0]), -torch.arange(6.0).repeat(1, 2, 1))
+        verified = verify(verifier, batch, tree_of(torch.tensor([[1, 1]]), [0, 0]), -torch.arange(6.0).repeat(1, 2, 1))
         accepted.append(verified.lengths.item() - 1)
     assert accepted == [0, 1, 1, 0, 0]
 
@@ -257,13 +268,13 @@ def test_relaxed_acceptance_follows_the_reply_from_step_to_step():
 @pytest.mark.parametrize("name", RULES)
 def test_no_verifier_or_option_syncs_and_the_lossy_verifiers_warn_once(name, llama, caplog, reference_only):
     engine = Engine(llama, HeadDrafter(tiny.head(llama), STATIC), EngineConfig(verifier=RULES[name]()))
-    for params in PARAMS:
-        engine.submit(engine.request([5, 9], params))
+    for index, params in enumerate(PARAMS):
+        engine.submit(engine.request([5 + index, 9], params))
     engine.step()
-    batch = tiny.next_batch(engine)
+    plan = tiny.next_plan(engine)
     with NoCopies(), NoValueDependence():
-        _, verified = engine.runner.step(batch)
-    assert len(batch.sampler.logits_processors) == 3 and verified.logprobs
+        verified = engine.runner.step(plan).verified
+    assert len(plan.verify.logits_processors) == 3 and verified.logprobs
     assert caplog.text.count("changes the text") == (name in ("typical", "relaxed"))
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from decode import LLM, HeadDecodingConfig, SamplingParams
-from decode.core.staging import Stager
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
@@ -106,7 +105,7 @@ def trained_logits(head, target, text, path):
 
 
 def batch_in_progress(target, drafter):
-    """Returns a batch after long accepted paths, when a head's KV cache must come from true hidden states only."""
+    """Returns a batch and its requests after long accepted paths, when a head's cache must hold only true states."""
     prompts, params = tiny.PROMPTS[1:3], PARAMS["greedy"]
     oracle = tiny.Oracle(tiny.decode(target, None, prompts, params), decoys=True)
     merged = MergedDrafter([drafter, oracle])
@@ -116,7 +115,9 @@ def batch_in_progress(target, drafter):
     for _ in range(3 * len(prompts)):
         next(run)
     assert min(len(request.reply) for request in engine.scheduler.running) > 5
-    return tiny.next_batch(engine)
+    batch = tiny.next_draft_batch(engine)
+    batch.draft_inputs = batch.draft_inputs[0]  # the head's own, of the merged drafter's
+    return batch, engine.scheduler.running
 
 
 def test_every_kind_has_a_case():
@@ -125,12 +126,12 @@ def test_every_kind_has_a_case():
 
 def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_head):
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 3, 30))
-    batch, paths = batch_in_progress(target, drafter), [()]
+    (batch, requests), paths = batch_in_progress(target, drafter), [()]
     with torch.inference_mode():
         draft_steps = drafter.draft_steps(batch)
         for depth in range(1, DEPTH + 1):
             logits = draft_steps.logits(depth).expand(2, len(paths), -1)
-            for row, request in enumerate(batch.requests):
+            for row, request in enumerate(requests):
                 expected = torch.stack([trained_logits(head, target, request.tokens, path)[0] for path in paths])
                 tolerance = 1e-9 if target.dtype == torch.float64 else 1e-3
                 torch.testing.assert_close(logits[row], expected, atol=tolerance, rtol=0)
@@ -143,13 +144,12 @@ def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_he
 @pytest.mark.parametrize("tree", ["tree", "static"])
 def test_the_tree_holds_the_paths_that_its_method_asks_for(tree, target, new_head):
     head, drafter = new_head(), HeadDrafter(new_head(), TreeShape(DEPTH, 2, 9) if tree == "tree" else TREES[tree])
-    batch, top_k = batch_in_progress(target, drafter), drafter.shape.top_k
-    batch.draft_inputs = drafter.prepare_inputs(batch, Stager(target.device))
+    (batch, requests), top_k = batch_in_progress(target, drafter), drafter.shape.top_k
     with torch.inference_mode():
         trees = drafter.propose(batch)
 
     def children(path):
-        logits, readout = trained_logits(head, target, batch.requests[1].tokens, path)
+        logits, readout = trained_logits(head, target, requests[1].tokens, path)
         odds, ids = logits.softmax(0).topk(top_k)
         if head.confidence is not None:
             odds = odds / odds[0] * head.confidence(readout).sigmoid()
@@ -257,9 +257,9 @@ def test_saving_and_loading_change_nothing(target, new_head, tmp_path):
 def test_the_step_has_no_host_sync(tree, params, target, new_head, reference_only):
     engine = Engine(target, HeadDrafter(new_head(), TREES[tree]))
     next(run := engine.run(engine.request(prompt, PARAMS[params]) for prompt in tiny.PROMPTS))
-    batch = tiny.next_batch(engine)
+    plan = tiny.next_plan(engine)
     with NoCopies(), NoValueDependence():
-        _, verified = engine.runner.step(batch)
+        verified = engine.runner.step(plan).verified
     run.close()
     assert verified.lengths.min() >= 1
 

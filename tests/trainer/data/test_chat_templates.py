@@ -17,7 +17,7 @@ from decode.model.tokenizer import ChatFormat, load_tokenizer
 from decode.server.config import Settings
 from decode.server.errors import ApiError
 from decode.server.preprocess import Preprocessor
-from decode.server.protocol import ChatBody
+from decode.server.protocol.chat import ChatBody
 from spec_common.data.row_formats import parse_row
 from tests.support import tiny
 from tests.support.chat_templates import FAMILIES, TOKENIZERS, byte_level
@@ -197,7 +197,7 @@ def ending_at_once(jobs):
 
 def served_prompt(preprocessor, messages, tools):
     body = json.dumps({"messages": messages, "tools": tools, "max_tokens": 1})
-    _, [output] = preprocessor.prepare(ChatBody, bytearray(body.encode()), lambda _: None)
+    [output] = preprocessor.prepare(ChatBody, bytearray(body.encode()), lambda _: None).outputs
     return list(output.prompt_token_ids)
 
 

@@ -54,7 +54,7 @@ class PackedMatrix(LinearMethod):
         self.padded_bias = None if bias is None else F.pad(bias.float(), (0, -self.outputs % panel))
 
         block_bytes = panel * (GROUP * STORED_DTYPES[self.format].itemsize + 2 * (self.format == WeightFormat.INT8))
-        self.panels = huge_pages.empty((-(-self.outputs // panel), -(-self.inputs // GROUP), block_bytes), torch.uint8)
+        self.panels = huge_pages.zeros((-(-self.outputs // panel), -(-self.inputs // GROUP), block_bytes), torch.uint8)
         panels_at_once = max(1, ELEMENTS_AT_ONCE // (panel * self.inputs))
         for rows, blocks in zip(weight.split(panels_at_once * panel), self.panels.split(panels_at_once), strict=True):
             self._pack(rows, blocks)
