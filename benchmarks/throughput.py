@@ -2,27 +2,37 @@
 
     python -m benchmarks.throughput --model M --drafter D [--drafter useless:D] [--concurrency 1 4 16 32]
 
-`useless:D` is the head D with its weights shuffled. Each engine serves the same requests, with prefill counted in its
-time, and its adaptive draft size starts with no measurements. The engine that has generated the fewest tokens runs the
-next iteration, so a noisy machine slows all alike. A second plain engine shows the remaining noise.
+`useless:D` is the head D with its weights shuffled. `shared:D` is D with one draft size for the whole batch, in place
+of a budget. It needs a CPU, and shows most with `--questions benchmarks/copy_and_write.jsonl`.
+
+Each engine serves the same requests, with prefill counted in its time, and its adaptive draft size starts with no
+measurements. The engine that has generated the fewest tokens runs the next iteration, so a noisy machine slows all
+alike. A second plain engine shows the remaining noise.
 """
 
 import argparse
 import time
-from collections import Counter
+from collections.abc import Callable
 from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from rich.table import Table
 
 from decode.constants import QUESTIONS
 from decode.core.sampling_params import SamplingParams
+from decode.core.stats import SpecDecodeStats
+from decode.core.tree import Tree
 from decode.drafters.base import Drafter
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
+from decode.engine.draft_size.budget import Selection, VerifyBudget
+from decode.engine.draft_size.cost_model import PassCost
+from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.engine import Engine
+from decode.engine.token_budget import ScheduledStep
 from decode.eval.prompts import read_questions
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import DTYPES, ModelCheckpoint
@@ -33,7 +43,27 @@ from spec_common.errors import InputError
 
 PLAIN = ("plain", "plain again")
 USELESS = "useless:"
+SHARED = "shared:"
 REQUESTS_PER_SLOT = 3  # so that most of the time is spent at full load
+
+
+class SharedSizeBudget(VerifyBudget):
+    """Keeps the same number of nodes of every tree: the number that gains most over its cost."""
+
+    def select(self, tree: Tree) -> Selection:
+        assert self.costs is not None
+        tree = tree.likeliest_first()
+        probs = (tree.cum_logprobs[:, 1:] + self.log_calibrations[:, None]).exp().clamp(max=1).numpy()
+        num_nodes = np.concatenate([[0], (probs > 0).sum(0).cumsum()])  # Padding takes no rows here either.
+        gains = np.concatenate([[0], probs.sum(0).cumsum()])
+        fits = num_nodes <= self.max_nodes
+        tree = tree.best(1 + int((gains[fits] - self.costs[num_nodes[fits]]).argmax()))
+        return Selection.whole(tree, tree.ranks)
+
+
+class SharedSizePruning(CostAwarePruning):
+    def budget(self, step: ScheduledStep) -> VerifyBudget:
+        return SharedSizeBudget(**vars(super().budget(step)))
 
 
 class Backend:
@@ -43,22 +73,24 @@ class Backend:
         # Prefix caching is off, because the prompts repeat, which real users' would not.
         cache = KvCacheConfig(0.1, enable_block_reuse=False)
         max_seq_len = max(map(len, prompts)) + max_tokens
-        drafter = make_drafter(name, target.source)
-        self.engine = Engine(
-            target,
-            drafter,
-            EngineConfig(kv_cache=cache, max_batch_size=concurrency, max_seq_len=max_seq_len, adaptive_draft=True),
-        )
+        drafter = make_drafter(name.removeprefix(SHARED), target.source)
+        config = EngineConfig(kv_cache=cache, max_batch_size=concurrency, max_seq_len=max_seq_len, adaptive_draft=True)
+        policy = SharedSizePruning(drafter.size, PassCost.of(target)) if name.startswith(SHARED) else None
+        self.engine = Engine(target, drafter, config, draft_size_policy=policy)
         self.requests = [self.engine.request(prompt, SamplingParams(max_tokens)) for prompt in prompts]
         for request in self.requests:
             self.engine.submit(request)
         self.name = name
         self.seconds = 0.0
-        self.sizes: Counter[int] = Counter()
 
     @property
     def tokens(self) -> int:
         return sum(len(request.tokens) - request.prompt_length for request in self.requests)
+
+    def per_decode_step(self, count: Callable[[SpecDecodeStats], int]) -> float:
+        """Returns the mean of a count over all the requests' decode steps."""
+        stats = [request.acceptance for request in self.requests]
+        return sum(map(count, stats)) / sum(each.steps.total() for each in stats)
 
     def step(self) -> None:
         start = time.perf_counter()
@@ -66,7 +98,6 @@ class Backend:
         if self.engine.overlap:  # or its step would run in the next engine's time
             torch.cuda.synchronize()
         self.seconds += time.perf_counter() - start
-        self.sizes[self.engine.draft_size] += 1
 
 
 def make_drafter(name: str, source: ModelCheckpoint) -> Drafter:
@@ -103,7 +134,7 @@ def main(argv: list[str]) -> None:
     target = load_target(ModelCheckpoint(args.model, args.dtype))
     prompts = [question.prompt(target.source) for question in read_questions(args.questions)]
 
-    table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Steps by tree size")
+    table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Drafted", "Accepted")
     for concurrency in args.concurrency:
         work = list(islice(cycle(prompts), max(len(prompts), REQUESTS_PER_SLOT * concurrency)))
         names = [*PLAIN, *args.drafter]
@@ -119,7 +150,8 @@ def main(argv: list[str]) -> None:
                 f"{speed:.1f}",
                 f"{speed * plain.seconds / plain.tokens:.3f}",
                 f"{sum(ours.tokens == theirs.tokens for ours, theirs in pairs) / len(work):.0%}",
-                " ".join(f"{size}:{count}" for size, count in sorted(backend.sizes.items())),
+                f"{backend.per_decode_step(lambda stats: stats.drafted):.2f}",
+                f"{backend.per_decode_step(lambda stats: stats.accepted):.2f}",
             )
     out.print(table)
 
