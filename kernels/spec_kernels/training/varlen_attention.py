@@ -48,7 +48,7 @@ def varlen_attention(
 ) -> Tensor:  # [C * Q, H, Ev]
     """Lets each query attend to its chain's span, or the last `window` rows of it, and to all its chain's own keys.
 
-    Only frozen targets have a window or a soft cap, so with either the kernel gives no gradient.
+    Only frozen targets have a soft cap, so with one the kernel gives no gradient.
     """
     by_chain = queries.unflatten(1, (len(metadata.anchors), -1))
     by_sequence = [

@@ -97,7 +97,6 @@ def attend_spans(
     row_count: int,
     own_count: int,
     scale: float,
-    WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -119,8 +118,6 @@ def attend_spans(
 
     first = tl.load(starts + chains).to(tl.int32)
     last = tl.load(anchors + chains).to(tl.int32)
-    if WINDOW is not None:
-        first = tl.maximum(first, last - WINDOW + 1)
     state = (
         tl.full([BLOCK_ROWS], INITIAL_MAX, tl.float32),
         tl.zeros([BLOCK_ROWS], tl.float32),
@@ -157,6 +154,8 @@ class _Attention(torch.autograd.Function):
         queries, _, values, own_keys, _ = inputs
         starts = metadata.starts.contiguous()
         anchors = metadata.anchors.contiguous()
+        if window:  # A window only shortens the spans.
+            starts = torch.maximum(starts, anchors - (window - 1))
         heads, tokens, _ = queries.shape
         kv_heads, _, value_width = values.shape
         row_count = tokens * heads // kv_heads
@@ -175,21 +174,20 @@ class _Attention(torch.autograd.Function):
             row_count,
             0 if own_keys is None else own_keys.shape[1] // len(anchors),
             scale,
-            WINDOW=window,
             SOFTCAP=softcap,
             **shape_constants(queries, values, len(anchors)),
             **tiles,
         )
         ctx.save_for_backward(starts, anchors, out, log_sums, *inputs)
         ctx.scale = scale
-        ctx.lacks_gradient = bool(window or softcap)
+        ctx.lacks_gradient = bool(softcap)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.lacks_gradient:
-            raise NotImplementedError("Variable-length attention has no gradient with a window or a soft cap.")
+            raise NotImplementedError("Variable-length attention has no gradient with a soft cap.")
         return None, None, None, None, *gradients(out_grad.contiguous(), ctx.scale, *ctx.saved_tensors)
 
 

@@ -16,6 +16,7 @@ CASES = {
     "one row": {"sequences": [1]},
     "window": {"sequences": [4, 150], "window": 9, "heads": (2, 1)},
     "window wider than a tile": {"sequences": [220], "window": 140, "heads": (2, 1)},
+    "window that skips keys": {"sequences": SPARSE, "own": 2, "window": 5, "heads": (2, 1)},
     "soft cap": {"sequences": [20, 30], "softcap": 1.5},
     "soft cap and window on own keys": {"sequences": [(30, [2, 29])], "block": 2, "own": 3, "softcap": 2, "window": 4},
     "narrow values": {"sequences": [40, 9], "widths": (192, 128), "heads": (2, 2)},
@@ -96,7 +97,7 @@ def test_kernel_equals_reference(case, dtype, tolerance, kernel_device):
     if dtype == torch.bfloat16 and kernel_device.type == "cpu":
         pytest.skip("Triton's interpreter gets bf16 arithmetic wrong")
     inputs, metadata, window, softcap = make_inputs(**CASES[case], to=(kernel_device, dtype))
-    rest = metadata, window, softcap, not (window or softcap)
+    rest = metadata, window, softcap, not softcap
     found = run(varlen_attention, inputs, *rest)
     expected = run(reference, [x.double() for x in inputs], *rest)
     assert all(x.dtype == dtype for x in found)
@@ -110,10 +111,9 @@ def test_kernel_takes_scores_that_would_overflow_exp(kernel_device):
         torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
-@pytest.mark.parametrize("option", [{"window": 2}, {"softcap": 5.0}], ids=str)
-def test_kernel_refuses_a_gradient_that_it_lacks(option, kernel_device):
+def test_kernel_refuses_a_gradient_that_it_lacks(kernel_device):
     with pytest.raises(NotImplementedError, match="no gradient"):
-        run(varlen_attention, *make_inputs([5], **option, to=(kernel_device, torch.float32)))
+        run(varlen_attention, *make_inputs([5], softcap=5.0, to=(kernel_device, torch.float32)))
 
 
 @pytest.mark.parametrize("case", ["causal, with whole tiles seen", "eighth pass"])
