@@ -71,6 +71,10 @@ class EngineThread:
 
     def encode(self, prompt: Any, add_special_tokens: bool) -> tuple[str | None, list[int]]:
         """Returns a prompt's text, or None if it was given as token ids, and its token ids."""
+        require(
+            not (isinstance(prompt, Mapping) and "multi_modal_data" in prompt),
+            "The prompt has multi_modal_data, and only text is supported, also by a vision-language model. Remove it.",
+        )
         if isinstance(prompt, Mapping) and set(prompt) in ({"prompt"}, {"prompt_token_ids"}):
             (prompt,) = prompt.values()
         if isinstance(prompt, str):

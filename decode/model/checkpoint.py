@@ -8,14 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    GenerationConfig,
-)
+from transformers import AutoConfig, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from decode.constants import DTYPES, WEIGHTS
@@ -27,6 +20,7 @@ from decode.model.lora import CONFIG as ADAPTER_CONFIG
 from decode.model.lora import Adapter
 from decode.model.supported import check_config, check_decoder_only, check_t5, refusing
 from decode.model.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
+from decode.model.vision_language import drop_towers, model_classes
 from decode.model.weight_loading import (
     check_not_modelopt,
     copy_mapped_tensors,
@@ -99,8 +93,7 @@ class ModelCheckpoint:
         self.chat = ChatFormat(self.name, self.tokenizer)
 
         self.has_encoder: bool = self._whole_config.is_encoder_decoder
-        self._check_architecture()
-        self._auto_class: Any = AutoModelForSeq2SeqLM if self.has_encoder else AutoModelForCausalLM
+        self._auto_class, self._model_class = self._find_classes()
         self.config: Any = self._whole_config.get_text_config()
         self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
         self._check_supported()
@@ -135,6 +128,7 @@ class ModelCheckpoint:
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
+            drop_towers(model)
             if convert:
                 convert(model)
         copy_mapped_tensors(model)
@@ -142,6 +136,12 @@ class ModelCheckpoint:
         _ = self.eos_ids
         with suppress(InputError):  # weights under an unusual file name have no hash, which only heads need
             _ = self.weights_hash
+        return model.eval().requires_grad_(False)
+
+    def build_model(self) -> Any:
+        """Returns what `load_model` does, with random weights on torch's default device."""
+        model = self._auto_class.from_config(deepcopy(self._whole_config), dtype=self.dtype, trust_remote_code=False)
+        drop_towers(model)
         return model.eval().requires_grad_(False)
 
     @contextmanager
@@ -266,16 +266,14 @@ class ModelCheckpoint:
         values = [getattr(layer, name, None) or default for layer in layers]
         return max(max(value) if isinstance(value, list | tuple) else value for value in values)
 
-    def _check_architecture(self) -> None:
-        config = self._whole_config
-        if self.has_encoder:
-            is_known = type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and hasattr(config, "num_decoder_layers")
-        else:
-            is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        require(
-            is_known,
-            f"{self.name} is a {config.model_type} model, not a causal language model or a T5. Choose one of those.",
-        )
+    def _find_classes(self) -> tuple[Any, Any]:
+        classes = model_classes(self._whole_config)
+        if classes is None:
+            raise InputError(
+                f"{self.name} is a {self._whole_config.model_type} model, not a causal language model or a T5. "
+                "Choose one of those."
+            )
+        return classes
 
     def _check_weight_dtype(self) -> None:
         weights = self.weights
@@ -287,8 +285,7 @@ class ModelCheckpoint:
         )
 
     def _check_supported(self) -> None:
-        models: Any = MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if self.has_encoder else MODEL_FOR_CAUSAL_LM_MAPPING
-        with explaining_load_errors(self.name), refusing(self.name, models[type(self._whole_config)].__name__):
+        with explaining_load_errors(self.name), refusing(self.name, self._model_class.__name__):
             check_config(self.config)
             if self.has_encoder:
                 check_t5(self._skeleton())

@@ -17,7 +17,7 @@ from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attent
 
 # Families are listed by name, because their relatives differ in ways that a short check cannot see, such as a scale
 # that grows with the position.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text")
 QKV = ("q_proj", "k_proj", "v_proj")
 GATE_UP = ("gate_proj", "up_proj")
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from decode.model.lora import without_adapter
+from decode.model.vision_language import tower_names
 from heads.weights import find_file, stored_dtypes
 from spec_common.errors import InputError, first_line, require
 
@@ -129,7 +130,9 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any], quant_method
     """
     unexpected = [key for key in report["unexpected_keys"] if not _is_unused(key, model, quant_method)]
     mismatched = [f"{key} is {list(found)}, not {list(needed)}" for key, found, needed in report["mismatched_keys"]]
-    kinds = {"missing": report["missing_keys"], "of another shape": mismatched, "unexpected": unexpected}
+    towers = tuple(f"{tower}." for tower in tower_names(model))
+    missing = [key for key in report["missing_keys"] if not key.startswith(towers)]
+    kinds = {"missing": missing, "of another shape": mismatched, "unexpected": unexpected}
     faults = [f"{kind}: {_list_some(keys)}" for kind, keys in kinds.items() if keys]
     if faults:
         raise InputError(

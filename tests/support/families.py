@@ -18,4 +18,7 @@ SUPPORTED = {
     "gpt_bigcode": NO_GQA,
     "opt": {"ffn_dim": 96, **NO_GQA},
     "deepseek_v3": tiny.DEEPSEEK,
+    "gemma3": {"sliding_window": 8},
+    "mistral3": {},
+    "qwen3_vl": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
 }

@@ -1,12 +1,13 @@
 """Builds tiny seeded models and drafters, which keep the tests offline and quick."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree, TreeShape
@@ -53,6 +54,17 @@ DEEPSEEK = {
     **{"num_experts_per_tok": 2, "moe_intermediate_size": 16, "q_lora_rank": 16, "kv_lora_rank": 16},
     **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12, "num_key_value_heads": 4, "head_dim": None},
 }
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
+# These families keep the sizes of their language model in a `text_config`, beside these settings.
+VISION_LANGUAGE = {
+    "gemma3": {"vision_config": TOWER},
+    "gemma4": {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}},
+    "mistral3": {"vision_config": TOWER | {"head_dim": 8}},
+    "qwen3_vl": {"vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+    "qwen3_5": {"vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"vision_config": QWEN_TOWER},
+}
 PROMPTS = [[5, 9, 77], [200], list(range(10, 51)), [8, 3] * 9, list(range(99, 80, -1))]
 
 
@@ -66,11 +78,21 @@ def tokenizer(template=CHATML, reverse=False):
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **changes):
-    """Saves a random model and its tokenizer. A change of None leaves that key out of the config."""
-    torch.manual_seed(seed)
+def model_config(family, **changes):
+    """A change of None leaves that key out of the config."""
     sizes = {key: value for key, value in (SIZES | changes).items() if value is not None}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))
+    if family in VISION_LANGUAGE:
+        is_tied = sizes["tie_word_embeddings"]
+        sizes = {"text_config": sizes, "tie_word_embeddings": is_tied, **deepcopy(VISION_LANGUAGE[family])}
+    return AutoConfig.for_model(family, **sizes)
+
+
+def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **changes):
+    """Saves a random model and its tokenizer. `changes` are those of `model_config`."""
+    torch.manual_seed(seed)
+    config = model_config(family, **changes)
+    auto_class = AutoModelForImageTextToText if family in VISION_LANGUAGE else AutoModelForCausalLM
+    model = auto_class.from_config(config)
     _vary_norms(model)
     model.get_output_embeddings().weight.data *= sharpness
     model.save_pretrained(folder)

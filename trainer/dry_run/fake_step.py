@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
 
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
@@ -89,7 +88,7 @@ def estimate_memory(
     with FakeTensorMode(allow_non_fake_inputs=True) as fake, kernels:
         heads = {}
         with torch.device(device):
-            model = AutoModelForCausalLM.from_config(deepcopy(source.config), dtype=source.dtype).requires_grad_(False)
+            model = source.build_model()
             for name, head_recipe in multi_head.recipes.items():
                 head_recipe.train.compile = False  # it would only save memory
                 with about_head(name):

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from transformers import AutoConfig
 from transformers.models.gemma import modeling_gemma
 
 from decode import InputError, SamplingParams
@@ -41,10 +40,7 @@ LLAMA_4 = {"intermediate_size_mlp": 32, "num_local_experts": 2}
 
 def save_config(folder, family, **changes):
     """Saves a model without its weights."""
-    sizes = tiny.SIZES | {"num_hidden_layers": 2} | changes
-    AutoConfig.for_model(family, **{key: value for key, value in sizes.items() if value is not None}).save_pretrained(
-        folder
-    )
+    tiny.model_config(family, **{"num_hidden_layers": 2} | changes).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
