@@ -13,7 +13,7 @@ from spec_kernels import AttentionOptions
 
 ATTENTION = "headstart"
 
-IMPLEMENTED_OPTIONS = ("scaling", "sliding_window", "softcap")
+IMPLEMENTED_OPTIONS = ("scaling", "sliding_window", "softcap", "s_aux")
 # These do not change what attention computes for a frozen model.
 HARMLESS_OPTIONS = (
     "dropout",
@@ -30,8 +30,6 @@ HARMLESS_OPTIONS = (
 OPTION_MEANINGS = {
     "indices": "sparse attention",
     "block_indices": "sparse attention",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
     "position_bias": "a position bias in attention",
 }
 
@@ -116,7 +114,8 @@ def _attention(
     if isinstance(attend, Probe):
         attend.inspect(module, attention_mask, options)
     scale = options.get("scaling") or q.shape[3] ** -0.5
-    out = attend(q, k, v, AttentionOptions(scale, options.get("sliding_window"), options.get("softcap")))
+    ours = AttentionOptions(scale, options.get("sliding_window"), options.get("softcap"), sinks=options.get("s_aux"))
+    out = attend(q, k, v, ours)
     return out.contiguous(), None
 
 

@@ -1,6 +1,7 @@
 """Compiles every kernel as its launcher calls it in bf16, and prints what each needs.
 
-Training has the shapes of Llama-3.1-8B, and decoding those of the 70B model too.
+Training has the shapes of Llama-3.1-8B, and decoding those of the 70B model too. Attention also has those of
+gpt-oss and Gemma 4.
 
 It runs in a process of its own, because the tests' process has the interpreter switched on.
 """
@@ -50,6 +51,26 @@ def launch_decoding(heads):
     norm_rope_silu.silu_and_mul(cache.new_empty(48, 7 * heads * 128))
     accepted = spec_kernels.longest_path(*(ints(8, 48) for _ in range(4)), ints(8, 3), ints(8), 6)
     spec_kernels.move_kv(cache, ints(8, 128), ints(8), *spec_kernels.pack_paths(*accepted))
+
+
+def launch_other_families():
+    """Launches attention as gpt-oss does, with sinks, and as Gemma 4 does, with its wide heads."""
+    for heads, kv_heads, width, window, has_sinks in [
+        (64, 8, 64, 128, True),
+        (64, 8, 64, None, True),
+        (32, 16, 256, 1024, False),
+        (32, 4, 512, None, False),
+    ]:
+        cache = torch.empty(1024, 32, kv_heads, width, dtype=torch.bfloat16)
+        options = AttentionOptions(0.1, window, sinks=cache.new_empty(heads) if has_sinks else None)
+        for rows in (1, 48):
+            table = torch.empty(1, 128, dtype=torch.int64)
+            ancestors = torch.empty(1, rows, rows, dtype=torch.bool)
+            metadata = AttentionMetadata.uniform(table, 32, table[:, 0], table[:, :rows], ancestors)
+            spec_kernels.tree_attention(cache.new_empty(rows, heads, width), cache, cache, metadata, options)
+        metadata = VarlenMetadata([128], [128], table[0], table[0])
+        keys = cache.new_empty(kv_heads, 128, width)
+        varlen_attention(cache.new_empty(heads, 128, width), keys, keys, metadata, options)
 
 
 def launch_sampling(rows=48):
@@ -146,5 +167,5 @@ if __name__ == "__main__":
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
         decoding = variants(lambda: (launch_sampling(), launch_decoding(32), launch_decoding(64)), arch)
-        for variant in decoding + training:
+        for variant in decoding + training + variants(launch_other_families, arch):
             print(json.dumps(build(*variant, arch)))

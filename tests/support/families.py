@@ -19,6 +19,7 @@ SUPPORTED = {
     "opt": {"ffn_dim": 96, **NO_GQA},
     "deepseek_v3": tiny.DEEPSEEK,
     "gemma3": {"sliding_window": 8},
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     "mistral3": {},
     "qwen3_vl": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
 }

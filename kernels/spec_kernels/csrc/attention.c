@@ -48,6 +48,7 @@ struct request {
     long context, first_token, tokens;
     long first_new;  // the entry of its first token
     long first_task;
+    long first_chunk;  // It is above 0 if a sliding window has left chunks behind.
     long splits;  // 1 if a task takes all the chunks, or else their number
     long first_part;  // With splits, it has [tokens, H, splits] of the job's parts.
 };
@@ -178,20 +179,33 @@ static void add_product(long rows, const float *const *a, const float *b, long d
 
 // ---- Softmax
 
+// Returns the first position that a token's window holds.
+static long oldest_position(const struct attention *p, const struct request *request, long token) {
+    return p->window ? MAX(0, p->pass.positions[request->first_token + token] - p->window + 1) : 0;
+}
+
+// Returns an entry before which neither this token nor a later one of its request sees any.
+static long first_entry(const struct attention *p, const struct request *request, long token) {
+    if (!p->window) return 0;
+    return MAX(0, (request->ancestors ? request->context : request->first_new + token) - p->window + 1);
+}
+
 // Marks the entries of a tile that a token does not see in this chunk. Entries count from the start of the request.
 static void find_hidden(const struct attention *p, const struct span *span, long token, long first, uint32_t *hidden) {
     const struct request *request = span->request;
     long context = request->context;
     int end = MIN(TILE, (request->ancestors ? span->end : MIN(span->end, request->first_new + token + 1)) - first);
+    long oldest = oldest_position(p, request, token);
+    int start = (request->ancestors ? MIN(oldest, context) : oldest) - first;
 #pragma omp simd
-    for (int i = 0; i < TILE; i++) hidden[i] = i < end ? 0 : ~0u;
+    for (int i = 0; i < TILE; i++) hidden[i] = i >= start && i < end ? 0 : ~0u;
     if (!request->ancestors) return;
     // A token has one ancestor at each position after the context, in order.
     const char *ancestors = request->ancestors + token * p->pass.max_tree_size;
     long position = context;
     for (long entry = context; entry < first + end; entry++) {
         long is_ancestor = ancestors[entry - context];
-        long in_chunk = position >= span->first_position && position < span->first_position + CHUNK;
+        long in_chunk = position >= MAX(span->first_position, oldest) && position < span->first_position + CHUNK;
         if (entry >= first && !(is_ancestor && in_chunk)) hidden[entry - first] = ~0u;
         position += is_ancestor;
     }
@@ -238,8 +252,10 @@ static void fold(struct part *sum, const struct part *part, long value_width) {
     }
 }
 
-static void write_result(const struct part *part, long value_width, float *out) {
-    for (long e = 0; e < value_width; e += LANES) *(floats *)(out + e) = *(const floats *)(part->mixed + e) / (float)part->total;
+static void write_result(const struct attention *p, const struct part *part, long head, float *out) {
+    double total = part->total;
+    if (p->sinks) total += exp2((double)p->sinks[head] * LOG2_E - part->top);
+    for (long e = 0; e < p->value_width; e += LANES) *(floats *)(out + e) = *(const floats *)(part->mixed + e) / (float)total;
 }
 
 // ---- One chunk
@@ -249,6 +265,7 @@ static void attend_tile(const struct attention *p, const struct span *span, long
     long entries = MIN(TILE, span->end - first);
     const struct request *request = span->request;
     long needs_mask = first + TILE > MIN(span->end, request->ancestors ? request->context : request->first_new + rows->token);
+    needs_mask |= p->window != 0;
     words hidden[VECTORS];
     long masked_token = -1;
     for (struct row *block = rows; block < rows + count; block += ROWS) {
@@ -298,8 +315,8 @@ static void attend_chunk(const struct attention *p, const struct span *span, str
         }
         stage_tile(p, indices, next, keys, values[0]);
         // A hidden entry has a weight of 0, and 0 * NaN is NaN. So a value that is not finite is replaced by zeros, and
-        // its key by NaN, which the mask does remove. Every token sees the context, so that needs no check.
-        for (long i = MAX(context - first, 0); i < MIN(TILE, span->end - first); i++) {
+        // its key by NaN, which the mask does remove. Without a window, every token sees the whole context.
+        for (long i = p->window ? 0 : MAX(context - first, 0); i < MIN(TILE, span->end - first); i++) {
             if (is_finite(values[i], value_width)) continue;
             memset(values[i], 0, sizeof values[i]);
             keys[0][i / LANES][i % LANES] = NAN;
@@ -312,13 +329,14 @@ static void attend_chunk(const struct attention *p, const struct span *span, str
 
 // A speculative entry's position depends on the token that looks at it. So every chunk that reaches past the context
 // reads all of those entries, and `find_hidden` keeps the ones whose position lies in that chunk.
-static struct span span_of(const struct request *request, long kv_head, long chunk, long end) {
+static struct span span_of(const struct request *request, long kv_head, long chunk, long start, long end) {
     long context = request->context;
     struct span span = {request, kv_head, chunk * CHUNK, chunk * CHUNK, MIN(end, (chunk + 1) * CHUNK)};
     if (request->ancestors && span.end > context && span.start < end) {
         span.start = MIN(span.start, context);
         span.end = end;
     }
+    span.start = MAX(span.start, start);
     return span;
 }
 
@@ -366,20 +384,22 @@ static void attend_block(const void *arguments, long task) {
         char *part = request->splits > 1 ? parts_of(job, request, places[r]) + split * job->part_bytes : own_parts[0][r];
         rows[r] = (struct row){.part = (struct part *)part, .query = queries[r], .token = token};
     }
+    long start = first_entry(p, request, rows[0].token);
     long end = request->first_new + (request->ancestors ? request->tokens : rows[count - 1].token + 1);
     if (request->splits > 1) {
-        struct span span = span_of(request, kv_head, split, end);
+        struct span span = span_of(request, kv_head, request->first_chunk + split, start, end);
         attend_chunk(p, &span, rows, count);
         return;
     }
     for (long r = 0; r < count; r++) clear((struct part *)own_parts[1][r], p->value_width);
-    for (long chunk = 0; chunk < CEIL(end, CHUNK); chunk++) {
-        struct span span = span_of(request, kv_head, chunk, end);
+    for (long chunk = start / CHUNK; chunk < CEIL(end, CHUNK); chunk++) {
+        struct span span = span_of(request, kv_head, chunk, start, end);
         attend_chunk(p, &span, rows, count);
         for (long r = 0; r < count; r++) fold((struct part *)own_parts[1][r], rows[r].part, p->value_width);
     }
     float *out = job->out + request->first_token * p->heads * p->value_width;
-    for (long r = 0; r < count; r++) write_result((struct part *)own_parts[1][r], p->value_width, out + places[r] * p->value_width);
+    for (long r = 0; r < count; r++)
+        write_result(p, (struct part *)own_parts[1][r], places[r] % p->heads, out + places[r] * p->value_width);
 }
 
 // A task is one token's heads.
@@ -391,7 +411,7 @@ static void merge_splits(const void *arguments, long token) {
         char *parts = parts_of(job, request, (token - request->first_token) * p->heads + head);
         for (long split = 1; split < request->splits; split++)
             fold((struct part *)parts, (struct part *)(parts + split * job->part_bytes), p->value_width);
-        write_result((struct part *)parts, p->value_width, job->out + (token * p->heads + head) * p->value_width);
+        write_result(p, (struct part *)parts, head, job->out + (token * p->heads + head) * p->value_width);
     }
 }
 
@@ -417,7 +437,8 @@ long attend(struct team *team, const struct attention *p, const float *queries, 
         *request = describe_request(&p->pass, index);
         // With few rows, each chunk is a task. The threads then share a long context evenly, and read it in order.
         long blocks = CEIL(request->tokens * job.group, TASK_ROWS);
-        long chunks = CEIL(request->first_new + request->tokens, CHUNK);
+        request->first_chunk = first_entry(p, request, 0) / CHUNK;
+        long chunks = CEIL(request->first_new + request->tokens, CHUNK) - request->first_chunk;
         long own_parts = request->tokens * p->heads * chunks;
         if (chunks > 1 && blocks == 1 && (parts + own_parts) * job.part_bytes <= MAX_PARTS_BYTES) {
             request->splits = chunks;

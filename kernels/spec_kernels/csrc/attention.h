@@ -15,9 +15,11 @@ struct pass {
 struct attention {
     struct pass pass;
     char *keys, *values;
+    const float *sinks;  // [heads], or NULL
     long token_stride, head_stride;  // of the queries
     long heads, page_size, kv_heads, key_width, value_width;
     long is_bfloat16;  // whether the cache holds bfloat16 rather than float32
+    long window;  // 0 for none
     float scale;
 };
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_kernels.attention_options import AttentionOptions
+from spec_kernels.attention_options import AttentionOptions, softmax_with_sinks
 from spec_kernels.dispatch import has_kernel
 
 
@@ -61,7 +61,8 @@ def varlen_attention(
     for q, k, v, positions, *own_kv in zip(by_chain.split(metadata.chains, 1), *by_sequence, strict=True):
         rows = k.shape[1]
         window = options.window or rows
-        is_plain_causal = q.shape[1:3] == (rows, 1) and not own and not options.softcap and rows <= window
+        is_plain = not own and not options.softcap and options.sinks is None and rows <= window
+        is_plain_causal = is_plain and q.shape[1:3] == (rows, 1)
         if is_plain_causal:
             q = q[None, :, :, 0]
             k = k[None]
@@ -70,12 +71,12 @@ def varlen_attention(
                 F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=True)[0]
             )
         elif len(positions):
-            outs.append(_attend_in_sequence(q * options.scale, k, v, positions, own_kv, window, options.softcap))
+            outs.append(_attend_in_sequence(q * options.scale, k, v, positions, own_kv, window, options))
     return torch.cat([out.transpose(0, 1) for out in outs])
 
 
 def _attend_in_sequence(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, own: list[Tensor], window: int, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, own: list[Tensor], window: int, options: AttentionOptions
 ) -> Tensor:  # [H, C * Q, Ev]
     """Computes attention for the chains of one sequence. The queries are already scaled."""
     # Heads that share keys become rows of one product: [Hkv, C, G * Q, E].
@@ -85,11 +86,12 @@ def _attend_in_sequence(
     scores = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3])
     if own:
         scores = torch.cat([scores, q @ own[0].mT], dim=3)
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
     distances = positions[:, None] - torch.arange(rows, device=positions.device)
     masked = F.pad((distances < 0) | (distances >= window), (0, scores.shape[3] - rows))
-    weights = scores.masked_fill(masked[:, None], -torch.inf).softmax(3)
+    sinks = None if options.sinks is None else options.sinks[:, None].expand(-1, block).reshape(len(k), 1, -1)
+    weights = softmax_with_sinks(scores.masked_fill(masked[:, None], -torch.inf), sinks)
     out = (weights[..., :rows].flatten(1, 2) @ v).unflatten(1, q.shape[1:3])
     if own:
         out = out + weights[..., rows:] @ own[1]

@@ -216,6 +216,13 @@ def _new_grad(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape[1], tensor.shape[0], tensor.shape[2]).transpose(0, 1)
 
 
+def _sink_grads(sinks: Tensor, log_sums: Tensor, means: Tensor) -> Tensor:
+    """A sink has no value, so its gradient is only what softmax takes away: its weight times each row's mean."""
+    by_head = sinks.float().view(len(log_sums), 1, -1)
+    weights = torch.exp2(by_head * LOG2_E.value - log_sums.unflatten(1, (-1, by_head.shape[2])))
+    return -(weights * means.view_as(weights)).sum(1).flatten().to(sinks.dtype)
+
+
 def gradients(
     out_grads: Tensor,
     scale: float,
@@ -223,13 +230,14 @@ def gradients(
     anchors: Tensor,
     out: Tensor,
     log_sums: Tensor,
+    sinks: Tensor | None,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     own_keys: Tensor | None,  # [Hkv, C * S, E]
     own_values: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    """Returns the gradients of the last five arguments."""
+    """Returns the gradients of the last six arguments."""
     inputs = queries, keys, values, own_keys, own_values
     kv_heads, row_count = log_sums.shape
     chains = len(anchors)
@@ -289,7 +297,8 @@ def gradients(
         )
         return grads
 
-    grads = query_grads, *key_value_grads(keys, values, starts, anchors)
+    sink_grads = None if sinks is None else _sink_grads(sinks, log_sums, means)
+    grads = sink_grads, query_grads, *key_value_grads(keys, values, starts, anchors)
     if own_keys is None or own_values is None:
         return *grads, None, None
     firsts = torch.arange(chains, device=keys.device) * own_count

@@ -82,6 +82,7 @@ def attend_spans(
     own_values: tl.tensor,
     starts: tl.tensor,
     anchors: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     log_sums: tl.tensor,
     query_head_stride: int,
@@ -118,11 +119,12 @@ def attend_spans(
 
     first = tl.load(starts + chains).to(tl.int32)
     last = tl.load(anchors + chains).to(tl.int32)
-    state = (
-        tl.full([BLOCK_ROWS], INITIAL_MAX, tl.float32),
-        tl.zeros([BLOCK_ROWS], tl.float32),
-        tl.zeros([BLOCK_ROWS, padded_width(VALUE_WIDTH)], tl.float32),
-    )
+    row_max = tl.full([BLOCK_ROWS], INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    if sinks is not None:  # It is the softmax's first entry, so the logsumexp carries it into the backward pass.
+        row_max = tl.maximum(tl.load(sinks + heads).to(tl.float32) * LOG2_E, row_max)
+        row_sum += 1.0
+    state = row_max, row_sum, tl.zeros([BLOCK_ROWS, padded_width(VALUE_WIDTH)], tl.float32)
     k = keys + kv_head * key_head_stride
     v = values + kv_head * value_head_stride
     state = accumulate_keys(
@@ -149,7 +151,13 @@ def attend_spans(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, metadata: VarlenMetadata, scale: float, window: int | None, softcap: float | None, *inputs: Any
+        ctx: Any,
+        metadata: VarlenMetadata,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+        *inputs: Any,
     ) -> Tensor:
         queries, _, values, own_keys, _ = inputs
         starts = metadata.starts.contiguous()
@@ -168,6 +176,7 @@ class _Attention(torch.autograd.Function):
             *inputs,
             starts,
             anchors,
+            sinks,
             out,
             log_sums,
             *strides(*inputs),
@@ -178,7 +187,7 @@ class _Attention(torch.autograd.Function):
             **shape_constants(queries, values, len(anchors)),
             **tiles,
         )
-        ctx.save_for_backward(starts, anchors, out, log_sums, *inputs)
+        ctx.save_for_backward(starts, anchors, out, log_sums, sinks, *inputs)
         ctx.scale = scale
         ctx.lacks_gradient = bool(softcap)
         return out
@@ -205,4 +214,7 @@ def varlen_attention(
         tensor if tensor is None or tensor.stride(2) == 1 else tensor.contiguous()
         for tensor in (queries, keys, values, own_keys, own_values)
     ]
-    return _Attention.apply(metadata, float(options.scale), options.window or None, options.softcap or None, *inputs)
+    sinks = None if options.sinks is None else options.sinks.contiguous()
+    return _Attention.apply(
+        metadata, float(options.scale), options.window or None, options.softcap or None, sinks, *inputs
+    )

@@ -26,7 +26,6 @@ REFUSED = [
     ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
     ("qwen3_next", {}, "layers of the type linear_attention"),
     ("falcon_h1", {}, "layers of the type hybrid"),
-    ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, r"attention sinks \(`s_aux`\)"),
     ("deepseek_v32", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),
     ("glm_moe_dsa", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),
     ("doge", {}, "builds its own attention mask"),

@@ -29,13 +29,16 @@ CASES = {
     "window": {"rows": [13, 13], "contexts": [2, 150], "nodes": 13, "window": 8},
     "window inside the tree": {"rows": [20, 20], "contexts": [0, 30], "nodes": 20, "window": 2},
     "prompt with a window": {"rows": [80, 80], "contexts": [0, 70], "window": 8, "heads": 2},
+    "sinks": {**MIXED, "sinks": True},
+    "sinks and a window": {**MIXED, "window": 270, "sinks": True},
+    "a later level with a window": {"rows": [4, 4], "contexts": [9, 254], "nodes": 40, "earlier": 36, "window": 3},
     "soft cap": {"rows": [7], "contexts": [20], "nodes": 7, "softcap": 1.5},
     "odd widths": {"rows": [5], "contexts": [33], "nodes": 5, "widths": (24, 10)},
     "wide values": {"rows": [5], "contexts": [133], "nodes": 5, "widths": (32, 80)},
 }
 
 
-def make_inputs(window=None, softcap=None, heads=6, widths=(16, 16), to=(), **layout):
+def make_inputs(window=None, softcap=None, sinks=False, heads=6, widths=(16, 16), to=(), **layout):
     torch.manual_seed(0)
     metadata = mixed_pass(page_size=PAGE_SIZE, **layout)
     floats = [
@@ -43,7 +46,8 @@ def make_inputs(window=None, softcap=None, heads=6, widths=(16, 16), to=(), **la
         *(torch.randn(metadata.page_table.numel() + 1, PAGE_SIZE, 2, size) for size in widths),
     ]
     floats = [x.to(*to) if to else x for x in floats]
-    return *floats, metadata.to(floats[0].device), AttentionOptions(0.3, window, softcap)
+    options = AttentionOptions(0.3, window, softcap, torch.linspace(-2, 7, heads).to(floats[0]) if sinks else None)
+    return *floats, metadata.to(floats[0].device), options
 
 
 def seen_entries(metadata, window):
@@ -77,6 +81,8 @@ def test_reference_equals_attention_token_by_token(case, can_read, monkeypatch):
         if options.softcap:
             scores = options.softcap * torch.tanh(scores / options.softcap)
         expected[row] = torch.einsum("hs,she->he", scores.softmax(1), v)
+        if options.sinks is not None:
+            expected[row] *= torch.sigmoid(scores.logsumexp(1) - options.sinks)[:, None]
     torch.testing.assert_close(found, expected)
 
 
@@ -129,7 +135,7 @@ def test_kernel_equals_reference(case, dtype, tolerance, kernel_device):
 def test_c_kernel_equals_reference_or_declines(case, sharpness, c_kernels):
     queries, *args = make_inputs(**CASES[case])
     found = tree_attention_c.tree_attention(queries * sharpness, *args)
-    if any(word in case for word in ("window", "cap", "odd")):
+    if any(word in case for word in ("cap", "odd")):
         assert found is None
     else:
         torch.testing.assert_close(found, reference(queries * sharpness, *args), atol=3e-6 * sharpness, rtol=0)
@@ -170,6 +176,18 @@ def test_a_broken_entry_reaches_only_the_tokens_that_see_it(case, part, value, a
 
 
 @pytest.mark.parametrize(("part", "value"), BROKEN)
-@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt", "mixed"])
+@pytest.mark.parametrize("case", ["three words of bitmask", "wide values", "prompt", "mixed", "window inside the tree"])
 def test_a_broken_entry_reaches_only_the_tokens_that_see_it_in_c(case, part, value, c_kernels):
     check_broken_entries(tree_attention_c.tree_attention, case, part, value)
+
+
+@pytest.mark.parametrize("case", ["mixed, with a window", "sinks and a window", "prompt with a window"])
+def test_entries_that_every_window_has_left_have_no_effect(case, any_device):
+    args = make_inputs(**CASES[case], to=(any_device,))
+    _, keys, values, metadata, options = args
+    expected = tree_attention(*args)
+    entries = torch.arange(metadata.page_table.shape[1] * PAGE_SIZE, device=any_device)
+    is_behind = entries <= metadata.context_lens[:, None] - options.window
+    slots = find_slots(metadata.page_table, PAGE_SIZE, entries.expand_as(is_behind))[is_behind]
+    keys.flatten(0, 1)[slots] = values.flatten(0, 1)[slots] = torch.nan
+    assert len(slots) and torch.equal(tree_attention(*args), expected)

@@ -1,5 +1,7 @@
 """Tests variable-length attention and its gradients."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,3 +124,32 @@ def test_kernel_equals_reference_with_the_tiles_of_an_h100(case, kernel_device, 
         pytest.skip("a GPU takes its own tiles")
     monkeypatch.setattr("spec_kernels.training.varlen_attention_tiles_triton.is_hopper", lambda device: True)
     test_kernel_equals_reference(case, torch.float16, 4e-3, kernel_device)
+
+
+def run_with_sinks(attention, inputs, metadata, window, softcap):
+    """Returns the output, and without a window the gradients of the sinks and of the inputs."""
+    sinks = torch.linspace(-2, 4, len(inputs[0])).half().to(inputs[0])
+
+    def with_sinks(queries, keys, values, metadata, options, others):
+        return attention(queries, keys, values, metadata, replace(options, sinks=others[0]), others[1:] or None)
+
+    return run(with_sinks, [*inputs[:3], sinks, *inputs[3:]], metadata, window, softcap, with_grads=not window)
+
+
+def with_a_sink_by_hand(queries, keys, values, metadata, options, own):
+    """A sink is one more key of each chain. It has no value, and meets the queries in a channel of its own."""
+    queries = torch.cat([queries, (options.sinks / options.scale)[:, None, None].expand(-1, queries.shape[1], 1)], 2)
+    own_keys, own_values = own or (x.new_zeros(len(x), len(metadata.anchors), 0, x.shape[2]) for x in (keys, values))
+    own_keys = F.pad(own_keys, (0, 1, 0, 1))
+    own_keys[:, :, -1, -1] = 1
+    return with_a_mask(
+        queries, F.pad(keys, (0, 1)), values, metadata, options, (own_keys, F.pad(own_values, (0, 0, 0, 1)))
+    )
+
+
+@pytest.mark.parametrize("case", ["causal", "window", "odd blocks"])
+def test_sinks_join_the_softmax_in_both_directions(case, kernel_device):
+    expected = run_with_sinks(with_a_sink_by_hand, *make_inputs(**CASES[case]))
+    torch.testing.assert_close(run_with_sinks(reference, *make_inputs(**CASES[case])), expected, atol=1e-12, rtol=0)
+    found = run_with_sinks(varlen_attention, *make_inputs(**CASES[case], to=(kernel_device, torch.float32)))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5, check_dtype=False, check_device=False)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spec_kernels.attention_options import AttentionOptions
+from spec_kernels.attention_options import AttentionOptions, softmax_with_sinks
 from spec_kernels.dispatch import can_read, has_kernel
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
@@ -47,13 +47,14 @@ def _attend_densely(
     # Heads that share keys become rows of one product, which reads those keys once.
     rows = queries.reshape(batch, kv_heads, -1, width)
     bias = metadata.bias(options.window, heads // kv_heads, queries.dtype)
+    sinks = None if options.sinks is None else options.sinks[:, None].expand(-1, num_new).reshape(kv_heads, -1)
 
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
         pages = page_table.flatten()
         shape = (len(rows), bias.shape[3], kv_heads, -1)
         gathered_keys = keys.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
         gathered_values = values.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
-        return masked_attention(rows, gathered_keys, gathered_values, bias, options.scale, options.softcap)
+        return masked_attention(rows, gathered_keys, gathered_values, bias, options.scale, options.softcap, sinks)
 
     request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()
     chunk_size = max(1, GATHER_BYTES // request_bytes)
@@ -72,6 +73,7 @@ def masked_attention(
     mask: Tensor,  # broadcasts to [B, H, N, S]; False, or a bias of -inf, hides an entry
     scale: float,
     softcap: float | None = None,  # needs a mask that is a bias
+    sinks: Tensor | None = None,  # [H, N]; needs a mask that is a bias
 ) -> Tensor:  # [B, H, N, Ev]
     """Computes attention in which a hidden entry has no effect, even if it holds NaN or infinity.
 
@@ -79,9 +81,12 @@ def masked_attention(
     """
 
     def attend(keys: Tensor, values: Tensor) -> Tensor:
-        if softcap is None:
+        if softcap is None and sinks is None:
             return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        return (torch.tanh(queries @ keys.mT * (scale / softcap)) * softcap + mask).softmax(3) @ values
+        scores = queries @ keys.mT * scale
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        return softmax_with_sinks(scores + mask, sinks) @ values
 
     if can_read(queries):
         out = attend(keys, values)

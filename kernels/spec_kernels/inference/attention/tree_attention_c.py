@@ -17,20 +17,21 @@ def tree_attention(
 ) -> Tensor | None:
     """Returns None for what the kernel does not cover."""
     kernels = cpu_build.library()
-    has_plain_options = not options.window and not options.softcap
-    if kernels is None or queries.dtype != torch.float32 or not covers(keys, values) or not has_plain_options:
+    if kernels is None or queries.dtype != torch.float32 or not covers(keys, values) or options.softcap:
         return None
     assert keys.is_contiguous() and values.is_contiguous()
     queries = queries if queries.stride(2) == 1 else queries.contiguous()
     rows, heads, _ = queries.shape
+    sinks = None if options.sinks is None else options.sinks.float().contiguous()
     description = (
         describe_pass(metadata)
         + struct.pack(  # a `struct attention`
-            "2P8lf0l",
-            *(keys.data_ptr(), values.data_ptr()),
+            "3P9lf0l",
+            *(keys.data_ptr(), values.data_ptr(), cpu_build.address(sinks)),
             *(*queries.stride()[:2], heads),
             *(*keys.shape[1:], values.shape[3]),
             keys.dtype == torch.bfloat16,
+            options.window or 0,
             options.scale,
         )
     )

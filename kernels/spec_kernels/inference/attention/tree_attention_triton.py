@@ -159,6 +159,7 @@ def attend_split(
     positions: tl.tensor,
     bitmask: tl.tensor,
     plan: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     log_sums: tl.tensor,
@@ -258,6 +259,14 @@ def attend_split(
         v = tl.load(values + slots * VALUE_WIDTH + value_dims, in_bounds[:, None] & (value_dims < VALUE_WIDTH), 0.0)
         row_max, row_sum, accumulator = accumulate(scores, v, row_max, row_sum, accumulator)
 
+    if sinks is not None:  # It is counted once, as an entry of the first split.
+        sink = tl.load(sinks + kv_head * GROUP + rows % GROUP).to(tl.float32) * LOG2_E
+        sink = tl.where(item % splits == 0, sink, float("-inf"))
+        new_max = tl.maximum(row_max, sink)
+        decay = tl.exp2(row_max - new_max)
+        accumulator *= decay[:, None]
+        row_sum = row_sum * decay + tl.exp2(sink - new_max)
+        row_max = new_max
     row_sum = tl.maximum(row_sum, 1e-30)
     accumulator /= row_sum[:, None]
     is_real = rows < num_new * GROUP
@@ -377,6 +386,7 @@ def tree_attention(
         (max_items * kv_heads,),
         *(queries.contiguous(), keys, values),
         *(metadata.page_table.contiguous(), context_lens, query_starts, metadata.positions.contiguous(), bitmask, plan),
+        None if options.sinks is None else options.sinks.contiguous(),
         *(out, parts, log_sums),
         *(batch, table_width, metadata.max_tree_size, metadata.num_earlier_nodes, float(options.scale)),
         WINDOW=options.window,
@@ -390,7 +400,7 @@ def tree_attention(
         BLOCK_ENTRIES=tile,
         BLOCK_KEY=block_key,
         BLOCK_VALUE=block_value,
-        num_warps=4,
+        num_warps=4 if block_value <= 256 else 8,
         num_stages=2,
     )
     launch_triton(
