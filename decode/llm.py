@@ -1,9 +1,12 @@
 """Provides `LLM`, the Python API, with the names that TensorRT-LLM uses."""
 
 import gc
+import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import as_completed
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, overload
@@ -14,10 +17,13 @@ from rich.progress import track
 from decode.core.hardware import first_gpus
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
-from decode.drafters.base import DecodingConfig
+from decode.drafters.base import DecodingConfig, Drafter
+from decode.drafters.head.configs import HeadDecodingConfig
+from decode.drafters.head.drafter import HeadDrafter, HeadIdentity
 from decode.drafters.registry import build_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
+from decode.engine.drafter_update import update_drafter
 from decode.engine.engine import DraftTooLong, Engine
 from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
@@ -89,6 +95,10 @@ class LLM:
             cuda_graphs=cuda_graph_config,
         )
         engine = Engine(load_target(source), drafter, config)
+        self._head_configs = [config for config in configs if isinstance(config, HeadDecodingConfig)]
+        for head_config, head_drafter in zip(self._head_configs, head_drafters(drafter), strict=False):
+            path = str(head_config.speculative_model or model)
+            head_drafter.identity = HeadIdentity.of(path, head_drafter.trained_head)
         self.tokenizer: Any = source.tokenizer
         self._engine_thread: EngineThread | None = EngineThread(engine)
 
@@ -149,6 +159,36 @@ class LLM:
         self.engine_thread.submit([output])
         return output
 
+    def load_head(self, path: str | Path | None = None) -> None:
+        """Replaces the head between two steps, while requests go on. Without `path`, it is read again from its place.
+
+        The new head must have the running one's kind and layers, and drafts the same trees. If it cannot be loaded,
+        this raises `InputError`, and the old one goes on drafting.
+        """
+        engine_thread = self.engine_thread
+        engine = engine_thread.engine
+        drafters = head_drafters(engine.drafter)
+        require(
+            len(drafters) == len(self._head_configs) == 1,
+            f"There are {len(self._head_configs)} heads in use, and only a single head can be replaced. "
+            "Start again with the drafter that you want.",
+        )
+        (drafter,) = drafters
+        (config,) = self._head_configs
+        if path is not None:
+            require(str(path), "The head's path is empty. Name a folder or a Hub model.")
+            config = replace(config, speculative_model=path, speculative_model_dir=None)
+        saved = config.load(engine.target.source.spec)
+        drafter.check_replacement(saved.head)
+        identity = HeadIdentity.of(str(config.speculative_model or engine.target.source.name), saved.head)
+
+        def replace_head() -> None:
+            drafter.replace_head(saved, identity, engine.target, engine.runner.store)
+            self._head_configs = [config]
+
+        engine_thread.call_between_steps(partial(update_drafter, engine, replace_head))
+        logging.getLogger(__name__).info("The head is now %s, whose weights have the hash %s.", *identity)
+
     def shutdown(self) -> None:
         """Cancels the requests under way, and frees the model and the cache."""
         if self._engine_thread:
@@ -175,6 +215,16 @@ class LLM:
                 request.fail(DraftTooLong(*error.args))  # The original's traceback would keep the engine alive.
                 output.publish(request, "")
             return output
+
+
+def head_drafters(drafter: Drafter) -> list[HeadDrafter]:
+    """Returns the parts of a drafter that draft with a head."""
+    return [part for part in drafter.parts if isinstance(part, HeadDrafter)]
+
+
+def loaded_heads(drafter: Drafter) -> list[HeadIdentity]:
+    """Says which heads an `LLM`'s drafter has at this moment."""
+    return [part.identity for part in head_drafters(drafter) if part.identity]
 
 
 def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool, revision: str | None) -> None:

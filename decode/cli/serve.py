@@ -13,7 +13,7 @@ from typing import Any
 
 from decode.cli.template_flags import chosen_chat_format
 from decode.constants import KEY_VARIABLE, RESPONSE_TEMPLATES
-from decode.llm import LLM
+from decode.llm import LLM, loaded_heads
 from decode.server.config import Settings
 from spec_common.console import log
 from spec_common.errors import InputError, require
@@ -22,7 +22,7 @@ LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%
 
 
 def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
-    """Serves until SIGTERM or Ctrl-C."""
+    """Serves until SIGTERM or Ctrl-C. SIGHUP reads the head again."""
     name = args.model if args.served_model_name is None else args.served_model_name
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     settings = Settings(
@@ -35,6 +35,7 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
         response_template=_response_template(args.response_template),
     )
     try:
+        from decode.server.head_reload import reloading_on_sighup
         from decode.server.launch import HttpServer
     except ModuleNotFoundError as error:
         raise InputError(
@@ -54,9 +55,12 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
             # A full garbage collection would otherwise walk every object of the libraries, while every client waits.
             gc.freeze()
             url_host = f"[{host}]" if ":" in host else host
-            log.print(f"Serving {name} at http://{url_host}:{port}/v1")
+            for identity in loaded_heads(llm.engine_thread.engine.drafter):
+                logging.getLogger(__name__).info("The head is %s, whose weights have the hash %s.", *identity)
             try:
-                server.run([sock])
+                with reloading_on_sighup(llm.load_head, server.service.metrics):
+                    log.print(f"Serving {name} at http://{url_host}:{port}/v1")
+                    server.run([sock])
             finally:
                 gc.unfreeze()
 

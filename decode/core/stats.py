@@ -1,7 +1,7 @@
 """Counts how many draft tokens are accepted."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 MIN_CONTEXT_BUCKET = 128
@@ -14,18 +14,22 @@ class SpecDecodeStats:
     steps: Counter[int] = field(default_factory=Counter)
     drafts: int = 0  # the steps that had a draft
     drafted: int = 0  # the draft tokens of those steps
+    # If drafts are merged, this has the accepted tokens that each drafter proposed, by its index.
+    by_drafter: Counter[int] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, emitted: Iterable[int]) -> "SpecDecodeStats":
         """Builds the statistics from the number of tokens that each step emitted."""
         return cls(Counter(emitted))
 
-    def count(self, emitted: int, drafted: int) -> None:
+    def count(self, emitted: int, drafted: int, matched_by_drafter: Sequence[int] = ()) -> None:
         """Records one step, which verified `drafted` draft tokens and emitted `emitted` tokens."""
         self.steps[emitted] += 1
         if drafted > 0:
             self.drafts += 1
         self.drafted += drafted
+        for index, matched in enumerate(matched_by_drafter):
+            self.by_drafter[index] += min(matched, emitted - 1)
 
     @property
     def accepted(self) -> int:

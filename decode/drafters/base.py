@@ -65,6 +65,8 @@ class Drafter:
     With a lossless verifier a wrong draft costs only time, and never changes the output.
     """
 
+    label = "custom"  # names its accepted tokens in the server's metrics
+
     # Set these in `__init__`, because the engine reads them before it calls `prepare`.
     size = 1  # the max number of nodes in a tree, the root included
     num_lookahead_slots = 1  # the max number of KV cache slots after a context that a step writes, the target's too
@@ -79,6 +81,13 @@ class Drafter:
     # and tensors of the drafter's own that are changed in place.
     capturable = False
     kv_shapes: Sequence[KVShape] = ()  # the shapes of the drafter's own stores in the paged KV cache
+    # [rows, len(parts), 2, size]: the tokens and the parents of the tree that each part last proposed for each row
+    proposals: Tensor | None = None
+
+    @property
+    def parts(self) -> Sequence["Drafter"]:
+        """Returns the drafters whose trees this one merges, or else itself alone."""
+        return [self]
 
     def size_for(self, batch_size: int) -> int:
         """Returns the max number of nodes in a tree at this batch size, which must not exceed `size`."""

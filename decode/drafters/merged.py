@@ -6,6 +6,8 @@ from functools import reduce
 from itertools import islice
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from decode.batch import Batch, DraftBatch
@@ -32,6 +34,10 @@ class MergedDrafter(Drafter):
         self.can_replay = all(drafter.can_replay for drafter in drafters)
         self.max_request_draft_tokens = max(drafter.max_request_draft_tokens for drafter in drafters)
 
+    @property
+    def parts(self) -> Sequence[Drafter]:
+        return self.drafters
+
     def size_for(self, batch_size: int) -> int:
         return max(drafter.size_for(batch_size) for drafter in self.drafters)
 
@@ -40,6 +46,8 @@ class MergedDrafter(Drafter):
             drafter.prepare(target, max_batch_size)
         self.kv_shapes = [shape for drafter in self.drafters for shape in drafter.kv_shapes]
         self.capturable = all(drafter.capturable for drafter in self.drafters)
+        shape = max_batch_size, len(self.drafters), 2, self.size
+        self.proposals = torch.zeros(shape, dtype=torch.int64, device=target.device)
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         remaining_stores = iter(stores)
@@ -58,6 +66,7 @@ class MergedDrafter(Drafter):
             drafter.propose(replace(batch, draft_inputs=inputs)).without_broken_scores()
             for drafter, inputs in zip(self.drafters, batch.draft_inputs, strict=True)
         ]
+        self._keep(trees, batch.rows)
         return reduce(Tree.merge, trees).best(self.size)
 
     def on_target_logits(self, batch: Batch, nodes: ScoredNodes, logits: Tensor) -> None:
@@ -71,3 +80,10 @@ class MergedDrafter(Drafter):
     def extend(self, batch: Batch, committed: Committed) -> None:
         for drafter in self.drafters:
             drafter.extend(batch, committed)
+
+    def _keep(self, trees: Sequence[Tree], rows: Tensor) -> None:
+        """Notes each drafter's tree, so that it can be credited with what is accepted. Padding has the parent -1."""
+        assert self.proposals is not None
+        tables = [torch.stack([tree.tokens, tree.parents.where(tree.valid, -1)], dim=1) for tree in trees]
+        padded = [F.pad(table, (0, self.size - table.shape[2]), value=-1) for table in tables]
+        self.proposals[rows] = torch.stack(padded, dim=1)

@@ -48,6 +48,8 @@ class ExternalDrafter(HostDrafter[DraftHistory]):
     The earlier tokens count as correct, because token i matters only if they are.
     """
 
+    label = "external"
+
     def __init__(self, depth: int, vocab_size: int, user: UserDrafter | None = None) -> None:
         super().__init__(depth, depth)
         self.max_request_draft_tokens = depth

@@ -136,6 +136,12 @@ class Engine:
         """Forgets a step whose results have not been read. Its requests must then be cancelled."""
         self.pending_step = None
 
+    def settle(self) -> list[Request]:
+        """Reads a pending step's results without launching another. It returns what `step` does."""
+        self._updated = {}
+        self._finish_pending_step()
+        return list(self._updated)
+
     def step(self) -> list[Request]:
         """Runs one iteration, and returns the requests that gained tokens or ended. A failed one has an `error`."""
         self._updated = {}
@@ -318,7 +324,7 @@ class Engine:
         num_emitted = request.emit(output.tokens, output.logprobs)
         if output.draft and num_emitted:
             request.num_computed_tokens += num_emitted
-            request.acceptance.count(num_emitted, output.draft.num_verified)
+            request.acceptance.count(num_emitted, output.draft.num_verified, output.matched_by_drafter)
         if output.has_non_finite_logits and not request.finish_reason:
             request.fail(self._non_finite_logits(request))
 

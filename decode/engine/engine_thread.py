@@ -10,7 +10,8 @@ import operator
 import os
 import traceback
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -43,6 +44,7 @@ class EngineThread:
         self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
         self._arrivals: list[Request] = []
         self._cancellations: deque[Request] = deque()
+        self._calls: deque[tuple[Callable[[], None], Future[None]]] = deque()  # to be made between two steps
         self._lock = Lock()
         self._thread: Thread | None = None
         self._fork_refusal: str | None = None  # why this process, a forked child, cannot use the engine
@@ -99,11 +101,18 @@ class EngineThread:
             require(not self.closed, "This LLM has been shut down. Make another.")
             self._outputs |= arrivals
             self._arrivals += arrivals
-            if self._thread is None:
-                _release_openmp_threads()
-                thread = Thread(target=self._run, name="headstart-engine", daemon=True)
-                thread.start()
-                self._thread = thread
+            self._ensure_thread()
+
+    def call_between_steps(self, function: Callable[[], None]) -> None:
+        """Runs a function on the engine's thread while no step is under way. It waits, and raises what that raises."""
+        self._check_process()
+        done: Future[None] = Future()
+        with self._lock:
+            require(not self.closed, "This LLM has been shut down. Make another.")
+            require(self._thread is not current_thread(), "This cannot be done during a step. Use another thread.")
+            self._calls.append((function, done))
+            self._ensure_thread()
+        done.result()
 
     def shutdown(self) -> None:
         """Cancels every request, and waits for the step under way."""
@@ -133,12 +142,20 @@ class EngineThread:
         if self._fork_refusal:
             raise InputError(f'{self._fork_refusal} Start the process with "spawn", and make an LLM in it.')
 
+    def _ensure_thread(self) -> None:
+        """Starts the thread if it is not running. The caller holds the lock."""
+        if self._thread is None:
+            _release_openmp_threads()
+            thread = Thread(target=self._run, name="headstart-engine", daemon=True)
+            thread.start()
+            self._thread = thread
+
     def _run(self) -> None:
         while True:
             with self._lock:
                 if self._thread is not current_thread():  # Ctrl-C came while this thread was being started.
                     return
-                if not self._outputs:
+                if not self._outputs and not self._calls:
                     self._thread = None
                     return
                 arrivals = self._arrivals
@@ -156,10 +173,25 @@ class EngineThread:
             if request in self._outputs:
                 self.engine.cancel(request)
                 self._report(request)
+        if self._calls:
+            self._make_call()
+            return
         for request in self.engine.step():
             if request.acceptance.steps:  # A successful prefill does not show that decode steps work.
                 self.failures = 0
             self._report(request)
+
+    def _make_call(self) -> None:
+        for request in self.engine.settle():
+            self._report(request)
+        function, done = self._calls.popleft()
+        try:
+            function()
+        except BaseException as error:  # It is the caller's, and no fault of the requests.
+            traceback.clear_frames(error.__traceback__)
+            done.set_exception(error)
+        else:
+            done.set_result(None)
 
     def _report(self, request: Request, with_text: bool = True) -> None:
         output = self._outputs[request]

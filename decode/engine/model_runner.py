@@ -116,7 +116,8 @@ class ModelRunner:
         if self.latest_tokens:
             self.latest_tokens.update(verify_batch, verified)
         self.stages.enter("host")
-        return StepResults(drafts, verified, catch_up_timer)
+        proposals = self.drafter.proposals if plan.propose else None
+        return StepResults(drafts, verified, catch_up_timer, None if proposals is None else proposals[batch.rows])
 
     def draft_batch(self, plan: ProposePlan) -> DraftBatch:
         return DraftBatch(

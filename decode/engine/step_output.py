@@ -1,6 +1,7 @@
 """Brings a step's results from the device to the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,7 @@ class StepResults:
     drafts: Selection
     verified: VerifyOutput
     catch_up_timer: AsyncCopy | None
+    proposals: torch.Tensor | None = None  # the batch's rows of `Drafter.proposals`
 
 
 @dataclass
@@ -32,6 +34,7 @@ class RequestStepOutput:
     logprobs: TokenLogprobs | None
     has_non_finite_logits: bool  # whether the target's logits after `tokens` were not finite
     draft: DraftOutcome | None  # None for the token that follows a prompt
+    matched_by_drafter: Sequence[int] = ()  # how many of `tokens` were in the tree of each merged drafter
 
 
 class PendingStep:
@@ -58,6 +61,8 @@ class PendingStep:
         if drafts.ranks is not None:
             tensors["ranks"] = drafts.ranks.gather(1, verified.paths)
             tensors["predicted"] = drafts.tree.cum_logprobs[:, 1:].exp().sum(1)
+        if results.proposals is not None:
+            tensors["proposals"] = results.proposals
         if verified.logprobs:
             tensors |= verified.logprobs._asdict()
         self._names = list(tensors)
@@ -89,4 +94,19 @@ class PendingStep:
                 {token: Logprob(value, rank) for token, value, rank in zip(*position, strict=True)}
                 for position in positions
             ]
-        return RequestStepOutput(request, values["tokens"][:num_valid], logprobs, num_valid < num_emitted, draft)
+        tokens = values["tokens"][:num_valid]
+        matched = [_matched_length(tokens[:-1], *proposal) for proposal in values.get("proposals", ())]
+        return RequestStepOutput(request, tokens, logprobs, num_valid < num_emitted, draft, matched)
+
+
+def _matched_length(accepted: list[int], tokens: list[int], parents: list[int]) -> int:
+    """Returns how far the accepted tokens follow a path of a tree. It needs one pass, since parents come first."""
+    length = 0
+    last_node = 0
+    for node in range(1, len(tokens)):
+        if length == len(accepted):
+            break
+        if parents[node] == last_node and tokens[node] == accepted[length]:
+            length += 1
+            last_node = node
+    return length

@@ -67,6 +67,11 @@ class PagePool:
         while len(self.idle) > self.max_idle_pages:
             self._evict()
 
+    def evict_all(self) -> None:
+        """Empties the prefix cache of the pages that no request holds."""
+        while self.idle:
+            self._evict()
+
     def _evict(self) -> None:
         page = next(iter(self.idle))
         del self.idle[page]

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
+from decode.llm import loaded_heads
 from decode.server.builders.base import Builder, dumps
 from decode.server.builders.choices import ChatBuilder, CompletionBuilder
 from decode.server.builders.responses import ResponsesBuilder
@@ -55,13 +56,7 @@ class Service:
         self.token_bytes = TokenBytes(self.preprocessor.source.tokenizer)
         self.metrics = Metrics(engine_thread)
         self.throughput = ThroughputLog(engine_thread)
-        self.model_card = {
-            "id": settings.served_model_name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "headstart",
-            "max_model_len": self.preprocessor.context,
-        }
+        self.started_at = int(time.time())
         self.num_preparing = 0
         self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-preprocess")
         self.watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
@@ -105,11 +100,11 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def models(self) -> Response:
-        return _json({"object": "list", "data": [self.model_card]})
+        return _json({"object": "list", "data": [self._model_card()]})
 
     async def model(self, name: str) -> Response:
         self.preprocessor.check_model(name)
-        return _json(self.model_card)
+        return _json(self._model_card())
 
     async def chat(self, request: Request) -> Response:
         return await self._respond(request, ChatBody, ChatBuilder)
@@ -132,6 +127,16 @@ class Service:
             error = _routing_error(request, error)
         api_error = self._record_error(error, request)
         return _json(api_error.body, api_error.status, api_error.headers)
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self.settings.served_model_name,
+            "object": "model",
+            "created": self.started_at,
+            "owned_by": "headstart",
+            "max_model_len": self.preprocessor.context,
+            "heads": [identity._asdict() for identity in loaded_heads(self.engine_thread.engine.drafter)],
+        }
 
     async def _answer(self, request: Request, handle: BodyHandler[Json]) -> Response:
         """Answers a request that needs no engine."""

@@ -1,17 +1,34 @@
 """Defines the Prometheus metrics. No label takes its value from a client."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from decode.core.request import Request
+from decode.drafters.base import Drafter
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
+from decode.llm import loaded_heads
 
 PREFIX = "headstart"
 LATENCY_BUCKETS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 TOKEN_BUCKETS_SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5)
+
+
+class HeadInfo(Collector):
+    """Reports the heads that are loaded when it is scraped."""
+
+    def __init__(self, drafter: Drafter) -> None:
+        self.drafter = drafter
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(f"{PREFIX}_head_info", "The head that is drafting.", labels=["path", "weights_hash"])
+        for identity in dict.fromkeys(loaded_heads(self.drafter)):
+            family.add_metric(identity, 1)
+        yield family
 
 
 class Metrics:
@@ -22,6 +39,9 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.scheduler = engine_thread.engine.scheduler
         self._add_gauges(engine_thread)
+        drafter = engine_thread.engine.drafter
+        self.registry.register(HeadInfo(drafter))
+        self.drafter_names = [part.label for part in drafter.parts]
 
         self.preemptions_seen = 0
         self.preemptions = self._counter("preemptions", "Times that a reply was preempted to free KV cache pages.")
@@ -37,6 +57,12 @@ class Metrics:
         self.by_position = self._counter(
             "spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens by depth, from 0.", "position"
         )
+        self.by_drafter = self._counter(
+            "spec_decode_num_accepted_tokens_by_drafter", "Accepted draft tokens that a drafter proposed.", "drafter"
+        )
+        self.head_loads = self._counter("head_loads", "Attempts to read the head again.", "result")
+        for result in ("succeeded", "failed"):  # An alert on a rise needs the series before its first event.
+            self.head_loads.labels(result)
         self.first_token = self._histogram("time_to_first_token_seconds", "Time from arrival to the first token.")
         self.duration = self._histogram("request_duration_seconds", "Time from arrival to the end of a request.")
         self.per_token = self._histogram(
@@ -68,6 +94,9 @@ class Metrics:
         self.drafts.inc(stats.drafts)
         self.drafted.inc(stats.drafted)
         self.accepted.inc(stats.accepted)
+        by_drafter = {0: stats.accepted} if len(self.drafter_names) == 1 and stats.drafts else stats.by_drafter
+        for index, num_accepted in by_drafter.items():
+            self.by_drafter.labels(self.drafter_names[index]).inc(num_accepted)
         # A step that emits n tokens has accepted a draft token at each of the first n - 1 positions.
         for num_emitted, num_steps in stats.steps.items():
             for position in range(num_emitted - 1):

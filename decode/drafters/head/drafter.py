@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import copy
+from hashlib import sha256
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,8 +39,25 @@ BEST_CHILD_PROBABILITY = 0.6  # how likely a node's best child usually is, given
 logger = logging.getLogger(__name__)
 
 
+class HeadIdentity(NamedTuple):
+    """Says which head is drafting."""
+
+    path: str
+    weights_hash: str
+
+    @classmethod
+    def of(cls, path: str, head: Head) -> "HeadIdentity":
+        """Hashes the tensors as they were loaded, since the files may have been replaced by now."""
+        digest = sha256()
+        for _, tensor in sorted(head.state_dict().items()):
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return cls(path, digest.hexdigest()[:12])
+
+
 class HeadDrafter(Drafter):
+    label = "head"
     capturable = True
+    identity: HeadIdentity | None = None  # `LLM` sets it.
 
     def __init__(self, head: Head, trees: Trees, saved: SavedHead | None = None) -> None:
         """`saved` serves only to warn of a head that was trained for other weights."""
@@ -87,6 +106,28 @@ class HeadDrafter(Drafter):
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores
         self.native = native_head(self.head, self.store, self.embed, self.output, self.token_ids, self.states)
+
+    def check_replacement(self, head: Head) -> None:
+        """Refuses a head that does not fit the KV cache and the trees that were made for the present one."""
+        present = _layout(self.trained_head)
+        for part, value in _layout(head).items():
+            require(
+                value == present[part],
+                f"The new head has the {part} {value}, and the running one has {present[part]}. "
+                "Train it with the same recipe, or start again with the new head.",
+            )
+        for builder in self.tree_builders.values():
+            _check_shape(head, builder.shape)
+
+    def replace_head(self, saved: SavedHead, identity: HeadIdentity, target: Target, target_store: KVStore) -> None:
+        """Drafts with another head from now on. That is prepared on a copy, so that a failure changes nothing."""
+        staged = copy(self)
+        staged.trained_head = saved.head
+        staged.saved = saved
+        staged.identity = identity
+        staged.prepare(target, len(self.states))
+        staged.attach([self.store], target_store)
+        vars(self).update(vars(staged))
 
     def prepare_inputs(self, step: DraftRequests) -> int:
         return self.tree_key_for(step.batch_size)
@@ -164,7 +205,11 @@ def _tree_builder(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuild
         builder = DynamicTreeBuilder(tree, tree.tokens if expands_for_free else tree.top_k)
     else:
         builder = StaticTreeBuilder(tree)
-    shape = builder.shape
+    _check_shape(head, builder.shape)
+    return builder
+
+
+def _check_shape(head: Head, shape: TreeShape) -> None:
     require(
         shape.top_k <= len(head.d2t),
         f"The tree's top_k is {shape.top_k}, and the head knows {len(head.d2t)} tokens. Lower it.",
@@ -174,4 +219,9 @@ def _tree_builder(head: Head, tree: TreeShape | Sequence[RankPath]) -> TreeBuild
         f"A draft of depth {shape.depth} is longer than the {head.config.max_depth} that this "
         f"{head.config.kind} head was built for. Lower max_draft_len (--draft-depth).",
     )
-    return builder
+
+
+def _layout(head: Head) -> dict[str, object]:
+    """Returns, by name, all about a head that the engine is built around."""
+    num_slots = head.slots if isinstance(head, ParallelHead) else None
+    return {"kind": head.config.kind, "taps": list(head.taps), "KV cache": head.kv_shape, "block length": num_slots}

@@ -42,15 +42,14 @@ class TunedHeadDrafter(HeadDrafter):
 
     def __init__(self, saved: SavedHead, trees: TunedTrees) -> None:
         super().__init__(saved.head, trees.default, saved)
-        self.choices = {precision: HeadDrafter(saved.head, tuned) for precision, tuned in trees.by_precision.items()}
+        choices = {precision: HeadDrafter(saved.head, tuned) for precision, tuned in trees.by_precision.items()}
+        self.builders_by_precision = {precision: drafter.tree_builders for precision, drafter in choices.items()}
         # The engine reads both limits before it calls `prepare`, so they must hold for every choice.
-        self.size = max(drafter.size for drafter in (self, *self.choices.values()))
-        self.num_lookahead_slots = max(drafter.num_lookahead_slots for drafter in (self, *self.choices.values()))
+        self.size = max(drafter.size for drafter in (self, *choices.values()))
+        self.num_lookahead_slots = max(drafter.num_lookahead_slots for drafter in (self, *choices.values()))
 
     def prepare(self, target: Target, max_batch_size: int) -> None:
-        choice = self.choices.get(_precision(target.source))
-        if choice is not None:
-            self.tree_builders = choice.tree_builders
+        self.tree_builders = self.builders_by_precision.get(_precision(target.source), self.tree_builders)
         super().prepare(target, max_batch_size)
 
 

@@ -34,6 +34,8 @@ DEFAULT_TREE_DEPTH = 8
 class DraftModelDrafter(ChainDrafter):
     """A draft of depth K costs K passes, since the pass over the accepted tokens also covers the next root."""
 
+    label = "draft_model"
+
     def __init__(
         self, name: str | Path, depth: int, threshold: float, top_k: int = 1, tokens: int | None = None
     ) -> None:

@@ -19,6 +19,7 @@ from spec_kernels import AttentionMetadata
 class SelfSpeculativeDrafter(ChainDrafter):
     """Shares the target's KV cache. The verify pass overwrites what this drafter writes after the context."""
 
+    label = "self"
     can_replay = False
 
     def __init__(self, skipped: Iterable[int], depth: int, threshold: float) -> None:

@@ -73,6 +73,7 @@ class Window:
 
 
 class LookaheadDrafter(HostDrafter[Window]):
+    label = "lookahead"
     can_replay = False
 
     def __init__(self, width: int, ngram_size: int, max_ngrams: int) -> None:

@@ -65,6 +65,8 @@ class NGramState:
 
 
 class NGramDrafter(HostDrafter[NGramState]):
+    label = "ngram"
+
     def __init__(
         self, depth: int, max_ngram: int, *, keep_all: bool = True, oldest: bool = False, public: bool = False
     ) -> None:

@@ -22,6 +22,8 @@ MISS_WEIGHT = 16.0  # It is high because a match in another text predicts less t
 
 
 class RESTDrafter(HostDrafter[None]):
+    label = "datastore"
+
     def __init__(self, datastore: Datastore, depth: int, tokens: int) -> None:
         super().__init__(depth, tokens)
         self.datastore = datastore

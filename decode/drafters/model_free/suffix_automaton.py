@@ -68,6 +68,8 @@ class SuffixAutomaton:
 
 
 class SuffixAutomatonDrafter(HostDrafter[SuffixAutomaton]):
+    label = "suffix"
+
     def start(self, request: Request) -> SuffixAutomaton:
         return SuffixAutomaton()
 

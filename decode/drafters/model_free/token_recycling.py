@@ -27,6 +27,7 @@ LOG_DISCOUNT = -0.8
 class TokenRecyclingDrafter(Drafter):
     """Keeps one table on the device for all requests, and does no work on the host."""
 
+    label = "recycle"
     can_replay = False
     capturable = True
 

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from decode import KvCacheConfig, SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.host import HostDrafter
+from decode.drafters.merged import MergedDrafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
@@ -246,3 +248,26 @@ def test_penalties_leave_overlap_on(target, monkeypatch):
     monkeypatch.setattr(engine.runner, "step", lambda plan: unread.append(bool(engine.pending_step)) or step(plan))
     (request,) = engine.complete([engine.request([5], params)])
     assert all(unread[1:]) and request.tokens == tiny.decode(target, None, [[5]], params)[0].tokens
+
+
+class KnowsTheReply(HostDrafter):
+    """Drafts a wrong token, and beside it the next tokens of a known text."""
+
+    def __init__(self, text, depth):
+        super().__init__(depth, depth + 1)
+        self.text = text
+
+    def start(self, request):
+        return None
+
+    def draft(self, request, state):
+        coming = tuple(self.text[len(request.tokens) :][: self.shape.depth])
+        return {(coming[0] ^ 1,): -0.1} | {coming[:depth]: -0.2 for depth in range(1, len(coming) + 1)}
+
+
+def test_each_merged_drafter_is_credited_with_the_accepted_tokens_that_it_proposed(llama):
+    params = SamplingParams(16, ignore_eos=True)
+    (plain,) = tiny.decode(llama, None, tiny.PROMPTS[:1], params)
+    drafter = MergedDrafter([KnowsTheReply(plain.tokens, depth) for depth in (2, 4)])
+    (request,) = tiny.decode(llama, drafter, tiny.PROMPTS[:1], params)
+    assert (request.acceptance.steps, request.acceptance.by_drafter) == ({5: 3}, {0: 6, 1: 12})

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import math
+import shutil
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -31,6 +33,7 @@ from decode.server.protocol.completions import CompletionBody
 from decode.server.protocol.responses import ResponsesBody
 from decode.server.protocol.tokenize import TokenizeBody
 from decode.server.token_bytes import TokenBytes
+from heads.formats.native import SavedHead
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
 from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, connect, serving
@@ -183,6 +186,7 @@ def test_usage_and_metrics_count_the_draft(client, url):
     assert positions == sorted(positions, reverse=True) and positions[0] <= gained["spec_decode_num_drafts_total"]
     assert gained["spec_decode_num_draft_tokens_total"] == sum(positions) + details.rejected_prediction_tokens
     assert (gained["generation_tokens_total"], gained["time_to_first_token_seconds_count"]) == (12, 1)
+    assert (gained[f"{name}_by_drafter_total:ngram"], gained[f"{name}_by_drafter_total:head"]) == (sum(positions), 0)
     per_token = gained["request_time_per_output_token_seconds_sum"]
     after_first = gained["request_duration_seconds_sum"] - gained["time_to_first_token_seconds_sum"]
     assert 11 * per_token == pytest.approx(after_first)
@@ -597,7 +601,8 @@ def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
 
 
 @pytest.mark.slow
-def test_the_command_serves_many_clients_and_drains_on_sigterm(llama_folder, head_folder, monkeypatch):
+def test_the_command_serves_many_clients_reloads_and_drains(llama_folder, head_folder, tmp_path, monkeypatch):
+    head_folder = shutil.copytree(head_folder, tmp_path / "head")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(llama_folder), "--drafter", f"{head_folder}+ngram", "--dtype", "float64"]
@@ -609,6 +614,20 @@ def test_the_command_serves_many_clients_and_drains_on_sigterm(llama_folder, hea
         metrics = wait_until_idle(url)
         assert metrics["kv_cache_free_pages"] == metrics["kv_cache_pages"] and metrics["replies_total:cancelled"]
         assert asyncio.run(serve_load.send_bad_requests(url))
+
+        (first,) = client.models.retrieve(MODEL).heads
+        changed = SavedHead.load(head_folder)
+        next(changed.head.parameters()).data += 1
+        (head_folder / "model.safetensors").write_bytes(b"half a copy")
+        process.send_signal(signal.SIGHUP)
+        until(lambda: read_metrics(url)["head_loads_total:failed"])
+        assert client.models.retrieve(MODEL).heads == [first]
+        changed.save(head_folder)
+        process.send_signal(signal.SIGHUP)
+        until(lambda: read_metrics(url)["head_loads_total:succeeded"])
+        (second,) = client.models.retrieve(MODEL).heads
+        assert second["path"] == first["path"] == str(head_folder) and second != first
+        assert read_metrics(url)[f"head_info:{head_folder}:{second['weights_hash']}"] == 1
 
         stream = client.completions.create(model=MODEL, prompt="", stream=True, extra_body=ENDLESS)
         process.terminate()
