@@ -60,6 +60,10 @@ class Replay:
             kv_cache=CACHE,
             max_batch_size=min(len(prompts), BATCH_SIZE),
             max_seq_len=max(map(len, prompts)) + len(target.prompt_suffix) + params.max_tokens,
+            # Recording and replaying both work on the host inside a step, which graphs and overlap do not allow.
+            overlap=False,
+            cuda_graphs=None,
+            warm_up=False,
         )
         recorder = HiddenStateRecorder(self.taps, target.dtype)
         engine = Engine(target, recorder, self.config)
@@ -72,9 +76,7 @@ class Replay:
         A `batch_size` matters only to a drafter whose draft depends on the batch, such as a head with tuned trees.
         """
         originals: dict[Request, Request] = {}  # the recorded request for each replayed one
-        # The runner looks values up on the host, which neither a CUDA graph nor an overlapped step allows.
-        config = replace(self.config, overlap=False, cuda_graphs=None, warm_up=False)
-        config = replace(config, max_batch_size=batch_size or config.max_batch_size)
+        config = replace(self.config, max_batch_size=batch_size or self.config.max_batch_size)
         running: list[Request] = []
 
         def originals_by_row() -> dict[int, Request]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from decode import InputError
 from tests.support.damage import with_each_bit_flipped
 from trainer.config.loader import load_multi_head_config
-from trainer.config.recipe_layers import EARLIER_RELEASES
+from trainer.config.recipe_layers import SHIPPED
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -155,7 +155,7 @@ def test_a_flag_overtakes_the_shipped_key_that_contradicts_it(flags, dropped, tm
 
 @pytest.mark.parametrize("name", ["eagle3_smollm135m", "eagle3_smollm360m", "eagle3_llama8b", "eagle3_qwen3_8b"])
 def test_a_run_of_a_released_recipe_resumes_with_its_own_settings(name, tmp_path):
-    released = load_multi_head_config(name, release=EARLIER_RELEASES[0])
+    released = load_multi_head_config(name, release=SHIPPED / "earlier" / "6a42b62")
     assert released.shared.train.muon_rows is None and load_multi_head_config(name).shared.train.muon_rows
     RunDir(tmp_path).save_recipe(released)
     assert RunDir(tmp_path).load_recipe(name, [], resume=True) == released

@@ -75,7 +75,7 @@ def check_decoding(target: Target, num_tokens: int) -> Iterator[dict[str, Any]]:
         "a right draft": UserProvidedDecodingConfig(max_draft_len=num_tokens).build(spec),
     }
     graph_modes = (False, True) if on_cuda else (False,)
-    # On CUDA, a first run compiles kernels and captures graphs, and may decide a near-tie differently.
+    # In half precision each engine may decide a near-tie differently, so a second run drafts from the first.
     num_runs = 2 if on_cuda else 1
     last_reply: list[int] = []
     for name, drafter in drafters.items():
@@ -95,7 +95,7 @@ def check_decoding(target: Target, num_tokens: int) -> Iterator[dict[str, Any]]:
                 assert reply.tokens
                 last_reply = reply.tokens
             assert reply.acceptance
-            gap = _max_logit_gap(target, prompt, last_reply)
+            gap = max_logit_gap(target, prompt, last_reply)
             row = {
                 "name": name,
                 "graphs": use_graphs,
@@ -111,7 +111,7 @@ def check_decoding(target: Target, num_tokens: int) -> Iterator[dict[str, Any]]:
             yield row
 
 
-def _max_logit_gap(target: Target, prompt: list[int], reply: list[int]) -> float:
+def max_logit_gap(target: Target, prompt: list[int], reply: list[int]) -> float:
     """Returns how many standard deviations the reply's worst token is below its position's best logit.
 
     The logits come from the model's own layers, with no KV cache. A random model has near-ties, so requiring the same

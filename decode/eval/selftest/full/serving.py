@@ -14,7 +14,7 @@ from decode.drafters.base import DecodingConfig
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.drafters.user_drafter import ScheduledRequests
 from decode.drafters.user_provided import UserProvidedDecodingConfig
-from decode.eval.selftest.decoding import TOLERANCES, _max_logit_gap
+from decode.eval.selftest.decoding import TOLERANCES, max_logit_gap
 from decode.eval.selftest.full.job import Check, Job, make_check
 from decode.eval.selftest.full.load import CheckFailed, Figures, Load
 from decode.eval.selftest.kernels import TOLERANCES as KERNEL_TOLERANCES
@@ -144,7 +144,7 @@ def _start(job: Job, checks: Checks, name: str, *other_drafters: DecodingConfig)
 def _compare_with_own_layers(target: Target, replies: list[tuple[list[int], list[int]]]) -> Figures:
     if not replies:
         raise CheckFailed("no greedy reply was generated")
-    gap = max(_max_logit_gap(target, prompt, reply) for prompt, reply in replies)
+    gap = max(max_logit_gap(target, prompt, reply) for prompt, reply in replies)
     if gap > TOLERANCES[target.dtype]:
         raise CheckFailed(f"a token's logit is {gap:.2g} standard deviations below the model's own best")
     return {"replies": len(replies), "error": gap}
