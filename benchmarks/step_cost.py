@@ -19,6 +19,7 @@ from decode.core.tree import Tree
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.kv_cache.layout import elements_per_token
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
@@ -89,7 +90,7 @@ def _engine_after_prefill(target: Target, drafter_name: str | None, prompt: list
 def _kv_bytes_read(engine: Engine) -> int:
     (request,) = engine.scheduler.running
     keys, _ = engine.runner.store.runs[0]
-    return request.num_computed_tokens * engine.target.kv_shape.elements_per_token * keys.itemsize
+    return request.num_computed_tokens * elements_per_token(engine.target.kv_layers) * keys.itemsize
 
 
 def _binary_tree(nodes: int, device: torch.device) -> Tree:

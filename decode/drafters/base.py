@@ -14,6 +14,7 @@ from decode.core.packing import Packing
 from decode.core.request import Request
 from decode.core.tree import MAX_NODES, Tree
 from decode.kv_cache.cache import KVStore
+from decode.kv_cache.layout import KVLayer
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
 from decode.verify.base import Verifier
@@ -80,7 +81,7 @@ class Drafter:
     # Whether a CUDA graph may replay `propose`. A replay runs none of its Python, so it may then read only the batch
     # and tensors of the drafter's own that are changed in place.
     capturable = False
-    kv_shapes: Sequence[KVShape] = ()  # the shapes of the drafter's own stores in the paged KV cache
+    kv_shapes: Sequence[KVShape | Sequence[KVLayer]] = ()  # of the drafter's own stores in the paged KV cache
     # [rows, len(parts), 2, size]: the tokens and the parents of the tree that each part last proposed for each row
     proposals: Tensor | None = None
 

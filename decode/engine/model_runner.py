@@ -1,5 +1,6 @@
 """Runs the device's share of decoding. `ModelRunner.step` is the one step, for every prompt and drafter."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -17,7 +18,8 @@ from decode.engine.overlap import LatestTokens
 from decode.engine.packed_pass import PackedPass, TargetInputs
 from decode.engine.step_output import StepResults
 from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
-from decode.kv_cache.cache import PagedCache, PlacedShape
+from decode.kv_cache.cache import PagedCache
+from decode.kv_cache.layout import KVLayer, layers_of
 from decode.kv_cache.page_table import PageTable
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
@@ -205,17 +207,17 @@ class ModelRunner:
             return self.latest_tokens.unread(plan.requests)
         return None
 
-    def _cache_shapes(self) -> list[PlacedShape]:
+    def _cache_shapes(self) -> list[Sequence[KVLayer]]:
         other_shapes = [self.drafter_feed.kv_shape, *self.drafter.kv_shapes]
-        return [self._target_shape(), *((shape, [self.device] * shape.layers) for shape in other_shapes)]
+        return [self._target_layers(), *(layers_of(shape, self.device) for shape in other_shapes)]
 
     def _cache_dtype(self) -> torch.dtype:
         return self.config.kv_cache.dtype_for(self.target.dtype, self.device)
 
     # Replay overrides the next three methods, to look up what the target would have computed.
 
-    def _target_shape(self) -> PlacedShape:
-        return self.target.kv_shape, self.target.kv_devices
+    def _target_layers(self) -> Sequence[KVLayer]:
+        return self.target.kv_layers
 
     def _run_target(self, inputs: TargetInputs) -> HiddenStates:
         metadata = inputs.metadata(self.page_table.select(inputs.rows, inputs.max_context), self.cache.page_size)

@@ -27,11 +27,12 @@ from decode.engine.engine import Engine
 from decode.engine.model_runner import ModelRunner
 from decode.engine.packed_pass import TargetInputs
 from decode.engine.step_plan import StepPlan
-from decode.kv_cache.cache import KvCacheConfig, PlacedShape
+from decode.kv_cache.cache import KvCacheConfig
+from decode.kv_cache.layout import KVLayer
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
 from decode.verify.base import VerifyOutput, follow
-from heads.spec import HiddenStates, KVShape
+from heads.spec import HiddenStates
 
 BATCH_SIZE = 64
 # The KV cache takes only half of the free memory, because a head may be in training on the same device.
@@ -113,8 +114,8 @@ class _ReplayRunner(ModelRunner):
         self.replay = replay
         self.originals_by_row = originals_by_row
 
-    def _target_shape(self) -> PlacedShape:
-        return KVShape(0, 0, 0, 0), []  # The target needs no KV cache.
+    def _target_layers(self) -> Sequence[KVLayer]:
+        return []  # The target needs no KV cache.
 
     def _run_target(self, inputs: TargetInputs) -> HiddenStates:
         positions = inputs.positions.cpu()

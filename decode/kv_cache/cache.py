@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import SkipValidation
@@ -11,14 +11,11 @@ from torch import Tensor
 
 from decode.constants import KV_CACHE_DTYPES
 from decode.core.host_memory import host_memory
+from decode.kv_cache.layout import KVLayer
 from decode.kv_cache.page_pool import PagePool
-from heads.spec import KVShape
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
 from spec_kernels import AttentionMetadata, AttentionOptions, huge_pages, move_kv, tree_attention
-
-# This pairs the shape of a model's keys and values with the device of each of its layers.
-PlacedShape = tuple[KVShape, Sequence[torch.device]]
 
 
 @config
@@ -50,13 +47,12 @@ class KvCacheConfig:
         )
         return torch.bfloat16
 
-    def pages(self, shapes: Sequence[PlacedShape], dtype: torch.dtype, max_pages: int) -> int:
+    def pages(self, models: Sequence[Sequence[KVLayer]], dtype: torch.dtype, max_pages: int) -> int:
         """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""
         token_bytes: Counter[torch.device] = Counter()
-        for shape, devices in shapes:
-            for device in devices:
-                token_bytes[device] += shape.elements_per_token // shape.layers * dtype.itemsize
-        limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items()]
+        for layer in chain(*models):
+            token_bytes[layer.device] += layer.elements_per_token * dtype.itemsize
+        limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items() if size]
         if self.max_tokens:
             limits.append(int(self.max_tokens))
         return min([max_pages, *(tokens // self.tokens_per_block for tokens in limits)])
@@ -81,28 +77,43 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-class KVStore:
-    """Holds one model's keys and values: two tensors [L, pages, page_size, Hkv, E] for each device's run of layers."""
+class LayerPages(NamedTuple):
+    """Holds views of one layer's cache. They are made once, or a step would spend a hundred operations on them."""
 
-    def __init__(self, placed: PlacedShape, pages: int, page_size: int, dtype: torch.dtype) -> None:
-        shape, devices = placed
+    layer: KVLayer
+    keys: Tensor  # [pages, page_size, Hkv, E]
+    values: Tensor
+    key_slots: Tensor  # [pages * page_size, Hkv, E]
+    value_slots: Tensor
+
+
+class KVStore:
+    """Holds one model's keys and values: two tensors [L, pages, page_size, Hkv, E] for each run of equal layers.
+
+    The layers of a run need not be neighbours.
+    """
+
+    def __init__(self, layers: Sequence[KVLayer], pages: int, page_size: int, dtype: torch.dtype) -> None:
         self.runs: list[tuple[Tensor, Tensor]] = []
-        for device, layers in groupby(devices):
-            size = (len(list(layers)), pages, page_size, shape.heads)
-            keys = _allocate((*size, shape.key_width), dtype, device)
-            values = _allocate((*size, shape.value_width), dtype, device)
+        unused = {}
+        for layer, count in Counter(layer for layer in layers if layer.shared_from is None).items():
+            size = (count, pages, page_size, layer.heads)
+            keys = _allocate((*size, layer.key_width), dtype, layer.device)
+            values = _allocate((*size, layer.value_width), dtype, layer.device)
             self.runs.append((keys, values))
-        # The views are made once, because a step would otherwise spend a hundred small operations on them.
-        self.layers = [
-            (keys.device, keys, values, keys.flatten(0, 1), values.flatten(0, 1))
-            for run in self.runs
-            for keys, values in zip(*run, strict=True)
-        ]
+            unused[layer] = zip(keys, values, strict=True)
+        self.layers: list[LayerPages] = []
+        for layer in layers:
+            if layer.shared_from is None:
+                keys, values = next(unused[layer])
+                self.layers.append(LayerPages(layer, keys, values, keys.flatten(0, 1), values.flatten(0, 1)))
+            else:
+                self.layers.append(self.layers[layer.shared_from]._replace(layer=layer))
 
     @property
     def pages_by_layer(self) -> list[tuple[Tensor, Tensor]]:
         """Returns each layer's keys and values, [pages, page_size, Hkv, E]."""
-        return [(keys, values) for _, keys, values, _, _ in self.layers]
+        return [(pages.keys, pages.values) for pages in self.layers]
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
         """Moves the entries of each accepted path to the positions right after its context."""
@@ -132,12 +143,15 @@ class CachedAttention:
         return out.unflatten(0, (len(queries), -1))
 
     def store(self, keys: Tensor, values: Tensor) -> None:
-        """Moves on to the next layer, and writes the new tokens' keys and values into it."""
-        device, key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        """Moves on to the next layer, and writes the new tokens' keys and values into it, unless it shares them."""
+        layer, key_pages, value_pages, key_slots, value_slots = next(self.layers)
+        device = key_pages.device
         if device != self.device:  # The layers are placed in order, so this happens once for each device.
             self.device = device
             self.metadata = self.metadata.to(device)
         self.pages = key_pages, value_pages
+        if layer.shared_from is not None:
+            return
         key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1).to(key_slots.dtype))
         value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1).to(value_slots.dtype))
 
@@ -147,17 +161,17 @@ class CachedAttention:
 
 
 class PagedCache:
-    """Holds one `KVStore` for each shape, and the pool that hands out their common page numbers."""
+    """Holds one `KVStore` for each model, and the pool that hands out their common page numbers."""
 
     def __init__(
         self,
-        shapes: Sequence[PlacedShape],
+        models: Sequence[Sequence[KVLayer]],
         pages: int,
         page_size: int,
         dtype: torch.dtype,
         max_idle_pages: int | None = None,
     ) -> None:
-        self.stores = [KVStore(shape, pages + 1, page_size, dtype) for shape in shapes]
+        self.stores = [KVStore(layers, pages + 1, page_size, dtype) for layers in models]
         self.page_size = page_size
         self.pool = PagePool(pages, max_idle_pages)
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from decode.kv_cache.layout import KVLayer
 from spec_kernels import AttentionOptions
 
 ATTENTION = "headstart"
@@ -58,23 +59,33 @@ class WindowMask:
     size: int
 
 
+def attend_to_nothing(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
 class Probe:
     """Serves as an attention function that computes nothing. It records each call, and refuses unsupported options."""
 
     def __init__(self, also_implemented: Collection[str] = ()) -> None:
         self.allowed = {*IMPLEMENTED_OPTIONS, *HARMLESS_OPTIONS, *also_implemented}
-        self.shapes: list[tuple[int, int, int]] = []
-        self.devices: list[Any] = []
+        self.layers: list[KVLayer] = []
+        self._entries: list[tuple[Tensor, Tensor]] = []  # the keys and values of each
         self.options: list[AttentionOptions] = []
         # Where a layer's mask and its `sliding_window` option disagree, we are only right within these lengths.
         self.context_limits: set[int] = set()
         self.extra_outputs: int | None = None  # in the tuple that some families' layers return
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        self.shapes.append((k.shape[1], k.shape[3], v.shape[3]))
-        self.devices.append(k.device)
+        layer = KVLayer(k.shape[1], k.shape[3], v.shape[3], k.device, options.window or None)
+        # A model shares an earlier layer's keys and values by handing the same tensors to attention again.
+        for index, (keys, values) in enumerate(self._entries):
+            if keys is k and values is v and self.layers[index] == layer:
+                layer = replace(layer, shared_from=index)
+                break
+        self.layers.append(layer)
+        self._entries.append((k, v))
         self.options.append(options)
-        return v.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+        return attend_to_nothing(q, k, v, options)
 
     def inspect(self, module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
         """Checks the mask and the options with which one layer calls the attention function."""
@@ -99,10 +110,8 @@ class Probe:
 
     def check_layers(self, layers: nn.ModuleList) -> None:
         """After a whole pass, refuses layers that one paged KV cache cannot serve."""
-        if len(self.shapes) < len(layers):
-            raise Unsupported(f"only {len(self.shapes)} of its {len(layers)} layers use our attention")
-        if len(set(self.shapes)) > 1:
-            raise Unsupported("its layers have keys of different shapes")
+        if len(self.layers) < len(layers):
+            raise Unsupported(f"only {len(self.layers)} of its {len(layers)} layers use our attention")
         if any(isinstance(module, nn.Conv1d) for module in layers.modules()):
             raise Unsupported("its layers have a convolution over tokens, which we do not implement")
 

@@ -21,7 +21,7 @@ class SingleSequenceRunner:
         tokens = [*prompt, *target.prompt_suffix, *reply]
         entries = len(tokens) + room
         pages = -(-entries // PAGE_SIZE)
-        cache = PagedCache([(target.kv_shape, target.kv_devices)], pages, PAGE_SIZE, target.dtype)
+        cache = PagedCache([target.kv_layers], pages, PAGE_SIZE, target.dtype)
         self.store = cache.stores[0]
         encoder_len = target.encoder_len(prompt)
         token_ids = to_device(tokens, target.device)

@@ -12,8 +12,8 @@ from spec_common.errors import InputError, first_line
 
 ADVICE = "a model whose layers all use plain causal attention, such as Llama or Qwen3"
 LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
-# The KV cache, the taps and the context limit each take one value of these for all layers.
-UNIFORM_SETTINGS = ("head_dim", "num_key_value_heads", "hidden_size", "max_position_embeddings", "rope_parameters")
+# The taps, the context limit and a head each take one value of these for all layers.
+UNIFORM_SETTINGS = ("hidden_size", "max_position_embeddings", "rope_parameters")
 
 
 def refusal(name: str, family: str, error: Exception, advice: str = ADVICE) -> InputError:

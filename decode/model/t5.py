@@ -5,7 +5,6 @@ the decoder's own tokens. Both have one shape, so one store serves.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,8 +49,7 @@ class T5Target(Target):
 
         super().__init__(source, model)
         # Each layer attends twice, over one set of pages.
-        self.kv_shape = replace(self.kv_shape, layers=self.num_layers)
-        self.kv_devices = self.kv_devices[::2]
+        self.kv_layers = self.kv_layers[::2]
         self._distance_bias = self._distance_bias.to(self.device, self.dtype)
 
     def encoder_len(self, prompt: Sequence[int]) -> int:
@@ -68,7 +66,7 @@ class T5Target(Target):
         attention = CachedAttention(store, metadata)
         for projections, device in zip(self._cross_projections, self.kv_devices, strict=True):
             states = states.to(device)
-            keys, values = (project(states).unflatten(2, (self.kv_shape.heads, -1)) for project in projections)
+            keys, values = (project(states).unflatten(2, (self.kv_layers[0].heads, -1)) for project in projections)
             attention.store(keys.transpose(1, 2), values.transpose(1, 2))
 
     def score(

@@ -16,10 +16,9 @@ from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
 from decode.model.fused_llama import FusedLlama, reason_not_to_fuse
-from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
+from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attend_to_nothing, attending_with
 from decode.model.linear import bytes_read, linear_method, pack_linears
 from decode.model.skipped_layer import skipping_layers
-from heads.spec import KVShape
 from heads.weights import dtype_name
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear
@@ -83,8 +82,7 @@ class Target:
             self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
         self._extra_outputs = probe.extra_outputs
         probe.check_layers(self._layers)
-        self.kv_shape = KVShape(len(probe.shapes), *probe.shapes[0])
-        self.kv_devices = probe.devices  # of each layer
+        self.kv_layers = probe.layers
         # We cannot see a window or chunk that a model applies only through its mask, so the context stays within it.
         self.max_positions = min([self.max_positions, *probe.context_limits])
         self._attention_options = probe.options
@@ -106,6 +104,10 @@ class Target:
                 f"weights={self.source.weights} does not apply to the experts of {self.source.name}, which stay in "
                 f"{dtype_name(self.dtype)}. It saves much less memory and time than for a dense model."
             )
+
+    @property
+    def kv_devices(self) -> list[torch.device]:
+        return [layer.device for layer in self.kv_layers]
 
     @property
     def weight_bytes(self) -> int:
@@ -195,7 +197,7 @@ class Target:
         """
         if fused and self.fused:
             causal = VarlenMetadata.causal(lengths, tokens.device)
-            return self.fused.read(tokens, causal, set(taps), self.kv_shape.heads)
+            return self.fused.read(tokens, causal, set(taps), self.kv_layers[0].heads)
         if len(lengths) > 1 and len(tokens) >= (self.source.query_scaling_start or math.inf):
             taps = list(taps)
             texts = [self.read(text, [len(text)], taps) for text in tokens.split(list(lengths))]
@@ -221,7 +223,7 @@ class Target:
             output.last_hidden_state = final_states
 
         tokens = torch.zeros(final_states.shape[:2], dtype=torch.int64, device=self.device)
-        with self._body.register_forward_hook(replace_states), attending_with(Probe()):
+        with self._body.register_forward_hook(replace_states), attending_with(attend_to_nothing):
             own = self.model(input_ids=tokens, use_cache=False, **self._inputs(tokens, tokens)).logits
         return self.logits(final_states), own
 

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from decode.core.host_memory import host_memory
+from decode.kv_cache.layout import elements_per_token
 from decode.model.device_map import layer_devices
 from trainer.config.schema import Recipe
 from trainer.distributed.zero_config import zero_config
@@ -72,7 +73,7 @@ def on_cpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
     kv_bytes = 0
     if generates_replies(recipe):
         batch_size = min(data.batch_size, (data.chats or data.batch_size * ranks) // ranks)
-        kv_bytes = batch_size * sample_tokens(recipe) * target.kv_shape.elements_per_token * target.dtype.itemsize
+        kv_bytes = batch_size * sample_tokens(recipe) * elements_per_token(target.kv_layers) * target.dtype.itemsize
         if data.precision == "fastest" and target.dtype == torch.float32:
             kv_bytes //= 2
             parts["int8 copy of the target"] = size_of(target.model) / FLOAT32_BYTES

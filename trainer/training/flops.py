@@ -29,9 +29,9 @@ class Flops:
         config = target.source.config
         spec = target.source.spec
         depth = max(taps) / target.num_layers
-        shape = target.kv_shape
+        widths = sum(layer.key_width + layer.value_width for layer in target.kv_layers)
         self.target_row = 2 * _active_weights(target, config.to_dict()) * depth
-        self.target_pair = 2 * spec.num_heads * (shape.key_width + shape.value_width) * shape.layers * depth
+        self.target_pair = 2 * spec.num_heads * widths * depth
         self.head_row = 0.0
         self.head_pair = 0.0
         self.label = 0.0

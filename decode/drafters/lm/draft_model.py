@@ -57,7 +57,7 @@ class DraftModelDrafter(ChainDrafter):
             f"The draft model {self.name} runs in {self.model.dtype}, and shares a KV cache with a target in "
             f"{target.dtype}. Set dtype to the first, or choose a draft model that is not quantised.",
         )
-        self.kv_shapes = [self.model.kv_shape]
+        self.kv_shapes = [self.model.kv_layers]
         # For each request, this holds the final hidden state at its root.
         width = self.model.lm_head.in_features
         self.states = torch.zeros(max_batch_size, width, dtype=target.dtype, device=target.device)

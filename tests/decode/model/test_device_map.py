@@ -1,6 +1,7 @@
 """A target can be spread over devices. The tests use CPUs behind accelerate's hooks, and fake GPUs."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,11 +14,11 @@ from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.merged import MergedDrafter
 from decode.engine.engine import Engine
+from decode.kv_cache.layout import KVLayer
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import layer_devices
 from decode.model.loader import load_target
 from heads import build_head
-from heads.spec import KVShape
 from spec_kernels import AttentionMetadata, dispatch
 from tests.support import tiny
 from tests.support.devices import CPUS, FAKES
@@ -38,7 +39,7 @@ def test_layers_lie_in_order_with_few_on_the_primary_device():
             assert 2 * on_primary <= max(on_others) <= min(on_others) + 1 and min(on_others) > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "gemma2", "gemma4_text"])
 def test_a_spread_target_decodes_and_reads_as_a_whole_one(family, tmp_path, weights_stay):
     # Past ten layers, one's name begins another's.
     sizes = {"num_hidden_layers": 12 if family == "llama" else 6, **SUPPORTED.get(family, {})}
@@ -48,13 +49,14 @@ def test_a_spread_target_decodes_and_reads_as_a_whole_one(family, tmp_path, weig
     assert [layer._hf_hook.execution_device for layer in spread._layers] == places
     assert spread.lm_head.weight is spread.embed.weight and spread.weights_hash == whole.weights_hash
 
-    spread.kv_devices = places  # a tensor forgets the index of its CPU
+    # A tensor forgets the index of its CPU.
+    spread.kv_layers = [replace(layer, device=place) for layer, place in zip(spread.kv_layers, places, strict=True)]
     plain = tiny.decode(whole, None, tiny.PROMPTS[:3], PARAMS)
     drafter = MergedDrafter([HeadDrafter(tiny.head(spread), TreeShape(2, 2, 4)), tiny.Oracle(plain, decoys=True)])
     drafted = tiny.decode(spread, drafter, tiny.PROMPTS[:3], PARAMS)
     assert [r.tokens for r in drafted] == [r.tokens for r in plain] and tiny.acceptance(drafted).length > 2
 
-    spread.kv_devices, tokens = whole.kv_devices, torch.tensor([plain[2].tokens])
+    spread.kv_layers, tokens = whole.kv_layers, torch.tensor([plain[2].tokens])
     torch.testing.assert_close(tiny.read(spread, tokens, tiny.TAPS), tiny.read(whole, tokens, tiny.TAPS))
 
 
@@ -96,7 +98,7 @@ def test_the_tightest_device_sizes_the_cache(monkeypatch):
     free = dict.fromkeys(GPUS, 64_000)
     monkeypatch.setattr("decode.kv_cache.cache.free_bytes", free.get)
     config = KvCacheConfig(free_gpu_memory_fraction=0.5, tokens_per_block=10)
-    shapes = [(KVShape(3, 1, 4, 4), [GPUS[0], GPUS[1], GPUS[1]]), (KVShape(1, 1, 2, 2), GPUS[:1])]
+    shapes = [[KVLayer(1, 4, 4, GPUS[index]) for index in (0, 1, 1)], [KVLayer(1, 2, 2, GPUS[0])]]
     assert config.pages(shapes, torch.bfloat16, 1000) == 100  # 32 bytes a token on the second
     free[GPUS[0]] = 24_000
     assert config.pages(shapes, torch.bfloat16, 1000) == 50  # 24 on the primary device, with the head's
@@ -145,7 +147,7 @@ def test_too_many_gpus_are_refused(llama_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "step", ["decode.model.checkpoint.AutoModelForCausalLM.from_pretrained", "decode.model.target.pack_linears"]
+    "step", ["transformers.AutoModelForCausalLM.from_pretrained", "decode.model.target.pack_linears"]
 )
 def test_running_out_of_memory_while_loading_points_to_more_gpus(step, llama_folder, monkeypatch):
     def run_out(*args, **kwargs):

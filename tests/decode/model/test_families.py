@@ -31,8 +31,7 @@ REFUSED = [
     ("doge", {}, "builds its own attention mask"),
     ("llama", {"is_causal": False}, "not causal"),
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-    ("gemma4_text", {"global_head_dim": 32}, "layers differ in head_dim"),
-    ("llama", {"per_layer_config": {1: {"num_key_value_heads": 4}}}, "layers differ in num_key_value_heads"),
+    ("llama", {"per_layer_config": {1: {"max_position_embeddings": 9}}}, "layers differ in max_position"),
 ]
 LLAMA_4 = {"intermediate_size_mlp": 32, "num_local_experts": 2}
 

@@ -41,7 +41,7 @@ def test_a_packed_pass_gives_the_models_own_states_and_writes_only_its_slots(fam
     # The engine's table is wider than any request, and holds the spare page wherever there is no other.
     metadata = replace(metadata, page_table=F.pad(metadata.page_table, (0, 3)))
     metadata.page_table[torch.tensor(ROWS) == 0] = 0
-    store = KVStore((target.kv_shape, target.kv_devices), pages, PAGE_SIZE, target.dtype)
+    store = KVStore(target.kv_layers, pages, PAGE_SIZE, target.dtype)
     for cache in store.runs[0]:
         cache.fill_(torch.nan)  # the worst that uninitialised memory can hold
 

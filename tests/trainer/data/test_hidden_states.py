@@ -59,5 +59,5 @@ def test_no_layer_runs_past_the_deepest_tap_and_none_waits_for_the_device(refere
     target.fused.layers[1] = replace(target.fused.layers[1], qkv=None)
     metadata = VarlenMetadata.causal([len(tokens)], tokens.device)
     with NoCopies(), NoValueDependence():
-        found = target.fused.read(tokens, metadata, [1], target.kv_shape.heads)
+        found = target.fused.read(tokens, metadata, [1], target.kv_layers[0].heads)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
