@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from rich.table import Table
 
-from decode.constants import QUESTIONS
+from decode.constants import QUESTIONS, WEIGHTS
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats
 from decode.core.tree import Tree
@@ -52,13 +52,13 @@ class SharedSizeBudget(VerifyBudget):
 
     def select(self, tree: Tree) -> Selection:
         assert self.costs is not None
-        tree = tree.likeliest_first()
-        probs = (tree.cum_logprobs[:, 1:] + self.log_calibrations[:, None]).exp().clamp(max=1).numpy()
+        drafts = tree.cum_logprobs.sort(dim=1, descending=True).values[:, 1:]
+        probs = (drafts + self.log_calibrations[:, None]).exp().clamp(max=1).numpy()
         num_nodes = np.concatenate([[0], (probs > 0).sum(0).cumsum()])  # Padding takes no rows here either.
         gains = np.concatenate([[0], probs.sum(0).cumsum()])
         fits = num_nodes <= self.max_nodes
-        tree = tree.best(1 + int((gains[fits] - self.costs[num_nodes[fits]]).argmax()))
-        return Selection.whole(tree, tree.ranks)
+        tree = tree.best(1 + int((gains[fits] - self.costs.numpy()[num_nodes[fits]]).argmax()))
+        return Selection.whole_and_ranked(tree)
 
 
 class SharedSizePruning(CostAwarePruning):
@@ -126,12 +126,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--drafter", action="append", required=True)
     parser.add_argument("--dtype", default="auto", choices=DTYPES)
+    parser.add_argument("--weights", choices=WEIGHTS)
     parser.add_argument("--questions", type=Path, default=QUESTIONS)
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16, 32])
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args(argv)
     torch.manual_seed(0)
-    target = load_target(ModelCheckpoint(args.model, args.dtype))
+    target = load_target(ModelCheckpoint(args.model, args.dtype, weights=args.weights))
     prompts = [question.prompt(target.source) for question in read_questions(args.questions)]
 
     table = Table("Requests", "Decoding", "Tokens/s", "Of plain", "Same text", "Drafted", "Accepted")

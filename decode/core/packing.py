@@ -1,13 +1,16 @@
 """Lays runs of different lengths end to end, so that a pass spends no rows on padding."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from decode.core.staging import int_vector
 from spec_kernels.dispatch import can_read
+
+MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,18 @@ class Packing:
     @classmethod
     def of(cls, counts: Tensor, width: int, max_rows: int) -> "Packing":
         """Takes `max_rows` rows, or exactly as many as are needed where the counts can be read at no cost."""
-        if not can_read(counts):
-            return cls(counts, width, max_rows)
-        values = counts.tolist()
-        return cls(counts, width, sum(values), is_dense=min(values) == width)
+        return cls.on_host(tuple(counts.tolist()), width) if can_read(counts) else cls(counts, width, max_rows)
+
+    @classmethod
+    @lru_cache(maxsize=MAX_REMEMBERED)
+    def on_host(cls, counts: tuple[int, ...], width: int) -> "Packing":
+        """Steps repeat their packings, and on a CPU, whose caches the target empties, each small operation counts."""
+        return cls(int_vector(counts), width, sum(counts), is_dense=min(counts) == width)
 
     @classmethod
     def dense(cls, batch_size: int, width: int, device: torch.device) -> "Packing":
+        if device.type == "cpu":
+            return cls.on_host((width,) * batch_size, width)
         return cls(torch.full((batch_size,), width, device=device), width, batch_size * width, is_dense=True)
 
     @cached_property
@@ -41,7 +49,7 @@ class Packing:
             return torch.arange(0, self.num_rows + 1, self.width, device=self.counts.device)
         return F.pad(self.counts.cumsum(0), (1, 0))
 
-    @property
+    @cached_property
     def last_rows(self) -> Tensor:
         return self.starts[1:] - 1
 

@@ -20,6 +20,11 @@ def int_vector(values: Iterable[int]) -> Tensor:
     return torch.frombuffer(array("q", values), dtype=torch.int64)
 
 
+def float_vector(values: Iterable[float]) -> Tensor:
+    """Returns a float32 tensor on the host."""
+    return torch.frombuffer(array("f", values), dtype=torch.float32)
+
+
 def int_table(rows: Sequence[Sequence[int]], fill: int = 0, min_width: int = 1) -> Tensor:
     """Returns the rows as one int64 tensor on the host, padded to the longest."""
     width = max(min_width, *map(len, rows))
@@ -55,8 +60,8 @@ class AsyncCopy:
         self.started = self._mark()
 
     def end(self, *results: Tensor) -> "AsyncCopy":
-        """Starts the copies. They are made on a CPU too, so that later work may overwrite the results."""
-        self.copies = [result.to("cpu", non_blocking=True, copy=True) for result in results]
+        """Starts the copies. Later work must not overwrite the results."""
+        self.copies = [result.to("cpu", non_blocking=True) for result in results]
         self.ended = self._mark()
         return self
 

@@ -12,6 +12,7 @@ from decode.core.plain_data import map_tensors
 from spec_common.errors import require
 from spec_common.typed_config import Positive, config
 from spec_kernels.dispatch import can_read
+from spec_kernels.inference.tree.budget import likeliest_first
 from spec_kernels.inference.tree.tree_ops import PADDING, Nodes, best_nodes, mark_ancestors, merge_trees, rank_nodes
 
 MAX_DEPTH = 64
@@ -123,19 +124,10 @@ class Tree:
             return self
         return Tree(*best_nodes(*self.nodes, size), min(self.max_depth, size - 1))
 
-    def likeliest_first(self) -> "Tree":
-        """Sorts the nodes. No child is likelier than its parent and ties keep their order, so parents still lead."""
-        cum_logprobs, order = self.cum_logprobs.sort(dim=1, descending=True, stable=True)
-        parents = order.argsort(dim=1).gather(1, self.parents.gather(1, order))
-        return Tree(self.tokens.gather(1, order), parents, self.depths.gather(1, order), cum_logprobs, self.max_depth)
-
-    def first_nodes(self, counts: Tensor) -> "Tree":
-        """Turns each request's nodes after the first `counts` [B] into padding. A CPU's trees also get narrower."""
-        size = int(counts.max()) if can_read(counts) else self.size
-        tokens, parents, depths = (field[:, :size].contiguous() for field in (self.tokens, self.parents, self.depths))
-        is_kept = torch.arange(size, device=counts.device) < counts[:, None]
-        cum_logprobs = torch.where(is_kept, self.cum_logprobs[:, :size], PADDING)
-        return Tree(tokens, parents, depths, cum_logprobs, min(self.max_depth, size - 1))
+    def likeliest_first(self, counts: Tensor) -> "Tree":
+        """Keeps each request's `counts` [B] likeliest nodes, in that order. A CPU's trees also get narrower."""
+        size = max(counts.tolist()) if can_read(counts) else self.size
+        return Tree(*likeliest_first(*self.nodes, counts, size), min(self.max_depth, size - 1))
 
     def of_first(self, batch_size: int) -> "Tree":
         """Returns the trees of the first requests."""

@@ -99,15 +99,13 @@ class PackedPass:
 
     def at_nodes(self, values: Tensor) -> Tensor:
         """Picks the rows of the nodes [R, ...] out of those of the pass [T, ...]."""
-        return values if self.chunks is None and self.nodes.is_dense else values[self._node_rows]
+        return values if self.chunks is None and self.nodes.is_dense else values.index_select(0, self._node_rows)
 
     def committed(self, hidden_states: HiddenStates, accepted: Packing, rows: Tensor, tokens: Tensor) -> Committed:
         """Joins the chunks and the accepted nodes, which have these `rows` of the logits and emit these `tokens`."""
         if self.tree.size > 1:  # Otherwise every row of the pass is committed.
-            pass_rows = self._node_rows[rows]
-            if self.chunks:
-                pass_rows = self._join(torch.arange(self.chunks.packing.num_rows, device=rows.device), pass_rows)
-            hidden_states = {tap: states[pass_rows] for tap, states in hidden_states.items()}
+            pass_rows = self._join(self.chunks.packing.real_rows, self._node_rows[rows]) if self.chunks else rows
+            hidden_states = {tap: states.index_select(0, pass_rows) for tap, states in hidden_states.items()}
         if self.chunks is None:
             return Committed(accepted, hidden_states, tokens)
         known = self.chunks.next_tokens

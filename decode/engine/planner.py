@@ -155,9 +155,8 @@ def _token_runs(spans: Sequence[Span]) -> TokenRuns:
         tokens += request.tokens[start:end]
         next_tokens += request.tokens[start + 1 : end]
         next_tokens.append(_token_at(request, end, default=-1))
-    lengths = [span.end - span.start for span in spans]
-    packing = Packing(int_vector(lengths), max(lengths), len(tokens), is_dense=min(lengths) == max(lengths))
-    return TokenRuns(packing, int_vector(tokens), int_vector(next_tokens))
+    lengths = tuple(span.end - span.start for span in spans)
+    return TokenRuns(Packing.on_host(lengths, max(lengths)), int_vector(tokens), int_vector(next_tokens))
 
 
 def _in_passes(positions: Mapping[Request, range], max_tokens: int) -> Iterator[list[Span]]:

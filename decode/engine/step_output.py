@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from decode.core.request import Logprob, Request
 from decode.core.staging import AsyncCopy
@@ -22,7 +22,7 @@ class StepResults:
     drafts: Selection
     verified: VerifyOutput
     catch_up_timer: AsyncCopy | None
-    proposals: torch.Tensor | None = None  # the batch's rows of `Drafter.proposals`
+    proposals: Tensor | None = None  # the batch's rows of `Drafter.proposals`
 
 
 @dataclass
@@ -57,12 +57,9 @@ class PendingStep:
         assert verified.top_logits is not None
         tensors = {"tokens": verified.tokens, "top_logits": verified.top_logits}
         if drafts.tree.size > 1:
-            tensors["counts"] = torch.stack([verified.lengths, drafts.tree.valid.sum(1)], dim=1)
-        if drafts.ranks is not None:
-            tensors["ranks"] = drafts.ranks.gather(1, verified.paths)
-            tensors["predicted"] = drafts.tree.cum_logprobs[:, 1:].exp().sum(1)
-        if results.proposals is not None:
-            tensors["proposals"] = results.proposals
+            tensors |= {"num_emitted": verified.lengths, "num_nodes": drafts.counts}
+        if drafts.ranks is not None and drafts.predicted is not None:
+            tensors |= {"ranks": drafts.ranks.gather(1, verified.paths), "predicted": drafts.predicted}
         if verified.logprobs:
             tensors |= verified.logprobs._asdict()
         self._names = list(tensors)
@@ -80,13 +77,13 @@ class PendingStep:
         return seconds - catch_up_seconds, catch_up_seconds, outputs
 
     def _output(self, request: Request, values: dict) -> RequestStepOutput:
-        num_emitted, num_nodes = values.get("counts", (1, 1))
+        num_emitted = values.get("num_emitted", 1)
         top_logits = values["top_logits"]
         num_valid = next((n for n in range(num_emitted) if not math.isfinite(top_logits[n])), num_emitted)
         draft = None
         if request not in self.step.chunks:
             accepted_ranks = values.get("ranks", ())[1:num_emitted]
-            draft = DraftOutcome(request, num_nodes - 1, values.get("predicted", 0.0), accepted_ranks)
+            draft = DraftOutcome(request, values.get("num_nodes", 1) - 1, values.get("predicted", 0.0), accepted_ranks)
         logprobs = None
         if "token_ids" in values and request.params.logprobs is not None:
             positions = zip(values["token_ids"], values["values"], values["token_ranks"], strict=True)

@@ -14,6 +14,7 @@ from decode.core.packing import Packing
 from decode.core.plain_data import map_tensors
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
+from decode.core.staging import float_vector, int_vector
 from spec_kernels import Noise, argmax, draft_logprobs, filter_logits, gumbel_argmax
 
 NO_TOP_K = 2**31
@@ -49,9 +50,9 @@ class Sampler:
         filters = None
         if for_graph or any(row != NO_FILTERS for row in all_filters):
             top_k, top_p, min_p = zip(*all_filters, strict=True)
-            filters = torch.tensor(top_k), _floats(top_p), _floats(min_p)
-        seeds = torch.tensor([request.seed for request in requests])
-        return cls(_floats(temperatures), seeds, filters, greedy=not for_graph and not any(temperatures))
+            filters = int_vector(top_k), float_vector(top_p), float_vector(min_p)
+        seeds = int_vector([request.seed for request in requests])
+        return cls(float_vector(temperatures), seeds, filters, greedy=not for_graph and not any(temperatures))
 
     def for_rows(self, packing: Packing) -> "Sampler":
         """Returns a sampler that treats each packed row as a request of its own."""
@@ -95,10 +96,6 @@ class Sampler:
     def noise(self, positions: Tensor, token_ids: Tensor) -> Noise | None:
         """Describes the noise that `draw` will add to the logits of `token_ids` [Vd] at `positions` [B]."""
         return None if self.greedy else Noise(self.temperatures, self.seeds, positions, token_ids)
-
-
-def _floats(values: Sequence[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32)
 
 
 def _for_each_node(values: Tensor, logits: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class VerifyOutput:
         if nodes.width == 1:
             return nodes, nodes.real_rows, self.tokens[:, 0]
         accepted = Packing.of(self.lengths, self.paths.shape[1], min(self.paths.numel(), nodes.num_rows))
-        return accepted, accepted.pack(nodes.starts[:-1, None] + self.paths), accepted.pack(self.tokens)
+        return accepted, accepted.pack(nodes.rows.gather(1, self.paths)), accepted.pack(self.tokens)
 
 
 class Verifier:

@@ -38,6 +38,8 @@ ARGUMENTS = {
     "mark_ancestors": (2, 2, 0),
     "rank_nodes": (2, 2, 0),
     "best_nodes": (8, 3, 0),
+    "likeliest_first": (9, 3, 0),
+    "share_budget": (7, 3, 0),
     "merge_trees": (3, 3, 0),
     "longest_path": (8, 4, 0),
     "pack_paths": (4, 2, 0),

@@ -30,7 +30,7 @@ def show_logits(drafter, tree, logits):
     rows = torch.arange(len(logits))
     batch = SimpleNamespace(rows=rows, is_real_row=rows >= 0)
     drafter.on_target_logits(
-        batch, ScoredNodes(tree, Packing.dense(*logits.shape[:2], "cpu"), None), logits.flatten(0, 1)
+        batch, ScoredNodes(tree, Packing.dense(*logits.shape[:2], torch.device("cpu")), None), logits.flatten(0, 1)
     )
 
 

@@ -5,18 +5,19 @@ So a request whose draft is confident is verified deeply, in the same pass in wh
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from decode.core.packing import Packing
 from decode.core.request import Request
+from decode.core.staging import float_vector
 from decode.core.tree import Tree
 from spec_kernels.dispatch import can_read
+from spec_kernels.inference.tree.budget import share_budget
 
 SHARED_DECAY = 0.99  # the share of its weight that a past step keeps in the batch's calibration after each step
 SHARED_PRIOR = 8.0  # That calibration starts as if this many tokens had been both predicted and accepted.
@@ -31,25 +32,39 @@ class Selection:
 
     tree: Tree
     packing: Packing
-    # [B, N]: the least mean draft size, less one, at which a budget keeps each node. None where there was no budget.
-    ranks: Tensor | None = None
+    counts: Tensor  # [B]: each request's nodes that are not padding, the root included
+    # Where there was a budget, these are as `share_budget` returns them.
+    predicted: Tensor | None = None  # [B]
+    ranks: Tensor | None = None  # [B, at least N]
 
     @classmethod
-    def whole(cls, tree: Tree, ranks: Tensor | None = None) -> "Selection":
+    def whole(cls, tree: Tree) -> "Selection":
         """Keeps every node. Where it can be seen, the padding at the end of a tree takes no rows."""
         batch_size, size = tree.tokens.shape
-        if min(batch_size, size) == 1 or not can_read(tree.tokens):
-            return cls(tree, Packing.dense(batch_size, size, tree.tokens.device), ranks)
-        counts = (tree.valid * torch.arange(1, size + 1)).amax(dim=1)
-        return cls(tree, Packing.of(counts, size, batch_size * size), ranks)
+        packing = Packing.dense(batch_size, size, tree.tokens.device)
+        if size == 1:
+            return cls(tree, packing, packing.counts)
+        valid = tree.valid
+        if batch_size > 1 and can_read(valid):
+            packing = Packing.of((valid * torch.arange(1, size + 1)).amax(dim=1), size, packing.num_rows)
+        return cls(tree, packing, valid.sum(dim=1))
+
+    @classmethod
+    def whole_and_ranked(cls, tree: Tree) -> "Selection":
+        """Keeps every node, and says what a budget would have said of them."""
+        return replace(cls.whole(tree), predicted=tree.cum_logprobs[:, 1:].exp().sum(dim=1), ranks=tree.ranks)
 
     def below_roots(self, roots: Tensor) -> "Selection":
         """Returns a larger batch, which begins with a tree of only the root for each of `roots` [P]."""
-        packing = self.packing
-        counts = F.pad(packing.counts, (len(roots), 0), value=1)
-        packing = Packing(counts, packing.width, packing.num_rows + len(roots), is_dense=packing.width == 1)
-        ranks = None if self.ranks is None else F.pad(self.ranks, (0, 0, len(roots), 0))
-        return Selection(self.tree.below_roots(roots), packing, ranks)
+        above = len(roots), 0
+        nodes = self.packing
+        return Selection(
+            self.tree.below_roots(roots),
+            Packing(F.pad(nodes.counts, above, value=1), nodes.width, nodes.num_rows + len(roots), nodes.width == 1),
+            F.pad(self.counts, above, value=1),
+            None if self.predicted is None else F.pad(self.predicted, above),
+            None if self.ranks is None else F.pad(self.ranks, (0, 0, *above)),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,32 +75,16 @@ class VerifyBudget:
     log_calibrations: Tensor  # [B]: added to each request's logprobs
     # [max_nodes + 1], on a CPU: what verifying n nodes costs, as the tokens that later steps would give in that time.
     # Elsewhere the rows of a pass are fixed before the drafts are known, and so are all used.
-    costs: np.ndarray | None = None
+    costs: Tensor | None = None
 
     def select(self, tree: Tree) -> Selection:
-        if tree.size == 1:
-            return Selection.whole(tree)
-        if tree.draft_probs is not None:  # Keeping samples only when they are likely would bias rejection sampling.
-            return Selection.whole(tree, tree.ranks)
-        tree = tree.likeliest_first()
-        batch_size = len(tree.tokens)
-        # The sort is stable, so each request's nodes stay in their order, and it keeps a prefix of them.
-        scores = tree.cum_logprobs[:, 1:] + self.log_calibrations[:, None]
-        sorted_scores, order = scores.flatten().sort(descending=True, stable=True)
-        num_nodes = self._num_nodes(sorted_scores[: self.max_nodes])
-        places = order.argsort().view_as(scores)
-        counts = 1 + (places < num_nodes).sum(dim=1)
-        tree = tree.first_nodes(counts)
-        ranks = F.pad(1 + places[:, : tree.size - 1] // batch_size, (1, 0))
-        return Selection(tree, Packing.of(counts, tree.size, batch_size + num_nodes), ranks)
-
-    def _num_nodes(self, sorted_scores: Tensor) -> int:
-        """Returns the n that maximises the tokens that the n likeliest nodes should give, less what they cost."""
-        if self.costs is None:
-            return len(sorted_scores)
-        gains = np.exp(np.minimum(sorted_scores.numpy(), 0)).cumsum()
-        profits = np.concatenate([[0], gains]) - self.costs[: len(gains) + 1]
-        return int(profits.argmax())
+        # Keeping samples only when they are likely would bias rejection sampling.
+        if tree.draft_probs is not None or tree.size == 1:
+            return Selection.whole_and_ranked(tree)
+        counts, predicted, ranks = share_budget(tree.cum_logprobs, self.log_calibrations, self.costs, self.max_nodes)
+        max_rows = min(len(counts) + self.max_nodes, tree.tokens.numel())
+        tree = tree.likeliest_first(counts)
+        return Selection(tree, Packing.of(counts, tree.size, max_rows), counts, predicted, ranks)
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Calibration:
         prior = REQUEST_PRIOR * self.shared_ratio
         counts = (self._by_request.get(request, (0.0, 0.0)) for request in requests)
         ratios = [(accepted + prior) / (predicted + REQUEST_PRIOR) for accepted, predicted in counts]
-        return torch.tensor([math.log(ratio) for ratio in ratios], dtype=torch.float32)
+        return float_vector(map(math.log, ratios))
 
     def update(self, outcomes: Sequence[DraftOutcome]) -> None:
         for outcome in outcomes:

@@ -1,10 +1,10 @@
 """Measures how the time of the target's forward pass grows with its rows. The draft-size policies start from this."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 
 from decode.core.hardware import seconds
@@ -12,15 +12,15 @@ from decode.core.tree import Tree
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
 
-MAX_ROWS = 512
-# A pass that takes this many times as long as the fastest is compute-bound, so from there time is linear in rows.
-COMPUTE_BOUND_RATIO = 2.5
-TIMINGS_PER_SIZE = 2  # The first pass may have to build a kernel.
+# A pass is timed at these numbers of rows, until it takes `COMPUTE_BOUND_RATIO` times as long as the fastest.
+ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
+COMPUTE_BOUND_RATIO = 3
+NUM_ROUNDS = 2  # The first may have to build a kernel, or meet a busy moment.
 
 _measured: WeakKeyDictionary[Target, "PassCost"] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PassCost:
     """Estimates the seconds of the target's pass over any number of rows (tokens), from a few measured points."""
 
@@ -28,11 +28,13 @@ class PassCost:
     seconds: list[float]
 
     def __call__(self, rows: int) -> float:
-        return float(self.of_each(np.array(rows)))
-
-    def of_each(self, rows: np.ndarray) -> np.ndarray:
-        """Interpolates linearly. Past the last point (R, S), the estimate is S * rows / R."""
-        return np.interp(rows, self.rows, self.seconds) * np.maximum(1, rows / self.rows[-1])
+        """Interpolates linearly. Past the last point, each row adds what it did over the last doubling."""
+        last = self.rows[-1]
+        if rows > last:
+            return self.seconds[-1] + (rows - last) * (self.seconds[-1] - self(last // 2)) / (last - last // 2)
+        above = max(1, bisect_left(self.rows, rows))
+        share = (rows - self.rows[above - 1]) / (self.rows[above] - self.rows[above - 1])
+        return self.seconds[above - 1] + share * (self.seconds[above] - self.seconds[above - 1])
 
     @classmethod
     def of(cls, target: Target) -> "PassCost":
@@ -44,16 +46,21 @@ class PassCost:
     @classmethod
     @torch.inference_mode()
     def measure(cls, target: Target) -> "PassCost":
-        """Times passes of 1, 2, 4, ... rows, until they are compute-bound or reach `MAX_ROWS`."""
-        runner = SingleSequenceRunner(target, [0], room=MAX_ROWS)
-        rows = [1]
-        times = [_seconds(runner, 1)]
-        while times[-1] < COMPUTE_BOUND_RATIO * min(times) and rows[-1] < MAX_ROWS:
-            rows.append(2 * rows[-1])
-            times.append(_seconds(runner, rows[-1]))
+        """Times the sizes in turn, and in several rounds, so that a slow moment does not spoil one of them."""
+        runner = SingleSequenceRunner(target, [0], room=ROWS[-1])
+        _seconds(runner, 1)
+        times: list[float] = []
+        for rows in ROWS:
+            times.append(_seconds(runner, rows))
+            if times[-1] >= COMPUTE_BOUND_RATIO * min(times):  # This ends the search only if it is no accident.
+                times[-1] = min(times[-1], _seconds(runner, rows))
+                if times[-1] >= COMPUTE_BOUND_RATIO * min(times):
+                    break
+        for _ in range(NUM_ROUNDS - 1):
+            times = [min(time, _seconds(runner, rows)) for time, rows in zip(times, ROWS, strict=False)]
         # Noise only adds time, and fewer rows never take longer, so each time is capped by those after it.
         capped_in_reverse = list(accumulate(reversed(times), min))
-        return cls(rows, capped_in_reverse[::-1])
+        return cls(list(ROWS[: len(times)]), capped_in_reverse[::-1])
 
 
 def _seconds(runner: SingleSequenceRunner, rows: int) -> float:
@@ -63,4 +70,4 @@ def _seconds(runner: SingleSequenceRunner, rows: int) -> float:
     parents = torch.zeros_like(tokens)
     depths = tokens.sign()
     tree = Tree(tokens, parents, depths, torch.zeros(tokens.shape, device=tokens.device), 1)
-    return min(seconds(lambda: runner.score(tree), tokens.device) for _ in range(TIMINGS_PER_SIZE))
+    return seconds(lambda: runner.score(tree), tokens.device)

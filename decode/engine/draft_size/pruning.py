@@ -6,11 +6,12 @@ verified deeply, and a doubtful one hardly at all. Costs are in units of a plain
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
-import numpy as np
+from torch import Tensor
 
+from decode.core.staging import float_vector
 from decode.engine.draft_size.budget import DraftOutcome, VerifyBudget
-from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.policy import DRAFT_COST, RECENT_DECAY, AdaptiveDraftSize
 from decode.engine.token_budget import ScheduledStep
 
@@ -23,9 +24,7 @@ class CostAwarePruning(AdaptiveDraftSize):
     The bandit of the base class makes the first choice, between two arms. The budget's costs make the second.
     """
 
-    pass_cost: PassCost
-
-    def __init__(self, size: int, pass_cost: PassCost, limit: Callable[[int], int] | None = None) -> None:
+    def __init__(self, size: int, pass_cost: Callable[[int], float], limit: Callable[[int], int] | None = None) -> None:
         super().__init__(size, pass_cost, limit, sizes=[1, size])
         self.mean_costs: dict[int, float] = {}  # a moving average over pruned steps, for each bucket of batch sizes
 
@@ -41,9 +40,9 @@ class CostAwarePruning(AdaptiveDraftSize):
     def budget(self, step: ScheduledStep) -> VerifyBudget:
         """Prices n nodes at the tokens that the whole batch would get from later steps in the time that they take."""
         batch_size = len(step.decoding)
-        rows = step.num_prompt_tokens + batch_size + np.arange(step.num_draft_tokens + 1)
-        costs = self.pass_cost.of_each(rows) / self.pass_cost(batch_size)
-        return replace(super().budget(step), costs=costs * (batch_size * self._rate(batch_size)))
+        seconds = _seconds_from(self.pass_cost, step.num_prompt_tokens + batch_size, step.num_draft_tokens + 1)
+        tokens_per_second = batch_size * self._rate(batch_size) / self.pass_cost(batch_size)
+        return replace(super().budget(step), costs=seconds * tokens_per_second)
 
     def record(self, size: int, seconds: float | None, outcomes: Sequence[DraftOutcome]) -> None:
         super().record(size, seconds, outcomes)
@@ -78,3 +77,9 @@ class CostAwarePruning(AdaptiveDraftSize):
 
     def _step_cost(self, batch_size: int, num_draft_tokens: int) -> float:
         return self.pass_cost(batch_size + num_draft_tokens) / self.pass_cost(batch_size) + DRAFTING_COST
+
+
+@lru_cache(maxsize=64)
+def _seconds_from(pass_cost: Callable[[int], float], first_rows: int, count: int) -> Tensor:
+    """Returns the time of a pass at each of `count` numbers of rows."""
+    return float_vector(map(pass_cost, range(first_rows, first_rows + count)))

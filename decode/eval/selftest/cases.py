@@ -26,6 +26,7 @@ from spec_kernels import (
 )
 from spec_kernels.inference.attention.metadata import locate_rows
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
+from spec_kernels.inference.tree.budget import likeliest_first, share_budget
 from spec_kernels.inference.tree.tree_ops import best_nodes, mark_ancestors, merge_trees, rank_nodes
 from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
@@ -148,6 +149,10 @@ class Cases:
         yield Case(mark_ancestors, description, (tree.parents, tree.max_depth))
         yield Case(rank_nodes, description, (tree.cum_logprobs,))
         yield Case(best_nodes, description, (*tree.nodes, self.nodes // 2))
+        counts = torch.full_like(tree.tokens[:, 0], self.nodes // 2)
+        yield Case(likeliest_first, description, (*tree.nodes, counts, self.nodes // 2))
+        costs = 0.2 * torch.arange(batch * self.nodes, device=counts.device)
+        yield Case(share_budget, description, (tree.cum_logprobs, -costs[:batch], costs, len(costs) - 1))
         args = *tree.nodes, self.tree(batch, 3).nodes, tree.max_depth
         # The clamp makes the -inf of padding nodes comparable.
         yield Case(

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 static long slot_of(long entry, const int64_t *pages, long page_size) {
@@ -66,6 +67,67 @@ void best_nodes(const int64_t *tokens, const int64_t *parents, const int64_t *de
             new_depths[to] = depths[from];
             new_logprobs[to] = logprobs[from];
         }
+    }
+}
+
+void likeliest_first(const int64_t *tokens, const int64_t *parents, const int64_t *depths, const float *logprobs,
+                     const int64_t *counts, int64_t *new_tokens, int64_t *new_parents, int64_t *new_depths,
+                     float *new_logprobs, long batch, long nodes, long size) {
+    long ranks[nodes];
+    for (long b = 0; b < batch; b++) {
+        for (long n = 0; n < nodes; n++) {
+            ranks[n] = rank_of(n, logprobs + b * nodes, nodes);
+            if (ranks[n] >= size) continue;
+            long from = b * nodes + n;
+            long to = b * size + ranks[n];
+            new_tokens[to] = tokens[from];
+            new_parents[to] = ranks[parents[from]];
+            new_depths[to] = depths[from];
+            new_logprobs[to] = ranks[n] < counts[b] ? logprobs[from] : -INFINITY;
+        }
+    }
+}
+
+struct candidate {
+    float score;
+    int32_t node;  // in the whole batch
+};
+
+static int likelier_first(const void *left, const void *right) {
+    const struct candidate *a = left, *b = right;
+    return a->score == b->score ? a->node - b->node : a->score > b->score ? -1 : 1;
+}
+
+void share_budget(const float *logprobs, const float *log_calibrations, const float *costs, int64_t *counts,
+                  float *predicted, int64_t *ranks, struct candidate *drafts, long batch, long nodes, long max_nodes) {
+    long num_drafts = 0;
+    for (long b = 0; b < batch; b++) {
+        for (long node = b * nodes + 1; node < (b + 1) * nodes; node++) {
+            drafts[num_drafts++] = (struct candidate){logprobs[node] + log_calibrations[b], node};
+        }
+    }
+    qsort(drafts, num_drafts, sizeof *drafts, likelier_first);
+
+    long num_kept = 0;
+    double gain = 0, best_profit = -costs[0];
+    for (long n = 1; n <= num_drafts && n <= max_nodes; n++) {
+        gain += expf(fminf(drafts[n - 1].score, 0));
+        if (gain - costs[n] <= best_profit) continue;
+        best_profit = gain - costs[n];
+        num_kept = n;
+    }
+
+    long num_ranked[batch];
+    for (long b = 0; b < batch; b++) {
+        counts[b] = num_ranked[b] = 1;
+        predicted[b] = ranks[b * nodes] = 0;
+    }
+    for (long place = 0; place < num_drafts; place++) {
+        long b = drafts[place].node / nodes;
+        ranks[b * nodes + num_ranked[b]++] = 1 + place / batch;
+        if (place >= num_kept || drafts[place].score == -INFINITY) continue;
+        counts[b]++;
+        predicted[b] += expf(logprobs[drafts[place].node]);
     }
 }
 

@@ -15,6 +15,7 @@ from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.engine import Engine
 from decode.engine.token_budget import ScheduledStep
+from spec_kernels.inference.tree.budget import likeliest_first, share_budget
 from tests.support import drafting, tiny
 from tests.support.engines import accepted_of_chain
 
@@ -74,6 +75,18 @@ def test_a_request_whose_drafts_keep_failing_loses_its_share():
         policy.record(SIZE, None, [DraftOutcome(requests[0], 3, 2.0, []), DraftOutcome(requests[1], 3, 2.0, [1] * 3)])
     failing, succeeding = verified_sizes(policy, chains(0.7, 0.7), requests)
     assert failing <= 2 and succeeding >= 5
+
+
+def test_the_c_kernels_share_a_budget_as_the_reference_does():
+    generator = torch.Generator().manual_seed(0)
+    for price in (0.01, 0.1, 0.3, 0.6, 2):
+        tree, shifts = tiny.random_tree(5, 12, 99, generator), torch.randn(5, generator=generator)
+        tree.cum_logprobs[1, 7:] = -torch.inf
+        arguments = tree.cum_logprobs, shifts, price * torch.arange(31.0), 30
+        counts, *others = share_budget(*arguments)
+        torch.testing.assert_close((counts, *others), share_budget.__wrapped__(*arguments))
+        arguments = *tree.nodes, counts, int(counts.max())
+        torch.testing.assert_close(likeliest_first(*arguments), likeliest_first.__wrapped__(*arguments))
 
 
 @pytest.mark.parametrize("can_read", [True, False], ids=["on a CPU", "as on a GPU"])

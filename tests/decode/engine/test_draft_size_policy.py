@@ -124,5 +124,5 @@ def test_a_schedule_limits_the_draft_by_batch_size():
 def test_a_pass_is_timed_until_it_is_compute_bound(llama, monkeypatch):
     monkeypatch.setattr("decode.engine.draft_size.cost_model._seconds", lambda runner, rows: max(rows, 8) / 1000)
     cost = PassCost.measure(llama)
-    assert cost.rows == [1, 2, 4, 8, 16, 32]
+    assert cost.rows == [1, 2, 3, 4, 6, 8, 12, 16, 24]
     assert [cost(rows) / cost(1) for rows in (7, 12, 320)] == pytest.approx([1, 1.5, 40])

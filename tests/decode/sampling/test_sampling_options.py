@@ -75,7 +75,7 @@ def test_options_equal_a_reference_implementation(case, llama, expected):
 def test_an_encoders_text_is_not_penalized():
     request = Request([1, 2, 3], SamplingParams(repetition_penalty=2), None, set(), 99)
     request.encoder_len = 2
-    nodes = ScoredNodes(tiny.Tree.root(torch.tensor([3])), Packing.dense(1, 1, "cpu"), torch.tensor([2]))
+    nodes = ScoredNodes(tiny.Tree.root(torch.tensor([3])), Packing.dense(1, 1, torch.device("cpu")), torch.tensor([2]))
     logits = torch.ones(1, 4)
     RepetitionPenalties.of([request]).apply(logits, nodes)
     assert logits.tolist() == [[1, 1, 1, 0.5]]

@@ -56,7 +56,7 @@ def batch_of(params, prompt=(0,), copies=1):
 
 def verify(verifier, batch, tree, logits):
     """Does the runner's part, for logits [B, N, V]."""
-    nodes = ScoredNodes(tree, Packing.dense(*tree.tokens.shape, "cpu"), batch.context_lens)
+    nodes = ScoredNodes(tree, Packing.dense(*tree.tokens.shape, torch.device("cpu")), batch.context_lens)
     batch.verifier_inputs = verifier.prepare_inputs(batch.requests)
     logits = logits.flatten(0, 1)
     for processor in build_logits_processors(batch.requests):

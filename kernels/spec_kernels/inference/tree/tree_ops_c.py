@@ -16,7 +16,7 @@ def mark_ancestors(parents: Tensor, max_depth: int) -> Tensor | None:
 
 
 def rank_nodes(cum_logprobs: Tensor) -> Tensor | None:
-    if not _is_supported(cum_logprobs):
+    if not is_supported(cum_logprobs):
         return None
     ranks = cum_logprobs.new_empty(cum_logprobs.shape, dtype=torch.int64)
     return ranks if cpu_build.launch("rank_nodes", (cum_logprobs, ranks), *cum_logprobs.shape) else None
@@ -24,7 +24,7 @@ def rank_nodes(cum_logprobs: Tensor) -> Tensor | None:
 
 def best_nodes(tokens: Tensor, parents: Tensor, depths: Tensor, cum_logprobs: Tensor, size: int) -> Nodes | None:
     assert size <= tokens.shape[1]
-    if not _is_supported(cum_logprobs):
+    if not is_supported(cum_logprobs):
         return None
     nodes = tokens, parents, depths, cum_logprobs
     shape = len(tokens), size
@@ -38,11 +38,11 @@ def merge_trees(
     batch, first_size = tokens.shape
     pairs = zip((tokens, parents, depths, cum_logprobs), other, strict=True)
     tokens, parents, depths, cum_logprobs = (torch.cat(pair, dim=1) for pair in pairs)
-    if not _is_supported(cum_logprobs):
+    if not is_supported(cum_logprobs):
         return None
     launched = cpu_build.launch("merge_trees", (tokens, parents, cum_logprobs), batch, first_size, tokens.shape[1])
     return (tokens, parents, depths, cum_logprobs) if launched else None
 
 
-def _is_supported(cum_logprobs: Tensor) -> bool:
+def is_supported(cum_logprobs: Tensor) -> bool:
     return cum_logprobs.dtype == torch.float32 and cum_logprobs.shape[1] <= MAX_NODES
