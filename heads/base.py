@@ -5,7 +5,7 @@ after the final norm. In shapes, Vd is the size of the draft vocabulary and W is
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +79,9 @@ class Head(nn.Module, ABC):
         size = min(config.draft_vocab_size or target.vocab_size, target.vocab_size)
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("token_counts", torch.zeros_like(self.d2t), persistent=False)
-        self.register_buffer("embed_tokens", None)
+        keeps_table = vars(config).get("keep_embeddings")
+        table = torch.zeros(target.vocab_size, target.hidden_size) if keeps_table else None
+        self.register_buffer("embed_tokens", table)
 
     @abstractmethod
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -210,7 +212,9 @@ class ParallelHead(Head):
 
     def __init__(self, config: HeadConfig, target: TargetSpec) -> None:
         super().__init__(config, target)
-        self.slots = 0  # how many tokens `block` attends with for each state; they all see each other
+        self.slots = 0  # how many tokens `block` attends with for each state
+        # In these layers a slot sees only the slots up to itself. In the others, they all see each other.
+        self.causal_layers: Collection[int] = ()
         self.markov: Markov | None = None
 
     @abstractmethod

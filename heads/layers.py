@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -108,10 +109,17 @@ class EmbeddingScale(nn.Module):
 class Attention(nn.Module):
     """Applies Llama's projections and RoPE, and leaves the attention itself and the KV cache to `attend`."""
 
-    def __init__(self, target: TargetSpec, input_size: int, qk_norm: bool = False, qkv_bias: bool = False) -> None:
+    def __init__(
+        self,
+        target: TargetSpec,
+        input_size: int,
+        qk_norm: bool = False,
+        qkv_bias: bool = False,
+        window: int | None = None,
+    ) -> None:
         super().__init__()
         self.head_dim = target.head_dim
-        self.options = AttentionOptions(scale=self.head_dim**-0.5)
+        self.options = AttentionOptions(scale=self.head_dim**-0.5, window=window)
         self.q_proj = nn.Linear(input_size, target.num_heads * self.head_dim, qkv_bias)
         self.k_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
         self.v_proj = nn.Linear(input_size, target.num_kv_heads * self.head_dim, qkv_bias)
@@ -185,7 +193,7 @@ class LlamaStyleLayer(nn.Module, ABC):
 class DecoderLayer(LlamaStyleLayer):
     """Implements Llama's layer at the target's sizes. `qkv_bias` makes it Qwen2's, and `qk_norm` Qwen3's."""
 
-    def __init__(self, target: TargetSpec, input_norm: bool = True, **attention: bool) -> None:
+    def __init__(self, target: TargetSpec, input_norm: bool = True, **attention: Any) -> None:
         super().__init__()
         self.input_layernorm = Norm(target) if input_norm else nn.Identity()
         self.self_attn = Attention(target, target.hidden_size, **attention)

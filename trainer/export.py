@@ -14,6 +14,7 @@ from huggingface_hub import HfApi
 
 from decode.model.checkpoint import ModelCheckpoint
 from heads import Head
+from heads.formats.convert import keeping_embeddings
 from heads.formats.engines import GGUF, OURS, serving_command, support_for
 from heads.formats.export import write_head
 from heads.formats.load import SIDECAR, load_head, named_target
@@ -63,12 +64,14 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
         dtype = dtype_name(next(head.parameters()).dtype)
         return ModelCheckpoint(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
 
-    if head.own_embeddings is not None:
+    if head.own_embeddings is not None and saved.has_other_embeddings(load_target().get_input_embeddings()):
         require(
-            not saved.has_other_embeddings(load_target().get_input_embeddings()),
+            "keep_embeddings" in vars(head.config),
             f"The head came with other embeddings than those of {head.target.name}, and an export would lose them. "
             "Give the model that it was made for in --model, or adapt it with `fit --train.warm_start`.",
         )
+        log.print(f"The head came with other embeddings than those of {head.target.name}, so the export has them too.")
+        saved = replace(saved, head=keeping_embeddings(head))
     with atomic_dir(folder) as pending:
         write_head(saved, format_name, pending, load_target)
         write_text(pending / CARD, model_card(saved, format_name, repository or "."))

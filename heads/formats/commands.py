@@ -57,6 +57,9 @@ def sglang(launch: Launch) -> str:
         words += ["--speculative-num-steps", str(launch.num_draft_tokens)]
         words += ["--speculative-eagle-topk", "1"]
     words += ["--speculative-num-draft-tokens", str(launch.num_draft_tokens + 1)]
+    window = vars(launch.head.config).get("sliding_window")
+    if window and launch.method == "EAGLE3":  # SGLang does not read it from the folder, nor count a token's own key
+        words += ["--speculative-draft-window-size", str(window - 1)]
     if not launch.includes_target:
         # Without this flag, the target and the head would each run in their own dtype.
         is_float16 = next(launch.head.parameters()).dtype == torch.float16

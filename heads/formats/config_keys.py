@@ -7,7 +7,7 @@ import re
 
 from heads.formats.llama_config import ROPE_KEYS, SIZES
 from heads.formats.mappings import LAYER, FormatMapping, Settings
-from heads.spec import TargetSpec
+from heads.formats.windows import BLOCK_KEYS, WINDOW_KEYS
 from spec_common.errors import InputError, require
 from spec_common.typed_config import typed
 
@@ -26,7 +26,6 @@ FIXED = {
 }
 # These families have Llama's layer, or one that differs only by tensors, which the check of the weights would report.
 LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-WINDOW_KEYS = ("layer_types", "sliding_window", "use_sliding_window", "max_window_layers")
 
 PROVENANCE = r"_.*|.*_version|.*name_or_path|architectures|model_type|auto_map(\..*)?|speculators_config\..*"
 STORAGE = r"dtype|torch_dtype|use_bfloat16|tie_word_embeddings|tie_encoder_decoder|max_position_embeddings"
@@ -65,15 +64,12 @@ def check_types(mapping: FormatMapping, settings: Settings) -> None:
             raise ValueError(str(error)) from error
 
 
-def check_keys(mapping: FormatMapping, settings: Settings, target: TargetSpec) -> None:
+def check_keys(mapping: FormatMapping, settings: Settings) -> None:
     """Refuses a config that asks for anything that we would not do. A key that is null asks for nothing."""
     given = {name: value for name, value in settings.items() if value is not None}
     for name, value in given.items():
         supported = mapping.required_values.get(name, FIXED.get(name.removeprefix(LAYER), value))
         require(value is supported or value == supported, f"its {name} is {value}, and we support only {supported}")
-    if mapping.kind != "medusa":  # Medusa has no attention
-        for prefix in {"", mapping.layer_prefix or ""}:
-            _check_window(given, prefix, target)
     if mapping.layer_prefix is not None:
         family = given.get(f"{mapping.layer_prefix}model_type", "llama")
         require(family in LLAMA_LIKE, f"its model_type is {family}, and we support only the layers of Llama and Qwen")
@@ -86,23 +82,12 @@ def check_keys(mapping: FormatMapping, settings: Settings, target: TargetSpec) -
         )
 
 
-def _check_window(settings: Settings, prefix: str, target: TargetSpec) -> None:
-    layer_types = settings.get(f"{prefix}layer_types", [])
-    unsupported = [name for name in layer_types if name not in ("full_attention", "sliding_attention")]
-    require(not unsupported, f"its layer_types include {unsupported[:1]}, and we support only full attention")
-    window = settings.get(f"{prefix}sliding_window")
-    if window and window >= target.max_positions:  # no context is long enough to reach it
-        return
-    require("sliding_attention" not in layer_types, "its layer_types include layers with a sliding window")
-    # Mistral has no switch for its window, and Qwen gives a size even when the switch is off.
-    is_enabled = settings.get(f"{prefix}use_sliding_window", not layer_types)
-    require(not (window and is_enabled), f"its sliding_window is {window}, and we support only full attention")
-
-
 def _is_known(name: str, value: object, mapping: FormatMapping) -> bool:
     if name in mapping.required_values or name in mapping.other_known_keys:
         return True
     if any(key.theirs == name for key in mapping.keys):
+        return True
+    if mapping.kind == "dflash" and name in BLOCK_KEYS:
         return True
     short_name = name.removeprefix(LAYER)
     if value == {} or short_name in FIXED or short_name in WINDOW_KEYS or HARMLESS.fullmatch(short_name):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heads.base import Head
@@ -20,7 +21,7 @@ def convert_head(
     """Returns a copy of the head with other `options`, whose draft vocabulary is `token_ids`.
 
     If this kind of head scales its embeddings, the copy scales them by `scale`. A bias that the head lacks is zero,
-    and an output matrix that it lacks is the target's.
+    an output matrix that it lacks is the target's, and embeddings to keep are those that it came with.
     """
     converted: Any = build_head(replace(head.config, **options), head.target)
     original = head.state_dict()
@@ -32,6 +33,8 @@ def convert_head(
         is_output = name.startswith(("lm_head", "markov.output"))
         if name in original:
             values = original[name].clone()
+        elif name == "embed_tokens" and head.own_embeddings is not None:
+            values = F.pad(head.own_embeddings, (0, 0, 0, len(placeholder) - len(head.own_embeddings)))
         elif name.endswith(".bias"):
             values = torch.zeros(len(head.d2t) if is_output else len(placeholder), dtype=dtype)
         elif load_target is None:
@@ -45,6 +48,11 @@ def convert_head(
     if hasattr(converted, "embedding_scale"):
         converted.rescale_embeddings(scale)
     return converted
+
+
+def keeping_embeddings(head: Head) -> Head:
+    """Returns a copy of a published head, in which the embeddings that it came with are saved like its weights."""
+    return convert_head(head, {"keep_embeddings": True}, head.token_ids, scale=1)
 
 
 def embedding_scale(head: Any) -> float:

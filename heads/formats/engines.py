@@ -42,6 +42,8 @@ class Format:
     variants: Mapping[str, HeadSupport]  # by the name that `variant` returns
     families: Sequence[str] | None = None  # the target families that it supports, if there are only a few
     drafts_chain: bool = True  # our commands draft a chain, but the authors' programs draft trees of their own
+    has_windows: bool = False  # whether we can give the engine a head's sliding window
+    reads_embeddings: bool = False  # whether the engine uses a head's own embeddings in place of the target's
     extra_checks: Callable[[Head], list[str]] = lambda head: []  # returns further reasons to refuse a head
 
 
@@ -70,6 +72,12 @@ def support_for(head: Head, format_name: str) -> HeadSupport:
         raise InputError(f"There is no {format_name} export for {subject}. {advice}.")
     support = engine.variants[method]
     problems = _option_problems(head, support) + _config_problems(head, support) + engine.extra_checks(head)
+    problems += _window_problems(head, engine, support)
+    if vars(head.config).get("keep_embeddings") and not engine.reads_embeddings:
+        problems.append(
+            "It would use the target's embeddings in place of the head's own: choose vllm or speculators, "
+            "or adapt the head with `fit --train.warm_start` and head.keep_embeddings false."
+        )
     if engine.families and head.target.family not in (None, *engine.families):
         problems.append(_family_problem(head, engine.families))
     require(not problems, f"{engine.title} cannot run this head. {' '.join(problems)}")
@@ -128,6 +136,19 @@ def _option_problems(head: Head, support: HeadSupport) -> list[str]:
     elif head.config.kind == "eagle3" and len(head.taps) == 1:
         problems.append("Other engines skip the fc layer when there is one tap: train with two or more head.taps.")
     return problems
+
+
+def _window_problems(head: Head, engine: Format, support: HeadSupport) -> list[str]:
+    options = vars(head.config)
+    if options.get("sliding_window") and not engine.has_windows:
+        return ["We cannot give it a head's sliding window: train with head.sliding_window null."]
+    is_partly_causal = options.get("full_attention_layers") and not options["sliding_window_non_causal"]
+    if is_partly_causal and support.mapping and support.mapping.layer_prefix == mappings.LAYER:
+        return [
+            "In the speculators format, vLLM would make the layers with full attention causal too: "
+            "train with head.sliding_window_non_causal true, or with head.full_attention_layers null."
+        ]
+    return []
 
 
 def _config_problems(head: Head, support: HeadSupport) -> list[str]:
@@ -214,6 +235,8 @@ FORMATS = {
             "draft_model": HeadSupport(language_model.TRANSFORMERS, "draft_model"),
             "native mtp": HeadSupport(None, "mtp"),
         },
+        has_windows=True,
+        reads_embeddings=True,
     ),
     "sglang": Format(
         "SGLang",
@@ -231,6 +254,7 @@ FORMATS = {
             "draft_model": HeadSupport(language_model.TRANSFORMERS, "STANDALONE"),
             "native mtp": HeadSupport(None, "NEXTN"),
         },
+        has_windows=True,
         extra_checks=_sglang_problems,
     ),
     "trtllm": Format(
@@ -251,6 +275,8 @@ FORMATS = {
             "dflash": replace(_DFLASH, mapping=mappings.SPECULATORS_DFLASH),
             "dspark": _DSPARK,
         },
+        has_windows=True,
+        reads_embeddings=True,
     ),
     GGUF: Format(
         "llama.cpp",

@@ -15,6 +15,7 @@ from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fing
 from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import CONFIG, SavedHead
+from heads.formats.windows import write_window
 from heads.models.draft_model import DraftModel
 from heads.registry import build_head
 from heads.weights import dtype_name
@@ -24,8 +25,8 @@ from spec_common.typed_config import nested
 
 # An export may change these options, or express them in another way. The sidecar file keeps the originals.
 CONVERTED_OPTIONS = (
-    *("draft_vocab_size", "own_lm_head", "bias"),
-    *("intermediate_size", "attention_heads", "head_dim", "rope_theta"),
+    *("draft_vocab_size", "own_lm_head", "bias", "keep_embeddings"),
+    *("intermediate_size", "attention_heads", "head_dim", "rope_theta", "sliding_window"),
 )
 
 
@@ -88,7 +89,9 @@ def _write_mapped(
     head = saved.head
     converted = _convert_for(head, support, mapping, load_target)
     tensors = _stored_tensors(converted, mapping)
-    if mapping.includes_embeddings:
+    if "embed_tokens" in tensors:
+        tensors["embed_tokens.weight"] = tensors.pop("embed_tokens")
+    elif mapping.includes_embeddings:
         tensors["embed_tokens.weight"] = load_target().get_input_embeddings().weight.to(next(head.parameters()).dtype)
     if mapping.weights_file.endswith(".safetensors"):
         save_tensors(folder / mapping.weights_file, tensors, {"format": "pt"})
@@ -134,6 +137,7 @@ def _stored_settings(head: Head, mapping: FormatMapping) -> Settings:
     settings = mapping.base_config(head) | {"dtype": dtype, "torch_dtype": dtype}
     if mapping.layer_prefix is not None:
         settings |= {mapping.layer_prefix + key: value for key, value in write_layer_keys(head).items()}
+    settings |= write_window(head, mapping)
     for key in mapping.keys:
         value = getattr(head.config, key.ours)
         if value is not None:

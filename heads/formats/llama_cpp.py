@@ -66,6 +66,7 @@ EAGLE3 = FormatMapping(
     ],
     layer_prefix=None,
     weights_file=WEIGHTS,
+    forced_options={"own_lm_head": True},
     base_config=_eagle3_keys,
 )
 DFLASH = FormatMapping(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from heads.base import MAX_PADDING, Head
 from heads.embeddings import check_table
-from heads.formats import mappings
+from heads.formats import import_only, mappings
 from heads.formats.config_keys import check_keys, check_types
 from heads.formats.convert import convert_head
 from heads.formats.llama_config import read_layer_keys
@@ -28,6 +28,7 @@ from heads.formats.native import (
     read_config,
     report_malformed,
 )
+from heads.formats.windows import read_window
 from heads.registry import HEADS
 from heads.spec import TargetSpec
 from heads.weights import find_file, hash_weights, read_weights, weight_files
@@ -42,6 +43,9 @@ SPECULATORS = {
     "dflash": mappings.SPECULATORS_DFLASH,
     "dspark": mappings.SPECULATORS_DSPARK,
 }
+# These read transformers' `hidden_states`, whose last entry is normalised, as our last tap is.
+READS_FINAL_STATE = (mappings.DFLASH, mappings.DFLASH2, import_only.EAGLE3_FINAL_STATE)
+TARGET_KEYS = ("speculators_config.verifier.name_or_path", "base_model_name_or_path", "target_model_name_or_path")
 EMBEDDINGS = ("embed_tokens.weight", "input_embed_fn.weight")  # the second is Hydra's
 # The authors' code does not draft with these: they serve training, are never called, or are computed from the config.
 UNUSED_TENSORS = r"verifier_(lm_head|norm)\.weight|prefix_embeding_layer\.embed_tokens\.weight|.*\.inv_freq"
@@ -80,7 +84,7 @@ def is_head(name: str, config: Any) -> bool:
 def named_target(config: dict[str, Any]) -> str | None:
     """Returns the target that a published head's config names, if any."""
     settings = dict(flatten(config))
-    return settings.get("speculators_config.verifier.name_or_path") or settings.get("base_model_name_or_path")
+    return next((settings[key] for key in TARGET_KEYS if settings.get(key)), None)
 
 
 def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -> None:
@@ -117,9 +121,11 @@ def _detect_mapping(config: dict[str, Any]) -> FormatMapping | None:
         return mappings.MEDUSA
     if config.get("model_type") == "medusa":
         return mappings.VLLM_MEDUSA
+    if mapping := import_only.detect(config, architectures):
+        return mapping
     if "dflash2" in architectures or "selector_rank" in (config.get("dflash_config") or ()):
         return mappings.DFLASH2
-    if "dflash_config" in config or "dflash" in architectures or "dspark" in architectures:
+    if "dflash_config" in config or "dflash" in architectures:
         return mappings.DFLASH
     if "draft_vocab_size" in config or "eagle3" in architectures:
         return mappings.EAGLE3
@@ -148,20 +154,23 @@ def _import_head(location: str, config: dict[str, Any], target: TargetSpec | Non
     settings = dict(flatten(config))
     check_types(mapping, settings)
     with _report_unsupported(location):
-        check_keys(mapping, settings, target)
+        check_keys(mapping, settings)
+        window = read_window(mapping, settings, target)
         spec = _read_spec(mapping, nested(settings), target)
         require(not find_file(location, "mask_embedding.pt"), "it has a trained embedding for its mask")
     tensors = _read_tensors(mapping, location, is_ours=bool(sidecar))
     with _report_unsupported(location):
         embeddings = _pop_embeddings(tensors, spec)
-        options = _head_options(mapping, settings, tensors, target)
-        if mapping.kind == "eagle3" and not sidecar:  # our exports always have the matrix, unless they are damaged
-            require(
-                "lm_head.weight" in tensors,
-                "it has no lm_head.weight, and we cannot run an EAGLE-3 head that shares its target's output matrix",
-            )
+        options = _head_options(mapping, settings, tensors, target) | window
+        require(
+            embeddings is not None or not settings.get("embed_requires_grad"),
+            "its embed_requires_grad says that it trained its own embeddings, but it has no embed_tokens.weight",
+        )
+    if sidecar and mapping.kind == "eagle3":  # our exports always have the matrix, unless they are damaged
+        options["own_lm_head"] = True
     head = _build_imported(mapping, options, spec, tensors, location)
 
+    head.own_embeddings = embeddings
     if not sidecar:
         saved = SavedHead(head, None, _default_tree(head))
     elif _weights_were_edited(mapping, location, sidecar):
@@ -169,7 +178,8 @@ def _import_head(location: str, config: dict[str, Any], target: TargetSpec | Non
         saved = SavedHead.from_metadata(head, sidecar | {"training": None})
     else:
         saved = _undo_export(head, sidecar)
-    saved.head.own_embeddings = embeddings
+    if saved.head.embed_tokens is None:
+        saved.head.own_embeddings = embeddings
     return saved
 
 
@@ -257,9 +267,8 @@ def _warn_if_taps_disagree(first_key: str, taps: list[int], key: Key, layer_ids:
 def _head_options(mapping: FormatMapping, settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
     explicit = _explicit_options(mapping, settings, target)
     options: dict[str, Any] = {"draft_vocab_size": None} | mapping.infer_options(settings, tensors, target) | explicit
-    # The DFlash authors' code reads transformers' `hidden_states`, whose last entry is normalised, as ours is.
     require(
-        mapping in (mappings.DFLASH, mappings.DFLASH2) or target.num_layers not in options.get("taps", ()),
+        mapping in READS_FINAL_STATE or target.num_layers not in options.get("taps", ()),
         f"its taps {options.get('taps')} include the last layer's output before the norm, which we do not keep",
     )
     if mapping.kind == "dflash":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heads.base import Head
@@ -106,6 +107,11 @@ def _same_name(*names: str) -> list[Key]:
     return [Key(name, name) for name in names]
 
 
+def _has_own_output(tensors: Tensors) -> bool:
+    """Tells whether the head needs its own output matrix, as any with a draft vocabulary does."""
+    return "lm_head.weight" in tensors or "d2t" in tensors
+
+
 # EAGLE-1
 
 
@@ -133,7 +139,8 @@ EAGLE = FormatMapping(
 
 def _infer_eagle3(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
     has_qk_norm = any(".q_norm." in name for name in tensors)
-    return {"taps": default_eagle3_taps(target.num_layers), "fc_norm": False, "qk_norm": has_qk_norm}
+    defaults = {"taps": default_eagle3_taps(target.num_layers), "fc_norm": False}
+    return defaults | {"qk_norm": has_qk_norm, "own_lm_head": _has_own_output(tensors)}
 
 
 EAGLE3_OPTIONS = _same_name("draft_vocab_size", "fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
@@ -145,6 +152,7 @@ EAGLE3 = FormatMapping(
         Key("norm_before_fc", "eagle_config.norm_before_fc"),
         *EAGLE3_OPTIONS,
     ],
+    forced_options={"own_lm_head": True},  # SGLang would leave a missing matrix random
     base_config=lambda head: {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
@@ -171,11 +179,6 @@ EAGLE3 = FormatMapping(
 # DFlash
 
 
-def _has_own_output(tensors: Tensors) -> bool:
-    """Tells whether the head needs its own output matrix, as any with a draft vocabulary does."""
-    return "lm_head.weight" in tensors or "d2t" in tensors
-
-
 DFLASH = FormatMapping(
     "dflash",
     keys=[
@@ -193,7 +196,6 @@ DFLASH = FormatMapping(
         "layer_types": ["full_attention"] * head.kv_shape.layers,
     },
     required_values={
-        **dict.fromkeys(("is_causal", "dflash_config.causal"), False),
         **dict.fromkeys(("sample_from_anchor", "dflash_config.sample_from_anchor"), False),
         "dflash_config.output_multiplier": 1,
         "dflash_config.attention_mode": "gqa",
@@ -240,13 +242,14 @@ SPECULATORS_EAGLE3 = FormatMapping(
     keys=[Key("taps", "eagle_aux_hidden_state_layer_ids"), *EAGLE3_OPTIONS],
     renames=[(r"^midlayer\.", "layers.0.")],
     layer_prefix=LAYER,
+    forced_options=EAGLE3.forced_options,
     base_config=lambda head: (
         _speculators_config("Eagle3", "qwen3" if vars(head.config)["qk_norm"] else "llama", head)
         | {f"{LAYER}num_aux_hidden_states": len(head.taps)}  # otherwise vLLM would expect three
     ),
     includes_embeddings=True,  # otherwise the package may leave them uninitialised
-    required_values={f"{LAYER}num_hidden_layers": 1, "embed_requires_grad": False},
-    other_known_keys=[f"{LAYER}num_aux_hidden_states"],
+    required_values={f"{LAYER}num_hidden_layers": 1},
+    other_known_keys=[f"{LAYER}num_aux_hidden_states", "embed_requires_grad"],
     # The package always writes the key. Where it is missing, vLLM turns it on.
     infer_options=lambda *arguments: _infer_eagle3(*arguments) | {"norm_before_residual": True},
 )
@@ -258,7 +261,17 @@ def _infer_speculators_dflash(settings: Settings, tensors: Tensors, target: Targ
     return {"own_lm_head": _has_own_output(tensors), "block_size": 8}
 
 
+def widen_confidence(tensors: Tensors) -> None:
+    """Adds weights of zero to a confidence head that does not read the Markov table, since ours always does."""
+    name = "confidence_head.proj.weight"
+    table = tensors.get("markov_head.markov_w1.weight")
+    if name in tensors and table is not None:
+        tensors[name] = F.pad(tensors[name], (0, table.shape[1]))
+
+
 def _infer_speculators_dspark(settings: Settings, tensors: Tensors, target: TargetSpec) -> dict[str, Any]:
+    if settings.get("confidence_head_with_markov") is False:
+        widen_confidence(tensors)
     defaults = {"anchor_predicts": True, "markov_rank": 256, "confidence": True}
     return _infer_speculators_dflash(settings, tensors, target) | defaults
 
@@ -273,7 +286,7 @@ SPECULATORS_DFLASH = FormatMapping(
     ],
     layer_prefix=LAYER,
     base_config=lambda head: _speculators_config("DFlash", "qwen3", head),
-    other_known_keys=["sliding_window_non_causal", "max_anchors"],  # the first acts only on a window, which is refused
+    other_known_keys=["max_anchors"],
     infer_options=_infer_speculators_dflash,
 )
 SPECULATORS_DSPARK = replace(

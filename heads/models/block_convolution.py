@@ -44,11 +44,11 @@ class BlockConvolution(nn.Module):
 class ConvolvedLayer(nn.Module):
     """Implements Qwen3's layer with a `BlockConvolution` around its attention and its MLP."""
 
-    def __init__(self, target: TargetSpec, slots: int, kernel_size: int, group_size: int) -> None:
+    def __init__(self, target: TargetSpec, slots: int, kernel_size: int, group_size: int, window: int | None) -> None:
         super().__init__()
         width = target.hidden_size
         self.input_layernorm = Norm(target)
-        self.self_attn = Attention(target, width, qk_norm=True)
+        self.self_attn = Attention(target, width, qk_norm=True, window=window)
         self.attention_conv = BlockConvolution(width, slots, kernel_size, group_size)
         self.post_attention_layernorm = Norm(target)
         self.mlp = MLP(width, target.intermediate_size)

@@ -29,6 +29,7 @@ class DFlashConfig(HeadConfig):
         block_size: Slots in a block. The first holds the last token, and the others hold masks.
         mask_token_id: The token whose embedding fills a mask. The default is the last of the vocabulary.
         own_lm_head: Train a copy of the target's output matrix, rather than use it frozen.
+        keep_embeddings: Keep the embeddings that train.warm_start came with, frozen, in place of the target's.
         anchor_predicts: For DSpark. Every slot predicts the token after it, the first too, so a block drafts one more.
         markov_rank: For DSpark. Above 0, a table of this rank adjusts each draft token's logits for the previous token.
         confidence: For DSpark. Predict how likely each draft token is to be accepted, and verify the likeliest.
@@ -37,6 +38,9 @@ class DFlashConfig(HeadConfig):
         selector_rank: For DFlash 2, which has 256. Above 0, a selector of this rank rescores each slot's best tokens
             for the previous token.
         selector_top_k: How many of a slot's tokens the selector chooses among.
+        sliding_window: How many of the latest positions a slot attends to, its own included. null is all.
+        full_attention_layers: The layers that do not have the window, counted from 0.
+        sliding_window_non_causal: Let a slot see the later slots of its block in the layers with the window too.
     """
 
     kind: str = "dflash"
@@ -45,6 +49,7 @@ class DFlashConfig(HeadConfig):
     block_size: Annotated[int, Range(ge=2)] = 16
     mask_token_id: NonNegative[int] | None = None
     own_lm_head: bool = False
+    keep_embeddings: bool = False
     anchor_predicts: bool = False
     markov_rank: NonNegative[int] = 0
     confidence: bool = False
@@ -52,6 +57,9 @@ class DFlashConfig(HeadConfig):
     conv_group_size: Positive[int] = 16
     selector_rank: NonNegative[int] = 0
     selector_top_k: Positive[int] = 16
+    sliding_window: Positive[int] | None = None
+    full_attention_layers: list[NonNegative[int]] | None = None
+    sliding_window_non_causal: bool = False
 
     def __post_init__(self) -> None:
         require(
@@ -65,6 +73,28 @@ class DFlashConfig(HeadConfig):
             self.selector_rank or self.selector_top_k == DFlashConfig.selector_top_k,
             "head.selector_top_k needs a selector. Set head.selector_rank.",
         )
+        self._check_window()
+
+    def _check_window(self) -> None:
+        if self.sliding_window is None:
+            for name in ("full_attention_layers", "sliding_window_non_causal"):
+                require(not getattr(self, name), f"head.{name} needs a window. Set head.sliding_window.")
+            return
+        require(
+            self.sliding_window > self.block_size,
+            f"head.sliding_window is {self.sliding_window}, so a block's last slot would see no context. "
+            f"Make it larger than head.block_size, which is {self.block_size}.",
+        )
+        full_layers = self.full_attention_layers
+        is_valid = full_layers and full_layers == sorted(set(full_layers)) and full_layers[-1] < self.layers
+        require(
+            full_layers is None or (is_valid and len(full_layers) < self.layers),
+            f"head.full_attention_layers is {full_layers}. List some but not all of the layers 0 to {self.layers - 1}, "
+            "ascending, or set the key to null.",
+        )
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in (self.full_attention_layers or ()) else self.sliding_window
 
     def added_to(self, earlier: Any) -> dict[str, Any]:
         added: dict[str, Any] = {}
@@ -87,14 +117,14 @@ def spread_taps(count: int, layers: int) -> list[int]:
     return sorted({min(max(output + 1, 0), layers) for output in outputs})
 
 
-def _new_layer(config: DFlashConfig, target: TargetSpec) -> nn.Module:
+def _new_layer(config: DFlashConfig, target: TargetSpec, window: int | None) -> nn.Module:
     if not config.conv_kernel_size:
-        return DecoderLayer(target, qk_norm=True)
+        return DecoderLayer(target, qk_norm=True, window=window)
     require(
         target.hidden_size % config.conv_group_size == 0,
         f"head.conv_group_size is {config.conv_group_size}. Choose a divisor of the hidden size, {target.hidden_size}.",
     )
-    return ConvolvedLayer(target, config.block_size, config.conv_kernel_size, config.conv_group_size)
+    return ConvolvedLayer(target, config.block_size, config.conv_kernel_size, config.conv_group_size, window)
 
 
 class DFlash(ParallelHead):
@@ -121,7 +151,10 @@ class DFlash(ParallelHead):
         self.hidden_norm = Norm(target)
         self.norm = Norm(target)
         nn.init.constant_(self.norm.weight, INITIAL_LOGIT_SCALE)
-        self.layers: Any = nn.ModuleList(_new_layer(config, target) for _ in range(config.layers))
+        windows = [config.window_of(layer) for layer in range(config.layers)]
+        self.layers: Any = nn.ModuleList(_new_layer(config, target, window) for window in windows)
+        if not config.sliding_window_non_causal:
+            self.causal_layers = [layer for layer, window in enumerate(windows) if window]
         self.lm_head = nn.Linear(width, len(self.d2t), bias=False) if config.own_lm_head else None
         if config.markov_rank:
             self.markov = Markov(target.vocab_size, config.markov_rank, len(self.d2t))
@@ -133,6 +166,9 @@ class DFlash(ParallelHead):
             self.confidence = nn.Linear(width + config.markov_rank + config.selector_rank, 1)
 
     def copy_embeddings(self, embed: Any) -> None:
+        if self.embed_tokens is not None:
+            self.mask_embedding = self.embed_tokens[self.mask_id].to(self.mask_embedding.device)
+            return
         table = next(embed.parameters())  # It may have fewer padding rows than the one the head was trained with.
         mask = embed(torch.tensor(min(self.mask_id, len(table) - 1), device=table.device))
         self.mask_embedding = mask.detach().to(self.mask_embedding.device)

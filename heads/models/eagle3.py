@@ -9,7 +9,7 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from heads.base import HeadConfig, HiddenStatesFn, SequentialHead, StepParts
+from heads.base import INITIAL_LOGIT_SCALE, HeadConfig, HiddenStatesFn, SequentialHead, StepParts
 from heads.layers import (
     MLP,
     Attention,
@@ -44,11 +44,14 @@ class Eagle3Config(HeadConfig):
         head_dim: The width of an attention head. A wide one copies rare tokens better. The default is the target's.
         rope_theta: The base of an unscaled RoPE, in place of the target's RoPE. With a very large one, most channels
             match a token at any distance.
+        sliding_window: How many of the latest positions a token attends to, its own included. null is all.
         fc_norm: Normalise each tap before they are joined, as EAGLE-3.1 does.
         norm_output: Feed the normalised state to the next step, as EAGLE-3.1 does.
         norm_before_fc: Normalise the taps together, in place of fc_norm, as heads for gpt-oss do.
         norm_before_residual: Add attention's output to the normalised state, as most speculators heads do.
         qk_norm: Normalise queries and keys, as Qwen3 does.
+        own_lm_head: Train a copy of the target's output matrix, rather than use it frozen.
+        keep_embeddings: Keep the embeddings that train.warm_start came with, frozen, in place of the target's.
     """
 
     kind: str = "eagle3"
@@ -60,9 +63,12 @@ class Eagle3Config(HeadConfig):
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     qk_norm: bool = False
+    own_lm_head: bool = True
+    keep_embeddings: bool = False
     attention_heads: Positive[int] | None = None
     head_dim: Positive[int] | None = None
     rope_theta: Annotated[float, Range(ge=2, le=1e30)] | None = None
+    sliding_window: Positive[int] | None = None
 
     def __post_init__(self) -> None:
         require(not (self.fc_norm and self.norm_before_fc), "head.norm_before_fc replaces head.fc_norm. Turn one off.")
@@ -88,7 +94,7 @@ class Eagle3Layer(LlamaStyleLayer):
         self.norm_before_residual = config.norm_before_residual
         self.input_layernorm = Norm(target)
         self.hidden_norm = Norm(target)
-        self.self_attn = Attention(target, 2 * target.hidden_size, config.qk_norm)
+        self.self_attn = Attention(target, 2 * target.hidden_size, config.qk_norm, window=config.sliding_window)
         self.post_attention_layernorm = Norm(target)
         self.mlp = MLP(target.hidden_size, config.intermediate_size or target.intermediate_size)
         self._attend_to_own_token(target)
@@ -126,12 +132,14 @@ class Eagle3(SequentialHead):
         self.taps = taps
         self.kv_shape = kv_shape(target)
         self.norm_output = config.norm_output
-        self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False)
+        self.lm_head = nn.Linear(target.hidden_size, len(self.d2t), bias=False) if config.own_lm_head else None
         self.fc_norm = nn.ModuleList(Norm(target) if config.fc_norm else nn.Identity() for _ in taps)
         self.input_norm = Norm(target, len(taps) * target.hidden_size) if config.norm_before_fc else nn.Identity()
         self.fc = concat_projection(len(taps), target)
         self.midlayer = Eagle3Layer(config, target)
         self.norm = Norm(target)
+        if self.lm_head is None:
+            nn.init.constant_(self.norm.weight, INITIAL_LOGIT_SCALE)
 
     def adapt_to(self, typical_ids: Tensor, embeddings: Tensor, read: HiddenStatesFn) -> None:
         # Copying takes one KV head, and another must go on attending to the row's own token.
@@ -162,4 +170,4 @@ class Eagle3(SequentialHead):
         )
 
     def own_outputs(self) -> list[nn.Linear]:
-        return [self.lm_head]
+        return [] if self.lm_head is None else [self.lm_head]

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
+import torch
 import yaml
 from huggingface_hub import HfApi, ModelCard, RepoUrl
 
@@ -183,12 +184,24 @@ def test_it_says_that_newer_vllm_has_no_medusa(llama, tmp_path, capsys):
     assert "have no Medusa" in capsys.readouterr().err
 
 
-def test_a_conversion_that_would_lose_a_heads_own_embeddings_is_refused(llama, tmp_path):
+def test_a_conversion_keeps_a_heads_own_embeddings_or_is_refused(llama, tmp_path):
     exports.export(tmp_path / "in", llama, "speculators", "eagle3", as_published=True)
-    run_export(tmp_path / "in", tmp_path / "copy")
+    run_export(tmp_path / "in", tmp_path / "copy", "--format=vllm")
+    assert "embed_tokens.weight" not in exports.read_tensors(tmp_path / "copy")
+
     exports.edit_tensors(tmp_path / "in", lambda tensors: tensors["embed_tokens.weight"][-1].neg_())
-    with pytest.raises(InputError, match="other embeddings"):
-        run_export(tmp_path / "in", tmp_path / "out")
+    table = exports.read_tensors(tmp_path / "in")["embed_tokens.weight"]
+    for name in ("vllm", "speculators", "headstart"):
+        run_export(tmp_path / "in", tmp_path / name, f"--format={name}")
+        assert torch.equal(load_head(tmp_path / name).head.embed_tokens, table)
+    assert torch.equal(exports.read_tensors(tmp_path / "vllm")["embed_tokens.weight"], table)
+    with pytest.raises(InputError, match="target's embeddings in place"):
+        run_export(tmp_path / "in", tmp_path / "out", "--format=sglang")
+
+    exports.export(tmp_path / "eagle", llama, "vllm", "eagle", as_published=True)
+    exports.edit_tensors(tmp_path / "eagle", lambda tensors: tensors.update({"embed_tokens.weight": table}))
+    with pytest.raises(InputError, match="would lose them"):
+        run_export(tmp_path / "eagle", tmp_path / "out", f"--model={llama.source.name}")
     assert not (tmp_path / "out").exists()
 
 

@@ -192,7 +192,7 @@ def _drop_overtaken_keys(settings: Settings, types: Mapping[str, Any]) -> None:
         overtaken += ATTENTION_SIZES
     if value_of("train.optimizer") not in (None, "muon"):
         overtaken.append("train.muon_rows")
-    if value_of("head.own_lm_head"):
+    if value_of("head.own_lm_head") and _kind(settings) != "eagle3":  # It is the default of that head.
         overtaken.append("train.freeze_output")
     for key in overtaken:
         if key in settings and Path(settings[key][1]).resolve().is_relative_to(SHIPPED.resolve()):

@@ -8,6 +8,7 @@ import torch
 
 from decode.model.checkpoint import ModelCheckpoint
 from heads import HEADS, Head, TargetSpec, build_head
+from heads.formats.convert import convert_head, keeping_embeddings
 from heads.formats.load import load_head
 from heads.formats.mtp_checkpoint import load_released
 from heads.models.draft_model import DraftModel
@@ -30,21 +31,36 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     """Returns the head that training starts from. Without a warm start, its draft vocabulary is not yet chosen."""
     torch.manual_seed(recipe.seed)
     warm_start = recipe.train.warm_start
+    keeps_embeddings = bool(vars(recipe.head).get("keep_embeddings"))
     if not warm_start:
+        require(not keeps_embeddings, "head.keep_embeddings needs a head that has some. Name it in train.warm_start.")
         head = build_head(recipe.head, target)
         load_released(head)
         if isinstance(head, DraftModel):
             _load_pretrained(head)
         return head
-    earlier = load_head(warm_start, target).head
-    if earlier.own_embeddings is not None:
-        log.print(f"{warm_start} came with its own embeddings. Training uses the target's instead.")
+    earlier = _choose_embeddings(load_head(warm_start, target).head, keeps_embeddings, warm_start)
     added = recipe.head.added_to(earlier.config) if recipe.head.kind == earlier.config.kind else {}
     config = replace(earlier.config, **added)
     _check_settings(asdict(recipe.head), asdict(config), warm_start)
     head = build_head(config, replace(earlier.target, name=target.name))
     head.load_state_dict(earlier.state_dict(), strict=not added)
     return head
+
+
+def _choose_embeddings(earlier: Head, keeps_embeddings: bool, warm_start: str) -> Head:
+    """Returns the warm start with its own embeddings if the recipe keeps them, and otherwise without."""
+    options = vars(earlier.config)
+    has_embeddings = earlier.own_embeddings is not None or options.get("keep_embeddings")
+    if keeps_embeddings:
+        require(has_embeddings, f"{warm_start} has no embeddings of its own. Set head.keep_embeddings to false.")
+        return keeping_embeddings(earlier) if "keep_embeddings" in options else earlier
+    if has_embeddings:
+        unless = ", unless you set head.keep_embeddings" if "keep_embeddings" in options else ""
+        log.print(f"{warm_start} came with its own embeddings. Training uses the target's instead{unless}.")
+    if options.get("keep_embeddings"):
+        return convert_head(earlier, {"keep_embeddings": False}, earlier.token_ids, scale=1)
+    return earlier
 
 
 def _load_pretrained(head: DraftModel) -> None:

@@ -3,7 +3,8 @@
 For a sequential head this is EAGLE-3's training-time test.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from heads import Head, ParallelHead, SequentialHead
 from heads.spec import HiddenStates
+from spec_common.errors import require
 from spec_kernels import AttentionOptions
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
-PassKV = list[tuple[Tensor, Tensor]]  # a pass's keys and values in each layer, [Hkv, T, E]
+KV = tuple[Tensor, Tensor]
+PassKV = list[KV]  # a pass's keys and values in each layer, [Hkv, T, E]
 
 
 class ChainAttention:
@@ -25,9 +28,10 @@ class ChainAttention:
     row t sees the first pass's rows up to t, and its own entries from this pass and every one since.
     """
 
-    def __init__(self, metadata: VarlenMetadata, earlier: Sequence[PassKV]) -> None:
+    def __init__(self, metadata: VarlenMetadata, earlier: Sequence[PassKV], causal_layers: Collection[int]) -> None:
         self.metadata = metadata
         self.earlier = earlier
+        self.causal_layers = causal_layers
         self.stored: PassKV = []
 
     # Attention is not compiled: its shapes change with every batch, and its kernel is already fused.
@@ -40,16 +44,44 @@ class ChainAttention:
         self.store(keys, values)
         layer = len(self.stored) - 1
         context, *later = (stored[layer] for stored in (*self.earlier, self.stored))
-        chain_kv: Any = None
-        if later:
-            later_keys, later_values = zip(*later, strict=True)
-            chain_kv = (self._by_chain(later_keys), self._by_chain(later_values))
-        return varlen_attention(queries[0].to(values.dtype), *context, self.metadata, options, chain_kv)[None]
+        queries = queries[0].to(values.dtype)
+        if not later:
+            return varlen_attention(queries, *context, self.metadata, options)[None]
+        later_keys, later_values = zip(*later, strict=True)
+        chain_kv = (self._by_chain(later_keys), self._by_chain(later_values))
+        if options.window is None and layer not in self.causal_layers:
+            return varlen_attention(queries, *context, self.metadata, options, chain_kv)[None]
+        return self._attend_by_slot(queries, context, chain_kv, options, layer in self.causal_layers)[None]
+
+    def _attend_by_slot(
+        self, queries: Tensor, context: KV, chain_kv: KV, options: AttentionOptions, is_causal: bool
+    ) -> Tensor:
+        """Runs each slot of a block alone, since the kernel gives all the queries of a chain the same keys."""
+        keys, values = chain_kv
+        slots = queries.unflatten(1, (len(self.metadata.anchors), -1)).unbind(2)
+        num_entries = keys.shape[2]
+        outputs = []
+        for distance, slot in enumerate(slots, start=num_entries - len(slots) + 1):  # from the anchor
+            seen = distance if is_causal else num_entries
+            own = (keys[:, :, :seen], values[:, :, :seen])
+            outputs.append(varlen_attention(slot, *context, self.metadata, _from_anchor(options, distance), own))
+        return torch.stack(outputs, dim=1).flatten(0, 1)
 
     def _by_chain(self, passes: Sequence[Tensor]) -> Tensor:
         """Joins the passes' entries into [Hkv, chains, entries, E]. A parallel head's pass adds several to a chain."""
         shape = (len(self.metadata.anchors), -1)
         return torch.cat([entries.unflatten(1, shape) for entries in passes], dim=2)
+
+
+def _from_anchor(options: AttentionOptions, distance: int) -> AttentionOptions:
+    """Shortens the window of a query that lies this far after its anchor, from which the kernel measures it."""
+    if options.window is None:
+        return options
+    require(
+        distance < options.window,
+        f"head.sliding_window is {options.window}, so a deep draft would see no context. Raise it to train.depth.",
+    )
+    return replace(options, window=options.window - distance)
 
 
 def unroll(
@@ -68,6 +100,7 @@ def unroll(
     At depth j, counted from 1, the chain from row t sees tokens up to t + j, and predicts token t + j + 1.
     """
     passes: list[PassKV] = []
+    causal_layers = head.causal_layers if isinstance(head, ParallelHead) else ()
 
     def run(method: Callable[..., Tensor], metadata: VarlenMetadata, *inputs: Any) -> Tensor:
         earlier = tuple(passes)
@@ -75,7 +108,7 @@ def unroll(
             method = torch.compile(method, dynamic=True)
 
         def one_pass() -> tuple[Tensor, PassKV]:
-            attend = ChainAttention(metadata, earlier)
+            attend = ChainAttention(metadata, earlier, causal_layers)
             return method(*inputs, attend), attend.stored
 
         states, stored = checkpoint(one_pass, use_reentrant=False) if recompute else one_pass()

@@ -57,6 +57,30 @@ class SequentialDraftSteps(HeadDraftSteps):
         self.states = self.head.step(at_nodes(self.states, parents), self.embed(tokens), positions, attend)
 
 
+class BlockAttention(CachedAttention):
+    """Lets the slots of a block see each other, apart from in the layers that the head makes causal."""
+
+    def __init__(self, head: ParallelHead, batch: Batch, store: KVStore) -> None:
+        device = batch.context_lens.device
+        sees_all_slots = torch.ones((len(batch.rows), head.slots, head.slots), dtype=torch.bool, device=device)
+        bidirectional = batch.metadata(torch.arange(head.slots, device=device), sees_all_slots)
+        super().__init__(store, bidirectional)
+        by_layer = [bidirectional] * head.kv_shape.layers
+        if head.causal_layers:
+            causal = batch.causal_metadata(head.slots)
+            for layer in head.causal_layers:
+                by_layer[layer] = causal
+        self.metadata_by_layer = iter(by_layer)
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        self.metadata = next(self.metadata_by_layer)
+        super().store(keys, values)
+
+    def next_pages(self) -> tuple[Tensor, Tensor]:
+        self.metadata = next(self.metadata_by_layer)
+        return super().next_pages()
+
+
 class ParallelDraftSteps(HeadDraftSteps):
     """Takes one pass of the head for all depths, and reads each depth from its block."""
 
@@ -66,9 +90,7 @@ class ParallelDraftSteps(HeadDraftSteps):
         self, head: ParallelHead, states: Tensor, batch: Batch, store: KVStore, embed: Projection, output: Projection
     ) -> None:
         self.head = head
-        sees_all_slots = states.new_ones((len(states), head.slots, head.slots), dtype=torch.bool)
-        metadata = batch.metadata(torch.arange(head.slots, device=states.device), sees_all_slots)
-        self.block = head.block(states, batch.context_lens[:, None] - 1, CachedAttention(store, metadata))
+        self.block = head.block(states, batch.context_lens[:, None] - 1, BlockAttention(head, batch, store))
         self.block_logits = head.block_logits(self.block, output)
         self.tokens = batch.last_token_ids[:, None]
 

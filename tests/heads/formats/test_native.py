@@ -102,7 +102,7 @@ def test_a_flipped_bit_is_refused_and_an_edited_head_is_not(head_folder, tmp_pat
     ("section", "key", "value"),
     [
         ("head", "draft_vocab_size", "many"),
-        ("head", "sliding_window", 4),
+        ("head", "attention_sinks", 4),
         ("target", "num_heads", [4]),
         ("target", "rope", {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}),
     ],

@@ -127,12 +127,16 @@ def test_a_pickle_that_would_run_code_is_refused(published, load, tmp_path):
         ("vllm", "eagle3", {"target_hidden_size": 128}, "hidden size is not its target's"),
         ("vllm", "eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 3, 8]}, "before the norm"),
         ("vllm", "eagle3", {"hidden_size": "wide"}, "not a valid head"),
-        ("vllm", "dflash", {"layer_types": ["sliding_attention"] * 2}, "sliding window"),
+        ("vllm", "dflash", {"layer_types": ["sliding_attention"] * 2}, "gives no size"),
+        ("vllm", "dflash", {"layer_types": ["sliding_attention"], "sliding_window": 9}, "2 layers, and 1 layer_types"),
+        ("vllm", "dflash", {"layer_types": None, "sliding_window": 9}, "no layer_types"),
+        ("vllm", "eagle", {"sliding_window": 4, "use_sliding_window": True}, "sliding_window is 4"),
+        ("vllm", "eagle3", {"sliding_window": 4, "max_window_layers": 28}, "max_window_layers"),
+        ("speculators", "eagle3", {"sliding_window": 4}, "outside its transformer_layer_config"),
         ("vllm", "dflash", {"is_causal": True}, "is_causal is True"),
         ("vllm", "dflash", {"num_target_layers": 36}, "num_layers 36 against 8"),
         ("vllm", "medusa", {"num_heads": 10**9}, "sets depth to 1000000000, but"),
         ("speculators", "eagle3", {"speculators_model_type": "peagle"}, "type peagle"),
-        ("speculators", "eagle3", {"embed_requires_grad": True}, "embed_requires_grad"),
         ("hydra", "hydra", {"hidden_state_offset": 2}, "hidden_state_offset is 2"),
         ("vllm", "eagle3", {"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm is False"),
         ("vllm", "eagle3", {"norm_before_fc": True, "fc_norm": False}, "norm_before_fc and norm_before_fc differ"),
@@ -152,14 +156,26 @@ def test_an_unsupported_variant_is_refused(engine, method, keys, message, publis
         load()
 
 
-def test_an_eagle3_head_without_an_output_matrix_is_refused_as_unsupported(published, load, tmp_path):
-    published("vllm", "eagle3", draft_vocab_size=None)
+def test_an_eagle3_head_may_share_the_targets_output_unless_it_has_a_draft_vocabulary(
+    published, load, target, tmp_path
+):
+    head = published("vllm", "eagle3", draft_vocab_size=None, own_lm_head=False)
+    assert torch.equal(read_tensors(tmp_path)["lm_head.weight"], target.output_matrix.bfloat16())
     edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
-    with pytest.raises(
-        InputError, match=r"not supported: .*an EAGLE-3 head that shares its target's output"
-    ) as refusal:
+    assert torch.equal(logits(load(), target), logits(head, target))
+    published("vllm", "eagle3")
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(InputError, match=r"lm_head\.weight is missing"):
         load()
-    assert "Copy" not in str(refusal.value)
+
+
+def test_a_head_that_trained_its_embeddings_must_have_them(published, load, tmp_path):
+    published("speculators", "eagle3")
+    edit_config(tmp_path, lambda config: config.update(embed_requires_grad=True))
+    assert load().own_embeddings is not None
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("embed_tokens.weight"))
+    with pytest.raises(InputError, match="trained its own embeddings"):
+        load()
 
 
 def test_a_model_of_one_layer_is_not_taken_for_an_eagle_head(published, tmp_path):
@@ -209,8 +225,6 @@ FORMATS_WITH_A_LAYER = [
     ("vllm", "dspark"),
 ]
 UNSUPPORTED = [
-    ({"sliding_window": 4, "use_sliding_window": True}, "sliding_window is 4"),
-    ({"sliding_window": 4, "layer_types": None}, "sliding_window is 4"),
     ({"layer_types": ["linear_attention"]}, "linear_attention"),
     ({"hidden_act": "gelu"}, "hidden_act is gelu"),
     ({"attention_bias": True}, "attention_bias is True"),
@@ -225,7 +239,6 @@ UNSUPPORTED = [
 ]
 HARMLESS = [
     {"sliding_window": 4, "use_sliding_window": False, "max_window_layers": 28},
-    {"sliding_window": 10**6, "use_sliding_window": True},
     {"attention_dropout": 0.1, "_name_or_path": "x", "id2label": {"0": "a"}, "pruned_heads": {}, "top_k": 50},
     {"attn_logit_softcapping": None},
 ]

@@ -29,11 +29,11 @@ CASES = {
     "hydra": {"kind": "hydra"},
     "hydra++": {"kind": "hydra", "blocks": 4, "prefix_attention": True, "bias": True},
     "eagle": {"kind": "eagle"},
-    "eagle3": {"kind": "eagle3", "fc_norm": False},
+    "eagle3": {"kind": "eagle3", "fc_norm": False, "own_lm_head": False},
     "eagle3.1": {"kind": "eagle3", "taps": [0, 3, 6], "fc_norm": True, "norm_output": True},
     "wide eagle3": {"kind": "eagle3", "attention_heads": 2, "head_dim": 32, "rope_theta": 1e9},
     "published eagle": {"kind": "eagle", "bias": True, "qkv_bias": True},
-    "published eagle3": {"kind": "eagle3", "fc_norm": False}
+    "published eagle3": {"kind": "eagle3", "fc_norm": False, "sliding_window": 7}
     | dict.fromkeys(("norm_before_fc", "norm_before_residual", "qk_norm"), True),
     "mtp": {"kind": "mtp"},
     "native mtp": {"kind": "mtp", "native": True},
@@ -41,8 +41,10 @@ CASES = {
     "dspark": {
         **{"kind": "dflash", "layers": 2, "block_size": 4, "own_lm_head": True},
         **{"anchor_predicts": True, "markov_rank": 8, "confidence": True},
+        **{"sliding_window": 9, "full_attention_layers": [1]},
     },
-    "dflash2": {"kind": "dflash", "layers": 2, "block_size": 5, "conv_kernel_size": 2, "selector_rank": 8},
+    "dflash2": {"kind": "dflash", "layers": 2, "block_size": 5, "conv_kernel_size": 2, "selector_rank": 8}
+    | {"sliding_window": 12, "sliding_window_non_causal": True},
     "draft model": {"kind": "draft_model"},
 }
 DEPTH = 4
