@@ -12,6 +12,7 @@ from decode.verify.base import Verifier
 # A CPU is already at full speed on a short chunk, and the reference attention's square mask makes long ones slower.
 CPU_TOKEN_BUDGET = 288
 GPU_TOKEN_BUDGET = 4096
+HYBRID_GPU_TOKEN_BUDGET = 1024  # Recurrent layers keep a record of every row of a step.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +44,11 @@ class EngineConfig:
         wants_overlap = not on_cpu if self.overlap is None else self.overlap
         cuda_graphs = self.cuda_graphs if supports_graphs(target) else None
         wants_warm_up = target.device.type == "cuda" if self.warm_up is None else self.warm_up
+        gpu_token_budget = HYBRID_GPU_TOKEN_BUDGET if target.recurrent.layout else GPU_TOKEN_BUDGET
         return replace(
             self,
             max_seq_len=min(self.max_seq_len or target.max_positions, target.max_positions),
-            max_num_tokens=self.max_num_tokens or (CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET),
+            max_num_tokens=self.max_num_tokens or (CPU_TOKEN_BUDGET if on_cpu else gpu_token_budget),
             verifier=verifier,
             adaptive_draft=adaptive_draft,
             overlap=wants_overlap and drafter.supports_overlap and not verifier.needs_tokens,

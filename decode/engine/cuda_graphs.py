@@ -184,7 +184,8 @@ class CudaGraphs:
 
 def supports_graphs(target: Target) -> bool:
     """Tells whether CUDA graphs can be used. A graph belongs to one device, so the target must be on only one."""
-    return target.device.type in CAPTURES and {*target.kv_devices} == {target.device}
+    devices = {*target.kv_devices, *(mixer.device for mixer in target.recurrent.mixers)}
+    return target.device.type in CAPTURES and devices == {target.device}
 
 
 class _ForbidHostSync(TorchDispatchMode):

@@ -21,9 +21,10 @@ from decode.engine.draft_size.policy import AdaptiveDraftSize, DraftSizePolicy
 from decode.engine.draft_size.pruning import CostAwarePruning
 from decode.engine.model_runner import ModelRunner
 from decode.engine.planner import StepPlanner
+from decode.engine.recurrent_scheduler import RecurrentScheduler
 from decode.engine.scheduler import Scheduler
 from decode.engine.step_output import PendingStep, RequestStepOutput
-from decode.engine.token_budget import NO_LIMIT, ScheduledStep, TokenBudget
+from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
 from decode.model.target import Target
 from spec_common.errors import InputError, require
@@ -79,6 +80,7 @@ class Engine:
 
         self.runner = make_runner(target, self.drafter, config)
         self.runner.graphs = self.graphs = self._make_graphs()
+        self._allocate_states()
         if config.warm_up:
             self._start_warm()
         else:
@@ -197,6 +199,19 @@ class Engine:
         can_draft = self.drafter.capturable
         return CudaGraphs(self.target.device, config.cuda_graphs, config.max_batch_size, max_rows, can_draft)
 
+    def _allocate_states(self) -> None:
+        max_batch_size = self.config.max_batch_size
+        max_nodes = max_batch_size * self.drafter.size
+        if self.token_budget.may_cut_drafts:
+            max_nodes = max(max_batch_size, min(max_nodes, MAX_VERIFY_ROWS))
+        try:
+            self.runner.allocate_states(max_nodes + self.token_budget.prompt_budget(max_nodes))
+        except OUT_OF_MEMORY:
+            raise InputError(
+                f"The recurrent states of {max_batch_size} requests do not fit in memory beside "
+                f"{self.target.source.name}. Lower max_batch_size, or max_num_tokens ({self.max_num_tokens})."
+            ) from None
+
     def _start_warm(self) -> None:
         """Gives the KV cache what a warm-up without pages leaves. Graphs hold addresses, so it then warms up again."""
         try:
@@ -218,9 +233,9 @@ class Engine:
         self.runner.allocate_cache(pages)
         self.cache = self.runner.cache
         prefix_caching = self.config.kv_cache.enable_block_reuse
-        self.scheduler = Scheduler(
-            self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
-        )
+        settings = self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
+        states = self.runner.states
+        self.scheduler = RecurrentScheduler(states, *settings) if states else Scheduler(*settings)
         self.planner = StepPlanner(self.runner, self.scheduler, self.draft_size_policy, self.token_budget)
 
     def _schedule(self) -> ScheduledStep:
@@ -255,6 +270,8 @@ class Engine:
     def _launch(self, step: ScheduledStep) -> PendingStep | None:
         """Gives the device a step. Returns None if that ran out of memory, and then the next one is smaller."""
         timer = AsyncCopy(self.runner.device)
+        if self.runner.states:
+            self.runner.states.begin_step()
         try:
             plan = self.planner.plan(step, self.pending_step)
             launched = PendingStep(step, plan.extends_drafter, self.runner.step(plan), timer)
@@ -289,6 +306,7 @@ class Engine:
         elif not (request := step.requests[0]).finish_reason:
             request.fail(RequestOutOfMemory("This request ran out of memory alone. Lower free_gpu_memory_fraction."))
         self._release_failed(step.requests)
+        self.scheduler.restart_damaged(step.requests)
 
     def _release_failed(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -311,15 +329,22 @@ class Engine:
             request = output.request
             if not request.pages:  # It ended, or was cancelled, after the launch.
                 continue
-            self._emit(output)
+            num_emitted = self._emit(output)
             self._updated[request] = None
             if pending.extends_drafter:
                 self.scheduler.record_drafter_caught_up(request)
             self.scheduler.publish(request)
             if request.finish_reason:
+                # With overlap the device has gone on, unless it could see the end for itself.
+                has_stopped = (
+                    not self.overlap or request.finish_reason == "length" or request.tokens[-1] in request.stop_ids
+                )
+                if has_stopped and num_emitted == len(output.tokens) and not request.error:
+                    self.scheduler.publish_reply(request)
                 self._release(request)
 
-    def _emit(self, output: RequestStepOutput) -> None:
+    def _emit(self, output: RequestStepOutput) -> int:
+        """Returns how many of the step's tokens the request took."""
         request = output.request
         num_emitted = request.emit(output.tokens, output.logprobs)
         if output.draft and num_emitted:
@@ -327,6 +352,7 @@ class Engine:
             request.acceptance.count(num_emitted, output.draft.num_verified, output.matched_by_drafter)
         if output.has_non_finite_logits and not request.finish_reason:
             request.fail(self._non_finite_logits(request))
+        return num_emitted
 
     def _non_finite_logits(self, request: Request) -> NonFiniteLogits:
         return NonFiniteLogits(

@@ -16,6 +16,7 @@ from decode.engine.draft_size.budget import Selection
 from decode.engine.drafter_feed import DrafterFeed
 from decode.engine.overlap import LatestTokens
 from decode.engine.packed_pass import PackedPass, TargetInputs
+from decode.engine.recurrent_states import RecurrentStates
 from decode.engine.step_output import StepResults
 from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
 from decode.kv_cache.cache import PagedCache
@@ -49,6 +50,7 @@ class ModelRunner:
         self.device = target.device
         self.stages = StageListener()
         self.graphs: CudaGraphs | None = None
+        self.states: RecurrentStates | None = None
         self.padding_row = config.max_batch_size
         num_rows = config.max_batch_size + 1
 
@@ -66,6 +68,13 @@ class ModelRunner:
         max_pages = self.config.max_batch_size * (self._pages_per_request + 1)
         return self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages)
 
+    def allocate_states(self, max_rows: int) -> None:
+        """Allocates the states of a hybrid target, for passes of up to `max_rows`. It comes before the KV cache."""
+        layout = self.target.recurrent.layout
+        if layout and self._target_layers():
+            max_rows = max([max_rows, *(self.graphs.target.sizes if self.graphs else ())])
+            self.states = RecurrentStates(layout, self.config, max_rows)
+
     def allocate_cache(self, pages: int) -> None:
         """Replaces the KV cache. Graphs that were captured before hold the addresses of the old one."""
         # A CPU's pages take memory only once they are written, so its prefix cache is limited to one full context.
@@ -74,6 +83,7 @@ class ModelRunner:
         self.cache = PagedCache(self._cache_shapes(), pages, page_size, self._cache_dtype(), max_idle_pages)
         self.page_table = PageTable(self.cache, self.padding_row + 1, self._pages_per_request, self.device)
         self.store, feed_store, *drafter_stores = self.cache.stores
+        self.store.recurrent = self.states.store if self.states else None
         self.drafter_feed.attach(feed_store)
         self.drafter.attach(drafter_stores, self.store)
 
@@ -117,6 +127,9 @@ class ModelRunner:
             self.drafter_feed.on_commit(batch, committed, plan.extends_drafter)
         if self.latest_tokens:
             self.latest_tokens.update(verify_batch, verified)
+        if self.states:  # This comes last, because it alone cannot be run again.
+            self.stages.enter("commit")
+            self.states.commit(plan, packed, verify_batch, verified)
         self.stages.enter("host")
         proposals = self.drafter.proposals if plan.propose else None
         return StepResults(drafts, verified, catch_up_timer, None if proposals is None else proposals[batch.rows])

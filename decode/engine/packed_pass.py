@@ -17,6 +17,7 @@ from decode.drafters.base import Committed
 from decode.engine.step_plan import TokenRuns
 from heads.spec import HiddenStates
 from spec_kernels import AttentionMetadata
+from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
 @dataclass
@@ -104,13 +105,24 @@ class PackedPass:
     def committed(self, hidden_states: HiddenStates, accepted: Packing, rows: Tensor, tokens: Tensor) -> Committed:
         """Joins the chunks and the accepted nodes, which have these `rows` of the logits and emit these `tokens`."""
         if self.tree.size > 1:  # Otherwise every row of the pass is committed.
-            pass_rows = self._join(self.chunks.packing.real_rows, self._node_rows[rows]) if self.chunks else rows
+            pass_rows = self._committed_rows(rows)
             hidden_states = {tap: states.index_select(0, pass_rows) for tap, states in hidden_states.items()}
         if self.chunks is None:
             return Committed(accepted, hidden_states, tokens)
         known = self.chunks.next_tokens
         after_chunks = torch.where(known < 0, tokens[self.chunks.packing.owners], known)
         return Committed(self._after_chunks(accepted), hidden_states, self._join(after_chunks, tokens))
+
+    def accepted_paths(self, accepted: Packing, rows: Tensor) -> AcceptedPaths:
+        """Names the same rows as `committed` does, for the recurrent layers."""
+        runs = self._after_chunks(accepted) if self.chunks else accepted
+        batch = self.batch
+        return AcceptedPaths.in_place(
+            self._committed_rows(rows), runs.starts, batch.rows, batch.context_lens, runs.width
+        )
+
+    def _committed_rows(self, rows: Tensor) -> Tensor:
+        return self._join(self.chunks.packing.real_rows, self._node_rows[rows]) if self.chunks else rows
 
     @property
     def _num_chunks(self) -> int:

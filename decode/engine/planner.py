@@ -78,6 +78,7 @@ class StepPlanner:
             budget=self.policy.budget(step) if is_drafting else None,
             verify=self._verify_plan(requests),
             extends_drafter=is_drafting or not self.runner.drafter_feed.is_buffered,
+            state_saves=self.scheduler.state_saves(step.chunks),
         )
 
     def _propose_plan(self, step: ScheduledStep, roots: list[Span], pending: PendingStep | None) -> ProposePlan:

@@ -1,12 +1,13 @@
 """Decides which requests run, and which pages of the KV cache they hold."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 
 from decode.core.request import Request
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import page_key
+from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
 class Scheduler:
@@ -50,9 +51,9 @@ class Scheduler:
             request.pages += [pages.pop() for _ in range(count)]
         return True
 
-    def preempt(self) -> None:
-        """Moves the newest request to the front of the queue. It keeps its tokens, which are prefilled again."""
-        request = self.running[-1]
+    def preempt(self, request: Request | None = None) -> None:
+        """Moves a request, by default the newest, to the front of the queue. Its tokens are prefilled again."""
+        request = request or self.running[-1]
         self.release(request)
         self.waiting.appendleft(request)
         self.preemptions += 1
@@ -83,6 +84,13 @@ class Scheduler:
         """Maps each page that the next step must fill by copying to the page that it copies."""
         return {request.pages[len(request.page_keys)]: source for request, source in self._pages_to_copy.items()}
 
+    def state_saves(self, chunks: Mapping[Request, int]) -> AcceptedPaths | None:
+        """Says which recurrent states the next step must save. See `RecurrentScheduler`."""
+        return None
+
+    def publish_reply(self, request: Request) -> None:
+        """Hears of a request that has ended exactly where the device stopped. Its full pages are published already."""
+
     def record_launch(self) -> None:
         """Notes that a step has made the device's page table current, and has copied the pages."""
         for request in self.running:
@@ -94,6 +102,9 @@ class Scheduler:
         for request in self._pages_to_copy:
             request.num_computed_tokens = len(request.page_keys) * self.cache.page_size
         self._pages_to_copy = {}
+
+    def restart_damaged(self, requests: Sequence[Request]) -> None:
+        """Preempts the requests that cannot go on after a step for these has failed. Pages alone need no such care."""
 
     def missed_by_drafter(self, requests: Sequence[Request]) -> dict[Request, range]:
         """Returns the positions that the drafter must catch up on. A page that requests share is given to the first."""
@@ -132,8 +143,8 @@ class Scheduler:
     def _try_start(self, request: Request, num_hits: int) -> bool:
         """Gives a request a row and the pages for its tokens. Returns false if too few pages are free."""
         page_size = self.cache.page_size
-        num_cached_tokens = min(num_hits * page_size, _reusable_tokens(request))
-        hits = [self.pool.by_key[key] for key in request.prefix_keys[:num_hits]]
+        num_cached_tokens, keys = self._reusable_prefix(request, num_hits)
+        hits = [self.pool.by_key[key] for key in keys]
         shared_pages = hits[: num_cached_tokens // page_size]
         num_new = self.cache.pages_for(len(request.tokens) + self.num_lookahead_slots) - len(shared_pages)
         num_idle = sum(page in self.pool.idle for page in shared_pages)
@@ -155,9 +166,13 @@ class Scheduler:
             request.num_cached_tokens = num_cached_tokens
         return True
 
+    def _reusable_prefix(self, request: Request, num_hits: int) -> tuple[int, list[bytes]]:
+        """Returns how many tokens a request need not compute, and the keys of the pages that hold them."""
+        return min(num_hits * self.cache.page_size, reusable_tokens(request)), request.prefix_keys[:num_hits]
+
     def _prefix_keys(self, request: Request) -> list[bytes]:
         """Returns a key for each page of tokens that a waiting request could reuse. The last page may not be full."""
-        end = _reusable_tokens(request)
+        end = reusable_tokens(request)
         keys = list(self._new_page_keys(request, end))
         start = len(keys) * self.cache.page_size
         if start < end and self._is_cacheable(request):
@@ -179,6 +194,6 @@ class Scheduler:
         return self.prefix_caching and not request.encoder_len  # An encoder's entries depend on the tokens after them.
 
 
-def _reusable_tokens(request: Request) -> int:
+def reusable_tokens(request: Request) -> int:
     """The last token of a context is always computed, for the logits and the drafter's state that follow it."""
     return max(0, request.context_length - 1)

@@ -11,6 +11,7 @@ from decode.engine.draft_size.budget import VerifyBudget
 from decode.kv_cache.page_table import PageUpdates
 from decode.sampling.logits_processors import LogitsProcessor
 from decode.sampling.sampler import Sampler
+from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
 @dataclass
@@ -82,3 +83,4 @@ class StepPlan:
     budget: VerifyBudget | None  # None verifies every draft whole.
     verify: VerifyPlan
     extends_drafter: bool  # If false, the hidden states are only buffered, for a later `CatchUp`.
+    state_saves: AcceptedPaths | None = None  # the starts of chunks whose recurrent states go to the prefix cache

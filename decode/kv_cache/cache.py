@@ -13,6 +13,7 @@ from decode.constants import KV_CACHE_DTYPES
 from decode.core.host_memory import host_memory
 from decode.kv_cache.layout import KVLayer
 from decode.kv_cache.page_pool import PagePool
+from decode.kv_cache.recurrent_store import RecurrentStore
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
 from spec_kernels import AttentionMetadata, AttentionOptions, huge_pages, move_kv, tree_attention
@@ -94,6 +95,7 @@ class KVStore:
     """
 
     def __init__(self, layers: Sequence[KVLayer], pages: int, page_size: int, dtype: torch.dtype) -> None:
+        self.recurrent: RecurrentStore | None = None  # The owner sets it for a hybrid model.
         self.runs: list[tuple[Tensor, Tensor]] = []
         unused = {}
         for layer, count in Counter(layer for layer in layers if layer.shared_from is None).items():

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from decode.batch import Batch
 from decode.core.staging import to_device
 from decode.core.tree import Tree
 from decode.kv_cache.cache import PagedCache
+from decode.kv_cache.recurrent_store import RecurrentStore
 from decode.model.target import Target
-from spec_kernels import pack_paths
+from spec_kernels import AttentionMetadata, pack_paths
+from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 PAGE_SIZE = 16
 
@@ -23,6 +26,8 @@ class SingleSequenceRunner:
         pages = -(-entries // PAGE_SIZE)
         cache = PagedCache([target.kv_layers], pages, PAGE_SIZE, target.dtype)
         self.store = cache.stores[0]
+        if target.recurrent.layout:
+            self.store.recurrent = RecurrentStore(target.recurrent.layout, num_slots=1)
         encoder_len = target.encoder_len(prompt)
         token_ids = to_device(tokens, target.device)
         zero = token_ids.new_zeros(1)
@@ -36,19 +41,31 @@ class SingleSequenceRunner:
     def extend(self, tokens: Tensor) -> Tensor:
         """Appends tokens [1, T] to the text, and returns their final hidden states."""
         metadata = self.batch.causal_metadata(tokens.shape[1])
-        hidden_states = self.target.score(self.batch, tokens, metadata, self.store)
-        self.batch.context_lens += tokens.shape[1]
-        return hidden_states[self.target.num_layers]
+        final_states = self._run(tokens, metadata)
+        self._append(torch.arange(tokens.shape[1], device=tokens.device))
+        return final_states
 
     def score(self, tree: Tree) -> Tensor:
         """Returns the logits [1, N, V] of a tree whose root follows the text."""
         metadata = self.batch.metadata(tree.depths, tree.ancestors)
-        hidden_states = self.target.score(self.batch, tree.tokens, metadata, self.store)
-        return self.target.logits(hidden_states[self.target.num_layers])
+        return self.target.logits(self._run(tree.tokens, metadata))
 
     def commit(self, path: Sequence[int]) -> None:
         """Appends a path of the tree that was scored last, from its root, by moving its keys and values into place."""
         paths = to_device([list(path)], self.target.device)
         lengths = to_device([len(path)], self.target.device)
         self.store.move(self.batch.page_table, self.batch.context_lens, *pack_paths(paths, lengths))
-        self.batch.context_lens += len(path)
+        self._append(paths[0])
+
+    def _run(self, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
+        if self.store.recurrent:
+            self.store.recurrent.reserve(tokens.shape[1])
+        return self.target.score(self.batch, tokens, metadata, self.store)[self.target.num_layers]
+
+    def _append(self, rows: Tensor) -> None:
+        """Adds these rows of the latest pass to the context."""
+        batch = self.batch
+        if self.store.recurrent:
+            starts = rows.new_tensor([0, len(rows)])
+            self.store.recurrent.commit(AcceptedPaths.in_place(rows, starts, batch.rows, batch.context_lens, len(rows)))
+        batch.context_lens += len(rows)

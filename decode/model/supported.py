@@ -8,6 +8,7 @@ import torch
 
 from decode.model.device_map import find_decoder
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
+from decode.model.recurrent_layers import RecurrentLayers, hybrid_layer_types
 from spec_common.errors import InputError, first_line
 
 ADVICE = "a model whose layers all use plain causal attention, such as Llama or Qwen3"
@@ -40,7 +41,9 @@ def check_config(config: Any) -> None:
             raise Unsupported("its per_layer_config skips parts of layers, which we do not implement")
     if getattr(config, "index_topk", None):
         raise Unsupported("it uses sparse attention (`index_topk`), which we do not implement")
-    unknown = sorted(set(getattr(config, "layer_types", None) or ()).difference(LAYER_TYPES))
+    unknown = sorted(
+        set(getattr(config, "layer_types", None) or ()).difference(LAYER_TYPES, hybrid_layer_types(config))
+    )
     if unknown:
         raise Unsupported(f"it has layers of the type {' and '.join(unknown)}, which we do not implement")
     if not getattr(config, "is_causal", True):
@@ -58,18 +61,18 @@ def check_decoder_only(skeleton: Any, num_layers: int) -> None:
     body, layers = decoder
     probe = Probe()
     token = torch.zeros((1, 1), dtype=torch.int64, device="meta")
-    mask = torch.ones_like(token, dtype=torch.bool)
+    recurrent = RecurrentLayers(body.config, layers)
     try:
         skeleton.set_attn_implementation(ATTENTION)
         skeleton.set_experts_implementation("batched_mm")  # The others read their routing on the host.
-        with torch.no_grad(), attending_with(probe):
-            body(input_ids=token, position_ids=token, attention_mask=mask, use_cache=False)
+        with torch.no_grad(), attending_with(probe), recurrent.over_texts(token):
+            body(input_ids=token, position_ids=token, attention_mask=recurrent.mask(token), use_cache=False)
     except Unsupported:
         raise
     except Exception:
         # Code that reads a value cannot run on the meta device. `Target` probes again once the weights are there.
         return
-    probe.check_layers(layers)
+    probe.check_layers(recurrent.with_attention(layers))
 
 
 def check_t5(skeleton: Any) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,6 +18,7 @@ from decode.model.device_map import drop_inner_hooks, find_decoder
 from decode.model.fused_llama import FusedLlama, reason_not_to_fuse
 from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attend_to_nothing, attending_with
 from decode.model.linear import bytes_read, linear_method, pack_linears
+from decode.model.recurrent_layers import RecurrentLayers
 from decode.model.skipped_layer import skipping_layers
 from heads.weights import dtype_name
 from spec_kernels import AttentionMetadata, AttentionOptions
@@ -75,13 +76,14 @@ class Target:
             drop_inner_hooks(self._layers)
 
         self._take_over_attention()
+        self.recurrent = RecurrentLayers(source.config, self._layers)
         self.max_positions = source.max_positions
         probe = Probe(self.own_attention_options)
         zero = torch.zeros((1, 1), dtype=torch.int64, device=self.device)
         with self._layers[0].register_forward_hook(probe.note_output):
             self.dtype = self.forward(zero, zero, probe)[self.num_layers].dtype  # quantised weights do not tell it
         self._extra_outputs = probe.extra_outputs
-        probe.check_layers(self._layers)
+        probe.check_layers(self.recurrent.with_attention(self._layers))
         self.kv_layers = probe.layers
         # We cannot see a window or chunk that a model applies only through its mask, so the context stays within it.
         self.max_positions = min([self.max_positions, *probe.context_limits])
@@ -94,11 +96,14 @@ class Target:
         obstacle = reason_not_to_fuse(self._body.config, self.dtype, len(self.source.devices), self._layers)
         if obstacle is None:
             self.fused = FusedLlama(self._body, self._attention_options, self.source.weight_dtype)
+        if self.device.type == "cpu":  # On a GPU, the parts would leave holes in its memory.
+            for mixer in self.recurrent.mixers:
+                mixer.merge_projections(self.source.weight_dtype)
         pack_linears(self.model, self.source.weight_dtype)
         self.lm_head = self.model.get_output_embeddings()
         path = f"transformers' own layers, because {obstacle}" if obstacle else "fused layers"
         logger.info(f"{self.source.name} runs on {path}.")
-        has_expert_stacks = any(weight.ndim == 3 for weight in self.model.parameters())
+        has_expert_stacks = any(weight.ndim == 3 and weight.shape[1] > 1 for weight in self.model.parameters())
         if self.source.weights and has_expert_stacks:
             logger.warning(
                 f"weights={self.source.weights} does not apply to the experts of {self.source.name}, which stay in "
@@ -133,6 +138,7 @@ class Target:
         attend: Callable[..., Tensor],  # a head's `Attend`, which also takes a window and a soft cap
         taps: Iterable[int] = (),
         to_the_end: bool = True,
+        recurrence: AbstractContextManager[None] | None = None,  # By default, a text starts at each position 0.
     ) -> dict[int, Tensor]:  # each [B, T, D]
         """Returns the inputs of the layers `taps`, and with `to_the_end` the final state under the key `num_layers`."""
         hidden_states: dict[int, Tensor] = {}
@@ -145,6 +151,7 @@ class Target:
 
         with ExitStack() as stack, suppress(_DeepestTapReached):
             stack.enter_context(attending_with(attend))
+            stack.enter_context(recurrence or self.recurrent.over_texts(positions))
             for tap in wanted - {self.num_layers}:
                 hook = partial(keep_input, tap)
                 stack.enter_context(self._layers[tap].register_forward_pre_hook(hook, with_kwargs=True))
@@ -162,7 +169,9 @@ class Target:
         """
         if self.fused:
             return self.fused(tokens, metadata, store, taps, self._skipped)
-        return self.forward(tokens, metadata.positions.view(tokens.shape), CachedAttention(store, metadata), taps)
+        positions = metadata.positions.view(tokens.shape)
+        recurrence = self.recurrent.over_store(store, batch, metadata)
+        return self.forward(tokens, positions, CachedAttention(store, metadata), taps, recurrence=recurrence)
 
     def encoder_len(self, prompt: Sequence[int]) -> int:
         """Returns how many of a request's first tokens are the input of an encoder."""
@@ -223,7 +232,11 @@ class Target:
             output.last_hidden_state = final_states
 
         tokens = torch.zeros(final_states.shape[:2], dtype=torch.int64, device=self.device)
-        with self._body.register_forward_hook(replace_states), attending_with(attend_to_nothing):
+        with (
+            self._body.register_forward_hook(replace_states),
+            attending_with(attend_to_nothing),
+            self.recurrent.over_texts(tokens),
+        ):
             own = self.model(input_ids=tokens, use_cache=False, **self._inputs(tokens, tokens)).logits
         return self.logits(final_states), own
 
@@ -264,8 +277,7 @@ class Target:
         return {
             # Padding, and nodes too deep to be accepted, may lie past a table of learned positions.
             "position_ids": positions.clamp(max=self.max_positions - 1),
-            # Without a mask, transformers looks for packed documents in the positions, which costs a host sync.
-            "attention_mask": torch.ones_like(tokens, dtype=torch.bool),
+            "attention_mask": self.recurrent.mask(tokens),
         }
 
     @cached_property

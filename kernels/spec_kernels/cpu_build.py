@@ -44,6 +44,11 @@ ARGUMENTS = {
     "longest_path": (8, 4, 0),
     "pack_paths": (4, 2, 0),
     "move_kv": (5, 6, 0),
+    "causal_conv": (1, 1, 0),
+    "commit_history": (1, 1, 0),
+    "recurrent_scan": (2, 1, 0),
+    "commit_states": (2, 2, 0),
+    "gated_rms_norm": (4, 5, 1),
 }
 
 

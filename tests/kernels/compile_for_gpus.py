@@ -22,6 +22,7 @@ from spec_kernels.inference.layers import norm_rope_silu
 from spec_kernels.training import varlen_attention_tiles_triton
 from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
+from tests.support.recurrent_launches import GRANITE_4_SMALL, NEMOTRON_H_8B, QWEN_3_5_9B, launch_recurrent
 
 
 def launch_decoding(heads):
@@ -71,6 +72,11 @@ def launch_other_families():
         metadata = VarlenMetadata([128], [128], table[0], table[0])
         keys = cache.new_empty(kv_heads, 128, width)
         varlen_attention(cache.new_empty(heads, 128, width), keys, keys, metadata, options)
+
+
+def launch_hybrids():
+    for shapes in (QWEN_3_5_9B, NEMOTRON_H_8B, GRANITE_4_SMALL):
+        launch_recurrent(rows=48, batch=8, offset=0, **shapes)
 
 
 def launch_sampling(rows=48):
@@ -167,5 +173,5 @@ if __name__ == "__main__":
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
         decoding = variants(lambda: (launch_sampling(), launch_decoding(32), launch_decoding(64)), arch)
-        for variant in decoding + training + variants(launch_other_families, arch):
+        for variant in decoding + training + variants(launch_other_families, arch) + variants(launch_hybrids, arch):
             print(json.dumps(build(*variant, arch)))

@@ -20,7 +20,8 @@ ATTENTION = {"attend_split", "attend_spans", "grad_by_rows", "grad_by_keys"}
 def test_every_kernel_compiles_for_a100_and_h100_without_spills(tmp_path):
     pytest.importorskip("triton")
     package = Path(spec_kernels.__file__).parent
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(package.parent)}
+    paths = os.pathsep.join(map(str, [package.parent, Path(__file__).parents[2]]))
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": paths}
     script = Path(__file__).with_name("compile_for_gpus.py")
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

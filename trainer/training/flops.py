@@ -85,7 +85,7 @@ def _active_weights(target: Target, config: dict) -> float:
         if isinstance(module, PackedLinear):
             total += module.in_features * module.out_features
         for weight in module.parameters(recurse=False):
-            is_expert_stack = weight.ndim == 3
+            is_expert_stack = weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)
             total += weight.numel() * (config.get("num_experts_per_tok", 1) / len(weight) if is_expert_stack else 1)
     return total
 

@@ -54,7 +54,7 @@ class ChainDrafter(Drafter):
         draft_probs = []
         is_confident = torch.ones_like(root.tokens, dtype=torch.bool)
         for depth in range(min(self.depth, batch.draft_size - 1)):
-            logits = self.logits(self.extend_by(batch, tokens[-1], depth) if depth else self.root_states(batch))
+            logits = self.logits(self._states_after(batch, tokens) if depth else self.root_states(batch))
             positions = batch.context_lens + depth + 1
             # This is the target's own way of choosing, which also filters the logits for the lines below.
             tokens.append(batch.sampler.choose(logits, positions[:, None]))
@@ -91,3 +91,9 @@ class ChainDrafter(Drafter):
         """Returns logits over the target's vocabulary. A model that overflows must only be slow."""
         logits = self.model.logits(states).nan_to_num_(0.0, 0.0, 0.0)
         return F.pad(logits, (0, len(self.token_ids) - logits.shape[2]), value=-torch.inf)
+
+    def _states_after(self, batch: Batch, chain: list[Tensor]) -> Tensor:
+        """Returns the final hidden states [B, 1, D] at the last token of a chain that begins with the root."""
+        if self.store.recurrent:  # A draft writes no recurrent state, so each pass starts again from the root.
+            return self.extend_by(batch, torch.cat(chain, dim=1), 0)[:, -1:]
+        return self.extend_by(batch, chain[-1], len(chain) - 1)

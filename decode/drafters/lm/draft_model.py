@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from decode.batch import Batch, DraftBatch
@@ -14,6 +15,7 @@ from decode.core.packing import Packing
 from decode.core.tree import Tree, TreeShape
 from decode.drafters.base import Committed, Drafter, ModelDecodingConfig
 from decode.drafters.lm.base import ChainDecodingConfig, ChainDrafter
+from decode.drafters.lm.draft_states import DraftStates
 from decode.drafters.tree_builder import DynamicTreeBuilder, frontier_ancestors, grow_tree, grow_tree_natively, plan_for
 from decode.kv_cache.cache import KVStore
 from decode.model.checkpoint import EncoderDecoderSpec, ModelCheckpoint
@@ -61,9 +63,11 @@ class DraftModelDrafter(ChainDrafter):
         # For each request, this holds the final hidden state at its root.
         width = self.model.lm_head.in_features
         self.states = torch.zeros(max_batch_size, width, dtype=target.dtype, device=target.device)
+        self.recurrent = DraftStates(self.model, max_batch_size) if self.model.recurrent.layout else None
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
         (self.store,) = stores
+        self.store.recurrent = self.recurrent.store.read_only() if self.recurrent else None
         self.native = self._native_drafter()
 
     def encode(self, prompt: Tensor, metadata: AttentionMetadata) -> None:
@@ -81,7 +85,8 @@ class DraftModelDrafter(ChainDrafter):
         if self.native:
             tree = grow_tree_natively(self.native, plan, batch)
         else:
-            tree = grow_tree(_ModelDraftSteps(self, batch), self.tree_builder, plan, batch, self.token_ids)
+            steps = _HybridDraftSteps(self, batch) if self.recurrent else _ModelDraftSteps(self, batch)
+            tree = grow_tree(steps, self.tree_builder, plan, batch, self.token_ids)
         return tree.best(self.size)
 
     def extend(self, batch: Batch, committed: Committed) -> None:
@@ -94,7 +99,10 @@ class DraftModelDrafter(ChainDrafter):
         if self.native:
             self.native.extend(batch.page_table, batch.context_lens, batch.rows, [], tokens, longer.starts)
             return
-        states = self.forward(batch, tokens[None], batch.packed_metadata(longer))
+        if self.recurrent:
+            states = self.recurrent.extend(batch, tokens[None], longer, self.store)
+        else:
+            states = self.forward(batch, tokens[None], batch.packed_metadata(longer))
         self.states[batch.rows] = states[0, longer.last_rows]
 
     def root_states(self, batch: Batch) -> Tensor:
@@ -141,6 +149,26 @@ class _ModelDraftSteps:
         self.ancestors = frontier_ancestors(self.ancestors, parents)
         metadata = self.batch.metadata(torch.full_like(tokens, depth - 1), self.ancestors)
         self.states = self.drafter.forward(self.batch, tokens, metadata)
+
+
+class _HybridDraftSteps(_ModelDraftSteps):
+    """A draft writes no recurrent state, so each pass covers the root and every node that has been expanded."""
+
+    def __init__(self, drafter: DraftModelDrafter, batch: Batch) -> None:
+        super().__init__(drafter, batch)
+        self.batch = batch
+        self.tokens = batch.last_token_ids[:, None]
+        self.depths = torch.zeros_like(self.tokens)
+        self.ancestors = self.all_ancestors = torch.ones_like(self.tokens, dtype=torch.bool)[:, None]
+
+    def advance(self, parents: Tensor, tokens: Tensor, depth: int) -> None:
+        width = tokens.shape[1]
+        self.ancestors = frontier_ancestors(self.ancestors, parents)
+        self.all_ancestors = torch.cat([F.pad(self.all_ancestors, (0, width)), self.ancestors], dim=1)
+        self.tokens = torch.cat([self.tokens, tokens], dim=1)
+        self.depths = F.pad(self.depths, (0, width), value=depth)
+        metadata = self.batch.metadata(self.depths, self.all_ancestors)
+        self.states = self.drafter.forward(self.batch, self.tokens, metadata)[:, -width:]
 
 
 @config(kw_only=True)

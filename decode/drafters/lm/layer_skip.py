@@ -36,9 +36,13 @@ class SelfSpeculativeDrafter(ChainDrafter):
         self.model = target
 
     def attach(self, stores: Sequence[KVStore], target_store: KVStore) -> None:
-        per_layer = len(target_store.layers) // self.model.num_layers  # some families attend twice in a layer
+        owners = self.model.recurrent.attention_layers
+        per_layer = len(target_store.layers) // len(owners)  # some families attend twice in a layer
         self.store = copy(target_store)
-        self.store.layers = [kv for n, kv in enumerate(target_store.layers) if n // per_layer not in self.skipped]
+        self.store.layers = [
+            kv for n, kv in enumerate(target_store.layers) if owners[n // per_layer] not in self.skipped
+        ]
+        self.store.recurrent = target_store.recurrent and target_store.recurrent.read_only()
 
     def forward(self, batch: Batch, tokens: Tensor, metadata: AttentionMetadata) -> Tensor:
         with self.model.skipping(self.skipped):

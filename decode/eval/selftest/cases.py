@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from decode.core.tree import Tree
+from decode.eval.selftest.recurrent_cases import recurrent_calls
 from spec_kernels import (
     AttentionMetadata,
     AttentionOptions,
@@ -70,6 +71,7 @@ class Cases:
         yield from self.sampling()
         yield from self.trees()
         yield from self.acceptance()
+        yield from (Case(*call) for call in recurrent_calls(self.heads, self.width, self.nodes, self.randn))
         yield from self.training()
 
     def tree(self, batch: int, nodes: int) -> Tree:

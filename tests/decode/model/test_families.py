@@ -23,8 +23,9 @@ from tests.support.reference import hf_generate
 REFUSED = [
     ("bloom", NO_GQA, "only 0 of its 2 layers use our attention"),
     ("mamba", NO_GQA, "layers of the type|only 0 of its 2 layers"),
-    ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
-    ("qwen3_next", {}, "layers of the type linear_attention"),
+    ("lfm2", {"layer_types": ["conv", "conv"]}, "none of its layers has attention"),
+    ("qwen3_next", {"full_attention_interval": 2, "hidden_act": "gelu"}, "convolutions have the activation gelu"),
+    ("olmo_hybrid", {}, "layers of the type linear_attention"),
     ("falcon_h1", {}, "layers of the type hybrid"),
     ("deepseek_v32", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),
     ("glm_moe_dsa", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),

@@ -14,6 +14,7 @@ from decode.core.sampling_params import SamplingParams
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 from tests.support import tiny
+from tests.support.recurrent_launches import QWEN_3_5_9B, launch_recurrent
 from tests.support.triton_variants import triton_variants
 
 # These are the shapes of Llama-3.1-8B.
@@ -46,6 +47,7 @@ def launch_step(rows, batch=1, nodes=1, stops=1, table_width=1, pages=1, offset=
     queries = rope_and_cache(qkv, activations(WIDTH), activations(WIDTH), *cache.flatten(1, 2), cut(rows), None, 1e-5)
     spec_kernels.tree_attention(queries, *cache, metadata, AttentionOptions(0.1))
     silu_and_mul(activations(7 * HEADS * WIDTH))
+    launch_recurrent(rows, batch, offset, **QWEN_3_5_9B)
 
     floats = cut(rows, dtype=torch.float32)
     for dtype in (torch.bfloat16, torch.float32):
