@@ -24,6 +24,7 @@ from decode.model.vision_language import drop_towers, model_classes
 from decode.model.weight_loading import (
     check_not_modelopt,
     copy_mapped_tensors,
+    explaining_build_errors,
     explaining_load_errors,
     load_pretrained,
 )
@@ -95,7 +96,9 @@ class ModelCheckpoint:
         self.has_encoder: bool = self._whole_config.is_encoder_decoder
         self._auto_class, self._model_class = self._find_classes()
         self.config: Any = self._whole_config.get_text_config()
-        self.num_layers: int = self.config.num_decoder_layers if self.has_encoder else self.config.num_hidden_layers
+        self.num_layers: int = getattr(
+            self.config, "num_decoder_layers" if self.has_encoder else "num_hidden_layers", 0
+        )
         self._check_supported()
 
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
@@ -289,12 +292,12 @@ class ModelCheckpoint:
             check_config(self.config)
             if self.has_encoder:
                 check_t5(self._skeleton())
-            elif self.config.model_type not in FAMILIES:  # For those families, the config check is enough.
+            elif self._whole_config.model_type not in FAMILIES:  # For those families, the config check is enough.
                 check_decoder_only(self._skeleton(), self.num_layers)
 
     def _skeleton(self) -> Any:
         """Builds the model on the meta device, which gives its modules and shapes without any weights."""
-        with torch.device("meta"):
+        with explaining_build_errors(self.name), torch.device("meta"):
             return self._auto_class.from_config(deepcopy(self._whole_config), trust_remote_code=False)
 
     def _read_quantization(self) -> dict[str, Any] | None:

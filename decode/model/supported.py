@@ -1,5 +1,6 @@
 """Refuses the models that we cannot decode, from their config and their modules, before any weights are fetched."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,8 @@ def refusing(name: str, family: str) -> Iterator[None]:
 
 def check_config(config: Any) -> None:
     """Refuses the settings of a text config that we do not implement."""
+    if not hasattr(config, "num_hidden_layers"):
+        raise Unsupported("it has no single stack of layers")
     if config.is_heterogeneous:
         differing = [name for name in UNIFORM_SETTINGS if name in config.per_layer_attributes]
         if differing:
@@ -59,6 +62,8 @@ def check_decoder_only(skeleton: Any, num_layers: int) -> None:
     if decoder is None:
         raise Unsupported(f"it has no stack of {num_layers} layers")
     body, layers = decoder
+    if "input_ids" not in inspect.signature(body.forward).parameters:
+        raise Unsupported(f"its layers are in a {type(body).__name__}, which does not read tokens as a decoder does")
     probe = Probe()
     token = torch.zeros((1, 1), dtype=torch.int64, device="meta")
     recurrent = RecurrentLayers(body.config, layers)

@@ -22,8 +22,7 @@ def model_classes(config: Any) -> tuple[Any, Any] | None:
     candidates: list[tuple[Any, Any]] = []
     if not config.is_encoder_decoder:
         candidates.append((AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING))
-        if config.get_text_config() is not config:
-            candidates.append((AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING))
+        candidates.append((AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING))
     elif hasattr(config, "num_decoder_layers"):
         candidates.append((AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING))
     for auto_class, models in candidates:

@@ -82,6 +82,21 @@ def explaining_load_errors(name: str) -> Iterator[None]:
 
 
 @contextmanager
+def explaining_build_errors(name: str) -> Iterator[None]:
+    """Explains why transformers cannot build a model's modules from its config."""
+    try:
+        yield
+    except ImportError as error:
+        reason = " ".join(str(error).split()).split(". ")[0]
+        raise InputError(f"{name} cannot be built: {reason}. Install that package.") from error
+    except (TypeError, KeyError, AttributeError, RuntimeError, AssertionError, ZeroDivisionError) as error:
+        raise InputError(
+            f"transformers cannot build {name} from its config ({type(error).__name__}: {first_line(error)}). "
+            "Correct its config.json, or upgrade transformers."
+        ) from error
+
+
+@contextmanager
 def _explaining_unreadable_weights(name: str) -> Iterator[None]:
     try:
         yield

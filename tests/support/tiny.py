@@ -93,7 +93,7 @@ def save_model(folder, family="llama", seed=0, template=CHATML, sharpness=1, **c
     config = model_config(family, **changes)
     auto_class = AutoModelForImageTextToText if family in VISION_LANGUAGE else AutoModelForCausalLM
     model = auto_class.from_config(config)
-    _vary_norms(model)
+    vary_norms(model)
     model.get_output_embeddings().weight.data *= sharpness
     model.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
@@ -155,7 +155,7 @@ def drafter(name, target):
     return MergedDrafter(list(map(one, name.split("+")))) if "+" in name else one(name)
 
 
-def _vary_norms(model):
+def vary_norms(model):
     """Randomises the norms' weights, because weights of all ones would hide two swapped norms."""
     for name, weight in model.named_parameters():
         if weight.ndim == 1 and "norm" in name:

@@ -29,6 +29,7 @@ REFUSED = [
     ("falcon_h1", {}, "layers of the type hybrid"),
     ("deepseek_v32", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),
     ("glm_moe_dsa", tiny.DEEPSEEK, r"sparse attention \(`index_topk`\)"),
+    ("bert", {"is_decoder": True}, "does not read tokens as a decoder does"),
     ("doge", {}, "builds its own attention mask"),
     ("llama", {"is_causal": False}, "not causal"),
     ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
@@ -85,7 +86,7 @@ def test_a_layer_whose_keys_others_share_cannot_be_skipped(tmp_path):
 def test_family_is_refused_by_name_without_its_weights(family, changes, reason, tmp_path):
     save_config(tmp_path, family, **changes)
     for dtype in ("float32", "bfloat16"):
-        with pytest.raises(InputError, match=rf"ForCausalLM\) cannot be decoded here: .*({reason})"):
+        with pytest.raises(InputError, match=rf"(ForCausalLM|LMHeadModel)\) cannot be decoded here: .*({reason})"):
             ModelCheckpoint(tmp_path, dtype)
 
 
@@ -184,6 +185,11 @@ def test_an_invalid_config_is_refused_with_its_field(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"intermediate_size": [32, 64]}))
     with pytest.raises(InputError, match=r"is not valid: .*intermediate_size"):
         ModelCheckpoint(tmp_path)
+
+
+def test_a_config_from_which_transformers_cannot_build_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"transformers cannot build .* \(TypeError"):
+        ModelCheckpoint(save_config(tmp_path, "ministral", head_dim=None))
 
 
 def test_taps_are_the_hidden_states_of_transformers(llama):
