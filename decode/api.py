@@ -20,6 +20,7 @@ from decode.drafters.model_free.token_recycling import TokenRecyclingDecodingCon
 from decode.drafters.user_provided import UserProvidedDecodingConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.outputs import CompletionOutput, RequestOutput
+from decode.grammar.params import GuidedDecodingParams
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
 from decode.verify.rejection import RejectionSampling
@@ -36,6 +37,7 @@ __all__ = [
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
+    "GuidedDecodingParams",
     "HeadDecodingConfig",
     "InputError",
     "KvCacheConfig",

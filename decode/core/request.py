@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from decode.core.detokenizer import ReplyText
+from decode.core.prediction import Prediction
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats
+from decode.grammar.matcher import GrammarMatcher
 
 SEED_BITS = 63  # A seed must fit in a signed 64-bit tensor.
+MAX_ADDED_DRAFT_TOKENS = 48  # A grammar or a prediction adds at most this many nodes to a step's draft.
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Request:
         self.finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
         self.error: Exception | None = None
         self.logprobs: list[dict[int, Logprob]] = []  # for each token of the reply, if they are asked for
+        # If they are asked for, entry i is for the token after the prompt's token i.
+        self.prompt_logprobs: list[dict[int, Logprob]] = []
         self.stop_reason: str | int | None = None
         self.acceptance = SpecDecodeStats()
         self._tokenizer = tokenizer
@@ -66,6 +71,8 @@ class Request:
         self._text = ReplyText(self.tokens, params, tokenizer, self.stop_ids)
         self._token_counts = TokenCounts()
         # The engine sets the rest.
+        self.matcher: GrammarMatcher | None = None
+        self.prediction: Prediction | None = None
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # the prefix cache's keys for the pages that are full
         self.prefix_keys: list[bytes] = []  # the keys under which others may find what it prefills
@@ -80,16 +87,30 @@ class Request:
         """Returns a new request for the same prompt and model, such as for another of `n` replies."""
         request = Request(self.tokens[: self.prompt_length], params, self._tokenizer, self._eos_ids, self._room)
         request.encoder_len = self.encoder_len
+        if self.matcher:
+            request.matcher = GrammarMatcher(self.matcher.grammar, request.stop_ids)
+        if self.prediction:
+            request.prediction = self.prediction.for_another_reply()
         return request
+
+    @property
+    def num_added_slots(self) -> int:
+        """Returns how many KV cache slots a step may write for it beyond those of the drafter's tree."""
+        return MAX_ADDED_DRAFT_TOKENS if self.matcher or self.prediction else 0
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length
 
     @property
     def context_length(self) -> int:
         """Returns how many tokens must be in the KV cache before a decode step.
 
         The last token is left out if it is the root of the step's tree: a generated token, or the prompt's last
-        token when the caller has supplied a draft.
+        token when the caller has supplied a draft and wants no logprobs of the prompt.
         """
-        last_is_root = len(self.tokens) > self.prompt_length or self.params.draft_tokens
+        drafts_at_once = self.params.draft_tokens and self.params.prompt_logprobs is None
+        last_is_root = len(self.tokens) > self.prompt_length or drafts_at_once
         return len(self.tokens) - 1 if last_is_root else len(self.tokens)
 
     @property
@@ -129,14 +150,16 @@ class Request:
         for index, token in enumerate(tokens):
             self.tokens.append(token)
             if logprobs and num_top is not None:
-                # The batch may have computed more top logprobs than this request asked for.
-                entries = logprobs[index].items()
-                wanted = {other: entry for other, entry in entries if other == token or entry.rank <= num_top}
-                self.logprobs.append(wanted)
+                self.logprobs.append(_top_logprobs(logprobs[index], token, num_top))
             self._check_stop(token)
             if self.finish_reason:
                 return index + 1
         return len(tokens)
+
+    def add_prompt_logprobs(self, start: int, logprobs: Sequence[dict[int, Logprob]]) -> None:
+        """Takes the entries from position `start` on. Each one's first token is the one that came next."""
+        for entries in logprobs[len(self.prompt_logprobs) - start :]:  # A preempted request is scored again.
+            self.prompt_logprobs.append(_top_logprobs(entries, next(iter(entries)), self.params.prompt_logprobs or 0))
 
     def _check_stop(self, token: int) -> None:
         """Sets `finish_reason` if `token`, which has just been appended, ends the reply."""
@@ -150,6 +173,11 @@ class Request:
             self.stop_reason = stop_string
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
+
+
+def _top_logprobs(entries: dict[int, Logprob], token: int, num_top: int) -> dict[int, Logprob]:
+    """The batch may have computed more top logprobs than a request asked for."""
+    return {other: entry for other, entry in entries.items() if other == token or entry.rank <= num_top}
 
 
 def _stop_ids(params: SamplingParams, eos_ids: set[int]) -> set[int]:

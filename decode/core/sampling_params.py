@@ -6,8 +6,9 @@ from functools import partial
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, StrictBool, StrictStr, ValidationInfo
+from pydantic import BeforeValidator, InstanceOf, StrictBool, StrictStr, ValidationInfo
 
+from decode.grammar.params import GuidedDecodingParams
 from spec_common.errors import InputError, first_line, require
 from spec_common.typed_config import Range, config, shown
 
@@ -51,7 +52,8 @@ class SamplingParams:
     """Says how to generate a reply. Decoding is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is set.
 
     One seed gives one text with any drafter, except where rounding flips a near-tie, as is common in half precision.
-    The logits go through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p, in that order.
+    The logits go through the grammar, the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p,
+    in that order.
     """
 
     max_tokens: Annotated[int, Range(ge=1, strict=True)] = 32
@@ -80,6 +82,10 @@ class SamplingParams:
     presence_penalty: Penalty | None = None  # is subtracted once from the logit of each token in the reply
     frequency_penalty: Penalty | None = None  # is subtracted for each occurrence; both are as in OpenAI's API
     logit_bias: LogitBias | None = None  # is added to the logits of these tokens
+    guided_decoding: InstanceOf[GuidedDecodingParams] | None = None  # constrains the reply to a schema or a grammar
+    # This is a text, or its token ids, that the reply is expected to repeat in large part. It only serves as a draft.
+    prediction: StrictStr | TokenIds | None = None
+    prompt_logprobs: Annotated[int, Range(ge=0, le=MAX_LOGPROBS, strict=True)] | None = None  # as `logprobs`
 
     def __post_init__(self) -> None:
         if (self.min_tokens or 0) > self.max_tokens:
@@ -88,6 +94,10 @@ class SamplingParams:
                 "Lower min_tokens or raise max_tokens."
             )
         require(all(self.stop_strings), "stop holds an empty string, which would match at once. Remove it.")
+        require(
+            not (self.guided_decoding and (self.ignore_eos or self.min_tokens)),
+            "A constrained reply must be able to end when its grammar does. Remove ignore_eos and min_tokens.",
+        )
         if self.draft_logits is not None:
             self.draft_logits = _draft_logits(self.draft_logits, len(self.draft_tokens or ()))
 
@@ -95,6 +105,7 @@ class SamplingParams:
         """Refuses token ids and draft logits that do not fit a vocabulary of this size."""
         for name, ids in (
             ("draft_tokens", self.draft_tokens),
+            ("prediction", None if isinstance(self.prediction, str) else self.prediction),
             ("stop_token_ids", self.stop_token_ids),
             ("logit_bias", self.logit_bias),
             ("end_id", [self.end_id or 0]),

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from decode.core.host_memory import host_memory
+from decode.core.prediction import Prediction
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.staging import AsyncCopy
@@ -23,9 +24,12 @@ from decode.engine.model_runner import ModelRunner
 from decode.engine.planner import StepPlanner
 from decode.engine.recurrent_scheduler import RecurrentScheduler
 from decode.engine.scheduler import Scheduler
+from decode.engine.step_guide import RequestGuide
 from decode.engine.step_output import PendingStep, RequestStepOutput
 from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
+from decode.grammar.matcher import GrammarMatcher
+from decode.grammar.params import GrammarError
 from decode.model.target import Target
 from spec_common.errors import InputError, require
 from spec_kernels.cpu_build import one_thread_if_contended
@@ -46,8 +50,8 @@ class RequestOutOfMemory(InputError):
     """Ends a request that ran out of memory in a step that had nothing else."""
 
 
-# These come from the model and not from a caller's drafter, so `Engine.run` raises them.
-MODEL_ERRORS = NonFiniteLogits, RequestOutOfMemory
+# These come from the model or a grammar and not from a caller's drafter, so `Engine.run` raises them.
+MODEL_ERRORS = NonFiniteLogits, RequestOutOfMemory, GrammarError
 
 
 class Engine:
@@ -109,6 +113,16 @@ class Engine:
             f"The prompt, reply and draft may take {needed} tokens, and the KV cache holds {self._cache_tokens}. "
             f"Lower max_tokens, or give KvCacheConfig more room.{limit_note}",
         )
+        require(
+            params.prompt_logprobs is None or not request.encoder_len,
+            f"The encoder of {source.name} gives a prompt no logprobs. Remove prompt_logprobs.",
+        )
+        if params.prediction:
+            request.prediction = Prediction(self._prediction_tokens(params.prediction))
+        if params.guided_decoding:
+            require(request.stop_ids, f"{source.name} has no EOS token to end a constrained reply with. Set end_id.")
+            grammar = self.target.grammars.compile(params.guided_decoding)
+            request.matcher = GrammarMatcher(grammar, request.stop_ids)
         return request
 
     @property
@@ -190,6 +204,13 @@ class Engine:
     def _cache_tokens(self) -> int:
         return self.cache.pool.capacity * self.cache.page_size
 
+    def _prediction_tokens(self, prediction: str | Sequence[int]) -> Sequence[int]:
+        if not isinstance(prediction, str):
+            return prediction
+        text = prediction.encode(errors="replace").decode()  # A lone surrogate is only a wrong guess.
+        tokens = self.target.source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return [token for token in tokens if token < self.target.vocab_size]
+
     def _make_graphs(self) -> CudaGraphs | None:
         config = self.config
         if config.cuda_graphs is None:
@@ -242,6 +263,8 @@ class Engine:
         """Chooses the next step, and reserves its pages. It reads the pending step first if it needs the results."""
         decoding = self._decoding_requests()
         draft_size = self.draft_size_policy.choose(len(decoding)) if decoding else 1
+        if self.draft_size_policy.has_budget and all(map(_follows_prediction, decoding)):
+            draft_size = 1
         if self.pending_step and not self._reserve_overlapped_step(self.pending_step, decoding, draft_size):
             self._finish_pending_step()
             decoding = self._decoding_requests()
@@ -274,7 +297,11 @@ class Engine:
             self.runner.states.begin_step()
         try:
             plan = self.planner.plan(step, self.pending_step)
-            launched = PendingStep(step, plan.extends_drafter, self.runner.step(plan), timer)
+            if any(request.matcher or request.prediction for request in step.requests):
+                results = self.runner.step(plan, RequestGuide(step, self.pending_step, self.planner))
+            else:
+                results = self.runner.step(plan)
+            launched = PendingStep(step, plan.extends_drafter, results, timer)
         except OUT_OF_MEMORY as error:
             self._recover_from_out_of_memory(step, error)
             return None
@@ -323,8 +350,11 @@ class Engine:
         if pending.step.decoding:
             self.draft_size_policy.record_catch_up(catch_up_seconds)
             outcomes = [output.draft for output in outputs if output.draft]
-            # The time of a step with prompts says little of what its drafts cost.
-            self.draft_size_policy.record(pending.step.draft_size, None if pending.step.chunks else seconds, outcomes)
+            # The time of a step with prompts or predictions says little of what the drafter's drafts cost.
+            has_other_work = pending.step.chunks or any(request.prediction for request in pending.step.decoding)
+            self.draft_size_policy.record(pending.step.draft_size, None if has_other_work else seconds, outcomes)
+        for request, start, logprobs in pending.prompt_logprobs():
+            request.add_prompt_logprobs(start, logprobs)
         for output in outputs:
             request = output.request
             if not request.pages:  # It ended, or was cancelled, after the launch.
@@ -351,7 +381,7 @@ class Engine:
             request.num_computed_tokens += num_emitted
             request.acceptance.count(num_emitted, output.draft.num_verified, output.matched_by_drafter)
         if output.has_non_finite_logits and not request.finish_reason:
-            request.fail(self._non_finite_logits(request))
+            request.fail(_grammar_failure(request) or self._non_finite_logits(request))
         return num_emitted
 
     def _non_finite_logits(self, request: Request) -> NonFiniteLogits:
@@ -362,7 +392,22 @@ class Engine:
 
     def _release(self, request: Request) -> None:
         self.scheduler.release(request)
+        request.matcher = request.prediction = None  # A caller may keep the output for long.
         self.drafter.release(request)
+
+
+def _follows_prediction(request: Request) -> bool:
+    return bool(request.prediction and request.prediction.is_confident)
+
+
+def _grammar_failure(request: Request) -> GrammarError | None:
+    """A grammar that fails allows no token, so the step reports it as logits that are not finite."""
+    if not (request.matcher and request.matcher.problem):
+        return None
+    return GrammarError(
+        f"The grammar failed at token {len(request.reply) + 1} of a reply: {request.matcher.problem}. "
+        "Correct or simplify it."
+    )
 
 
 def _default_policy(target: Target, drafter: Drafter, config: EngineConfig) -> DraftSizePolicy:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from decode.batch import Batch, DraftBatch, VerifyBatch
+from decode.core.request import MAX_ADDED_DRAFT_TOKENS
 from decode.core.staging import AsyncCopy, send
 from decode.core.tree import MAX_DEPTH, Tree
 from decode.drafters.base import Drafter
@@ -25,6 +27,7 @@ from decode.kv_cache.page_table import PageTable
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import to_float32
+from decode.sampling.token_masks import TokenMasks
 from decode.verify.base import Logprobs, VerifyOutput
 from heads.spec import HiddenStates
 from spec_kernels import AttentionMetadata, pack_paths
@@ -35,6 +38,19 @@ class StageListener:
 
     def enter(self, stage: str) -> None:
         """`stage` is propose, score, accept, commit or observe inside a step, and host between steps."""
+
+
+class StepGuide(Protocol):
+    """Answers, with plain data, the two questions of a step that the host can answer only once it knows the drafts."""
+
+    @property
+    def edits_drafts(self) -> bool: ...
+
+    def select(self, tree: Tree) -> Selection:
+        """Takes the place of the plan's budget, if `edits_drafts`."""
+
+    def token_masks(self) -> TokenMasks | None:
+        """Returns, on the host, the tokens that grammars allow after the verified nodes."""
 
 
 class ModelRunner:
@@ -58,7 +74,8 @@ class ModelRunner:
         drafter.prepare(target, num_rows)
         self.drafter_feed = DrafterFeed(drafter, target, config.may_pause_speculation)
         self.max_emitted = min(drafter.size, MAX_DEPTH + 1)  # by one request in one step
-        self.latest_tokens = LatestTokens(num_rows, self.max_emitted, self.device) if config.overlap else None
+        max_edited = min(drafter.size + MAX_ADDED_DRAFT_TOKENS, MAX_DEPTH + 1)  # the same, from an edited draft
+        self.latest_tokens = LatestTokens(num_rows, max_edited, self.device) if config.overlap else None
         # With overlap, a request that has ended takes one more step.
         max_context = config.max_seq_len + self.max_emitted + drafter.num_lookahead_slots
         self._pages_per_request = -(-max_context // config.kv_cache.tokens_per_block)
@@ -95,26 +112,33 @@ class ModelRunner:
                 self._run_target_padded(self.graphs, TargetInputs.empty(self.drafter.size, self.device), num_rows)
 
     @torch.inference_mode()
-    def step(self, plan: StepPlan) -> StepResults:
+    def step(self, plan: StepPlan, guide: StepGuide | None = None) -> StepResults:
         """Runs one step. Plain decoding is the case in which each tree is only its root.
 
-        No shape depends on a value and nothing is read back, except on a CPU, where that costs nothing.
+        No shape depends on a value and nothing is read back, except on a CPU, where that costs nothing, and by `guide`.
         """
         plan = send(plan, self.device)
         self._update_cache(plan)
         catch_up_timer = self._catch_up(plan)
         batch = self._batch(plan.requests)
 
-        drafts = self._drafts(plan, batch)
+        drafts = self._drafts(plan, batch, guide)
         tree = drafts.tree
         self.stages.enter("score")
         packed = PackedPass(batch, plan.chunks, tree, drafts.packing)
         hidden_states = self._score(packed, plan.requests.max_context)
 
+        if guide and (token_masks := guide.token_masks()):
+            plan = replace(plan, verify=replace(plan.verify, token_masks=send(token_masks, self.device)))
         nodes = ScoredNodes(tree, packed.nodes, packed.root_positions, self._unread_tokens(plan))
         verify_batch = self._verify_batch(plan.verify, batch, packed)
         final_states = packed.at_nodes(hidden_states[self.target.num_layers])
         verified = self._verify(plan, verify_batch, nodes, final_states)
+        prompt_logprobs = None
+        if plan.prompt_logprobs:
+            next_tokens = packed.after_chunk_rows(verified.tokens[:, 0])
+            all_states = hidden_states[self.target.num_layers]
+            prompt_logprobs = plan.prompt_logprobs.compute(self.target.logits, all_states, next_tokens)
 
         self.stages.enter("commit")
         if tree.size > 1 and self.store.layers:  # A lone root is its own path, and is already in its place.
@@ -132,7 +156,8 @@ class ModelRunner:
             self.states.commit(plan, packed, verify_batch, verified)
         self.stages.enter("host")
         proposals = self.drafter.proposals if plan.propose else None
-        return StepResults(drafts, verified, catch_up_timer, None if proposals is None else proposals[batch.rows])
+        proposals = None if proposals is None else proposals[batch.rows]
+        return StepResults(drafts, verified, catch_up_timer, proposals, prompt_logprobs)
 
     def draft_batch(self, plan: ProposePlan) -> DraftBatch:
         return DraftBatch(
@@ -170,22 +195,26 @@ class ModelRunner:
         page_table = self.page_table.select(requests.rows, requests.max_context)
         return Batch(requests.rows, requests.encoder_lens, page_table, self.cache.page_size, *latest)
 
-    def _drafts(self, plan: StepPlan, batch: Batch) -> Selection:
+    def _drafts(self, plan: StepPlan, batch: Batch, guide: StepGuide | None) -> Selection:
         """Returns every request's tree, and the nodes of it that are verified."""
         roots = batch.last_token_ids
         num_chunks = 0
         if plan.chunks:
             num_chunks = len(plan.chunks.packing.counts)
             roots = torch.cat([plan.chunks.tokens[plan.chunks.packing.last_rows], roots[num_chunks:]])
-        if plan.propose is None:
+        editor = guide if guide and guide.edits_drafts else None
+        if plan.propose is None and editor is None:
             return Selection.whole(Tree.root(roots))
 
         self.stages.enter("propose")
-        if self.graphs and plan.propose.requests.max_context is None:
+        if plan.propose is None:
+            tree = Tree.root(roots[num_chunks:])
+        elif self.graphs and plan.propose.requests.max_context is None:
             tree = self.graphs.drafter.run(self._propose, plan.propose).of_first(len(roots) - num_chunks)
         else:
             tree = self._propose(plan.propose)
-        drafts = plan.budget.select(tree) if plan.budget else Selection.whole(tree)
+        selector = editor or plan.budget
+        drafts = selector.select(tree) if selector else Selection.whole(tree)
         return drafts.below_roots(roots[:num_chunks]) if num_chunks else drafts
 
     def _propose(self, plan: ProposePlan) -> Tree:
@@ -243,10 +272,12 @@ class ModelRunner:
             self.stages.enter("observe")
             self.drafter.on_target_logits(batch, nodes, logits)
         self.stages.enter("accept")
-        top_logits = nodes.packing.unpack(logits.amax(dim=1))
         num_logprobs = plan.verify.num_logprobs
         # The verifier may overwrite the logits, and logprobs are reported from the unprocessed ones.
         processed = logits if num_logprobs is None else logits.clone()
+        if plan.verify.token_masks:
+            plan.verify.token_masks.apply(processed)
+        top_logits = nodes.packing.unpack(processed.amax(dim=1))
         for processor in plan.verify.logits_processors:
             processed = to_float32(processed)  # bfloat16 would round a small penalty away.
             processor.apply(processed, nodes)

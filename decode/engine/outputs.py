@@ -40,6 +40,8 @@ class CompletionOutput:
     token_ids_diff: list[int] = field(default_factory=list, compare=False, repr=False)
     logprobs_diff: list[dict[int, Logprob]] = field(default_factory=list, compare=False, repr=False)
     cumulative_logprob: float | None = field(default=None, compare=False)
+    # If they are asked for, entry i is for the token after the prompt's token i. So the last is for the reply's first.
+    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list, repr=False)
 
     @property
     def length(self) -> int:
@@ -58,6 +60,8 @@ class CompletionOutput:
         self.logprobs = self.logprobs + self.logprobs_diff
         for token, entries in zip(self.token_ids_diff, self.logprobs_diff, strict=False):
             self.cumulative_logprob = (self.cumulative_logprob or 0.0) + entries[token].logprob
+        if end:
+            self.prompt_logprobs = request.prompt_logprobs
         if progress.finish_reason:
             self.finish_reason = progress.finish_reason
             self.stop_reason = request.stop_reason

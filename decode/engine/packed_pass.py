@@ -109,9 +109,13 @@ class PackedPass:
             hidden_states = {tap: states.index_select(0, pass_rows) for tap, states in hidden_states.items()}
         if self.chunks is None:
             return Committed(accepted, hidden_states, tokens)
+        return Committed(self._after_chunks(accepted), hidden_states, self._join(self.after_chunk_rows(tokens), tokens))
+
+    def after_chunk_rows(self, emitted: Tensor) -> Tensor:
+        """Returns the token after each row of the chunks. `emitted` begins with the token of each chunk's root."""
+        assert self.chunks
         known = self.chunks.next_tokens
-        after_chunks = torch.where(known < 0, tokens[self.chunks.packing.owners], known)
-        return Committed(self._after_chunks(accepted), hidden_states, self._join(after_chunks, tokens))
+        return torch.where(known < 0, emitted[self.chunks.packing.owners], known)
 
     def accepted_paths(self, accepted: Packing, rows: Tensor) -> AcceptedPaths:
         """Names the same rows as `committed` does, for the recurrent layers."""

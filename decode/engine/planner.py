@@ -12,6 +12,7 @@ from decode.core.staging import int_table, int_vector
 from decode.drafters.base import DraftRequests
 from decode.engine.draft_size.policy import DraftSizePolicy
 from decode.engine.model_runner import ModelRunner
+from decode.engine.prompt_logprobs import PromptLogprobsPlan
 from decode.engine.scheduler import Scheduler
 from decode.engine.step_output import PendingStep
 from decode.engine.step_plan import (
@@ -77,6 +78,7 @@ class StepPlanner:
             propose=propose,
             budget=self.policy.budget(step) if is_drafting else None,
             verify=self._verify_plan(requests),
+            prompt_logprobs=PromptLogprobsPlan.of(step),
             extends_drafter=is_drafting or not self.runner.drafter_feed.is_buffered,
             state_saves=self.scheduler.state_saves(step.chunks),
         )
@@ -132,7 +134,7 @@ class StepPlanner:
             # The pending step may be sampling this token. The device then puts it in.
             last_token_ids=int_vector([_token_at(span.request, span.start, default=0) for span in spans]),
             is_stale=is_stale,
-            max_context=None if for_graph else max(span.end for span in spans) + ahead,
+            max_context=None if for_graph else max(span.end + span.request.num_added_slots for span in spans) + ahead,
         )
 
     def _catch_ups(self, requests: Sequence[Request]) -> list[CatchUp]:

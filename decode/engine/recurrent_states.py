@@ -23,6 +23,7 @@ class RecurrentStates:
         self.saved_slots = range(num_rows, num_rows + _num_saved_states(layout, config))
         self.store = RecurrentStore(layout, self.saved_slots.stop)
         self.store.reserve(max_rows)
+        self.max_rows = max_rows
         self.copies: list[tuple[int, int]] = []  # The scheduler queues a source and a destination for each.
         self.has_begun_commit = False  # in the latest step
 

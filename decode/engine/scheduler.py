@@ -130,6 +130,7 @@ class Scheduler:
         self.pool.with_drafter_state.update(request.pages[first_new_page : request.num_drafter_tokens // page_size])
 
     def _missing_pages(self, request: Request, ahead: int) -> int:
+        ahead += request.num_added_slots
         num_slots = min(request.num_computed_tokens + ahead, request.max_length) + self.num_lookahead_slots
         return max(0, self.cache.pages_for(num_slots) - len(request.pages))
 
@@ -196,4 +197,6 @@ class Scheduler:
 
 def reusable_tokens(request: Request) -> int:
     """The last token of a context is always computed, for the logits and the drafter's state that follow it."""
+    if request.lacks_prompt_logprobs:  # The cache holds no logits.
+        return 0
     return max(0, request.context_length - 1)

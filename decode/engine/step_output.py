@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import Tensor
 
 from decode.core.request import Logprob, Request
 from decode.core.staging import AsyncCopy
 from decode.engine.draft_size.budget import DraftOutcome, Selection
+from decode.engine.prompt_logprobs import unscored_positions
 from decode.engine.token_budget import ScheduledStep
-from decode.verify.base import VerifyOutput
+from decode.verify.base import Logprobs, VerifyOutput
 
 TokenLogprobs = list[dict[int, Logprob]]  # for each emitted token: its own logprob, and those of the likeliest tokens
 
@@ -23,6 +25,7 @@ class StepResults:
     verified: VerifyOutput
     catch_up_timer: AsyncCopy | None
     proposals: Tensor | None = None  # the batch's rows of `Drafter.proposals`
+    prompt_logprobs: Logprobs | None = None
 
 
 @dataclass
@@ -63,18 +66,26 @@ class PendingStep:
         if verified.logprobs:
             tensors |= verified.logprobs._asdict()
         self._names = list(tensors)
-        self._copy = timer.end(*tensors.values())
+        self._unscored = unscored_positions(step)
+        self._copy = timer.end(*tensors.values(), *(results.prompt_logprobs or ()))
 
     def wait(self) -> tuple[float, float, list[RequestStepOutput]]:
         """Waits for the step. Returns its own seconds, those of the drafter's catching up, and the outputs."""
         seconds, values = self._copy.wait()
         catch_up_seconds = self._catch_up_timer.wait()[0] if self._catch_up_timer else 0.0
-        columns = dict(zip(self._names, values, strict=True))
+        columns = dict(zip(self._names, values, strict=False))
         outputs = [
             self._output(request, {name: column[index] for name, column in columns.items()})
             for request, index in self.emitting.items()
         ]
         return seconds - catch_up_seconds, catch_up_seconds, outputs
+
+    def prompt_logprobs(self) -> list[tuple[Request, int, TokenLogprobs]]:
+        """Waits for the step. Returns each request whose prompt it scored, the first position, and the entries."""
+        if not self._unscored:
+            return []
+        entries = iter(_token_logprobs(*self._copy.wait()[1][len(self._names) :]))
+        return [(request, run.start, list(islice(entries, len(run)))) for request, run in self._unscored.items()]
 
     def _output(self, request: Request, values: dict) -> RequestStepOutput:
         num_emitted = values.get("num_emitted", 1)
@@ -86,11 +97,7 @@ class PendingStep:
             draft = DraftOutcome(request, values.get("num_nodes", 1) - 1, values.get("predicted", 0.0), accepted_ranks)
         logprobs = None
         if "token_ids" in values and request.params.logprobs is not None:
-            positions = zip(values["token_ids"], values["values"], values["token_ranks"], strict=True)
-            logprobs = [
-                {token: Logprob(value, rank) for token, value, rank in zip(*position, strict=True)}
-                for position in positions
-            ]
+            logprobs = _token_logprobs(values["token_ids"], values["values"], values["token_ranks"])
         tokens = values["tokens"][:num_valid]
         matched = [_matched_length(tokens[:-1], *proposal) for proposal in values.get("proposals", ())]
         return RequestStepOutput(request, tokens, logprobs, num_valid < num_emitted, draft, matched)
@@ -107,3 +114,10 @@ def _matched_length(accepted: list[int], tokens: list[int], parents: list[int]) 
             length += 1
             last_node = node
     return length
+
+
+def _token_logprobs(token_ids: list[list[int]], values: list[list[float]], ranks: list[list[int]]) -> TokenLogprobs:
+    return [
+        {token: Logprob(value, rank) for token, value, rank in zip(*position, strict=True)}
+        for position in zip(token_ids, values, ranks, strict=True)
+    ]

@@ -8,9 +8,11 @@ from torch import Tensor
 from decode.batch import BatchRows
 from decode.core.packing import Packing
 from decode.engine.draft_size.budget import VerifyBudget
+from decode.engine.prompt_logprobs import PromptLogprobsPlan
 from decode.kv_cache.page_table import PageUpdates
 from decode.sampling.logits_processors import LogitsProcessor
 from decode.sampling.sampler import Sampler
+from decode.sampling.token_masks import TokenMasks
 from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
@@ -68,6 +70,7 @@ class VerifyPlan:
     verifier_inputs: Any
     logits_processors: list[LogitsProcessor]
     num_logprobs: int | None  # the most top logprobs that any request wants; None if none wants logprobs
+    token_masks: TokenMasks | None = None  # They depend on the drafts, so a `StepGuide` gives them during the step.
 
 
 @dataclass(frozen=True)
@@ -82,5 +85,6 @@ class StepPlan:
     propose: ProposePlan | None
     budget: VerifyBudget | None  # None verifies every draft whole.
     verify: VerifyPlan
+    prompt_logprobs: PromptLogprobsPlan | None
     extends_drafter: bool  # If false, the hidden states are only buffered, for a later `CatchUp`.
     state_saves: AcceptedPaths | None = None  # the starts of chunks whose recurrent states go to the prefix cache

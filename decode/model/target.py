@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from decode.batch import BatchRows
+from decode.grammar.compiler import GrammarCompiler
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
@@ -242,6 +243,10 @@ class Target:
 
     def logits(self, final_states: Tensor) -> Tensor:
         return _rescale(self.lm_head(final_states), *self._logit_scale_and_cap)
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.source.tokenizer, self.vocab_size, self.eos_ids)
 
     @property
     def output_matrix(self) -> Tensor:

@@ -47,8 +47,8 @@ def record_drafts(llm):
     draft = runner._drafts
     trees = {}
 
-    def recorded(plan, batch):
-        selection = draft(plan, batch)
+    def recorded(plan, batch, guide):
+        selection = draft(plan, batch, guide)
         if plan.propose and not plan.chunks:
             trees.update(zip(batch.context_lens.tolist(), selection.tree.tokens.tolist(), strict=True))
         return selection

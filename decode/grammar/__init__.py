@@ -1,0 +1,1 @@
+"""Constrains a reply to a grammar, with llguidance. It runs on the host, and knows neither requests nor tensors."""
