@@ -52,7 +52,7 @@ def main(argv: list[str]) -> None:
     if args.nodes:
         runner = SingleSequenceRunner(target, prompt, room=max(args.nodes))
         for nodes in (1, *args.nodes):
-            work[f"pass over {nodes}"] = partial(runner.score, _binary_tree(nodes, target.device))
+            work[f"pass over {nodes}"] = partial(runner.score, binary_tree(nodes, target.device))
 
     # Every ratio is taken within one round, since a shared machine's speed drifts.
     times = defaultdict(list)
@@ -93,7 +93,7 @@ def _kv_bytes_read(engine: Engine) -> int:
     return request.num_computed_tokens * elements_per_token(engine.target.kv_layers) * keys.itemsize
 
 
-def _binary_tree(nodes: int, device: torch.device) -> Tree:
+def binary_tree(nodes: int, device: torch.device) -> Tree:
     places = torch.arange(nodes, device=device)[None]
     depths = (places + 1).log2().long()
     return Tree(places, (places - 1).clamp(min=0) // 2, depths, -depths.float(), nodes.bit_length() - 1)
