@@ -1,5 +1,7 @@
 """Provides fake GPUs, and several CPU devices, for tests of a target's placement."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from accelerate import dispatch_model
@@ -21,10 +23,16 @@ FAKES = [torch.device("meta", index) for index in range(3)]
 def on_fake_gpus(llama_folder, monkeypatch, weights_stay):
     """Fake tensors fail, as real ones do, on an operation that mixes devices."""
     monkeypatch.setattr("decode.kv_cache.cache.free_bytes", lambda device: 2**20)
-    source = ModelCheckpoint(llama_folder, "float32", devices=FAKES)
+    with placed_on_fake_gpus(llama_folder) as target:
+        yield target
+
+
+@contextmanager
+def placed_on_fake_gpus(folder):
+    source = ModelCheckpoint(folder, "float32", devices=FAKES)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model = AutoModelForCausalLM.from_config(source.config).eval().requires_grad_(False)
-        places = device_map(model, 6, FAKES)
+        places = device_map(model, source.num_layers, FAKES)
         for name, device in places.items():
             for module in model.get_submodule(name).modules():
                 module._parameters |= {key: x.to(device) for key, x in module.named_parameters(recurse=False)}

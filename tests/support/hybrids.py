@@ -29,7 +29,8 @@ FAMILIES = {
 
 def save(folder, family, seed=0, **changes):
     """In each layer, the first head forgets nearly nothing and the last nearly everything."""
-    tiny.save_model(folder, family, seed, **{"num_hidden_layers": 3} | FAMILIES[family] | changes)
+    settings = FAMILIES[f"{family}_text" if family in tiny.VISION_LANGUAGE else family]
+    tiny.save_model(folder, family, seed, **{"num_hidden_layers": 3} | settings | changes)
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         if name.endswith("A_log"):

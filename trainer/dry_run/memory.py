@@ -77,6 +77,8 @@ def on_cpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
         if data.precision == "fastest" and target.dtype == torch.float32:
             kv_bytes //= 2
             parts["int8 copy of the target"] = size_of(target.model) / FLOAT32_BYTES
+        if target.recurrent.layout:
+            kv_bytes += batch_size * target.recurrent.layout.bytes_per_slot
     if sum(training.values()) > kv_bytes:
         return Memory(parts | training)
     return Memory(parts | {GENERATION_KV_CACHE: kv_bytes})
