@@ -242,7 +242,8 @@ def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(
 
 
 def test_penalties_leave_overlap_on(target, monkeypatch):
-    params = SamplingParams(12, ignore_eos=True, repetition_penalty=1.5, frequency_penalty=1)
+    # The favoured token would follow itself, if the step before had not just emitted it.
+    params = SamplingParams(12, ignore_eos=True, logit_bias={7: 30}, repetition_penalty=100, frequency_penalty=1)
     engine, unread = Engine(target, tiny.drafter("head", target), EngineConfig(overlap=True)), []
     step = engine.runner.step
     monkeypatch.setattr(engine.runner, "step", lambda plan: unread.append(bool(engine.pending_step)) or step(plan))

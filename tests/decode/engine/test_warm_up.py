@@ -40,13 +40,19 @@ def random_params(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("with_ngram", "num_requests"), [(False, 2000), (True, 300)], ids=["head", "head+ngram"])
-def test_mixed_traffic_captures_and_compiles_nothing(with_ngram, num_requests, tmp_path, graph_device, monkeypatch):
+@pytest.mark.parametrize(
+    ("with_ngram", "dtype", "num_requests"),
+    [(False, "float32", 2000), (True, "bfloat16", 300)],
+    ids=["head", "head+ngram"],
+)
+def test_mixed_traffic_captures_and_compiles_nothing(
+    with_ngram, dtype, num_requests, tmp_path, graph_device, monkeypatch
+):
     if graph_device.type != "cpu":
         pytest.skip("The kernels' variants are recorded for the CPU's tensors.")
     captures = []
     monkeypatch.setitem(cuda_graphs.CAPTURES, "cpu", lambda device: lambda run: captures.append(1) or Tape.capture(run))
-    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=1), "float32")
+    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=1), dtype)
     drafter = HeadDrafter(tiny.head(target, taps=[0, 1]), TreeShape(3, 3, 11))
     if with_ngram:
         drafter = MergedDrafter([drafter, NGramDrafter(4, 2)])
