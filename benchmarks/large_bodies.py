@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from decode.server.protocol.chat import ChatBody
 from decode.server.protocol.completions import CompletionBody
 from decode.server.protocol.generation import StreamOptions
-from decode.server.protocol.messages import Message
+from decode.server.protocol.messages import Function, Message
 
 PLACEHOLDER = "the filling goes here"
-OTHER_FIELDS_BYTES = 256  # bytes, for the fields around the large one
+OTHER_FIELDS_BYTES = 384  # bytes, for the fields around the large one
 MESSAGE = {"role": "user", "content": "Hi"}
 SENTENCE = "The tide came in over the stones, and an owl watched it from the bridge. "
 
@@ -40,11 +40,15 @@ def fields() -> Iterator[Field]:
             changes[f"stream_options.{name}"] = {"stream": True, "stream_options": {name: PLACEHOLDER}}
         changes["stop.0"] = {"stop": [PLACEHOLDER]}
         changes["logit_bias.5"] = {"logit_bias": {"5": PLACEHOLDER}}
+        changes["prediction.content"] = {"prediction": {"type": "content", "content": PLACEHOLDER}}
         if model is CompletionBody:
             changes["prompt.1"] = {"prompt": ["Hi", PLACEHOLDER]}
         else:
             for name in _field_names(Message):
                 changes[f"messages.0.{name}"] = {"messages": [MESSAGE | {name: PLACEHOLDER}]}
+            for name in _field_names(Function):
+                tool = {"type": "function", "function": {"name": "a", name: PLACEHOLDER}}
+                changes[f"tools.0.function.{name}"] = {"tools": [tool], "tool_choice": "required"}
             for name in ("type", "text", "unknown"):
                 part = {"type": "text", "text": "Hi", name: PLACEHOLDER}
                 changes[f"messages.0.content.0.{name}"] = {"messages": [MESSAGE | {"content": [part]}]}

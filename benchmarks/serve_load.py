@@ -3,7 +3,8 @@
     python -m benchmarks.serve_load --model M [--drafter D] [--case C] [--requests N] [any flag of `serve`]
 
 The case `clients` passes if no request fails, every finished text equals that of the same request run alone, no
-page leaks, the server's memory stays flat, and every bad request gets a 4xx.
+page leaks, the server's memory stays flat, and every bad request gets a 4xx. With --mixed, a third of the requests
+have a JSON schema and a third have tools. With --swaps, SIGHUP makes the server load its head again meanwhile.
 
 The case `large-fields` fills each field of both routes up to the body limit, in many ways. It passes if every refusal
 costs the server under 0.2 s of CPU time, and /health and a small request are answered during a flood of such bodies.
@@ -17,6 +18,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -47,6 +49,24 @@ FLOOD_ROUNDS = 4  # the large bodies that each client of the flood sends
 CASES = ("clients", "large-fields")
 TOPICS = ("a comet", "a violin", "bread", "a glacier", "chess", "an owl", "a compiler", "the tide", "a bridge")
 PROMPT_TEMPLATES = ("What is {}?", "Write a poem about {}.", "List three facts about {}.", "Explain {} to a child.")
+FACTS_SCHEMA = {
+    "type": "object",
+    "properties": {"topic": {"type": "string", "maxLength": 12}, "is_alive": {"type": "boolean"}},
+    "required": ["topic", "is_alive"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "look_up", "description": "Finds facts.", "parameters": FACTS_SCHEMA}}
+]
+WITH_SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"name": "facts", "schema": FACTS_SCHEMA}}}
+MIXED_FIELDS: tuple[dict[str, Any], ...] = (
+    {},
+    WITH_SCHEMA,
+    {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
+    {"tools": TOOLS},
+    WITH_SCHEMA,
+    {},
+)
 
 Job = dict[str, Any]
 
@@ -54,7 +74,8 @@ Job = dict[str, Any]
 @contextmanager
 def running_server(*flags: str) -> Iterator[tuple[subprocess.Popen, str]]:
     """Starts a server on a free local port, and yields its process and its address."""
-    command = [sys.executable, "-m", "decode", "serve", "--port", "0", "--served-model-name", MODEL, *flags]
+    command = [sys.executable, "-m", "decode", "serve", "--port", "0", "--served-model-name", MODEL]
+    command += ["--log-level", "error", *flags]
     process = subprocess.Popen(command, env=os.environ | {KEY_VARIABLE: KEY}, stderr=subprocess.PIPE, text=True)
     assert process.stderr
     try:
@@ -82,7 +103,7 @@ def read_metrics(url: str) -> Counter[str]:
     return Counter(values)
 
 
-def make_jobs(count: int, max_tokens: int) -> list[Job]:
+def make_jobs(count: int, max_tokens: int, mixed: bool = False) -> list[Job]:
     """Returns chat requests, of which every other one is sampled with a seed."""
     prompts = islice(cycle(template.format(topic) for topic in TOPICS for template in PROMPT_TEMPLATES), count)
     return [
@@ -91,9 +112,16 @@ def make_jobs(count: int, max_tokens: int) -> list[Job]:
             "max_tokens": max_tokens,
             "temperature": index % 2,
             "seed": index,
+            **(MIXED_FIELDS[index // 2 % len(MIXED_FIELDS)] if mixed else {}),
         }
         for index, text in enumerate(prompts)
     ]
+
+
+def written_out(message: Any) -> tuple[str, str]:
+    """Returns the content and the tool calls of a message or a delta, as two texts."""
+    calls = "".join(f"{call.function.name}({call.function.arguments})" for call in message.tool_calls or ())
+    return message.content or "", calls
 
 
 class LoadTest:
@@ -104,15 +132,17 @@ class LoadTest:
         self.server = psutil.Process(pid)
         self.jobs = jobs
         self.started = 0.0
-        self.expected_texts: list[str] = []
+        self.expected: list[tuple[str, str]] = []
+        self.swap_after: set[int] = set()  # the counts of answered requests at which the head is loaded again
         self.outcomes: Counter[str] = Counter()
         self.megabytes: list[float] = []
 
-    async def run(self, clients: int, requests: int) -> None:
+    async def run(self, clients: int, requests: int, swaps: int = 0) -> None:
+        self.swap_after = {requests * (swap + 1) // (swaps + 1) for swap in range(swaps)}
         async with self._client() as client:
             for job in self.jobs:
                 answer = await client.chat.completions.create(model=MODEL, **job)
-                self.expected_texts.append(answer.choices[0].message.content or "")
+                self.expected.append(written_out(answer.choices[0].message))
         self.started = time.monotonic()
         plan = iter(self._plan(requests))
         report_every = max(1, requests // 10)
@@ -141,6 +171,8 @@ class LoadTest:
                     out.print(f"Prompt {number} failed: {error!r}")
                     outcome = "failed"
                 self.outcomes[outcome] += 1
+                if self.outcomes.total() in self.swap_after:
+                    self.server.send_signal(signal.SIGHUP)
                 if self.outcomes.total() % report_every == 0:
                     self.megabytes.append(self.server.memory_info().rss / 2**20)
                     seconds = time.monotonic() - self.started
@@ -149,6 +181,7 @@ class LoadTest:
     async def _send(self, client: openai.AsyncOpenAI, number: int, max_chunks: int | None) -> str:
         """Streams one reply, and returns the outcome. With `max_chunks`, the client disconnects after that many."""
         text = ""
+        calls = ""
         chunks = 0
         finish_reason = None
         async with await client.chat.completions.create(model=MODEL, stream=True, **self.jobs[number]) as stream:
@@ -158,13 +191,16 @@ class LoadTest:
                     break
                 chunks += 1
                 choice = chunk.choices[0]
-                text += choice.delta.content or ""
+                new_text, new_calls = written_out(choice.delta)
+                text += new_text
+                calls += new_calls
                 finish_reason = choice.finish_reason
-        if not finish_reason and chunks == max_chunks and self.expected_texts[number].startswith(text):
+        expected = self.expected[number]
+        if not finish_reason and chunks == max_chunks and expected[0].startswith(text):
             return "left"
-        if finish_reason and text == self.expected_texts[number]:
+        if finish_reason and (text, calls) == expected:
             return "equal"
-        out.print(f"Prompt {number} gave {text!r}, and alone {self.expected_texts[number]!r}")
+        out.print(f"Prompt {number} gave {(text, calls)}, and alone {expected}")
         return "different"
 
 
@@ -294,18 +330,24 @@ def wait_until_idle(url: str, seconds: float = 60) -> Counter[str]:
 
 def run_clients(url: str, pid: int, args: argparse.Namespace) -> dict[str, object]:
     """Returns each possible fault, with a true value if it was found."""
-    load = LoadTest(url, pid, make_jobs(args.prompts, args.max_tokens))
-    asyncio.run(load.run(args.clients, args.requests))
+    load = LoadTest(url, pid, make_jobs(args.prompts, args.max_tokens, args.mixed))
+    asyncio.run(load.run(args.clients, args.requests, args.swaps))
     metrics = wait_until_idle(url)
     refused = asyncio.run(send_bad_requests(url, args.max_body_bytes))
 
     out.print(", ".join(f"{load.outcomes[name]} {name}" for name in ("equal", "left", "different", "failed")))
     shown = ("replies_total:cancelled", "spec_decode_num_draft_tokens_total", "spec_decode_num_accepted_tokens_total")
     out.print(", ".join(f"{name} {metrics[name]:.0f}" for name in shown))
+    num_calls = sum(bool(calls) for _, calls in load.expected)
+    num_swaps = metrics["head_loads_total:succeeded"]
+    out.print(
+        f"{num_calls} of {len(load.expected)} prompts got a tool call. The head was loaded {num_swaps:.0f} times."
+    )
     first_half = load.megabytes[: len(load.megabytes) // 2 or 1]
     return {
         "a request failed": load.outcomes["failed"],
         "a text differs from that of the same request run alone": load.outcomes["different"],
+        "a head swap failed": num_swaps != args.swaps,
         "pages leaked": metrics["kv_cache_free_pages"] != metrics["kv_cache_pages"],
         "memory grew": load.megabytes[-1] > (1 + MAX_MEMORY_GROWTH) * max(first_half),
         "a bad request was not refused": not refused,
@@ -325,8 +367,11 @@ def main(argv: list[str]) -> None:
         ("--max-body-bytes", MAX_BODY_BYTES),
     ):
         parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--mixed", action="store_true", help="add schemas and tools; the chat template must take tools")
+    parser.add_argument("--swaps", type=int, default=0, help="how often the head is loaded again (default: never)")
     args, server_flags = parser.parse_known_args(argv)
     require_positive(args, "clients", "requests", "prompts", "max_tokens", "max_body_bytes", prefix="--")
+    require(0 <= args.swaps < args.requests, f"--swaps is {args.swaps}. Set it from 0 to below --requests.")
 
     checks: dict[str, object] = {}
     with running_server(*server_flags, "--max-body-bytes", str(args.max_body_bytes)) as (process, url):

@@ -63,6 +63,8 @@ class PendingStep:
             tensors |= {"num_emitted": verified.lengths, "num_nodes": drafts.counts}
         if drafts.ranks is not None and drafts.predicted is not None:
             tensors |= {"ranks": drafts.ranks.gather(1, verified.paths), "predicted": drafts.predicted}
+        if results.proposals is not None:
+            tensors["proposals"] = results.proposals
         if verified.logprobs:
             tensors |= verified.logprobs._asdict()
         self._names = list(tensors)

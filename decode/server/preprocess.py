@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from threading import Lock
 from typing import NamedTuple, TypeVar
 
@@ -58,7 +59,7 @@ class Preprocessor:
         self.source = engine.target.source
         self.context = engine.context  # the maximum number of tokens in a prompt and its reply
         self.text_length = TextLength(self.source.tokenizer)
-        self.planner = ReplyPlanner(self.source.chat, settings.response_template)
+        self.planner = ReplyPlanner(self.source.chat, settings.response_template, engine.target.grammars)
         self.renderer = ChatRenderer(self.source.chat, self.planner.reply_format.reads_reasoning)
         self.limits = Limits(
             context=self.context,
@@ -91,18 +92,22 @@ class Preprocessor:
             prompts = [self.source.chat.encode(text)]
         else:
             assert isinstance(body, CompletionBody)
-            plan = ReplyPlan()
+            plan = ReplyPlan({"guided_decoding": body.constraint()})
             prompts = self._completion_ids(body, check_abort)
+
+        prediction = self._prediction_ids(body, check_abort)
 
         @cache
         def params_for(max_tokens: int) -> SamplingParams:
-            self._check_logprobs(body, max_tokens)
-            return replace(params, max_tokens=max_tokens, **plan.sampling_fields)
+            return replace(params, max_tokens=max_tokens, prediction=prediction, **plan.sampling_fields)
 
+        num_scored_tokens = 0 if params.prompt_logprobs is None else body.n * sum(map(len, prompts))
         outputs = []
         for ids in prompts:
             check_abort(body.num_replies)
-            prompt_params = params_for(self._max_tokens(body, ids))
+            max_tokens = self._max_tokens(body, ids)
+            self._check_logprobs(body, max_tokens, num_scored_tokens)
+            prompt_params = params_for(max_tokens)
             outputs.append(self.engine_thread.prepare_ids(ids, prompt_params, body.stream))
         return Prepared(body, outputs, plan.new_parser, given)
 
@@ -175,6 +180,17 @@ class Preprocessor:
             ids[index] = text_ids
         return [ids[index] for index in range(len(body.prompt))]
 
+    def _prediction_ids(self, body: GenerationBody, check_abort: AbortCheck) -> list[int] | None:
+        """Tokenizes the prediction once for all replies. One that no reply could hold is refused cheaply."""
+        if body.prediction is None:
+            return None
+        text = body.prediction.content
+        for bound in chain([self.text_length.quick_bound(text)], self.text_length.running_bounds(text)):
+            check_abort(body.num_replies)
+            if bound > self.context:
+                raise self.limits.too_long(f"The prediction has at least {bound} tokens")
+        return self.source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
     def _check_in_pieces(self, text: str, body: GenerationBody, check_abort: AbortCheck) -> None:
         """Tokenizes a long text piece by piece, and refuses it as soon as it cannot fit."""
         check_abort(body.num_replies)
@@ -202,15 +218,16 @@ class Preprocessor:
             raise self.limits.too_long(found, f"Shorten the prompt, or lower max_tokens to {room}.")
         return body.max_tokens or min(room, body.default_max_tokens or room)
 
-    def _check_logprobs(self, body: GenerationBody, max_tokens: int) -> None:
+    def _check_logprobs(self, body: GenerationBody, max_tokens: int, num_prompt_tokens: int = 0) -> None:
         """Limits the logprobs that one request keeps in memory. A single reply is limited only by the context."""
         limit = self.settings.max_logprob_tokens
-        total = body.num_replies * max_tokens
+        total = body.num_replies * max_tokens + num_prompt_tokens
         if body.num_top_logprobs is not None and body.num_replies > 1 and total > limit:
+            prompts = " and of their prompts" if num_prompt_tokens else ""
             message = (
-                f"The request asks for the logprobs of {body.num_replies} replies of up to {max_tokens} tokens, "
-                f"which is {total} tokens, and the limit is {limit}. Lower n or max_tokens, send fewer prompts, "
-                "or raise --max-logprob-tokens."
+                f"The request asks for the logprobs of {body.num_replies} replies of up to {max_tokens} tokens"
+                f"{prompts}, which is {total} tokens, and the limit is {limit}. Lower n or max_tokens, send fewer "
+                "prompts, or raise --max-logprob-tokens."
             )
             raise ApiError(400, message, "logprobs")
 

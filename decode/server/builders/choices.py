@@ -15,6 +15,7 @@ from decode.server.chat.reply_parser import Call, Text
 from decode.server.errors import ApiError
 from decode.server.preprocess import Prepared
 from decode.server.protocol.base import Json
+from decode.server.protocol.completions import CompletionBody
 from decode.server.protocol.generation import StreamOptions
 from decode.server.token_bytes import TokenBytes
 
@@ -77,10 +78,13 @@ class ChoicesBuilder(Builder):
                 choice["stop_reason"] = reply.stop_reason
                 self.finished.add(index)
             if self.body.return_token_ids:
-                choice["token_ids"] = reply.token_ids_diff
+                choice["token_ids"] = self._new_tokens(reply)
                 choice["prompt_token_ids"] = None if index in self.started else output.prompt_token_ids
             self.started.add(index)
             yield choice
+
+    def _new_tokens(self, reply: CompletionOutput) -> list[int]:
+        return reply.token_ids_diff
 
     def _token_counts(self) -> Json:
         usage = Usage.of(self.outputs)
@@ -168,24 +172,58 @@ class CompletionBuilder(ChoicesBuilder):
     id_prefix = "cmpl"
     full_object = "text_completion"
     chunk_object = "text_completion"
+    body: CompletionBody
 
     def __init__(self, prepared: Prepared, model: str, token_bytes: TokenBytes) -> None:
         super().__init__(prepared, model, token_bytes)
         self.offsets: defaultdict[int, TextOffsets] = defaultdict(TextOffsets)
 
     def _content(self, index: int, reply: CompletionOutput) -> Json:
-        return {"text": reply.text_diff}
+        if self.body.is_prompt_only:
+            return {"text": self._prompt_text(index), "finish_reason": "length"}
+        return {"text": (self._prompt_text(index) if self._echoes(index) else "") + reply.text_diff}
 
     def _logprobs(self, index: int, reply: CompletionOutput) -> Json:
-        tokens = reply.token_ids_diff
-        ranked = [_by_rank(entries) for entries in reply.logprobs_diff]
-        text_of = self.token_bytes.text
+        tokens = self._new_tokens(reply)
+        ranked: list[dict[int, float] | None] = [_by_rank(entries) for entries in reply.logprobs_diff[: len(tokens)]]
+        if self._echoes(index):
+            prompt = self.outputs[index // self.body.n].prompt_token_ids
+            tokens = prompt + tokens
+            # Nothing predicts the prompt's first token.
+            ranked = [None, *map(_by_rank, reply.prompt_logprobs[: len(prompt) - 1]), *ranked]
         return {
-            "tokens": [text_of(token) for token in tokens],
-            "token_logprobs": [logprobs[token] for token, logprobs in zip(tokens, ranked, strict=True)],
-            "top_logprobs": [{text_of(token): value for token, value in logprobs.items()} for logprobs in ranked],
+            "tokens": [self.token_bytes.text(token) for token in tokens],
+            "token_logprobs": [logprobs and logprobs[token] for token, logprobs in zip(tokens, ranked, strict=True)],
+            "top_logprobs": [logprobs and self._by_text(logprobs) for logprobs in ranked],
             "text_offset": [self.offsets[index].advance(self.token_bytes[token]) for token in tokens],
         }
+
+    def _new_tokens(self, reply: CompletionOutput) -> list[int]:
+        return [] if self.body.is_prompt_only else reply.token_ids_diff
+
+    def _token_counts(self) -> Json:
+        counts = super()._token_counts()
+        if self.body.is_prompt_only:
+            counts.update(completion_tokens=0, total_tokens=counts["prompt_tokens"])
+        return counts
+
+    def _echoes(self, index: int) -> bool:
+        """Tells whether the prompt comes before what is sent next of this choice."""
+        return self.body.echo and index not in self.started
+
+    def _prompt_text(self, index: int) -> str:
+        prompt = self.body.prompt[index // self.body.n]
+        if isinstance(prompt, str):
+            return prompt
+        skip = self.body.skip_special_tokens is not False
+        return self.token_bytes.tokenizer.decode(prompt, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+    def _by_text(self, logprobs: dict[int, float]) -> dict[str, float]:
+        """Of two tokens with the same text, the likelier is kept."""
+        by_text: dict[str, float] = {}
+        for token, logprob in logprobs.items():
+            by_text.setdefault(self.token_bytes.text(token), logprob)
+        return by_text
 
 
 class TextOffsets:

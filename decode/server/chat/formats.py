@@ -13,6 +13,7 @@ NAME = r"(?P<name>[\w.-]+)"
 NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 # A JSON string holds no line break, so this seldom matches inside an argument that quotes the mark.
 END_OF_CALL = r"(?<=[}\]\n])</tool_call>"
+START_OF_ANSWER = r"(?:\A|(?<=</think>|\[/THINK\]))"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Thinking:
 
     start: str
     end: str
+    prompt_may_close: bool = True  # whether a prompt that ends with `end` has turned the thinking off
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ QWEN_XML = CallFormat(
     constrained_as=HERMES,
 )
 LLAMA3 = CallFormat(
-    {"open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', "content": "json"},
+    {"open_pattern": START_OF_ANSWER + r'\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', "content": "json"},
     _json_syntax("", None, "parameters"),
 )
 MISTRAL = CallFormat(
@@ -101,7 +103,7 @@ GPT_OSS = CallFormat(
         "transform": NAMED_CALL,
     },
     CallSyntax("", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", None),
-    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", prompt_may_close=False),
     content_field={
         "open_pattern": r"<\|channel\|>(?:final.*?|commentary)<\|message\|>",
         "close": ["<|return|>", "<|end|>"],

@@ -76,6 +76,12 @@ class ReplyFormat:
         unescaped = " ".join(marks).replace("\\", "")
         return any(token in unescaped for token in tokens)
 
+    def for_constrained_content(self) -> "ReplyFormat":
+        """Returns the format of a reply that is only its thinking and its answer, with any header as part of a mark."""
+        if not (self.calls and self.calls.before_content and self.thinking):
+            return self
+        return self.of(self.name, None, Thinking(self.thinking.start, self.thinking.end + self.calls.before_content))
+
     def for_constrained_calls(self) -> "ReplyFormat":
         """Returns the format, with a known syntax, in which the model is made to write calls that obey a schema."""
         if self.calls is None:

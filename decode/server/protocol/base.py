@@ -2,9 +2,9 @@
 
 import json
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from decode.server.errors import ApiError
@@ -19,7 +19,7 @@ MEDIA_PARTS = ("image_url", "input_image", "image", "video_url", "audio_url", "i
 @cache
 def _field_names(model: type[BaseModel]) -> frozenset[str]:
     """Reads `model_fields` once, since it is slow and a chat may have thousands of messages."""
-    return frozenset(model.model_fields)
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 class StrictModel(BaseModel):
@@ -102,3 +102,6 @@ def joined_text(content: Any) -> Any:
             raise ApiError(400, problem, "content", "unsupported_content")
         raise ApiError(400, 'This server accepts only text. Give parts as {"type": "text", "text": ...}.', "content")
     return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(joined_text)]

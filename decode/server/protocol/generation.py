@@ -1,12 +1,13 @@
 """Holds the fields that chats and completions share."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from decode.core.sampling_params import Penalty, SamplingParams, Share
 from decode.server.errors import ApiError
-from decode.server.protocol.base import Body, Labels, StrictModel
+from decode.server.protocol.base import Body, Labels, StrictModel, Text
+from decode.server.protocol.constraints import ConstraintFields
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
@@ -21,6 +22,11 @@ class StreamOptions(StrictModel):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False  # vLLM's; with `include_usage`, every chunk has the usage so far
+
+
+class PredictedOutput(StrictModel):
+    type: Literal["content"]
+    content: Text
 
 
 class SamplingFields(StrictModel):
@@ -54,7 +60,7 @@ class SamplingFields(StrictModel):
         return [stop] if isinstance(stop, str) else stop
 
 
-class GenerationBody(SamplingFields, Labels, Body):
+class GenerationBody(SamplingFields, ConstraintFields, Labels, Body):
     """Holds a request for generated text."""
 
     neutral_values = {
@@ -64,7 +70,6 @@ class GenerationBody(SamplingFields, Labels, Body):
         "bad_words": ([],),
         "priority": (0,),
         "spaces_between_special_tokens": (True,),
-        "response_format": ({"type": "text"},),
     }
     default_max_tokens: ClassVar[int | None] = None  # None lets the reply fill the context.
 
@@ -72,6 +77,7 @@ class GenerationBody(SamplingFields, Labels, Body):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    prediction: PredictedOutput | None = None
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -88,10 +94,17 @@ class GenerationBody(SamplingFields, Labels, Body):
         """Returns how many of the likeliest tokens to report at each position, or None for no logprobs at all."""
         raise NotImplementedError
 
+    @property
+    def num_top_prompt_logprobs(self) -> int | None:
+        """Returns the same for the tokens of the prompt."""
+        return None
+
     def sampling_params(self, max_tokens: int) -> SamplingParams:
         given = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
         if self.top_k == -1:  # vLLM uses -1 for no limit.
             del given["top_k"]
         if self.logit_bias is not None:
             given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        return SamplingParams(max_tokens, logprobs=self.num_top_logprobs, **given)
+        return SamplingParams(
+            max_tokens, logprobs=self.num_top_logprobs, prompt_logprobs=self.num_top_prompt_logprobs, **given
+        )

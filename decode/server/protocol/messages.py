@@ -3,14 +3,13 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from decode.server.errors import ApiError
-from decode.server.protocol.base import Json, StrictModel, joined_text
+from decode.server.protocol.base import Json, StrictModel, Text
 from spec_common.data.row_formats import Arguments
 
-Text = Annotated[str, BeforeValidator(joined_text)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
 

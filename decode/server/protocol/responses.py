@@ -6,11 +6,11 @@ from pydantic import Field, field_validator
 
 from decode.core.sampling_params import Share
 from decode.server.errors import ApiError
-from decode.server.protocol.base import Body, Json, Labels, StrictModel
+from decode.server.protocol.base import Body, Json, Labels, StrictModel, Text
 from decode.server.protocol.chat import ChatBody, ReasoningEffort
 from decode.server.protocol.generation import Count, Temperature
 from decode.server.protocol.limits import Limits
-from decode.server.protocol.messages import Function, Text
+from decode.server.protocol.messages import Function
 
 STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt")
 

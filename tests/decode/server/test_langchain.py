@@ -1,10 +1,13 @@
 """LangChain's tool calling and structured output work against the server, unchanged."""
 
+from typing import Literal
+
 import httpx
 import pytest
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
+from pydantic import BaseModel
 
 from benchmarks.serve_load import KEY, MODEL
 from tests.support import tool_models
@@ -17,6 +20,12 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_
 def weather(city: str) -> str:
     """Gives the forecast."""
     return f"Sleet in {city}"
+
+
+class Forecast(BaseModel, extra="forbid"):
+    """Says what the sky will do."""
+
+    sky: Literal["rain", "sun"]
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +53,8 @@ def test_bind_tools_runs_a_loop_and_streams_its_call(model, llm):
         with replying(llm, "No.") as prompts:
             assert bound.invoke([*messages, message, weather.invoke(call)]).text == "No."
         assert CALL in prompts[0] and "tool: Sleet in Oslo" in prompts[0]
+
+
+@pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+def test_with_structured_output_gives_the_model(method, model):
+    assert isinstance(model.with_structured_output(Forecast, method=method).invoke("Rain?"), Forecast)

@@ -47,6 +47,7 @@ REPLIES = [
     ("qwen_xml", f"Hm.\n</think>\n\n{XML_CALL}\n{XML_CALL}", "Hm.", "", [OSLO, OSLO]),
     ("llama3", f'<|python_tag|>{{"name": "weather", "parameters": {ARGUMENTS}}}', "", "", [OSLO]),
     ("llama3", f'{{"name": "weather", "parameters": {ARGUMENTS}}}', "", "", [OSLO]),
+    ("llama3", f'<think>Hm.</think>\n{{"name": "weather", "parameters": {ARGUMENTS}}}', "Hm.", "", [OSLO]),
     ("llama3", '{"name": "Ada", "born": 1815}', "", '{"name": "Ada", "born": 1815}', []),
     ("mistral", "Wait." + f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}" * 2, "", "Wait.", [OSLO, OSLO]),
     ("mistral_list", f"[TOOL_CALLS][{CALL}, {CALL}]", "", "", [OSLO, OSLO]),
