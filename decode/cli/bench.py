@@ -33,6 +33,11 @@ def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], 
         f"--batch-size is {args.batch_size}. Set it from 1 to the number of questions, {len(questions)}.",
     )
     require(drafters or not args.adaptive_draft, "--adaptive-draft needs a drafter. Add --drafter, or drop it.")
+    require(
+        not (args.transformers or args.server)
+        or not any(question.guided_decoding or question.prediction for question in questions),
+        "Only Headstart's own rows take a question's guided_decoding or prediction. Drop --transformers and --server.",
+    )
     _check_outputs(args)
     max_seq_len = context_needed(source, questions, params)
     modes = [Mode(mode, source, args.batch_size) for mode in args.transformers]

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from decode.grammar.params import GuidedDecodingParams
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import write_text
 from spec_common.console import log
@@ -29,6 +30,9 @@ class Question:
     is_raw: bool = False  # If true, the only turn is a text to continue, with no chat template.
     tools: Sequence[dict[str, Any]] | None = None
     template_kwargs: dict[str, Any] | None = None  # They override the variables that every chat gets.
+    # Only `bench` uses these two.
+    guided_decoding: GuidedDecodingParams | None = None
+    prediction: str | None = None
 
     @classmethod
     def of(cls, content: Content, category: str) -> "Question | None":
@@ -79,6 +83,10 @@ def write_questions(path: Path, questions: Sequence[Question]) -> None:
             row["tools"] = question.tools
         if question.template_kwargs:
             row["chat_template_kwargs"] = question.template_kwargs
+        if question.guided_decoding:
+            row["guided_decoding"] = asdict(question.guided_decoding)
+        if question.prediction:
+            row["prediction"] = question.prediction
         lines.append(json.dumps(row) + "\n")
     write_text(path, "".join(lines))
 
@@ -103,11 +111,27 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
 def _read(path: Path) -> Iterator[Question]:
     for row in read_rows(path, COLUMNS, log.print):
         with error_context(row.place):
-            content, category = parse_row(row.read())
+            value = row.read()
+            content, category = parse_row(value)
             question = Question.of(content, category or "all")
             if question is None:
                 raise InputError("it has no turn of a user")
+            if isinstance(value, dict):
+                question = _with_request_fields(question, value)
         if suffix(path) == TEXT:  # A text file has one question on each line.
             yield from (Question("all", (line.strip(),)) for line in question.turns[0].split("\n") if line.strip())
         else:
             yield question
+
+
+def _with_request_fields(question: Question, row: dict[str, Any]) -> Question:
+    if isinstance(row.get("prediction"), str):
+        question = replace(question, prediction=row["prediction"])
+    if constraint := row.get("guided_decoding"):
+        names = [field.name for field in fields(GuidedDecodingParams)]
+        require(
+            isinstance(constraint, dict) and constraint.keys() <= set(names),
+            f"its guided_decoding is not an object with keys among {', '.join(names)}",
+        )
+        question = replace(question, guided_decoding=GuidedDecodingParams(**constraint))
+    return question

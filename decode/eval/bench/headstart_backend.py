@@ -35,9 +35,13 @@ class HeadstartBackend(Backend):
         return {stage: self.seconds[stage] / self.num_steps for stage in STAGES} if self.num_steps else None
 
     def generate(self, prompts: Sequence[list[int]], params: SamplingParams) -> list[Reply]:
+        return self.generate_each(prompts, [params] * len(prompts))
+
+    def generate_each(self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]) -> list[Reply]:
+        """Takes parameters for each prompt. The time to compile a constraint counts towards the first token."""
         engine = self.engine
         start = perf_counter()
-        requests = [engine.request(prompt, params) for prompt in prompts]
+        requests = list(map(engine.request, prompts, params))
         first_token_seconds: dict[Request, float] = {}
         last_token_seconds: dict[Request, float] = {}
         for request in requests:

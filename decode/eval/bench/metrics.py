@@ -48,8 +48,8 @@ class BackendResults:
         categories = defaultdict(list)
         for index, question in enumerate(questions):
             categories[question.category].append(index)
-        decode_tokens = sum(max(reply.length - 1, 0) for reply in replies)
-        decode_seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
+        decode_speed = _decode_speed(replies)
+        plain_decode_speed = _decode_speed(plain._replies(range(len(questions))))
         return {
             "name": self.backend.name,
             "acceptance_length": _acceptance_length(replies),
@@ -58,7 +58,8 @@ class BackendResults:
             "speedup_interval": interval(speeds, plain_speeds, batch_size),
             "identical": 1 - len(self.differences) / len(questions) if self.should_match_plain else None,
             "first_token_seconds": fmean(reply.first_token_seconds for reply in replies),
-            "decode_tokens_per_second": decode_tokens / decode_seconds if decode_seconds else None,
+            "decode_tokens_per_second": decode_speed,
+            "decode_speedup": decode_speed / plain_decode_speed if decode_speed and plain_decode_speed else None,
             "throughput": sum(reply.length for reply in replies) / self.seconds,
             "cached_prompt_tokens": sum(reply.cached_tokens for reply in replies),
             "speedup_by_category": {
@@ -88,6 +89,12 @@ def interval(speeds: np.ndarray, plain_speeds: np.ndarray, batch_size: int) -> l
     resampled = np.random.default_rng(0).integers(num_batches, size=(RESAMPLES, num_batches))
     totals, plain_totals = batch_sums[:, resampled].sum(axis=2)
     return np.quantile(totals / plain_totals, [0.025, 0.975]).tolist()
+
+
+def _decode_speed(replies: Sequence[Reply]) -> float | None:
+    """Returns the tokens per second after each reply's first token, pooled over the replies."""
+    seconds = sum(reply.seconds - reply.first_token_seconds for reply in replies)
+    return sum(max(reply.length - 1, 0) for reply in replies) / seconds if seconds else None
 
 
 def _acceptance_length(replies: Sequence[Reply]) -> float | None:

@@ -11,7 +11,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
-from decode.eval.bench.backend import Backend
+from decode.eval.bench.backend import Backend, Reply
 from decode.eval.bench.differences import difference
 from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.eval.bench.metrics import BackendResults
@@ -23,6 +23,7 @@ from heads.weights import dtype_name
 from spec_common.console import progress
 
 CPU_WARM_UP_TOKENS = 8
+UNCONSTRAINED = "plain, unconstrained"  # It has no row, since it writes other text. Only its steps are timed.
 # A reply may take more tokens when its text is tokenised again as history, so it gets this many times its length.
 RETOKENISATION_MARGIN = 4
 
@@ -52,14 +53,19 @@ def bench(
     named_drafters = [("plain", Drafter()), *drafters.items()]
     own_backends = [make_backend(name, drafter, by_stage=on_cpu) for name, drafter in named_drafters]
     first_prompts = [question.prompt(source) for question in questions]
-    _warm_up([*own_backends, *peers], first_prompts, params, batch_size, on_cpu)
+    constraints = [question.guided_decoding for question in questions if question.guided_decoding]
+    for constraint in constraints:  # This refuses a bad one before the run, and indexes the vocabulary.
+        target.grammars.compile(constraint)
+    free = [make_backend(UNCONSTRAINED, Drafter(), by_stage=on_cpu)] if constraints else []
+    _warm_up([*own_backends, *peers, *free], first_prompts, params, batch_size, on_cpu)
 
     results = []
     for any_backend in [*own_backends, *peers]:
         # A peer samples with other random numbers, so its output is compared only in greedy decoding.
         should_match_plain = isinstance(any_backend, HeadstartBackend) or not params.effective_temperature
         results.append(BackendResults(any_backend, should_match_plain))
-    _run_questions(target, results, questions, params, batch_size, before_plain)
+    free_results = [BackendResults(backend, should_match_plain=False) for backend in free]
+    _run_questions(target, [*results, *free_results], questions, params, batch_size, before_plain)
 
     rows = [result.summary(results[0], questions, batch_size) for result in results]
     plain_step_seconds = own_backends[0].step_seconds
@@ -85,6 +91,7 @@ def bench(
         "temperature": params.effective_temperature,
         "batch_size": batch_size,
         "adaptive_draft": adaptive,
+        "unconstrained_step_seconds": free[0].step_seconds if free else None,
         "plain": rows[0],
         "drafters": rows[1 : len(own_backends)],
         "peers": rows[len(own_backends) :],
@@ -149,7 +156,8 @@ def _run_questions(
             for result in rng.sample(results, len(results)):
                 if result is plain:
                     before_plain()
-                result.add(indices, result.backend.generate(prompts, params))
+                batch = [questions[index] for index in indices]
+                result.add(indices, _generate(result.backend, prompts, batch, params, result is plain))
             for result in results:
                 if not result.should_match_plain:
                     continue
@@ -158,6 +166,19 @@ def _run_questions(
                     if where:
                         result.differences.setdefault(index, {"turn": turn + 1, **where})
             advance(len(indices))
+
+
+def _generate(
+    backend: Backend, prompts: list[list[int]], questions: list[Question], params: SamplingParams, is_plain: bool
+) -> list[Reply]:
+    """Applies the questions' constraints and predictions. A prediction is a draft, so plain decoding gets none."""
+    if not isinstance(backend, HeadstartBackend) or backend.name == UNCONSTRAINED:
+        return backend.generate(prompts, params)
+    each_params = [
+        replace(params, guided_decoding=question.guided_decoding, prediction=None if is_plain else question.prediction)
+        for question in questions
+    ]
+    return backend.generate_each(prompts, each_params)
 
 
 def _batches(questions: Sequence[Question], size: int) -> Iterator[tuple[int, list[int]]]:

@@ -40,6 +40,12 @@ def describe(report: Report) -> Iterator[str | Table]:
             f"Reading {size:,.0f} MB of weights at {bandwidth:,.1f} GB/s takes {limit['step_seconds'] * 1e3:.2f} ms: "
             f"a plain step reaches {limit['reached']:.0%} of that limit."
         )
+    free_step, plain_step = report["unconstrained_step_seconds"], report["plain"]["step_seconds"]
+    if free_step and plain_step:
+        yield (
+            f"Without the constraints a plain step takes {free_step * 1e3:.2f} ms: "
+            f"constrained steps run at {free_step / plain_step:.2f} of that speed."
+        )
     yield _category_table(report)
     yield _overall_table(report)
 
@@ -86,6 +92,7 @@ def _overall_table(report: Report) -> Table:
     columns |= {
         "Speed-up": _column("speedup", "{:.2f}x"),
         "95%\ninterval": _column("speedup_interval", "{0[0]:.2f}-{0[1]:.2f}"),
+        "After the\nprefill": _column("decode_speedup", "{:.2f}x"),
         "Same\ntext": _column("identical", "{:.0%}"),
     }
     return _table("Decoding", rows_of(report), columns)
