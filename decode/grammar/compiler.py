@@ -53,9 +53,10 @@ class GrammarCompiler:
         except ValueError as error:
             raise GrammarError(f"The {name} cannot be read: {error_summary(str(error))}. Correct it.") from None
         compiled = CompiledGrammar(start, vocabulary, self.vocab_size)
-        problem = error_summary(start.get_error()) or GrammarMatcher(compiled, set(vocabulary.eos_tokens)).try_out()
-        if problem:
-            raise GrammarError(f"The {name} cannot be enforced: {problem}. Correct or simplify it.")
+        trial = GrammarMatcher(compiled, vocabulary.eos_tokens)
+        trial.after()
+        if trial.problem:
+            raise GrammarError(f"The {name} cannot be enforced: {trial.problem}. Correct or simplify it.")
         return compiled
 
     # The next three methods write parts of a grammar in Lark syntax.

@@ -1,4 +1,8 @@
-"""Follows one reply through its grammar, and says what may come after the reply or after any draft of its sequel."""
+"""Follows one reply through its grammar, and says what may come after the reply or after any draft of its sequel.
+
+Each draft gets a copy of llguidance's matcher, and none is ever rolled back. Version 1.9.1 keeps its latest mask across a
+rollback, and may then return that mask on another branch.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -43,59 +47,44 @@ class GrammarMatcher:
         self.stop_ids = {token for token in stop_ids if token < grammar.vocab_size}
         self.problem: str | None = None  # why some position since the last `advance` allows no token
         self._replaced_eos_ids = set(grammar.vocabulary.eos_tokens) - self.stop_ids
-        self._matcher: Any = None
-        self._reply: list[int] = []
-        self._branch: Branch = ()  # what `_matcher` has consumed after the reply
+        self._reply_length = 0
+        self._matchers: dict[Branch, Any] = {}
         self._known: dict[Branch, NextTokens] = {}
         self._seconds_left = ALLOWED_SECONDS
 
     def advance(self, reply: Sequence[int]) -> None:
         """Moves to the end of the reply, which may have gained any number of tokens. It must hold no stop token."""
-        new_tokens = tuple(reply[len(self._reply) :])
-        if new_tokens:
-            self._move_to(new_tokens)
-            self._reply += new_tokens
-            self._branch = ()
-            self._known = {}
-            self.problem = None
+        new_tokens = tuple(reply[self._reply_length :])
+        if not new_tokens:
+            return
+        num_consumed = next((n for n in range(len(new_tokens), 0, -1) if new_tokens[:n] in self._matchers), 0)
+        matcher = self._matcher_after(new_tokens[:num_consumed])
+        if num_consumed < len(new_tokens):
+            matcher.consume_tokens(list(new_tokens[num_consumed:]))
+        self._matchers = {(): matcher}
+        self._reply_length = len(reply)
+        self._known = {}
+        self.problem = None
 
     def after(self, branch: Branch = ()) -> NextTokens:
         """Each token of `branch` must be allowed after those before it. If the grammar fails there, none is allowed."""
         if branch not in self._known:
-            self._move_to(branch)
-            self._known[branch] = self._next_tokens()
+            self._known[branch] = self._next_tokens(branch)
         return self._known[branch]
 
-    def try_out(self) -> str | None:
-        """Takes one token and undoes that, as verifying a draft does. Returns what went wrong, if anything did."""
-        allowed = int.from_bytes(self.after().mask, "little") & ~sum(1 << token for token in self.stop_ids)
-        if allowed:
-            self._move_to((allowed.bit_length() - 1,))
-            self._move_to(())
-            return error_summary(self._matcher.get_error()) or None
-        return self.problem
+    def _matcher_after(self, branch: Branch) -> Any:
+        if branch not in self._matchers:
+            matcher = (self._matcher_after(branch[:-1]) if branch else self.grammar.start).deep_copy()
+            if branch:
+                matcher.consume_token(branch[-1])
+            self._matchers[branch] = matcher
+        return self._matchers[branch]
 
-    def _move_to(self, branch: Branch) -> None:
-        if self._matcher is None:
-            self._matcher = self.grammar.start.deep_copy()
-            self._matcher.consume_tokens(self._reply)
-            self._branch = ()
-        shared = 0
-        for held, wanted in zip(self._branch, branch, strict=False):
-            if held != wanted:
-                break
-            shared += 1
-        if shared < len(self._branch):
-            self._matcher.rollback(len(self._branch) - shared)
-        if shared < len(branch):
-            self._matcher.consume_tokens(list(branch[shared:]))
-        self._branch = branch
-
-    def _next_tokens(self) -> NextTokens:
-        matcher = self._matcher
+    def _next_tokens(self, branch: Branch) -> NextTokens:
         if self._seconds_left < 0:
             return self._dead_end(TOO_SLOW)
         start = thread_time()
+        matcher = self._matcher_after(branch)
         mask = bytearray(matcher.compute_bitmask())  # It comes first, since only this call lets other threads run.
         is_quick = thread_time() - start < self._seconds_left
         forced_bytes = matcher.compute_ff_bytes() if is_quick else b""
@@ -103,9 +92,7 @@ class GrammarMatcher:
         seconds_left = self._seconds_left - (thread_time() - start)
         self._seconds_left = min(seconds_left + ALLOWED_SECONDS_PER_MASK, ALLOWED_SECONDS)
         if matcher.is_error():
-            problem = error_summary(matcher.get_error())
-            self._matcher = None  # It never leaves that state, and the fault may be only a draft's.
-            return self._dead_end(problem)
+            return self._dead_end(error_summary(matcher.get_error()))
         if self._seconds_left < 0:
             return self._dead_end(TOO_SLOW)
 

@@ -97,7 +97,6 @@ def test_the_parts_of_a_lark_grammar_take_special_tokens_and_schemas(llm):
         ({"regex": "(a"}, "regex cannot be enforced.*invalid regex"),
         ({"regex": "\ud800"}, "regex"),
         ({"grammar": "root ::= missing"}, "grammar cannot be read"),
-        ({"grammar": 'start: word "x"\nword[stop="b"]: /.*/'}, "rollback not supported"),
         ({"json": "{"}, "schema cannot be read"),
         ({"json": 3}, "Give a dict"),
         ({"json": {"const": {1, 2}}}, "cannot be written as JSON"),
@@ -119,6 +118,22 @@ def test_a_bad_constraint_is_refused_before_it_is_queued(llm, constraint, messag
 def test_options_that_forbid_the_end_are_refused(options):
     with pytest.raises(InputError, match="must be able to end"):
         SamplingParams(guided_decoding=GuidedDecodingParams(regex="a"), **options)
+
+
+def test_a_mask_does_not_depend_on_the_drafts_before_it(llm):
+    """Both branches end inside a string, after as many parts of JSON. Only in the first is that string the last value."""
+    text = {"type": "string"}
+    objects = [
+        {"properties": keys, "required": list(keys), "additionalProperties": False}
+        for keys in ({"a": text}, {"b": text, "c": text})
+    ]
+    grammar = llm.engine_thread.engine.target.grammars.compile(
+        GuidedDecodingParams(json={"type": "object", "anyOf": objects})
+    )
+    state = matcher.GrammarMatcher(grammar, {tiny.EOS})
+    closing = llm.tokenizer.convert_tokens_to_ids('"}')
+    assert state.after(tuple(llm.tokenizer.encode('{"a": "x'))).allows(closing)
+    assert not state.after(tuple(llm.tokenizer.encode('{"b": "x'))).allows(closing)
 
 
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
