@@ -32,17 +32,34 @@ class DraftLimits:
     min_added_probability: float  # for the others
 
 
-def children_of(tokens: Sequence[int], parents: Sequence[int], cum_logprobs: Sequence[float]) -> Children:
-    """Reads one request's row of a `Tree`."""
-    children: Children = defaultdict(dict)
-    branches: dict[int, Branch] = {0: ()}
-    for node in range(1, len(tokens)):
-        parent = parents[node]
-        if cum_logprobs[node] > -math.inf and parent in branches:
-            branches[node] = (*branches[parent], tokens[node])
-            probability = math.exp(min(0.0, cum_logprobs[node] - cum_logprobs[parent]))
-            children[branches[parent]].setdefault(tokens[node], probability)
-    return children
+class TreeRow(NamedTuple):
+    """Holds one request's part of a `Tree`, as lists."""
+
+    tokens: list[int]
+    parents: list[int]
+    depths: list[int]
+    cum_logprobs: list[float]
+
+    @classmethod
+    def of(cls, root: int, nodes: Sequence[Node]) -> "TreeRow":
+        return cls(
+            [node.branch[-1] if node.branch else root for node in nodes],
+            [node.parent for node in nodes],
+            [len(node.branch) for node in nodes],
+            [math.log(max(node.probability, math.ulp(0.0))) for node in nodes],  # Only padding may have -inf.
+        )
+
+    def children(self) -> Children:
+        tokens, parents, _, cum_logprobs = self
+        children: Children = defaultdict(dict)
+        branches: dict[int, Branch] = {0: ()}
+        for node in range(1, len(tokens)):
+            parent = parents[node]
+            if cum_logprobs[node] > -math.inf and parent in branches:
+                branches[node] = (*branches[parent], tokens[node])
+                probability = math.exp(min(0.0, cum_logprobs[node] - cum_logprobs[parent]))
+                children[branches[parent]].setdefault(tokens[node], probability)
+        return children
 
 
 def edit_draft(

@@ -17,6 +17,7 @@ from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphs
+from decode.engine.draft_size.budget import DraftOutcome
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.draft_size.policy import AdaptiveDraftSize, DraftSizePolicy
 from decode.engine.draft_size.pruning import CostAwarePruning
@@ -350,8 +351,7 @@ class Engine:
         if pending.step.decoding:
             self.draft_size_policy.record_catch_up(catch_up_seconds)
             outcomes = [output.draft for output in outputs if output.draft]
-            # The time of a step with prompts or predictions says little of what the drafter's drafts cost.
-            has_other_work = pending.step.chunks or any(request.prediction for request in pending.step.decoding)
+            has_other_work = _has_other_work(pending.step, outcomes)
             self.draft_size_policy.record(pending.step.draft_size, None if has_other_work else seconds, outcomes)
         for request, start, logprobs in pending.prompt_logprobs():
             request.add_prompt_logprobs(start, logprobs)
@@ -394,6 +394,15 @@ class Engine:
         self.scheduler.release(request)
         request.matcher = request.prediction = None  # A caller may keep the output for long.
         self.drafter.release(request)
+
+
+def _has_other_work(step: ScheduledStep, outcomes: Sequence[DraftOutcome]) -> bool:
+    """Tells whether a step's time says little of its draft size's cost: it had prompts, or drafts from elsewhere."""
+    if step.chunks:
+        return True
+    if step.draft_size == 1:
+        return any(outcome.num_verified for outcome in outcomes)
+    return any(request.prediction for request in step.decoding)
 
 
 def _follows_prediction(request: Request) -> bool:

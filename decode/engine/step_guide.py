@@ -3,21 +3,18 @@
 That work depends on the draft, so it cannot be in a `StepPlan`. It runs between the graphs, which stay as they are.
 """
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from decode.core.packing import Packing
-from decode.core.plain_data import map_tensors
 from decode.core.request import MAX_ADDED_DRAFT_TOKENS, Request
-from decode.core.staging import int_table, send
+from decode.core.staging import float_vector, int_table, send
 from decode.core.tree import Tree
-from decode.engine.draft_editing import DraftLimits, Node, children_of, edit_draft
+from decode.engine.draft_editing import DraftLimits, Node, TreeRow, edit_draft
 from decode.engine.draft_size.budget import Selection
 from decode.engine.planner import StepPlanner
 from decode.engine.step_output import PendingStep, RequestStepOutput
@@ -40,7 +37,8 @@ class RequestGuide:
         self.policy = planner.policy
         self.token_budget = planner.token_budget
         self.runner = planner.runner
-        is_drafting = step.num_draft_tokens > 0
+        # Forced tokens also pay while the drafter is paused, unless waiting for them would keep a device idle.
+        is_drafting = step.num_draft_tokens > 0 or (self.policy.has_budget and not self.runner.config.overlap)
         # These are the places in `step.decoding` of the requests whose drafts are edited.
         self._edited = [
             index
@@ -57,15 +55,17 @@ class RequestGuide:
     def select(self, tree: Tree) -> Selection:
         """Edits the trees of the decoding requests, and chooses the nodes to verify. It waits for the device."""
         device = tree.tokens.device
-        on_host = map_tensors(Tensor.cpu, replace(tree, draft_probs=None))
-        edits = self._edit(on_host)
-        edited = _with_rows_replaced(on_host, edits)
+        rows = list(map(TreeRow._make, zip(*(field.tolist() for field in tree.nodes), strict=True)))
+        edits = {index: self._edit(self.step.decoding[index], rows[index]) for index in self._edited}
+        for index, nodes in edits.items():
+            rows[index] = TreeRow.of(rows[index].tokens[0], nodes)
+        edited = _tree_of(rows)
 
         chosen = self._within_budget(edited, edits, is_sampled=tree.draft_probs is not None)
         edited = chosen.tree
 
         # A budget may have counted padding, and a sampled draft may have some in its midst.
-        self._counts = (edited.valid * torch.arange(1, edited.size + 1)).amax(dim=1).tolist()
+        self._counts = list(map(_length_without_padding, edited.cum_logprobs.tolist()))
         for index, nodes in edits.items():  # They are in descending order, so a budget has kept the first of them.
             self._verified[self.step.decoding[index]] = [node.branch for node in nodes[: self._counts[index]]]
         selection = send(replace(chosen, packing=Packing.on_host(tuple(self._counts), edited.size)), device)
@@ -85,18 +85,12 @@ class RequestGuide:
                     masks[row] = request.matcher.after(branch).mask
         return TokenMasks.of(masks) if masks else None
 
-    def _edit(self, tree: Tree) -> dict[int, list[Node]]:
-        tokens, parents, cum_logprobs = (field.tolist() for field in (tree.tokens, tree.parents, tree.cum_logprobs))
-        edits = {}
-        for index in self._edited:
-            request = self.step.decoding[index]
-            reply = self._advance(request)
-            remaining_tokens = 0 if reply is None else request.max_length - request.prompt_length - len(reply)
-            limits = self._limits(tree.size, max_depth=max(0, remaining_tokens - 1))
-            drafted = children_of(tokens[index], parents[index], cum_logprobs[index])
-            predicted = request.prediction.draft(MAX_ADDED_DRAFT_TOKENS) if request.prediction else []
-            edits[index] = edit_draft(drafted, predicted, request.matcher, request.stop_ids, limits)
-        return edits
+    def _edit(self, request: Request, row: TreeRow) -> list[Node]:
+        reply = self._advance(request)
+        remaining_tokens = 0 if reply is None else request.max_length - request.prompt_length - len(reply)
+        limits = self._limits(len(row.tokens), max_depth=max(0, remaining_tokens - 1))
+        predicted = request.prediction.draft(MAX_ADDED_DRAFT_TOKENS) if request.prediction else []
+        return edit_draft(row.children(), predicted, request.matcher, request.stop_ids, limits)
 
     def _within_budget(self, tree: Tree, edits: dict[int, list[Node]], is_sampled: bool) -> Selection:
         """Applies the policy's budget, which grows by the nodes that were added."""
@@ -168,30 +162,17 @@ def _emits(step: ScheduledStep, request: Request) -> bool:
     return request not in step.chunks or request.num_computed_tokens + step.chunks[request] == len(request.tokens)
 
 
-def _with_rows_replaced(tree: Tree, edits: dict[int, list[Node]]) -> Tree:
-    """Returns a tree that is wide enough for the edited drafts, and has them in place of those requests' own."""
-    width = max(tree.size, *map(len, edits.values()))
-    more = (0, width - tree.size)
-    tokens, parents = (F.pad(field, more) for field in (tree.tokens, tree.parents))
-    depths = F.pad(tree.depths, more, value=1)
-    cum_logprobs = F.pad(tree.cum_logprobs, more, value=PADDING)
-
-    rows = list(edits)
-    drafts = list(edits.values())
-    roots = tree.tokens[rows, 0]
-    tokens[rows] = int_table([[0, *(node.branch[-1] for node in nodes[1:])] for nodes in drafts], 0, width)
-    tokens[rows, 0] = roots
-    parents[rows] = int_table([[node.parent for node in nodes] for nodes in drafts], 0, width)
-    depths[rows] = int_table([[len(node.branch) for node in nodes] for nodes in drafts], 1, width)
-    scores = [[*map(_logprob, nodes), *[PADDING] * (width - len(nodes))] for nodes in drafts]
-    cum_logprobs[rows] = torch.tensor(scores, dtype=cum_logprobs.dtype)
-    max_depth = max(tree.max_depth, *(len(node.branch) for nodes in drafts for node in nodes))
-    return Tree(tokens, parents, depths, cum_logprobs, max_depth)
+def _tree_of(rows: list[TreeRow]) -> Tree:
+    """Pads the rows to the longest, on the host."""
+    tokens, parents, depths, cum_logprobs = zip(*rows, strict=True)
+    width = max(map(len, tokens))
+    scores = float_vector(score for row in cum_logprobs for score in (*row, *[PADDING] * (width - len(row))))
+    fields = int_table(tokens), int_table(parents), int_table(depths, fill=1), scores.view(len(rows), width)
+    return Tree(*fields, max_depth=max(map(max, depths)))
 
 
-def _logprob(node: Node) -> float:
-    """A real node's score must be finite, however unlikely it is."""
-    return math.log(max(node.probability, math.ulp(0.0)))
+def _length_without_padding(cum_logprobs: list[float]) -> int:
+    return max(place for place, score in enumerate(cum_logprobs, start=1) if score > PADDING)
 
 
 def _without_rows(draft_probs: Tensor, rows: list[int], width: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Follows one reply through its grammar, and says what may come after the reply or after any draft of its sequel.
 
-Each draft gets a copy of llguidance's matcher, and none is ever rolled back. Version 1.9.1 keeps its latest mask across a
-rollback, and may then return that mask on another branch.
+Each draft gets a copy of llguidance's matcher, and none is ever rolled back. Version 1.9.1 keeps its latest mask
+across a rollback, and may then return that mask on another branch.
 """
 
 from collections.abc import Collection, Sequence

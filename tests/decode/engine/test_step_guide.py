@@ -11,7 +11,7 @@ from decode import GuidedDecodingParams, KvCacheConfig, RejectionSampling, Sampl
 from decode.core.plain_data import signature
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
-from tests.support import schemas, tiny
+from tests.support import hybrids, schemas, tiny
 from tests.support.engines import Erratic, ErraticBudget, assert_no_page_leaks
 
 SCHEMAS = schemas.varied_schemas(24)[-6:]
@@ -97,6 +97,16 @@ def test_every_pass_stays_on_a_graph(folder, graph_device, name, policy):
     assert engine.graphs.target.replays - replays[0] == len(plans)
     assert engine.graphs.drafter.replays - replays[1] == sum(plan.propose is not None for plan in plans)
     assert "decode.grammar" not in repr(list(map(signature, plans)))
+
+
+@pytest.mark.parametrize("name", [None, "ngram"])
+def test_added_nodes_fit_the_records_of_recurrent_layers(target, tmp_path, name):
+    hybrids.save(tmp_path, "qwen3_5_text")
+    target.source.tokenizer.save_pretrained(tmp_path)
+    hybrid = tiny.load(tmp_path)
+    prompts, params, expected = mixed_requests(hybrid)
+    _, found = run(hybrid, name and tiny.drafter(name, hybrid), prompts, params, max_batch_size=3, max_num_tokens=16)
+    assert [request.reply for request in found] == expected
 
 
 def test_forbidden_nodes_get_no_row(target):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.serve_load import KEY
-from decode import LLM, InputError
+from decode import LLM, GuidedDecodingParams, InputError
 from decode.cli.main import main
 from decode.constants import QUESTIONS
 from decode.engine.draft_size.budget import VerifyBudget
@@ -47,6 +47,23 @@ def test_every_drafter_and_peer_is_reported(bench, llama_folder, head_folder, ca
         assert row["identical"] == 1 and row["acceptance_length"] >= 1
         assert row["speedup"] == pytest.approx(row["tokens_per_second"] / report["plain"]["tokens_per_second"])
     assert "Speed-up" in capsys.readouterr().out
+
+
+def test_a_question_brings_its_constraint_and_its_prediction(bench, tmp_path, capsys):
+    questions = [
+        Question("forced", ("Hi",), guided_decoding=GuidedDecodingParams(choice=["fixed text"])),
+        Question("predicted", ("Hi",), guided_decoding=GuidedDecodingParams(regex="a{9,}"), prediction="a" * 20),
+        Question("free", ("Hi",)),
+    ]
+    write_questions(tmp_path / "q.jsonl", questions)
+    assert read_questions(tmp_path / "q.jsonl") == questions
+    report = bench("--drafter", "external")
+    (row,) = report["drafters"]
+    assert row["acceptance_by_category"] == {"forced": 10, "predicted": pytest.approx(10, abs=1), "free": 1}
+    assert row["identical"] == report["plain"]["acceptance_length"] == 1
+    assert report["unconstrained_step_seconds"] > 0 and "Without the constraints" in capsys.readouterr().out
+    with pytest.raises((InputError, SystemExit)):
+        bench("--transformers")
 
 
 def test_the_stages_add_up_to_the_step_and_the_limit_is_the_weights(bench, head_folder):

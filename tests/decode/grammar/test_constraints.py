@@ -121,7 +121,7 @@ def test_options_that_forbid_the_end_are_refused(options):
 
 
 def test_a_mask_does_not_depend_on_the_drafts_before_it(llm):
-    """Both branches end inside a string, after as many parts of JSON. Only in the first is that string the last value."""
+    """Both branches end inside a string, after as many parts of JSON. Only in the first is it the last value."""
     text = {"type": "string"}
     objects = [
         {"properties": keys, "required": list(keys), "additionalProperties": False}
