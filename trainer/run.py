@@ -40,7 +40,7 @@ from trainer.data.sources import UserData
 from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.launch import Cluster
-from trainer.reporting import results
+from trainer.reporting import native_mtp, results
 from trainer.reporting.advice import next_steps
 from trainer.reporting.html_report import read_curves, write_report
 from trainer.reporting.logger import MetricsLogger, open_logger
@@ -160,15 +160,16 @@ class Fit:
         """Benchmarks the saved heads, and writes the results and the report."""
         target = prepared.hidden_states.target
         held_out = prepared.held_out
-        rows = results.measure(self.multi_head, target, held_out, self.run, validation.curves)
+        whole_replay = partial(validation.whole_replay, held_out)
+        rows, mtp_rows = results.measure(self.multi_head, target, held_out, self.run, validation.curves, whole_replay)
         plot = self.run.plot if len(rows) > 1 else None
         if plot:
             results.plot(rows, plot)
-        self.metrics_logger.log_results(rows, plot)
+        self.metrics_logger.log_results(rows, plot, mtp_rows)
         if self.recipe.wandb.log_head:
             self.metrics_logger.log_heads({name: self.run.head(name) for name in self.heads})
-        write_report(self.multi_head, target, held_out, self.run, rows)
-        self.run.save_results(rows)
+        write_report(self.multi_head, target, held_out, self.run, rows, mtp_rows)
+        self.run.save_results(rows, mtp_rows)
 
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
         """Loads the target, prepares the samples and plans the steps. Rank 0 calls `before_loading` first."""
@@ -294,7 +295,8 @@ class Fit:
 
 def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     """Prints the results and a command that uses the fastest head. Returns that head's folder."""
-    rows = json.loads(run.results.read_bytes())["heads"]
+    saved = json.loads(run.results.read_bytes())
+    rows = saved["heads"]
     fastest = rows[0]
     validation = multi_head.shared.validation
     out.print(f"The report is in {run.report}.")
@@ -304,6 +306,8 @@ def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     recommended, uses_ngram, speedup = results.fastest_way(rows)
     for advice in next_steps(read_curves(run.metrics), recommended["name"], bool(multi_head.shared.minutes)):
         out.print(advice)
+    for sentence in native_mtp.comparison(saved.get("mtp", ()), speedup):
+        out.print(sentence)
     out.print(
         f"Acceptance length {recommended['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
         f"{speedup:.2f} times plain decoding's speed{' with n-grams' if uses_ngram else ''}. Use the head with:"

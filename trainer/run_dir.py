@@ -221,8 +221,8 @@ class RunDir:
         keys = multi_head.as_dict()
         write_text(self.recipe, f"# checksum: {recipe_checksum(keys)}\n{yaml.safe_dump(keys, sort_keys=False)}")
 
-    def save_results(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        write_json(self.results, with_checksum({"heads": rows}))
+    def save_results(self, rows: Sequence[Mapping[str, Any]], mtp_rows: Sequence[Mapping[str, Any]]) -> None:
+        write_json(self.results, with_checksum({"heads": rows, "mtp": mtp_rows}))
 
     def _has_intact_results(self) -> bool:
         try:

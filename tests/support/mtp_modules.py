@@ -44,7 +44,8 @@ def save_one_layer(folder, family):
 def save(folder, family, **options):
     """Saves a target in `folder / "model"`. Its module's layer and final norm are those of `folder / "layer"`."""
     embedding_norm, hidden_norm, projection, layer, final_norm = parts_of(family)
-    source = load_file(save_one_layer(folder / "layer", family) / "model.safetensors")
+    text_family = f"{family}_text" if family in tiny.VISION_LANGUAGE else family
+    source = load_file(save_one_layer(folder / "layer", text_family) / "model.safetensors")
     module = {
         f"{layer}.{name.partition('.layers.0.')[2]}": tensor for name, tensor in source.items() if ".layers.0." in name
     }
@@ -55,6 +56,6 @@ def save(folder, family, **options):
     module[f"{hidden_norm}.weight"] = 0.5 + 0.2 * torch.randn(64)
     module[f"{projection}.weight"] = 0.15 * torch.randn(64, 128)
 
-    model = tiny.save_model(folder / "model", family, num_hidden_layers=LAYERS, **FAMILIES[family] | options)
+    model = tiny.save_model(folder / "model", family, num_hidden_layers=LAYERS, **FAMILIES[text_family] | options)
     save_file(load_file(model / "model.safetensors") | module, model / "model.safetensors", {"format": "pt"})
     return model

@@ -110,7 +110,7 @@ def test_no_flipped_bit_gives_another_start_time_silently(trained, capsys):
 
 def test_damaged_results_are_removed_so_that_they_are_measured_again(trained, multi_head):
     trained.recipe.write_text("seed: 0")  # A short recipe keeps the many checks quick.
-    trained.save_results(ROWS)
+    trained.save_results(ROWS, [])
     trained.check_and_repair(multi_head, resume=True)
     for _ in with_each_bit_flipped(trained.results, range(0, trained.results.stat().st_size, 3)):
         trained.check_and_repair(multi_head, resume=True)

@@ -27,7 +27,7 @@ from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
 from trainer.config.schema import Recipe
-from trainer.reporting import results
+from trainer.reporting import native_mtp, results
 from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Chain, model_card, record
 from trainer.run_dir import RunDir
@@ -119,6 +119,13 @@ class Validation(EveryStep):
             "loss": self._loss(head, recipe),
         }
 
+    def whole_replay(self, questions: Sequence[Question]) -> Replay:
+        """Returns a replay of all the held-out questions, of which a rank may have recorded only its share."""
+        if self.replay and len(self.questions) == len(questions):
+            return self.replay
+        prompts = [question.prompt(self.target.source) for question in questions]
+        return Replay(self.target, prompts, self.config.params, taps=())
+
     def seconds_needed(self) -> float:
         """Estimates the time of all validations and of the final timing, by doing a little of each."""
         if self.replay is None:
@@ -130,9 +137,8 @@ class Validation(EveryStep):
             held_out_loss(head, recipe, self.replay)
         validation_seconds = time.perf_counter() - start
         # An untrained head takes about twice the steps of a trained one, but a trained one is replayed as a chain too.
-        return self.config.times * validation_seconds + results.seconds_needed(
-            self.config, self.replay, len(self.recipes)
-        )
+        replays = self.config.times + native_mtp.num_drafters(self.target.source.spec) / len(self.recipes)
+        return replays * validation_seconds + results.seconds_needed(self.config, self.replay, len(self.recipes))
 
     def _loss(self, head: Head, recipe: Recipe) -> float:
         """Returns the mean of the ranks' losses, weighted by their numbers of reply tokens."""

@@ -30,7 +30,12 @@ Curves = dict[str, dict[int, float]]  # by chart, and then by step
 
 
 def write_report(
-    multi_head: MultiHeadConfig, target: Target, questions: Sequence[Question], run: RunDir, rows: Sequence[Row]
+    multi_head: MultiHeadConfig,
+    target: Target,
+    questions: Sequence[Question],
+    run: RunDir,
+    rows: Sequence[Row],
+    mtp_rows: Sequence[Row],
 ) -> None:
     curves = read_curves(run.metrics)
     names = [row["name"] for row in rows]
@@ -40,6 +45,7 @@ def write_report(
         recipe=multi_head.shared,
         device=target.device.type,
         heads=[row | {"label": row["name"] or multi_head.shared.head.kind} for row in rows],
+        mtp_rows=mtp_rows,
         loss=_plot(curves, names, "Loss", "train/loss", "val/loss", "held out"),
         acceptance=_plot(
             curves,

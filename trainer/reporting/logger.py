@@ -35,7 +35,7 @@ class MetricsLogger:
         if self.run:
             self.run.log({**values, STEP: step})
 
-    def log_results(self, rows: Sequence[results.Row], plot: Path | None) -> None:
+    def log_results(self, rows: Sequence[results.Row], plot: Path | None, mtp_rows: Sequence[results.Row] = ()) -> None:
         if not self.run:
             return
         import wandb
@@ -43,6 +43,9 @@ class MetricsLogger:
         for row in rows:
             self.run.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
             self.run.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
+        for row in mtp_rows:
+            for key in ("acceptance_length", "speedup"):
+                self.run.summary[f"{row['name']}/{key}"] = row[key]
         if plot:
             columns: list[Any] = ["name", *results.COLUMNS]
             table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])

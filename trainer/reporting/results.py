@@ -1,7 +1,7 @@
 """Benchmarks a run's saved heads, and compares them in a table and a plot."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from rich.table import Table
 
 from decode.core.sampling_params import SamplingParams
+from decode.core.stats import SpecDecodeStats
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.drafters.registry import BUILT_IN, build_drafter
 from decode.engine.config import EngineConfig
@@ -20,6 +21,7 @@ from decode.model.target import Target
 from spec_common.atomic_io import atomic_file
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import ValidationConfig
+from trainer.reporting import native_mtp
 from trainer.run_dir import RunDir
 
 Row = dict[str, Any]
@@ -40,8 +42,9 @@ def measure(
     questions: Sequence[Question],
     run: RunDir,
     curves: Mapping[str, list[tuple[float, float]]],
-) -> list[Row]:
-    """Returns a row for each saved head, fastest first.
+    whole_replay: Callable[[], Replay],
+) -> tuple[list[Row], list[Row]]:
+    """Returns a row for each saved head, fastest first, and the rows of the target's own MTP module, if it has one.
 
     It decodes for real, because validation's replay does not run the target and so cannot measure speed.
     """
@@ -52,10 +55,20 @@ def measure(
     best = max(curves, key=lambda name: max(length for _, length in curves[name]))
     with_ngram = [HeadDecodingConfig(speculative_model=run.head(best)), BUILT_IN["ngram"]()]
     drafters[f"{best}+ngram"] = build_drafter(with_ngram, source.spec)
+    mtp_builders = native_mtp.drafters(source.spec, multi_head.recipes[best].tree.shape)
+    mtp_rows: list[Row] = []
+    if mtp_builders:
+        replay = whole_replay()
+        for name, build in mtp_builders.items():
+            acceptance = SpecDecodeStats.of(step.emitted for step in replay.steps(build()))
+            mtp_rows.append({"name": name, "acceptance_length": acceptance.length})
+            drafters[name] = build()
     timed = questions[: config.timed_prompts]
     max_seq_len = bench.context_needed(source, timed, config.params)
     report = bench.bench(target, drafters, timed, config.params, max_seq_len, adaptive=True)
-    *timings, timing_with_ngram = report["drafters"]
+    *timings, timing_with_ngram = report["drafters"][: len(curves) + 1]
+    for row, timing in zip(mtp_rows, report["drafters"][len(curves) + 1 :], strict=True):
+        row |= {key: timing[key] for key in ("tokens_per_second", "speedup")}
     rows = [
         {
             "name": name,
@@ -68,7 +81,7 @@ def measure(
         }
         for (name, curve), timing in zip(curves.items(), timings, strict=True)
     ]
-    return sorted(rows, key=lambda row: -row["speedup"])
+    return sorted(rows, key=lambda row: -row["speedup"]), mtp_rows
 
 
 def seconds_needed(config: ValidationConfig, replay: Replay, num_heads: int) -> float:
@@ -82,6 +95,7 @@ def seconds_needed(config: ValidationConfig, replay: Replay, num_heads: int) -> 
     prefill_seconds = (first - start) * sum(each.prompt_length for each in timed) / len(prompt)
     decode_seconds = (last - first) * sum(len(each.reply) for each in timed) / PROBE_TOKENS
     drafted_runs = num_heads + 2  # each head, the best with n-grams, and the sample replies
+    drafted_runs += native_mtp.num_drafters(replay.target.source.spec)
     return (1 + drafted_runs) * prefill_seconds + (1 + drafted_runs / ASSUMED_SPEEDUP) * decode_seconds
 
 
