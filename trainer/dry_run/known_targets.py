@@ -5,7 +5,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tokenizers import Tokenizer, models
-from transformers import DeepseekV3Config, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config
+from transformers import (
+    DeepseekV3Config,
+    GptOssConfig,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+)
 
 from decode.model.checkpoint import ModelCheckpoint
 from heads import HeadConfig
@@ -24,6 +32,11 @@ LLAMA_3: dict = {
         "high_freq_factor": 4.0,
         "original_max_position_embeddings": 8192,
     },
+}
+QWEN_3_5: dict = {
+    "max_position_embeddings": 262144,
+    "mtp_num_hidden_layers": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
 CONFIGS: dict[str, PreTrainedConfig] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": LlamaConfig(
@@ -52,6 +65,19 @@ CONFIGS: dict[str, PreTrainedConfig] = {
     "Qwen/Qwen3-8B": Qwen3Config(
         intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, max_position_embeddings=40960
     ),
+    # Of these two, only the language model is loaded.
+    "Qwen/Qwen3.5-4B": Qwen3_5TextConfig(
+        hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True, **QWEN_3_5
+    ),
+    "Qwen/Qwen3.5-27B": Qwen3_5TextConfig(
+        hidden_size=5120,
+        intermediate_size=17408,
+        num_hidden_layers=64,
+        num_attention_heads=24,
+        linear_num_value_heads=48,
+        **QWEN_3_5,
+    ),
+    "openai/gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
     "deepseek-ai/DeepSeek-V3": DeepseekV3Config(),  # whose defaults are that model's
 }
 

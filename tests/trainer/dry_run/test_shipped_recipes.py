@@ -59,7 +59,7 @@ def dry_run(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if re.search(r"(llama|qwen3_)\d+b$", name)])
+@pytest.mark.parametrize("name", [name for name in NAMES if re.search(r"(llama|qwen3_|qwen3_5_|oss_)\d+b$", name)])
 def test_a_recipe_fits_the_gpu_that_it_names(name, dry_run):
     size = re.search(r"(\d+) GB", (SHIPPED / f"{name}.yaml").read_text())[1]
     assert dry_run(name, "--gpu-gib", size).endswith("It fits.\n")
