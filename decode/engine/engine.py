@@ -29,6 +29,7 @@ from decode.engine.step_guide import RequestGuide
 from decode.engine.step_output import PendingStep, RequestStepOutput
 from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
+from decode.engine.window_scheduler import WindowScheduler
 from decode.grammar.matcher import GrammarMatcher
 from decode.grammar.params import GrammarError
 from decode.model.target import Target
@@ -257,7 +258,8 @@ class Engine:
         prefix_caching = self.config.kv_cache.enable_block_reuse
         settings = self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
         states = self.runner.states
-        self.scheduler = RecurrentScheduler(states, *settings) if states else Scheduler(*settings)
+        scheduler_class = WindowScheduler if self.cache.window_size else Scheduler
+        self.scheduler = RecurrentScheduler(states, *settings) if states else scheduler_class(*settings)
         self.planner = StepPlanner(self.runner, self.scheduler, self.draft_size_policy, self.token_budget)
 
     def _schedule(self) -> ScheduledStep:
@@ -296,6 +298,7 @@ class Engine:
         timer = AsyncCopy(self.runner.device)
         if self.runner.states:
             self.runner.states.begin_step()
+        self.scheduler.slide_windows(step.chunks)
         try:
             plan = self.planner.plan(step, self.pending_step)
             if any(request.matcher or request.prediction for request in step.requests):

@@ -22,7 +22,7 @@ from decode.engine.recurrent_states import RecurrentStates
 from decode.engine.step_output import StepResults
 from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
 from decode.kv_cache.cache import PagedCache
-from decode.kv_cache.layout import KVLayer, layers_of
+from decode.kv_cache.layout import KVLayer, WindowSize, layers_of
 from decode.kv_cache.page_table import PageTable
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
@@ -76,6 +76,8 @@ class ModelRunner:
         self.max_emitted = min(drafter.size, MAX_DEPTH + 1)  # by one request in one step
         max_edited = min(drafter.size + MAX_ADDED_DRAFT_TOKENS, MAX_DEPTH + 1)  # the same, from an edited draft
         self.latest_tokens = LatestTokens(num_rows, max_edited, self.device) if config.overlap else None
+        # A step writes no further than this past the context that the host knows, which may lag by a step.
+        self._reach = max_edited + drafter.num_lookahead_slots + MAX_ADDED_DRAFT_TOKENS
         # With overlap, a request that has ended takes one more step.
         max_context = config.max_seq_len + self.max_emitted + drafter.num_lookahead_slots
         self._pages_per_request = -(-max_context // config.kv_cache.tokens_per_block)
@@ -83,7 +85,7 @@ class ModelRunner:
     def pages_that_fit(self) -> int:
         """Returns how many pages the KV cache may take of the memory that is free now."""
         max_pages = self.config.max_batch_size * (self._pages_per_request + 1)
-        return self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages)
+        return self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages, self._window_size())
 
     def allocate_states(self, max_rows: int) -> None:
         """Allocates the states of a hybrid target, for passes of up to `max_rows`. It comes before the KV cache."""
@@ -97,7 +99,9 @@ class ModelRunner:
         # A CPU's pages take memory only once they are written, so its prefix cache is limited to one full context.
         max_idle_pages = self._pages_per_request if self.device.type == "cpu" else None
         page_size = self.config.kv_cache.tokens_per_block
-        self.cache = PagedCache(self._cache_shapes(), pages, page_size, self._cache_dtype(), max_idle_pages)
+        self.cache = PagedCache(
+            self._cache_shapes(), pages, page_size, self._cache_dtype(), max_idle_pages, self._window_size()
+        )
         self.page_table = PageTable(self.cache, self.padding_row + 1, self._pages_per_request, self.device)
         self.store, feed_store, *drafter_stores = self.cache.stores
         self.store.recurrent = self.states.store if self.states else None
@@ -252,6 +256,17 @@ class ModelRunner:
     def _cache_shapes(self) -> list[Sequence[KVLayer]]:
         other_shapes = [self.drafter_feed.kv_shape, *self.drafter.kv_shapes]
         return [self._target_layers(), *(layers_of(shape, self.device) for shape in other_shapes)]
+
+    def _window_size(self) -> WindowSize | None:
+        """A hybrid keeps all its pages, since its saved states decide where a cached prefix may end."""
+        config = self.config
+        assert config.max_num_tokens
+        if self.states:
+            return None
+        page_size = config.kv_cache.tokens_per_block
+        return WindowSize.of(
+            self._target_layers(), self._reach, page_size, config.max_batch_size, config.max_num_tokens
+        )
 
     def _cache_dtype(self) -> torch.dtype:
         return self.config.kv_cache.dtype_for(self.target.dtype, self.device)

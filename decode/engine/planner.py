@@ -25,7 +25,6 @@ from decode.engine.step_plan import (
     VerifyPlan,
 )
 from decode.engine.token_budget import ScheduledStep, TokenBudget
-from decode.kv_cache.page_table import PageUpdates
 from decode.sampling.logits_processors import build_logits_processors
 from decode.sampling.sampler import Sampler
 
@@ -66,7 +65,7 @@ class StepPlanner:
         propose = self._propose_plan(step, roots, pending) if is_drafting else None
         running = self.scheduler.running
         return StepPlan(
-            page_updates=PageUpdates.of(running, self.scheduler.page_copies),
+            page_updates=self.scheduler.page_updates(),
             encoder_prompts=[
                 EncoderPrompt(int_vector([request.row]), int_vector(request.tokens[: request.encoder_len]))
                 for request in running

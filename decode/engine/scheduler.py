@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from decode.core.request import Request
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import page_key
+from decode.kv_cache.page_table import PageUpdates
 from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
@@ -73,16 +74,23 @@ class Scheduler:
         """Adds the pages that a request has filled to the prefix cache, and the page in which its prompt ends."""
         num_published = len(request.page_keys)
         for index, key in enumerate(self._new_page_keys(request, request.num_computed_tokens), start=num_published):
-            self.pool.publish(request.pages[index], key)
+            self._publish_page(request.pages[index], key)
             request.page_keys.append(key)
         if request.prefix_keys and request.num_uncomputed_tokens <= 0:
-            self.pool.publish(request.pages[len(request.prefix_keys) - 1], request.prefix_keys[-1])
+            self._publish_page(request.pages[len(request.prefix_keys) - 1], request.prefix_keys[-1])
             request.prefix_keys = []
 
     @property
     def page_copies(self) -> dict[int, int]:
         """Maps each page that the next step must fill by copying to the page that it copies."""
         return {request.pages[len(request.page_keys)]: source for request, source in self._pages_to_copy.items()}
+
+    def page_updates(self) -> PageUpdates:
+        """Returns what the device must change before the next step."""
+        return PageUpdates.of(self.running, self.page_copies)
+
+    def slide_windows(self, chunks: Mapping[Request, int]) -> None:
+        """Hears of the next step's chunks before it is planned. See `WindowScheduler`."""
 
     def state_saves(self, chunks: Mapping[Request, int]) -> AcceptedPaths | None:
         """Says which recurrent states the next step must save. See `RecurrentScheduler`."""
@@ -128,6 +136,9 @@ class Scheduler:
         first_new_page = request.num_drafter_tokens // page_size
         request.num_drafter_tokens = request.num_computed_tokens
         self.pool.with_drafter_state.update(request.pages[first_new_page : request.num_drafter_tokens // page_size])
+
+    def _publish_page(self, page: int, key: bytes) -> None:
+        self.pool.publish(page, key)
 
     def _missing_pages(self, request: Request, ahead: int) -> int:
         ahead += request.num_added_slots

@@ -1,7 +1,7 @@
 """Holds the paged KV cache. One page table serves both the target's layers and the drafter's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Annotated, NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from decode.constants import KV_CACHE_DTYPES
 from decode.core.host_memory import host_memory
-from decode.kv_cache.layout import KVLayer
-from decode.kv_cache.page_pool import PagePool
+from decode.kv_cache.layout import KVLayer, WindowSize
+from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 from decode.kv_cache.recurrent_store import RecurrentStore
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
@@ -48,19 +48,36 @@ class KvCacheConfig:
         )
         return torch.bfloat16
 
-    def pages(self, models: Sequence[Sequence[KVLayer]], dtype: torch.dtype, max_pages: int) -> int:
+    def pages(
+        self,
+        models: Sequence[Sequence[KVLayer]],
+        dtype: torch.dtype,
+        max_pages: int,
+        window_size: WindowSize | None = None,  # of the first model
+    ) -> int:
         """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""
-        token_bytes: Counter[torch.device] = Counter()
-        for layer in chain(*models):
-            token_bytes[layer.device] += layer.elements_per_token * dtype.itemsize
-        limits = [self._tokens_that_fit(device, size) for device, size in token_bytes.items() if size]
+        page_bytes = self._page_bytes(chain(*models), dtype)
+        windowed_bytes = self._page_bytes((layer for layer in models[0] if layer.window), dtype)
+        limits = [max_pages]
         if self.max_tokens:
-            limits.append(int(self.max_tokens))
-        return min([max_pages, *(tokens // self.tokens_per_block for tokens in limits)])
+            limits.append(int(self.max_tokens) // self.tokens_per_block)
+        for device, size in page_bytes.items():
+            room = self._room(device, size)
+            if not window_size or room // size <= window_size.pages:
+                limits.append(room // size)
+            elif size > windowed_bytes[device]:  # The windowed layers have all they need, so the others get the rest.
+                limits.append((room - window_size.pages * windowed_bytes[device]) // (size - windowed_bytes[device]))
+        return min(limits)
 
-    def _tokens_that_fit(self, device: torch.device, token_bytes: int) -> int:
+    def _page_bytes(self, layers: Iterable[KVLayer], dtype: torch.dtype) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for layer in layers:
+            sizes[layer.device] += layer.elements_per_token * dtype.itemsize * self.tokens_per_block
+        return +sizes  # A device may hold only layers that share.
+
+    def _room(self, device: torch.device, page_bytes: int) -> int:
+        """Returns the bytes that the cache may take on a device, which must be enough for one page."""
         room = int(free_bytes(device) * self.free_gpu_memory_fraction)
-        page_bytes = token_bytes * self.tokens_per_block
         if room < page_bytes:
             limited_by = host_memory().limited_by if device.type == "cpu" else None
             remedy = f"Raise {limited_by}" if limited_by else "Free some memory"
@@ -68,7 +85,7 @@ class KvCacheConfig:
                 f"There is no room for a KV cache on {device}: it may take {room:,} bytes, and one page takes "
                 f"{page_bytes:,}. {remedy}, raise free_gpu_memory_fraction, or choose a smaller model."
             )
-        return room // token_bytes
+        return room
 
 
 def free_bytes(device: torch.device) -> int:
@@ -94,12 +111,21 @@ class KVStore:
     The layers of a run need not be neighbours.
     """
 
-    def __init__(self, layers: Sequence[KVLayer], pages: int, page_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layers: Sequence[KVLayer], pages: int, page_size: int, dtype: torch.dtype, window_pages: int | None = None
+    ) -> None:
+        """With `window_pages`, the sliding-window layers have only that many, and find them through `window_table`."""
+        # [pages]: the page of the windowed layers that serves each page. It is stale for those behind every window.
+        self.window_table: Tensor | None = None
+        if window_pages:
+            self.window_table = torch.full((pages,), SPARE_PAGE, device=layers[0].device)
+        self._has_window_pages: list[bool] = []  # for each run
         self.recurrent: RecurrentStore | None = None  # The owner sets it for a hybrid model.
         self.runs: list[tuple[Tensor, Tensor]] = []
         unused = {}
         for layer, count in Counter(layer for layer in layers if layer.shared_from is None).items():
-            size = (count, pages, page_size, layer.heads)
+            self._has_window_pages.append(bool(window_pages and layer.window))
+            size = (count, (layer.window and window_pages) or pages, page_size, layer.heads)
             keys = _allocate((*size, layer.key_width), dtype, layer.device)
             values = _allocate((*size, layer.value_width), dtype, layer.device)
             self.runs.append((keys, values))
@@ -119,14 +145,17 @@ class KVStore:
 
     def move(self, page_table: Tensor, context: Tensor, starts: Tensor, offsets: Tensor) -> None:
         """Moves the entries of each accepted path to the positions right after its context."""
-        for keys, values in self.runs:
+        for (keys, values), has_window_pages in zip(self.runs, self._has_window_pages, strict=True):
             indices = [tensor.to(keys.device) for tensor in (page_table, context, starts, offsets)]
+            if has_window_pages and self.window_table is not None:
+                indices[0] = self.window_table.to(keys.device)[indices[0]]
             move_kv(keys, *indices)
             move_kv(values, *indices)
 
-    def copy_pages(self, sources: Tensor, destinations: Tensor) -> None:
-        for run in self.runs:
-            for pages in run:
+    def copy_pages(self, sources: Tensor, destinations: Tensor, window_pages: bool = False) -> None:
+        """Copies either among the window pages, or in all the other layers."""
+        for run, has_window_pages in zip(self.runs, self._has_window_pages, strict=True):
+            for pages in run if has_window_pages == window_pages else ():
                 pages.index_copy_(1, destinations.to(pages.device), pages.index_select(1, sources.to(pages.device)))
 
 
@@ -135,13 +164,14 @@ class CachedAttention:
 
     def __init__(self, store: KVStore, metadata: AttentionMetadata) -> None:
         self.layers = iter(store.layers)
+        self.window_table = store.window_table
         self.metadata = metadata
         self.device = metadata.context_lens.device
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         """Takes [B, H, N, E] and returns [B, N, H, Ev], where the B * N tokens are the rows of the pass."""
         self.store(keys, values)
-        out = tree_attention(queries.transpose(1, 2).flatten(0, 1), *self.pages, self.metadata, options)
+        out = tree_attention(queries.transpose(1, 2).flatten(0, 1), *self.pages, self.layer_metadata, options)
         return out.unflatten(0, (len(queries), -1))
 
     def store(self, keys: Tensor, values: Tensor) -> None:
@@ -152,10 +182,12 @@ class CachedAttention:
             self.device = device
             self.metadata = self.metadata.to(device)
         self.pages = key_pages, value_pages
+        self.layer_metadata = self.metadata.through(self.window_table) if layer.window else self.metadata
         if layer.shared_from is not None:
             return
-        key_slots.index_copy_(0, self.metadata.slots, keys.transpose(1, 2).flatten(0, 1).to(key_slots.dtype))
-        value_slots.index_copy_(0, self.metadata.slots, values.transpose(1, 2).flatten(0, 1).to(value_slots.dtype))
+        slots = self.layer_metadata.slots
+        key_slots.index_copy_(0, slots, keys.transpose(1, 2).flatten(0, 1).to(key_slots.dtype))
+        value_slots.index_copy_(0, slots, values.transpose(1, 2).flatten(0, 1).to(value_slots.dtype))
 
     def next_pages(self) -> tuple[Tensor, Tensor]:
         """Returns the next layer's key and value pages, for a fused layer that writes and reads them itself."""
@@ -172,8 +204,15 @@ class PagedCache:
         page_size: int,
         dtype: torch.dtype,
         max_idle_pages: int | None = None,
+        window_size: WindowSize | None = None,  # of the first model
     ) -> None:
-        self.stores = [KVStore(layers, pages + 1, page_size, dtype) for layers in models]
+        # Where the windowed layers would need every page anyway, they use the same page numbers as the others.
+        self.window_size = window_size if window_size and window_size.pages < pages else None
+        window_pages = self.window_size.pages + 1 if self.window_size else None
+        self.stores = [
+            KVStore(layers, pages + 1, page_size, dtype, None if index else window_pages)
+            for index, layers in enumerate(models)
+        ]
         self.page_size = page_size
         self.pool = PagePool(pages, max_idle_pages)
 

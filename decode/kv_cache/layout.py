@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 
@@ -22,6 +23,27 @@ class KVLayer:
     @property
     def elements_per_token(self) -> int:
         return self.heads * (self.key_width + self.value_width) if self.shared_from is None else 0
+
+
+@dataclass(frozen=True)
+class WindowSize:
+    """Says how much of the cache a model's sliding-window layers need, which keep only each request's latest pages."""
+
+    window: int  # the largest of any layer
+    reach: int  # how many entries after its context and its chunk a request may write
+    pages: int  # enough for a full batch
+
+    @classmethod
+    def of(
+        cls, layers: Iterable[KVLayer], reach: int, page_size: int, max_batch_size: int, max_num_tokens: int
+    ) -> "WindowSize | None":
+        """Returns None for a model without such layers."""
+        window = max((layer.window or 0 for layer in layers), default=0)
+        if not window:
+            return None
+        # The context and a chunk may each end inside a page.
+        per_request = ceil(window / page_size) + ceil(reach / page_size) + 2
+        return cls(window, reach, max_batch_size * per_request + ceil(max_num_tokens / page_size))
 
 
 def layers_of(shape: KVShape | Sequence[KVLayer], device: torch.device) -> Sequence[KVLayer]:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from hashlib import blake2b
 
 # No request owns this page. It pads page tables, and receives what padding rows write.
@@ -23,8 +23,8 @@ class PagePool:
         self.empty = list(range(capacity, SPARE_PAGE, -1))
         self.idle: dict[int, None] = {}  # an ordered set, with the least recently used page first
         self.holders: Counter[int] = Counter()  # the reference count of each held page
-        self.by_key: dict[bytes, int] = {}
-        self.keys: dict[int, list[bytes]] = {}  # A page in which a prompt ends has a key for that part too.
+        self.by_key: dict[Hashable, int] = {}
+        self.keys: dict[int, list[Hashable]] = {}  # A page in which a prompt ends has a key for that part too.
         self.with_drafter_state: set[int] = set()  # the pages that also hold the drafter's entries
 
     @property
@@ -47,11 +47,21 @@ class PagePool:
         for page in pages:
             self.idle.pop(page, None)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Hashable) -> None:
         """Adds a page to the prefix cache, unless another page already has its key."""
         if key not in self.by_key:
             self.by_key[key] = page
             self.keys.setdefault(page, []).append(key)
+
+    def forget(self, key: Hashable) -> None:
+        """Takes a key out of the prefix cache. An idle page that has no other becomes empty."""
+        page = self.by_key.pop(key)
+        self.keys[page].remove(key)
+        if not self.keys[page]:
+            del self.keys[page]
+            if page in self.idle:
+                del self.idle[page]
+                self.empty.append(page)
 
     def release(self, pages: list[int]) -> None:
         """Drops a reference to each page. One that no request holds becomes idle if it has a key, and else empty."""

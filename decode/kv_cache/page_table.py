@@ -19,6 +19,8 @@ class PageUpdates:
     new_rows: Tensor | None = None  # [any]: the rows that have passed to another request
     entries: Tensor | None = None  # [3, any]: a row, a column and the page that goes there
     copies: Tensor | None = None  # [2, any]: a page, and the page that it is copied to
+    window_entries: Tensor | None = None  # [2, any]: a page, and the page of the windowed layers that now serves it
+    window_copies: Tensor | None = None  # as `copies`, among the pages of the windowed layers
 
     @classmethod
     def of(cls, requests: Sequence[Request], copies: Mapping[int, int]) -> "PageUpdates":
@@ -50,6 +52,13 @@ class PageTable:
         if updates.copies is not None:
             for store in self.cache.stores:
                 store.copy_pages(*updates.copies)
+        target_store = self.cache.stores[0]
+        if updates.window_entries is not None and target_store.window_table is not None:
+            pages, window_pages = updates.window_entries.to(target_store.window_table.device)
+            target_store.window_table[pages] = window_pages
+        if updates.window_copies is not None:
+            sources, destinations = updates.window_copies
+            target_store.copy_pages(sources, destinations, window_pages=True)
 
     def select(self, rows: Tensor, num_tokens: int | None) -> Tensor:
         """Returns the page tables [B, P] of some rows. They cover `num_tokens`, or for None any context."""

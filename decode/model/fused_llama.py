@@ -58,7 +58,7 @@ class FusedLlama:
         """Binds the layers to a store. That holds nothing for the layers that are `skipped`, so they go with it."""
         if store not in self._stacks:
             layers = [layer for index, layer in enumerate(self.layers) if index not in skipped]
-            self._stacks[store] = LayerStack(layers, store.pages_by_layer, self.settings)
+            self._stacks[store] = LayerStack(layers, store.pages_by_layer, self.settings, store.window_table)
         return self._stacks[store]
 
     @torch.no_grad()

@@ -5,13 +5,14 @@ import random
 import pytest
 import torch
 
-from decode import KvCacheConfig, SamplingParams
+from decode import CudaGraphConfig, KvCacheConfig, SamplingParams
 from decode.drafters.lm.draft_model import DraftTargetDecodingConfig
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from tests.support import tiny
-from tests.support.engines import assert_no_page_leaks
+from tests.support.engines import assert_no_page_leaks, without_room_for_added_drafts
 from tests.support.families import SUPPORTED
+from tests.support.guards import NoCopies, NoValueDependence
 from tests.support.reference import hf_generate
 
 SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
@@ -95,3 +96,47 @@ def test_shared_layers_have_no_pages_and_others_their_own_shape(target, expected
         assert [(len(keys), *keys.shape[3:]) for keys, _ in store.runs] == [(1, 2, 16), (1, 1, 32)]
     (request,) = engine.complete([engine.request(PROMPTS[2], PARAMS)])
     assert request.tokens == expected[2] and request.acceptance.length > 1
+
+
+def windowed_engine(family, folder, **options):
+    """Loads the model inside the test, whose fixtures choose the device and the kernels."""
+    target = tiny.load(tiny.save_model(folder, family, **SUPPORTED[family] | CHANGES[family]), "float32")
+    sizes = {"max_batch_size": 2, "max_num_tokens": 16, "max_seq_len": 96}
+    config = EngineConfig(kv_cache=KvCacheConfig(tokens_per_block=4), adaptive_draft=False, **sizes | options)
+    with without_room_for_added_drafts():
+        engine = Engine(target, tiny.drafter("head", target), config)
+    assert engine.cache.window_size
+    return engine
+
+
+def assert_gives_transformers_text(engine, num_tokens):
+    requests = [engine.request(prompt, SamplingParams(num_tokens, ignore_eos=True)) for prompt in PROMPTS[2:]]
+    list(engine.run(requests))
+    assert [request.tokens for request in requests] == hf_generate(engine.target, PROMPTS[2:], num_tokens)
+
+
+def test_sinks_and_window_pages_on_the_triton_kernels(kernel_device, tmp_path):
+    assert_gives_transformers_text(windowed_engine("gpt_oss", tmp_path), 3)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
+def test_a_step_replays_as_a_graph(family, graph_device, tmp_path):
+    engine = windowed_engine(family, tmp_path, cuda_graphs=CudaGraphConfig([2]), overlap=True)
+    assert_gives_transformers_text(engine, 12)
+    assert engine.graphs.replays > 3
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
+def test_a_step_has_no_host_sync(family, reference_only, tmp_path):
+    engine = windowed_engine(family, tmp_path, overlap=True)
+    run = engine.run([engine.request(PROMPTS[3], PARAMS)])
+    next(run)
+    engine.submit(engine.request(PROMPTS[3], PARAMS))
+    engine.scheduler.admit()
+    step = engine._schedule()
+    engine.scheduler.slide_windows(step.chunks)
+    plan = engine.planner.plan(step)
+    assert plan.page_updates.window_entries is not None and plan.page_updates.window_copies is not None
+    with NoCopies(), NoValueDependence():
+        verified = engine.runner.step(plan).verified
+    assert verified.lengths.min() >= 1

@@ -1,6 +1,7 @@
 """Holds helpers for tests that drive an engine."""
 
 import random
+from unittest import mock
 
 from decode.engine.draft_size.budget import DraftOutcome
 from decode.engine.draft_size.policy import AdaptiveDraftSize, DraftSizePolicy
@@ -30,6 +31,11 @@ class ErraticBudget(AdaptiveDraftSize):
 
     def choose(self, batch_size):
         return self.random.choice([1, *self.sizes])
+
+
+def without_room_for_added_drafts():
+    """An engine built in this block has no window pages for a grammar's or a prediction's nodes, so it has few."""
+    return mock.patch("decode.engine.model_runner.MAX_ADDED_DRAFT_TOKENS", 0)
 
 
 def assert_no_page_leaks(engine):

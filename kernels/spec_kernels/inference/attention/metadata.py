@@ -102,6 +102,16 @@ class AttentionMetadata:
             ancestors=None if self.ancestors is None else self.ancestors.to(device),
         )
 
+    def through(self, table: Tensor | None) -> "AttentionMetadata":
+        """Returns this pass for layers that keep page p at `table[p]`, or for None at p itself."""
+        if table is None:
+            return self
+
+        def build() -> "AttentionMetadata":
+            return replace(self, page_table=table.to(self.page_table.device)[self.page_table])
+
+        return self.cached(("through", id(table)), build)
+
     def unpack(self, values: Tensor) -> Tensor:
         """Turns [T, ...] into [B, max_query_len, ...]. The places after a request's last row hold copies of rows."""
         if self.is_uniform:

@@ -42,6 +42,7 @@ class LayerStack:
     layers: Sequence[Layer]
     pages: Sequence[tuple[Tensor, Tensor]]  # each layer's keys and values, [pages, page_size, Hkv, E]
     settings: Settings
+    window_table: Tensor | None = None  # where the layers with a sliding window keep each page, if not in its place
 
 
 @has_kernel
@@ -74,8 +75,9 @@ def run_layers(
         qkv = layer.qkv(x).unflatten(1, (-1, keys.shape[3]))
         key_slots = keys.flatten(0, 1)
         value_slots = values.flatten(0, 1)
-        queries = rope_and_cache(qkv, cos, sin, key_slots, value_slots, metadata.slots, layer.head_norms, settings.eps)
-        mixed = tree_attention(queries, keys, values, metadata, layer.attention)
+        own = metadata.through(stack.window_table) if layer.attention.window else metadata
+        queries = rope_and_cache(qkv, cos, sin, key_slots, value_slots, own.slots, layer.head_norms, settings.eps)
+        mixed = tree_attention(queries, keys, values, own, layer.attention)
 
         states, x = fused_add_rms_norm(states, layer.out(mixed.flatten(1)), layer.mlp_norm, settings.eps)
         update = layer.down(silu_and_mul(layer.gate_up(x)))
