@@ -83,7 +83,9 @@ def test_the_run_ends_with_a_table_and_a_plot(finished, recipe):
         (line,) = (line for line in text.splitlines() if f" {row['name']} " in line)
         assert f"{row['acceptance_length']:.3f}" in line and f"{row['speedup']:.2f}x" in line
         assert row["training_minutes"] > 0
-    assert f"heads/{max(rows, key=lambda row: row['speedup'])['name']} " in text.splitlines()[-1]
+    speedups = {row["name"]: row["speedup"] for row in rows}
+    speedups |= {f"{row['name']}+ngram": row["speedup_with_ngram"] or 0 for row in rows}
+    assert f"heads/{max(speedups, key=speedups.get)} " in text.splitlines()[-1]
     assert (run / "comparison.png").read_bytes().startswith(b"\x89PNG")
     assert fit(str(run / "recipe.yaml"), run, "--resume") == text
 
