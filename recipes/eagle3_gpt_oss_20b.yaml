@@ -1,5 +1,4 @@
-# An EAGLE-3 head for gpt-oss-20b, on one 80 GB GPU. The plan is for experts in bfloat16, to which transformers
-# expands the checkpoint's MXFP4 unless its `kernels` package is installed.
+# An EAGLE-3 head for gpt-oss-20b, on one 80 GB GPU. The checkpoint's MXFP4 experts are expanded to bfloat16 at load.
 base: eagle3_llama8b.yaml
 
 target:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, GenerationConfig, Mxfp4Config
 from transformers.quantizers import AutoHfQuantizer
 
 from decode.constants import DTYPES, WEIGHTS
@@ -126,6 +126,9 @@ class ModelCheckpoint:
         if self.quantization and self.device.type == "cpu":
             # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
             options.setdefault("disable_mmap", True)
+        if self.quantization and self.quantization.get("quant_method") == "mxfp4":
+            # Left packed, these weights need a kernel from the Hub, and we run no code from there.
+            options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         with self.explaining_out_of_memory():
             model = load_pretrained(self._auto_class, self.name, self.quantization, **options)
             if self._lora:

@@ -52,7 +52,7 @@ def on_gpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
     embedding_bytes = size_of({*target.embed.parameters(), *target.lm_head.parameters()})
     layer_bytes = (size_of(target.model) - embedding_bytes) / target.num_layers
     quantization = target.source.quantization
-    if quantization and quantization.get("quant_method") != "mxfp4":  # transformers may expand that at load
+    if quantization and quantization.get("quant_method") != "mxfp4":  # That is expanded at load.
         bits = quantization.get("bits") or (4 if quantization.get("load_in_4bit") else 8)
         layer_bytes *= bits / (8 * target.dtype.itemsize)
     devices = layer_devices(target.num_layers, recipe.target.gpus)
