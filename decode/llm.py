@@ -21,10 +21,11 @@ from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.drafters.head.drafter import HeadDrafter, HeadIdentity
 from decode.drafters.registry import build_drafter
+from decode.engine.admission import DraftTooLong
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.drafter_update import update_drafter
-from decode.engine.engine import DraftTooLong, Engine
+from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
 from decode.kv_cache.cache import KvCacheConfig

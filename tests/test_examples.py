@@ -57,7 +57,7 @@ def flags_for(example, llama_folder, tmp_path):
 def test_example(script, llama_folder, tmp_path, monkeypatch, capsys):
     # An adaptive draft size follows this machine's timings, and might never draft for so small a model.
     monkeypatch.setattr(
-        "decode.engine.engine.CostAwarePruning", lambda size, pass_cost, limit: DraftSizePolicy(size, limit)
+        "decode.engine.draft_size.default.CostAwarePruning", lambda size, pass_cost, limit: DraftSizePolicy(size, limit)
     )
     flags = flags_for(script.stem, llama_folder, tmp_path)
     monkeypatch.setattr("sys.argv", [str(argument) for argument in (script, *flags)])

@@ -4,23 +4,19 @@ import logging
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 
-from decode.core.host_memory import host_memory
-from decode.core.prediction import Prediction
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.staging import AsyncCopy
-from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import Drafter
+from decode.engine.admission import Admission
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphs
 from decode.engine.draft_size.budget import DraftOutcome
-from decode.engine.draft_size.cost_model import PassCost
-from decode.engine.draft_size.policy import AdaptiveDraftSize, DraftSizePolicy
-from decode.engine.draft_size.pruning import CostAwarePruning
+from decode.engine.draft_size.default import default_policy
+from decode.engine.draft_size.policy import DraftSizePolicy
 from decode.engine.model_runner import ModelRunner
 from decode.engine.planner import StepPlanner
 from decode.engine.recurrent_scheduler import RecurrentScheduler
@@ -30,18 +26,13 @@ from decode.engine.step_output import PendingStep, RequestStepOutput
 from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
 from decode.engine.window_scheduler import WindowScheduler
-from decode.grammar.matcher import GrammarMatcher
 from decode.grammar.params import GrammarError
 from decode.model.target import Target
-from spec_common.errors import InputError, require
+from spec_common.errors import InputError
 from spec_kernels.cpu_build import one_thread_if_contended
 
 RunnerFactory = Callable[[Target, Drafter, EngineConfig], ModelRunner]
 OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
-
-
-class DraftTooLong(InputError):
-    """Refuses one request, and not the batch that it came in."""
 
 
 class NonFiniteLogits(InputError):
@@ -75,10 +66,9 @@ class Engine:
         self.max_seq_len = config.max_seq_len
         self.max_num_tokens = config.max_num_tokens
         self.overlap = bool(config.overlap)
-        self.draft_size_policy = policy = draft_size_policy or _default_policy(target, self.drafter, config)
+        self.draft_size_policy = policy = draft_size_policy or default_policy(target, self.drafter, config)
         max_pass_rows = (target.source.query_scaling_start or NO_LIMIT) - 1
         self.token_budget = TokenBudget(config.max_num_tokens, policy.has_budget, max_pass_rows)
-        self._memory_limit = host_memory().limited_by if target.device.type == "cpu" else None
         self.pending_step: PendingStep | None = None
         self.draft_size = 1  # the most nodes that the latest step verified for a request, on average
         self.num_steps_out_of_memory = 0
@@ -94,44 +84,12 @@ class Engine:
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         """Builds a request. It refuses one that could never run, so that nothing fails once decoding has begun."""
-        source = self.target.source
-        suffix = self.target.prompt_suffix
-        source.check_prompt(prompt, self.max_seq_len - len(suffix))
-        params.check(source.config.vocab_size)
-        num_draft_tokens = len(params.draft_tokens or ())
-        if num_draft_tokens > self.drafter.max_request_draft_tokens:
-            raise DraftTooLong(
-                f"The draft has {num_draft_tokens} tokens, and this engine takes "
-                f"{self.drafter.max_request_draft_tokens}. To take up to {MAX_DEPTH}, use a "
-                "UserProvidedDecodingConfig and set its max_draft_len (--drafter external --draft-depth)."
-            )
-        request = Request([*prompt, *suffix], params, source.tokenizer, self.target.eos_ids, self.max_seq_len)
-        request.encoder_len = self.target.encoder_len(prompt)
-
-        needed = request.max_length + self.drafter.num_lookahead_slots
-        limit_note = f" The memory of this process is capped by {self._memory_limit}." if self._memory_limit else ""
-        require(
-            needed <= self._cache_tokens,
-            f"The prompt, reply and draft may take {needed} tokens, and the KV cache holds {self._cache_tokens}. "
-            f"Lower max_tokens, or give KvCacheConfig more room.{limit_note}",
-        )
-        require(
-            params.prompt_logprobs is None or not request.encoder_len,
-            f"The encoder of {source.name} gives a prompt no logprobs. Remove prompt_logprobs.",
-        )
-        if params.prediction:
-            request.prediction = Prediction(self._prediction_tokens(params.prediction))
-        if params.guided_decoding:
-            require(request.stop_ids, f"{source.name} has no EOS token to end a constrained reply with. Set end_id.")
-            grammar = self.target.grammars.compile(params.guided_decoding)
-            request.matcher = GrammarMatcher(grammar, request.stop_ids)
-        return request
+        return self._admission.request(prompt, params)
 
     @property
     def context(self) -> int:
         """Returns the most tokens that a prompt and its reply may have together."""
-        cache_limit = self._cache_tokens - self.drafter.num_lookahead_slots
-        return min(self.max_seq_len, cache_limit) - len(self.target.prompt_suffix)
+        return self._admission.context
 
     @property
     def busy(self) -> bool:
@@ -202,17 +160,6 @@ class Engine:
         """Yields each request once, when it has finished. It raises as `run` does."""
         return (request for request in self.run(requests) if request.finish_reason)
 
-    @property
-    def _cache_tokens(self) -> int:
-        return self.cache.pool.capacity * self.cache.page_size
-
-    def _prediction_tokens(self, prediction: str | Sequence[int]) -> Sequence[int]:
-        if not isinstance(prediction, str):
-            return prediction
-        text = prediction.encode(errors="replace").decode()  # A lone surrogate is only a wrong guess.
-        tokens = self.target.source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return [token for token in tokens if token < self.target.vocab_size]
-
     def _make_graphs(self) -> CudaGraphs | None:
         config = self.config
         if config.cuda_graphs is None:
@@ -255,6 +202,7 @@ class Engine:
     def _allocate_cache(self, pages: int) -> None:
         self.runner.allocate_cache(pages)
         self.cache = self.runner.cache
+        self._admission = Admission(self.target, self.drafter, self.max_seq_len, pages * self.cache.page_size)
         prefix_caching = self.config.kv_cache.enable_block_reuse
         settings = self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
         states = self.runner.states
@@ -420,18 +368,3 @@ def _grammar_failure(request: Request) -> GrammarError | None:
         f"The grammar failed at token {len(request.reply) + 1} of a reply: {request.matcher.problem}. "
         "Correct or simplify it."
     )
-
-
-def _default_policy(target: Target, drafter: Drafter, config: EngineConfig) -> DraftSizePolicy:
-    limit = partial(_max_draft_tokens, drafter, config.draft_limit)
-    if not config.adaptive_draft or drafter.size == 1:
-        return DraftSizePolicy(drafter.size, limit)
-    # Pruning reads the draft inside the step, which only an eager step on a CPU can do at no cost.
-    if target.device.type == "cpu" and not config.cuda_graphs and not config.overlap:
-        return CostAwarePruning(drafter.size, PassCost.of(target), limit)
-    return AdaptiveDraftSize(drafter.size, PassCost.of(target), limit)
-
-
-def _max_draft_tokens(drafter: Drafter, limit: Callable[[int], int] | None, batch_size: int) -> int:
-    tokens = drafter.size_for(batch_size) - 1
-    return min(tokens, limit(batch_size)) if limit else tokens

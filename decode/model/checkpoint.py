@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, Mxfp4Config
+from transformers import AutoConfig, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils.quantization_config import Mxfp4Config
 
 from decode.constants import DTYPES, WEIGHTS
 from decode.core import hardware

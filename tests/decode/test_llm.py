@@ -59,7 +59,7 @@ def test_sampling_without_a_seed_varies(llm):
         ("", 1, "empty"),
         ([4, 300], 1, "outside 0 to 299"),
         ([4, 5.0], 1, "a list of token ids"),
-        ({"prompt": "Hi", "multi_modal_data": {}}, 1, "a dict with just"),
+        ({"prompt": "Hi", "multi_modal_data": {}}, 1, "only text is supported"),
         ("\ud800", 1, "lone surrogate"),
     ],
 )
