@@ -37,11 +37,11 @@ class GrammarCompiler:
 
     def compile(self, params: GuidedDecodingParams) -> CompiledGrammar:
         """Raises `GrammarError` for a constraint that is wrong, too large, or met by no text."""
+        name, kind, text = _source(params)
+        _check_size(name, kind, text + (params.thinking_start or "") + (params.thinking_end or ""))
         vocabulary = self._load_vocabulary()
         import llguidance
 
-        name, kind, text = _source(params)
-        _check_size(name, kind, text + (params.thinking_start or "") + (params.thinking_end or ""))
         try:
             grammar = _json_grammar(text) if kind == "json" else llguidance.grammar_from(kind, text)
             if params.thinking_end:

@@ -15,7 +15,7 @@ from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread
 from decode.llm import loaded_heads
 from heads.formats.native import SavedHead
-from tests.support import tiny
+from tests.support import hybrids, tiny
 from tests.support.engines import assert_no_page_leaks
 from tests.support.gate import PATIENCE, gated, until
 
@@ -94,6 +94,14 @@ def assert_swap_is_as_a_fresh_start(llama_folder, head_folder, other_folder, **o
 @pytest.mark.parametrize("max_concurrency", [None, 8], ids=["prefills again", "catches up"])
 def test_running_requests_get_the_new_heads_drafts(max_concurrency, llama_folder, head_folder, other_folder):
     assert_swap_is_as_a_fresh_start(llama_folder, head_folder, other_folder, max_concurrency=max_concurrency)
+
+
+@pytest.mark.parametrize("max_concurrency", [None, 8], ids=["prefills again", "catches up"])
+def test_a_target_with_recurrent_layers_keeps_its_states(max_concurrency, tmp_path):
+    folder = hybrids.save(tmp_path / "model", next(iter(hybrids.FAMILIES)))
+    target = tiny.load(folder)
+    heads = [save(tmp_path / str(scale), target, scale, taps=[0, 1, 2]) for scale in (1.0, 1.5)]
+    assert_swap_is_as_a_fresh_start(folder, *heads, max_concurrency=max_concurrency)
 
 
 def test_graphs_are_captured_again(graph_device, llama_folder, head_folder, other_folder):

@@ -18,6 +18,9 @@ MAX_ITEMS = {
     "chat_template_kwargs": 64,
     "metadata": 64,
 }
+# These may nest freely, and are written out as JSON again, which takes time for each value in them.
+NESTED_FIELDS = ("tools", "response_format", "structured_outputs", "guided_json", "text", "chat_template_kwargs")
+MAX_NESTED_VALUES = 50_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Limits:
             size = _size(given.get(name))
             if size > max_size:
                 raise ApiError(400, f"{name} has {size} items. Give at most {max_size}.", name)
+        for name in NESTED_FIELDS:
+            if _has_more_values(given.get(name), MAX_NESTED_VALUES):
+                raise ApiError(400, f"{name} holds more than {MAX_NESTED_VALUES} JSON values. Shorten it.", name)
         num_draft_tokens = _size(given.get("draft_tokens"))
         if num_draft_tokens > self.max_draft_tokens:
             message = (
@@ -76,3 +82,17 @@ class Limits:
 
 def _size(value: Any) -> int:
     return len(value) if isinstance(value, list | dict) else 0
+
+
+def _has_more_values(root: Any, limit: int) -> bool:
+    """Counts the values at every depth, and stops as soon as they exceed the limit."""
+    num_values = 0
+    unread = [root]
+    while unread:
+        value = unread.pop()
+        num_values += _size(value)
+        if num_values > limit:
+            return True
+        if isinstance(value, list | dict):
+            unread.extend(value.values() if isinstance(value, dict) else value)
+    return False

@@ -30,6 +30,7 @@ from decode.server.errors import ApiError
 from decode.server.preprocess import LARGE_BODY_BYTES, Preprocessor
 from decode.server.protocol.chat import ChatBody
 from decode.server.protocol.completions import CompletionBody
+from decode.server.protocol.limits import MAX_NESTED_VALUES
 from decode.server.protocol.responses import ResponsesBody
 from decode.server.protocol.tokenize import TokenizeBody
 from decode.server.token_bytes import TokenBytes
@@ -410,6 +411,12 @@ def test_countless_lists_are_refused_unparsed_unless_they_are_text_or_may_be_ign
     assert prepare(preprocessor, {"prompt": "Hi\\", "user": '"' + "[{" * LARGE_BODY_BYTES})
     part = {"type": "text", "text": "Hi", "other": lists}
     assert prepare(preprocessor, {"messages": [{"role": "user", "content": [part]}]})
+
+
+def test_a_schema_with_countless_values_is_refused_from_their_number(preprocessor):
+    schema = {"properties": {"a": {"enum": [0] * MAX_NESTED_VALUES}}}
+    with pytest.raises(ApiError, match="guided_json holds more than"):
+        prepare(preprocessor, {"prompt": "Hi", "guided_json": schema})
 
 
 def test_a_chat_fits_if_its_template_leaves_the_bulk_out(preprocessor, llm, monkeypatch):
