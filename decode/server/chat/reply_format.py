@@ -19,6 +19,7 @@ from decode.server.chat.formats import (
     response_template,
 )
 from decode.server.chat.reply_parser import CALLS, KIND_OF_FIELD, read_calls
+from decode.server.prompt_length import added_tokens
 from spec_common.errors import InputError, first_line, require
 
 TRIAL_ARGUMENTS = '{"city": "Oslo"}'
@@ -141,6 +142,12 @@ def choose_reply_format(chat: ChatFormat, choice: str | Json | None) -> ReplyFor
     return ReplyFormat.of(NO_PARSING, None, thinking)
 
 
+def special_tokens(chat: ChatFormat) -> list[str]:
+    """Returns the tokens that decoding skips, the longest first. `all_special_tokens` has only the named ones."""
+    found = [token.content for token in added_tokens(chat.tokenizer).values() if token.special]
+    return sorted(found, key=len, reverse=True)
+
+
 def _thinking_marks(chat: ChatFormat) -> Thinking | None:
     """Returns the marks that the template or the vocabulary knows. A model without a template has no thinking."""
     if not chat.has_template:
@@ -169,6 +176,6 @@ def _trial_reply(chat: ChatFormat, thinking: Thinking | None) -> str:
     differences = (index for index, pair in enumerate(zip(prompt, whole, strict=False)) if pair[0] != pair[1])
     text = whole[next(differences, len(prompt)) :]
     before, city, after = text.rpartition("Oslo")
-    for token in chat.tokenizer.all_special_tokens:
+    for token in special_tokens(chat):
         after = after.partition(token)[0]
     return before + city + after

@@ -11,10 +11,9 @@ from decode.grammar.params import GuidedDecodingParams
 from decode.model.tokenizer import ChatFormat
 from decode.server.chat.call_grammar import call_grammar
 from decode.server.chat.formats import Thinking
-from decode.server.chat.reply_format import ReplyFormat, choose_reply_format
+from decode.server.chat.reply_format import ReplyFormat, choose_reply_format, special_tokens
 from decode.server.chat.reply_parser import ParserOptions, ReplyParser, TemplateParser
 from decode.server.errors import ApiError
-from decode.server.prompt_length import added_tokens
 from decode.server.protocol.base import Json
 from decode.server.protocol.chat import ChatBody
 
@@ -35,8 +34,7 @@ class ReplyPlanner:
     def __init__(self, chat: ChatFormat, response_template: str | Json | None, compiler: GrammarCompiler) -> None:
         self.compiler = compiler
         self.reply_format = choose_reply_format(chat, response_template)
-        special = [token.content for token in added_tokens(chat.tokenizer).values() if token.special]
-        self.special_tokens = sorted(special, key=len, reverse=True)
+        self.special_tokens = special_tokens(chat)
         self.special_pattern = re.compile("|".join(map(re.escape, self.special_tokens)))
 
     def plan(self, body: ChatBody, prompt: str) -> ReplyPlan:

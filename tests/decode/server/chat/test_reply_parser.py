@@ -70,6 +70,8 @@ def parse(family, pieces, **options):
 def test_each_format_is_found_from_its_chat_template():
     assert [found.name for found in FORMATS.values()] == list(TEMPLATES)
     assert {*TEMPLATES, NO_PARSING} == {*CALL_FORMATS, NO_PARSING} == set(RESPONSE_TEMPLATES)
+    unnamed_end = ChatFormat("llama3", TOKENIZER, TEMPLATES["llama3"].replace("</s>", "<|end|>"))
+    assert choose_reply_format(unnamed_end, None).name == "llama3"
     plain = choose_reply_format(ChatFormat("plain", tiny.tokenizer()), None)
     assert not plain.reads_calls and not plain.reads_reasoning
 
