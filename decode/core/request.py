@@ -11,6 +11,7 @@ from decode.core.prediction import Prediction
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats
 from decode.grammar.matcher import GrammarMatcher
+from decode.grammar.value_lookup import ValueLookup
 
 SEED_BITS = 63  # A seed must fit in a signed 64-bit tensor.
 MAX_ADDED_DRAFT_TOKENS = 48  # A grammar or a prediction adds at most this many nodes to a step's draft.
@@ -72,6 +73,7 @@ class Request:
         self._token_counts = TokenCounts()
         # The engine sets the rest.
         self.matcher: GrammarMatcher | None = None
+        self.value_lookup: ValueLookup | None = None
         self.prediction: Prediction | None = None
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # the prefix cache's keys for the pages that are full
@@ -89,6 +91,7 @@ class Request:
         request.encoder_len = self.encoder_len
         if self.matcher:
             request.matcher = GrammarMatcher(self.matcher.grammar, request.stop_ids)
+            request.value_lookup = self.value_lookup
         if self.prediction:
             request.prediction = self.prediction.for_another_reply()
         return request

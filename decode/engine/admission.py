@@ -9,6 +9,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import Drafter
 from decode.grammar.matcher import GrammarMatcher
+from decode.grammar.value_lookup import ValueLookup
 from decode.model.target import Target
 from spec_common.errors import InputError, require
 
@@ -65,6 +66,7 @@ class Admission:
             require(request.stop_ids, f"{source.name} has no EOS token to end a constrained reply with. Set end_id.")
             grammar = self.target.grammars.compile(params.guided_decoding)
             request.matcher = GrammarMatcher(grammar, request.stop_ids)
+            request.value_lookup = ValueLookup(grammar.vocabulary, prompt)
         return request
 
     def _prediction_tokens(self, prediction: str | Sequence[int]) -> Sequence[int]:

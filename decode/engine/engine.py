@@ -343,7 +343,7 @@ class Engine:
 
     def _release(self, request: Request) -> None:
         self.scheduler.release(request)
-        request.matcher = request.prediction = None  # A caller may keep the output for long.
+        request.matcher = request.value_lookup = request.prediction = None  # A caller may keep the output for long.
         self.drafter.release(request)
 
 

@@ -90,6 +90,8 @@ class RequestGuide:
         remaining_tokens = 0 if reply is None else request.max_length - request.prompt_length - len(reply)
         limits = self._limits(len(row.tokens), max_depth=max(0, remaining_tokens - 1))
         predicted = request.prediction.draft(MAX_ADDED_DRAFT_TOKENS) if request.prediction else []
+        if not predicted and request.matcher and request.value_lookup and reply:
+            predicted = request.value_lookup.draft(reply, request.matcher)
         return edit_draft(row.children(), predicted, request.matcher, request.stop_ids, limits)
 
     def _within_budget(self, tree: Tree, edits: dict[int, list[Node]], is_sampled: bool) -> Selection:

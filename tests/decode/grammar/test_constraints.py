@@ -9,6 +9,7 @@ import pytest
 
 from decode import LLM, GuidedDecodingParams, InputError, NGramDecodingConfig, SamplingParams
 from decode.grammar import matcher
+from decode.grammar.value_lookup import ValueLookup
 from tests.support import schemas, tiny
 
 
@@ -134,6 +135,26 @@ def test_a_mask_does_not_depend_on_the_drafts_before_it(llm):
     closing = llm.tokenizer.convert_tokens_to_ids('"}')
     assert state.after(tuple(llm.tokenizer.encode('{"a": "x'))).allows(closing)
     assert not state.after(tuple(llm.tokenizer.encode('{"b": "x'))).allows(closing)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ('{"a": "Ne', 'w Malmö",'),
+        ('{"a": ["x", "8:1', '5",'),
+        ('{"a": 2', "0.5,"),
+        ('{"a": "ew', ""),
+        ('{"a": "New", ', ""),
+        ('{"Ne', ""),
+    ],
+)
+def test_a_value_that_begins_like_a_phrase_of_the_prompt_is_completed(llm, reply, expected):
+    tokenizer = llm.tokenizer
+    grammar = llm.engine_thread.engine.target.grammars.compile(GuidedDecodingParams(json_object=True))
+    lookup = ValueLookup(grammar.vocabulary, [0, *tokenizer.encode("Go to New Malmö, at 8:15, for 20.5. Hurry"), 299])
+    state = matcher.GrammarMatcher(grammar, {tiny.EOS})
+    state.advance(tokenizer.encode(reply))
+    assert tokenizer.decode([token for token, _ in lookup.draft(tokenizer.encode(reply), state)]) == expected
 
 
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
