@@ -54,6 +54,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "emu3": {"vocabulary_map": {}},
     "emu3_vqgan": {"base_channels": 32},
     "chameleon": {"vocabulary_map": {}},
+    "reformer": {"axial_pos_embds_dim": [64, 64]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1},

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.hf_attention import Unsupported
+from decode.model.hf_attention import Unsupported, attend_to_nothing
 from decode.model.merged_loading import can_load_merged, load_merged
 from decode.model.packed_loading import can_load_packed, load_packed
 from decode.model.single_sequence import SingleSequenceRunner
@@ -77,6 +77,7 @@ def _build_checked_target(source: ModelCheckpoint, model: Any, tolerance: float 
     target = target_class(source, model)
     _require_finite(target, expected_tree)
     if not source.has_encoder:
+        _check_positions(target)
         _check_output_layer(target)
     target.pack_and_fuse()
 
@@ -113,6 +114,14 @@ def _check_kernels(device: torch.device) -> None:
             f"Triton cannot run kernels on {device}: {first_line(error).rstrip('.')}. "
             "It needs an NVIDIA driver, a C compiler and Python's headers (python3-dev)."
         ) from error
+
+
+def _check_positions(target: Target) -> None:
+    """Refuses a model that embeds a token's row in the pass, as BART's decoder does. Half precision could hide that."""
+    twice = torch.ones((1, 2), dtype=torch.int64, device=target.device)
+    first, second = target.forward(twice, twice, attend_to_nothing, [0], to_the_end=False)[0].float().unbind(-2)
+    if (first - second).norm() > FULL_PRECISION_TOLERANCE * first.norm():
+        raise Unsupported("it ignores `position_ids`, and a tree needs them")
 
 
 def _check_output_layer(target: Target) -> None:

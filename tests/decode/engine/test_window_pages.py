@@ -105,6 +105,7 @@ def test_a_prefix_is_reused_only_where_its_window_is_still_there(target):
     assert [request.num_cached_tokens for request in requests] == [0, 249, 0, 41, 40]
 
 
+@pytest.mark.parametrize("target", ["gemma4_text"], indirect=True)
 def test_a_step_that_runs_out_of_memory_loses_no_window(target, monkeypatch):
     prompts = [TEXT[:48], TEXT[:48], TEXT[50:120]]
     engine = make_engine(target)
@@ -115,7 +116,9 @@ def test_a_step_that_runs_out_of_memory_loses_no_window(target, monkeypatch):
         if plan.page_updates.window_copies is not None or (plan.chunks and next(attempts) % 3 == 1):
             engine.runner.page_table.update(plan.page_updates)
             pool = engine.scheduler.window_pool
-            pool.release(pool.take(pool.free)[::-1])  # This evicts every idle page.
+            evicted = pool.take(pool.free)
+            engine.runner.store.layers[0].values[evicted] = torch.nan
+            pool.release(evicted)
             raise MemoryError
         return step(plan)
 

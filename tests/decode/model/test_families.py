@@ -192,6 +192,12 @@ def test_a_config_from_which_transformers_cannot_build_is_refused(tmp_path):
         ModelCheckpoint(save_config(tmp_path, "ministral", head_dim=None))
 
 
+def test_a_model_that_ignores_positions_is_refused_in_half_precision_too(tmp_path):
+    sizes = {"decoder_layers": 2, "encoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32, **NO_GQA}
+    with pytest.raises(InputError, match="ignores `position_ids`"):
+        tiny.load(tiny.save_model(tmp_path, "plbart", num_hidden_layers=2, **sizes), "bfloat16")
+
+
 def test_taps_are_the_hidden_states_of_transformers(llama):
     tokens = torch.tensor([tiny.PROMPTS[2]])
     model, outputs = llama.source.load_model(), {}
