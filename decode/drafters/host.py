@@ -54,7 +54,7 @@ class HostDrafter(Drafter, ABC, Generic[State]):
             draft = self.draft(request, self.state(request))
             rows.append(_best_nodes(request, draft, step.draft_size))
         rows += [[PADDING_ROOT]] * (step.batch_size - len(rows))
-        if step.for_graph:
+        if step.for_graph or not step.requests:  # The warm-up has to meet the widest tree.
             width = min(self.size, step.draft_size)
             max_depth = self.shape.depth_for(step.draft_size)
         else:

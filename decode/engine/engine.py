@@ -247,15 +247,14 @@ class Engine:
         if self.runner.states:
             self.runner.states.begin_step()
         self.scheduler.slide_windows(step.chunks)
+        is_guided = any(request.matcher or request.prediction for request in step.requests)
+        guide = RequestGuide(step, self.pending_step, self.planner) if is_guided else None
         try:
             plan = self.planner.plan(step, self.pending_step)
-            if any(request.matcher or request.prediction for request in step.requests):
-                results = self.runner.step(plan, RequestGuide(step, self.pending_step, self.planner))
-            else:
-                results = self.runner.step(plan)
+            results = self.runner.step(plan, guide) if guide else self.runner.step(plan)
             launched = PendingStep(step, plan.extends_drafter, results, timer)
         except OUT_OF_MEMORY as error:
-            self._recover_from_out_of_memory(step, error)
+            self._recover_from_out_of_memory(step, guide.num_rows if guide else step.num_rows, error)
             return None
         self.token_budget.record_success()
         self.scheduler.record_launch()
@@ -270,16 +269,16 @@ class Engine:
         self._release_failed(step.decoding)  # A user's drafter may have failed some.
         return launched
 
-    def _recover_from_out_of_memory(self, step: ScheduledStep, error: BaseException) -> None:
+    def _recover_from_out_of_memory(self, step: ScheduledStep, num_rows: int, error: BaseException) -> None:
         """A step that fails has written only past the contexts, so it can be run again in smaller parts."""
         traceback.clear_frames(error.__traceback__)  # The frames hold the step's tensors.
         self.num_steps_out_of_memory += 1
         self.scheduler.record_failed_launch()
-        self.token_budget.record_out_of_memory(step)
+        self.token_budget.record_out_of_memory(num_rows)
         self._finish_pending_step()
-        if step.num_rows > 1:
+        if num_rows > 1:
             logging.getLogger(__name__).warning(
-                f"A step of {step.num_rows} rows ran out of memory, so the next ones are smaller. If this recurs, "
+                f"A step of {num_rows} rows ran out of memory, so the next ones are smaller. If this recurs, "
                 "lower free_gpu_memory_fraction."
             )
         elif not (request := step.requests[0]).finish_reason:

@@ -9,6 +9,7 @@ from decode.core.packing import Packing
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.staging import int_table, int_vector
+from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import DraftRequests
 from decode.engine.draft_size.policy import DraftSizePolicy
 from decode.engine.model_runner import ModelRunner
@@ -39,7 +40,7 @@ class Span(NamedTuple):
 
 def padding_request(row: int, num_tokens: int = 1, params: SamplingParams | None = None) -> Request:
     """Makes a request without pages, which therefore writes only to the spare one. No real request may have `row`."""
-    request = Request([0] * (1 + num_tokens), params or SamplingParams(), None, {0}, room=2 + num_tokens)
+    request = Request([0] * (1 + num_tokens), params or SamplingParams(), None, {0}, room=MAX_DEPTH + num_tokens)
     request.row = row
     # With no entry before its root, an encoder-decoder would attend to nothing.
     request.num_computed_tokens = request.num_drafter_tokens = request.encoder_len = 1

@@ -52,6 +52,11 @@ class RequestGuide:
     def edits_drafts(self) -> bool:
         return bool(self._edited)
 
+    @property
+    def num_rows(self) -> int:
+        """Returns the rows of the step, with those that the edits have added."""
+        return max(self.step.num_rows, self.step.num_prompt_tokens + sum(self._counts))
+
     def select(self, tree: Tree) -> Selection:
         """Edits the trees of the decoding requests, and chooses the nodes to verify. It waits for the device."""
         device = tree.tokens.device

@@ -80,10 +80,13 @@ class TokenBudget:
         reserved = max_batch_size if self.may_cut_drafts else max(max_batch_size, max_verify_rows)
         return reserved + self.prompt_budget(reserved)
 
-    def record_out_of_memory(self, step: ScheduledStep) -> None:
+    def record_out_of_memory(self, num_rows: int) -> None:
         """Halves the next steps. After a step of one row the limit is lifted, as the engine fails that request."""
-        self.row_limit = step.num_rows // 2 or self.max_pass_rows
+        self.row_limit = num_rows // 2 or self.max_pass_rows
         self._steps_at_limit = 0
+
+    def lift_limit(self) -> None:
+        self.row_limit = self.max_pass_rows
 
     def record_success(self) -> None:
         self._steps_at_limit += 1

@@ -10,9 +10,11 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+from decode.core.prediction import Prediction
 from decode.core.request import Request
 from decode.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from decode.engine.planner import StepPlanner, padding_request
+from decode.engine.step_guide import RequestGuide
 from decode.engine.token_budget import ScheduledStep
 
 GREEDY = SamplingParams(temperature=0)
@@ -24,11 +26,14 @@ COSTLIEST = replace(SAMPLED, repetition_penalty=1.1, logit_bias={0: 1.0}, logpro
 def warm_up(planner: StepPlanner) -> None:
     """The largest graphs come first, so that the smaller ones fit in the memory that those have freed."""
     runner = planner.runner
+    planner.token_budget.lift_limit()  # Otherwise the larger graphs would be left out.
     steps = _WarmUpSteps(planner)
     with runner.graphs.capturing() if runner.graphs else nullcontext():
         runner.capture_target_graphs()
         for step in chain(steps.of_each_draft(), steps.of_each_prefill()):
             runner.step(planner.plan(step))
+    predicted = steps.with_prediction()
+    runner.step(planner.plan(predicted), RequestGuide(predicted, None, planner))
     # These come last, because a capture gives torch's unused memory back to the device, where it would count as free.
     for step in steps.largest():
         runner.step(planner.plan(step))
@@ -63,6 +68,12 @@ class _WarmUpSteps:
                     seen.add(key)
                     for params in (GREEDY, SAMPLED):
                         yield self.token_budget.schedule([], self._decoding(batch_size, params), draft_size)
+
+    def with_prediction(self) -> ScheduledStep:
+        """Returns a step whose draft the host makes. It needs a tree's kernels, even in an engine without a drafter."""
+        request = self.request(1, GREEDY)
+        request.prediction = Prediction([1, 1])  # 0 would end the reply.
+        return ScheduledStep({}, [request], 0)
 
     def largest(self) -> Iterator[ScheduledStep]:
         """Yields the steps with the most rows of logits, with the most prompt tokens, and with many of both."""

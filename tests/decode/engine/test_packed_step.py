@@ -1,6 +1,7 @@
 """Prompts and drafts share one pass, under one token budget, and a step that runs out of memory is split."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -135,9 +136,17 @@ def test_only_a_request_that_runs_out_of_memory_alone_is_failed(overlap, llama, 
     assert_no_page_leaks(engine)
 
 
+def test_the_rows_of_a_prediction_count_when_a_step_is_split(llama, monkeypatch):
+    (plain,) = tiny.decode(llama, None, [[5]], LONG)
+    engine = Engine(llama)
+    out_of_memory_if(monkeypatch, engine, lambda batch, logits: len(logits) > 2)
+    (request,) = engine.complete([engine.request([5], replace(LONG, prediction=plain.reply))])
+    assert request.tokens == plain.tokens and engine.num_steps_out_of_memory
+
+
 def test_the_limit_after_running_out_of_memory_is_lifted_by_degrees():
     budget, decoding = TokenBudget(64, may_cut_drafts=False), [drafting.request([1]) for _ in range(8)]
-    budget.record_out_of_memory(budget.schedule([], decoding, draft_size=4))
+    budget.record_out_of_memory(num_rows=32)
     rows = []
     for _ in range(2 * STEPS_TO_DOUBLE_LIMIT):
         rows.append(budget.schedule([], decoding, draft_size=4).num_rows)

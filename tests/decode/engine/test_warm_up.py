@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from decode.drafters.merged import MergedDrafter
 from decode.drafters.model_free.ngram import NGramDrafter
 from decode.engine import cuda_graphs
 from decode.engine.config import EngineConfig
+from decode.engine.drafter_update import update_drafter
 from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.engines import ErraticBudget, assert_no_page_leaks
@@ -91,3 +93,26 @@ def test_mixed_traffic_captures_and_compiles_nothing(
     assert eager == {"target": 0, "drafter": 0} and engine.graphs.drafter.replays > num_requests / 30
     assert {request.finish_reason for request in requests} == {"length", "stop"}
     assert_no_page_leaks(engine)
+
+
+@pytest.mark.parametrize("name", [None, "ngram"])
+def test_without_graphs_the_first_draft_or_prediction_compiles_nothing(name, tmp_path, reference_only):
+    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=1), "float32")
+    (plain,) = tiny.decode(target, None, [[5, 9, 5]], SamplingParams(9, ignore_eos=True))
+    config = EngineConfig(max_batch_size=2, max_seq_len=30, max_num_tokens=16, warm_up=True)
+    with triton_variants() as variants:
+        engine = Engine(target, name and tiny.drafter(name, target), config)
+        compiled = set(variants)
+        (request,) = engine.complete([engine.request([5, 9, 5], replace(plain.params, prediction=plain.reply))])
+    assert request.acceptance.accepted
+    assert [variant.kernel for variant in variants - compiled] == []
+
+
+def test_new_weights_get_every_graph_even_after_a_step_ran_out_of_memory(tmp_path, graph_device):
+    target = tiny.load(tiny.save_model(tmp_path, num_hidden_layers=2), "float32")
+    config = EngineConfig(max_batch_size=4, max_seq_len=20, max_num_tokens=8)
+    engine = Engine(target, tiny.drafter("head", target), config)
+    graphs = set(engine.graphs.captured)
+    engine.token_budget.record_out_of_memory(num_rows=20)
+    update_drafter(engine, lambda: None)
+    assert set(engine.graphs.captured) == graphs
