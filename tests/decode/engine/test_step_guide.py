@@ -150,6 +150,21 @@ def test_rejection_sampling_keeps_the_constrained_distribution(target):
     assert chi2_contingency([[count[token] for token in common] for count in counts]).pvalue > 0.001
 
 
+def test_only_an_edited_draft_loses_its_probabilities(target):
+    sums = []
+
+    class Watched(RejectionSampling):
+        def accept(self, batch, nodes, logits):
+            if nodes.tree.draft_probs is not None and len(batch.rows) == 2:
+                sums.append(nodes.tree.draft_probs[:, 0].sum(dim=1).tolist())
+            return super().accept(batch, nodes, logits)
+
+    free = SamplingParams(12, temperature=1, seed=0, ignore_eos=True)
+    constrained = SamplingParams(12, temperature=1, seed=0, guided_decoding=DIGITS)
+    run(target, tiny.drafter(target.source.name, target), [[5], [9]], [free, constrained], verifier=Watched())
+    assert sums and all(pair == pytest.approx([1, 0]) for pair in sums)
+
+
 def test_a_lossy_verifier_stays_within_the_grammar(target):
     params = [SamplingParams(30, temperature=5, seed=seed, guided_decoding=DIGITS) for seed in range(4)]
     _, requests = run(target, tiny.RandomDrafter(60), [[5]] * 4, params, verifier=TypicalAcceptance())
