@@ -41,7 +41,8 @@ def load_tokenizer(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ValueError, ImportError) as error:
         # Whatever keeps transformers from reading a SentencePiece model, it tries tiktoken next and blames that.
-        if "tiktoken" not in str(error).lower() or not find_file(name, "tokenizer.model"):
+        blames_tiktoken = any(word in str(error).lower() for word in ("tiktoken", "tokenizer.model"))
+        if not blames_tiktoken or not find_file(name, "tokenizer.model"):
             raise
         require_package("sentencepiece", f"The tokenizer.model of {name}")
         raise InputError(

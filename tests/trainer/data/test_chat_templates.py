@@ -34,7 +34,7 @@ from trainer.run_dir import RunDir
 CHATS = 12
 WORDS = ("cod", "eel", "café", "reef?", '"tide"', "a\nb", "12")
 THINKING_NAMES = ("reasoning_content", "reasoning", "thinking", "inline")
-TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "", "parameters": {}}}]
 HI = {"role": "user", "content": "Hi"}
 
 
@@ -55,6 +55,13 @@ class Turn:
             message[self.thinking_name] = self.thought
         if self.arguments:
             message["tool_calls"] = [{"type": "function", "function": {"name": "tide", "arguments": self.as_text}}]
+        return message
+
+    def as_request(self):
+        """Returns the message as a client would send it, which has an id on each call and no key `thinking`."""
+        message = {"reasoning" if key == "thinking" else key: value for key, value in self.as_data().items()}
+        for call in message.get("tool_calls", ()):
+            call["id"] = "call_1"
         return message
 
     def for_transformers(self, family):
@@ -230,14 +237,14 @@ def test_the_preview_fit_and_the_server_agree_with_transformers(family, kind, ll
     rewritten = data.fitted(target, rows, "target", ending_at_once)
     assert [ids[:-1] for ids, _ in rewritten] == prompts
 
-    preprocessor = Preprocessor(llm.engine_thread, Settings("model"), 4)
+    preprocessor = Preprocessor(llm.engine_thread, Settings("model", response_template="hermes"), 4)
     for (one, place), prompt in zip(replies, prompts, strict=True):
-        messages = [turn.as_data() for turn in one.chat[:place]]
-        if one.tools or any(message.keys() & THINKING_NAMES for message in messages):
-            with pytest.raises(ApiError, match=r"does not support (tools|reasoning|thinking)"):
+        messages = [turn.as_request() for turn in one.chat[:place]]
+        if one.tools and "tools" not in FAMILIES[family].template:
+            with pytest.raises(ApiError, match="no place for tools"):
                 served_prompt(preprocessor, messages, one.tools)
         else:
-            assert served_prompt(preprocessor, messages, None) == prompt
+            assert served_prompt(preprocessor, messages, one.tools) == prompt
 
 
 def learnt_texts(family, *messages):
