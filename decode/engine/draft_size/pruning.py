@@ -16,6 +16,7 @@ from decode.engine.draft_size.policy import DRAFT_COST, RECENT_DECAY, AdaptiveDr
 from decode.engine.token_budget import ScheduledStep
 
 DRAFTING_COST = 2 * DRAFT_COST  # the assumed cost of making the draft, however much of it is verified
+MIN_PERFECT_SPEED_UP = 1.15  # Where even drafts that are always right would gain less, none are tried.
 
 
 class CostAwarePruning(AdaptiveDraftSize):
@@ -27,6 +28,11 @@ class CostAwarePruning(AdaptiveDraftSize):
     def __init__(self, size: int, pass_cost: Callable[[int], float], limit: Callable[[int], int] | None = None) -> None:
         super().__init__(size, pass_cost, limit, sizes=[1, size])
         self.mean_costs: dict[int, float] = {}  # a moving average over pruned steps, for each bucket of batch sizes
+
+    def choose(self, batch_size: int) -> int:
+        """A trial is dear in a large batch, since the drafter must first catch up on every request."""
+        perfect_speed_up = self.size / self._step_cost(batch_size, batch_size * (self.size - 1))
+        return super().choose(batch_size) if perfect_speed_up >= MIN_PERFECT_SPEED_UP else 1
 
     def tree_size(self, batch_size: int, size: int) -> int:
         return self.max_size(batch_size)

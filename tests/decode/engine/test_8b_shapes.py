@@ -37,11 +37,15 @@ COSTLY = SamplingParams(6, 1.0, top_p=0.9, repetition_penalty=1.2, logit_bias={5
 
 @pytest.fixture
 def target(monkeypatch, reference_only):
-    """Every result that the host reads back is 1, which is a valid token, count and logit."""
+    """A step's results read back as 1, a valid token, count and logit. A draft reads back as 0, which is a root."""
     pytest.importorskip("triton")
     end = AsyncCopy.end
     monkeypatch.setattr(
         AsyncCopy, "end", lambda self, *results: end(self, *(torch.ones(x.shape, dtype=x.dtype) for x in results))
+    )
+    tolist = torch.Tensor.tolist
+    monkeypatch.setattr(
+        torch.Tensor, "tolist", lambda x: tolist(torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x)
     )
     monkeypatch.setattr(PassCost, "of", lambda target: PassCost([1, 512], [1, 1.2]))  # This asks for the most drafts.
     monkeypatch.setattr("decode.kv_cache.cache.free_bytes", lambda device: 40 * GIB)

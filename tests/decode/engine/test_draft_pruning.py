@@ -135,6 +135,11 @@ def test_wrong_scores_never_make_it_slower_than_plain(batch_size, claimed, true)
     assert speedup > max(0.97, 0.8 * best)
 
 
+def test_no_draft_is_tried_where_even_a_perfect_one_would_not_pay():
+    assert set(simulate(lambda step: (0.99, 0.99), batch_size=100, steps=300)[1]) == {1}
+    assert CostAwarePruning(SIZE, pass_cost).choose(100) == 1 < CostAwarePruning(SIZE, pass_cost).choose(4)
+
+
 def test_drafts_for_rejection_sampling_are_not_pruned():
     tree = replace(chains(0.1), draft_probs=torch.ones(1, SIZE, 4))
     assert verified_sizes(CostAwarePruning(SIZE, pass_cost), tree) == [SIZE]
