@@ -121,15 +121,20 @@ class Head(nn.Module, ABC):
         start from their rows of the target's `output_matrix` [V, D].
         """
         by_count = self.choose_vocabulary(token_counts)
-        ids = self.token_ids
         for output in self.own_outputs():
-            output.weight.copy_(INITIAL_LOGIT_SCALE * output_matrix[ids.to(output_matrix.device)])
+            output.weight.copy_(self.initial_output_rows(self.token_ids, output_matrix))
             if output.bias is not None:
                 output.bias.zero_()
         device = output_matrix.device
         typical_ids = by_count[:NUM_TYPICAL_TOKENS]
         embeddings = embed(typical_ids.to(device)).float().cpu()
         self.adapt_to(typical_ids, embeddings, lambda text, tap: read(text.to(device), tap).cpu())
+
+    def initial_output_rows(self, token_ids: Tensor, output_matrix: Tensor) -> Tensor:
+        """Returns the rows for these tokens that the head's own output layers start from."""
+        # A warm start may have been trained with more padding rows than this target has.
+        rows = token_ids.to(output_matrix.device).clamp(max=len(output_matrix) - 1)
+        return INITIAL_LOGIT_SCALE * output_matrix[rows]
 
     def choose_vocabulary(self, token_counts: Tensor) -> Tensor:
         """Makes the most frequent tokens the draft vocabulary. Returns all the tokens, the most frequent first."""

@@ -94,8 +94,11 @@ class DraftModel(SequentialHead):
     def start_from(self, token_counts: Tensor, embed: Any, output_matrix: Tensor, read: HiddenStatesFn) -> None:
         """Chooses the draft vocabulary, and starts the output layer from the pretrained model's own rows."""
         self.choose_vocabulary(token_counts)
+        self.lm_head.weight.copy_(self.initial_output_rows(self.token_ids, output_matrix))
+
+    def initial_output_rows(self, token_ids: Tensor, output_matrix: Tensor) -> Tensor:
         missing_rows = max(0, self.target.vocab_size - len(self.pretrained_output))  # The target may pad further.
-        self.lm_head.weight.copy_(F.pad(self.pretrained_output, (0, 0, 0, missing_rows))[self.token_ids])
+        return F.pad(self.pretrained_output, (0, 0, 0, missing_rows))[token_ids]
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = embeddings

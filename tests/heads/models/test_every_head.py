@@ -14,6 +14,7 @@ from decode.engine.engine import Engine
 from decode.eval.replay import Replay, Step
 from heads import HEADS, ParallelHead
 from heads.formats.native import SavedHead
+from heads.vocabulary import extend_vocabulary
 from tests.support import deepseek, learning, tiny
 from tests.support.drafting import chances
 from tests.support.guards import NoCopies, NoValueDependence
@@ -124,6 +125,33 @@ def batch_in_progress(target, drafter):
 
 def test_every_kind_has_a_case():
     assert {case["kind"] for case in CASES.values()} == set(HEADS)
+
+
+def test_a_larger_draft_vocabulary_keeps_the_logits_and_can_be_saved(case, target, tmp_path):
+    head = tiny.head(target, **case | {"draft_vocab_size": 100}).to(target.dtype)
+    head.token_counts = head.token_ids + 1
+    extended = extend_vocabulary(head, torch.arange(0, target.vocab_size, 3), target.output_matrix)
+    is_old = torch.isin(extended.token_ids, head.token_ids)
+    assert extended.token_ids.tolist() == sorted({*head.token_ids.tolist(), *range(0, target.vocab_size, 3)})
+    assert torch.equal(extended.token_counts, (extended.token_ids + 1) * is_old)
+
+    SavedHead(extended, None, asdict(TREES["chain"])).save(tmp_path)
+    logits = []
+    for each in (head, SavedHead.load(tmp_path).head):
+        each.copy_embeddings(target.embed)
+        readouts = learning.readouts(each, target, [5, 9, 14, 20, 27, 35], [0, 1], 2)[-1]
+        logits.append(each.logits(readouts, 2, target.output_for(each.token_ids, packed=False)))
+    torch.testing.assert_close(logits[1][:, is_old], logits[0])
+
+
+def test_an_untrained_head_with_more_tokens_is_a_new_head_with_those_tokens(case, target):
+    small, large = (tiny.head(target, scramble=False, **case | {"draft_vocab_size": size}) for size in (60, 100))
+    counts = torch.randperm(target.vocab_size, generator=torch.Generator().manual_seed(0))
+    for head in (small, large):
+        head.start_from(counts, target.embed, target.output_matrix, target.hidden_states_of_one)
+    extended = extend_vocabulary(small, large.token_ids, target.output_matrix)
+    assert extended.config == large.config
+    torch.testing.assert_close(extended.logit_parameters(), large.logit_parameters())
 
 
 def test_training_and_decoding_give_the_same_logits_at_each_depth(target, new_head):
