@@ -89,7 +89,9 @@ def run_variant(recipe: Recipe, shards: list[Path], ours: bool, copies: int, pip
     """Takes a step whenever the pipe sends True, and replies with its figures. At the end it sends the peak memory."""
     host_memory.limit_kernel_caches()
     transformers.utils.logging.disable_progress_bar()
-    source = ModelCheckpoint(recipe.target.model, recipe.target.dtype, recipe.target.adapter)
+    source = ModelCheckpoint(
+        recipe.target.model, recipe.target.dtype, recipe.target.adapter, revision=recipe.target.revision
+    )
     samples = Samples(shards * copies, source.spec.vocab_size)
     step = make_step(recipe, samples, source, ours)
     plan = plan_steps(samples.lengths, samples.labels, recipe.train, 0)

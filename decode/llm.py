@@ -61,10 +61,10 @@ class LLM:
         adapter: str | Path | None = None,  # a LoRA adapter's folder or Hub name
         tensor_parallel_size: int = 1,
         trust_remote_code: bool = False,
-        revision: str | None = None,
+        revision: str | None = None,  # a branch, tag or commit of a model on the Hub
     ) -> None:
         """Loads the model. If several speculative configs are given, their drafts are merged into one tree."""
-        _refuse_unsupported_options(tensor_parallel_size, trust_remote_code, revision)
+        _refuse_unsupported_options(tensor_parallel_size, trust_remote_code)
         for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
             require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
         require(
@@ -78,7 +78,7 @@ class LLM:
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
         adapter_name = None if adapter is None else str(adapter)
-        source = ModelCheckpoint(model, dtype, adapter_name, devices, tokenizer, weights)
+        source = ModelCheckpoint(model, dtype, adapter_name, devices, tokenizer, weights, revision)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
@@ -228,7 +228,7 @@ def loaded_heads(drafter: Drafter) -> list[HeadIdentity]:
     return [part.identity for part in head_drafters(drafter) if part.identity]
 
 
-def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool, revision: str | None) -> None:
+def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool) -> None:
     require(
         tensor_parallel_size == 1,
         f"tensor_parallel_size is {tensor_parallel_size}, and tensor parallelism is not supported. "
@@ -238,11 +238,6 @@ def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bo
         not trust_remote_code,
         "trust_remote_code is set, and running a checkpoint's own code is not supported. "
         "Remove it: a model that transformers supports loads without it.",
-    )
-    require(
-        revision is None,
-        f"revision is {revision!r}, and only the Hub's main branch is supported. "
-        f"Run `hf download MODEL --revision {revision}`, and give the folder as the model.",
     )
 
 

@@ -1,8 +1,8 @@
 """Describes a target to a head: its sizes, its hidden states and its attention function."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
@@ -72,3 +72,14 @@ class TargetSpec:
     rope: dict[str, Any]
     native_mtp: dict[str, Any] | None = None  # its whole text config, if it was released with an MTP module
     family: str | None = None  # its model_type
+    revision: str | None = None  # the branch, tag or commit on the Hub, if one was asked for
+    commit: str | None = None  # the commit that was read, if the model came from the Hub
+
+    @property
+    def pinned_commit(self) -> str | None:
+        """Returns the commit at which to read the model's files, or None if no revision was asked for."""
+        return self.commit if self.revision else None
+
+    def located_at(self, other: "TargetSpec") -> Self:
+        """Returns these sizes with the other's name and revision."""
+        return replace(self, name=other.name, revision=other.revision, commit=other.commit)

@@ -20,33 +20,37 @@ NUM_SLICES = 4
 SLICE_LENGTH = 2048
 
 
-def find_file(name: str, filename: str) -> Path | None:
+def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
     """Returns a file of a folder or of a Hub repository, or None if there is no such file."""
     try:
-        path = cached_file(name, filename)
+        path = cached_file(name, filename, revision=revision)
     except (OSError, ValueError):
         return None
     return Path(path) if path else None
 
 
-def weight_files(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> list[Path]:
+def weight_files(
+    name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "", revision: str | None = None
+) -> list[Path]:
     """Returns the first of `filenames` that exists, or those of its shards that have a tensor under `prefix`."""
     for filename in filenames:
-        single_file = find_file(name, filename)
+        single_file = find_file(name, filename, revision)
         if single_file:
             return [single_file]
-        index = find_file(name, f"{filename}.index.json")
+        index = find_file(name, f"{filename}.index.json", revision)
         if index:
             weight_map = json.loads(index.read_bytes())["weight_map"]
             shards = {shard for key, shard in weight_map.items() if key.startswith(prefix)}
-            return [Path(str(cached_file(name, shard))) for shard in shards]
+            return [Path(str(cached_file(name, shard, revision=revision))) for shard in shards]
     raise InputError(f"{name} has no {' or '.join(dict.fromkeys(filenames))}. Download or save all of its files again.")
 
 
-def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "") -> dict[str, Tensor]:
+def read_weights(
+    name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "", revision: str | None = None
+) -> dict[str, Tensor]:
     """Returns the tensors whose names begin with `prefix`, from a folder or a Hub repository."""
     try:
-        found = (pair for path in weight_files(name, filenames, prefix) for pair in _tensors(path))
+        found = (pair for path in weight_files(name, filenames, prefix, revision) for pair in _tensors(path))
         # The copies do not change with the file, and do not share memory as a pickle's tensors may.
         return {key: tensor.clone() for key, tensor in found if key.startswith(prefix)}
     except UnpicklingError as error:
@@ -59,15 +63,18 @@ def read_weights(name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
-def has_weights_under(name: str, prefix: str) -> bool:
+def has_weights_under(name: str, prefix: str, revision: str | None) -> bool:
     """Tells whether a model has a tensor whose name begins with `prefix`, without reading any tensor's values."""
-    return any(key.startswith(prefix) for path in weight_files(name, prefix=prefix) for key, _ in _tensors(path))
+    paths = weight_files(name, prefix=prefix, revision=revision)
+    return any(key.startswith(prefix) for path in paths for key, _ in _tensors(path))
 
 
-def stored_dtypes(name: str) -> dict[str, torch.dtype]:
+def stored_dtypes(name: str, revision: str | None) -> dict[str, torch.dtype]:
     """Returns the dtype of each floating-point tensor of a model, or none unless its files are whole safetensors."""
     try:
-        found = (pair for path in weight_files(name, ["model.safetensors"]) for pair in _tensors(path))
+        found = (
+            pair for path in weight_files(name, ["model.safetensors"], revision=revision) for pair in _tensors(path)
+        )
         return {key: tensor.dtype for key, tensor in found if tensor.is_floating_point()}
     except Exception:  # Loading the model reports whatever is wrong with its files.
         return {}

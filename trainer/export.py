@@ -39,10 +39,11 @@ def run(args: Namespace) -> None:
     config = read_config(location)
     is_ours = "format_version" in config or find_file(location, SIDECAR)
     model = args.model
+    require(model or args.revision is None, "--revision is that of --model. Give both, or neither.")
     if not model and not is_ours:
         model = named_target(config)
     if model:
-        checkpoint = ModelCheckpoint(model)
+        checkpoint = ModelCheckpoint(model, revision=args.revision)
         saved = load_head(location, checkpoint.spec)
         require(not checkpoint.adapter, f"{model} is an adapter. Merge it into its base, and give that in --model.")
         _retarget(saved, checkpoint, model)
@@ -62,7 +63,8 @@ def export(saved: SavedHead, format_name: str, folder: Path, repository: str | N
     @cache
     def load_target() -> Any:
         dtype = dtype_name(next(head.parameters()).dtype)
-        return ModelCheckpoint(head.target.name, dtype, devices=[torch.device("cpu")]).load_model()
+        cpu = torch.device("cpu")
+        return ModelCheckpoint(head.target.name, dtype, devices=[cpu], revision=head.target.pinned_commit).load_model()
 
     if head.own_embeddings is not None and saved.has_other_embeddings(load_target().get_input_embeddings()):
         require(
@@ -123,7 +125,7 @@ def _retarget(saved: SavedHead, checkpoint: ModelCheckpoint, model: str) -> None
         saved.head.own_embeddings = None  # in a head of ours, they are only a copy of its earlier target's
     # The first release stored a LongRoPE target's short context, and SGLang refuses a head with less than its target.
     max_positions = max(saved.head.target.max_positions, checkpoint.spec.max_positions)
-    saved.head.target = replace(saved.head.target, name=checkpoint.name, max_positions=max_positions)
+    saved.head.target = replace(saved.head.target.located_at(checkpoint.spec), max_positions=max_positions)
 
 
 def _check_replaceable(folder: Path) -> None:

@@ -130,7 +130,9 @@ class Fit:
         self.budget: TimeBudget | None = None
         target = self.recipe.target
         data = self.recipe.data
-        self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, cluster.devices)
+        self.source = ModelCheckpoint(
+            target.model, target.dtype, target.adapter, cluster.devices, revision=target.revision
+        )
         self.source.chat = self.source.chat.with_template_kwargs(data.chat_template_kwargs)
         check_takes_heads(self.source.spec)
         self.heads: dict[str, Head] = first_heads(multi_head, self.source.spec)
@@ -313,6 +315,9 @@ def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
         f"{speedup:.2f} times plain decoding's speed{' with n-grams' if uses_ngram else ''}. Use the head with:"
     )
     drafter = f"{run.head(recommended['name'])}{'+ngram' if uses_ngram else ''}"
-    template_kwargs = trained_with(read_config(str(run.head(recommended["name"]))).get("training"))
-    out.print(f"  {generate_command(asdict(multi_head.shared.target), drafter, template_kwargs)}")
+    config = read_config(str(run.head(recommended["name"])))
+    target = asdict(multi_head.shared.target)
+    if target["revision"]:
+        target["revision"] = config["target"]["commit"]
+    out.print(f"  {generate_command(target, drafter, trained_with(config.get('training')))}")
     return run.head(fastest["name"])

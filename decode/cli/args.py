@@ -80,11 +80,16 @@ def reject_unknown_arguments(parser: ArgumentParser, unknown: list[str]) -> None
 
 def _model_flags(add: AddArgument) -> None:
     add("--model", required=True, help="the target: a Hub name or a folder")
+    _revision_flag(add)
     add("--adapter", help="a LoRA adapter for the target: a Hub name or a folder")
     add("--gpus", type=int, default=1, help=f"spread the target's layers over this many GPUs{DEFAULT}")
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
     add("--weights", choices=WEIGHTS, help="on a CPU, round the target's weights to this; it can change the text")
     _template_flags(add)
+
+
+def _revision_flag(add: AddArgument) -> None:
+    add("--revision", help="the branch, tag or commit of a target on the Hub (default: main)")
 
 
 def _template_flags(add: AddArgument) -> None:
@@ -265,5 +270,6 @@ def _selftest_flags(add: AddArgument) -> None:
 
 def _datastore_flags(add: AddArgument) -> None:
     add("--model", required=True, help="the target, of which only the tokenizer is read: a Hub name or a folder")
+    _revision_flag(add)
     add("--corpus", type=Path, nargs="+", required=True, metavar="FILE", help="texts or chats: files, folders or globs")
     add("--output", type=Path, required=True, metavar="DIR", help="the folder to write, which --drafter then takes")

@@ -18,7 +18,7 @@ from spec_common.data.thinking import split_thinking
 def run(args: Namespace) -> None:
     paths = [path for name in args.corpus for path in find_files(name, log.print)]
     check_writable(args.output / MANIFEST)
-    source = ModelCheckpoint(args.model)
+    source = ModelCheckpoint(args.model, revision=args.revision)
     source.chat = chosen_chat_format(args, source)
     left_out: Counter[str] = Counter()
     store = Datastore.build(_documents(paths, source, left_out))

@@ -34,7 +34,12 @@ def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], 
     for table in _tables(rows):
         out.print(table)
     if args.json:
-        setting: dict[str, Any] = {"model": source.name, "adapter": source.adapter, "weights": source.weights}
+        setting: dict[str, Any] = {
+            "model": source.name,
+            "commit": source.commit,
+            "adapter": source.adapter,
+            "weights": source.weights,
+        }
         setting |= {"questions": len(questions), "max_tokens": params.max_tokens, "temperature": temperature}
         write_json(args.json, setting | {"drafters": rows})
 

@@ -70,6 +70,7 @@ def run_serve(args: Namespace) -> None:
         disable_overlap_scheduler=args.no_overlap,
         cuda_graph_config=None if args.no_cuda_graphs else CudaGraphConfig(),
         pipeline_parallel_size=args.gpus,
+        revision=args.revision,
         adapter=args.adapter,
     )
     serve.run(make_llm, args)
@@ -85,7 +86,9 @@ def run_doctor(args: Namespace) -> None:
 
 def _checkpoint(args: Namespace) -> ModelCheckpoint:
     devices = first_gpus(args.gpus, "--gpus")
-    source = ModelCheckpoint(args.model, args.dtype, args.adapter, devices, weights=args.weights)
+    source = ModelCheckpoint(
+        args.model, args.dtype, args.adapter, devices, weights=args.weights, revision=args.revision
+    )
     source.chat = chosen_chat_format(args, source)
     return source
 

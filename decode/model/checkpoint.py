@@ -19,6 +19,7 @@ from decode.model.device_map import device_map
 from decode.model.fused_llama import FAMILIES
 from decode.model.lora import CONFIG as ADAPTER_CONFIG
 from decode.model.lora import Adapter
+from decode.model.revision import find_commit, pin_revision
 from decode.model.supported import check_config, check_decoder_only, check_t5, refusing
 from decode.model.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from decode.model.vision_language import drop_towers, model_classes
@@ -51,9 +52,9 @@ def check_takes_heads(target: TargetSpec) -> None:
     )
 
 
-def _base_and_adapter(name: str, adapter: str | None) -> tuple[str, Adapter | None]:
+def _base_and_adapter(name: str, adapter: str | None, commit: str | None) -> tuple[str, Adapter | None]:
     """Returns the base model's name and the adapter, if there is one. `name` may itself be an adapter."""
-    if not find_file(name, ADAPTER_CONFIG):
+    if not find_file(name, ADAPTER_CONFIG, commit):
         return name, None if adapter is None else Adapter(str(adapter))
     require(adapter is None, f"{name} is an adapter, and so is {adapter}. Give the base model and one of them.")
     lora = Adapter(name)
@@ -81,16 +82,23 @@ class ModelCheckpoint:
         devices: Sequence[torch.device] | None = None,
         tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
         weights: str | None = None,  # one of WEIGHTS: a CPU rounds the weights to it, and computes in float32
+        revision: str | None = None,  # a branch, tag or commit of a model on the Hub
     ) -> None:
         """`name` may itself be an adapter. The first of `devices` is the primary device."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
         self.devices = [hardware.default_device()] if devices is None else list(devices)
         require(self.devices, "devices is empty. Give at least one, or None for the default.")
         self.device = self.devices[0]
-        self.name, self._lora = _base_and_adapter(str(name), adapter)
+        self.revision = revision
+        # Whatever reads a file of the model must give this as its revision.
+        self.pinned_commit = None if revision is None else pin_revision(str(name), revision)
+        self.name, self._lora = _base_and_adapter(str(name), adapter, self.pinned_commit)
         self.adapter = self._lora.name if self._lora else None
         with explaining_load_errors(self.name):
-            self._whole_config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            self._whole_config = AutoConfig.from_pretrained(
+                self.name, revision=self.pinned_commit, trust_remote_code=False
+            )
+        self.commit = self.pinned_commit or find_commit(self.name)
         self.tokenizer: Any = self._load_tokenizer(tokenizer)
         self.chat = ChatFormat(self.name, self.tokenizer)
 
@@ -131,7 +139,9 @@ class ModelCheckpoint:
             # Left packed, these weights need a kernel from the Hub, and we run no code from there.
             options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         with self.explaining_out_of_memory():
-            model = load_pretrained(self._auto_class, self.name, self.quantization, **options)
+            model = load_pretrained(
+                self._auto_class, self.name, self.quantization, revision=self.pinned_commit, **options
+            )
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
@@ -166,7 +176,7 @@ class ModelCheckpoint:
     @cached_property
     def weights_hash(self) -> str:
         """Returns a hash that changes with a fine-tune, an adapter or quantisation, and not with dtype or devices."""
-        parts = [hash_weights(weight_files(self.name), sample=True), self.quantization]
+        parts = [hash_weights(weight_files(self.name, revision=self.pinned_commit), sample=True), self.quantization]
         if self._lora:
             parts += [hash_weights([self._lora.weights], sample=False), self._lora.settings]
         return hash_json(parts)
@@ -175,7 +185,7 @@ class ModelCheckpoint:
     def eos_ids(self) -> set[int]:
         """Returns the EOS tokens of the generation config and of the tokenizer."""
         try:
-            generation = GenerationConfig.from_pretrained(self.name)
+            generation = GenerationConfig.from_pretrained(self.name, revision=self.pinned_commit or "main")
         except OSError:
             generation = GenerationConfig.from_model_config(self._whole_config)
         eos_ids: set[int] = set()
@@ -238,6 +248,8 @@ class ModelCheckpoint:
             rope=rope_for_heads(rope),
             native_mtp=native_mtp_config(self._whole_config),
             family=self.config.model_type,
+            revision=self.revision,
+            commit=self.commit,
         )
 
     def check_prompt(self, prompt: Sequence[int], room: int | None = None) -> None:
@@ -260,7 +272,7 @@ class ModelCheckpoint:
         with explaining_load_errors(self.name):
             if self.adapter and any(find_file(self.adapter, file) for file in TOKENIZER_FILES):
                 return given_tokenizer(given) or load_tokenizer(self.adapter)
-            tokenizer = given_tokenizer(given) or load_tokenizer(self.name)
+            tokenizer = given_tokenizer(given) or load_tokenizer(self.name, self.pinned_commit)
             template = find_file(self.adapter, "chat_template.jinja") if self.adapter else None
             if template:
                 tokenizer = deepcopy(tokenizer)  # It may be the caller's.
@@ -311,7 +323,7 @@ class ModelCheckpoint:
             or None
         )
         if found is None:
-            check_not_modelopt(self.name)
+            check_not_modelopt(self.name, self.pinned_commit)
         with explaining_load_errors(self.name):
             known = found is None or AutoHfQuantizer.supports_quant_method(found)
         # transformers would go on, and read the integers as weights or leave the layers random.

@@ -21,7 +21,12 @@ from spec_kernels.inference.layers.linear_method import DenseLinear
 def can_load_merged(source: ModelCheckpoint) -> bool:
     """The files must be safetensors, which the host maps without holding a copy."""
     is_fusable = reason_not_to_fuse(source.config, source.dtype, len(source.devices)) is None
-    return source.device.type != "cpu" and not source.quantization and is_fusable and bool(stored_dtypes(source.name))
+    return (
+        source.device.type != "cpu"
+        and not source.quantization
+        and is_fusable
+        and bool(stored_dtypes(source.name, source.pinned_commit))
+    )
 
 
 def load_merged(source: ModelCheckpoint, **options: Any) -> Any:
@@ -29,7 +34,7 @@ def load_merged(source: ModelCheckpoint, **options: Any) -> Any:
 
     An adapter has to be merged in the model's own dtype, so then the host may hold a copy of all the weights.
     """
-    dtype = source.dtype if source.adapter else mapped_dtype(source.name) or source.dtype
+    dtype = source.dtype if source.adapter else mapped_dtype(source.name, source.pinned_commit) or source.dtype
     convert = partial(_merge_and_move, device=source.device, dtype=source.dtype)
     return source.load_model(dtype=dtype, device_map=torch.device("cpu"), convert=convert, **options)
 

@@ -30,7 +30,10 @@ def can_load_packed(source: ModelCheckpoint) -> bool:
     is_plain = not source.adapter and not source.quantization
     is_fusable = reason_not_to_fuse(source.config, source.dtype, len(source.devices)) is None
     return (
-        is_plain and is_fusable and can_round_weights(source.device, source.dtype) and bool(stored_dtypes(source.name))
+        is_plain
+        and is_fusable
+        and can_round_weights(source.device, source.dtype)
+        and bool(stored_dtypes(source.name, source.pinned_commit))
     )
 
 
@@ -39,7 +42,7 @@ def load_packed(source: ModelCheckpoint, **options: Any) -> Any:
 
     The weights are mapped from their files in the dtype that they are stored in, and are packed a matrix at a time.
     """
-    dtype = mapped_dtype(source.name) or torch.float32
+    dtype = mapped_dtype(source.name, source.pinned_commit) or torch.float32
     return source.load_model(dtype=dtype, convert=partial(_pack, weight_dtype=source.weight_dtype), **options)
 
 

@@ -35,14 +35,14 @@ RESERVED_VARIABLES = frozenset(
 )
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """Loads the tokenizer of a folder or a Hub model, with its chat template."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (ValueError, ImportError) as error:
         # Whatever keeps transformers from reading a SentencePiece model, it tries tiktoken next and blames that.
         blames_tiktoken = any(word in str(error).lower() for word in ("tiktoken", "tokenizer.model"))
-        if not blames_tiktoken or not find_file(name, "tokenizer.model"):
+        if not blames_tiktoken or not find_file(name, "tokenizer.model", revision):
             raise
         require_package("sentencepiece", f"The tokenizer.model of {name}")
         raise InputError(
@@ -50,13 +50,13 @@ def load_tokenizer(name: str) -> Any:
             "protobuf is installed. If it is a tiktoken file, run `pip install tiktoken`."
         ) from error
     if not tokenizer.chat_template:
-        tokenizer.chat_template = _processor_template(name)
+        tokenizer.chat_template = _processor_template(name, revision)
     return tokenizer
 
 
-def _processor_template(name: str) -> str | None:
+def _processor_template(name: str, revision: str | None) -> str | None:
     for filename in PROCESSOR_FILES:
-        path = find_file(name, filename)
+        path = find_file(name, filename, revision)
         if path is None:
             continue
         try:

@@ -121,9 +121,9 @@ def _explaining_backend_errors(name: str, quantization: Mapping[str, Any] | None
         ) from error
 
 
-def check_not_modelopt(name: str) -> None:
+def check_not_modelopt(name: str, revision: str | None) -> None:
     """Refuses quantisation that is stated only in ModelOpt's own file, since transformers would drop its scales."""
-    path = find_file(name, MODELOPT_CONFIG)
+    path = find_file(name, MODELOPT_CONFIG, revision)
     if path is None:
         return
     try:
@@ -156,9 +156,9 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Any], quant_method
         )
 
 
-def mapped_dtype(name: str) -> torch.dtype | None:
+def mapped_dtype(name: str, revision: str | None) -> torch.dtype | None:
     """Returns the one dtype in which a model's weights are stored, if any. Loading them in it makes no copy."""
-    stored = {dtype for key, dtype in stored_dtypes(name).items() if not UNUSED.search(key)}
+    stored = {dtype for key, dtype in stored_dtypes(name, revision).items() if not UNUSED.search(key)}
     return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}, {torch.float32}) else None
 
 

@@ -30,6 +30,15 @@ class Launch:
         return self.folder if self.includes_target else as_argument(self.head.target.name)
 
     @property
+    def revision(self) -> str | None:
+        """Returns the commit of that model that the engine must load, if the head was made for a chosen one."""
+        return None if self.includes_target else self.head.target.pinned_commit
+
+    @property
+    def revision_flags(self) -> list[str]:
+        return ["--revision", self.revision] if self.revision else []
+
+    @property
     def is_on_hub(self) -> bool:
         return not (self.folder.startswith(".") or Path(self.folder).is_absolute())
 
@@ -44,12 +53,14 @@ def vllm(launch: Launch) -> str:
     if not launch.includes_target:
         options["model"] = launch.folder
     options["num_speculative_tokens"] = launch.num_draft_tokens
-    return shlex.join(["vllm", "serve", launch.target, "--speculative-config", json.dumps(options)])
+    return shlex.join(
+        ["vllm", "serve", launch.target, *launch.revision_flags, "--speculative-config", json.dumps(options)]
+    )
 
 
 def sglang(launch: Launch) -> str:
     words = ["python", "-m", "sglang.launch_server"]
-    words += ["--model-path", launch.target]
+    words += ["--model-path", launch.target, *launch.revision_flags]
     words += ["--speculative-algorithm", launch.method]
     if not launch.includes_target:
         words += ["--speculative-draft-model-path", launch.folder]
@@ -73,7 +84,8 @@ def trtllm(launch: Launch) -> str:
         options["speculative_model"] = launch.folder
     if launch.method == "Eagle3":  # TensorRT-LLM does not read the taps from the folder
         options["eagle3_layers_to_capture"] = [tap - 1 for tap in launch.head.taps]
-    config = json.dumps({"speculative_config": options})
+    revision = {"revision": launch.revision} if launch.revision else {}
+    config = json.dumps({**revision, "speculative_config": options})
     printer = "printf %s" if "\\" in config else "echo"  # in some shells, echo interprets backslashes
     write_config = f"{printer} {shlex.quote(config)} > draft.yaml"
     return f"{write_config} && trtllm-serve {shlex.quote(launch.target)} --config draft.yaml"

@@ -122,7 +122,7 @@ def _is_gone(name: str) -> bool:
 
 def _tokenizer_of(head: DraftModel) -> Any:
     require(not _is_gone(head.target.name), f"The target is no longer in {head.target.name}. Name it in --model.")
-    return AutoTokenizer.from_pretrained(head.target.name, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(head.target.name, revision=head.target.pinned_commit, trust_remote_code=False)
 
 
 def _describe(tokenizer: Any) -> dict[str, Any]:

@@ -33,7 +33,9 @@ MAX_FAULTS_IN_MESSAGE = 5
 
 def ships_module(target: TargetSpec) -> bool:
     """Tells whether the target's checkpoint holds an MTP module that we can run. Fine-tunes often drop it."""
-    return target.native_mtp is not None and has_weights_under(target.name, _module_prefix(target))
+    return target.native_mtp is not None and has_weights_under(
+        target.name, _module_prefix(target), target.pinned_commit
+    )
 
 
 def load_released(head: Head) -> None:
@@ -46,7 +48,7 @@ def _load_module(head: Head) -> None:
     """Fills an MTP head from the target's own module, in the checkpoint's precision."""
     target = head.target
     prefix = _module_prefix(target)
-    stored = read_weights(target.name, prefix=prefix)
+    stored = read_weights(target.name, prefix=prefix, revision=target.pinned_commit)
     require(
         stored,
         f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
@@ -65,7 +67,7 @@ def save_checkpoint(head: Head, folder: Path) -> Head:
     """Writes the target's checkpoint with `head` as its MTP module. Returns the head as the stored dtypes round it."""
     target = head.target
     prefix = _module_prefix(target)
-    old_tensors = read_weights(target.name, prefix=prefix)
+    old_tensors = read_weights(target.name, prefix=prefix, revision=target.pinned_commit)
     new_tensors = {}
     for name, tensor in _weights(head).items():
         for stored_name, part in _checkpoint_parts(name, tensor, target, old_tensors).items():
@@ -76,7 +78,7 @@ def save_checkpoint(head: Head, folder: Path) -> Head:
                 new_tensors[stored_name + SCALE_SUFFIX] = scales
             else:
                 new_tensors[stored_name] = part.to(dtype, copy=True)
-    _copy_checkpoint(target.name, folder, new_tensors)
+    _copy_checkpoint(target, folder, new_tensors)
 
     rounded = copy.deepcopy(head)
     _fill(rounded, _dequantise(new_tensors, target))
@@ -105,7 +107,7 @@ def _check_quantisation(stored: Mapping[str, Tensor], target: TargetSpec) -> Non
 
 def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
     """Compares a matrix that the module shares with its target. A fine-tune may have left a stale copy of it."""
-    original = read_weights(target.name, prefix=original_name).get(original_name)
+    original = read_weights(target.name, prefix=original_name, revision=target.pinned_commit).get(original_name)
     if original is None:  # the target's output matrix is tied to its embeddings
         return
     chunks = zip(tensor.split(ROWS_PER_CHUNK), original.split(ROWS_PER_CHUNK), strict=False)
@@ -133,9 +135,11 @@ def _fill(head: Head, stored: dict[str, Tensor]) -> None:
     head.load_state_dict(loaded, assign=True)
 
 
-def _copy_checkpoint(model: str, folder: Path, new_tensors: dict[str, Tensor]) -> None:
+def _copy_checkpoint(target: TargetSpec, folder: Path, new_tensors: dict[str, Tensor]) -> None:
     """Copies a checkpoint with some tensors replaced. Shards that hold none of them are linked, not copied."""
-    source = Path(model) if Path(model).is_dir() else Path(snapshot_download(model))
+    source = Path(target.name)
+    if not source.is_dir():
+        source = Path(snapshot_download(target.name, revision=target.pinned_commit))
     for path in source.iterdir():
         if not path.is_file() or path.name == "README.md":
             continue

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -222,6 +223,10 @@ def _check_spec(target: TargetSpec, location: str) -> None:
     require(
         0 <= target.norm_eps < math.inf,
         f"The norm's epsilon in the {CONFIG} in {location} is {target.norm_eps}, which is not valid. {COPY_AGAIN}",
+    )
+    require(
+        target.commit is None or re.fullmatch("[0-9a-f]+", target.commit),
+        f"The target's commit in the {CONFIG} in {location} is not a commit's hash. {COPY_AGAIN}",
     )
     is_static = target.rope.get("rope_type", "default") in STATIC_ROPES
     require(

@@ -83,4 +83,5 @@ def _add_export(commands: _SubParsersAction) -> None:
         help="an engine, the layout of a method's authors, or headstart for our own (default: %(default)s)",
     )
     add("--model", help="the target, for a published head that does not name it, or a target that has moved")
+    add("--revision", help="the branch, tag or commit of --model on the Hub (default: main)")
     add("--push", metavar="OWNER/NAME", help="also upload it to this Hub repository, which is made private if new")

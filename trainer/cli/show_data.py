@@ -121,7 +121,7 @@ class Preview:
         self.recipe = recipe
         target = recipe.target
         self.source = ModelCheckpoint(
-            target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus")
+            target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus"), revision=target.revision
         )
         self.source.chat = self.source.chat.with_template_kwargs(recipe.data.chat_template_kwargs)
         self.max_length = min(recipe.data.max_length, self.source.max_positions)

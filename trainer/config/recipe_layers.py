@@ -19,7 +19,7 @@ EARLIER_RELEASES = sorted((SHIPPED / "earlier").glob("*/"))
 # These keys describe one model, data set or length of run, so they are reset when that is replaced.
 DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats", "data.invent")
 DEPENDENT_KEYS = {
-    "target.model": ("head.taps", "head.mask_token_id"),
+    "target.model": ("target.revision", "head.taps", "head.mask_token_id"),
     "data.path": DATA_KEYS,
     "data.mix": DATA_KEYS,
     "data.replies": ("data.history",),

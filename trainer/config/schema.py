@@ -21,7 +21,9 @@ class TargetConfig:
     """Names the target: the frozen model that the head drafts for.
 
     Args:
-        model: A Hub name or a folder. Changing it resets the head.taps and head.mask_token_id of a base recipe.
+        model: A Hub name or a folder. Changing it resets the target.revision, head.taps and head.mask_token_id of a
+            base recipe.
+        revision: A branch, tag or commit of a model on the Hub (default: main). The head records its commit.
         dtype: auto is float32 on a CPU and half precision on a GPU. The head computes in bfloat16 if the target is
             in half precision, or with auto on a CPU that has bfloat16 instructions. The head's weights, optimizer
             state and loss stay in float32.
@@ -33,6 +35,7 @@ class TargetConfig:
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
     adapter: PathText | None = None
     gpus: Positive[int] = 1
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         require(self.model, "target.model is not set. Give a Hub name or a folder.")

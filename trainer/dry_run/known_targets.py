@@ -89,10 +89,10 @@ def with_known_shapes(head: HeadConfig) -> HeadConfig:
     return head
 
 
-def shapes_of(name: str, dtype: str, adapter: str | None = None) -> ModelCheckpoint:
+def shapes_of(name: str, dtype: str, adapter: str | None = None, revision: str | None = None) -> ModelCheckpoint:
     """Returns a checkpoint for planning. For a known model that is not a local path, only its config is usable."""
     if name not in CONFIGS or Path(name).exists():
-        return ModelCheckpoint(name, dtype, adapter)
+        return ModelCheckpoint(name, dtype, adapter, revision=revision)
     with TemporaryDirectory() as folder:
         CONFIGS[name].save_pretrained(folder)
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)

@@ -56,7 +56,7 @@ class Planner:
         else:
             self.capacity, self.limited_by = memory.cpu_capacity(self.ranks(multi_head.shared))
         self.base_changes: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
-        self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter)
+        self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter, target.revision)
         check_takes_heads(self.source.spec)
         self.estimates: dict[tuple, MemoryEstimate] = {}
 

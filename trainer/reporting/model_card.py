@@ -17,6 +17,7 @@ from heads.formats.commands import TARGET_GGUF, as_argument
 from heads.formats.engines import FORMATS, GGUF, OURS, chain_length, serving_command
 from heads.formats.export import drafts_more_tokens
 from heads.formats.native import SavedHead, report_malformed
+from heads.spec import TargetSpec
 from spec_common.console import printable
 from spec_common.data.readers import suffix
 from spec_common.data.template_kwargs import TemplateKwargs, trained_with
@@ -26,6 +27,7 @@ from trainer.config.schema import Recipe
 
 MEDUSA_DEPTH = 5  # the Medusa authors' loader builds this many heads, whatever the config says
 TARGET_GGUF_HINT = f"Replace {TARGET_GGUF} with the path of a GGUF of the target, which may be quantised."
+NAME_A_REVISION = ("vllm", "sglang", "trtllm")  # the formats whose commands do
 LIBRARY_NAMES = {"speculators": "speculators", GGUF: "gguf"}  # as the Hub knows them; other formats are "headstart"
 
 
@@ -56,6 +58,8 @@ def generate_command(
     `target` is that section of a recipe.
     """
     flags = ["--model", as_argument(target["model"]), "--drafter", as_argument(str(head))]
+    if target.get("revision"):
+        flags += ["--revision", target["revision"]]
     if target.get("adapter"):
         flags += ["--adapter", as_argument(target["adapter"])]
     if target.get("gpus", 1) > 1:
@@ -77,6 +81,11 @@ def caveats(head: Head, format_name: str, adapter: str | None) -> list[str]:
         )
     if adapter and format_name != OURS:
         messages.append("The head was trained with a LoRA adapter. Merge it into the target, and give that in --model.")
+    if head.target.revision and format_name not in (OURS, *NAME_A_REVISION):
+        messages.append(
+            "The head was made for a chosen revision of its target, and this format's command cannot name one. "
+            "Download that revision, and serve it as the target."
+        )
     if format_name == "vllm" and head.config.kind == "medusa":
         messages.append("vLLM 0.35 and later have no Medusa, and reject this command. Serve the head with vLLM 0.32.")
     if format_name == "medusa" and head.config.max_depth != MEDUSA_DEPTH:
@@ -88,10 +97,14 @@ def caveats(head: Head, format_name: str, adapter: str | None) -> list[str]:
 
 
 def target_section(saved: SavedHead) -> dict[str, Any]:
-    """Returns the `target` section of the head's recipe, or only the model if an export has named another."""
+    """Returns the `target` section of the head's recipe, or only the model if an export has named another.
+
+    Its revision is the commit, since a branch may have moved.
+    """
     name = saved.head.target.name
     trained_on = saved.training["recipe"]["target"] if saved.training else {}
-    return trained_on if trained_on.get("model") == name else {"model": name}
+    section = trained_on if trained_on.get("model") == name else {"model": name}
+    return section | {"revision": saved.head.target.pinned_commit}
 
 
 @report_malformed("The saved head")
@@ -106,7 +119,7 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         "This is a draft head for speculative decoding. It drafts its target's next tokens, so that the target "
         "generates the same text in fewer steps, except where rounding flips a near-tie, as it can in half precision. "
         "It is not meant to generate by itself. Its target is:",
-        _code_block(head.target.name),
+        _code_block(_target_lines(head.target)),
     ]
     if format_name != OURS:
         engine = FORMATS[format_name]
@@ -128,6 +141,15 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
     else:
         parts.append("It was converted from another format, and not measured.")
     return "\n\n".join(parts) + "\n"
+
+
+def _target_lines(target: TargetSpec) -> str:
+    lines = [target.name]
+    if target.revision not in (None, target.commit):
+        lines.append(f"revision {target.revision}")
+    if target.commit:
+        lines.append(f"commit {target.commit}")
+    return "\n".join(lines)
 
 
 def _front_matter(saved: SavedHead, format_name: str) -> dict[str, object]:

@@ -43,7 +43,7 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     added = recipe.head.added_to(earlier.config) if recipe.head.kind == earlier.config.kind else {}
     config = replace(earlier.config, **added)
     _check_settings(asdict(recipe.head), asdict(config), warm_start)
-    head = build_head(config, replace(earlier.target, name=target.name))
+    head = build_head(config, earlier.target.located_at(target))
     head.load_state_dict(earlier.state_dict(), strict=not added)
     return head
 

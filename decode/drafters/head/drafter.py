@@ -187,7 +187,7 @@ class HeadDrafter(Drafter):
         if trained_on and trained_on != target.weights_hash:
             logger.warning(
                 f"This head was trained on {self.head.target.name}, with other weights than these "
-                "(another fine-tune, adapter or quantisation). "
+                "(another revision, fine-tune, adapter or quantisation). "
                 "The text will be right, but fewer drafts may be accepted; `fit` a head for this model."
             )
         elif self.trained_head.own_embeddings is not None:

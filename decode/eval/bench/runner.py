@@ -81,6 +81,7 @@ def bench(
         row.update(step_seconds=step_seconds, step_cost=step_cost, stage_seconds=backend.stage_seconds)
     return {
         "model": source.name,
+        "commit": source.commit,
         "adapter": source.adapter,
         "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
         "threads": torch.get_num_threads(),

@@ -73,7 +73,8 @@ def _check_target(saved: SavedHead, target: Target) -> Iterator[Finding]:
     advice = f"Serve that model as it was, or adapt the head to this one: {FIT_AGAIN}."
     if saved.target_weights_hash not in (None, target.weights_hash):
         evidence = (
-            f"The head was trained on {made_for}, with other weights: another fine-tune, adapter or quantisation."
+            f"The head was trained on {made_for}, with other weights: another revision, fine-tune, "
+            "adapter or quantisation."
         )
         yield Finding("another target", evidence, advice)
     elif saved.has_other_embeddings(target.embed):
