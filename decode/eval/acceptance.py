@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,12 +65,48 @@ def summarise(steps: Sequence[Step], questions: Sequence[Question]) -> dict[str,
 
 
 def _interval(steps: Sequence[Step]) -> list[float] | None:
-    """Returns a 95% bootstrap interval. Whole questions are resampled, since the steps of one reply are alike."""
+    lengths = _resampled_lengths(steps)
+    return None if lengths is None else _middle_95_percent(lengths)
+
+
+class Gain(NamedTuple):
+    """Compares the acceptance lengths of two drafters on the same replies."""
+
+    before: float
+    after: float
+    interval: list[float] | None  # of `after - before`, at 95%; None if there are too few questions
+
+    @property
+    def is_clear(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
+
+
+def paired_gain(before: Sequence[Step], after: Sequence[Step]) -> Gain:
+    """Compares two drafters' steps. Both get the same resamples, so that a question's own difficulty cancels out."""
+    shared = {step.prompt for step in before} & {step.prompt for step in after}
+    before_lengths, after_lengths = (
+        _resampled_lengths([step for step in steps if step.prompt in shared]) for steps in (before, after)
+    )
+    interval = None
+    if before_lengths is not None and after_lengths is not None:
+        interval = _middle_95_percent(after_lengths - before_lengths)
+    return Gain(
+        SpecDecodeStats.of(step.emitted for step in before).length,
+        SpecDecodeStats.of(step.emitted for step in after).length,
+        interval,
+    )
+
+
+def _resampled_lengths(steps: Sequence[Step]) -> np.ndarray | None:
+    """Returns a bootstrap's acceptance lengths. Whole questions are resampled, since a reply's steps are alike."""
     prompts = [step.prompt for step in steps]
     _, questions, step_counts = np.unique(prompts, return_inverse=True, return_counts=True)
     if len(step_counts) < MIN_BATCHES:
         return None
     token_counts = np.bincount(questions, weights=[step.emitted for step in steps])
     resampled = np.random.default_rng(0).integers(len(step_counts), size=(RESAMPLES, len(step_counts)))
-    lengths = token_counts[resampled].sum(axis=1) / step_counts[resampled].sum(axis=1)
-    return np.quantile(lengths, [0.025, 0.975]).tolist()
+    return token_counts[resampled].sum(axis=1) / step_counts[resampled].sum(axis=1)
+
+
+def _middle_95_percent(values: np.ndarray) -> list[float]:
+    return np.quantile(values, [0.025, 0.975]).tolist()

@@ -44,7 +44,9 @@ class Preparation:
         run: RunDir,
         ranks: Ranks,
         server: RemoteReplyGenerator | None = None,
+        may_change: bool = False,
     ) -> None:
+        """With `may_change`, shards that a checkpoint has learnt from may be replaced, as when a run is extended."""
         self.recipe = recipe
         self.data = recipe.data
         self.run = run
@@ -57,7 +59,7 @@ class Preparation:
         generate: ReplyGenerator = self.local_generator
         if server:
             generate = partial(server.complete, eos_ids=self.target.eos_ids)
-        trained_on = bool(run.checkpoints())
+        trained_on = bool(run.checkpoints()) and not may_change
         weights_hash = self.target.weights_hash + ("" if self.data.precision == "exact" else " rounded")
         self.generator = ShardGenerator(generate, weights_hash, self.max_length, trained_on)
         self.reply_params = SamplingParams(self.data.max_reply_tokens, self.data.temperature, seed=recipe.seed)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from decode.cli.main import main
-from decode.eval.acceptance import summarise
+from decode.eval.acceptance import paired_gain, summarise
 from decode.eval.prompts import Question, write_questions
 from decode.eval.replay import Step
 from decode.model.target import Target
@@ -67,3 +67,21 @@ def test_the_figures_are_pooled_over_steps_and_few_questions_get_no_interval():
         "acceptance_by_depth": [3 / 4, 2 / 3],
         "acceptance_by_context": {128: 2.0, 512: 2.5},
     }
+
+
+def steps_of(lengths):
+    """Returns the steps of replies of 60 tokens, each with one acceptance length."""
+    return [Step(prompt, 0, length) for prompt, length in enumerate(lengths) for _ in range(60 // length)]
+
+
+def test_a_small_gain_on_every_question_is_clear_however_much_the_questions_differ():
+    gain = paired_gain(steps_of([1, 2, 3, 4, 5, 1]), steps_of([2, 3, 4, 5, 6, 2]))
+    assert (gain.before, gain.after) == pytest.approx((360 / 197, 360 / 117))
+    assert gain.is_clear and 1 <= gain.interval[0] < gain.after - gain.before < gain.interval[1] < 1.5
+
+
+def test_a_gain_is_not_clear_on_one_question_or_with_too_few():
+    lucky = paired_gain(steps_of([2] * 8), steps_of([2] * 7 + [6]))
+    assert lucky.after > lucky.before and lucky.interval[0] == 0 and not lucky.is_clear
+    few = paired_gain(steps_of([1] * 4), steps_of([6] * 4))
+    assert few.interval is None and not few.is_clear
