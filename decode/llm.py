@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self, overload
 
 import torch
@@ -20,11 +21,12 @@ from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.drafters.head.drafter import HeadDrafter, HeadIdentity
+from decode.drafters.merged import MergedDrafter
 from decode.drafters.registry import build_drafter
 from decode.engine.admission import DraftTooLong
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
-from decode.engine.drafter_update import update_drafter
+from decode.engine.drafter_update import replace_engine, update_drafter
 from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
@@ -100,6 +102,7 @@ class LLM:
         for head_config, head_drafter in zip(self._head_configs, head_drafters(drafter), strict=False):
             path = str(head_config.speculative_model or model)
             head_drafter.identity = HeadIdentity.of(path, head_drafter.trained_head)
+        self._head_lock = Lock()  # Heads are loaded one at a time.
         self.tokenizer: Any = source.tokenizer
         self._engine_thread: EngineThread | None = EngineThread(engine)
 
@@ -163,31 +166,14 @@ class LLM:
     def load_head(self, path: str | Path | None = None) -> None:
         """Replaces the head between two steps, while requests go on. Without `path`, it is read again from its place.
 
-        The new head must have the running one's kind and layers, and drafts the same trees. If it cannot be loaded,
-        this raises `InputError`, and the old one goes on drafting.
+        The new head must have the running one's kind and layers, and drafts the same trees. Where there is no head
+        yet, it joins the other drafters. If it cannot be loaded, this raises `InputError`, and nothing changes.
         """
-        engine_thread = self.engine_thread
-        engine = engine_thread.engine
-        drafters = head_drafters(engine.drafter)
-        require(
-            len(drafters) == len(self._head_configs) == 1,
-            f"There are {len(self._head_configs)} heads in use, and only a single head can be replaced. "
-            "Start again with the drafter that you want.",
-        )
-        (drafter,) = drafters
-        (config,) = self._head_configs
-        if path is not None:
-            require(str(path), "The head's path is empty. Name a folder or a Hub model.")
-            config = replace(config, speculative_model=path, speculative_model_dir=None)
-        saved = config.load(engine.target.source.spec)
-        drafter.check_replacement(saved.head)
-        identity = HeadIdentity.of(str(config.speculative_model or engine.target.source.name), saved.head)
-
-        def replace_head() -> None:
-            drafter.replace_head(saved, identity, engine.target, engine.runner.store)
+        require(path is None or str(path), "The head's path is empty. Name a folder or a Hub model.")
+        with self._head_lock:
+            config = self._head_config(path)
+            identity = _load_head(self.engine_thread, config)
             self._head_configs = [config]
-
-        engine_thread.call_between_steps(partial(update_drafter, engine, replace_head))
         logging.getLogger(__name__).info("The head is now %s, whose weights have the hash %s.", *identity)
 
     def shutdown(self) -> None:
@@ -203,6 +189,20 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _head_config(self, path: str | Path | None) -> HeadDecodingConfig:
+        """Returns the config of the head at `path`, which keeps the running head's other settings."""
+        num_heads = len(head_drafters(self.engine_thread.engine.drafter))
+        require(
+            num_heads == len(self._head_configs) <= 1,
+            f"There are {num_heads} heads in use, and only a single head that a config has built can be replaced. "
+            "Start again with the drafter that you want.",
+        )
+        if not num_heads:
+            require(path is not None, "There are 0 heads in use, so none can be read again. Give the path of one.")
+            return HeadDecodingConfig(speculative_model=path)
+        (config,) = self._head_configs
+        return config if path is None else replace(config, speculative_model=path, speculative_model_dir=None)
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> RequestOutput:
         """Prepares one prompt of a batch. If its draft is too long, it returns an output that has already failed."""
@@ -226,6 +226,25 @@ def head_drafters(drafter: Drafter) -> list[HeadDrafter]:
 def loaded_heads(drafter: Drafter) -> list[HeadIdentity]:
     """Says which heads an `LLM`'s drafter has at this moment."""
     return [part.identity for part in head_drafters(drafter) if part.identity]
+
+
+def _load_head(engine_thread: EngineThread, config: HeadDecodingConfig) -> HeadIdentity:
+    """Reads and packs the head on the caller's thread, so that requests wait only while it is put in place."""
+    engine = engine_thread.engine
+    target = engine.target
+    running = next(iter(head_drafters(engine.drafter)), None)
+    head = running.replacement(config.load(target.source.spec)) if running else config.build(target.source.spec)
+    assert isinstance(head, HeadDrafter)
+    head.identity = HeadIdentity.of(str(config.speculative_model or target.source.name), head.trained_head)
+    head.compile(target)
+    if running:
+        take_over = partial(running.take_over, head, target, engine.runner.store)
+        engine_thread.call_between_steps(partial(update_drafter, engine, take_over))
+    else:
+        others = [part for part in engine.drafter.parts if type(part) is not Drafter]
+        drafter = MergedDrafter([*others, head]) if others else head
+        engine_thread.call_between_steps(partial(replace_engine, engine_thread, drafter))
+    return head.identity
 
 
 def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool) -> None:

@@ -22,6 +22,7 @@ class EngineConfig:
     kv_cache: KvCacheConfig = field(default_factory=KvCacheConfig)
     max_batch_size: int = 32
     max_seq_len: int | None = None  # None is the target's limit.
+    min_context: int = 0  # The KV cache holds a request of this length, even beyond the limits of `kv_cache`.
     max_num_tokens: int | None = None  # the token budget: the rows of one step, for its prompts and its drafts
     verifier: Verifier | None = None  # None accepts a draft token when it equals the target's own choice.
     # Whether the draft shrinks where a smaller one is faster. None does so unless that could change the text.

@@ -81,6 +81,9 @@ class Engine:
             self._start_warm()
         else:
             self._allocate_cache(self.runner.pages_that_fit())
+        self._admission = Admission(
+            target, self.drafter, self.max_seq_len, self.cache.pool.capacity * self.cache.page_size
+        )
 
     def request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         """Builds a request. It refuses one that could never run, so that nothing fails once decoding has begun."""
@@ -160,6 +163,13 @@ class Engine:
         """Yields each request once, when it has finished. It raises as `run` does."""
         return (request for request in self.run(requests) if request.finish_reason)
 
+    def free_memory(self) -> None:
+        """Frees the KV cache and the graphs for a successor. It can still build requests, but none may be running."""
+        if self.graphs:
+            self.graphs.drop_all()
+        self._allocate_cache(0)
+        torch.cuda.empty_cache()
+
     def _make_graphs(self) -> CudaGraphs | None:
         config = self.config
         if config.cuda_graphs is None:
@@ -202,7 +212,6 @@ class Engine:
     def _allocate_cache(self, pages: int) -> None:
         self.runner.allocate_cache(pages)
         self.cache = self.runner.cache
-        self._admission = Admission(self.target, self.drafter, self.max_seq_len, pages * self.cache.page_size)
         prefix_caching = self.config.kv_cache.enable_block_reuse
         settings = self.cache, self.config.max_batch_size, self.drafter.num_lookahead_slots, prefix_caching
         states = self.runner.states

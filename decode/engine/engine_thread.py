@@ -106,6 +106,7 @@ class EngineThread:
     def call_between_steps(self, function: Callable[[], None]) -> None:
         """Runs a function on the engine's thread while no step is under way. It waits, and raises what that raises."""
         self._check_process()
+        _release_openmp_threads()  # The caller may have computed what the function needs.
         done: Future[None] = Future()
         with self._lock:
             require(not self.closed, "This LLM has been shut down. Make another.")

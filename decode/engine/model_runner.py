@@ -85,7 +85,11 @@ class ModelRunner:
     def pages_that_fit(self) -> int:
         """Returns how many pages the KV cache may take of the memory that is free now."""
         max_pages = self.config.max_batch_size * (self._pages_per_request + 1)
-        return self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages, self._window_size())
+        pages = self.config.kv_cache.pages(self._cache_shapes(), self._cache_dtype(), max_pages, self._window_size())
+        if not self.config.min_context:
+            return pages
+        min_tokens = self.config.min_context + self.drafter.num_lookahead_slots
+        return max(pages, -(-min_tokens // self.config.kv_cache.tokens_per_block))
 
     def allocate_states(self, max_rows: int) -> None:
         """Allocates the states of a hybrid target, for passes of up to `max_rows`. It comes before the KV cache."""

@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from decode.core.request import Request
-from decode.drafters.base import Drafter
+from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread
 from decode.engine.outputs import RequestOutput
 from decode.llm import loaded_heads
@@ -21,12 +21,12 @@ TOKEN_BUCKETS_SECONDS = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025,
 class HeadInfo(Collector):
     """Reports the heads that are loaded when it is scraped."""
 
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter = drafter
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self.engine_thread = engine_thread
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily(f"{PREFIX}_head_info", "The head that is drafting.", labels=["path", "weights_hash"])
-        for identity in dict.fromkeys(loaded_heads(self.drafter)):
+        for identity in dict.fromkeys(loaded_heads(self.engine_thread.engine.drafter)):
             family.add_metric(identity, 1)
         yield family
 
@@ -37,11 +37,9 @@ class Metrics:
     def __init__(self, engine_thread: EngineThread) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.scheduler = engine_thread.engine.scheduler
-        self._add_gauges(engine_thread)
-        drafter = engine_thread.engine.drafter
-        self.registry.register(HeadInfo(drafter))
-        self.drafter_names = [part.label for part in drafter.parts]
+        self.engine_thread = engine_thread
+        self._add_gauges()
+        self.registry.register(HeadInfo(engine_thread))
 
         self.preemptions_seen = 0
         self.preemptions = self._counter("preemptions", "Times that a reply was preempted to free KV cache pages.")
@@ -71,6 +69,11 @@ class Metrics:
             TOKEN_BUCKETS_SECONDS,
         )
 
+    @property
+    def engine(self) -> Engine:
+        """Returns the present engine. A server that gains its first head changes to another."""
+        return self.engine_thread.engine
+
     def record(self, output: RequestOutput, arrived_at: float) -> None:
         """Counts a prompt whose replies have all ended."""
         now = monotonic()
@@ -80,8 +83,8 @@ class Metrics:
             longest_reply = max(len(request.tokens) - request.prompt_length for request in output.requests)
             if longest_reply > 1:
                 self.per_token.observe((now - output.first_token_at) / (longest_reply - 1))
-        self.preemptions.inc(self.scheduler.preemptions - self.preemptions_seen)
-        self.preemptions_seen = self.scheduler.preemptions
+        self.preemptions.inc(self.engine.scheduler.preemptions - self.preemptions_seen)
+        self.preemptions_seen = self.engine.scheduler.preemptions
         self.prompt_tokens.inc(len(output.prompt_token_ids))
         self.cached_tokens.inc(output.requests[0].num_cached_tokens)
         for request in output.requests:
@@ -94,29 +97,33 @@ class Metrics:
         self.drafts.inc(stats.drafts)
         self.drafted.inc(stats.drafted)
         self.accepted.inc(stats.accepted)
-        by_drafter = {0: stats.accepted} if len(self.drafter_names) == 1 and stats.drafts else stats.by_drafter
+        drafters = self.engine.drafter.parts
+        by_drafter = {0: stats.accepted} if len(drafters) == 1 and stats.drafts else stats.by_drafter
         for index, num_accepted in by_drafter.items():
-            self.by_drafter.labels(self.drafter_names[index]).inc(num_accepted)
+            self.by_drafter.labels(drafters[index].label).inc(num_accepted)
         # A step that emits n tokens has accepted a draft token at each of the first n - 1 positions.
         for num_emitted, num_steps in stats.steps.items():
             for position in range(num_emitted - 1):
                 self.by_position.labels(position).inc(num_steps)
 
-    def _add_gauges(self, engine_thread: EngineThread) -> None:
-        engine = engine_thread.engine
-        scheduler = self.scheduler
-        pool = engine.cache.pool
-
+    def _add_gauges(self) -> None:
         def num_running() -> int:
-            return len(scheduler.running)
+            return len(self.engine.scheduler.running)
+
+        def num_waiting() -> int:
+            return max(0, self.engine_thread.load - num_running())
+
+        def num_graphs() -> int:
+            graphs = self.engine.graphs
+            return len(graphs.captured) if graphs else 0
 
         self._gauge("requests_running", "Replies in the batch.", num_running)
-        self._gauge("requests_waiting", "Replies in the queue.", lambda: max(0, engine_thread.load - num_running()))
-        self._gauge("kv_cache_pages", "Pages in the KV cache.", lambda: pool.capacity)
-        self._gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: pool.free)
-        self._gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: engine.draft_size - 1)
-        self._gauge("cuda_graphs", "Captured CUDA graphs.", lambda: len(engine.graphs.captured) if engine.graphs else 0)
-        self._gauge("steps_out_of_memory", "Steps that ran out of memory.", lambda: engine.num_steps_out_of_memory)
+        self._gauge("requests_waiting", "Replies in the queue.", num_waiting)
+        self._gauge("kv_cache_pages", "Pages in the KV cache.", lambda: self.engine.cache.pool.capacity)
+        self._gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: self.engine.cache.pool.free)
+        self._gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: self.engine.draft_size - 1)
+        self._gauge("cuda_graphs", "Captured CUDA graphs.", num_graphs)
+        self._gauge("steps_out_of_memory", "Steps that ran out of memory.", lambda: self.engine.num_steps_out_of_memory)
 
     def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, namespace=PREFIX, registry=self.registry).set_function(read)

@@ -101,5 +101,5 @@ class ThroughputLog:
             gained.acceptance_length,
             num_running,
             max(0, load - num_running),
-            100 * (1 - pool.free / pool.capacity),
+            100 * (pool.capacity - pool.free) / max(pool.capacity, 1),  # It has no pages while a head is being added.
         )

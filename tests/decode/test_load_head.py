@@ -1,14 +1,16 @@
 """A head is replaced while requests run. They keep their text, and are drafted as if it had been there all along."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 import pytest
 
-from decode import LLM, HeadDecodingConfig, InputError, NGramDecodingConfig, SamplingParams
+from decode import LLM, HeadDecodingConfig, InputError, KvCacheConfig, NGramDecodingConfig, SamplingParams
 from decode.core.tree import TreeShape
+from decode.drafters.head import drafter as head_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.drafter_update import update_drafter
 from decode.engine.engine import Engine
@@ -154,6 +156,81 @@ def test_a_head_that_fails_to_load_leaves_the_old_one(llama, llama_folder, head_
     assert llm.generate(PROMPTS[1], PARAMS).outputs[0].length == 24
 
 
-def test_only_a_head_can_be_replaced(llama_folder, head_folder):
+def add_midway(llm, folder):
+    """Loads a first head after three iterations. Returns the outputs, and the error of loading."""
+    engine_thread = llm.engine_thread
+    with ThreadPoolExecutor(1) as pool, gated(engine_thread.engine) as iterations:
+        outputs = [engine_thread.prepare(prompt, PARAMS) for prompt in [*PROMPTS, [7, 8]]]  # The third has to wait.
+        engine_thread.submit(outputs)
+        iterations.release(3)
+        until(lambda: len(outputs[0].requests[0].reply) > 1)
+        loading = pool.submit(llm.load_head, folder)
+        until(lambda: engine_thread._calls or loading.done())
+        assert not any(output.ended.done() for output in outputs)
+        iterations.release()
+        error = loading.exception(PATIENCE)
+    return [output.result(PATIENCE) for output in outputs], error
+
+
+def assert_first_head_keeps_the_text(folder, head, labels, config=None, **options):
+    llm = LLM(folder, speculative_config=config, adaptive_draft=False, dtype="float64", max_batch_size=2, **options)
+    expected = [output.outputs for output in llm.generate([*PROMPTS, [7, 8]], PARAMS)]
+    old_cache = weakref.ref(llm.engine_thread.engine.cache.stores[0].runs[0][0])
+    outputs, error = add_midway(llm, head)
+    assert error is None and [output.outputs for output in outputs] == expected
+    assert all(output.requests[0].acceptance.drafted > 20 for output in outputs)
+    engine = llm.engine_thread.engine
+    assert [part.label for part in engine.drafter.parts] == labels
+    assert old_cache() is None
+    assert_no_page_leaks(engine)
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("config", "labels"), [(None, ["head"]), (NGramDecodingConfig(is_public_pool=False), ["ngram", "head"])]
+)
+def test_a_first_head_joins_the_requests_under_way(config, labels, llama_folder, head_folder, other_folder):
+    llm = assert_first_head_keeps_the_text(llama_folder, head_folder, labels, config)
+    llm.load_head(other_folder)  # Its draft vocabulary is smaller.
+    assert [identity.path for identity in loaded_heads(llm.engine_thread.engine.drafter)] == [str(other_folder)]
+
+
+def test_a_first_head_joins_a_target_with_recurrent_layers(tmp_path):
+    folder = hybrids.save(tmp_path / "model", next(iter(hybrids.FAMILIES)))
+    assert_first_head_keeps_the_text(folder, save(tmp_path / "head", tiny.load(folder), taps=[0, 1, 2]), ["head"])
+
+
+def test_a_request_that_fills_the_cache_still_fits_beside_a_first_head(llama_folder, head_folder):
+    llm = LLM(llama_folder, kv_cache_config=KvCacheConfig(max_tokens=96))
+    context = llm.engine_thread.engine.context
+    output = llm.engine_thread.prepare(PROMPTS[0], SamplingParams(context - len(PROMPTS[0]), ignore_eos=True))
+    llm.load_head(head_folder)
+    assert llm.engine_thread.engine.context >= context
+    llm.engine_thread.submit([output])
+    assert output.result(PATIENCE).outputs[0].length == context - len(PROMPTS[0])
+
+
+def test_requests_go_on_when_a_first_head_does_not_fit(llama_folder, head_folder, monkeypatch):
+    llm = LLM(llama_folder, dtype="float64", max_batch_size=2)
     with pytest.raises(InputError, match="0 heads in use"):
-        LLM(llama_folder, speculative_config=NGramDecodingConfig()).load_head(head_folder)
+        llm.load_head()
+    expected = [output.outputs for output in llm.generate([*PROMPTS, [7, 8]], PARAMS)]
+    monkeypatch.setattr(head_drafter, "native_head", lambda *_: bytearray(2**60))
+    outputs, error = add_midway(llm, head_folder)
+    assert isinstance(error, MemoryError) and [output.outputs for output in outputs] == expected
+    assert not loaded_heads(llm.engine_thread.engine.drafter)
+
+
+def test_a_head_is_packed_on_the_callers_thread(llama_folder, head_folder, monkeypatch):
+    compile_head = head_drafter.compile_head
+    threads = []
+
+    def noting_thread(*arguments):
+        threads.append(threading.current_thread())
+        return compile_head(*arguments)
+
+    monkeypatch.setattr(head_drafter, "compile_head", noting_thread)
+    llm = LLM(llama_folder)
+    llm.load_head(head_folder)
+    llm.load_head()
+    assert threads == [threading.current_thread()] * 2

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from copy import copy
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +63,7 @@ class HeadDrafter(Drafter):
         """`saved` serves only to warn of a head that was trained for other weights."""
         self.trained_head = head
         self.head = head  # `prepare` replaces this with a compiled copy.
+        self._is_compiled_ahead = False
         self.saved = saved
         self.taps = head.taps
         self.kv_shapes = [head.kv_shape]
@@ -87,19 +88,26 @@ class HeadDrafter(Drafter):
     def size_for(self, batch_size: int) -> int:
         return self.tree_builder_for(batch_size).shape.tokens + 1
 
-    def prepare(self, target: Target, max_batch_size: int) -> None:
+    def compile(self, target: Target) -> None:
+        """Does the slow part of the next `prepare` ahead of it. Any thread may, while no engine has this drafter."""
         self.embed = self._embeddings(target)
         self._warn_of_other_weights(target)
         # A draft cannot change the text, so it takes the fastest weights.
         weight_dtype = torch.int8 if can_round_weights(target.device, target.dtype) else None
         self.head = compile_head(self.trained_head, target.device, target.dtype, weight_dtype)
         self.head.copy_embeddings(self.embed)
-        for builder in self.tree_builders.values():
-            builder.to(target.device)
         # The head's own target may have padded the vocabulary further than this one.
         self.token_ids = self.head.token_ids.clamp(max=target.vocab_size - 1)
         self.vocab_size = target.vocab_size
         self.output = None if self.head.own_outputs() else target.output_for(self.token_ids, True, weight_dtype)
+        self._is_compiled_ahead = True
+
+    def prepare(self, target: Target, max_batch_size: int) -> None:
+        if not self._is_compiled_ahead:
+            self.compile(target)
+        self._is_compiled_ahead = False  # A later engine may have another target.
+        for builder in self.tree_builders.values():
+            builder.to(target.device)
         # For each request, this holds the state from which its next draft begins.
         self.states = torch.zeros(max_batch_size, self.head.state_width, dtype=target.dtype, device=target.device)
 
@@ -107,8 +115,9 @@ class HeadDrafter(Drafter):
         (self.store,) = stores
         self.native = native_head(self.head, self.store, self.embed, self.output, self.token_ids, self.states)
 
-    def check_replacement(self, head: Head) -> None:
-        """Refuses a head that does not fit the KV cache and the trees that were made for the present one."""
+    def replacement(self, saved: SavedHead) -> Self:
+        """Returns a copy with another head, for `take_over`. That head must fit the KV cache and the trees."""
+        head = saved.head
         present = _layout(self.trained_head)
         for part, value in _layout(head).items():
             require(
@@ -118,13 +127,13 @@ class HeadDrafter(Drafter):
             )
         for builder in self.tree_builders.values():
             _check_shape(head, builder.shape)
-
-    def replace_head(self, saved: SavedHead, identity: HeadIdentity, target: Target, target_store: KVStore) -> None:
-        """Drafts with another head from now on. That is prepared on a copy, so that a failure changes nothing."""
         staged = copy(self)
-        staged.trained_head = saved.head
+        staged.trained_head = head
         staged.saved = saved
-        staged.identity = identity
+        return staged
+
+    def take_over(self, staged: Self, target: Target, target_store: KVStore) -> None:
+        """Drafts with the head of a `replacement` from now on. A failure changes nothing."""
         staged.prepare(target, len(self.states))
         staged.attach([self.store], target_store)
         vars(self).update(vars(staged))
