@@ -48,6 +48,7 @@ class RecordedTarget:
     adapter: str | None = None
     dtype: str = "auto"
     weights: str | None = None  # what a CPU rounded the weights to
+    revision: str | None = None  # the commit on the Hub, if the server was given a revision
 
 
 @with_config(ConfigDict(strict=True, allow_inf_nan=False))
