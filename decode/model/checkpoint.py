@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils.quantization_config import Mxfp4Config
@@ -20,6 +21,8 @@ from decode.model.fused_llama import FAMILIES
 from decode.model.lora import CONFIG as ADAPTER_CONFIG
 from decode.model.lora import Adapter
 from decode.model.revision import find_commit, pin_revision
+from decode.model.sharding.plan import ShardPlan, plan_shards
+from decode.model.sharding.shard import Shard
 from decode.model.supported import check_config, check_decoder_only, check_t5, refusing
 from decode.model.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from decode.model.vision_language import drop_towers, model_classes
@@ -83,6 +86,7 @@ class ModelCheckpoint:
         tokenizer: Any = None,  # a folder, a Hub name or a transformers tokenizer; by default the model's
         weights: str | None = None,  # one of WEIGHTS: a CPU rounds the weights to it, and computes in float32
         revision: str | None = None,  # a branch, tag or commit of a model on the Hub
+        tensor_parallel: DeviceMesh | None = None,  # the ranks that split the layers; each makes the same calls
     ) -> None:
         """`name` may itself be an adapter. The first of `devices` is the primary device."""
         require(dtype in DTYPES, f"dtype is {dtype!r}. Choose one of {', '.join(DTYPES)}.")
@@ -115,7 +119,13 @@ class ModelCheckpoint:
         self.weights = weights
         self._check_weight_dtype()
 
-        self._device_map: torch.device | dict[str, torch.device] = self.device
+        self.tensor_parallel = tensor_parallel
+        self.shard: Shard | None = None
+        if tensor_parallel is not None and tensor_parallel.size() > 1:
+            self.shard = Shard(self.plan_shards(tensor_parallel.size()), tensor_parallel)
+
+        # A shard is cut on the host, and then moved.
+        self._device_map: torch.device | dict[str, torch.device] = torch.device("cpu") if self.shard else self.device
         if len(self.devices) > 1:
             self._device_map = device_map(self._skeleton(), self.num_layers, self.devices)
         if self._lora:
@@ -125,10 +135,26 @@ class ModelCheckpoint:
     def weight_dtype(self) -> torch.dtype | None:
         return getattr(torch, self.weights) if self.weights else None
 
+    def plan_shards(self, size: int) -> ShardPlan:
+        """Plans how `size` ranks split this model, or refuses. It needs no weights and no process group."""
+        refused = f"{self.name} ({self.config.model_type}) cannot be split among {size} tensor-parallel ranks"
+        require(
+            len(self.devices) == 1,
+            f"{refused}: its layers are also spread over {len(self.devices)} GPUs in turn. "
+            "Choose either tensor parallelism or pipeline parallelism.",
+        )
+        require(not self.has_encoder, f"{refused}: it is an encoder-decoder. Use one rank.")
+        require(not self.quantization, f"{refused}: it is quantised. Choose the unquantised model, or use one rank.")
+        plan = plan_shards(self._skeleton(), self.num_layers, size)
+        require(plan.blocks or plan.reasons, f"{refused}: transformers has no plan for its family. Use one rank.")
+        require(plan.blocks, f"{refused}: {plan.explain_whole_blocks()}. Choose another number of ranks.")
+        return plan
+
     def load_model(self, convert: Callable[[Any], None] | None = None, **options: Any) -> Any:
         """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards.
 
         `convert` may change the model while its weights are still mapped from those files.
+        With `tensor_parallel`, the model has this rank's part of the layers, and all ranks must run it together.
         """
         options.setdefault("dtype", self.dtype)
         options.setdefault("device_map", self._device_map)
@@ -138,16 +164,22 @@ class ModelCheckpoint:
         if self.quantization and self.quantization.get("quant_method") == "mxfp4":
             # Left packed, these weights need a kernel from the Hub, and we run no code from there.
             options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
+        shard = self.shard
+        reader = self._auto_class
+        if shard and not self._lora:  # An adapter is merged into whole weights.
+            reader = shard.reader_of(self._model_class, self._whole_config)
         with self.explaining_out_of_memory():
-            model = load_pretrained(
-                self._auto_class, self.name, self.quantization, revision=self.pinned_commit, **options
-            )
+            model = load_pretrained(reader, self.name, self.quantization, revision=self.pinned_commit, **options)
             if self._lora:
                 # Merged into quantised weights, the adapter would be rounded with them.
                 model = self._lora.apply(model, self.name, merge=not self.quantization)
             drop_towers(model)
+            if shard:
+                shard.keep_parts(model)
             if convert:
                 convert(model)
+            if shard:
+                shard.connect(model.to(self.device))
         copy_mapped_tensors(model)
         # These are cached now, while the files still hold what was loaded.
         _ = self.eos_ids
@@ -159,6 +191,9 @@ class ModelCheckpoint:
         """Returns what `load_model` does, with random weights on torch's default device."""
         model = self._auto_class.from_config(deepcopy(self._whole_config), dtype=self.dtype, trust_remote_code=False)
         drop_towers(model)
+        if self.shard:
+            self.shard.keep_parts(model)
+            self.shard.connect(model)
         return model.eval().requires_grad_(False)
 
     @contextmanager

@@ -1,6 +1,8 @@
 """Runs Llama-style layers on our fused kernels, in place of transformers' own code."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +13,15 @@ from decode.kv_cache.cache import KVStore
 from decode.model.linear import can_merge, merge_linears
 from heads.spec import STATIC_ROPES
 from spec_kernels import AttentionMetadata, AttentionOptions
-from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings, run_layers
-from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
+from spec_kernels.inference.layers.llama_layers import (
+    AllReduce,
+    Layer,
+    LayerStack,
+    Settings,
+    run_layers,
+    states_between_layers,
+)
+from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache
 from spec_kernels.training.varlen_attention import VarlenMetadata, varlen_attention
 
 # Families are listed by name, because their relatives differ in ways that a short check cannot see, such as a scale
@@ -43,6 +52,13 @@ class FusedLlama:
         self.settings = layer_settings(body.rotary_emb, body.norm.variance_epsilon)
         self._stacks: WeakKeyDictionary[KVStore, LayerStack] = WeakKeyDictionary()
 
+    def sum_over_ranks(self, body: Any, summed: Collection[nn.Module], all_reduce: AllReduce) -> None:
+        """Makes the layers call `all_reduce` on the outputs of those modules of `body` that are in `summed`."""
+        for index, layer in enumerate(body.layers):
+            sum_out = all_reduce if layer.self_attn.o_proj in summed else None
+            sum_down = all_reduce if layer.mlp.down_proj in summed else None
+            self.layers[index] = replace(self.layers[index], sum_out=sum_out, sum_down=sum_down)
+
     def __call__(
         self, tokens: Tensor, metadata: AttentionMetadata, store: KVStore, taps: Iterable[int], skipped: Collection[int]
     ) -> dict[int, Tensor]:
@@ -66,29 +82,20 @@ class FusedLlama:
         """Does what `Target.read` does. There is no KV cache: each layer's keys and values replace the last one's."""
         settings = self.settings
         states = self.embed(tokens)
-        angles = metadata.positions[:, None] * settings.frequencies.repeat(2)
-        cos = (angles.cos() * settings.rope_gain).to(states.dtype)
-        sin = (angles.sin() * settings.rope_gain).to(states.dtype)
-        head_dim = angles.shape[1]
-        keys, values = states.new_empty(2, len(tokens), kv_heads, head_dim)
+        keys, values = states.new_empty(2, len(tokens), kv_heads, 2 * len(settings.frequencies))
         rows = torch.arange(len(tokens), device=tokens.device)
 
-        hidden_states = {}
-        update = None  # A layer's last residual sum is left to the next layer's norm.
-        for index, layer in enumerate(self.layers):
-            assert layer.input_norm is not None
-            states, x = fused_add_rms_norm(states, update, layer.input_norm, settings.eps)
-            if index in taps:
-                hidden_states[index] = states
-            if index == max(taps):
-                return hidden_states
-            qkv = layer.qkv(x).unflatten(1, (-1, head_dim))
+        def attend(index: int, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            layer = self.layers[index]
             queries = rope_and_cache(qkv, cos, sin, keys, values, rows, layer.head_norms, settings.eps)
             q, k, v = (tensor.transpose(0, 1) for tensor in (queries, keys, values))
-            mixed = varlen_attention(q, k, v, metadata, layer.attention)
-            states, x = fused_add_rms_norm(states, layer.out(mixed.flatten(1)), layer.mlp_norm, settings.eps)
-            update = layer.down(silu_and_mul(layer.gate_up(x)))
-        _, hidden_states[len(self.layers)] = fused_add_rms_norm(states, update, self.final_norm, settings.eps)
+            return varlen_attention(q, k, v, metadata, layer.attention)
+
+        each = states_between_layers(states, self.layers, settings, metadata.positions, attend)
+        hidden_states = {tap: found for tap, found in enumerate(islice(each, max(taps) + 1)) if tap in taps}
+        final = len(self.layers)
+        if final in taps:
+            hidden_states[final] = rms_norm(hidden_states[final], self.final_norm, settings.eps)
         return hidden_states
 
 

@@ -14,6 +14,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported, attend_to_nothing
 from decode.model.merged_loading import can_load_merged, load_merged
 from decode.model.packed_loading import can_load_packed, load_packed
+from decode.model.sharding.plan import ShardPlan
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
 from decode.model.t5 import T5Target, decoder_start_token
@@ -35,6 +36,7 @@ LOW_PRECISION_TOLERANCE = 0.15
 DRAFT_TOLERANCE = 0.5  # A draft model is rounded to int8 unasked, so only a wrong architecture may be refused.
 OUTPUT_LAYER_TOLERANCE = 0.02  # as a share of the logits' norm
 SOFT_CAP_PROBE_SCALE = 64  # States that are this much larger than usual give logits that reveal a soft cap.
+MAX_QUIET_WHOLE_SHARE = 0.25  # Norms, routers and latent projections are never split, and take less than this.
 
 
 @torch.no_grad()
@@ -42,6 +44,8 @@ def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Targ
     """Loads the weights, packs and fuses the layers, and checks the result against the model's own forward pass."""
     for device in source.devices:
         _check_kernels(device)
+    if source.shard and source.shard.rank == 0:
+        _warn_of_whole_blocks(source.name, source.shard.plan)
     # Eager attention is the reference, because SDPA leaves out the soft cap.
     model = _load_model(source, attn_implementation="eager")
     try:
@@ -57,6 +61,14 @@ def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Targ
             f"{source.name} runs in {target.dtype}, not in {source.dtype}: its quantisation decides that."
         )
     return target
+
+
+def _warn_of_whole_blocks(name: str, plan: ShardPlan) -> None:
+    if plan.reasons or plan.whole_share > MAX_QUIET_WHOLE_SHARE:
+        reasons = plan.explain_whole_blocks() or "transformers' plan for its family does not split them"
+        logging.getLogger(__name__).warning(
+            f"Every rank holds and computes {plan.whole_share:.0%} of the weights in the layers of {name}: {reasons}."
+        )
 
 
 def _load_model(source: ModelCheckpoint, **options: Any) -> Any:

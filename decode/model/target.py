@@ -102,6 +102,11 @@ class Target:
                 mixer.merge_projections(self.source.weight_dtype)
         pack_linears(self.model, self.source.weight_dtype)
         self.lm_head = self.model.get_output_embeddings()
+        shard = self.source.shard
+        if shard:
+            shard.connect(self.model)
+            if self.fused:
+                self.fused.sum_over_ranks(self._body, shard.summed_modules(self.model), shard.all_reduce)
         path = f"transformers' own layers, because {obstacle}" if obstacle else "fused layers"
         logger.info(f"{self.source.name} runs on {path}.")
         has_expert_stacks = any(weight.ndim == 3 and weight.shape[1] > 1 for weight in self.model.parameters())

@@ -31,7 +31,7 @@ ARGUMENTS = {
     "filter_logits": (5, 3, 0),
     "top_drafts": (8, 5, 1),
     "norm_rows": (3, 2, 1),
-    "run_layers": (5, 1, 0),
+    "run_blocks": (6, 3, 0),
     "extend_draft_network": (5, 1, 0),
     "draft_tree": (3, 1, 0),
     "locate_rows": (5, 5, 0),

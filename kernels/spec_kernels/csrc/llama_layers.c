@@ -117,8 +117,14 @@ static struct attention attention_of(const struct layer_stack *stack, const stru
     };
 }
 
-long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
-                  const float *beside, float *const *taps) {
+// A layer has two blocks, attention and the MLP, and each adds its output to the hidden states.
+struct blocks {
+    long start, end;
+    float *update;  // If it is not NULL, the last block's output goes here instead, to be summed with other ranks'.
+};
+
+static long apply_blocks(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
+                         const float *beside, float *const *taps, struct blocks blocks) {
     const struct layer *first = stack->layers;
     struct rows rows = {.stack = stack, .pass = pass, .beside = beside, .states = states};
     rows.count = pass->rows;
@@ -135,27 +141,37 @@ long apply_layers(struct team *team, const struct layer_stack *stack, const stru
     locate_rows(pass->page_table, pass->context_lens, pass->query_starts, owners, slots, pass->batch, pass->table_width,
                 stack->page_size, pass->earlier_nodes, rows.count);
     rows.slots = slots;
-    for_each_row(team, find_turns, &rows, 8 * stack->head_width);
+    long has_attention = blocks.start % 2 == 0 || blocks.end - blocks.start > 1;
+    if (has_attention) for_each_row(team, find_turns, &rows, 8 * stack->head_width);
 
     long ok = 1;
-    for (long index = 0; ok && index < stack->count; index++) {
+    for (long block = blocks.start; ok && block < blocks.end; block++) {
+        long index = block / 2;
         const struct layer *layer = rows.layer = &stack->layers[index];
-        if (taps && taps[index]) memcpy(taps[index], states, rows.count * rows.hidden * sizeof(float));
-
-        for_each_row(team, attention_input, &rows, rows.hidden);
-        ok &= multiply(team, layer->qkv, rows.x, rows.y, rows.count, 0);
-        for_each_row(team, rope_and_cache, &rows, layer->qkv->outputs);
-        struct attention attention = attention_of(stack, pass, layer);
-        ok &= attend(team, &attention, rows.y, rows.x);
-        ok &= multiply(team, layer->out, rows.x, states, rows.count, 1);
-
-        for_each_row(team, mlp_input, &rows, rows.hidden);
-        ok &= multiply(team, layer->gate_up, rows.x, rows.y, rows.count, 0);
-        for_each_row(team, silu_and_mul, &rows, layer->gate_up->outputs);
-        ok &= multiply(team, layer->down, rows.x, states, rows.count, 1);
+        long adds = !blocks.update || block + 1 < blocks.end;
+        float *output = adds ? states : blocks.update;
+        if (block % 2 == 0) {
+            if (taps && taps[index]) memcpy(taps[index], states, rows.count * rows.hidden * sizeof(float));
+            for_each_row(team, attention_input, &rows, rows.hidden);
+            ok &= multiply(team, layer->qkv, rows.x, rows.y, rows.count, 0);
+            for_each_row(team, rope_and_cache, &rows, layer->qkv->outputs);
+            struct attention attention = attention_of(stack, pass, layer);
+            ok &= attend(team, &attention, rows.y, rows.x);
+            ok &= multiply(team, layer->out, rows.x, output, rows.count, adds);
+        } else {
+            for_each_row(team, mlp_input, &rows, rows.hidden);
+            ok &= multiply(team, layer->gate_up, rows.x, rows.y, rows.count, 0);
+            for_each_row(team, silu_and_mul, &rows, layer->gate_up->outputs);
+            ok &= multiply(team, layer->down, rows.x, output, rows.count, adds);
+        }
     }
     free(rows.x);
     return ok;
+}
+
+long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
+                  const float *beside, float *const *taps) {
+    return apply_blocks(team, stack, pass, states, beside, taps, (struct blocks){0, 2 * stack->count, NULL});
 }
 
 // ---- The entry points for Python
@@ -166,16 +182,17 @@ struct call {
     float *states;
     const float *beside;
     float *const *taps;
+    struct blocks blocks;
 };
 
 static long apply_call(struct team *team, const void *arguments) {
     const struct call *call = arguments;
-    return apply_layers(team, call->stack, call->pass, call->states, call->beside, call->taps);
+    return apply_blocks(team, call->stack, call->pass, call->states, call->beside, call->taps, call->blocks);
 }
 
-long run_layers(const struct layer_stack *stack, const struct pass *pass, float *states, const float *beside,
-                float *const *taps, long threads) {
-    return run_with_team(threads, apply_call, &(struct call){stack, pass, states, beside, taps});
+long run_blocks(const struct layer_stack *stack, const struct pass *pass, float *states, const float *beside,
+                float *const *taps, float *update, long start, long end, long threads) {
+    return run_with_team(threads, apply_call, &(struct call){stack, pass, states, beside, taps, {start, end, update}});
 }
 
 void norm_rows(const float *x, const float *weight, float *out, long rows, long width, float eps) {

@@ -95,6 +95,7 @@ class NativeDrafter:
             and network.embeddings.dtype in (torch.float32, torch.bfloat16)
             and network.embeddings.is_contiguous()
             and len(network.tap_norms) <= MAX_TAPS
+            and not network.stack.all_reduces
         )
         stack_description = describe_stack(network.stack) if kernels and is_covered else None
         return None if stack_description is None else cls(network, stack_description, kernels)

@@ -25,7 +25,7 @@ def run_layers(
     beside: Tensor | None = None,
     taps: Collection[int] = (),
 ) -> dict[int, Tensor] | None:
-    """Returns None for what the kernel does not cover."""
+    """Returns None for what the kernel does not cover. It is one call into C, and one more for each all-reduce."""
     kernels = cpu_build.library()
     description = describe_stack(stack) if kernels and states.dtype == torch.float32 else None
     if kernels is None or description is None:
@@ -41,8 +41,21 @@ def run_layers(
         tap_addresses[tap] = tensor.data_ptr()
     states = states.clone(memory_format=torch.contiguous_format)
     arguments = tree_attention_c.describe_pass(metadata), states.data_ptr(), cpu_build.address(beside), tap_addresses
-    if not kernels.run_layers(description, *arguments, torch.get_num_threads()):
-        raise MemoryError
+
+    def run_blocks(start: int, end: int, update: Tensor | None) -> None:
+        if not kernels.run_blocks(
+            description, *arguments, cpu_build.address(update), start, end, torch.get_num_threads()
+        ):
+            raise MemoryError
+
+    done = 0
+    for end, all_reduce in stack.all_reduces.items():
+        update = torch.empty_like(states)
+        run_blocks(done, end, update)
+        states += all_reduce(update)
+        done = end
+    if done < 2 * count:
+        run_blocks(done, 2 * count, None)
     tapped[count] = states
     return tapped
 
