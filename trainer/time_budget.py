@@ -26,7 +26,7 @@ from trainer.data.prepare import SHARD_CHATS
 from trainer.data.sampler import Step, rank_batches
 from trainer.data.shards import Samples
 from trainer.distributed.collectives import Ranks
-from trainer.distributed.zero_config import zero_config
+from trainer.distributed.zero_config import layer_sharding, zero_config
 from trainer.run_dir import RunDir, recipe_checksum
 from trainer.training.forecast import GENERATION_SHARE
 from trainer.training.module import HeadModule
@@ -129,17 +129,20 @@ class TimeBudget:
         """
         device = module.target.device
         trial = HeadModule(deepcopy(module.heads), module.recipes, module.hidden_states, Ranks(device=device), 1)
+        zero = zero_config(self.recipe, self.ranks.count)
+        sharding = layer_sharding(zero)
+        if sharding:
+            trial.shard_large_layers(self.ranks, sharding)
         trial.to(device)
         trial.optimizer.gradient_scales = dict.fromkeys(trial.heads, 1.0)
         trial.optimizer.share_of_peak = 0.0
         strides = {recipe.train.anchor_stride for recipe in module.recipes.values()}
         per_rank = math.ceil(self.recipe.train.accumulate / self.ranks.count)
-        is_sharded = zero_config(self.recipe, self.ranks.count) is not None
 
         def take(step: Step) -> None:
             for batch in rank_batches([step], 0, samples, strides, self.ranks, per_rank):
                 trial.losses(move_data_to_device(batch, device)).sum().backward()
-            if not is_sharded:  # The whole state of a sharded optimizer might not fit one rank.
+            if zero is None:  # The whole state of a sharded optimizer might not fit one rank.
                 trial.optimizer.step()
             trial.optimizer.zero_grad()
 
@@ -150,7 +153,8 @@ class TimeBudget:
             target_before = trial.stopwatch.seconds[TARGET]
             totals.append(seconds(partial(take, step), device))
             in_target.append(trial.stopwatch.seconds[TARGET] - target_before)
-            if len(totals) >= MAX_TRIAL_STEPS or (len(totals) >= MIN_TRIAL_STEPS and sum(totals) > allowed):
+            spent = max(self.ranks.gather(sum(totals)))  # A step may take collectives, so all ranks stop together.
+            if len(totals) >= MAX_TRIAL_STEPS or (len(totals) >= MIN_TRIAL_STEPS and spent > allowed):
                 break
         total = fmean(totals[1:])
         once = fmean(in_target[1:]) if module.hidden_states.cache else 0.0

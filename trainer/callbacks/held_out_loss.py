@@ -1,7 +1,5 @@
 """Computes a head's training loss on the held-out replies, from the hidden states that validation has recorded."""
 
-from copy import deepcopy
-
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
@@ -11,14 +9,21 @@ from trainer.config.schema import Recipe
 from trainer.data.sampler import pack, rank_batches
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
+from trainer.distributed.sharded_layers import expert_weights
 from trainer.training.loss import HeadLoss, Teacher
+from trainer.training.precision import converted_copy, mixes_precision
 
 
 def held_out_loss(head: Head, recipe: Recipe, replay: Replay) -> float:
     """Returns the mean loss over the replies of `replay`. It changes neither `head` nor the random state."""
     target = replay.target
     full_dtype = torch.promote_types(target.dtype, torch.float32)
-    head_loss = HeadLoss(deepcopy(head).to(target.device, full_dtype).requires_grad_(), target, recipe)
+    # Experts may be too large for the device in full precision.
+    in_half = expert_weights(head) if mixes_precision(recipe.target.dtype, target.device) else set()
+    on_device = converted_copy(
+        head, lambda weight: weight.detach().to(target.device, torch.bfloat16 if weight in in_half else full_dtype)
+    )
+    head_loss = HeadLoss(on_device.to(target.device).requires_grad_(), target, recipe)
     samples = []
     recorded = {}
     for request in replay.recorded:

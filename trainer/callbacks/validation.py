@@ -1,6 +1,5 @@
 """Replays held-out replies through the runtime, and saves each head at its best acceptance length."""
 
-import copy
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -32,15 +31,12 @@ from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Chain, model_card, record
 from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule
+from trainer.training.precision import converted_copy
 
 
 def serving_copy(head: Head) -> Head:
     """Returns a frozen copy in bf16, which a CPU reads twice as fast. Validation and the saved head both use it."""
-    served = copy.deepcopy(head).requires_grad_(False)
-    for weight in served.parameters():
-        weight.data = weight.data.to(torch.bfloat16)
-        weight.grad = None
-    return served
+    return converted_copy(head, lambda weight: weight.detach().to(torch.bfloat16, copy=True))
 
 
 class Validation(EveryStep):
@@ -81,7 +77,7 @@ class Validation(EveryStep):
         if step * times // module.steps == (step - 1) * times // module.steps:
             return
         for name, head in self.serving_heads.items():
-            head.load_state_dict(module.full_weights(name))
+            module.copy_weights(name, head)
             metrics = self.validate(name, head, step, module.stopwatch.seconds[name] / 60)
             self.metrics_logger.log({chart(name, f"val/{key}"): value for key, value in metrics.items()}, step)
             label = f"Step {step}, {name}" if name else f"Step {step}"
@@ -95,7 +91,7 @@ class Validation(EveryStep):
         recipe = self.recipes[name]
         shape = recipe.tree.shape
         paths = self._static_tree(head, shape) if recipe.tree.static else None
-        local = self.replay.steps(HeadDrafter(copy.deepcopy(head), paths or shape)) if self.replay else []
+        local = self.replay.steps(HeadDrafter(head, paths or shape)) if self.replay else []
         steps = self._gather([(self.questions[each.prompt].category, each.context, each.emitted) for each in local])
         acceptance = SpecDecodeStats.of(emitted for *_, emitted in steps)
 
@@ -133,7 +129,7 @@ class Validation(EveryStep):
         start = time.perf_counter()
         for name, head in self.serving_heads.items():
             recipe = self.recipes[name]
-            self._emitted(HeadDrafter(copy.deepcopy(head), recipe.tree.shape))
+            self._emitted(HeadDrafter(head, recipe.tree.shape))
             held_out_loss(head, recipe, self.replay)
         validation_seconds = time.perf_counter() - start
         # An untrained head takes about twice the steps of a trained one, but a trained one is replayed as a chain too.
@@ -176,11 +172,11 @@ class Validation(EveryStep):
             return None
         shape = TreeShape(tokens, 1, tokens)
         if shape != validated:
-            acceptance = SpecDecodeStats.of(self._gather(self._emitted(HeadDrafter(copy.deepcopy(head), shape))))
+            acceptance = SpecDecodeStats.of(self._gather(self._emitted(HeadDrafter(head, shape))))
         return Chain(tokens, acceptance.length)
 
     def _static_tree(self, head: Head, shape: TreeShape) -> list[list[int]]:
-        local = accepted_paths(self.replay, copy.deepcopy(head), shape) if self.replay else Counter()
+        local = accepted_paths(self.replay, head, shape) if self.replay else Counter()
         return static_tree(Counter(map(tuple, self._gather(list(local.elements())))), shape.tokens)
 
     def _gather(self, items: list[Any]) -> list[Any]:

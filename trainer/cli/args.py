@@ -57,6 +57,7 @@ def _add_fit(commands: _SubParsersAction) -> None:
     add("--resume", action="store_true", help="continue from the folder's checkpoint, if it has one")
     add("--dry-run", action="store_true", help="check the run and say what it needs; fail if it will not fit")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
+    add("--nodes", type=int, help="with --dry-run, plan for this many nodes, each with parallel.ranks ranks")
 
 
 def _add_data(commands: _SubParsersAction) -> None:

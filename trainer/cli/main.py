@@ -24,6 +24,8 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
     started = time.monotonic()
     require(args.dry_run or args.gpu_gib is None, "--gpu-gib only applies to a dry run. Add --dry-run, or remove it.")
     require(args.gpu_gib is None or 0 < args.gpu_gib < math.inf, f"--gpu-gib is {args.gpu_gib}. Set it above 0.")
+    require(args.dry_run or args.nodes is None, "--nodes only applies to a dry run. Start nodes with torchrun or srun.")
+    require(args.nodes is None or args.nodes > 0, f"--nodes is {args.nodes}. Set it above 0.")
     output = args.output or default_output(args.recipe)
     has_finished = args.resume and (output / "results.json").exists()
     if not has_finished:  # A finished run only shows its results again, and its data may be gone.
@@ -34,7 +36,7 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
     if args.dry_run:
         from trainer.dry_run.planner import dry_run
 
-        dry_run(multi_head, output, args.gpu_gib, args.resume)
+        dry_run(multi_head, output, args.gpu_gib, args.resume, args.nodes)
     else:
         from trainer.run import run_to_the_end
 

@@ -100,8 +100,9 @@ class ParallelConfig:
     Args:
         ranks: Processes on each node. The default is what torchrun or SLURM has started, else as many as the GPUs
             allow, or one on a CPU.
-        zero_stage: What DeepSpeed shards: 1 the optimizer's state, 2 also the gradients, 3 also the weights.
-            The default is 2 for several ranks, and no DeepSpeed for one.
+        zero_stage: What DeepSpeed shards: 1 the optimizer's state, 2 also the gradients, 3 also the weights,
+            of which it gathers one matrix or a few experts at a time. The default is 2 for several ranks, and no
+            DeepSpeed for one.
         offload_optimizer: Keep the optimizer's state in the host's memory.
         deepspeed_config: A JSON file with further settings for DeepSpeed.
     """

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 Item = TypeVar("Item")
 POLL_SECONDS = 0.02
+PIECE_ELEMENTS = 2**26  # A whole tensor goes to the host through pieces of this size on the device.
 
 
 class Ranks:
@@ -65,6 +66,38 @@ class Ranks:
             local = torch.cat([local, local.new_zeros(size - len(local))])
         return local.view_as(like)
 
+    def unshard_into(self, whole: Tensor | None, local: Tensor, size: int) -> None:
+        """Gathers a tensor of `size` elements into `whole`, a piece at a time. A rank that needs none gives None."""
+        for start in range(0, size, PIECE_ELEMENTS):
+            stop = min(start + PIECE_ELEMENTS, size)
+            piece = self.gather_range(local.detach().flatten(), start, stop, local.dtype)
+            if whole is not None:
+                whole.view(-1)[start:stop] = piece
+
+    def gather_range(self, local: Tensor, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Returns these elements of a flat tensor on this rank's device, given this rank's shard of it."""
+        values = local.new_empty(stop - start, dtype=dtype, device=self.device)
+        for owner, in_shard, in_range in _owners(len(local), start, stop):
+            if owner == self.rank:
+                values[in_range] = local[in_shard]
+            self._broadcast(values[in_range], owner)
+        return values
+
+    def reduce_range(self, local: Tensor, start: int, values: Tensor) -> None:
+        """Adds all ranks' `values` to a sharded flat tensor, from its element `start` on. It overwrites `values`."""
+        for owner, in_shard, in_range in _owners(len(local), start, start + len(values)):
+            self._reduce(values[in_range], owner)
+            if owner == self.rank:
+                local[in_shard].add_(values[in_range].to(local.device))
+
+    def _broadcast(self, values: Tensor, owner: int) -> None:
+        if self.count > 1:
+            dist.broadcast(values, owner)
+
+    def _reduce(self, values: Tensor, owner: int) -> None:
+        if self.count > 1:
+            dist.reduce(values, owner)
+
     def unshard_one_each(self, shards: Sequence[Tensor]) -> Tensor:
         """Takes this rank's flat shards of at most `count` tensors. Rank i gets all of tensor i, with its padding."""
         sizes = self._for_each_rank([len(shard) for shard in shards])
@@ -81,3 +114,12 @@ class Ranks:
 
     def _for_each_rank(self, sizes: Sequence[int]) -> list[int]:
         return [*sizes, *[0] * (self.count - len(sizes))]
+
+
+def _owners(shard_size: int, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+    """Yields each rank that holds some of a range of elements, and where those lie in its shard and in the range."""
+    for owner in range(start // shard_size, (stop - 1) // shard_size + 1):
+        offset = owner * shard_size
+        first = max(start, offset)
+        last = min(stop, offset + shard_size)
+        yield owner, slice(first - offset, last - offset), slice(first - start, last - start)

@@ -1,8 +1,9 @@
 """Builds DeepSpeed's configuration from the recipe and the user's own JSON file, without importing DeepSpeed."""
 
 import json
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spec_common.errors import InputError, first_line, require
 from trainer.config.schema import ParallelConfig, Recipe
@@ -10,6 +11,9 @@ from trainer.config.schema import ParallelConfig, Recipe
 DEFAULT_STAGE = 2
 # DeepSpeed's default bucket is larger than most heads, and it keeps two buckets.
 BUCKET_ELEMENTS = 2**26
+# Stage 3 leaves a weight of up to this many elements to DeepSpeed. The key and its default are DeepSpeed's own.
+SMALL_WEIGHT_KEY = "stage3_param_persistence_threshold"
+SMALL_WEIGHT_ELEMENTS = 100_000
 OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 # This maps each DeepSpeed key that would conflict with the recipe to the recipe keys to use instead.
 CONFLICTING_KEYS = {
@@ -49,6 +53,27 @@ def zero_config(recipe: Recipe, ranks: int) -> dict[str, Any] | None:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+class LayerSharding(NamedTuple):
+    """Says how stage 3 shards a head's large layers."""
+
+    min_elements: int  # A layer is large if a weight has more.
+    offloads: bool  # whether the shards stay in the host's memory
+
+
+def layer_sharding(config: dict[str, Any] | None) -> LayerSharding | None:
+    """Returns None unless the configuration is for stage 3."""
+    if config is None or config["zero_optimization"]["stage"] != 3:
+        return None
+    zero = config["zero_optimization"]
+    offloads = any(zero.get(key, {}).get("device") == "cpu" for key in OFFLOAD_KEYS)
+    threshold = zero.get(SMALL_WEIGHT_KEY, SMALL_WEIGHT_ELEMENTS)
+    require(
+        isinstance(threshold, int | float) and 0 <= threshold < math.inf,
+        f"{SMALL_WEIGHT_KEY} is {threshold!r} in parallel.deepspeed_config. Give a number of elements.",
+    )
+    return LayerSharding(int(threshold), offloads)
 
 
 def _read(name: str) -> dict[str, Any]:

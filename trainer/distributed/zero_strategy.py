@@ -59,7 +59,8 @@ class ZeroStrategy(DeepSpeedStrategy):
     def init_deepspeed(self) -> None:
         from deepspeed.utils import set_z3_leaf_modules
 
-        # Stage 3 would gather a weight at each use, and hang: ranks differ in how many chunks of logits they make.
+        # Stage 3 would gather an output layer at each use, and hang: ranks differ in how many chunks of logits they
+        # make. A leaf is gathered whole, but its large layers have been sharded already, by `sharded_layers.py`.
         set_z3_leaf_modules(self.model, [self.leaf_class])
         super().init_deepspeed()
 

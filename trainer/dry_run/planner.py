@@ -16,6 +16,7 @@ from trainer import export
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
 from trainer.data.invent import follow_up_share
+from trainer.distributed.zero_config import layer_sharding, zero_config
 from trainer.dry_run import checks, hours, memory
 from trainer.dry_run.fake_step import MemoryEstimate, estimate_memory, size_of
 from trainer.dry_run.known_targets import shapes_of
@@ -38,11 +39,12 @@ Changes = dict[str, object]  # new values, by dotted recipe key
 class Planner:
     """Estimates a run's memory on this machine or on a GPU of `gpu_gib`, with and without changes to the recipe."""
 
-    def __init__(self, multi_head: MultiHeadConfig, gpu_gib: float | None) -> None:
+    def __init__(self, multi_head: MultiHeadConfig, gpu_gib: float | None, nodes: int | None = None) -> None:
         self.multi_head = multi_head
+        self.given_nodes = nodes
         target = multi_head.shared.target
         self.gpus = torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0
-        self.for_this_machine = gpu_gib is None
+        self.for_this_machine = gpu_gib is None and self.nodes(multi_head.shared) == 1
         is_gpu_recipe = target.dtype in ("bfloat16", "float16") or target.gpus > 1
         if self.gpus and not gpu_gib:
             gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
@@ -54,24 +56,32 @@ class Planner:
         if gpu_gib:
             self.capacity = gpu_gib * GIB
         else:
-            self.capacity, self.limited_by = memory.cpu_capacity(self.ranks(multi_head.shared))
+            self.capacity, self.limited_by = memory.cpu_capacity(self.ranks_per_node(multi_head.shared))
         self.base_changes: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
         self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter, target.revision)
         check_takes_heads(self.source.spec)
         self.estimates: dict[tuple, MemoryEstimate] = {}
 
-    def ranks(self, recipe: Recipe) -> int:
+    def ranks_per_node(self, recipe: Recipe) -> int:
         return recipe.parallel.ranks or max(1, self.gpus // recipe.target.gpus)
+
+    def nodes(self, recipe: Recipe) -> int:
+        return self.given_nodes or 1
+
+    def ranks(self, recipe: Recipe) -> int:
+        return self.nodes(recipe) * self.ranks_per_node(recipe)
 
     def rates(self) -> Rates:
         recipe = self.multi_head.shared
-        if self.for_this_machine:
+        if self.for_this_machine or not self.on_gpu:
             return Rates.measure(recipe, hardware.default_device(), self.ranks(recipe))
         return Rates.of_gpus(recipe, A100_FLOPS, self.ranks(recipe))
 
     def describe_machine(self) -> str:
-        ranks = self.ranks(self.multi_head.shared)
-        return "this machine" if self.for_this_machine else f"{ranks} A100"
+        recipe = self.multi_head.shared
+        if self.for_this_machine or not self.on_gpu:
+            return "this machine"
+        return f"{self.ranks(recipe) * recipe.target.gpus} A100"
 
     def changed(self, changes: Changes) -> MultiHeadConfig:
         """Returns a copy of the configuration with the changes applied to every head's recipe."""
@@ -83,17 +93,25 @@ class Planner:
         return multi_head
 
     def estimate(self, changes: Changes) -> MemoryEstimate:
-        """Simulates a step, or reuses an earlier simulation that had the same batch size and checkpointing."""
+        """Simulates a step, or reuses an earlier simulation that had the same batches and sharding."""
         multi_head = self.changed(changes)
-        shape = (multi_head.shared.train.batch_tokens, multi_head.shared.train.checkpoint_activations)
+        recipe = multi_head.shared
+        ranks = self.ranks(recipe)
+        is_stage_3 = layer_sharding(zero_config(recipe, ranks)) is not None
+        shape = (recipe.train.batch_tokens, recipe.train.checkpoint_activations, is_stage_3 and ranks)
         if shape not in self.estimates:
-            self.estimates[shape] = estimate_memory(multi_head, self.source, self.on_gpu)
+            self.estimates[shape] = estimate_memory(multi_head, self.source, self.on_gpu, ranks=ranks)
         return self.estimates[shape]
 
     def memory(self, changes: Changes) -> Memory:
         recipe = self.changed(changes).shared
         peak_memory = memory.on_gpu if self.on_gpu else memory.on_cpu
         return peak_memory(recipe, self.estimate(changes), self.ranks(recipe))
+
+    def host_bytes(self) -> float:
+        """Returns the peak of the first node's own memory, in a run on GPUs."""
+        recipe = self.changed({}).shared
+        return memory.on_host(recipe, self.estimate({}), self.ranks(recipe), self.ranks_per_node(recipe))
 
     def fits(self, changes: Changes) -> bool:
         return self.memory(changes).peak <= USABLE_SHARE * self.capacity
@@ -119,6 +137,10 @@ class Planner:
         if self.on_gpu and not recipe.parallel.offload_optimizer:
             changes = changes | {"parallel.offload_optimizer": True}
             yield changes
+        can_raise_stage = recipe.parallel.zero_stage != 3 and not recipe.parallel.deepspeed_config
+        if can_raise_stage and self.ranks(self.changed(changes).shared) > 1:
+            changes = changes | {"parallel.zero_stage": 3}
+            yield changes
         for factor in (2, 4, 16):
             tokens = train.batch_tokens // factor
             if tokens < MIN_BATCH_TOKENS:
@@ -134,10 +156,12 @@ class Planner:
         return fits_primary and needs.other_gpu < MAX_OTHER_GPU_SHARE * self.capacity
 
 
-def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, resume: bool = False) -> None:
+def dry_run(
+    multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, resume: bool = False, nodes: int | None = None
+) -> None:
     """Prints the plan. It raises an `InputError` if `fit` would refuse the run, or if the run will not fit."""
     checks.check_output(multi_head, output, resume)
-    planner = Planner(multi_head, gpu_gib)
+    planner = Planner(multi_head, gpu_gib, nodes)
     recipe = multi_head.shared
     if planner.for_this_machine:
         checks.check_machine(recipe)
@@ -166,6 +190,10 @@ def dry_run(multi_head: MultiHeadConfig, output: Path, gpu_gib: float | None, re
     disk_advice = _print_work(recipe, estimate, output, chats)
     hours.print_phases(recipe, workload, measured is not None, estimate.flops, rates, planner.describe_machine())
 
+    require(
+        not (planner.on_gpu and planner.for_this_machine) or planner.host_bytes() <= memory.cpu_capacity(1)[0],
+        "The heads will not fit in the host's memory. Lower parallel.ranks, or choose a smaller head.",
+    )
     fits = planner.fits({})
     if not fits:
         _print_remedy(planner)
@@ -193,6 +221,8 @@ def _print_memory(planner: Planner, needs: Memory) -> None:
     ranks = planner.ranks(recipe)
     place = "GPU" if planner.on_gpu else "process"
     noun = "ranks" if ranks > 1 else "rank"
+    if planner.nodes(recipe) > 1:
+        noun += f" on {planner.nodes(recipe)} nodes"
     if planner.limited_by:
         out.print(f"This process's memory is limited by {planner.limited_by}.")
     out.print(
@@ -203,6 +233,8 @@ def _print_memory(planner: Planner, needs: Memory) -> None:
         out.print(f"  {size / GIB:6.1f}  {part}")
     if needs.other_gpu:
         out.print(f"  {needs.other_gpu / GIB:6.1f}  each further GPU of the target")
+    if planner.on_gpu:
+        out.print(f"Host memory for the heads, on the first node: {planner.host_bytes() / GIB:.1f} GiB")
 
 
 def _print_remedy(planner: Planner) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from rich.table import Table
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats
 from decode.drafters.head.configs import HeadDecodingConfig
-from decode.drafters.registry import BUILT_IN, build_drafter
+from decode.drafters.head.drafter import HeadDrafter
+from decode.drafters.merged import MergedDrafter
+from decode.drafters.registry import BUILT_IN
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.eval import bench
@@ -21,6 +24,7 @@ from decode.model.target import Target
 from spec_common.atomic_io import atomic_file
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import ValidationConfig
+from trainer.distributed.sharded_layers import expert_weights
 from trainer.reporting import native_mtp
 from trainer.run_dir import RunDir
 
@@ -53,8 +57,7 @@ def measure(
     drafters = {name: HeadDecodingConfig(speculative_model=run.head(name)).build(source.spec) for name in curves}
     # The head with the highest acceptance length is also timed together with n-grams.
     best = max(curves, key=lambda name: max(length for _, length in curves[name]))
-    with_ngram = [HeadDecodingConfig(speculative_model=run.head(best)), BUILT_IN["ngram"]()]
-    drafters[f"{best}+ngram"] = build_drafter(with_ngram, source.spec)
+    drafters[f"{best}+ngram"] = MergedDrafter([copy(drafters[best]), BUILT_IN["ngram"]().build(source.spec)])
     mtp_builders = native_mtp.drafters(source.spec, multi_head.recipes[best].tree.shape)
     mtp_rows: list[Row] = []
     if mtp_builders:
@@ -63,6 +66,10 @@ def measure(
             acceptance = SpecDecodeStats.of(step.emitted for step in replay.steps(build()))
             mtp_rows.append({"name": name, "acceptance_length": acceptance.length})
             drafters[name] = build()
+    for drafter in drafters.values():
+        if isinstance(drafter, HeadDrafter):  # Drafters of one head then share its experts, and do not each copy them.
+            for weight in expert_weights(drafter.trained_head):
+                weight.data = weight.data.to(target.device, target.dtype)
     timed = questions[: config.timed_prompts]
     max_seq_len = bench.context_needed(source, timed, config.params)
     report = bench.bench(target, drafters, timed, config.params, max_seq_len, adaptive=True)

@@ -6,9 +6,10 @@ that it would have in a run of its own, on any number of ranks, up to rounding.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import lightning as L
@@ -22,6 +23,8 @@ from trainer.config.schema import Recipe
 from trainer.data.collate import TrainBatch
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.distributed.collectives import Ranks
+from trainer.distributed.sharded_layers import ShardedWeight, shard_layers
+from trainer.distributed.zero_config import LayerSharding, layer_sharding
 from trainer.distributed.zero_strategy import ZeroStrategy
 from trainer.training.loss import HeadLoss, Teacher
 from trainer.training.optimizer import Muon, parameter_groups
@@ -69,6 +72,23 @@ class HeadModule(L.LightningModule):
         self.ends_step = False  # whether the current batch is the last of its step
         self.skipped_steps: Counter[str] = Counter()
         self.bad_streaks: Counter[str] = Counter()
+        # Under ZeRO-3, these are each head's large weights, which are then no longer among its parameters.
+        self.sharded: dict[str, dict[str, ShardedWeight]] = {name: {} for name in heads}
+
+    def setup(self, stage: str) -> None:
+        sharding = layer_sharding(self.zero.config) if self.zero else None
+        if sharding:
+            self.shard_large_layers(self.ranks, sharding)
+
+    def shard_large_layers(self, ranks: Ranks, sharding: LayerSharding) -> None:
+        """Keeps only this rank's shard of the large layers. Call it while the heads are still on the host."""
+        device = torch.device("cpu") if sharding.offloads else self.target.device
+        for name, head in self.heads.items():
+            # The number of chunks of logits differs between the ranks, so the output layers cannot take collectives.
+            frozen = [weight for weight in head.parameters() if not weight.requires_grad]
+            kept = [*head.logit_parameters(), *frozen]
+            self.sharded[name] = shard_layers(head, ranks, device, sharding.min_elements, kept)
+            self.optimizer.take_sharded({f"{name}/{key}": weight for key, weight in self.sharded[name].items()})
 
     def configure_optimizers(self) -> Muon:
         return self.optimizer
@@ -91,8 +111,8 @@ class HeadModule(L.LightningModule):
         for name, head_loss in zip(self.heads, self.objectives, strict=True):
             self.stopwatch.switch(name)
             loss = head_loss(teacher, teacher.embeddings.new_zeros((), requires_grad=True))
-            # Autograd goes back through the heads one after the other, each from its loss.
-            loss.register_hook(partial(self._time_backward, name))
+            if loss.requires_grad:  # Autograd goes back through the heads one after the other, each from its loss.
+                loss.register_hook(partial(self._time_backward, name))
             losses.append(loss)
         self.stopwatch.switch(None)
         return torch.stack(losses)
@@ -112,6 +132,7 @@ class HeadModule(L.LightningModule):
         warmup = (self.step + 1) / WARMUP_SHARE
         decay = (self.steps - self.step) / DECAY_SHARE
         self.optimizer.share_of_peak = min(warmup, self.steps, decay) / self.steps
+        self.optimizer.step_sharded()
         self.step += 1
 
     def _clip_or_skip(self, norms: Mapping[str, float]) -> None:
@@ -136,11 +157,11 @@ class HeadModule(L.LightningModule):
         """Returns each head's gradient norm. It is the same on every rank, so all ranks skip a step together."""
         if self.zero:
             self.zero.wait_for_gradients()
+        gradient_shard = self.zero.gradient_shard if self.zero else attrgetter("grad")
         norms = []
-        for head in self.heads.values():
-            trained = [weight for weight in head.parameters() if weight.requires_grad]
-            shards = (self.zero.gradient_shard(weight) if self.zero else weight.grad for weight in trained)
-            parts = [torch.linalg.vector_norm(shard).to(self.device) for shard in shards if shard is not None]
+        for name in self.heads:
+            shards = self.optimizer.gradient_shards(name, gradient_shard)
+            parts = [torch.linalg.vector_norm(shard).to(self.device) for shard in shards]
             norms.append(torch.stack(parts).norm())
         total_norms = self.ranks.stack(torch.stack(norms)).norm(dim=0)
         return dict(zip(self.heads, total_norms.tolist(), strict=True))
@@ -151,9 +172,29 @@ class HeadModule(L.LightningModule):
         return strategy if isinstance(strategy, ZeroStrategy) else None
 
     def full_weights(self, name: str) -> dict[str, Tensor]:
-        """Returns an unsharded copy of a head's state on the host. All ranks must call it."""
+        """Returns an unsharded copy of a head's state on rank 0's host, and nothing elsewhere. All ranks call it."""
+        with self._gathered_state(name) as state:
+            weights = {key: value.to("cpu", copy=True) for key, value in state.items() if self.ranks.leads}
+        for key, weight in self.sharded[name].items():
+            if self.ranks.leads:
+                weights[key] = torch.empty(weight.shape, dtype=weight.shard.dtype)
+            self.ranks.unshard_into(weights.get(key), weight.shard, weight.shape.numel())
+        return weights
+
+    def copy_weights(self, name: str, copy: Head) -> None:
+        """Writes a head's state into an unsharded copy of it, in the copy's own dtypes. All ranks must call it."""
+        copied = copy.state_dict()
+        with self._gathered_state(name) as state:
+            for key, value in state.items():
+                copied[key].copy_(value)
+        for key, weight in self.sharded[name].items():
+            self.ranks.unshard_into(copied[key], weight.shard, weight.shape.numel())
+
+    @contextmanager
+    def _gathered_state(self, name: str) -> Iterator[dict[str, Tensor]]:
+        """Yields a head's state, apart from its sharded layers."""
         with self.zero.gathered_weights(self.heads[name]) if self.zero else nullcontext():
-            return {key: value.to("cpu", copy=True) for key, value in self.heads[name].state_dict().items()}
+            yield self.heads[name].state_dict()
 
 
 class EveryStep(L.Callback):

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from heads import Head
 from trainer.config.schema import TrainConfig
 from trainer.distributed.collectives import Ranks
+from trainer.distributed.sharded_layers import ShardedWeight
 
 # These are the coefficients of Jordan et al.'s quintic, which drives every singular value close to 1 in five steps.
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -34,7 +35,7 @@ VECTOR_LR_SCALE = 4
 
 Moments = dict[str, Any]  # one weight's step count, and its running averages
 Group = dict[str, Any]  # one weight, as `parameter_groups` describes it
-GradientShard = Callable[[nn.Parameter], Tensor | None]  # gives this rank's part of a gradient, if it has one
+GradientShard = Callable[[Any], Tensor | None]  # gives this rank's part of a gradient, if it has one
 
 
 def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,6 +118,28 @@ class Muon(torch.optim.Optimizer):
         self.moments: dict[str, Moments] = {}
         self.restored: dict[str, Moments] = {}  # unsharded, until a step shows which shard this rank holds
         self.dealt_updates: dict[str, Tensor] = {}  # this rank's shards, from `deal_out` until the step uses them
+        self.sharded_groups: list[Group] = []  # those that `take_sharded` has taken out of DeepSpeed's sight
+
+    def take_sharded(self, sharded: Mapping[str, ShardedWeight]) -> None:
+        """Moves the weights that ZeRO-3's layers hold, by their keys, from `step` to `step_sharded`."""
+        self.sharded_groups += [
+            group | {"params": [], "sharded": sharded[group["key"]]}
+            for group in self.param_groups
+            if group["key"] in sharded
+        ]
+        self.param_groups = [group for group in self.param_groups if group["key"] not in sharded]
+        self.weights = {key: weight for key, weight in self.weights.items() if key not in sharded}
+
+    def gradient_shards(self, head: str, gradient_shard: GradientShard) -> list[Tensor]:
+        """Returns the parts of a head's gradient that this rank holds."""
+        shards = (self._gradient_of(group, gradient_shard) for group in self._groups_of(head))
+        return [shard for shard in shards if shard is not None]
+
+    def _groups_of(self, head: str) -> list[Group]:
+        return [group for group in (*self.param_groups, *self.sharded_groups) if group["head"] == head]
+
+    def _gradient_of(self, group: Group, gradient_shard: GradientShard) -> Tensor | None:
+        return group["sharded"].gradient if "sharded" in group else gradient_shard(self.weights[group["key"]])
 
     @torch.no_grad()
     def deal_out(self, gradient_shard: GradientShard) -> None:
@@ -127,8 +150,8 @@ class Muon(torch.optim.Optimizer):
         for head in self.gradient_scales:
             matrices = [
                 group
-                for group in self.param_groups
-                if group["head"] == head and group["rule"] == "muon" and group["key"] in self.moments
+                for group in self._groups_of(head)
+                if group["rule"] == "muon" and group["key"] in self.moments and not _has_whole_matrices(group)
             ]
             # A round lasts as long as its largest matrix takes, so matrices of like size go together.
             matrices.sort(key=lambda group: group["shape"].numel(), reverse=True)
@@ -143,7 +166,7 @@ class Muon(torch.optim.Optimizer):
         for group in groups:
             mean = self.moments[group["key"]]["mean"]
             grad = torch.zeros_like(mean)
-            unpadded = gradient_shard(self.weights[group["key"]])
+            unpadded = self._gradient_of(group, gradient_shard)
             if unpadded is not None:
                 grad[: unpadded.numel()] = unpadded.flatten()
             grad.mul_(self.gradient_scales[group["head"]])
@@ -171,6 +194,17 @@ class Muon(torch.optim.Optimizer):
         self.on_head(None)
         return loss
 
+    @torch.no_grad()
+    def step_sharded(self) -> None:
+        """Updates the weights that DeepSpeed does not see, and clears their gradients. All ranks must call it."""
+        for group in self.sharded_groups:
+            weight = group["sharded"]
+            if group["head"] in self.gradient_scales:
+                self.on_head(group["head"])
+                self._update(weight.shard, weight.gradient.mul_(self.gradient_scales[group["head"]]), group)
+            weight.gradient.zero_()
+        self.on_head(None)
+
     def _update(self, weight: Tensor, grad: Tensor, group: Group) -> None:
         lr = group["lr"] * self.share_of_peak
         beta1 = group["momentum"]
@@ -194,8 +228,14 @@ class Muon(torch.optim.Optimizer):
         """Returns this rank's shard of a matrix's update, which it computes unless that was dealt out."""
         if group["key"] in self.dealt_updates:
             return self.dealt_updates.pop(group["key"]).to(grad.device)
-        whole = self.ranks.unshard(_nesterov_direction(grad, mean, group["momentum"]), group["shape"])
-        return self.ranks.shard(orthogonalise_strips(whole, self.dtype, group.get("muon_rows")), grad)
+        direction = _nesterov_direction(grad, mean, group["momentum"])
+        if _has_whole_matrices(group):
+            for matrix in direction.view(-1, *group["shape"][-2:]):
+                matrix.copy_(orthogonalise_strips(matrix.to(self.ranks.device), self.dtype, group.get("muon_rows")))
+            return direction
+        ranks = group["sharded"].ranks if "sharded" in group else self.ranks
+        whole = ranks.unshard(direction, group["shape"])
+        return ranks.shard(orthogonalise_strips(whole, self.dtype, group.get("muon_rows")), grad)
 
     def _moments_of(self, key: str, weight: Tensor) -> Moments:
         if key in self.restored:
@@ -210,11 +250,20 @@ class Muon(torch.optim.Optimizer):
         """Gathers the unsharded moments into rank 0's host memory. All ranks must call it."""
 
         def gather(key: str, shard: Tensor) -> Tensor | None:
-            joined = self.ranks.unshard(shard, self.shapes[key])
-            return joined.cpu() if self.ranks.leads else None
+            shape = self.shapes[key]
+            if self.ranks.count == 1:  # On a CPU, this saves a copy.
+                return self.ranks.unshard(shard, shape).cpu()
+            whole = torch.empty(shape, dtype=shard.dtype) if self.ranks.leads else None
+            self.ranks.unshard_into(whole, shard, shape.numel())
+            return whole
 
         gathered = {key: _map_tensors(moments, partial(gather, key)) for key, moments in self.moments.items()}
         return self.restored | gathered
+
+
+def _has_whole_matrices(group: Group) -> bool:
+    """Tells whether each rank holds whole experts of a stack, which it can orthogonalise by itself."""
+    return "sharded" in group and len(group["shape"]) == 3
 
 
 def _nesterov_direction(grad: Tensor, mean: Tensor, momentum: float) -> Tensor:

@@ -1,8 +1,14 @@
 """Decides when training multiplies in bfloat16. Weights, optimizer moments and losses always stay in float32."""
 
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
 import torch
+from torch import Tensor, nn
 
 from decode.core.hardware import gpu_has_bf16
+from heads import Head
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -31,3 +37,11 @@ def autocast(device: torch.device, enabled: bool) -> torch.autocast:
     percent.
     """
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, enabled)
+
+
+def converted_copy(head: Head, convert: Callable[[Tensor], Tensor]) -> Head:
+    """Returns a frozen copy of a head with converted weights. It never holds an unconverted copy of them."""
+    weights: dict[int, Any] = {
+        id(weight): nn.Parameter(convert(weight), requires_grad=False) for weight in head.parameters()
+    }
+    return deepcopy(head, weights)

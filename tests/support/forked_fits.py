@@ -1,0 +1,56 @@
+"""Runs several `fit`s in turn, each on ranks that are forked from one process, so the libraries are imported once.
+
+The argument is a JSON file with a list of runs. Each has `flags`, `ranks` and perhaps `killed_in_step`, in which rank
+0 kills itself with SIGKILL. The ranks' exit statuses are added to each run in the file.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from spec_common.console import run_command
+from tests.support.processes import free_port
+from trainer.cli.main import main
+from trainer.distributed import collectives, sharded_layers
+from trainer.training.module import HeadModule
+
+PRELOADED = ("deepspeed", "wandb", "trainer.run", "transformers.models.deepseek_v3.modeling_deepseek_v3")
+
+
+def run_rank(run, rank, port):
+    os.environ.update(WORLD_SIZE=str(run["ranks"]), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    original = HeadModule.training_step
+
+    def training_step(module, *args):
+        if rank == 0 and module.step + 1 == run.get("killed_in_step"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(module, *args)
+
+    HeadModule.training_step = training_step
+    sys.argv[1:] = [*run["flags"], f"--parallel.ranks={run['ranks']}"]
+    run_command(main)
+
+
+if __name__ == "__main__":
+    os.environ.update(DS_ACCELERATOR="cpu", WANDB_MODE="disabled")
+    for name in PRELOADED:
+        import_module(name)
+    # With these sizes, a tiny head's weights have several parts and pieces too, which cross the shards' ends.
+    sharded_layers.PART_ELEMENTS = 3 * 16 * 64
+    collectives.PIECE_ELEMENTS = 3001
+    path = Path(sys.argv[1])
+    runs = json.loads(path.read_text())
+    fork = multiprocessing.get_context("fork")
+    for run in runs:
+        port = free_port()
+        processes = [fork.Process(target=run_rank, args=(run, rank, port)) for rank in range(run["ranks"])]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+        run["statuses"] = [process.exitcode for process in processes]
+    path.write_text(json.dumps(runs))
