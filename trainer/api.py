@@ -18,6 +18,7 @@ from trainer.reporting.logger import MetricsLogger
 from trainer.run import Fit, Prepared, run_to_the_end
 from trainer.run_dir import RunDir
 from trainer.training.module import HeadModule
+from trainer.training.rounds import Round
 
 Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train.lr": 1e-3}
 
@@ -51,7 +52,7 @@ def prepare(
     require(not multi_head.shared.minutes, "minutes works only with `fit`. Set it to null, and set data.chats.")
     with run.claimed():
         run.check_and_repair(multi_head, resume)
-        job = Fit(multi_head, run, cluster, resume, None)
+        job = Fit(multi_head, run, cluster, resume, None, Round(size={}))
         return SelfContainedModule(job, job.prepare(Ranks(device=cluster.devices[0])))
 
 
@@ -62,7 +63,9 @@ class SelfContainedModule(HeadModule):
         super().__init__(job.heads, job.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
         self.prepared = prepared
         self.accumulate = job.recipe.train.accumulate
-        self.validation = Validation(self, prepared.held_out, prepared.template_kwargs, job.run, _TrainerLoggers(self))
+        self.validation = Validation(
+            self, prepared.held_out, prepared.template_kwargs, job.run, _TrainerLoggers(self), prepared.starts
+        )
 
     def setup(self, stage: str) -> None:
         """Refuses a Trainer whose settings contradict the recipe."""

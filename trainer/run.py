@@ -1,12 +1,11 @@
 """Carries out one run, from a recipe to saved heads. Every rank executes all of this module."""
 
-import json
 import math
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -19,9 +18,8 @@ from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
 from decode.model.loader import load_target
 from decode.model.target import Target
 from heads import Head
-from heads.formats.native import read_config
-from spec_common.console import log, out, run_clock
-from spec_common.data.template_kwargs import TemplateKwargs, trained_with
+from spec_common.console import log, run_clock
+from spec_common.data.template_kwargs import TemplateKwargs
 from spec_common.errors import require
 from trainer import export, host_memory
 from trainer.callbacks.checkpoint import Checkpoints
@@ -40,18 +38,19 @@ from trainer.data.sources import UserData
 from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.launch import Cluster
-from trainer.reporting import native_mtp, results
-from trainer.reporting.advice import next_steps
-from trainer.reporting.html_report import read_curves, write_report
+from trainer.reporting import results
+from trainer.reporting.advice import warn_of_low_coverage
+from trainer.reporting.html_report import write_report
 from trainer.reporting.logger import MetricsLogger, open_logger
-from trainer.reporting.model_card import generate_command
+from trainer.reporting.summary import summarise
 from trainer.run_dir import RunDir
 from trainer.time_budget import Pilot, TimeBudget
 from trainer.training.flops import Flops
 from trainer.training.forecast import Forecast, Rates, Workload
-from trainer.training.head_init import first_heads
+from trainer.training.head_init import StartingHead, best_heads, first_heads, starting_heads, with_wanted_vocabulary
 from trainer.training.loss import HeadLoss, taps_needed
 from trainer.training.module import HeadModule
+from trainer.training.rounds import Round, can_extend, choose_round
 from trainer.training.timers import BATCHES
 
 CACHE_MARGIN = 0.8  # Later chats may be longer than a pilot's, so they are sized for this share of the cache's room.
@@ -60,9 +59,9 @@ CACHE_MARGIN = 0.8  # Later chats may be longer than a pilot's, so they are size
 def run_to_the_end(
     multi_head: MultiHeadConfig, output: Path, resume: bool = False, started: float | None = None
 ) -> Path:
-    """Trains or resumes a run, and returns the folder of the fastest head. Only rank 0 knows which that is.
+    """Trains, resumes or extends a run, and returns the folder of the fastest head.
 
-    The recipe's `minutes` count from `started`, by `time.monotonic`, or else from now.
+    Only rank 0 knows which that is. The recipe's `minutes` count from `started`, by `time.monotonic`, or else from now.
     """
     started = started or time.monotonic()
     host_memory.limit_kernel_caches()
@@ -74,15 +73,16 @@ def run_to_the_end(
         rank_zero_stack.callback(run_clock.reset)
         if is_rank_zero:
             rank_zero_stack.enter_context(run.claimed())
-        run.check_and_repair(multi_head, resume)
-        checkpoint = newest_checkpoint(run)
+        checkpoint = newest_checkpoint(run) if resume else None
+        run.check_and_repair(multi_head, resume, can_extend(multi_head.shared, checkpoint))
+        this_round = choose_round(multi_head.shared, run, checkpoint)
         finished = checkpoint is not None and read_checkpoint(checkpoint)["finished"]
         if finished:
             _check_heads_exist(multi_head, run)
-        if not (finished and run.results.exists()):
-            Fit(multi_head, run, cluster, resume, checkpoint).train_and_report(rank_zero_stack, started)
+        if this_round.is_new or not (finished and run.results.exists()):
+            Fit(multi_head, run, cluster, resume, checkpoint, this_round).train_and_report(rank_zero_stack, started)
         if is_rank_zero:
-            fastest = _summarise(multi_head, run)
+            fastest = summarise(multi_head, run)
             export.export_asked(multi_head, run)
             return fastest
     return run.head(next(iter(multi_head.recipes)))
@@ -104,6 +104,7 @@ class Prepared:
     held_out: list[Question]
     steps: list[Step]
     template_kwargs: list[TemplateKwargs]  # the sets of variables that the chats were rendered with
+    starts: dict[str, StartingHead]  # of the heads that are trained already; validation takes them out
 
     def batches(self, module: HeadModule, batches_per_step: int) -> Iterator[TrainBatch]:
         """Returns this rank's batches for the steps that are still to be taken."""
@@ -118,7 +119,13 @@ class Fit:
     """
 
     def __init__(
-        self, multi_head: MultiHeadConfig, run: RunDir, cluster: Cluster, resume: bool, checkpoint: Path | None
+        self,
+        multi_head: MultiHeadConfig,
+        run: RunDir,
+        cluster: Cluster,
+        resume: bool,
+        checkpoint: Path | None,
+        this_round: Round,
     ) -> None:
         self.multi_head = multi_head
         self.recipe = multi_head.shared
@@ -126,6 +133,7 @@ class Fit:
         self.cluster = cluster
         self.resume = resume
         self.checkpoint = checkpoint
+        self.round = this_round
         self.metrics_logger = MetricsLogger()
         self.budget: TimeBudget | None = None
         target = self.recipe.target
@@ -135,7 +143,13 @@ class Fit:
         )
         self.source.chat = self.source.chat.with_template_kwargs(data.chat_template_kwargs)
         check_takes_heads(self.source.spec)
-        self.heads: dict[str, Head] = first_heads(multi_head, self.source.spec)
+        self.extends = this_round.earlier is not None  # whether the run has finished before
+        if self.extends:
+            this_round.check_can_train(run, self.source.weights_hash)
+        spec = self.source.spec
+        self.heads: dict[str, Head] = (
+            best_heads(multi_head, run, spec) if self.extends else first_heads(multi_head, spec)
+        )
         # `multi_head` is kept as it was asked for, so that the same command resumes it.
         self.recipes = {name: replace(multi_head.recipes[name], head=head.config) for name, head in self.heads.items()}
         export.check_asked(multi_head, self.heads)
@@ -164,6 +178,9 @@ class Fit:
         held_out = prepared.held_out
         whole_replay = partial(validation.whole_replay, held_out)
         rows, mtp_rows = results.measure(self.multi_head, target, held_out, self.run, validation.curves, whole_replay)
+        for row in rows:
+            if row["name"] in validation.baselines:
+                row |= validation.baselines[row["name"]].results()
         plot = self.run.plot if len(rows) > 1 else None
         if plot:
             results.plot(rows, plot)
@@ -182,36 +199,46 @@ class Fit:
             RemoteReplyGenerator(data.server, data.server_model, self.source, data.batch_size) if data.server else None
         )
         user_data = UserData(self.recipe, self.source) if data.sources else None
-        held_out = [] if user_data is None else hold_out(user_data.questions, self.source, self.recipe)
+        held_out = self._hold_out(user_data)
         if ranks.leads:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
         hidden_states = HiddenStateSource(load_target(self.source), taps)
         release_freed_memory()
 
-        if ranks.leads:
-            self.run.results.unlink(missing_ok=True)
-            self.run.save_recipe(self.multi_head)
-        preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server)
+        if ranks.leads and not self.round.is_new:  # A new round leaves a finished run as it is, until it trains.
+            self._mark_unfinished()
+        preparation = Preparation(self.recipe, hidden_states, self.run, ranks, server, may_change=self.round.is_new)
         make_samples = partial(self._make_samples, preparation, user_data, held_out)
         chats = self._choose_chats(preparation, user_data, make_samples) if self.budget else data.chats
         samples, held_out = make_samples(chats)
         run_clock.later_seconds = None
         if preparation.resumes_earlier_release and self.run.questions.exists():
             held_out = read_questions(self.run.questions)
-        steps = plan_steps(samples.lengths, samples.labels, self.recipe.train, self.recipe.seed)
+        self.round = self.round.given(samples, self.recipe)
+        steps = self.round.plan(samples, self.recipe)
         log.print(f"Training on {sum(samples.labels):,} reply tokens in {len(samples):,} samples")
-        step_samples = sum(len(batch) for batch in steps[0])
+        step_samples = sum(len(batch) for batch in steps[self.round.first_step])
         if ranks.count > step_samples:
             log.print(
                 f"A step has only about {step_samples} samples for {ranks.count} ranks. "
                 "Raise train.accumulate to keep every rank busy."
             )
-        self._initialise_heads(samples, hidden_states.target)
+        starts = self._initialise_heads(samples, hidden_states.target)
         template_kwargs = [self.source.chat.template_kwargs]
         if user_data is not None and not preparation.resumes_earlier_release:
             template_kwargs = user_data.template_kwargs.most_common()
-        return Prepared(ranks, hidden_states, samples, held_out, steps, template_kwargs)
+        return Prepared(ranks, hidden_states, samples, held_out, steps, template_kwargs, starts)
+
+    def _hold_out(self, user_data: UserData | None) -> list[Question]:
+        """Returns the held-out prompts, or none if the target has yet to invent the chats that they come from."""
+        if self.extends:  # Choosing again might hold out rows that the head has learnt.
+            return read_questions(self.run.questions)
+        return [] if user_data is None else hold_out(user_data.questions, self.source, self.recipe)
+
+    def _mark_unfinished(self) -> None:
+        self.run.results.unlink(missing_ok=True)
+        self.run.save_recipe(self.multi_head)
 
     def _make_samples(
         self, preparation: Preparation, user_data: UserData | None, held_out: list[Question], num_chats: int | None
@@ -225,7 +252,8 @@ class Fit:
             return preparation.samples(user_data, held_out), held_out
         run_clock.later_seconds = forecast.replies + forecast.training
         invented = preparation.generate_chats(num_chats or 0)
-        held_out = hold_out(starmap(Prompts(self.source).opening, invented), self.source, self.recipe)
+        if not self.extends:
+            held_out = hold_out(starmap(Prompts(self.source).opening, invented), self.source, self.recipe)
         run_clock.later_seconds = forecast.training
         return preparation.samples([chat for chat, _ in invented], held_out), held_out
 
@@ -257,12 +285,20 @@ class Fit:
 
         return self.budget.choose_chats(run_pilot, (data.chats or math.inf) if user_data is None else len(user_data))
 
-    def _initialise_heads(self, samples: Samples, target: Target) -> None:
-        """Chooses the draft vocabulary and the initial weights of each head that has no warm start."""
+    def _initialise_heads(self, samples: Samples, target: Target) -> dict[str, StartingHead]:
+        """Chooses each head's draft vocabulary, and a new head's weights. Returns the heads that were trained."""
+        counts = samples.label_counts
         for name, head in self.heads.items():
-            if not self.recipes[name].train.warm_start:
-                head.start_from(samples.label_counts, target.embed, target.output_matrix, target.hidden_states_of_one)
-            head.token_counts = samples.label_counts[head.token_ids.clamp(max=target.vocab_size - 1)]
+            if not (self.extends or self.recipes[name].train.warm_start):
+                head.start_from(counts, target.embed, target.output_matrix, target.hidden_states_of_one)
+        starts = starting_heads(self.heads, self.recipes, self.run if self.extends else None)
+        for name, recipe in self.multi_head.recipes.items():
+            head = self.heads[name] = with_wanted_vocabulary(self.heads[name], recipe.head, counts, target)
+            self.recipes[name] = replace(recipe, head=head.config)
+            head.token_counts = counts[head.token_ids.clamp(max=target.vocab_size - 1)]
+            if self.extends or recipe.train.warm_start:
+                warn_of_low_coverage(name, head, counts, self.run.head(name) if self.extends else None)
+        return starts
 
     def _open_logger(self, rank_zero_stack: ExitStack) -> None:
         if self.checkpoint is None:
@@ -273,7 +309,10 @@ class Fit:
 
     def _train(self, trainer: L.Trainer, prepared: Prepared) -> tuple[HeadModule, Checkpoints]:
         module = HeadModule(self.heads, self.recipes, prepared.hidden_states, prepared.ranks, len(prepared.steps))
-        validation = Validation(module, prepared.held_out, prepared.template_kwargs, self.run, self.metrics_logger)
+        module.first_step = self.round.first_step
+        validation = Validation(
+            module, prepared.held_out, prepared.template_kwargs, self.run, self.metrics_logger, prepared.starts
+        )
         if self.budget:
             samples = prepared.samples
             plan = partial(plan_steps, samples.lengths, samples.labels, seed=self.recipe.seed)
@@ -282,9 +321,12 @@ class Fit:
             prepared.steps = plan(self.recipe.train, num_steps=module.steps)
         data_hash = f"{module.target.weights_hash} {prepared.samples.hash}"
         checkpoints = Checkpoints(self.run, self.recipe.train.checkpoint_steps, data_hash, validation)
-        if self.checkpoint:
+        checkpoints.round = self.round.stored(prepared.samples)
+        if self.checkpoint and self.round.is_new:
+            checkpoints.begin_round(module, self.checkpoint, then=self._mark_unfinished)
+        elif self.checkpoint:
             checkpoints.restore(module, self.checkpoint)
-        if prepared.ranks.leads:
+        if prepared.ranks.leads and not self.extends:
             write_questions(self.run.questions, prepared.held_out)
         release_freed_memory()
         if module.step < module.steps:
@@ -293,31 +335,3 @@ class Fit:
             batches = prepared.batches(module, trainer.accumulate_grad_batches)
             trainer.fit(module, module.stopwatch.timed(BATCHES, batches))
         return module, checkpoints
-
-
-def _summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
-    """Prints the results and a command that uses the fastest head. Returns that head's folder."""
-    saved = json.loads(run.results.read_bytes())
-    rows = saved["heads"]
-    fastest = rows[0]
-    validation = multi_head.shared.validation
-    out.print(f"The report is in {run.report}.")
-    if len(rows) > 1:
-        out.print(results.table(rows))
-        out.print(f"The plot is in {run.plot}. The fastest here is {fastest['name']}.")
-    recommended, uses_ngram, speedup = results.fastest_way(rows)
-    for advice in next_steps(read_curves(run.metrics), recommended["name"], bool(multi_head.shared.minutes)):
-        out.print(advice)
-    for sentence in native_mtp.comparison(saved.get("mtp", ()), speedup):
-        out.print(sentence)
-    out.print(
-        f"Acceptance length {recommended['acceptance_length']:.3f} on {validation.prompts} held-out prompts, and "
-        f"{speedup:.2f} times plain decoding's speed{' with n-grams' if uses_ngram else ''}. Use the head with:"
-    )
-    drafter = f"{run.head(recommended['name'])}{'+ngram' if uses_ngram else ''}"
-    config = read_config(str(run.head(recommended["name"])))
-    target = asdict(multi_head.shared.target)
-    if target["revision"]:
-        target["revision"] = config["target"]["commit"]
-    out.print(f"  {generate_command(target, drafter, trained_with(config.get('training')))}")
-    return run.head(fastest["name"])

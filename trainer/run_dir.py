@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ FREE_TO_CHANGE = (
     "train.feature_cache_gib",
     "validation.timed_prompts",
 )
+# A finished run is extended by raising these keys.
+MAY_BE_RAISED = ("train.epochs", "data.chats", "data.rows")
 # NFS remembers for up to a minute that a file was not there.
 SHARED_DISK_TIMEOUT_SECONDS = 90
 RECIPE_CHECKSUM = re.compile(rb"# checksum: ([0-9a-f]{8})")
@@ -138,25 +141,27 @@ class RunDir:
         """Loads a recipe, with an earlier release's shipped files if the stored run or the overrides need those."""
         stored, _ = self._read_recipe() if resume else (None, None)
         if stored is not None:
-            for release in (None, *EARLIER_RELEASES):
+            # The same recipe is preferred to one that would extend the run.
+            for can_extend, release in product((False, True), (None, *EARLIER_RELEASES)):
                 with suppress(InputError):  # The overrides may suit only one release's recipe.
                     multi_head = load_multi_head_config(name, overrides, release)
-                    if all(map(_is_free_to_change, _changes(stored, _settings(multi_head.as_dict())))):
+                    if not _refused(stored, _settings(multi_head.as_dict()), can_extend):
                         return multi_head
         return load_newest_that_fits(name, overrides)
 
-    def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool) -> None:
+    def check_and_repair(self, multi_head: MultiHeadConfig, resume: bool, can_extend: bool = False) -> None:
         """Does what `check` does, and also deletes damaged results and rewrites a damaged recipe."""
         if resume and self.results.exists() and not self._has_intact_results():
             log.print(f"{self.results} is damaged, so the heads will be measured again.")
             self.results.unlink(missing_ok=True)
-        recipe_needs_rewriting = self.check(multi_head, resume)
+        recipe_needs_rewriting = self.check(multi_head, resume, can_extend)
         if recipe_needs_rewriting:
             self.save_recipe(multi_head)
 
-    def check(self, multi_head: MultiHeadConfig, resume: bool) -> bool:
+    def check(self, multi_head: MultiHeadConfig, resume: bool, can_extend: bool = False) -> bool:
         """Refuses to overwrite a run without `resume`, or to resume one with another recipe. It writes nothing.
 
+        With `can_extend`, the keys of `MAY_BE_RAISED` may be higher than they were.
         Returns True if the stored recipe is damaged, and its checksum shows that `multi_head` can replace it.
         """
         head_folders = [path for path in (self.path / "head", self.path / "heads") if path.exists()]
@@ -172,7 +177,7 @@ class RunDir:
             return False
         stored, checksum = self._read_recipe()
         if stored is not None:
-            self._check_changes(stored, _settings(multi_head.as_dict()), trained)
+            self._check_changes(stored, _settings(multi_head.as_dict()), trained, can_extend)
             return False
         if checksum == recipe_checksum(multi_head.as_dict()):
             log.print(f"{self.recipe} is damaged, and will be written again.")
@@ -185,18 +190,32 @@ class RunDir:
         )
         return False
 
-    def _check_changes(self, before: Mapping[str, Any], after: Mapping[str, Any], trained: Sequence[Path]) -> None:
+    def _check_changes(
+        self, before: Mapping[str, Any], after: Mapping[str, Any], trained: Sequence[Path], can_extend: bool
+    ) -> None:
         """Reports changed settings. It refuses those that affect learning if `trained` lists any saved weights."""
         changes = _changes(before, after)
-        refused = [text for key, text in changes.items() if not _is_free_to_change(key)]
+        refused = _refused(before, after, can_extend)
+        hint = ""
+        if refused.keys() & {*MAY_BE_RAISED, "minutes"}:
+            hint = (
+                f" To extend a run, let it finish, and then raise {' or '.join(MAY_BE_RAISED)}. "
+                "If minutes sized it, name its head in the train.warm_start of a new run instead."
+            )
         require(
             not (trained and refused),
-            f"The run in {self.path} used a different recipe: {'; '.join(refused)}. "
+            f"The run in {self.path} used a different recipe: {'; '.join(refused.values())}. "
             f"Resume with --recipe {self.recipe} --output {self.path}, or choose another --output. To retrain "
-            f"there, keeping the data that still fits the recipe, first delete {' and '.join(map(str, trained))}.",
+            f"there, keeping the data that still fits the recipe, first delete {' and '.join(map(str, trained))}."
+            f"{hint}",
         )
         if changes:
             log.print(f"Resuming with changes: {'; '.join(changes.values())}.")
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Returns the value of each key in the stored recipe, or nothing if that is damaged."""
+        stored, _ = self._read_recipe()
+        return stored or {}
 
     def _read_recipe(self) -> tuple[dict[str, Any] | None, str | None]:
         """Returns the stored settings, or None if they are damaged, and the stored checksum if there is one."""
@@ -259,6 +278,18 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, s
         for key, value in after.items()
         if before.get(key, value) != value
     }
+
+
+def _refused(before: Mapping[str, Any], after: Mapping[str, Any], can_extend: bool) -> dict[str, str]:
+    """Describes the changes with which a run that has trained cannot go on."""
+
+    def is_raised(key: str) -> bool:
+        if key not in MAY_BE_RAISED or not isinstance(before[key], int):
+            return False
+        return after[key] is None or after[key] > before[key]  # null is all
+
+    changes = _changes(before, after).items()
+    return {key: text for key, text in changes if not (_is_free_to_change(key) or (can_extend and is_raised(key)))}
 
 
 def _is_free_to_change(key: str) -> bool:

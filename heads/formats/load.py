@@ -1,5 +1,6 @@
 """Loads a head in any supported format. Only JSON and tensors are read: no code that came with the head runs."""
 
+import hashlib
 import json
 import logging
 import re
@@ -20,6 +21,7 @@ from heads.formats.convert import convert_head
 from heads.formats.llama_config import read_layer_keys
 from heads.formats.mappings import FormatMapping, Key, Settings, Tensors, apply_renames
 from heads.formats.native import (
+    WEIGHTS,
     SavedHead,
     check_version,
     head_from_tensors,
@@ -106,6 +108,19 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
 def weights_fingerprint(mapping: FormatMapping, location: str) -> str:
     """Returns a hash that tells an export's weights from later ones. A change of dtype alone does not change it."""
     return hash_weights(weight_files(location, _weight_filenames(mapping)), sample=True)
+
+
+def weights_sha256(name: str | Path) -> str:
+    """Returns the SHA-256 of the file of weights of a head in any format, or of its shards one after another."""
+    location = locate(name)
+    config = read_config(location)
+    is_native = "format_version" in config
+    filenames = [WEIGHTS] if is_native else _weight_filenames(_detect_mapping(config) or mappings.EAGLE)
+    digest = hashlib.sha256()
+    for path in sorted(weight_files(location, filenames)):
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
 
 
 def _detect_mapping(config: dict[str, Any]) -> FormatMapping | None:

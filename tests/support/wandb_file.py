@@ -36,3 +36,14 @@ def charts(run_folder):
             for item in record.history.item:
                 values.setdefault(item.key or ".".join(item.nested_key), []).append(json.loads(item.value_json))
     return values
+
+
+def summary(run_folder):
+    """Returns the last value that was put into the run's summary under each key."""
+    pytest.importorskip("wandb.sdk")
+    return {
+        item.key or ".".join(item.nested_key): json.loads(item.value_json)
+        for path in sorted(Path(run_folder).glob("wandb/offline-run-*/*.wandb"))
+        for record in records(path.read_bytes())
+        for item in record.summary.update
+    }

@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import torch
 from spec_common.atomic_io import atomic_file
 from spec_common.console import log
 from spec_common.errors import InputError, require
+from trainer.callbacks.baseline import Baseline
 from trainer.callbacks.validation import Validation
 from trainer.checkpoint_file import FORMAT_VERSION, Checkpoint, read_checkpoint
 from trainer.distributed.signals import StopRequest
@@ -29,16 +32,19 @@ class TrainingState(NamedTuple):
     step: int
     moments: dict[str, Moments]
     curves: dict[str, list[tuple[float, float]]]
+    baselines: dict[str, dict[str, Any]] | None = None  # The first release stored none.
 
     @classmethod
     def capture(cls, module: HeadModule, validation: Validation) -> "TrainingState":
         """Gathers the state. All ranks must call it."""
-        return cls(module.step, module.optimizer.full_moments(), validation.curves)
+        baselines = {name: asdict(baseline) for name, baseline in validation.baselines.items()}
+        return cls(module.step, module.optimizer.full_moments(), validation.curves, baselines)
 
     def restore(self, module: HeadModule, validation: Validation) -> None:
         module.step = self.step
         module.optimizer.restored = self.moments
         validation.curves = self.curves
+        validation.baselines = {name: Baseline(**fields) for name, fields in (self.baselines or {}).items()}
 
 
 class Checkpoints(EveryStep):
@@ -55,6 +61,8 @@ class Checkpoints(EveryStep):
         self.stop = StopRequest()
         self.last_is_intact = False
         self.random_state: dict[str, Any] | None = None
+        self.round: dict[str, Any] = {}  # what `Round.stored` gives
+        self.after_round_begins: Callable[[], None] | None = None
 
     def restore(self, module: HeadModule, path: Path) -> None:
         """Loads a checkpoint into the module. Call it before ZeRO shards the heads."""
@@ -66,20 +74,40 @@ class Checkpoints(EveryStep):
         )
         for name, head in module.heads.items():
             head.load_state_dict(checkpoint["heads"][name])
-        TrainingState(checkpoint["step"], checkpoint["moments"], checkpoint["curves"]).restore(module, self.validation)
-        module.skipped_steps = Counter(checkpoint["skipped"])
+        state = TrainingState(**{key: checkpoint[key] for key in TrainingState._fields if key in checkpoint})
+        state.restore(module, self.validation)
         module.bad_streaks = Counter(checkpoint["bad_streaks"])
+        self._restore_history(module, checkpoint, path)
+        log.print(f"Resuming after step {module.step} of {module.steps}, from {path}")
+
+    def begin_round(self, module: HeadModule, path: Path, then: Callable[[], None]) -> None:
+        """Continues a checkpoint's step count and charts, with the module's own weights and a new optimizer.
+
+        The round gets a checkpoint before its first step. Rank 0 calls `then` once that is written.
+        """
+        module.step = module.first_step
+        self._restore_history(module, read_checkpoint(path), path)
+        self.after_round_begins = then
+        log.print(
+            f"Extending the run from its best head, by {module.steps - module.step} steps after step {module.step}"
+        )
+
+    def _restore_history(self, module: HeadModule, checkpoint: Checkpoint, path: Path) -> None:
+        module.skipped_steps = Counter(checkpoint["skipped"])
         module.stopwatch.seconds.update(checkpoint["seconds"])
         self.last_is_intact = path == self.run.checkpoint
         self.random_state = checkpoint["random"][module.ranks.rank % len(checkpoint["random"])]
         if module.ranks.leads:
             self.run.restore_metrics(checkpoint.get("metrics"))
-        log.print(f"Resuming after step {module.step} of {module.steps}, from {path}")
 
-    def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+    def on_train_start(self, trainer: L.Trainer, module: Any) -> None:
         self.stop.listen()
         if self.random_state:
             _set_random_state(self.random_state, module.device)
+        if self.after_round_begins:
+            self.save(module)
+            if module.ranks.leads:
+                self.after_round_begins()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self.stop.stop_listening()
@@ -100,6 +128,7 @@ class Checkpoints(EveryStep):
             "data_hash": self.data_hash,
             **TrainingState.capture(module, self.validation)._asdict(),
             "finished": module.step == module.steps,
+            "round": self.round,
             "heads": {name: module.full_weights(name) for name in module.heads},
             "skipped": dict(module.skipped_steps),
             "bad_streaks": dict(module.bad_streaks),

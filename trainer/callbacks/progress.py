@@ -40,7 +40,8 @@ class ProgressCallback(EveryStep):
         self.flops = Flops(module.target, module.hidden_states.taps, module.heads, module.recipes)
         self.devices = module.target.source.devices
         self.peak_flops = peak_flops(self.devices[0], module.fast_dtype) * len(self.devices)
-        self.log_every = max(1, min(MAX_LOG_INTERVAL_STEPS, module.steps // MIN_LOGGED_POINTS))
+        round_steps = module.steps - module.first_step
+        self.log_every = max(1, min(MAX_LOG_INTERVAL_STEPS, round_steps // MIN_LOGGED_POINTS))
         self.sums: Counter[str] = Counter()  # since metrics were last logged
 
     def on_train_start(self, trainer: L.Trainer, module: Any) -> None:

@@ -54,7 +54,7 @@ def _add_fit(commands: _SubParsersAction) -> None:
     )
     add = command.add_argument
     add("--output", type=Path, help="the run's folder (default: runs/ and the recipe's name)")
-    add("--resume", action="store_true", help="continue from the folder's checkpoint, if it has one")
+    add("--resume", action="store_true", help="continue the folder's run, or extend it with more epochs or rows")
     add("--dry-run", action="store_true", help="check the run and say what it needs; fail if it will not fit")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
     add("--nodes", type=int, help="with --dry-run, plan for this many nodes, each with parallel.ranks ranks")

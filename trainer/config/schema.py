@@ -46,7 +46,8 @@ class TrainConfig:
     """Sets how the head is trained.
 
     Args:
-        epochs: Passes over the data. With minutes, it is only a limit, and by default there is none.
+        epochs: Passes over the data. With minutes, it is only a limit, and by default there is none. Raise it
+            with --resume to extend a finished run.
         batch_tokens: The maximum number of tokens in a batch. Memory use grows with it.
         accumulate: Batches in one optimizer step, across all ranks. If there are more ranks, they split the batches.
         depth: How many draft steps are unrolled, for a head that reuses its weights at each step (default: 7).
@@ -62,8 +63,9 @@ class TrainConfig:
         freeze_output: Keep a head's own output layer frozen, as the target's is for a head that has none. That is
             faster, and a rare token keeps its pretrained row.
         max_gradient_norm: Each head's gradient is clipped to this norm.
-        warm_start: A head to continue training, from Headstart or published elsewhere. It keeps its draft
-            vocabulary, and supplies the keys under head that are left at their defaults.
+        warm_start: A head to continue training, from Headstart or published elsewhere. It supplies the keys under
+            head that are left at their defaults. It keeps its draft vocabulary, and a larger head.draft_vocab_size
+            adds tokens from the new replies. It is validated first, and is saved unchanged unless training beats it.
         feature_cache_gib: Disk space for caching the target's hidden states, so that later epochs skip its forward
             pass.
         checkpoint_activations: Recompute the head's activations in the backward pass, which trades time for memory.

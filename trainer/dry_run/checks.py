@@ -26,6 +26,7 @@ from trainer.dry_run.known_targets import CONFIGS
 from trainer.run_dir import RunDir
 from trainer.training.forecast import Workload
 from trainer.training.head_init import first_head
+from trainer.training.rounds import can_extend
 
 MEASURED_ROWS = 256
 
@@ -48,8 +49,8 @@ def check_output(multi_head: MultiHeadConfig, output: Path, resume: bool) -> Non
     require(place.is_dir(), f"Cannot write in {output}: {place} is a file. Choose another --output.")
     require(os.access(place, os.W_OK | os.X_OK), f"Cannot write in {place}. Choose another --output.")
     run = RunDir(output)
-    run.check(multi_head, resume)
-    newest_checkpoint(run)
+    checkpoint = newest_checkpoint(run) if resume else None
+    run.check(multi_head, resume, can_extend(multi_head.shared, checkpoint))
 
 
 def check_machine(recipe: Recipe) -> None:

@@ -1,7 +1,14 @@
-"""Tells from a finished run's curves whether more data or more steps would improve the head."""
+"""Tells whether more data, more steps or a larger draft vocabulary would improve a head."""
 
+import math
+from pathlib import Path
 from statistics import fmean
 
+from torch import Tensor
+
+from heads import Head
+from heads.vocabulary import missing_tokens
+from spec_common.console import log
 from trainer.config.multi_head import chart
 from trainer.reporting.html_report import Curves
 
@@ -9,14 +16,14 @@ FINAL_SHARE = 0.15  # The final training loss is the mean over this last share o
 # A head has memorised its data if its training loss is below this share of its held-out loss.
 MEMORISED_LOSS_RATIO = 0.7
 LOW_COVERAGE = 0.9
+LOW_TRAINING_COVERAGE = 0.97  # It is higher, because the tokens that the training replies lack are known.
+VOCABULARY_STEP = 1024
 
 
 def next_steps(curves: Curves, name: str, is_timed: bool = False) -> list[str]:
     """Returns advice for the head `name`. There is none if its run did not log a held-out loss."""
-    training, held_out, coverage = (
-        [value for _, value in sorted(curves.get(chart(name, key), {}).items())]
-        for key in ("train/loss", "val/loss", "val/vocabulary_coverage")
-    )
+    training = _values(curves, name, "train/loss")
+    held_out = _values(curves, name, "val/loss")
     if not (training and held_out):
         return []
     final_loss = fmean(training[-max(1, round(FINAL_SHARE * len(training))) :])
@@ -25,10 +32,39 @@ def next_steps(curves: Curves, name: str, is_timed: bool = False) -> list[str]:
         remedy = "add data, or raise minutes" if is_timed else "add data, or raise data.chats"
         advice = [f"{losses}, so the head is memorising. More steps would not help: {remedy}."]
     else:
-        key = "minutes" if is_timed else "train.epochs"
-        advice = [f"{losses}, so more steps would still help, and so would more data. Raise {key}."]
-    if coverage and coverage[-1] < LOW_COVERAGE:
-        advice.append(
-            f"The draft vocabulary covers only {coverage[-1]:.0%} of the held-out replies. Raise head.draft_vocab_size."
-        )
-    return advice
+        remedy = "Raise minutes" if is_timed else "Raise train.epochs, and add --resume"
+        advice = [f"{losses}, so more steps would still help, and so would more data. {remedy}."]
+    return advice + coverage_advice(curves, name)
+
+
+def coverage_advice(curves: Curves, name: str) -> list[str]:
+    coverage = _values(curves, name, "val/vocabulary_coverage")
+    if not coverage or coverage[-1] >= LOW_COVERAGE:
+        return []
+    return [
+        f"The draft vocabulary covers only {coverage[-1]:.0%} of the held-out replies. Raise head.draft_vocab_size."
+    ]
+
+
+def warn_of_low_coverage(name: str, head: Head, token_counts: Tensor, extended_head: Path | None) -> None:
+    """Warns if a trained head cannot draft enough of the replies, and names a size that would cover them all.
+
+    `extended_head` is the head's folder if its run is being extended, and so cannot change that size.
+    """
+    missing = missing_tokens(head, token_counts)
+    coverage = 1 - float(token_counts[missing].sum() / token_counts.sum())
+    if coverage >= LOW_TRAINING_COVERAGE:
+        return
+    rounded_up = math.ceil((len(head.d2t) + len(missing)) / VOCABULARY_STEP) * VOCABULARY_STEP
+    prefix = f"--heads.{name}." if name else "--"
+    flags = f"{prefix}head.draft_vocab_size {rounded_up}"
+    if extended_head:
+        flags = f"{prefix}train.warm_start {extended_head} {flags}"
+    log.print(
+        f"The draft vocabulary of {name or 'the head'} covers only {coverage:.1%} of these replies, so it cannot draft "
+        f"the rest. To add the {len(missing):,} tokens that it lacks, start a run with {flags}."
+    )
+
+
+def _values(curves: Curves, name: str, key: str) -> list[float]:
+    return [value for _, value in sorted(curves.get(chart(name, key), {}).items())]

@@ -20,6 +20,7 @@ from decode.model.target import Target
 from spec_common.atomic_io import write_text
 from spec_common.console import printable
 from trainer.config.multi_head import MultiHeadConfig, chart, without_server
+from trainer.reporting.gain import figures, gain_of, verdict
 from trainer.reporting.results import Row
 from trainer.run_dir import RunDir
 
@@ -44,7 +45,9 @@ def write_report(
         title=run.path.resolve().name,
         recipe=multi_head.shared,
         device=target.device.type,
-        heads=[row | {"label": row["name"] or multi_head.shared.head.kind} for row in rows],
+        heads=[
+            row | {"label": row["name"] or multi_head.shared.head.kind, "comparison": _comparison(row)} for row in rows
+        ],
         mtp_rows=mtp_rows,
         loss=_plot(curves, names, "Loss", "train/loss", "val/loss", "held out"),
         acceptance=_plot(
@@ -63,6 +66,15 @@ def write_report(
         keys=yaml.safe_dump(without_server(multi_head.as_dict()), sort_keys=False, allow_unicode=True),
     )
     write_text(run.report, text)
+
+
+def _comparison(row: Row) -> dict[str, str] | None:
+    """Returns the sentences that compare a head with the one that it started as."""
+    gain = gain_of(row)
+    if gain is None:
+        return None
+    coverage = f"The starting head's draft vocabulary covered {row['vocabulary_coverage_before']:.1%} of the replies."
+    return {"verdict": verdict(gain), "figures": f"{figures(gain)} {coverage}"}
 
 
 def read_curves(path: Path) -> Curves:

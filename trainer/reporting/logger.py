@@ -15,6 +15,7 @@ from spec_common.errors import is_installed, require
 from spec_common.wandb_run import start_run
 from trainer.config.multi_head import MultiHeadConfig, chart
 from trainer.reporting import results
+from trainer.reporting.gain import gain_of
 
 STEP = "trainer/global_step"
 RUN_ID = re.compile(r"[^:;,#?/\\']{1,128}")  # W&B reserves these characters
@@ -43,6 +44,7 @@ class MetricsLogger:
         for row in rows:
             self.run.log({chart(row["name"], f"val/{key}"): row[key] for key in ("tokens_per_second", "speedup")})
             self.run.summary[chart(row["name"], "best_acceptance_length")] = row["acceptance_length"]
+            self._log_gain(row)
         for row in mtp_rows:
             for key in ("acceptance_length", "speedup"):
                 self.run.summary[f"{row['name']}/{key}"] = row[key]
@@ -50,6 +52,16 @@ class MetricsLogger:
             columns: list[Any] = ["name", *results.COLUMNS]
             table = wandb.Table(columns, [[row[key] for key in columns] for row in rows])
             self.run.log({"comparison/table": table, "comparison/plot": wandb.Image(str(plot))})
+
+    def _log_gain(self, row: results.Row) -> None:
+        gain = gain_of(row)
+        if gain is None:
+            return
+        values = {"before": gain.before, "after": gain.after, "is_clear": gain.is_clear}
+        if gain.interval:
+            values |= {"interval_low": gain.interval[0], "interval_high": gain.interval[1]}
+        for key, value in values.items():
+            self.run.summary[chart(row["name"], f"gain/{key}")] = value
 
     def log_heads(self, folders: Mapping[str, Path]) -> None:
         for name, folder in folders.items():

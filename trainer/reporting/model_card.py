@@ -39,6 +39,15 @@ class Chain:
     acceptance_length: float
 
 
+@dataclass(frozen=True)
+class Parent:
+    """Identifies the head that a run started from, with its acceptance length on that run's held-out prompts."""
+
+    name: str
+    sha256: str
+    acceptance_length: float
+
+
 def record(recipe: Recipe, acceptance: SpecDecodeStats, step: int, chain: Chain | None = None) -> dict[str, Any]:
     """Returns the record of its training that is saved with a head."""
     return {
@@ -217,18 +226,34 @@ def _training_sections(training: dict[str, Any]) -> list[str]:
     num_prompts = typed(validation["prompts"], int, "The head's validation.prompts")
     max_tokens = typed(validation["max_tokens"], int, "The head's validation.max_tokens")
     temperature = typed(validation["temperature"], float, "The head's validation.temperature")
+    coverage = typed(training.get("vocabulary_coverage"), float | None, "The head's vocabulary_coverage")
+    covered = "" if coverage is None else f"Its draft vocabulary covers {coverage:.1%} of those replies' tokens. "
     return [
         "## How it was measured",
         "Acceptance length is the mean number of tokens per decode step, including the bonus token. "
         f"It was measured after {step} training steps, on the replies to {num_prompts} held-out prompts, "
-        f"of up to {max_tokens} tokens at temperature {temperature:g}. "
-        "It will be lower on prompts that are unlike the training data.",
+        f"of up to {max_tokens} tokens at temperature {temperature:g}. {covered}"
+        "The acceptance length will be lower on prompts that are unlike the training data.",
+        *_parent_paragraphs(typed(training.get("parent"), Parent | None, "the parent of the head's training"), step),
         "## Data",
         *_data_paragraphs(recipe["data"]),
         *_template_paragraphs(trained_with(training)),
         "## Recipe",
         _code_block(yaml.safe_dump(recipe, sort_keys=False)),
     ]
+
+
+def _parent_paragraphs(parent: Parent | None, step: int) -> list[str]:
+    if parent is None:
+        return []
+    if step:
+        relation = (
+            f"It was fine-tuned from the head below, whose acceptance length on the same prompts and with the same "
+            f"tree was {parent.acceptance_length:.3f}."
+        )
+    else:
+        relation = "It has the weights of the head below. Fine-tuning with this data and recipe did not improve them."
+    return ["## Parent", relation, _code_block(f"{parent.name}\nSHA-256 of its weights: {parent.sha256}")]
 
 
 def _data_paragraphs(data: dict[str, Any]) -> list[str]:

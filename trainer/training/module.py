@@ -69,6 +69,7 @@ class HeadModule(L.LightningModule):
         self.optimizer = Muon(groups, ranks, self.fast_dtype, self.stopwatch.switch)
         self.step = 0  # the number of steps taken
         self.steps = steps
+        self.first_step = 0  # An extended run begins its schedule again after this many steps.
         self.ends_step = False  # whether the current batch is the last of its step
         self.skipped_steps: Counter[str] = Counter()
         self.bad_streaks: Counter[str] = Counter()
@@ -129,9 +130,10 @@ class HeadModule(L.LightningModule):
         self._clip_or_skip(self._gradient_norms())
         if self.zero and self.ranks.count > 1:
             self.optimizer.deal_out(self.zero.gradient_shard)
-        warmup = (self.step + 1) / WARMUP_SHARE
+        scheduled = self.steps - self.first_step
+        warmup = (self.step - self.first_step + 1) / WARMUP_SHARE
         decay = (self.steps - self.step) / DECAY_SHARE
-        self.optimizer.share_of_peak = min(warmup, self.steps, decay) / self.steps
+        self.optimizer.share_of_peak = min(warmup, scheduled, decay) / scheduled
         self.optimizer.step_sharded()
         self.step += 1
 

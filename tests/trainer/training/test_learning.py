@@ -196,7 +196,7 @@ def test_small_steps_in_bfloat16_move_every_norm_also_after_resuming(llama_folde
     target = tiny.load(llama_folder, "bfloat16")
     run = RunDir(tmp_path)
     batches = [own_replies(target)] * 20
-    checkpoints = Checkpoints(run, 20, "", SimpleNamespace(curves={}))
+    checkpoints = Checkpoints(run, 20, "", SimpleNamespace(curves={}, baselines={}))
     before = module_for(target).heads[SINGLE_HEAD].state_dict()
     norms = [name for name in before if "norm" in name]
     for steps in (20, 40):
