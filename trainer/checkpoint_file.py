@@ -19,7 +19,7 @@ def newest_checkpoint(run: RunDir) -> Path | None:
     """Returns the newest undamaged checkpoint, or None if the run has no checkpoint."""
     found = run.checkpoints()
     for path in found:
-        version = _version_if_intact(path)
+        version = version_if_intact(path)
         if version is not None:
             require(version <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade Headstart.")
             require(version == FORMAT_VERSION, f"{path} is older than the first release. Delete it, and its head.")
@@ -29,7 +29,7 @@ def newest_checkpoint(run: RunDir) -> Path | None:
     return None
 
 
-def _version_if_intact(path: Path) -> int | None:
+def version_if_intact(path: Path) -> int | None:
     """Returns the format version, or None if damaged. It verifies the zip checksums, which torch ignores."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -49,3 +49,11 @@ def _version_if_intact(path: Path) -> int | None:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Memory-maps a checkpoint, so that each rank reads only its own shards."""
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # on a full disk, torch's own clean-up fails too and hides the cause
+            raise error.__context__ or error from None

@@ -85,7 +85,7 @@ class RunDir:
             except OSError as error:  # some network file systems have no locks at all
                 require(
                     error.errno not in (errno.EAGAIN, errno.EACCES),
-                    f"Another fit is running in {self.path}. Wait for it, or choose another --output.",
+                    f"Another run is using {self.path}. Wait for it, or choose another --output.",
                 )
             self._discard_partial_files()
             yield

@@ -7,7 +7,7 @@ A replay has neither the target's logits nor its KV cache. For a drafter that ne
 and for a target with an encoder, the target runs again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -57,15 +57,8 @@ class Replay:
         """Generates the replies. `taps` must include the taps of every drafter that will be replayed."""
         self.target = target
         self.taps = sorted({*taps, target.num_layers})
-        self.config = EngineConfig(
-            kv_cache=CACHE,
-            max_batch_size=min(len(prompts), BATCH_SIZE),
-            max_seq_len=max(map(len, prompts)) + len(target.prompt_suffix) + params.max_tokens,
-            # Recording and replaying both work on the host inside a step, which graphs and overlap do not allow.
-            overlap=False,
-            cuda_graphs=None,
-            warm_up=False,
-        )
+        max_seq_len = max(map(len, prompts)) + len(target.prompt_suffix) + params.max_tokens
+        self.config = _engine_config(len(prompts), max_seq_len)
         recorder = HiddenStateRecorder(self.taps, target.dtype)
         engine = Engine(target, recorder, self.config)
         self.recorded = [engine.request(prompt, params) for prompt in prompts]
@@ -103,6 +96,30 @@ class Replay:
         return steps
 
 
+class ServedReplay(Replay):
+    """Replays replies that were generated elsewhere, from their tokens and hidden states."""
+
+    def __init__(self, target: Target, hidden_states: Mapping[Request, Tensor], taps: Sequence[int]) -> None:
+        """Takes each finished request's hidden states [T - 1, taps, D]. `taps` ascend, and end with the final one."""
+        self.target = target
+        self.taps = list(taps)
+        self.recorded = list(hidden_states)
+        self.hidden_states = dict(hidden_states)
+        self.config = _engine_config(len(self.recorded), max(len(request.tokens) for request in self.recorded))
+
+
+def _engine_config(num_requests: int, max_seq_len: int) -> EngineConfig:
+    return EngineConfig(
+        kv_cache=CACHE,
+        max_batch_size=min(num_requests, BATCH_SIZE),
+        max_seq_len=max_seq_len,
+        # Recording and replaying both work on the host inside a step, which graphs and overlap do not allow.
+        overlap=False,
+        cuda_graphs=None,
+        warm_up=False,
+    )
+
+
 class _ReplayRunner(ModelRunner):
     """Looks up the target's hidden states and tokens by position.
 
@@ -125,7 +142,7 @@ class _ReplayRunner(ModelRunner):
             recorded = self.replay.hidden_states[original]
             # Nodes of the same depth share a position, so each position is copied from the host only once.
             distinct, places = positions[start:end].clamp(max=len(recorded) - 1).unique(return_inverse=True)
-            parts.append(recorded[distinct].to(self.device)[places])
+            parts.append(recorded[distinct].to(self.device, self.target.dtype)[places])
         stacked = torch.cat(parts)
         stacked = F.pad(stacked, (0, 0, 0, 0, 0, len(positions) - len(stacked)))
         return {tap: stacked[:, self.replay.taps.index(tap)] for tap in {*self.drafter.taps, self.target.num_layers}}

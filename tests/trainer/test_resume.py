@@ -163,7 +163,7 @@ def test_a_template_that_includes_the_date_keeps_that_of_the_first_start(fit, tm
 
 
 def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
-    with RunDir(run).claimed(), pytest.raises(InputError, match="Another fit is running"):
+    with RunDir(run).claimed(), pytest.raises(InputError, match="Another run is using"):
         main.main(fit(run))
     for checkpoint in run.glob("*.ckpt"):
         checkpoint.unlink()

@@ -15,7 +15,7 @@ from spec_common.console import log
 from spec_common.errors import InputError, require
 from trainer.callbacks.baseline import Baseline
 from trainer.callbacks.validation import Validation
-from trainer.checkpoint_file import FORMAT_VERSION, Checkpoint, read_checkpoint
+from trainer.checkpoint_file import FORMAT_VERSION, Checkpoint, read_checkpoint, write_checkpoint
 from trainer.distributed.signals import StopRequest
 from trainer.run_dir import RunDir
 from trainer.training.module import EveryStep, HeadModule
@@ -142,18 +142,10 @@ class Checkpoints(EveryStep):
             # A damaged last.ckpt must not replace the intact previous.ckpt.
             keep_as = self.run.previous_checkpoint if self.last_is_intact else None
             with atomic_file(self.run.checkpoint, keep_as) as pending:
-                _write(checkpoint, pending)
+                write_checkpoint(checkpoint, pending)
         except InputError as error:
             raise InputError(f"{error} Then add --resume to continue from the last checkpoint.") from error
         self.last_is_intact = True
-
-
-def _write(checkpoint: Checkpoint, path: Path) -> None:
-    with path.open("wb") as file:
-        try:
-            torch.save(checkpoint, file)
-        except RuntimeError as error:  # on a full disk, torch's own clean-up fails too and hides the cause
-            raise error.__context__ or error from None
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from argparse import ArgumentParser, RawDescriptionHelpFormatter, _SubParsersAction
 from pathlib import Path
 
-COMMANDS = ("fit", "data", "export")
+COMMANDS = ("fit", "learn", "data", "export")
 KEYS = Path(__file__).with_name("help.txt")  # `make keys` writes it from the recipe's dataclasses.
+LEARN_KEYS = Path(__file__).with_name("learn_help.txt")
 ENGINE_FORMATS = ("vllm", "sglang", "trtllm", "speculators", "gguf", "transformers")
 EXPORT_FORMATS = (*ENGINE_FORMATS, "eagle", "medusa", "hydra", "headstart")
 MULTI_HEAD_HELP = """\
@@ -24,6 +25,7 @@ def build_parser() -> ArgumentParser:
 def add_commands(commands: _SubParsersAction) -> None:
     """Adds a subparser for each of `COMMANDS`."""
     _add_fit(commands)
+    _add_learn(commands)
     _add_data(commands)
     _add_export(commands)
 
@@ -58,6 +60,21 @@ def _add_fit(commands: _SubParsersAction) -> None:
     add("--dry-run", action="store_true", help="check the run and say what it needs; fail if it will not fit")
     add("--gpu-gib", type=float, help="with --dry-run, plan for GPUs with this much memory, not for this machine's")
     add("--nodes", type=int, help="with --dry-run, plan for this many nodes, each with parallel.ranks ranks")
+
+
+def _add_learn(commands: _SubParsersAction) -> None:
+    command = commands.add_parser(
+        "learn",
+        help="keep training a head on a server's recording, and publish each clear gain",
+        usage="%(prog)s --from RECORDING --output RUN [--recipe NAME_OR_PATH] [--KEY VALUE]",
+        epilog=LEARN_KEYS.read_text(encoding="utf-8").replace("%", "%%"),
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = command.add_argument
+    add("--from", dest="recording", type=Path, required=True, help="the folder that `serve --record` writes")
+    add("--output", type=Path, required=True, metavar="RUN", help="the learner's folder, from which it also resumes")
+    add("--recipe", help="a YAML file, or the name of a shipped recipe (default: base/learn.yaml)")
 
 
 def _add_data(commands: _SubParsersAction) -> None:

@@ -13,8 +13,10 @@ from typing import Any, get_type_hints
 
 from heads import HEADS
 from spec_common.typed_config import type_name
-from trainer.cli.args import KEYS
+from trainer.cli.args import KEYS, LEARN_KEYS
 from trainer.config.data_config import SourceConfig
+from trainer.config.learn_config import LearnConfig
+from trainer.config.learn_loader import FIT_ONLY
 from trainer.config.schema import Recipe
 
 WIDTH = 100
@@ -34,6 +36,15 @@ def key_help() -> str:
     return "\n\n".join("\n".join(_section_lines(prefix, section)) for prefix, section in sections) + "\n"
 
 
+def learn_key_help() -> str:
+    """Returns the part of `learn --help` that lists its keys."""
+    shared = (
+        "It takes the keys that `fit --help` lists, such as --train.warm_start HEAD, --train.lr and --data.max_length, "
+        f"but for the others under: {', '.join(FIT_ONLY)}. It also takes those below."
+    )
+    return "\n".join([fill(shared, WIDTH), "", *_section_lines("--learn.", LearnConfig), ""])
+
+
 def _section_lines(prefix: str, section: Any) -> Iterator[str]:
     """Yields a config class's summary, and then the type, default and description of each of its keys."""
     docstrings = [inspect.cleandoc(base.__doc__) for base in reversed(section.__mro__[:-1])]
@@ -51,3 +62,4 @@ def _section_lines(prefix: str, section: Any) -> Iterator[str]:
 
 if __name__ == "__main__":
     KEYS.write_text(key_help(), encoding="utf-8")
+    LEARN_KEYS.write_text(learn_key_help(), encoding="utf-8")

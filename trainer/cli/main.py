@@ -8,6 +8,7 @@ import time
 from argparse import Namespace
 
 from spec_common.errors import require
+from spec_common.recording import Recording
 from trainer.cli.args import build_parser
 from trainer.config.first_rows import check_first_rows
 from trainer.config.recipe_layers import data_section, default_output, read_layers
@@ -16,7 +17,7 @@ from trainer.config.recipe_layers import data_section, default_output, read_laye
 def main(argv: list[str]) -> None:
     """Runs one command, given the arguments after the program's name."""
     args, overrides = build_parser().parse_known_args(argv)
-    commands = {"fit": _fit, "data": _data, "export": _export}
+    commands = {"fit": _fit, "learn": _learn, "data": _data, "export": _export}
     commands[args.command](args, overrides)
 
 
@@ -41,6 +42,13 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
         from trainer.run import run_to_the_end
 
         run_to_the_end(multi_head, output, args.resume, started)
+
+
+def _learn(args: Namespace, overrides: list[str]) -> None:
+    recording = Recording(args.recording)
+    from trainer.online.command import learn
+
+    learn(recording, args.output, args.recipe, overrides)
 
 
 def _data(args: Namespace, overrides: list[str]) -> None:

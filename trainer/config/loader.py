@@ -57,6 +57,13 @@ def load_newest_that_fits(name: str, overrides: Sequence[str] | Mapping[str, Any
         raise
 
 
+def build_single_recipe(layers: Sequence[Layer]) -> Recipe:
+    require(
+        not _head_names(layers), "The recipe has several heads, and only one can be used here. Name a recipe of one."
+    )
+    return _build_recipe(SINGLE_HEAD, layers)
+
+
 def _head_names(layers: Sequence[Layer]) -> list[str]:
     """Returns the names under `heads` in order, without those that a later layer has dropped."""
     is_kept: dict[str, bool] = {}

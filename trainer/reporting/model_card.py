@@ -48,6 +48,15 @@ class Parent:
     acceptance_length: float
 
 
+@dataclass(frozen=True)
+class Served:
+    """Describes the traffic that a head has learnt from, and what the head before it achieved on its newest part."""
+
+    requests: int
+    held_out: int
+    replaced_acceptance_length: float
+
+
 def record(recipe: Recipe, acceptance: SpecDecodeStats, step: int, chain: Chain | None = None) -> dict[str, Any]:
     """Returns the record of its training that is saved with a head."""
     return {
@@ -145,7 +154,9 @@ def model_card(saved: SavedHead, format_name: str = OURS, location: str = ".") -
         parts += ["## In Headstart", _code_block(command)]
         if training:
             parts.append(_tree_acceptance(saved, training))
-    if training:
+    if training and "served" in training:
+        parts += _served_sections(training)
+    elif training:
         parts += _training_sections(training)
     else:
         parts.append("It was converted from another format, and not measured.")
@@ -240,6 +251,25 @@ def _training_sections(training: dict[str, Any]) -> list[str]:
         *_template_paragraphs(trained_with(training)),
         "## Recipe",
         _code_block(yaml.safe_dump(recipe, sort_keys=False)),
+    ]
+
+
+def _served_sections(training: dict[str, Any]) -> list[str]:
+    """Describes a head that `learn` has published."""
+    served = typed(training["served"], Served, "the served requests of the head's training")
+    step = typed(training["step"], int, "The head's training step")
+    parent = typed(training["recipe"]["train"]["warm_start"], str | None, "The head's train.warm_start")
+    return [
+        "## How it was measured",
+        "Acceptance length is the mean number of tokens per decode step, including the bonus token. "
+        f"It was measured after {step} training steps, on the {served.held_out} newest requests, which the head had "
+        f"not been trained on. The head that it replaced had {served.replaced_acceptance_length:.3f} on them.",
+        *(["## Parent", "Learning began from this head:", _code_block(parent)] if parent else []),
+        "## Data",
+        f"It learnt from the traffic of a server, which had recorded {served.requests:,} requests by then. "
+        "**Its weights may reveal their text.**",
+        "## Recipe",
+        _code_block(yaml.safe_dump(training["recipe"], sort_keys=False)),
     ]
 
 

@@ -8,7 +8,8 @@ import yaml
 from decode import InputError
 from heads import HEADS
 from heads.models.mtp import MTPConfig
-from trainer.cli.gen_help import key_help
+from trainer.cli.args import LEARN_KEYS
+from trainer.cli.gen_help import key_help, learn_key_help
 from trainer.cli.main import main
 from trainer.config.loader import key_types, load_multi_head_config
 
@@ -176,6 +177,7 @@ def test_help_explains_every_key_as_its_dataclass_does(capsys):
         main(["fit", "--help"])
     text = capsys.readouterr().out
     assert key_help() in text, "run `make keys`"
+    assert learn_key_help() == LEARN_KEYS.read_text(), "run `make keys`"
     assert all(f"--{key}: " in text for kind in HEADS for key in key_types(kind)) and "Passes over the data." in text
 
 
