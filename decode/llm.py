@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import as_completed
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -30,9 +31,10 @@ from decode.engine.drafter_update import replace_engine, update_drafter
 from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
+from decode.engine.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.parallel.ranks import check_size, close_with, follow_unless_first
 from decode.verify.base import Verifier
 from spec_common.console import log
 from spec_common.errors import InputError, require
@@ -61,12 +63,21 @@ class LLM:
         cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig(),  # noqa: B008 (it is frozen)
         pipeline_parallel_size: int = 1,  # the GPUs over which the model's layers are spread
         adapter: str | Path | None = None,  # a LoRA adapter's folder or Hub name
-        tensor_parallel_size: int = 1,
+        tensor_parallel_size: int = 1,  # the processes over which each layer is sharded
         trust_remote_code: bool = False,
         revision: str | None = None,  # a branch, tag or commit of a model on the Hub
     ) -> None:
-        """Loads the model. If several speculative configs are given, their drafts are merged into one tree."""
-        _refuse_unsupported_options(tensor_parallel_size, trust_remote_code)
+        """Loads the model. If several speculative configs are given, their drafts are merged into one tree.
+
+        With tensor parallelism under torchrun, this returns only on rank 0. The other ranks exit when that one does.
+        """
+        check_size(tensor_parallel_size, "tensor_parallel_size", pipeline_parallel_size, "pipeline_parallel_size")
+        follow_unless_first(tensor_parallel_size)
+        require(
+            not trust_remote_code,
+            "trust_remote_code is set, and running a checkpoint's own code is not supported. "
+            "Remove it: a model that transformers supports loads without it.",
+        )
         for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
             require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
         require(
@@ -80,7 +91,10 @@ class LLM:
 
         devices = first_gpus(pipeline_parallel_size, "pipeline_parallel_size")
         adapter_name = None if adapter is None else str(adapter)
-        source = ModelCheckpoint(model, dtype, adapter_name, devices, tokenizer, weights, revision)
+        open_checkpoint = partial(
+            ModelCheckpoint, model, dtype, adapter_name, tokenizer=tokenizer, weights=weights, revision=revision
+        )
+        source = open_checkpoint(devices=devices)
         require(
             max_seq_len is None or 1 < max_seq_len <= source.max_positions,
             f"max_seq_len is {max_seq_len}. {model} takes 2 to {source.max_positions} tokens; choose among those.",
@@ -97,14 +111,18 @@ class LLM:
             overlap=False if disable_overlap_scheduler else None,
             cuda_graphs=cuda_graph_config,
         )
-        engine = Engine(load_target(source), drafter, config)
+        with ExitStack() as ranks:
+            target = ranks.enter_context(target_on_ranks(source, open_checkpoint, tensor_parallel_size, drafter))
+            engine = Engine(target, drafter, config)
+            self._ranks = ranks.pop_all()
         self._head_configs = [config for config in configs if isinstance(config, HeadDecodingConfig)]
         for head_config, head_drafter in zip(self._head_configs, head_drafters(drafter), strict=False):
             path = str(head_config.speculative_model or model)
             head_drafter.identity = HeadIdentity.of(path, head_drafter.trained_head)
         self._head_lock = Lock()  # Heads are loaded one at a time.
-        self.tokenizer: Any = source.tokenizer
+        self.tokenizer: Any = target.source.tokenizer
         self._engine_thread: EngineThread | None = EngineThread(engine)
+        self._close_ranks = close_with(self._engine_thread, self._ranks)
 
     @property
     def engine_thread(self) -> EngineThread:
@@ -177,9 +195,10 @@ class LLM:
         logging.getLogger(__name__).info("The head is now %s, whose weights have the hash %s.", *identity)
 
     def shutdown(self) -> None:
-        """Cancels the requests under way, and frees the model and the cache."""
+        """Cancels the requests under way, and ends the other ranks, and frees the model and the cache."""
         if self._engine_thread:
             self._engine_thread.shutdown()
+            self._close_ranks()
             self._engine_thread = None
             gc.collect()
             torch.cuda.empty_cache()
@@ -245,19 +264,6 @@ def _load_head(engine_thread: EngineThread, config: HeadDecodingConfig) -> HeadI
         drafter = MergedDrafter([*others, head]) if others else head
         engine_thread.call_between_steps(partial(replace_engine, engine_thread, drafter))
     return head.identity
-
-
-def _refuse_unsupported_options(tensor_parallel_size: int, trust_remote_code: bool) -> None:
-    require(
-        tensor_parallel_size == 1,
-        f"tensor_parallel_size is {tensor_parallel_size}, and tensor parallelism is not supported. "
-        "Spread whole layers over the GPUs with pipeline_parallel_size.",
-    )
-    require(
-        not trust_remote_code,
-        "trust_remote_code is set, and running a checkpoint's own code is not supported. "
-        "Remove it: a model that transformers supports loads without it.",
-    )
 
 
 def _as_config_list(configs: DecodingConfig | Sequence[DecodingConfig] | None) -> list[DecodingConfig]:

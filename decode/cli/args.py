@@ -38,11 +38,12 @@ def build_parser() -> ArgumentParser:
 
 def add_commands(commands: _SubParsersAction) -> None:
     """Adds a subparser for each command, with the groups of flags that it takes."""
+    decoding_groups = _model_flags, _tensor_parallel_flag, _drafter_flags, _tree_flags
     for name, summary, groups in (
         (
             "generate",
             "generate a reply to one prompt",
-            (_generate_flags, _model_flags, _drafter_flags, _tree_flags, _sampling_flags, _acceptance_flags),
+            (_generate_flags, *decoding_groups, _sampling_flags, _acceptance_flags),
         ),
         ("bench", "time drafters against plain decoding", (_model_flags, _bench_flags, _tree_flags, _sampling_flags)),
         (
@@ -53,7 +54,7 @@ def add_commands(commands: _SubParsersAction) -> None:
         (
             "serve",
             "serve an OpenAI-compatible API over HTTP",
-            (_model_flags, _drafter_flags, _tree_flags, _acceptance_flags, _serve_flags),
+            (*decoding_groups, _acceptance_flags, _serve_flags),
         ),
         (
             "tune",
@@ -86,6 +87,16 @@ def _model_flags(add: AddArgument) -> None:
     add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU and half precision on a GPU")
     add("--weights", choices=WEIGHTS, help="on a CPU, round the target's weights to this; it can change the text")
     _template_flags(add)
+
+
+def _tensor_parallel_flag(add: AddArgument) -> None:
+    add(
+        "--tensor-parallel-size",
+        type=int,
+        default=1,
+        metavar="N",
+        help=f"shard each of the target's layers over N processes, with a GPU for each if there are GPUs{DEFAULT}",
+    )
 
 
 def _revision_flag(add: AddArgument) -> None:

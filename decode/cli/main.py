@@ -14,14 +14,16 @@ from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.cuda_graphs import CudaGraphConfig
+from decode.engine.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.parallel.ranks import OpenCheckpoint, check_size, follow_unless_first
 from spec_common.errors import require
 
 
 def run_generate(args: Namespace) -> None:
+    _join_ranks(args)
     params = _sampling_params(args)
     verifier = chosen_verifier(args)
     source = _checkpoint(args)
@@ -34,7 +36,8 @@ def run_generate(args: Namespace) -> None:
         drafter or not args.color,
         "--color marks the accepted draft tokens, so it needs a drafter. Add --drafter, or drop it.",
     )
-    stream(load_target(source), drafter, verifier, prompt, params, args.fixed_draft, args.color)
+    with target_on_ranks(source, _checkpoint_opener(args), args.tensor_parallel_size, drafter) as target:
+        stream(target, drafter, verifier, prompt, params, args.fixed_draft, args.color)
 
 
 def run_bench(args: Namespace) -> None:
@@ -53,6 +56,7 @@ def run_eval(args: Namespace) -> None:
 
 
 def run_serve(args: Namespace) -> None:
+    _join_ranks(args)
     _check_draft_flags(args)
     first_gpus(args.gpus, "--gpus")  # This refuses a bad --gpus before the port is bound.
     make_llm = partial(
@@ -70,6 +74,7 @@ def run_serve(args: Namespace) -> None:
         disable_overlap_scheduler=args.no_overlap,
         cuda_graph_config=None if args.no_cuda_graphs else CudaGraphConfig(),
         pipeline_parallel_size=args.gpus,
+        tensor_parallel_size=args.tensor_parallel_size,
         revision=args.revision,
         adapter=args.adapter,
     )
@@ -84,11 +89,18 @@ def run_doctor(args: Namespace) -> None:
     doctor.run(args, _checkpoint(args), _sampling_params(args))
 
 
+def _join_ranks(args: Namespace) -> None:
+    """Under torchrun, only rank 0 goes on from here, so no other binds the port or prints a reply."""
+    check_size(args.tensor_parallel_size, "--tensor-parallel-size", args.gpus, "--gpus")
+    follow_unless_first(args.tensor_parallel_size)
+
+
+def _checkpoint_opener(args: Namespace) -> OpenCheckpoint:
+    return partial(ModelCheckpoint, args.model, args.dtype, args.adapter, weights=args.weights, revision=args.revision)
+
+
 def _checkpoint(args: Namespace) -> ModelCheckpoint:
-    devices = first_gpus(args.gpus, "--gpus")
-    source = ModelCheckpoint(
-        args.model, args.dtype, args.adapter, devices, weights=args.weights, revision=args.revision
-    )
+    source = _checkpoint_opener(args)(devices=first_gpus(args.gpus, "--gpus"))
     source.chat = chosen_chat_format(args, source)
     return source
 

@@ -63,6 +63,8 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
                     server.run([sock])
             finally:
                 gc.unfreeze()
+            if failure := llm.engine_thread.rank_failure:
+                raise InputError(failure)
 
 
 def _response_template(choice: str | None) -> str | dict[str, Any] | None:

@@ -75,6 +75,7 @@ class Drafter:
     needs_tokens = False  # whether drafting reads `request.tokens`, so that it must wait for the previous step
     supports_overlap = True  # whether a step may be launched before the host has read the previous step's results
     can_replay = True  # whether it does without the target's logits and KV cache, which a replay does not have
+    runs_target = False  # whether it runs the target's layers itself, which tensor parallelism does not support
     max_request_draft_tokens = 0  # the max length of `SamplingParams.draft_tokens` that a request may bring
 
     # These may be set as late as `prepare`.

@@ -20,7 +20,7 @@ def update_drafter(engine: Engine, change: Callable[[], None]) -> None:
     else:
         _prefill_again(engine)
     if engine.graphs:
-        engine.graphs.drop_all()  # They hold the addresses of the old weights.
+        engine.runner.drop_graphs()  # They hold the addresses of the old weights.
         try:
             warm_up(engine.planner)
         except OUT_OF_MEMORY:  # The new weights are in use by now, and steps also run without graphs.

@@ -13,7 +13,6 @@ from decode.core.staging import AsyncCopy
 from decode.drafters.base import Drafter
 from decode.engine.admission import Admission
 from decode.engine.config import EngineConfig
-from decode.engine.cuda_graphs import CudaGraphs
 from decode.engine.draft_size.budget import DraftOutcome
 from decode.engine.draft_size.default import default_policy
 from decode.engine.draft_size.policy import DraftSizePolicy
@@ -23,11 +22,13 @@ from decode.engine.recurrent_scheduler import RecurrentScheduler
 from decode.engine.scheduler import Scheduler
 from decode.engine.step_guide import RequestGuide
 from decode.engine.step_output import PendingStep, RequestStepOutput
+from decode.engine.tensor_parallel import default_runner
 from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
 from decode.engine.window_scheduler import WindowScheduler
 from decode.grammar.params import GrammarError
 from decode.model.target import Target
+from decode.parallel.lifeline import RankFailure
 from spec_common.errors import InputError
 from spec_kernels.cpu_build import one_thread_if_contended
 
@@ -57,7 +58,7 @@ class Engine:
         config: EngineConfig | None = None,
         *,
         draft_size_policy: DraftSizePolicy | None = None,  # By default the config chooses it.
-        make_runner: RunnerFactory = ModelRunner,
+        make_runner: RunnerFactory = default_runner,
     ) -> None:
         self.target = target
         self.drafter = drafter or Drafter()
@@ -75,7 +76,8 @@ class Engine:
         self._updated: dict[Request, None] = {}  # an ordered set of the requests that this iteration has changed
 
         self.runner = make_runner(target, self.drafter, config)
-        self.runner.graphs = self.graphs = self._make_graphs()
+        self._make_graphs()
+        self.graphs = self.runner.graphs
         self._allocate_states()
         if config.warm_up:
             self._start_warm()
@@ -165,19 +167,17 @@ class Engine:
 
     def free_memory(self) -> None:
         """Frees the KV cache and the graphs for a successor. It can still build requests, but none may be running."""
-        if self.graphs:
-            self.graphs.drop_all()
+        self.runner.drop_graphs()
         self._allocate_cache(0)
         torch.cuda.empty_cache()
 
-    def _make_graphs(self) -> CudaGraphs | None:
+    def _make_graphs(self) -> None:
         config = self.config
         if config.cuda_graphs is None:
-            return None
+            return
         max_verify_rows = max(size * self.draft_size_policy.max_size(size) for size in range(config.max_batch_size + 1))
         max_rows = self.token_budget.max_rows(config.max_batch_size, max_verify_rows) if self.target.capturable else 0
-        can_draft = self.drafter.capturable
-        return CudaGraphs(self.target.device, config.cuda_graphs, config.max_batch_size, max_rows, can_draft)
+        self.runner.make_graphs(max_rows)
 
     def _allocate_states(self) -> None:
         max_batch_size = self.config.max_batch_size
@@ -198,8 +198,7 @@ class Engine:
             self._allocate_cache(0)
             warm_up(self.planner)
             pages = self.runner.pages_that_fit()
-            if self.graphs:
-                self.graphs.drop_all()
+            self.runner.drop_graphs()
             torch.cuda.empty_cache()
             self._allocate_cache(pages)
             warm_up(self.planner)
@@ -307,6 +306,8 @@ class Engine:
             return
         self.pending_step = None
         seconds, catch_up_seconds, outputs = pending.wait()
+        if failure := self.runner.rank_failure:  # A GPU finishes a step whose collectives were aborted, with noise.
+            raise RankFailure(failure)
         if pending.step.decoding:
             self.draft_size_policy.record_catch_up(catch_up_seconds)
             outcomes = [output.draft for output in outputs if output.draft]

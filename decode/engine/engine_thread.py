@@ -56,6 +56,11 @@ class EngineThread:
         """Returns the number of requests that are running or waiting."""
         return len(self._outputs)
 
+    @property
+    def rank_failure(self) -> str | None:
+        """Says why a sharded target's ranks have ended, after which every request fails."""
+        return self.engine.runner.rank_failure
+
     def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
         """Tokenises and checks a prompt, on the caller's thread. Nothing runs before `submit`."""
         self._check_process()
@@ -134,6 +139,8 @@ class EngineThread:
         """Forgets the parent's thread, which does not exist here and may have been halfway through a step."""
         if self.engine.target.device.type != "cpu":
             self._fork_refusal = "This LLM is on a GPU, which a forked process cannot use."
+        elif self.engine.target.source.tensor_parallel is not None:
+            self._fork_refusal = "This LLM has other ranks, which follow only the process that made it."
         elif self._thread or self._lock.locked():
             self._fork_refusal = "This process was forked while the LLM was generating, so its copy is unusable."
         self._lock = Lock()
@@ -202,7 +209,11 @@ class EngineThread:
         if request.finish_reason:
             with self._lock:
                 del self._outputs[request]
-        output.publish(request, text)
+        try:
+            output.publish(request, text)
+        except Exception as error:  # The request may have left `_outputs`, so `_fail_all` would not end the waiting.
+            logging.getLogger(__name__).error("Request %d could not be delivered.", output.request_id, exc_info=error)
+            output.abandon(error)
 
     def _fail_all(self, error: Any) -> None:
         """Fails the running requests, since the error cannot be traced to one. This empties the batch."""

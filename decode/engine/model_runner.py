@@ -18,12 +18,13 @@ from decode.engine.draft_size.budget import Selection
 from decode.engine.drafter_feed import DrafterFeed
 from decode.engine.overlap import LatestTokens
 from decode.engine.packed_pass import PackedPass, TargetInputs
-from decode.engine.recurrent_states import RecurrentStates
+from decode.engine.recurrent_states import RecurrentStates, saved_states_that_fit
 from decode.engine.step_output import StepResults
 from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.layout import KVLayer, WindowSize, layers_of
 from decode.kv_cache.page_table import PageTable
+from decode.kv_cache.recurrent_store import RecurrentLayout
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import to_float32
@@ -82,6 +83,22 @@ class ModelRunner:
         max_context = config.max_seq_len + self.max_emitted + drafter.num_lookahead_slots
         self._pages_per_request = -(-max_context // config.kv_cache.tokens_per_block)
 
+    @property
+    def rank_failure(self) -> str | None:
+        """Says why a sharded target's ranks have ended, after which no step can run. Any thread may read it."""
+        return None
+
+    def make_graphs(self, max_rows: int) -> None:
+        """Prepares for graphs, the target's with up to `max_rows` rows. The warm-up captures them."""
+        config = self.config
+        assert config.cuda_graphs
+        can_draft = self.drafter.capturable
+        self.graphs = CudaGraphs(self.device, config.cuda_graphs, config.max_batch_size, max_rows, can_draft)
+
+    def drop_graphs(self) -> None:
+        if self.graphs:
+            self.graphs.drop_all()
+
     def pages_that_fit(self) -> int:
         """Returns how many pages the KV cache may take of the memory that is free now."""
         max_pages = self.config.max_batch_size * (self._pages_per_request + 1)
@@ -96,7 +113,7 @@ class ModelRunner:
         layout = self.target.recurrent.layout
         if layout and self._target_layers():
             max_rows = max([max_rows, *(self.graphs.target.sizes if self.graphs else ())])
-            self.states = RecurrentStates(layout, self.config, max_rows)
+            self.states = self._make_states(layout, self._saved_states_that_fit(layout), max_rows)
 
     def allocate_cache(self, pages: int) -> None:
         """Replaces the KV cache. Graphs that were captured before hold the addresses of the old one."""
@@ -150,7 +167,7 @@ class ModelRunner:
 
         self.stages.enter("commit")
         if tree.size > 1 and self.store.layers:  # A lone root is its own path, and is already in its place.
-            self.store.move(batch.page_table, packed.root_positions, *pack_paths(verified.paths, verified.lengths))
+            self._move_paths(batch, packed.root_positions, *pack_paths(verified.paths, verified.lengths))
 
         self.stages.enter("observe")
         if self.drafter_feed.has_state:
@@ -233,14 +250,20 @@ class ModelRunner:
         graphs = self.graphs
         graph_rows = graphs and graphs.target_rows_for(packed.num_rows, len(packed.batch.rows))
         if not graphs or not graph_rows:
-            return self._run_target(packed.target_inputs(max_context, mask_width=1))
+            return self._run_pass(packed.target_inputs(max_context, mask_width=1), None)
         inputs = packed.target_inputs(max_context, mask_width=self.drafter.size)
         hidden_states = self._run_target_padded(graphs, inputs, graph_rows)
         return {tap: states[: packed.num_rows] for tap, states in hidden_states.items()}
 
     def _run_target_padded(self, graphs: CudaGraphs, inputs: TargetInputs, num_rows: int) -> HiddenStates:
         batch_size = min(num_rows, graphs.max_batch_size)
-        return graphs.target.run(self._run_target, inputs.padded(num_rows, batch_size, self.padding_row))
+        return self._run_pass(inputs.padded(num_rows, batch_size, self.padding_row), graphs)
+
+    def _run_pass(self, inputs: TargetInputs, graphs: CudaGraphs | None) -> HiddenStates:
+        return graphs.target.run(self._run_target, inputs) if graphs else self._run_target(inputs)
+
+    def _move_paths(self, batch: Batch, root_positions: Tensor, starts: Tensor, offsets: Tensor) -> None:
+        self.store.move(batch.page_table, root_positions, starts, offsets)
 
     def _verify_batch(self, plan: VerifyPlan, batch: Batch, packed: PackedPass) -> VerifyBatch:
         at_roots = replace(batch, context_lens=packed.root_positions, last_token_ids=packed.tree.tokens[:, 0])
@@ -256,6 +279,12 @@ class ModelRunner:
         if self.latest_tokens and plan.verify.logits_processors:
             return self.latest_tokens.unread(plan.requests)
         return None
+
+    def _saved_states_that_fit(self, layout: RecurrentLayout) -> int:
+        return saved_states_that_fit(layout, self.config)
+
+    def _make_states(self, layout: RecurrentLayout, num_saved: int, max_rows: int) -> RecurrentStates:
+        return RecurrentStates(layout, self.config.max_batch_size, num_saved, max_rows)
 
     def _cache_shapes(self) -> list[Sequence[KVLayer]]:
         other_shapes = [self.drafter_feed.kv_shape, *self.drafter.kv_shapes]

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from threading import Lock
@@ -166,6 +167,8 @@ class RequestOutput:
         if not (self.streaming or request.finish_reason):  # Waking a caller takes the GIL from the engine.
             return
         with self._lock:
+            if self.ended.done():  # It has been abandoned.
+                return
             text = self._progress[request].text if text is None else text
             self._progress[request] = Progress(text, length, request.finish_reason)
             self.error = self.error or request.error
@@ -178,6 +181,23 @@ class RequestOutput:
                 self._update.set_result(None)
             if ended and self.on_end:
                 self.on_end(self)
+
+    def abandon(self, error: BaseException) -> None:
+        """Ends all the replies with an error that `publish` has raised, so that no caller waits for ever."""
+        self.abort()
+        with self._lock:
+            if self.ended.done():  # Only `on_end` has failed, and the replies are whole.
+                return
+            self.error = self.error or error
+            self.finished = True
+            for output in self.outputs:
+                output.finish_reason = output.finish_reason or "error"
+            self.ended.set_result(None)
+            if not self._update.done():
+                self._update.set_result(None)
+            if self.on_end:
+                with suppress(Exception):
+                    self.on_end(self)
 
     def _check_process(self) -> None:
         """Refuses to wait in a forked child, where no thread would ever end the wait."""

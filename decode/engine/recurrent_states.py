@@ -11,6 +11,7 @@ from decode.engine.step_plan import StepPlan
 from decode.kv_cache.cache import free_bytes
 from decode.kv_cache.recurrent_store import RecurrentLayout, RecurrentStore
 from decode.verify.base import VerifyOutput
+from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 MIN_SAVED_STATES = 16  # A CPU keeps no more than this.
 SAVED_STATES_PER_ROW = 4  # One request saves up to this many.
@@ -18,9 +19,9 @@ SAVED_STATES_MEMORY_SHARE = 0.1  # of the memory that the weights leave
 
 
 class RecurrentStates:
-    def __init__(self, layout: RecurrentLayout, config: EngineConfig, max_rows: int) -> None:
-        num_rows = config.max_batch_size + 1  # One is for padding.
-        self.saved_slots = range(num_rows, num_rows + _num_saved_states(layout, config))
+    def __init__(self, layout: RecurrentLayout, max_batch_size: int, num_saved: int, max_rows: int) -> None:
+        num_rows = max_batch_size + 1  # One is for padding.
+        self.saved_slots = range(num_rows, num_rows + num_saved)
         self.store = RecurrentStore(layout, self.saved_slots.stop)
         self.store.reserve(max_rows)
         self.max_rows = max_rows
@@ -46,12 +47,15 @@ class RecurrentStates:
             has_ended = plan.requests.is_stale & (has_stopped | is_full)
             paths = replace(paths, lengths=paths.lengths.masked_fill(has_ended, 0))
         if plan.state_saves:
-            self.store.commit(plan.state_saves)
+            self._append(plan.state_saves)
         self.has_begun_commit = True
+        self._append(paths)
+
+    def _append(self, paths: AcceptedPaths) -> None:
         self.store.commit(paths)
 
 
-def _num_saved_states(layout: RecurrentLayout, config: EngineConfig) -> int:
+def saved_states_that_fit(layout: RecurrentLayout, config: EngineConfig) -> int:
     if not config.kv_cache.enable_block_reuse:
         return 0
     wanted = MIN_SAVED_STATES

@@ -27,6 +27,7 @@ from decode.engine.engine import Engine
 from decode.engine.model_runner import ModelRunner
 from decode.engine.packed_pass import TargetInputs
 from decode.engine.step_plan import StepPlan
+from decode.engine.tensor_parallel import default_runner
 from decode.kv_cache.cache import KvCacheConfig
 from decode.kv_cache.layout import KVLayer
 from decode.model.target import Target
@@ -77,7 +78,7 @@ class Replay:
             return {request.row: originals[request] for request in running}
 
         can_replay = drafter.can_replay and not self.target.source.has_encoder
-        make_runner = partial(_ReplayRunner, self, originals_by_row) if can_replay else ModelRunner
+        make_runner = partial(_ReplayRunner, self, originals_by_row) if can_replay else default_runner
         engine = Engine(self.target, drafter, config, make_runner=make_runner)
         running = engine.scheduler.running
         for original in self.recorded:

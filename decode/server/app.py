@@ -91,6 +91,8 @@ class Service:
             raise ApiError(401, message, code="invalid_api_key")
 
     async def health(self) -> Response:
+        if self.engine_thread.rank_failure:
+            raise ApiError.rank_failure()
         failures = self.engine_thread.failures
         if failures >= MAX_CONSECUTIVE_FAILURES:
             raise ApiError(503, f"The last {failures} steps failed. Read the log, and restart the server.")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from decode.engine.engine import NonFiniteLogits
+from decode.parallel.lifeline import RankFailure
 from spec_common.errors import InputError
 
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -27,6 +28,8 @@ class ApiError(Exception):
         if isinstance(error, NonFiniteLogits):  # Only the operator can fix this, so it is not a 400.
             message = "The model's logits were not finite (NaN or infinity). The server's log has the cause."
             return cls(500, message, code="non_finite_logits")
+        if isinstance(error, RankFailure):
+            return cls.rank_failure()
         if isinstance(error, InputError):
             return cls(400, str(error))
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the cause.")
@@ -43,3 +46,7 @@ class ApiError(Exception):
     @classmethod
     def shutting_down(cls) -> "ApiError":
         return cls(503, "The server is shutting down. Send the request again.")
+
+    @classmethod
+    def rank_failure(cls) -> "ApiError":
+        return cls(503, "A tensor-parallel rank has failed, so the server is ending. Its log has the cause.")

@@ -1,8 +1,10 @@
 """Runs the routes under uvicorn, and shuts them down gracefully."""
 
 import asyncio
+import logging
 import signal
 import socket
+import time
 
 import uvicorn
 
@@ -15,6 +17,8 @@ from spec_common.console import log
 KEEP_ALIVE_SECONDS = 75
 # After the drain, the errors of the cancelled replies have this long to reach their clients.
 ERROR_DELIVERY_SECONDS = 3
+# Once a rank has failed, /health says so for this long, and then the server ends.
+FAILING_SECONDS = 5
 
 
 class HttpServer(uvicorn.Server):
@@ -24,6 +28,7 @@ class HttpServer(uvicorn.Server):
         self.engine_thread = engine_thread
         self.drain_seconds = settings.drain_seconds
         self.service = Service(engine_thread, settings)
+        self.failed_at: float | None = None
         config = uvicorn.Config(
             self.service.app(),
             lifespan="off",
@@ -43,6 +48,14 @@ class HttpServer(uvicorn.Server):
             await super().main_loop()
         finally:
             throughput_log.cancel()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Tells whether the server should end."""
+        if self.failed_at is None and (failure := self.engine_thread.rank_failure):
+            self.failed_at = time.monotonic()
+            logging.getLogger(__name__).error(failure)
+        has_failed = self.failed_at is not None and time.monotonic() - self.failed_at >= FAILING_SECONDS
+        return await super().on_tick(counter) or has_failed
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stops accepting, and waits for the responses. Replies that outlast the drain end with an error."""

@@ -153,7 +153,6 @@ def test_too_long_a_given_draft_ends_that_request_alone(llm):
     [
         ({"trust_remote_code": True}, "trust_remote_code is set"),
         ({"revision": "v2"}, "is a folder, which has no revisions"),
-        ({"tensor_parallel_size": 2}, "pipeline_parallel_size"),
         ({"max_num_tokens": 0}, "max_num_tokens is 0"),
         ({"tokenizer": "no/such-tokenizer"}, "no tokenizer at no/such-tokenizer"),
         ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),

@@ -27,6 +27,8 @@ class Tape(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.untyped_storage().copy_(new.untyped_storage())
+                elif isinstance(new, torch.ScriptObject):  # A collective returns before it has finished.
+                    torch.distributed.Work.unbox(new).wait()
 
     @classmethod
     def capture(cls, step):

@@ -21,6 +21,7 @@ class SelfSpeculativeDrafter(ChainDrafter):
 
     label = "self"
     can_replay = False
+    runs_target = True
 
     def __init__(self, skipped: Iterable[int], depth: int, threshold: float) -> None:
         super().__init__(depth, threshold)

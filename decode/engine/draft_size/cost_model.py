@@ -11,6 +11,8 @@ from decode.core.hardware import seconds
 from decode.core.tree import Tree
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
+from decode.parallel.group import RankGroup
+from decode.parallel.leader import leader_of
 
 # A pass is timed at these numbers of rows, until it takes `COMPUTE_BOUND_RATIO` times as long as the fastest.
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)
@@ -40,24 +42,31 @@ class PassCost:
     def of(cls, target: Target) -> "PassCost":
         """Returns the target's cost model, which is measured only once."""
         if target not in _measured:
-            _measured[target] = cls.measure(target)
+            leader = leader_of(target)
+            _measured[target] = leader.run_on_all(cls.measure) if leader else cls.measure(target)
         return _measured[target]
 
     @classmethod
     @torch.inference_mode()
-    def measure(cls, target: Target) -> "PassCost":
+    def measure(cls, target: Target, ranks: RankGroup | None = None) -> "PassCost":
         """Times the sizes in turn, and in several rounds, so that a slow moment does not spoil one of them."""
         runner = SingleSequenceRunner(target, [0], room=ROWS[-1])
-        _seconds(runner, 1)
+
+        def timed(rows: int) -> float:
+            """The ranks of a sharded target must agree on each time, since it decides which pass comes next."""
+            own = _seconds(runner, rows)
+            return ranks.gather(own)[0] if ranks else own
+
+        timed(1)
         times: list[float] = []
         for rows in ROWS:
-            times.append(_seconds(runner, rows))
+            times.append(timed(rows))
             if times[-1] >= COMPUTE_BOUND_RATIO * min(times):  # This ends the search only if it is no accident.
-                times[-1] = min(times[-1], _seconds(runner, rows))
+                times[-1] = min(times[-1], timed(rows))
                 if times[-1] >= COMPUTE_BOUND_RATIO * min(times):
                     break
         for _ in range(NUM_ROUNDS - 1):
-            times = [min(time, _seconds(runner, rows)) for time, rows in zip(times, ROWS, strict=False)]
+            times = [min(time, timed(rows)) for time, rows in zip(times, ROWS, strict=False)]
         # Noise only adds time, and fewer rows never take longer, so each time is capped by those after it.
         capped_in_reverse = list(accumulate(reversed(times), min))
         return cls(list(ROWS[: len(times)]), capped_in_reverse[::-1])

@@ -6,6 +6,7 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import psutil
 import pytest
@@ -146,6 +147,22 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(methods, llm, mo
                 wait()
     assert stream.finished and stream.outputs[0].finish_reason == "error"
     assert llm.generate("Hi", SHORT).outputs == expected
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_reply_that_cannot_be_published_ends_the_waiting_and_spares_the_others(streaming, llm, monkeypatch):
+    engine_thread = llm.engine_thread
+    broken = engine_thread.prepare("Ho", SamplingParams(12, 0.8, n=2, ignore_eos=True), streaming)
+    other = engine_thread.prepare("Hi", SHORT)
+    ended = []
+    broken.on_end = ended.append
+    monkeypatch.setattr(broken, "_progress", MappingProxyType(broken._progress))
+    engine_thread.submit([broken, other])
+    for wait in (lambda: broken.result(PATIENCE), lambda: list(broken)):
+        with pytest.raises(TypeError, match="does not support item assignment"):
+            wait()
+    assert other.result(PATIENCE).outputs[0].length == 12
+    assert [reply.finish_reason for reply in broken.outputs] == ["error"] * 2 and ended == [broken]
 
 
 def test_a_drafter_may_fail_one_request(llm, monkeypatch):
