@@ -1,4 +1,4 @@
-"""Measures how far rounded weights move a model's predictions from those of float32.
+"""Measures how far rounded weights, or a rounded KV cache, move a model's predictions from those of float32.
 
 python -m benchmarks.fidelity --model HuggingFaceTB/SmolLM2-1.7B-Instruct --text text.txt
 
@@ -15,8 +15,10 @@ from decode.constants import WEIGHTS
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
+from decode.model.target import Target
 from spec_common.console import out, run_command
 from spec_common.errors import require
+from spec_kernels.inference.attention.cache_dtype import FP8
 
 CHUNK_TOKENS = 512
 
@@ -32,21 +34,29 @@ def main(argv: list[str]) -> None:
     needed = args.chunks * CHUNK_TOKENS
     require(len(tokens) >= needed, f"{args.text} has {len(tokens)} tokens, and {needed} are needed. Lower --chunks.")
     chunks = torch.tensor(tokens[:needed]).view(args.chunks, CHUNK_TOKENS)
-    exact = _logprobs(ModelCheckpoint(args.model), chunks)
+    target = load_target(ModelCheckpoint(args.model))
+    exact = _logprobs(target, chunks)
+    for name, cache_dtype in (("bfloat16", torch.bfloat16), ("fp8", FP8)):
+        _report(f"{name} KV cache", exact, _logprobs(target, chunks, cache_dtype))
+    del target
     for weights in WEIGHTS:
-        rounded = _logprobs(ModelCheckpoint(args.model, weights=weights), chunks)
-        divergence = (exact.exp() * (exact - rounded)).sum(dim=1).mean()
-        agreement = (exact.argmax(dim=1) == rounded.argmax(dim=1)).float().mean()
-        out.print(f"{weights}: mean KL {divergence:.6f}, and the same top token at {agreement:.1%} of positions")
+        _report(
+            f"{weights} weights", exact, _logprobs(load_target(ModelCheckpoint(args.model, weights=weights)), chunks)
+        )
+
+
+def _report(name: str, exact: Tensor, rounded: Tensor) -> None:
+    divergence = (exact.exp() * (exact - rounded)).sum(dim=1).mean()
+    agreement = (exact.argmax(dim=1) == rounded.argmax(dim=1)).float().mean()
+    out.print(f"{name}: mean KL {divergence:.6f}, and the same top token at {agreement:.1%} of positions")
 
 
 @torch.inference_mode()
-def _logprobs(source: ModelCheckpoint, chunks: Tensor) -> Tensor:
-    target = load_target(source)
+def _logprobs(target: Target, chunks: Tensor, cache_dtype: torch.dtype | None = None) -> Tensor:
     half = CHUNK_TOKENS // 2
     logits = []
     for chunk in chunks:
-        runner = SingleSequenceRunner(target, chunk[:half].tolist(), room=half)
+        runner = SingleSequenceRunner(target, chunk[:half].tolist(), room=half, cache_dtype=cache_dtype)
         logits.append(target.logits(runner.extend(chunk[None, half:-1]))[0])
     return torch.cat(logits).log_softmax(dim=1)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 WEIGHTS = ("bfloat16", "int8")
-KV_CACHE_DTYPES = ("auto", "bfloat16")
+KV_CACHE_DTYPES = ("auto", "bfloat16", "fp8")
 BUILT_IN_DRAFTERS = "ngram, suffix, lookahead, recycle, self, external, mtp"
 DRAFTERS = f"a head, a draft model or a datastore; {BUILT_IN_DRAFTERS}; or several joined by +"
 TRANSFORMERS_MODES = "plain, lookup, lookup:N for drafts of N tokens, or an assistant model"

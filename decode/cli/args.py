@@ -220,7 +220,7 @@ def _serve_flags(add: AddArgument) -> None:
         "--kv-cache-dtype",
         choices=KV_CACHE_DTYPES,
         default="auto",
-        help="on a CPU, bfloat16 halves the KV cache; it can change the text",
+        help="fp8, or on a CPU bfloat16, makes the KV cache smaller; it can change the text",
     )
     add("--max-body-bytes", type=int, default=MAX_BODY_BYTES, help=f"a larger request gets a 413{DEFAULT}")
     add(

@@ -25,6 +25,7 @@ from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.layout import KVLayer, WindowSize, layers_of
 from decode.kv_cache.page_table import PageTable
 from decode.kv_cache.recurrent_store import RecurrentLayout
+from decode.model.kv_scales import warn_of_unused_kv_scales
 from decode.model.target import Target
 from decode.sampling.logits_processors import ScoredNodes
 from decode.sampling.sampler import to_float32
@@ -71,6 +72,8 @@ class ModelRunner:
         self.padding_row = config.max_batch_size
         num_rows = config.max_batch_size + 1
 
+        if config.kv_cache.dtype == "fp8":
+            warn_of_unused_kv_scales(target.source)
         self.verifier.prepare(target.vocab_size)
         drafter.prepare(target, num_rows)
         self.drafter_feed = DrafterFeed(drafter, target, config.may_pause_speculation)
@@ -121,7 +124,13 @@ class ModelRunner:
         max_idle_pages = self._pages_per_request if self.device.type == "cpu" else None
         page_size = self.config.kv_cache.tokens_per_block
         self.cache = PagedCache(
-            self._cache_shapes(), pages, page_size, self._cache_dtype(), max_idle_pages, self._window_size()
+            self._cache_shapes(),
+            pages,
+            page_size,
+            self._cache_dtype(),
+            max_idle_pages,
+            self._window_size(),
+            self.config.kv_cache.target_dtype,
         )
         self.page_table = PageTable(self.cache, self.padding_row + 1, self._pages_per_request, self.device)
         self.store, feed_store, *drafter_stores = self.cache.stores

@@ -17,6 +17,7 @@ from decode.kv_cache.recurrent_store import RecurrentStore
 from spec_common.errors import InputError, require
 from spec_common.typed_config import Positive, Range, config
 from spec_kernels import AttentionMetadata, AttentionOptions, huge_pages, move_kv, tree_attention
+from spec_kernels.inference.attention.cache_dtype import FP8, to_cache
 
 
 @config
@@ -29,17 +30,25 @@ class KvCacheConfig:
     max_tokens: Positive[int] | Positive[float] | None = None  # A fraction is rounded down.
     tokens_per_block: Positive[int] = 32
     enable_block_reuse: SkipValidation[bool] = True  # whether prefix caching is on
-    dtype: str = "auto"  # "auto" is the model's. On a CPU, "bfloat16" halves the cache, and can change the text.
+    dtype: str = "auto"  # "auto" is the model's. "fp8", and on a CPU "bfloat16", are smaller, and can change the text.
 
     def __post_init__(self) -> None:
         require(
             self.dtype in KV_CACHE_DTYPES,
-            f"The KV cache's dtype is {self.dtype!r}, which is not supported. Use 'auto' or 'bfloat16'.",
+            f"The KV cache's dtype is {self.dtype!r}, which is not supported. Use 'auto', 'bfloat16' or 'fp8'.",
         )
+
+    @property
+    def target_dtype(self) -> torch.dtype | None:
+        """Returns the dtype of the target's own entries, if they are narrower than the rest of the cache.
+
+        The rest is a drafter's entries, and the hidden states that are kept for it, whose outliers FP8 cannot hold.
+        """
+        return FP8 if self.dtype == "fp8" else None
 
     def dtype_for(self, model_dtype: torch.dtype, device: torch.device) -> torch.dtype:
         """Returns the dtype of the cache for a model, or refuses one that its attention kernel cannot read."""
-        if self.dtype == "auto":
+        if self.dtype != "bfloat16":
             return model_dtype
         require(
             model_dtype == torch.bfloat16 or (model_dtype == torch.float32 and device.type == "cpu"),
@@ -56,8 +65,9 @@ class KvCacheConfig:
         window_size: WindowSize | None = None,  # of the first model
     ) -> int:
         """Returns how many pages to allocate. A page has a part on every device, so the fullest device decides."""
-        page_bytes = self._page_bytes(chain(*models), dtype)
-        windowed_bytes = self._page_bytes((layer for layer in models[0] if layer.window), dtype)
+        first_dtype = self.target_dtype or dtype
+        page_bytes = self._page_bytes(models[0], first_dtype) + self._page_bytes(chain(*models[1:]), dtype)
+        windowed_bytes = self._page_bytes((layer for layer in models[0] if layer.window), first_dtype)
         limits = [max_pages]
         if self.max_tokens:
             limits.append(int(self.max_tokens) // self.tokens_per_block)
@@ -186,8 +196,8 @@ class CachedAttention:
         if layer.shared_from is not None:
             return
         slots = self.layer_metadata.slots
-        key_slots.index_copy_(0, slots, keys.transpose(1, 2).flatten(0, 1).to(key_slots.dtype))
-        value_slots.index_copy_(0, slots, values.transpose(1, 2).flatten(0, 1).to(value_slots.dtype))
+        key_slots.index_copy_(0, slots, to_cache(keys.transpose(1, 2).flatten(0, 1), key_slots.dtype))
+        value_slots.index_copy_(0, slots, to_cache(values.transpose(1, 2).flatten(0, 1), value_slots.dtype))
 
     def next_pages(self) -> tuple[Tensor, Tensor]:
         """Returns the next layer's key and value pages, for a fused layer that writes and reads them itself."""
@@ -205,14 +215,15 @@ class PagedCache:
         dtype: torch.dtype,
         max_idle_pages: int | None = None,
         window_size: WindowSize | None = None,  # of the first model
+        first_dtype: torch.dtype | None = None,  # of the first model, if it is not `dtype`
     ) -> None:
         # Where the windowed layers would need every page anyway, they use the same page numbers as the others.
         self.window_size = window_size if window_size and window_size.pages < pages else None
         window_pages = self.window_size.pages + 1 if self.window_size else None
         self.stores = [
-            KVStore(layers, pages + 1, page_size, dtype, None if index else window_pages)
-            for index, layers in enumerate(models)
+            KVStore(layers, pages + 1, page_size, first_dtype or dtype, window_pages) for layers in models[:1]
         ]
+        self.stores += [KVStore(layers, pages + 1, page_size, dtype) for layers in models[1:]]
         self.page_size = page_size
         self.pool = PagePool(pages, max_idle_pages)
 

@@ -18,13 +18,20 @@ PAGE_SIZE = 16
 
 
 class SingleSequenceRunner:
-    def __init__(self, target: Target, prompt: Sequence[int], reply: Sequence[int] = (), room: int = 0) -> None:
+    def __init__(
+        self,
+        target: Target,
+        prompt: Sequence[int],
+        reply: Sequence[int] = (),
+        room: int = 0,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         """Prefills a prompt and the start of its reply. `room` is the number of entries that may be added later."""
         self.target = target
         tokens = [*prompt, *target.prompt_suffix, *reply]
         entries = len(tokens) + room
         pages = -(-entries // PAGE_SIZE)
-        cache = PagedCache([target.kv_layers], pages, PAGE_SIZE, target.dtype)
+        cache = PagedCache([target.kv_layers], pages, PAGE_SIZE, cache_dtype or target.dtype)
         self.store = cache.stores[0]
         if target.recurrent.layout:
             self.store.recurrent = RecurrentStore(target.recurrent.layout, num_slots=1)

@@ -17,6 +17,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import ATTENTION, Unsupported
 from decode.model.target import Target
 from spec_kernels import AttentionMetadata, AttentionOptions
+from spec_kernels.inference.attention.cache_dtype import from_cache
 from spec_kernels.inference.attention.tree_attention import masked_attention
 
 
@@ -109,7 +110,7 @@ class _DecoderAttention:
             self.in_prompt = self.in_prompt.to(keys.device)
             page_table = self.cached.metadata.page_table
             self.entries = [
-                pages[page_table].flatten(1, 2).transpose(1, 2).to(keys.dtype) for pages in self.cached.pages
+                from_cache(pages[page_table], keys.dtype).flatten(1, 2).transpose(1, 2) for pages in self.cached.pages
             ]
             keys, values = self.entries
             mask = self.bias

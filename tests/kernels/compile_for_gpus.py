@@ -18,6 +18,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import spec_kernels
 from spec_kernels import AttentionMetadata, AttentionOptions, dispatch
+from spec_kernels.inference.attention import cache_dtype_triton
+from spec_kernels.inference.attention.cache_dtype import FP8
 from spec_kernels.inference.layers import norm_rope_silu
 from spec_kernels.training import varlen_attention_tiles_triton
 from spec_kernels.training.distill_loss import TeacherTargets, Terms, distil
@@ -72,6 +74,19 @@ def launch_other_families():
         metadata = VarlenMetadata([128], [128], table[0], table[0])
         keys = cache.new_empty(kv_heads, 128, width)
         varlen_attention(cache.new_empty(heads, 128, width), keys, keys, metadata, options)
+
+
+def launch_fp8_cache(heads=32):
+    cache = torch.empty(2, 1024, 32, 8, 128, dtype=FP8)
+    table = torch.empty(1, 128, dtype=torch.int64)
+    for rows in (1, 48):
+        qkv = torch.empty(rows, heads + 16, 128, dtype=torch.bfloat16)
+        cos_sin = qkv.new_empty(2, rows, 128)
+        queries = norm_rope_silu.rope_and_cache(qkv, *cos_sin, *cache.flatten(1, 2), table[0, :rows], None, 1e-5)
+        ancestors = torch.empty(1, rows, rows, dtype=torch.bool)
+        metadata = AttentionMetadata.uniform(table, 32, table[:, 0], table[:, :rows], ancestors)
+        spec_kernels.tree_attention(queries, *cache, metadata, AttentionOptions(0.1))
+    spec_kernels.move_kv(cache, table, table[:, 0], table[0, :2], table[0, :6])
 
 
 def launch_hybrids():
@@ -144,6 +159,7 @@ def variants(launch, arch):
 
     JITFunction.run = record
     varlen_attention_tiles_triton.is_hopper = lambda device: arch == 90
+    cache_dtype_triton.converts_fp8 = lambda device: arch == 90
     dispatch.TRITON_DEVICES.add("meta")
     with torch.device("meta"):
         launch()
@@ -172,6 +188,8 @@ if __name__ == "__main__":
     for arch in (80, 90):
         training = variants(launch_training, arch)
         assert training == variants(lambda: launch_training(4099, 1), arch), "other lengths would recompile"
-        decoding = variants(lambda: (launch_sampling(), launch_decoding(32), launch_decoding(64)), arch)
+        decoding = variants(
+            lambda: (launch_sampling(), launch_decoding(32), launch_decoding(64), launch_fp8_cache()), arch
+        )
         for variant in decoding + training + variants(launch_other_families, arch) + variants(launch_hybrids, arch):
             print(json.dumps(build(*variant, arch)))

@@ -25,6 +25,7 @@ from spec_kernels import (
     tree_attention,
     typical_floor,
 )
+from spec_kernels.inference.attention.cache_dtype import FP8, to_cache
 from spec_kernels.inference.attention.metadata import locate_rows
 from spec_kernels.inference.layers.norm_rope_silu import fused_add_rms_norm, rope_and_cache, silu_and_mul
 from spec_kernels.inference.tree.budget import likeliest_first, share_budget
@@ -67,6 +68,7 @@ class Cases:
         for batch, nodes in [(1, 1), (1, self.nodes), (4, self.nodes)]:
             yield self.attention(batch, nodes, self.context, causal=False)
         yield self.attention(1, self.context // 2, 0, causal=True)
+        yield self.attention(1, 1, self.context, causal=False, is_fp8=True)
         yield from self.norm_rope_silu()
         yield from self.sampling()
         yield from self.trees()
@@ -80,7 +82,7 @@ class Cases:
         depths = (index + 1.5).log2().long()
         return Tree(index % 2, (index - 1).clamp(min=0) // 2, depths, -depths.float(), nodes.bit_length() - 1)
 
-    def attention(self, batch: int, nodes: int, context: int, causal: bool) -> Case:
+    def attention(self, batch: int, nodes: int, context: int, causal: bool, is_fp8: bool = False) -> Case:
         pages = (context + nodes) // PAGE_SIZE + 1
         tree = self.tree(batch, nodes)
         keys, values = self.randn(2, batch * pages, PAGE_SIZE, self.kv_heads, self.width)
@@ -104,10 +106,12 @@ class Cases:
             enable_gqa=True,
         )
         description = f"a prompt of {nodes}" if causal else f"{batch} x {nodes} after {context}"
+        if is_fp8:
+            description += ", FP8 cache"
+            keys, values = to_cache(keys, FP8), to_cache(values, FP8)
+        bytes_moved = None if causal else 2 * contiguous_kv[0].numel() * keys.itemsize
         args = queries.transpose(1, 2).flatten(0, 1), keys, values, metadata, AttentionOptions(self.width**-0.5)
-        return Case(
-            tree_attention, description, args, sdpa=sdpa, bytes_moved=None if causal else 2 * contiguous_kv[0].nbytes
-        )
+        return Case(tree_attention, description, args, sdpa=sdpa, bytes_moved=bytes_moved)
 
     def norm_rope_silu(self) -> Iterator[Case]:
         rows = self.nodes
@@ -123,6 +127,12 @@ class Cases:
         slots = [half[:, : self.kv_heads].contiguous() for half in cache]
         args = qkv, cos, sin, *slots, 2 * self.arange(rows), self.randn(2, self.width), 1e-5
         yield Case(rope_and_cache, description, args, lambda function, args: (function(*args), args[3:5]))
+        # With no rotation and no norm, the kernel and the reference round the same numbers, and must give equal bits.
+        fp8_slots = [to_cache(half, FP8) for half in slots]
+        args = 100 * qkv, torch.ones_like(cos), torch.zeros_like(sin), *fp8_slots, 2 * self.arange(rows), None, 1e-5
+        yield Case(
+            rope_and_cache, f"{description}, FP8 cache", args, lambda function, args: (function(*args), args[3:5])
+        )
 
     def sampling(self) -> Iterator[Case]:
         rows = self.nodes

@@ -14,6 +14,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fp8.h"
+
 enum {
     ROWS = 6, VECTORS = LANES / 4,  // A product's sums fill three quarters of the registers.
     TILE = VECTORS * LANES,  // entries
@@ -74,14 +76,15 @@ struct span {
 
 // The sizes of the cache's entries. `stage_tile` makes the usual ones constants, which unrolls the loops over them.
 struct entry_shape {
-    long key_width, value_width, is_bfloat16;
+    long key_width, value_width, dtype;
 };
 
-INLINE long bytes_of(struct entry_shape shape, long elements) { return elements * (shape.is_bfloat16 ? 2 : 4); }
+INLINE long bytes_of(struct entry_shape shape, long elements) { return elements * shape.dtype; }
 
 INLINE floats load(struct entry_shape shape, const char *entry, long element) {
     const char *address = entry + bytes_of(shape, element);
-    if (!shape.is_bfloat16) return *(const floats *)address;
+    if (shape.dtype == CACHE_FLOAT32) return *(const floats *)address;
+    if (shape.dtype == CACHE_FP8) return widen_fp8(address);
 #if defined(X86) && LANES == 16
     return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)address)) << 16);
 #else
@@ -141,11 +144,13 @@ static void stage_tile(const struct attention *p, const long *indices, const lon
                        float *values) {
 #define STAGE(...) stage_shaped((struct entry_shape){__VA_ARGS__}, p->keys, p->values, indices, next, keys, (floats *)values)
     long width = p->key_width == p->value_width ? p->key_width : 0;
-    if (width == 64 && p->is_bfloat16) STAGE(64, 64, 1);
-    else if (width == 64) STAGE(64, 64, 0);
-    else if (width == 128 && p->is_bfloat16) STAGE(128, 128, 1);
-    else if (width == 128) STAGE(128, 128, 0);
-    else STAGE(p->key_width, p->value_width, p->is_bfloat16);
+#define STAGE_DTYPE(dtype) case dtype: \
+    if (width == 64) STAGE(64, 64, dtype); \
+    else if (width == 128) STAGE(128, 128, dtype); \
+    else break; \
+    return
+    switch (p->cache_dtype) { STAGE_DTYPE(CACHE_FP8); STAGE_DTYPE(CACHE_BFLOAT16); STAGE_DTYPE(CACHE_FLOAT32); }
+    STAGE(p->key_width, p->value_width, p->cache_dtype);
 }
 
 INLINE int is_finite(const float *x, long width) {

@@ -10,6 +10,9 @@ struct pass {
     long batch, table_width, rows, max_tree_size, earlier_nodes;
 };
 
+// The dtypes of a cache. The value of each is its size in bytes.
+enum { CACHE_FP8 = 1, CACHE_BFLOAT16 = 2, CACHE_FLOAT32 = 4 };
+
 // This mirrors the description in tree_attention_c.py. The shapes are those of the reference implementation, and both widths
 // are multiples of LANES.
 struct attention {
@@ -18,7 +21,7 @@ struct attention {
     const float *sinks;  // [heads], or NULL
     long token_stride, head_stride;  // of the queries
     long heads, page_size, kv_heads, key_width, value_width;
-    long is_bfloat16;  // whether the cache holds bfloat16 rather than float32
+    long cache_dtype;
     long window;  // 0 for none
     float scale;
 };

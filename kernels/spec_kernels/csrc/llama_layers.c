@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "fp8.h"
 #include "tree_ops.h"
 
 // A job with fewer floats than this is done sooner than another thread can be told of it.
@@ -61,7 +62,8 @@ static void mlp_input(const void *job, long row) {
 
 static void store(const struct layer_stack *stack, const float *x, char *cache, long slot) {
     long width = stack->kv_heads * stack->head_width;
-    if (stack->is_bfloat16) round_to_bfloat16(x, (uint16_t *)cache + slot * width, width);
+    if (stack->cache_dtype == CACHE_FP8) round_to_fp8(x, (uint8_t *)cache + slot * width, width);
+    else if (stack->cache_dtype == CACHE_BFLOAT16) round_to_bfloat16(x, (uint16_t *)cache + slot * width, width);
     else memcpy((float *)cache + slot * width, x, width * sizeof(float));
 }
 
@@ -113,7 +115,7 @@ static struct attention attention_of(const struct layer_stack *stack, const stru
         .token_stride = layer->qkv->outputs, .head_stride = stack->head_width,
         .heads = stack->heads, .page_size = stack->page_size, .kv_heads = stack->kv_heads,
         .key_width = stack->head_width, .value_width = stack->head_width,
-        .is_bfloat16 = stack->is_bfloat16, .scale = stack->scale,
+        .cache_dtype = stack->cache_dtype, .scale = stack->scale,
     };
 }
 

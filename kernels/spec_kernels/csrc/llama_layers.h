@@ -13,7 +13,7 @@ struct layer {
 struct layer_stack {
     const struct layer *layers;
     const float *frequencies;  // [E / 2]
-    long count, heads, page_size, kv_heads, head_width, is_bfloat16;
+    long count, heads, page_size, kv_heads, head_width, cache_dtype;
     float scale, rope_gain, eps;
 };
 

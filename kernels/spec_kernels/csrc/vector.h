@@ -34,6 +34,14 @@ INLINE floats maximum(floats a, floats b) {
 #endif
 }
 
+INLINE floats minimum(floats a, floats b) {
+#ifdef X86
+    return X86(min_ps)(a, b);
+#else
+    return -maximum(-a, -b);
+#endif
+}
+
 INLINE int any(words mask) {
 #if defined(X86) && LANES == 16
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spec_kernels.attention_options import AttentionOptions, softmax_with_sinks
 from spec_kernels.dispatch import can_read, has_kernel
+from spec_kernels.inference.attention.cache_dtype import from_cache
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 # Pages are gathered for a few requests at a time, so that the copy is read back from the CPU's cache.
@@ -17,7 +18,7 @@ GATHER_BYTES = 2**21
 @has_kernel
 def tree_attention(
     queries: Tensor,  # [T, H, E]
-    keys: Tensor,  # [pages, page_size, Hkv, E], with the new tokens' keys already stored
+    keys: Tensor,  # [pages, page_size, Hkv, E], with the new tokens' keys already stored by `to_cache`
     values: Tensor,  # [pages, page_size, Hkv, Ev]
     metadata: AttentionMetadata,
     options: AttentionOptions,
@@ -52,8 +53,8 @@ def _attend_densely(
     def attend(rows: Tensor, page_table: Tensor, bias: Tensor) -> Tensor:
         pages = page_table.flatten()
         shape = (len(rows), bias.shape[3], kv_heads, -1)
-        gathered_keys = keys.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
-        gathered_values = values.index_select(0, pages).view(shape).transpose(1, 2).to(queries.dtype)
+        gathered_keys = from_cache(keys.index_select(0, pages), queries.dtype).view(shape).transpose(1, 2)
+        gathered_values = from_cache(values.index_select(0, pages), queries.dtype).view(shape).transpose(1, 2)
         return masked_attention(rows, gathered_keys, gathered_values, bias, options.scale, options.softcap, sinks)
 
     request_bytes = metadata.page_table.shape[1] * page_size * kv_heads * width * keys.element_size()

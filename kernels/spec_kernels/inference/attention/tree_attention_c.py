@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spec_kernels import cpu_build
 from spec_kernels.attention_options import AttentionOptions
+from spec_kernels.inference.attention.cache_dtype import FP8
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 
 MAX_HEAD_WIDTH = 256  # A task keeps its queries and its sums on the stack.
@@ -30,7 +31,7 @@ def tree_attention(
             *(keys.data_ptr(), values.data_ptr(), cpu_build.address(sinks)),
             *(*queries.stride()[:2], heads),
             *(*keys.shape[1:], values.shape[3]),
-            keys.dtype == torch.bfloat16,
+            keys.itemsize,
             options.window or 0,
             options.scale,
         )
@@ -44,7 +45,7 @@ def tree_attention(
 def covers(keys: Tensor, values: Tensor) -> bool:
     """Tells whether the kernel can read this KV cache, for float32 queries."""
     widths_fit = all(x.shape[3] % cpu_build.LANES == 0 and x.shape[3] <= MAX_HEAD_WIDTH for x in (keys, values))
-    return widths_fit and keys.dtype in (torch.float32, torch.bfloat16)
+    return widths_fit and keys.dtype in (torch.float32, torch.bfloat16, FP8)
 
 
 def describe_pass(metadata: AttentionMetadata) -> bytes:

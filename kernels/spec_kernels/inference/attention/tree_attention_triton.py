@@ -14,6 +14,9 @@ from torch import Tensor
 
 from spec_kernels.attention_options import AttentionOptions
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.attention import cache_dtype_triton
+from spec_kernels.inference.attention.cache_dtype import FP8
+from spec_kernels.inference.attention.cache_dtype_triton import from_cache, to_cache
 from spec_kernels.inference.attention.metadata import AttentionMetadata
 from spec_kernels.inference.jit_triton import step_kernel
 
@@ -56,10 +59,11 @@ def isolate_nonfinite_values(
     slots = tl.load(row_slots + vectors // KV_HEADS, in_bounds, 0) * KV_HEADS + vectors % KV_HEADS
     dims = tl.arange(0, BLOCK_VALUE)[None, :]
     pointers = values + slots[:, None] * VALUE_WIDTH + dims
-    v = tl.load(pointers, in_bounds[:, None] & (dims < VALUE_WIDTH), 0.0).to(tl.float32)
+    v = from_cache(tl.load(pointers, in_bounds[:, None] & (dims < VALUE_WIDTH), 0.0), tl.float32, False)
     finite = tl.abs(v) < float("inf")
     nonfinite = tl.min(finite.to(tl.int32), 1) == 0
-    tl.store(keys + slots * KEY_WIDTH, tl.full([BLOCK_VECTORS], float("nan"), tl.float32), nonfinite)
+    nans = to_cache(tl.full([BLOCK_VECTORS], float("nan"), tl.float32), keys.dtype.element_ty)
+    tl.store(keys + slots * KEY_WIDTH, nans, nonfinite)
     tl.store(pointers, tl.zeros_like(v), nonfinite[:, None] & (dims < VALUE_WIDTH))
 
 
@@ -170,6 +174,7 @@ def attend_split(
     scale: float,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    CONVERTS_FP8: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -232,8 +237,9 @@ def attend_split(
         pages = tl.load(page_table + entries // PAGE_SIZE)
         slots = ((pages * PAGE_SIZE + entries % PAGE_SIZE) * KV_HEADS + kv_head)[:, None]
         k = tl.load(keys + slots * KEY_WIDTH + key_dims, key_dims < KEY_WIDTH, 0.0)
-        scores = score_tile(q, k, scale, SOFTCAP)
+        scores = score_tile(q, from_cache(k, q.dtype, CONVERTS_FP8), scale, SOFTCAP)
         v = tl.load(values + slots * VALUE_WIDTH + value_dims, value_dims < VALUE_WIDTH, 0.0)
+        v = from_cache(v, q.dtype, CONVERTS_FP8)
         row_max, row_sum, accumulator = accumulate(scores, v, row_max, row_sum, accumulator)
 
     words = tl.cdiv(max_tree_size, 32)
@@ -244,7 +250,7 @@ def attend_split(
         pages = tl.load(page_table + entries // PAGE_SIZE, in_bounds, 0)
         slots = ((pages * PAGE_SIZE + entries % PAGE_SIZE) * KV_HEADS + kv_head)[:, None]
         k = tl.load(keys + slots * KEY_WIDTH + key_dims, in_bounds[:, None] & (key_dims < KEY_WIDTH), 0.0)
-        scores = score_tile(q, k, scale, SOFTCAP)
+        scores = score_tile(q, from_cache(k, q.dtype, CONVERTS_FP8), scale, SOFTCAP)
         visible = entries[None, :] <= newest[:, None]
         if WINDOW is not None:
             visible &= entries[None, :] >= oldest[:, None]
@@ -257,6 +263,7 @@ def attend_split(
                 visible |= (offsets >> 5 == word) & ((bits >> (offsets & 31)) & 1 == 1)
         scores = tl.where(visible & in_bounds[None, :], scores, float("-inf"))
         v = tl.load(values + slots * VALUE_WIDTH + value_dims, in_bounds[:, None] & (value_dims < VALUE_WIDTH), 0.0)
+        v = from_cache(v, q.dtype, CONVERTS_FP8)
         row_max, row_sum, accumulator = accumulate(scores, v, row_max, row_sum, accumulator)
 
     if sinks is not None:  # It is counted once, as an entry of the first split.
@@ -344,10 +351,13 @@ def tree_attention(
     block_key = max(MIN_DOT_SIZE, triton.next_power_of_2(key_width))
     block_value = max(MIN_DOT_SIZE, triton.next_power_of_2(value_width))
     # Wide heads and fp32 need smaller tiles to stay in registers and shared memory.
-    tile = 64 if max(block_key, block_value) * keys.element_size() <= 256 else 32
+    tile = 64 if max(block_key, block_value) * queries.element_size() <= 256 else 32
     # There are two variants. A pass of one row reaches the first, however loose its `max_query_len` is.
     max_query_len = min(metadata.max_query_len, rows)
     block_rows = MIN_DOT_SIZE if max_query_len * group <= MIN_DOT_SIZE else tile
+    converts_fp8 = keys.dtype == FP8 and cache_dtype_triton.converts_fp8(keys.device)
+    # Widening FP8 by its bits takes registers too.
+    block_entries = 32 if keys.dtype == FP8 and not converts_fp8 and block_rows > MIN_DOT_SIZE else tile
 
     max_tiles = min(rows * group // block_rows + batch, batch * triton.cdiv(max_query_len * group, block_rows))
     wanted_items = triton.cdiv(PROGRAMS_PER_MULTIPROCESSOR[block_rows] * _num_multiprocessors(keys.device), kv_heads)
@@ -391,13 +401,14 @@ def tree_attention(
         *(batch, table_width, metadata.max_tree_size, metadata.num_earlier_nodes, float(options.scale)),
         WINDOW=options.window,
         SOFTCAP=options.softcap,
+        CONVERTS_FP8=converts_fp8,
         KV_HEADS=kv_heads,
         GROUP=group,
         PAGE_SIZE=page_size,
         KEY_WIDTH=key_width,
         VALUE_WIDTH=value_width,
         BLOCK_ROWS=block_rows,
-        BLOCK_ENTRIES=tile,
+        BLOCK_ENTRIES=block_entries,
         BLOCK_KEY=block_key,
         BLOCK_VALUE=block_value,
         num_warps=4 if block_value <= 256 else 8,

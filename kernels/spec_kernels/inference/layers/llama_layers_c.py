@@ -91,7 +91,7 @@ def _describe_stack(stack: LayerStack) -> ctypes.Array:
         0,
         *(ctypes.addressof(buffer) + header.size, stack.settings.frequencies.data_ptr()),
         *(len(stack.layers), first.out.inputs // head_width, page_size, kv_heads, head_width),
-        keys.dtype == torch.bfloat16,
+        keys.itemsize,
         *(first.attention.scale, stack.settings.rope_gain, stack.settings.eps),
     )
     return buffer

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spec_kernels.dispatch import has_kernel
+from spec_kernels.inference.attention.cache_dtype import to_cache
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -50,8 +51,8 @@ def rope_and_cache(
         first, second = x.chunk(2, dim=2)
         return x * cos[:, None] + torch.cat([-second, first], dim=2) * sin[:, None]
 
-    key_slots.index_copy_(0, slots, rotate(keys).to(key_slots.dtype))
-    value_slots.index_copy_(0, slots, values.to(value_slots.dtype))
+    key_slots.index_copy_(0, slots, to_cache(rotate(keys), key_slots.dtype))
+    value_slots.index_copy_(0, slots, to_cache(values, value_slots.dtype))
     return rotate(queries)
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spec_kernels.dispatch import launch_triton
+from spec_kernels.inference.attention.cache_dtype_triton import to_cache
 from spec_kernels.inference.jit_triton import step_kernel
 
 BLOCK_GATES = 1024
@@ -67,8 +68,9 @@ def rotate(
         second = rms_norm(second, mean_square, tl.load(weight + HALF + dims, dims < HALF, 0.0), eps).to(tl.float32)
     cosines = tl.load(cos + dims, dims < HALF, 0.0).to(tl.float32)
     sines = tl.load(sin + dims, dims < HALF, 0.0).to(tl.float32)
-    tl.store(destination + offsets, first * cosines - second * sines, in_bounds)
-    tl.store(destination + HALF + offsets, second * cosines + first * sines, in_bounds)
+    dtype: tl.constexpr = destination.dtype.element_ty
+    tl.store(destination + offsets, to_cache(first * cosines - second * sines, dtype), in_bounds)
+    tl.store(destination + HALF + offsets, to_cache(second * cosines + first * sines, dtype), in_bounds)
 
 
 @step_kernel(aligned=["qkv", "cos", "sin", "key_slots", "value_slots", "query_norm", "key_norm", "queries"])
@@ -102,7 +104,8 @@ def rotate_group(
     slot = (tl.load(slots + row) * KV_HEADS + kv_head) * WIDTH
     rotate(key, key_slots + slot, cos, sin, key_norm, eps, 1, WIDTH // 2, 1, BLOCK_HALF)
     dims = tl.arange(0, 2 * BLOCK_HALF)
-    tl.store(value_slots + slot + dims, tl.load(key + KV_HEADS * WIDTH + dims, dims < WIDTH), dims < WIDTH)
+    value = tl.load(key + KV_HEADS * WIDTH + dims, dims < WIDTH)
+    tl.store(value_slots + slot + dims, to_cache(value, value_slots.dtype.element_ty), dims < WIDTH)
 
 
 @step_kernel(aligned=["gate_up", "out"])
