@@ -99,7 +99,7 @@ class TimeBudget:
         recipe = self.recipe
         full_batch = _whole_shards(recipe.data.batch_size * self.ranks.count)
         size = _whole_shards(max(SHARD_CHATS * self.ranks.count, 2 * recipe.validation.prompts))
-        kept = 0  # Invented chats begin the same however many there are, while the user's rows are sampled anew.
+        kept = 0  # A larger sample of chats includes a smaller one, whose replies are kept.
         while True:
             pilot_chats = int(min(kept + size, max_chats))
             before = self.seconds_left
@@ -107,7 +107,7 @@ class TimeBudget:
             after = self.seconds_left
             if pilot_chats == max_chats:
                 return pilot_chats
-            kept = 0 if recipe.data.sources else pilot_chats
+            kept = pilot_chats
             if pilot.new_chats < size / 2:  # An interrupted run left most of it, so its time says little.
                 size += SHARD_CHATS
                 continue

@@ -9,9 +9,10 @@ from decode.cli.template_flags import chosen_chat_format
 from decode.drafters.model_free.datastore import END, MANIFEST, Datastore
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import check_writable
-from spec_common.console import log, out, progress
-from spec_common.data.readers import find_files, read_rows
-from spec_common.data.row_formats import COLUMNS, Chat, Content, Tokens, error_context, parse_row
+from spec_common.console import Advance, log, out, progress
+from spec_common.data.readers import Row, SkippedRowError, find_files
+from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
+from spec_common.data.rows import rows_by_file
 from spec_common.data.thinking import split_thinking
 
 
@@ -34,16 +35,23 @@ def _documents(paths: Sequence[Path], source: ModelCheckpoint, left_out: Counter
     """Yields the token ids of each row, and counts in `left_out` what was dropped."""
     vocabulary = range(source.config.vocab_size)  # A tokenizer may know more tokens than its model does.
     with progress("Reading", len(paths)) as advance:
-        for path in paths:
-            for row in read_rows(path, COLUMNS, log.print):
+        for row in _rows(paths, advance):
+            try:
                 with error_context(row.place):
-                    content = parse_row(row.read())[0]
-                    ids = _token_ids(content, source, left_out)
-                if ids:
-                    known = [token for token in ids if token in vocabulary]
-                    left_out["Tokens outside the model's vocabulary dropped"] += len(ids) - len(known)
-                    yield known
-            advance()
+                    ids = _token_ids(parse_row(row.read())[0], source, left_out)
+            except SkippedRowError as reason:
+                left_out[f"Skipped {reason}"] += 1
+                continue
+            if ids:
+                known = [token for token in ids if token in vocabulary]
+                left_out["Tokens outside the model's vocabulary dropped"] += len(ids) - len(known)
+                yield known
+
+
+def _rows(paths: Sequence[Path], advance: Advance) -> Iterator[Row]:
+    for _, rows in rows_by_file(paths, log.print):
+        yield from rows
+        advance()
 
 
 def _token_ids(content: Content, source: ModelCheckpoint, left_out: Counter[str]) -> Sequence[int]:
@@ -65,4 +73,5 @@ def _render_chat(chat: Chat, source: ModelCheckpoint, left_out: Counter[str]) ->
     if any(split_thinking(reply)[0] not in text for reply in replies):
         omissions.add("thinking")
     left_out.update(f"Chats with {kind} that the template leaves out" for kind in sorted(omissions))
+    left_out.update(note[0].upper() + note[1:] for note in chat.notes)
     return text

@@ -1,5 +1,6 @@
 """Words the error for a bad row of training data, with the advice that fits it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import islice
 
@@ -8,6 +9,12 @@ from spec_common.errors import InputError
 
 ROWS_TRIED = 100
 FIX_OR_SKIP = "Fix that row, or set data.skip_bad_rows to true."
+
+
+def describe_skipped(skipped: Counter[str]) -> str:
+    """Returns a sentence that counts a log's skipped rows by their reason, or an empty text if there are none."""
+    counts = "; ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
+    return f"Skipped {counts}. " if skipped else ""
 
 
 def describe_bad_row(row: Row, error: InputError) -> str:

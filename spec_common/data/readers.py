@@ -8,7 +8,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, product
@@ -38,6 +38,10 @@ ARRAY_OF_ROWS = re.compile(r'\s*\[(?!\s*\{\s*"(role|from|content|value)")', re.I
 INDENTED_JSON = re.compile(r"\s*[\[{]\s*\n")
 BETWEEN_JSON_VALUES = re.compile(r"[\s,]*")
 LogFn = Callable[[str], None]
+
+
+class SkippedRowError(InputError):
+    """Marks a row that is normal in a log but holds no chat. Such rows are counted under its message, a plural."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,14 @@ def parse_json(text: str) -> Any:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         raise InputError(_not_json(error)) from None
+
+
+def parsed(value: Any) -> Any:
+    """Returns the object or list that a string holds as JSON, and any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(InputError):
+            return parse_json(value)
+    return value
 
 
 def _not_json(error: Exception) -> str:

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
-from spec_common.data.readers import check_text, column_name, parse_json
+from spec_common.data.anthropic_blocks import anthropic_tools, has_blocks, without_blocks
+from spec_common.data.logs import REQUESTS, Unwrapped, unwrap
+from spec_common.data.readers import SkippedRowError, check_text, column_name, parse_json
 from spec_common.errors import InputError, require
 
 Message = dict[str, Any]
@@ -31,7 +33,8 @@ REPLIES = ("completion", "response", "output", "answer", "reply")
 TOKENS = ("input_ids", "loss_mask", "labels", "attention_mask")
 INPUTS = ("context", "input")  # what an instruction is about
 SYSTEMS = ("system", "system_prompt")
-COLUMNS = {*CHATS, *PROMPTS, *REPLIES, *INPUTS, *SYSTEMS, *TOKENS, "turns", "text", "category"}
+CONTENTS = {*CHATS, *PROMPTS, "input_ids", "turns", "text"}
+COLUMNS = {*CONTENTS, *REPLIES, *INPUTS, *SYSTEMS, *TOKENS, *REQUESTS, "category"}
 # This matches the end of a value as Python prints it, and any gap before the next, in which NumPy puts no comma.
 PRINTED_VALUE = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\]}\d])(\s++(?=['"\[{\d-]))?""", re.DOTALL)
 EXAMPLE = (
@@ -47,6 +50,8 @@ class Chat:
     tools: Sequence[dict[str, Any]] | None = None
     follow_ups: Sequence[str] = ()  # the user's later turns, where the data has no replies to stand between them
     template_kwargs: dict[str, Any] | None = None  # the chat template's variables, such as enable_thinking
+    is_request: bool = False  # whether it is one logged call of an API, which asked only for the last reply
+    notes: Sequence[str] = ()  # what reading it left out, as things to count
 
 
 @dataclass(frozen=True)
@@ -86,23 +91,30 @@ def error_context(place: str, advice: str = "Fix that row.") -> Iterator[None]:
     """Adds a row's place and `advice` to an `InputError` that is raised inside it."""
     try:
         yield
+    except SkippedRowError:
+        raise
     except InputError as error:
         raise InputError(f"{place}: {str(error).rstrip('.')}. {advice}") from None
 
 
 def parse_row(value: Any, unused_fields: set[str] | None = None) -> tuple[Content, str | None]:
-    """Returns a row's content and category. The names of its other fields are added to `unused_fields`."""
+    """Returns a row's content and category. The names of its other fields are added to `unused_fields`.
+
+    It raises `SkippedRowError` for a log's row that holds no chat, such as a failed request.
+    """
     if isinstance(value, list):
         value = {"messages": value}
     elif isinstance(value, str):
         value = {"prompt": value}
     # A blank cell counts as a missing field, except for `text`, since corpora do have blank texts.
     row = {name: item for name, item in _fields(value).items() if name == "text" or not _is_blank(item)}
-    require(not {"image", "images"} & row.keys(), "it has an image, and heads learn only text")
-    content = _take_content(row)
+    log = unwrap(row, is_plain=bool(row.keys() & CONTENTS))
+    require(not {"image", "images"} & {*row, *log.row}, "it has an image, and heads learn only text")
+    row = log.row
+    content = _take_content(row, log)
     category = row.pop("category" if "category" in row else "source", None)
     if unused_fields is not None and len(unused_fields) < MAX_UNUSED_FIELDS:
-        unused_fields.update(row)
+        unused_fields.update(map(str, row), log.unused)
     return content, None if category is None else _text(str(category), "category")
 
 
@@ -110,38 +122,52 @@ def _is_blank(value: Any) -> bool:
     return isinstance(value, str) and not value.strip()
 
 
-def _take_content(row: dict[str, Any]) -> Content:
+def _take_content(row: dict[str, Any], log: Unwrapped) -> Content:
     """Returns the row's content. Like every `_take` function, it removes the fields that it reads from `row`."""
     if "input_ids" in row:
         return _tokens({column: row.pop(column) for column in TOKENS if column in row})
     follow_ups: list[str] = []
+    notes = log.notes
     if row.keys() & CHATS:
         field, chat = _take(row, CHATS)
-        messages = _messages(_list(chat, field), field)
+        messages = _messages(_list(chat, field), field, notes)
     elif "turns" in row:
         turns = _list(row.pop("turns"), "turns")
         if isinstance(turns[0], dict):
-            messages = _messages(turns, "turns")
+            messages = _messages(turns, "turns", notes)
         else:
             first, *follow_ups = _texts(turns, "turns")
             messages = [{"role": "user", "content": first}]
     elif row.keys() & {"input", *PROMPTS}:
-        messages, follow_ups = _take_prompt(row)
+        messages, follow_ups = _take_prompt(row, notes)
     elif "text" in row:
         return Text(_text(row.pop("text"), "text"))
     else:
         raise InputError(f"it has no chat, prompt or text in its fields ({', '.join(row)[:200] or 'none'}). {EXAMPLE}")
+    require(messages, "it has no messages")
+    if log.reply:
+        messages = _with_response(messages, _messages(log.reply, "response", notes))
     if messages[-1]["role"] != "assistant" and not follow_ups and row.keys() & REPLIES:
-        messages += _take_reply(row)
+        messages += _take_reply(row, notes)
     if messages[0]["role"] != "system" and row.keys() & SYSTEMS:
         field, system = _take(row, SYSTEMS)
-        messages.insert(0, {"role": "system", "content": _text(system, field)})
-    tools = _take_tools(row)
+        is_blocks = isinstance(system, list) and not _is_list_of_texts(system)
+        messages.insert(0, {"role": "system", "content": (_content if is_blocks else _text)(system, field)})
+    tools = anthropic_tools(_take_tools(row) or [], notes) or None
     _check_value([messages, tools])
-    return Chat(messages, tools, follow_ups, _take_template_kwargs(row))
+    return Chat(messages, tools, follow_ups, _take_template_kwargs(row), log.is_request, tuple(dict.fromkeys(notes)))
 
 
-def _take_prompt(row: dict[str, Any]) -> tuple[list[Message], list[str]]:
+def _with_response(messages: list[Message], response: list[Message]) -> list[Message]:
+    """Appends a response. If the request ends with the beginning of a reply, the response continues that."""
+    last = messages[-1]
+    if not response or last["role"] != "assistant" or "tool_calls" in last:
+        return messages + response
+    first, *others = response
+    return [*messages[:-1], first | {"content": last["content"] + first["content"]}, *others]
+
+
+def _take_prompt(row: dict[str, Any], notes: list[str]) -> tuple[list[Message], list[str]]:
     """Reads a prompt, or Alpaca's history, instruction and input. It returns the chat and the user's later turns."""
     asked = [_take(row, PROMPTS)] if row.keys() & PROMPTS else []
     asked += [(column, row.pop(column)) for column in INPUTS if column in row]
@@ -151,7 +177,7 @@ def _take_prompt(row: dict[str, Any]) -> tuple[list[Message], list[str]]:
         prompt = "\n\n".join(_text(value, column) for column, value in asked)
     elif _is_list_of_texts(prompt):
         prompt, *follow_ups = _texts(prompt, field)
-    return _take_history(row) + _turns(prompt, "user", field), follow_ups
+    return _take_history(row) + _turns(prompt, "user", field, notes), follow_ups
 
 
 def _take_history(row: dict[str, Any]) -> list[Message]:
@@ -165,14 +191,14 @@ def _take_history(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _take_reply(row: dict[str, Any]) -> list[Message]:
+def _take_reply(row: dict[str, Any], notes: list[str]) -> list[Message]:
     """Reads the last reply. A list of texts holds alternatives, so all but the first stay in the row, unused."""
     field, reply = _take(row, REPLIES)
     if _is_list_of_texts(reply):
         reply, *alternatives = reply
         if alternatives:
             row[f"{field}[1:]"] = alternatives
-    return _turns(reply, "assistant", field)
+    return _turns(reply, "assistant", field, notes)
 
 
 def _take_tools(row: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -209,18 +235,24 @@ def _is_list_of_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-def _turns(value: Any, role: str, field: str) -> list[Message]:
+def _turns(value: Any, role: str, field: str, notes: list[str]) -> list[Message]:
     """Reads a prompt or a reply, which is either the content of one turn of `role` or a list of messages."""
     if isinstance(value, str) and value.startswith(('[{"', "[{'")):  # A table's cell may hold messages.
         with suppress(InputError):
-            return _messages(_list(value, field), field)
+            return _messages(_list(value, field), field, notes)
     if isinstance(value, list) and all(isinstance(item, dict) and "type" not in item for item in value):
-        return _messages(value, field)
+        return _messages(value, field, notes)
+    if has_blocks(value):
+        return _messages([{"role": role, "content": value}], field, notes)
     return [{"role": role, "content": _content(value, field)}]
 
 
-def _messages(turns: list[Any], field: str) -> list[Message]:
-    return [_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
+def _messages(turns: list[Any], field: str, notes: list[str]) -> list[Message]:
+    messages = []
+    for index, turn in enumerate(turns):
+        place = f"{field}[{index}]"
+        messages += [_message(each, place) for each in without_blocks(turn, place, notes)]
+    return messages
 
 
 def _message(turn: Any, field: str) -> Message:
@@ -249,6 +281,8 @@ def _message(turn: Any, field: str) -> Message:
     if isinstance(content, dict) and ROLES[role] == "tool":
         _check_value(content)
         content = json.dumps(content, ensure_ascii=False)
+    if content is None and ROLES[role] == "assistant":
+        content = fields.pop("refusal", None)
     require(content is not None, f"a turn has no text in {content_field}")
     return {**fields, "role": ROLES[role], "content": _content(content, content_field)}
 
@@ -265,6 +299,8 @@ def _part(part: Any, field: str) -> str:
         return _text(part, field)
     fields = _fields(part, field)
     kind = str(fields.get("type", "text" if "text" in fields else " and ".join(fields)))
+    if kind == "refusal":
+        return _text(fields.get("refusal"), f"{field}.refusal")
     require(kind.endswith("text"), f"{field} is a part of the type {kind[:40]}, and heads learn only text")
     return _text(fields.get("text"), f"{field}.text")
 

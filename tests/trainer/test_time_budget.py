@@ -68,8 +68,8 @@ def test_the_run_fills_its_budget(has_data, recipe_file, clock, tmp_path):
 
     assert 0 <= 60 * MINUTES - RESERVED_SECONDS - (clock.now - 1) < STEP_SECONDS
     generation_seconds = 60 * MINUTES * GENERATION_SHARE
-    # An invented chat takes a prompt and a reply. The user's rows are sampled anew after a pilot of 64.
-    expected_chats = generation_seconds / REPLY_SECONDS - 64 if has_data else generation_seconds / (2 * REPLY_SECONDS)
+    # An invented chat takes a prompt and a reply. The pilot's chats are kept.
+    expected_chats = generation_seconds / REPLY_SECONDS if has_data else generation_seconds / (2 * REPLY_SECONDS)
     assert plan_of(tmp_path / "run")["chats"] == pytest.approx(expected_chats, rel=0.15)
 
 

@@ -17,6 +17,7 @@ class SourceConfig:
         subset: The same as data.subset.
         split: The same as data.split.
         rows: The same as data.rows.
+        field: The same as data.field.
     """
 
     path: PathText
@@ -24,6 +25,17 @@ class SourceConfig:
     subset: str | None = None
     split: str = "train"
     rows: Positive[int] | None = None
+    field: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_field(self.field, "In data.mix, field")
+
+
+def _check_field(field: str | None, what: str) -> None:
+    require(
+        field is None or all(map(str.strip, field.split("."))),
+        f"{what} is {field!r}, which has an empty name. Join the names with single dots, as in payload.request.",
+    )
 
 
 @config(prefix="data.")
@@ -31,8 +43,10 @@ class DataConfig:
     """Sets the training data.
 
     Args:
-        path: A file, folder, glob or Hub data set of chats, prompts, texts or tokens. Without it or a mix, the target
-            generates the prompts. Setting it resets a base recipe's subset, split, rows, mix, chats and invent.
+        path: A file, folder, glob or Hub data set of chats, logs, prompts, texts or tokens. Without it or a mix, the
+            target generates the prompts. Setting it resets a base recipe's field, subset, split, rows, mix, chats and
+            invent.
+        field: Where in each row the chat or the logged call is, as a dotted path such as payload.request.
         subset: The subset of a Hub data set.
         split: The split of a Hub data set.
         rows: Read only this many rows from the start. A Hub data set is then streamed, not downloaded.
@@ -80,8 +94,13 @@ class DataConfig:
     server_model: str | None = None
     history: Literal["data", "target"] = "data"
     chat_template_kwargs: dict[str, Any] | None = None
+    field: str | None = None
 
     def __post_init__(self) -> None:
+        _check_field(self.field, "data.field")
+        require(
+            self.path or not self.field, "data.field applies to data.path. Set that, or give each of a mix a field."
+        )
         self.chat_template_kwargs = self.chat_template_kwargs or None
         require(
             is_json(self.chat_template_kwargs),
@@ -117,5 +136,5 @@ class DataConfig:
     def sources(self) -> list[SourceConfig]:
         """Returns the data sets to read. There are none if the target generates the prompts."""
         if self.path:
-            return [SourceConfig(self.path, None, self.subset, self.split, self.rows)]
+            return [SourceConfig(self.path, None, self.subset, self.split, self.rows, self.field)]
         return self.mix or []

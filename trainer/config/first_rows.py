@@ -4,13 +4,15 @@ It rejects only what `UserData` would reject later, when that checks every row w
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from spec_common.data.bad_rows import bad_row_error, describe_bad_row
-from spec_common.data.readers import LogFn, Row, find_files, read_rows, suffix
-from spec_common.data.row_formats import COLUMNS, parse_row
+from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped
+from spec_common.data.readers import LogFn, Row, SkippedRowError, find_files, suffix
+from spec_common.data.row_formats import parse_row
+from spec_common.data.rows import rows_of_files
 from spec_common.errors import InputError, require
 from trainer.config.data_config import DataConfig, SourceConfig
 
@@ -37,11 +39,6 @@ def local_files(source: SourceConfig, log: LogFn) -> list[Path]:
     return files
 
 
-def local_rows(files: Iterable[Path], log: LogFn) -> Iterator[Row]:
-    for file in files:
-        yield from read_rows(file, COLUMNS, log)
-
-
 def check_first_rows(data: DataConfig, limit: int | None = FIRST_ROWS) -> int:
     """Reads up to `limit` rows of each local source, and returns how many were good. It prints nothing."""
     num_good_rows = 0
@@ -50,7 +47,7 @@ def check_first_rows(data: DataConfig, limit: int | None = FIRST_ROWS) -> int:
             continue
         files = local_files(source, log_nothing)
         if all(file.is_file() for file in files):  # A pipe can be read only once.
-            rows = islice(local_rows(files, log_nothing), source.rows)
+            rows = islice(rows_of_files(files, log_nothing, source.field), source.rows)
             num_good_rows += _check_source(source, rows, data.skip_bad_rows, limit)
     return num_good_rows
 
@@ -58,16 +55,20 @@ def check_first_rows(data: DataConfig, limit: int | None = FIRST_ROWS) -> int:
 def _check_source(source: SourceConfig, rows: Iterator[Row], skip_bad_rows: bool, limit: int | None) -> int:
     num_good_rows = 0
     first_problem = ""
+    skipped: Counter[str] = Counter()
     for row in islice(rows, limit):
         try:
             _check_row(row)
             num_good_rows += 1
+        except SkippedRowError as reason:
+            skipped[str(reason)] += 1
         except InputError as error:
             if not skip_bad_rows:
                 raise bad_row_error(row, error, num_good_rows, rows, _check_row) from None
             first_problem = first_problem or describe_bad_row(row, error)
     if not num_good_rows and next(rows, None) is None:
-        raise InputError(f"{first_problem} {source.path} has no rows to learn from. Check the file.".lstrip())
+        causes = f"{first_problem} {describe_skipped(skipped)}".lstrip()
+        raise InputError(f"{causes}{source.path} has no rows to learn from. Check the file.")
     return num_good_rows
 
 

@@ -17,7 +17,16 @@ SHIPPED = Path(__file__).parents[2] / "recipes"
 # Each folder here is named after a release, and holds its version of the recipes that have changed since.
 EARLIER_RELEASES = sorted((SHIPPED / "earlier").glob("*/"))
 # These keys describe one model, data set or length of run, so they are reset when that is replaced.
-DATA_KEYS = ("data.path", "data.mix", "data.subset", "data.split", "data.rows", "data.chats", "data.invent")
+DATA_KEYS = (
+    "data.path",
+    "data.mix",
+    "data.field",
+    "data.subset",
+    "data.split",
+    "data.rows",
+    "data.chats",
+    "data.invent",
+)
 DEPENDENT_KEYS = {
     "target.model": ("target.revision", "head.taps", "head.mask_token_id"),
     "data.path": DATA_KEYS,

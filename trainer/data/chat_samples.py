@@ -52,12 +52,18 @@ def awaits_reply(chat: Chat) -> bool:
     return chat.messages[-1]["role"] in ("user", "tool")
 
 
-def prompts(source: ModelCheckpoint, chat: Chat) -> Iterator[list[int]]:
-    """Yields a prompt wherever the assistant's turn comes, unless the data gives that turn a weight of 0."""
+def reply_positions(chat: Chat) -> Iterator[int]:
+    """Yields the index wherever the assistant's turn comes, unless the data gives that turn a weight of 0."""
     following = [*chat.messages[1:], {"role": "assistant"}]
     for end, (message, reply) in enumerate(zip(chat.messages, following, strict=True), start=1):
         if message["role"] in ("user", "tool") and reply["role"] == "assistant" and is_learnt(reply):
-            yield next_prompt(source, replace(chat, messages=chat.messages[:end]))
+            yield end
+
+
+def prompts(source: ModelCheckpoint, chat: Chat) -> Iterator[list[int]]:
+    """Yields the prompt of each reply that is learnt."""
+    for end in reply_positions(chat):
+        yield next_prompt(source, replace(chat, messages=chat.messages[:end]))
 
 
 def followed_up(chat: Chat, reply: str) -> Chat:

@@ -1,6 +1,7 @@
 """Caches the target's hidden states on disk, in one file for each sample. All ranks and resumed runs share it."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor
@@ -18,17 +19,24 @@ TRUNCATED = "file not fully covered"  # safetensors says this of a file with a w
 
 
 class HiddenStateCache:
-    """Stores hidden states in a folder named by the hash of everything that they depend on."""
+    """Stores hidden states in a folder named by the hash of all that they depend on, apart from their tokens."""
 
-    def __init__(self, root: Path, inputs: object, max_bytes: int, budget_gib: float, ranks: Ranks) -> None:
-        """Must be called on all ranks. It deletes the caches under `root` that were made for other `inputs`."""
+    def __init__(
+        self, root: Path, inputs: object, max_bytes: int, budget_gib: float, ranks: Ranks, earlier_inputs: object = None
+    ) -> None:
+        """Must be called on all ranks. It deletes the caches under `root` that were made for other `inputs`.
+
+        Earlier releases hashed the data too. If the folder of those `earlier_inputs` exists, it is used.
+        """
         needed = f"The hidden-state cache may take {max_bytes / 2**30:.3g} GiB"
         advice = "set train.feature_cache_gib to 0, which computes the hidden states in each epoch."
         require(
             max_bytes <= budget_gib * 2**30,
             f"{needed}, and train.feature_cache_gib is {budget_gib:g}. Raise it, or {advice}",
         )
-        self.folder = root / hash_json([FORMAT_VERSION, inputs])
+        earlier_folder = root / hash_json([FORMAT_VERSION, earlier_inputs])
+        self.folder = earlier_folder if earlier_folder.exists() else root / hash_json([FORMAT_VERSION, inputs])
+        self.was_filled = any(self.folder.glob("*"))  # whether it held anything when it was opened
         if ranks.leads:
             self.folder.mkdir(parents=True, exist_ok=True)
             for stale in set(root.glob("[0-9a-f]" * 16)) - {self.folder}:
@@ -68,6 +76,10 @@ class HiddenStateCache:
     def put(self, key: bytes, hidden_states: Tensor) -> None:
         with atomic_file(self._path(key), tidy=False) as pending:
             save_tensors(pending, {TENSOR_NAME: hidden_states.cpu().contiguous()}, {})
+
+    def keep_only(self, keys: Iterable[bytes]) -> None:
+        for path in set(self.folder.glob("*.safetensors")) - set(map(self._path, keys)):
+            path.unlink()
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()[:32]}.safetensors"

@@ -26,9 +26,10 @@ class HiddenStateSource:
         self.computed: list[int] = []  # the lengths of the samples that the target ran on in the last batch
 
     def use_cache(self, folder: Path, data_hash: str, max_tokens: int, budget_gib: float, ranks: Ranks) -> None:
-        """Turns on the disk cache. `data_hash` is a hash of token ids, so it also covers the chat template."""
-        inputs = [self.target.weights_hash, str(self.target.dtype), self.taps, data_hash]
-        self.cache = HiddenStateCache(folder, inputs, max_tokens * self.token_bytes, budget_gib, ranks)
+        """Turns on the disk cache, which outlasts a change of data. `data_hash` finds one of an earlier release."""
+        inputs = [self.target.weights_hash, str(self.target.dtype), self.taps]
+        max_bytes = max_tokens * self.token_bytes
+        self.cache = HiddenStateCache(folder, inputs, max_bytes, budget_gib, ranks, [*inputs, data_hash])
 
     def cached(self, batch: TrainBatch) -> list[Tensor | None]:
         """Returns each sample's hidden states on the batch's device, or None where they are not cached."""

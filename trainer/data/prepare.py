@@ -21,6 +21,7 @@ from trainer.data.earlier_release import samples_of_earlier_release
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.history import join_turns, without_given_replies
 from trainer.data.invent import Outline, PromptInventor
+from trainer.data.kept_replies import KeptReplies, set_aside
 from trainer.data.regenerate import KEY_PREFIX, LocalReplyGenerator, ReplyGenerator, Shard, ShardGenerator
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
@@ -118,6 +119,7 @@ class Preparation:
             samples = Samples(paths, self.source.spec.vocab_size)
         elif self.recipe.train.feature_cache_gib:
             self._open_cache(samples.hash, sum(samples.lengths))
+        self._free_unused_hidden_states(samples)
         left_out: Counter[str] = sum(map(Counter, self.ranks.gather(self.left_out)), Counter())
         log_counts(left_out)
         self.left_out.clear()
@@ -127,6 +129,12 @@ class Preparation:
             "Add data, raise data.max_length, or lower validation.prompts.",
         )
         return samples
+
+    def _free_unused_hidden_states(self, samples: Samples) -> None:
+        """Deletes those of rows that have left the data. A timed run's later samples may still need its pilot's."""
+        cache = self.hidden_states.cache
+        if cache and cache.was_filled and self.ranks.leads and not (self.generator.trained_on or self.recipe.minutes):
+            cache.keep_only(sample.key for path in samples.paths for sample in read_shard(path))
 
     def _samples_of_earlier_release(self) -> Samples | None:
         if not self.generator.trained_on:
@@ -152,16 +160,43 @@ class Preparation:
             follow_up_tokens = num_follow_ups * self.max_length
             self._open_cache(_digest(summaries), first_round_tokens + follow_up_tokens + other_tokens)
         rounds: list[list[Path]] = []
+        counts_before = self._counts()
         for round_index in range(1 + max_follow_ups):
             title = f"Generating replies, turn {round_index + 1}" if round_index else "Generating replies"
+            self._set_aside_outdated(contents, held_out, round_index)
+            kept = self.generator.kept_replies(self.run.data, self.reply_params)
             shards = self._reply_shards(contents, held_out, round_index, self.left_out)
-            rounds.append(self._generate(title, len(contents), shards, self.reply_params))
+            rounds.append(self._generate(title, len(contents), shards, self.reply_params, kept))
             if not rounds[-1]:  # No chat that has turns left fits data.max_length.
                 break
+        num_generated, num_reused = (now - before for now, before in zip(self._counts(), counts_before, strict=True))
+        if num_reused and not (self.generator.trained_on or self.recipe.minutes):
+            log.print(f"Replies reused from {self.run.data}: {num_reused:,}. Replies generated: {num_generated:,}")
         paths = [path for round_paths in rounds for path in round_paths]
         if self.data.history == "target" and len(rounds) > 1:
             return self._join_rounds(set(paths), len(rounds), len(contents))
         return paths
+
+    def _counts(self) -> tuple[int, int]:
+        """Returns how many texts all ranks have generated, and how many they found stored."""
+        generator = self.generator
+        generated, needed = map(
+            sum, zip(*self.ranks.gather([generator.num_generated, generator.num_needed]), strict=True)
+        )
+        return generated, needed - generated
+
+    def _set_aside_outdated(self, contents: Contents, held_out: list[Question], round_index: int) -> None:
+        """Moves away a round's shards that do not fit the data, before any rank could overwrite their replies."""
+        pattern = self._replies_path(round_index, 0).name.partition("-")[0] + "-*.safetensors"
+        stored = sorted(self.run.data.glob(pattern))
+        if self.generator.trained_on or not any(self.ranks.gather(bool(stored))):
+            return
+        shards = self._reply_shards(contents, held_out, round_index, Counter())
+        own = [shard.path for shard in shards if self.generator.is_stored(shard, self.reply_params)]
+        up_to_date = set(self._gather_paths(own))
+        if self.ranks.leads:
+            set_aside([path for path in stored if path not in up_to_date], self.run.data)
+        self.ranks.gather()
 
     def _join_rounds(self, paths: set[Path], num_rounds: int, num_rows: int) -> list[Path]:
         """Writes shards in which a chat's turns share a sample where they can, and returns those of all ranks."""
@@ -289,9 +324,16 @@ class Preparation:
     def _num_own_rows(self, num_rows: int) -> int:
         return sum(size for _, size in self._own_shard_sizes(num_rows))
 
-    def _generate(self, title: str, num_rows: int, shards: Iterable[Shard], params: SamplingParams) -> list[Path]:
+    def _generate(
+        self,
+        title: str,
+        num_rows: int,
+        shards: Iterable[Shard],
+        params: SamplingParams,
+        kept: KeptReplies | None = None,
+    ) -> list[Path]:
         with progress(title, self._num_own_rows(num_rows)) as advance:
-            paths = self.generator.generate(shards, params, advance)
+            paths = self.generator.generate(shards, params, advance, kept)
         release_freed_memory()
         return self._gather_paths(paths)
 
@@ -302,7 +344,8 @@ class Preparation:
         return [self.run.data / name for name in sorted(names)]
 
     def _open_cache(self, data_hash: str, tokens: int) -> None:
-        if self.recipe.minutes:  # The number of chats grows after a pilot, whose hidden states stay of use.
+        """`data_hash` finds a cache of the earlier releases, which named it after the data."""
+        if self.recipe.minutes:
             data_hash = "timed"
         self.hidden_states.use_cache(
             self.run.features, data_hash, tokens, self.recipe.train.feature_cache_gib, self.ranks

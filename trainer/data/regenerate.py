@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,6 +24,7 @@ from spec_common.console import Advance
 from spec_common.errors import require
 from trainer.config.data_config import DataConfig
 from trainer.data.hidden_states import HiddenStateSource
+from trainer.data.kept_replies import KeptReplies
 from trainer.data.shards import Sample, stored_key, write_shard
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag that comes back with the reply, a prompt and its parameters
@@ -98,6 +100,10 @@ class Shard:
     max_tokens: list[int] | None = None  # for each prompt, if they differ
     samples: dict[int, Sample] = field(default_factory=dict)  # those that are finished, by the prompt's index
 
+    def write_if_complete(self, key: str) -> None:
+        if len(self.samples) == len(self.prompts):
+            write_shard(self.path, [self.samples[index] for index in range(len(self.prompts))], key)
+
 
 @dataclass
 class ShardGenerator:
@@ -111,7 +117,9 @@ class ShardGenerator:
     num_needed: int = 0
     num_generated: int = 0
 
-    def generate(self, shards: Iterable[Shard], params: SamplingParams, advance: Advance) -> list[Path]:
+    def generate(
+        self, shards: Iterable[Shard], params: SamplingParams, advance: Advance, kept: KeptReplies | None = None
+    ) -> list[Path]:
         """Returns the paths of the non-empty shards. They all share one stream of jobs, so the batch stays full."""
         paths: list[Path] = []
 
@@ -120,13 +128,11 @@ class ShardGenerator:
                 jobs = []
                 if shard.prompts:  # Without any, a file that an earlier sample of the data left there is ignored.
                     paths.append(shard.path)
-                    jobs = self._jobs(shard, params)
+                    jobs = self._jobs(shard, params, kept)
                 self.num_needed += len(shard.prompts)
                 self.num_generated += len(jobs)
-                if jobs:
-                    yield from jobs
-                else:
-                    advance(shard.chats)
+                advance(shard.chats * len(shard.samples) // len(shard.prompts) if jobs else shard.chats)
+                yield from jobs
 
         for (shard, key, index), reply in self.generate_replies(missing_jobs()):
             prompt = shard.prompts[index]
@@ -134,22 +140,32 @@ class ShardGenerator:
             done = len(shard.samples)
             total = len(shard.prompts)
             advance(shard.chats * done // total - shard.chats * (done - 1) // total)
-            if done == total:
-                write_shard(shard.path, [shard.samples[number] for number in range(total)], key)
+            shard.write_if_complete(key)
         return paths
 
-    def _jobs(self, shard: Shard, params: SamplingParams) -> list[Job]:
-        """Returns a job for each prompt, or none if the shard is already stored and up to date."""
-        # The key has only non-default values, so that a new field of SamplingParams does not invalidate old shards.
+    def is_stored(self, shard: Shard, params: SamplingParams) -> bool:
+        """Tells whether the shard's file is intact and up to date."""
+        return (stored_key(shard.path) or "").endswith(self._digest(params, shard.prompts, shard.max_tokens))
+
+    def kept_replies(self, data: Path, params: SamplingParams) -> KeptReplies:
+        return KeptReplies(data, partial(self._digest, params), is_greedy=not params.effective_temperature)
+
+    def _digest(self, params: SamplingParams, prompts: list[list[int]], max_tokens: list[int] | None = None) -> str:
+        """Returns a hash of all that decides the replies. It covers the prompts, however a release rendered them."""
+        # It has only non-default values, so that a new field of SamplingParams does not invalidate old shards.
         defaults = asdict(SamplingParams())
         settings = {name: value for name, value in asdict(params).items() if value != defaults[name]}
-        inputs = [self.weights_hash, self.max_length, settings, shard.prompts]
-        if shard.max_tokens:
-            inputs.append(shard.max_tokens)
-        digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+        inputs = [self.weights_hash, self.max_length, settings, prompts]
+        if max_tokens:
+            inputs.append(max_tokens)
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+    def _jobs(self, shard: Shard, params: SamplingParams, kept: KeptReplies | None) -> list[Job]:
+        """Returns a job for each prompt without a kept reply, or none if the shard is stored and up to date."""
+        digest = self._digest(params, shard.prompts, shard.max_tokens)
         key = KEY_PREFIX + digest
         stored = stored_key(shard.path)
-        if stored and stored.endswith(digest):  # The digest covers the prompts, however a release rendered them.
+        if stored and stored.endswith(digest):
             return []
         require(
             stored is None or not self.trained_on,
@@ -158,6 +174,10 @@ class ShardGenerator:
         )
         jobs: list[Job] = []
         for index, prompt in enumerate(shard.prompts):
+            sample = kept.take(prompt) if kept else None
+            if sample is not None:
+                shard.samples[index] = sample
+                continue
             # The seed depends only on the position, so the noise is the same on any rank and after a resume.
             # The text can still differ, mostly in half precision: another batch rounds differently and flips near-ties.
             position = f"{params.seed} {shard.path.name} {index}"
@@ -165,4 +185,5 @@ class ShardGenerator:
             wanted_tokens = shard.max_tokens[index] if shard.max_tokens else params.max_tokens
             max_tokens = min(wanted_tokens, self.max_length - len(prompt))
             jobs.append(((shard, key, index), prompt, replace(params, seed=seed, max_tokens=max_tokens)))
+        shard.write_if_complete(key)
         return jobs

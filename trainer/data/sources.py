@@ -9,16 +9,18 @@ from typing import Any
 
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
-from spec_common.data.bad_rows import bad_row_error, describe_bad_row
-from spec_common.data.readers import LogFn, Row, table_rows
+from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped
+from spec_common.data.readers import LogFn, Row, SkippedRowError, table_rows
 from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
+from spec_common.data.rows import rows_of_files, select_field
 from spec_common.data.template_kwargs import TemplateKwargsCounter
 from spec_common.errors import InputError, first_line, require
-from trainer.config.first_rows import is_hub_name, local_files, local_rows, log_nothing
+from trainer.config.first_rows import is_hub_name, local_files, log_nothing
 from trainer.config.schema import Recipe, SourceConfig
 from trainer.data.chat_samples import format_of, is_learnt
 from trainer.data.history import without_given_replies
-from trainer.data.split import Prompts, QuestionSampler
+from trainer.data.logged_turns import LoggedTurns
+from trainer.data.split import Prompts, QuestionSampler, before_shared_turns, questions_in
 from trainer.data.tokenize import log_counts
 
 CANDIDATES_PER_QUESTION = 8  # More are sampled than validation needs, since some may be too long.
@@ -27,18 +29,20 @@ MAX_CATEGORY_CHARACTERS = 64
 
 
 class Source:
-    """Reads one entry of `data.mix`, and remembers which of its rows are bad."""
+    """Reads one entry of `data.mix`, and remembers which of its rows are bad or hold no chat."""
 
     def __init__(self, config: SourceConfig) -> None:
         self.config = config
         self.files = None if is_hub_name(config.path) else local_files(config, log.print)
         self.num_good_rows = 0
         self.bad_rows: set[int] = set()
+        self.skipped_rows: set[int] = set()
 
     def rows(self, log_note: LogFn = log_nothing) -> Iterator[Row]:
+        config = self.config
         if self.files is None:
-            return islice(table_rows(self.config.path, self._hub_rows()), self.config.rows)
-        return islice(local_rows(self.files, log_note), self.config.rows)
+            return islice(select_field(table_rows(config.path, self._hub_rows()), config.field), config.rows)
+        return islice(rows_of_files(self.files, log_note, config.field), config.rows)
 
     def _hub_rows(self) -> Iterable[Any]:
         config = self.config
@@ -69,15 +73,19 @@ class UserData:
         self.has_follow_ups = False
         self.template_kwargs = TemplateKwargsCounter()
         self.notes: Counter[str] = Counter()
+        self.logged_turns = LoggedTurns()
         sampler = QuestionSampler(recipe.seed, CANDIDATES_PER_QUESTION * recipe.validation.prompts)
         for source in self.sources:
             self._scan(source, sampler)
+        self.notes["replies that later requests repeat, which are learnt once"] = self.logged_turns.num_repeated
         log_counts(self.notes)
         require(
             self.data.replies == "target" or self.has_replies or self.has_texts_or_tokens,
             "data.replies is 'data', but the data has no assistant turns. Set it to 'target'.",
         )
-        self.questions = sampler.questions()  # the candidates to hold out, in order
+        self.counts = [source.num_good_rows for source in self.sources]
+        # These are the candidates to hold out, in order. They depend on all rows, and not only on a sample of them.
+        self.questions = before_shared_turns(sampler.questions(), map(Prompts(model).keys, self))
         self.counts = _rows_per_source(self.sources, self.data.chats)
         self._report_counts()
 
@@ -91,14 +99,15 @@ class UserData:
     def __iter__(self) -> Iterator[Content]:
         generator = random.Random(self.seed)
         for source, num_wanted in zip(self.sources, self.counts, strict=True):
-            good_rows = (row for number, row in enumerate(source.rows()) if number not in source.bad_rows)
+            left_out = source.bad_rows | source.skipped_rows
+            good_rows = (row for number, row in enumerate(source.rows()) if number not in left_out)
             # Taking each row with probability wanted / remaining gives exactly as many as are wanted (Algorithm S).
             for num_remaining, row in zip(range(source.num_good_rows, 0, -1), good_rows, strict=False):
                 if generator.random() * num_remaining < num_wanted:
                     num_wanted -= 1
                     with error_context(row.place, "The file has changed since it was checked. Start again."):
                         content, _ = parse_row(row.read())
-                    yield content
+                    yield self.logged_turns.without_repeats(content) if isinstance(content, Chat) else content
             require(not num_wanted, f"{source.config.path} has lost rows since it was checked. Start again.")
 
     def _report_counts(self) -> None:
@@ -113,10 +122,15 @@ class UserData:
         """Checks and counts every row of `source`, and offers its prompt to `sampler`."""
         prompts = Prompts(self.model)
         unused_fields: set[str] = set()
+        skipped: Counter[str] = Counter()
         rows = source.rows(log.print)
         for number, row in enumerate(rows):
             try:
                 content, category = self._read(row, unused_fields)
+            except SkippedRowError as reason:
+                source.skipped_rows.add(number)
+                skipped[str(reason)] += 1
+                continue
             except InputError as error:
                 if not self.data.skip_bad_rows:
                     raise bad_row_error(row, error, source.num_good_rows, rows, self._read) from None
@@ -131,10 +145,12 @@ class UserData:
             category = re.sub(r"[^\w-]+", "_", category or "")[:MAX_CATEGORY_CHARACTERS]
             question = prompts.opening(content, category or "held-out")
             if question:
-                sampler.add(question)
+                sampler.add(question, questions_in(content, question.category))
         if unused_fields:
             log.print(f"Not reading these fields of {source.config.path}: {', '.join(sorted(unused_fields))[:400]}")
-        require(source.num_good_rows, f"{source.config.path} has no rows to learn from. Check the file.")
+        path = source.config.path
+        require(source.num_good_rows, f"{describe_skipped(skipped)}{path} has no rows to learn from. Check the file.")
+        self.notes.update({f"skipped {reason}": count for reason, count in skipped.items()})
 
     def _read(self, row: Row, unused_fields: set[str] | None = None) -> tuple[Content, str | None]:
         """Returns a row's content and category, after checking that the target can take it."""
@@ -151,6 +167,8 @@ class UserData:
             return
         replies = [message for message in content.messages if message["role"] == "assistant"]
         self.has_chats = True
+        self.notes.update(content.notes)
+        self.logged_turns.add(content)
         self.has_replies |= bool(replies)
         asked = without_given_replies(content) if self.data.history == "target" else content
         self.has_follow_ups |= bool(asked.follow_ups)

@@ -1,16 +1,16 @@
 """Chooses the prompts that are held out for validation, and finds the rows that training must therefore leave out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from hashlib import blake2b
 
 from decode.eval.prompts import Question
 from decode.model.checkpoint import ModelCheckpoint
-from spec_common.data.row_formats import Chat, Content, Text, Tokens
+from spec_common.data.row_formats import Chat, Content, Message, Text, Tokens
 from spec_common.errors import InputError
 from trainer.config.schema import Recipe
-from trainer.data.chat_samples import PLACEHOLDER
+from trainer.data.chat_samples import PLACEHOLDER, reply_positions
 
 OPENING_TOKENS = 64  # Validation continues a plain text from at most this many tokens.
 MAX_CHARACTERS_PER_TOKEN = 16  # This bounds how much of a long text is tokenized to find them.
@@ -33,8 +33,8 @@ class Prompts:
     def opening(self, content: Content, category: str = "held-out") -> Question | None:
         """Returns a row's validation prompt: all that precedes its first reply, or the beginning of a plain text."""
         if isinstance(content, Chat):
-            question = Question.of(content, category)
-            return question and replace(question, turns=question.turns[:1])
+            question = Question.of(replace(content, messages=_up_to_first_prompt(content), follow_ups=()), category)
+            return question and replace(question, history=())
         text = self._text(content)
         if self._user_turns(text):
             before, after = self._user_turn_delimiters
@@ -48,21 +48,25 @@ class Prompts:
         """Returns the normalised text of every user turn in `questions`."""
         keys: set[str] = set()
         for question in filter(None, questions):
-            for turn in question.turns:
+            for turn in question.user_turns:
                 templated_turns = self._user_turns(turn) if question.is_raw else []
                 keys.update(map(normalise_prompt, templated_turns or [turn]))
         return keys
 
     def exclusion_reason(self, content: Content, held_out: set[str]) -> str | None:
         """Returns why a row must not be trained on, or None. `held_out` has the normalised held-out prompts."""
-        if isinstance(content, Chat):
-            keys = self.normalised_prompts([Question.of(content, "")])
-        else:
-            keys = set(map(normalise_prompt, self._user_turns(self._text(content))))
-            keys = keys or self.normalised_prompts([self.opening(content)])
+        keys = self.keys(content)
         if not keys:
             return NO_PROMPT
         return HELD_OUT if keys & held_out else None
+
+    def keys(self, content: Content) -> set[str]:
+        """Returns the normalised prompts of a row."""
+        if isinstance(content, Chat):
+            turns = [message["content"] for message in content.messages if message["role"] == "user"]
+            return set(map(normalise_prompt, [*turns, *content.follow_ups]))
+        keys = set(map(normalise_prompt, self._user_turns(self._text(content))))
+        return keys or self.normalised_prompts([self.opening(content)])
 
     def _text(self, content: Text | Tokens) -> str:
         return content.text if isinstance(content, Text) else self.source.tokenizer.decode(content.ids)
@@ -103,8 +107,23 @@ class Prompts:
         return next(ending for ending in endings if before_first.endswith(ending)), after
 
 
+def _up_to_first_prompt(chat: Chat) -> Sequence[Message]:
+    roles = [message["role"] for message in chat.messages]
+    return chat.messages[: roles.index("user") + 1] if "user" in roles else chat.messages
+
+
+def questions_in(content: Content, category: str) -> Iterator[Question]:
+    """Yields a question for each reply of a chat that would be learnt, with the data's own turns as its history."""
+    if isinstance(content, Chat):
+        yield from filter(None, (Question.before(content, end, category) for end in reply_positions(content)))
+
+
 class QuestionSampler:
-    """Keeps the `size` questions with the lowest seeded hashes, a uniform sample in which duplicates count once."""
+    """Keeps one question from each of the `size` chats whose first turns have the lowest seeded hashes.
+
+    That is a uniform sample in which duplicates count once. A new row can push a chat out of it, but cannot bring an
+    old one in. Of a chat's turns, in whichever rows they are, it keeps the one with the lowest hash too.
+    """
 
     def __init__(self, seed: int, size: int) -> None:
         self.seed = seed
@@ -112,11 +131,13 @@ class QuestionSampler:
         self._by_hash: dict[bytes, Question] = {}
         self._threshold = b"\xff" * (HASH_BYTES + 1)  # It starts above every hash.
 
-    def add(self, question: Question) -> None:
-        key = f"{self.seed} {normalise_prompt(question.turns[0])}"
-        digest = blake2b(key.encode(), digest_size=HASH_BYTES).digest()
+    def add(self, opening: Question, turns: Iterable[Question] = ()) -> None:
+        """Offers a row. Its `turns` are read only if its chat is in the sample, and stand in for its `opening`."""
+        digest = _hash(f"{self.seed} {normalise_prompt(opening.turns[0])}")
         if digest < self._threshold:
-            self._by_hash.setdefault(digest, question)
+            known = [self._by_hash[digest]] if digest in self._by_hash else []
+            candidates = known + (list(turns) or [opening])
+            self._by_hash[digest] = min(candidates, key=lambda turn: _hash(f"{digest.hex()} {len(turn.history)}"))
         if len(self._by_hash) > self.size:
             self._threshold = max(self._by_hash)
             del self._by_hash[self._threshold]
@@ -124,6 +145,41 @@ class QuestionSampler:
     def questions(self) -> list[Question]:
         """Returns the sample, lowest hash first."""
         return [self._by_hash[digest] for digest in sorted(self._by_hash)]
+
+
+def _hash(text: str) -> bytes:
+    return blake2b(text.encode(), digest_size=HASH_BYTES).digest()
+
+
+def before_shared_turns(questions: Sequence[Question], rows: Iterable[set[str]]) -> list[Question]:
+    """Ends each question before the first of its later turns that another chat has too, such as "Go on".
+
+    Holding that turn out would take all those chats from training. `rows` has the normalised prompts of each row.
+    """
+    openings: dict[str, set[str]] = {}  # for each later turn, the first turns of the questions that have it
+    for question in questions:
+        first, *later = map(normalise_prompt, question.user_turns)
+        for turn in later:
+            openings.setdefault(turn, set()).add(first)
+    if not openings:  # This saves reading the rows.
+        return list(questions)
+    shared = {turn for keys in rows for turn in openings.keys() & keys if not openings[turn] <= keys}
+    result = []
+    for question in questions:
+        unshared = (
+            each for each in _back_in_time(question) if shared.isdisjoint(map(normalise_prompt, each.user_turns[1:]))
+        )
+        result.append(next(unshared, replace(question, turns=(question.user_turns[0],), history=())))
+    return result
+
+
+def _back_in_time(question: Question) -> Iterator[Question]:
+    """Yields the question, and then the earlier ones of its chat, latest first."""
+    yield question
+    if question.history:
+        chat = Chat(question.messages(), question.tools, template_kwargs=question.template_kwargs)
+        earlier = [each for each in questions_in(chat, question.category) if len(each.history) < len(question.history)]
+        yield from reversed(earlier)
 
 
 def hold_out(candidates: Iterable[Question | None], source: ModelCheckpoint, recipe: Recipe) -> list[Question]:
@@ -134,15 +190,17 @@ def hold_out(candidates: Iterable[Question | None], source: ModelCheckpoint, rec
     questions: dict[str, Question] = {}
     prompts = Prompts(source)
     num_wanted = recipe.validation.prompts
+    max_length = min(recipe.data.max_length, source.max_positions)
     for question in filter(None, candidates):
         if not question.is_raw:
             template_kwargs = source.chat.with_template_kwargs(question.template_kwargs).template_kwargs
             question = replace(question, template_kwargs=template_kwargs or None)
-        if len(question.prompt(source)) < min(recipe.data.max_length, source.max_positions):
-            questions.setdefault(min(prompts.normalised_prompts([question])), question)
+        fitting = next((each for each in _back_in_time(question) if len(each.prompt(source)) < max_length), None)
+        if fitting:
+            questions.setdefault(min(prompts.normalised_prompts([fitting])), fitting)
         if len(questions) == num_wanted:
             return list(questions.values())
     raise InputError(
         f"validation.prompts is {num_wanted}, but the data has only {len(questions)} different prompts that fit "
-        "data.max_length. Lower it, add data, or raise data.max_length."
+        "data.max_length. Chats with the same first turn count as one. Lower it, add data, or raise data.max_length."
     )

@@ -76,16 +76,23 @@ def test_a_gpu_generates_with_overlap_and_fills_the_cache_in_training(cache_gib,
         assert len(hidden_states.computed) == num_computed
 
 
-@pytest.mark.parametrize("change", ["taps", "target", "template", "data"])
+@pytest.mark.parametrize("change", ["taps", "target", "template"])
 def test_a_change_misses_and_frees_the_old_hidden_states(change, prepared, tmp_path, tmp_path_factory):
     old, batch = prepared()
     models = {"target": {"seed": 1}, "template": {"template": tiny.CHATML.replace("\n", " ")}}
-    options = {"taps": {"taps": [2, 3, 5, 6]}, "data": {"chats": CHATS[:-1]}}.get(change)
+    options = {"taps": {"taps": [2, 3, 5, 6]}}.get(change)
     new, _ = prepared(
         **options or {"target": tiny.load(tiny.save_model(tmp_path_factory.mktemp("m"), **models[change]))}
     )
-    assert list(tmp_path.glob("features/*")) == [new.cache.folder] != [old.cache.folder]
+    assert list(tmp_path.glob("features/*")) == [new.cache.folder]
     assert old.cached(batch) == [None] * 6
+
+
+def test_other_rows_keep_their_hidden_states_when_the_data_changes(prepared):
+    old, batch = prepared()
+    new, _ = prepared(chats=[*CHATS[:-1], user("New")])
+    assert [states is None for states in new.cached(batch)] == [False] * 5 + [True]
+    assert len(list(old.cache.folder.iterdir())) == 6
 
 
 def test_a_cut_file_is_written_again(prepared):

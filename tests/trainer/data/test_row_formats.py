@@ -33,7 +33,7 @@ def source(llama_folder):
 @pytest.fixture
 def seen(recipe_file, source, capsys, monkeypatch):
     def run(path, *flags, model=source):
-        monkeypatch.setattr("trainer.cli.show_data.ModelCheckpoint", lambda *_: model)
+        monkeypatch.setattr("trainer.cli.show_data.ModelCheckpoint", lambda *_, **__: model)
         roomy = ["--data.max_length=256", "--json"]
         main.main(["data", "--recipe", recipe_file, "--data.path", str(path), *roomy, *flags])
         printed, run.log = capsys.readouterr()
