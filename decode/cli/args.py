@@ -11,14 +11,17 @@ from decode.constants import (
     DTYPES,
     KEY_VARIABLE,
     KV_CACHE_DTYPES,
+    KV_CACHE_FRACTION,
     LOG_LEVELS,
     MAX_BODY_BYTES,
     MAX_LOGPROB_TOKENS,
     MAX_QUEUE,
+    MAX_RECORD_BYTES,
     QUESTIONS,
     RESPONSE_TEMPLATES,
     SELFTEST_MINUTES,
     SELFTEST_STAGES,
+    SHARED_KV_CACHE_FRACTION,
     TRANSFORMERS_MODES,
     WEIGHTS,
 )
@@ -54,7 +57,7 @@ def add_commands(commands: _SubParsersAction) -> None:
         (
             "serve",
             "serve an OpenAI-compatible API over HTTP",
-            (*decoding_groups, _acceptance_flags, _serve_flags),
+            (*decoding_groups, _acceptance_flags, _serve_flags, _learning_flags),
         ),
         (
             "tune",
@@ -215,7 +218,12 @@ def _serve_flags(add: AddArgument) -> None:
     add("--no-cuda-graphs", action="store_true", help="on a GPU, start sooner and decode more slowly")
     add("--no-overlap", action="store_true", help="on a GPU, read each step's results before launching the next")
     add("--kv-cache-tokens", type=int, help="maximum tokens in the KV cache (default: what fits)")
-    add("--kv-cache-fraction", type=float, default=0.9, help=f"maximum share of free memory for the KV cache{DEFAULT}")
+    add(
+        "--kv-cache-fraction",
+        type=float,
+        help=f"maximum share of free memory for the KV cache (default: {KV_CACHE_FRACTION}, or "
+        f"{SHARED_KV_CACHE_FRACTION} on a GPU that --learn shares)",
+    )
     add(
         "--kv-cache-dtype",
         choices=KV_CACHE_DTYPES,
@@ -243,6 +251,24 @@ def _serve_flags(add: AddArgument) -> None:
         "with a response template of transformers (default: found from the chat template)",
     )
     add("--log-level", choices=LOG_LEVELS, default="info", help=f"info logs each request, warning each error{DEFAULT}")
+
+
+def _learning_flags(add: AddArgument) -> None:
+    add("--record", metavar="DIR", help="keep finished requests as tokens, to train on; they hold users' text")
+    add(
+        "--max-record-bytes",
+        type=int,
+        help=f"the size of the recording, beyond which its oldest requests go (default: {MAX_RECORD_BYTES})",
+    )
+    add("--watch-head", metavar="PATH", help="load the head at this folder or link whenever another appears there")
+    add("--learn", metavar="DIR", help="record, train a head on that in another process, and load each better one")
+    add("--learn-recipe", metavar="RECIPE", help="the learner's recipe (default: that of `trainer learn`)")
+    add(
+        "--learn-gpu",
+        type=int,
+        metavar="INDEX",
+        help="a GPU for the learner alone (default: it shares the device, and works only while the server idles)",
+    )
 
 
 def _tune_flags(add: AddArgument) -> None:

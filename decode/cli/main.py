@@ -7,6 +7,7 @@ from functools import partial
 from decode.cli import bench, datastore, doctor, evaluate, selftest, serve, tune
 from decode.cli.args import build_parser
 from decode.cli.generate import stream
+from decode.cli.learning import Learning, loads_heads
 from decode.cli.template_flags import chosen_chat_format
 from decode.cli.verifier_flags import chosen_verifier
 from decode.core.hardware import first_gpus
@@ -57,15 +58,17 @@ def run_eval(args: Namespace) -> None:
 
 def run_serve(args: Namespace) -> None:
     _join_ranks(args)
-    _check_draft_flags(args)
+    _check_draft_flags(args, may_gain_head=loads_heads(args))
     first_gpus(args.gpus, "--gpus")  # This refuses a bad --gpus before the port is bound.
+    configs = [] if args.drafter is None else _drafter_configs(args.drafter, args)
+    learning = Learning(args, configs, partial(_checkpoint, args))
     make_llm = partial(
         LLM,
         args.model,
-        speculative_config=None if args.drafter is None else _drafter_configs(args.drafter, args),
+        speculative_config=configs,
         acceptance=chosen_verifier(args),
         adaptive_draft=False if args.fixed_draft else None,
-        kv_cache_config=KvCacheConfig(args.kv_cache_fraction, args.kv_cache_tokens, dtype=args.kv_cache_dtype),
+        kv_cache_config=KvCacheConfig(learning.kv_cache_fraction, args.kv_cache_tokens, dtype=args.kv_cache_dtype),
         dtype=args.dtype,
         weights=args.weights,
         max_batch_size=args.max_batch_size,
@@ -78,7 +81,7 @@ def run_serve(args: Namespace) -> None:
         revision=args.revision,
         adapter=args.adapter,
     )
-    serve.run(make_llm, args)
+    serve.run(make_llm, args, learning)
 
 
 def run_tune(args: Namespace) -> None:
@@ -124,9 +127,9 @@ def _drafter_configs(name: str, args: Namespace) -> list[DecodingConfig]:
     return parse_drafter(name, args.draft_depth, args.draft_top_k, args.draft_tokens)
 
 
-def _check_draft_flags(args: Namespace) -> None:
+def _check_draft_flags(args: Namespace, may_gain_head: bool = False) -> None:
     tree_flags = (args.draft_depth, args.draft_top_k, args.draft_tokens)
-    has_draft_flags = args.fixed_draft or any(value is not None for value in tree_flags)
+    has_draft_flags = (args.fixed_draft and not may_gain_head) or any(value is not None for value in tree_flags)
     has_drafter = args.drafter not in (None, [])  # For `bench`, it is a list.
     require(
         has_drafter or not has_draft_flags,

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from decode.cli.learning import Learning
 from decode.cli.template_flags import chosen_chat_format
 from decode.constants import KEY_VARIABLE, RESPONSE_TEMPLATES
 from decode.llm import LLM, loaded_heads
@@ -21,7 +22,7 @@ from spec_common.errors import InputError, require
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z")
 
 
-def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
+def run(make_llm: Callable[[], LLM], args: Namespace, learning: Learning) -> None:
     """Serves until SIGTERM or Ctrl-C. SIGHUP reads the head again."""
     name = args.model if args.served_model_name is None else args.served_model_name
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
@@ -47,7 +48,7 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
         host, port = sock.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             log.print(f"Anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
-        with make_llm() as llm:
+        with learning.claiming_folder(), make_llm() as llm:
             source = llm.engine_thread.engine.target.source
             source.chat = chosen_chat_format(args, source)
             server = HttpServer(llm.engine_thread, settings)
@@ -58,7 +59,7 @@ def run(make_llm: Callable[[], LLM], args: Namespace) -> None:
             for identity in loaded_heads(llm.engine_thread.engine.drafter):
                 logging.getLogger(__name__).info("The head is %s, whose weights have the hash %s.", *identity)
             try:
-                with reloading_on_sighup(llm.load_head, server.service.metrics):
+                with reloading_on_sighup(llm.load_head, server.service.metrics), learning.running(llm, server.service):
                     log.print(f"Serving {name} at http://{url_host}:{port}/v1")
                     server.run([sock])
             finally:

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -25,12 +25,14 @@ from decode.server.builders.choices import ChatBuilder, CompletionBuilder
 from decode.server.builders.responses import ResponsesBuilder
 from decode.server.config import Settings
 from decode.server.errors import ApiError
+from decode.server.learner import Learner
 from decode.server.metrics import Metrics
-from decode.server.preprocess import LARGE_BODY_BYTES, AbortCheck, Preprocessor
+from decode.server.preprocess import LARGE_BODY_BYTES, AbortCheck, Prepared, Preprocessor
 from decode.server.protocol.base import Body, Json
 from decode.server.protocol.chat import ChatBody
 from decode.server.protocol.completions import CompletionBody
 from decode.server.protocol.responses import ResponsesBody
+from decode.server.recorder import Recorder
 from decode.server.request_log import RequestLog, RequestRecord
 from decode.server.throughput import ThroughputLog
 from decode.server.token_bytes import TokenBytes
@@ -60,6 +62,9 @@ class Service:
         self.num_preparing = 0
         self.large_body_threads = ThreadPoolExecutor(LARGE_BODY_THREADS, "headstart-preprocess")
         self.watchers: set[asyncio.Task] = set()  # The event loop holds its tasks only weakly.
+        # `serve` sets these two before the first request, if its flags ask for them.
+        self.recorder: Recorder | None = None
+        self.learner: Learner | None = None
 
     def app(self) -> ASGIApp:
         """Builds the ASGI app. Every route but /health needs the API key."""
@@ -151,7 +156,7 @@ class Service:
         outputs = prepared.outputs
         self._check_capacity(self.num_preparing + body.num_replies)
         builder = builder_type(prepared, self.settings.served_model_name, self.token_bytes)
-        self._submit(outputs, watcher, _record(request))
+        self._submit(prepared, watcher, _record(request))
 
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # A proxy must not buffer the chunks.
@@ -178,6 +183,8 @@ class Service:
                 raise ApiError.client_disconnected()
             self._check_capacity(num_replies)
 
+        if self.learner:
+            self.learner.hold()
         threads = self.large_body_threads if len(raw) > LARGE_BODY_BYTES else None
         work = asyncio.get_running_loop().run_in_executor(threads, _try_handling, handle, raw, check_abort)
         self.num_preparing += 1
@@ -185,6 +192,8 @@ class Service:
             await asyncio.wait([work, watcher], return_when=asyncio.FIRST_COMPLETED)
         finally:
             self.num_preparing -= 1
+            if self.learner:
+                self.learner.release()
             work.cancel()  # Queued work never starts, and running work stops at its next `check_abort`.
         if watcher.done():
             raise ApiError.client_disconnected()
@@ -230,21 +239,29 @@ class Service:
         watcher.add_done_callback(self.watchers.discard)
         return watcher
 
-    def _submit(self, outputs: Sequence[RequestOutput], watcher: asyncio.Task, record: RequestRecord) -> None:
+    def _submit(self, prepared: Prepared, watcher: asyncio.Task, record: RequestRecord) -> None:
         """Hands the requests to the engine, and aborts them when the connection closes."""
+        outputs = prepared.outputs
 
         def abort(_: asyncio.Task) -> None:
             for output in outputs:
                 output.abort()
 
         record.outputs = outputs
+        has_reply = not prepared.body.is_prompt_only
         for output in outputs:
-            output.on_end = partial(self._count_ended, arrived_at=record.arrived_at)
+            output.on_end = partial(self._on_end, arrived_at=record.arrived_at, has_reply=has_reply)
             self.throughput.start(output)
+            if self.learner:
+                self.learner.hold()
         self.engine_thread.submit(outputs)
         watcher.add_done_callback(abort)
 
-    def _count_ended(self, output: RequestOutput, arrived_at: float) -> None:
+    def _on_end(self, output: RequestOutput, arrived_at: float, has_reply: bool) -> None:
+        if self.learner:
+            self.learner.release()
+        if self.recorder and has_reply:
+            self.recorder.add(output)
         self.throughput.end(output)
         self.metrics.record(output, arrived_at)
 

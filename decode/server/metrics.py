@@ -42,23 +42,23 @@ class Metrics:
         self.registry.register(HeadInfo(engine_thread))
 
         self.preemptions_seen = 0
-        self.preemptions = self._counter("preemptions", "Times that a reply was preempted to free KV cache pages.")
-        self.errors = self._counter("errors", "Errors sent to clients.", "status")
-        self.replies = self._counter("replies", "Replies that have ended.", "finish_reason")
-        self.prompt_tokens = self._counter("prompt_tokens", "Tokens in prompts.")
-        self.cached_tokens = self._counter("cached_prompt_tokens", "Prompt tokens that were found in the prefix cache.")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens in replies.")
+        self.preemptions = self.counter("preemptions", "Times that a reply was preempted to free KV cache pages.")
+        self.errors = self.counter("errors", "Errors sent to clients.", "status")
+        self.replies = self.counter("replies", "Replies that have ended.", "finish_reason")
+        self.prompt_tokens = self.counter("prompt_tokens", "Tokens in prompts.")
+        self.cached_tokens = self.counter("cached_prompt_tokens", "Prompt tokens that were found in the prefix cache.")
+        self.generation_tokens = self.counter("generation_tokens", "Tokens in replies.")
         # These have vLLM's names, so that a dashboard needs only another prefix.
-        self.drafts = self._counter("spec_decode_num_drafts", "Drafts that were verified.")
-        self.drafted = self._counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.")
-        self.accepted = self._counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
-        self.by_position = self._counter(
+        self.drafts = self.counter("spec_decode_num_drafts", "Drafts that were verified.")
+        self.drafted = self.counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.")
+        self.accepted = self.counter("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
+        self.by_position = self.counter(
             "spec_decode_num_accepted_tokens_per_pos", "Accepted draft tokens by depth, from 0.", "position"
         )
-        self.by_drafter = self._counter(
+        self.by_drafter = self.counter(
             "spec_decode_num_accepted_tokens_by_drafter", "Accepted draft tokens that a drafter proposed.", "drafter"
         )
-        self.head_loads = self._counter("head_loads", "Attempts to read the head again.", "result")
+        self.head_loads = self.counter("head_loads", "Attempts to load a head while serving.", "result")
         for result in ("succeeded", "failed"):  # An alert on a rise needs the series before its first event.
             self.head_loads.labels(result)
         self.first_token = self._histogram("time_to_first_token_seconds", "Time from arrival to the first token.")
@@ -117,18 +117,18 @@ class Metrics:
             graphs = self.engine.graphs
             return len(graphs.captured) if graphs else 0
 
-        self._gauge("requests_running", "Replies in the batch.", num_running)
-        self._gauge("requests_waiting", "Replies in the queue.", num_waiting)
-        self._gauge("kv_cache_pages", "Pages in the KV cache.", lambda: self.engine.cache.pool.capacity)
-        self._gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: self.engine.cache.pool.free)
-        self._gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: self.engine.draft_size - 1)
-        self._gauge("cuda_graphs", "Captured CUDA graphs.", num_graphs)
-        self._gauge("steps_out_of_memory", "Steps that ran out of memory.", lambda: self.engine.num_steps_out_of_memory)
+        self.gauge("requests_running", "Replies in the batch.", num_running)
+        self.gauge("requests_waiting", "Replies in the queue.", num_waiting)
+        self.gauge("kv_cache_pages", "Pages in the KV cache.", lambda: self.engine.cache.pool.capacity)
+        self.gauge("kv_cache_free_pages", "Pages that no request holds.", lambda: self.engine.cache.pool.free)
+        self.gauge("draft_size", "Max draft tokens per reply in the latest step.", lambda: self.engine.draft_size - 1)
+        self.gauge("cuda_graphs", "Captured CUDA graphs.", num_graphs)
+        self.gauge("steps_out_of_memory", "Steps that ran out of memory.", lambda: self.engine.num_steps_out_of_memory)
 
-    def _gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+    def gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         Gauge(name, description, namespace=PREFIX, registry=self.registry).set_function(read)
 
-    def _counter(self, name: str, description: str, *labels: str) -> Counter:
+    def counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(name, description, labels, namespace=PREFIX, registry=self.registry)
 
     def _histogram(self, name: str, description: str, buckets: Sequence[float] = LATENCY_BUCKETS_SECONDS) -> Histogram:

@@ -90,6 +90,11 @@ class GenerationBody(SamplingFields, ConstraintFields, Labels, Body):
         return self.n
 
     @property
+    def is_prompt_only(self) -> bool:
+        """Tells whether the response leaves out the reply, as for a prompt that is only scored."""
+        return False
+
+    @property
     def num_top_logprobs(self) -> int | None:
         """Returns how many of the likeliest tokens to report at each position, or None for no logprobs at all."""
         raise NotImplementedError

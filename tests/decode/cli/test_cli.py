@@ -12,7 +12,7 @@ from decode import InputError, KvCacheConfig, SamplingParams
 from decode.cli import args as decode_flags
 from decode.cli.main import main
 from decode.cli.verifier_flags import VERIFIER_SETTINGS, VERIFIERS
-from decode.constants import BUILT_IN_DRAFTERS
+from decode.constants import BUILT_IN_DRAFTERS, KV_CACHE_FRACTION
 from decode.drafters.registry import BUILT_IN
 from decode.engine.engine import Engine
 from decode.eval.drafted_text import drafted_pieces
@@ -83,7 +83,7 @@ def test_every_flag_is_explained_and_its_choices_match_the_code():
     assert actions["export", "format"].choices == (*FORMATS, OURS)
     assert actions["selftest", "shapes"].choices == tuple(MODELS)
     assert actions["serve", "acceptance"].choices == ("match", *VERIFIERS)
-    assert actions["serve", "kv_cache_fraction"].default == KvCacheConfig.free_gpu_memory_fraction
+    assert KvCacheConfig.free_gpu_memory_fraction == KV_CACHE_FRACTION
     assert all(
         f"(default: {field.default})" in actions["serve", name].help for name, (_, field) in VERIFIER_SETTINGS.items()
     )

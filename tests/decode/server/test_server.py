@@ -35,6 +35,7 @@ from decode.server.protocol.responses import ResponsesBody
 from decode.server.protocol.tokenize import TokenizeBody
 from decode.server.token_bytes import TokenBytes
 from heads.formats.native import SavedHead
+from spec_common.recording import Recording
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
 from tests.support.serving import BATCH, BODY_BYTES, LOGPROB_TOKENS, QUEUE, connect, serving
@@ -612,6 +613,7 @@ def test_the_command_serves_many_clients_reloads_and_drains(llama_folder, head_f
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(llama_folder), "--drafter", f"{head_folder}+ngram", "--dtype", "float64"]
+    flags += ["--record", str(tmp_path / "rows")]
     with serve_load.running_server(*flags, "--kv-cache-tokens", "512") as (process, url), connect(url) as client:
         assert url.startswith("http://127.0.0.1:")
         load = serve_load.LoadTest(url, process.pid, serve_load.make_jobs(4, 24))
@@ -639,6 +641,7 @@ def test_the_command_serves_many_clients_reloads_and_drains(llama_folder, head_f
         process.terminate()
         assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
         assert process.wait(PATIENCE) == 0
+    assert len(list(Recording(tmp_path / "rows").rows())[-1].reply) == ENDLESS["max_tokens"]
 
 
 @pytest.mark.parametrize(
