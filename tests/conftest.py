@@ -13,7 +13,6 @@ if not torch.cuda.is_available():
 from hypothesis import settings
 
 from decode.core import hardware
-from decode.core.packing import Packing
 from decode.engine import cuda_graphs
 from spec_kernels import cpu_build, dispatch
 from tests.support import tiny
@@ -42,13 +41,6 @@ def models_on_the_cpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "default_device", lambda: torch.device("cpu"))
         yield
-
-
-@pytest.fixture(autouse=True)
-def no_fake_packings():
-    """Forgets the remembered packings, since a test on fake tensors leaves fake ones among them."""
-    yield
-    Packing.on_host.cache_clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -69,7 +69,6 @@ class RecurrentStore:
 
     def __init__(self, layout: RecurrentLayout, num_slots: int) -> None:
         self.layout = layout
-        self.num_slots = num_slots
         self.max_rows = 0
         self.keeps_record = True
         shape = layout.shape

@@ -37,9 +37,9 @@ def target(load, graph_device):
     return target
 
 
-def run(target, name, graphs, sampling=None, draft_size_policy=None, **options):
+def run(target, name, graphs, sampling=None, draft_size_policy=None, cache_dtype="auto", **options):
     drafter = name and tiny.drafter(name, target)
-    cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4)
+    cache_config = KvCacheConfig(max_tokens=400, tokens_per_block=4, dtype=cache_dtype)
     config = EngineConfig(
         kv_cache=cache_config,
         max_batch_size=4,
@@ -87,6 +87,10 @@ def test_the_fused_layers(family, name, overlap, load, graph_device):
 @pytest.mark.parametrize("policy", [Erratic, ErraticBudget])
 def test_a_head_whose_speculation_pauses_and_resumes(policy, overlap, target):
     assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), draft_size_policy=policy, overlap=overlap)
+
+
+def test_an_fp8_kv_cache(target):
+    assert_replays_equal_live_steps(target, "head", CudaGraphConfig([4]), cache_dtype="fp8")
 
 
 def test_a_chain_of_the_target_itself(target, monkeypatch):
