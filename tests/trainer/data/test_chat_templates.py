@@ -152,7 +152,7 @@ def target_with(llm, monkeypatch):
         source.eos_ids = set(tokenizer.convert_tokens_to_ids(list(end_tokens)))
         monkeypatch.setattr(target, "source", source)
         monkeypatch.setattr(target, "eos_ids", source.eos_ids)
-        monkeypatch.setattr(show_data, "ModelCheckpoint", lambda *_: source)
+        monkeypatch.setattr(show_data, "ModelCheckpoint", lambda *_, **__: source)
         monkeypatch.setattr(show_data, "load_target", lambda _: target)
         return target
 
