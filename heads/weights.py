@@ -49,10 +49,17 @@ def read_weights(
     name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "", revision: str | None = None
 ) -> dict[str, Tensor]:
     """Returns the tensors whose names begin with `prefix`, from a folder or a Hub repository."""
+    # The copies do not change with the file, and do not share memory as a pickle's tensors may.
+    return {key: tensor.clone() for key, tensor in map_weights(name, filenames, prefix, revision).items()}
+
+
+def map_weights(
+    name: str, filenames: Sequence[str] = WEIGHT_FILES, prefix: str = "", revision: str | None = None
+) -> dict[str, Tensor]:
+    """Does what `read_weights` does, but returns views of the files, which take no memory until they are used."""
     try:
         found = (pair for path in weight_files(name, filenames, prefix, revision) for pair in _tensors(path))
-        # The copies do not change with the file, and do not share memory as a pickle's tensors may.
-        return {key: tensor.clone() for key, tensor in found if key.startswith(prefix)}
+        return {key: tensor for key, tensor in found if key.startswith(prefix)}
     except UnpicklingError as error:
         raise InputError(
             f"The weights of {name} are damaged, or are a pickle that would run code, which is not allowed. "

@@ -11,15 +11,15 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, GenerationConfig
 from transformers.quantizers import AutoHfQuantizer
-from transformers.utils.quantization_config import Mxfp4Config
 
 from decode.constants import DTYPES, WEIGHTS
 from decode.core import hardware
 from decode.core.hardware import can_round_weights, gpu_has_bf16
 from decode.model.device_map import device_map
-from decode.model.fused_llama import FAMILIES
+from decode.model.fused_llama import FAMILIES, reason_not_to_fuse
 from decode.model.lora import CONFIG as ADAPTER_CONFIG
 from decode.model.lora import Adapter
+from decode.model.quantization.loading import QuantizedCheckpoint
 from decode.model.revision import find_commit, pin_revision
 from decode.model.sharding.plan import ShardPlan, plan_shards
 from decode.model.sharding.shard import Shard
@@ -27,19 +27,23 @@ from decode.model.supported import check_config, check_decoder_only, check_t5, r
 from decode.model.tokenizer import ChatFormat, given_tokenizer, load_tokenizer
 from decode.model.vision_language import drop_towers, model_classes
 from decode.model.weight_loading import (
-    check_not_modelopt,
     copy_mapped_tensors,
     explaining_build_errors,
     explaining_load_errors,
     load_pretrained,
 )
 from heads.mtp_families import native_mtp_config
+from heads.quantization.schemes import find_settings, read_schemes
 from heads.spec import TargetSpec, rope_for_heads
 from heads.weights import find_file, hash_json, hash_weights, weight_files
 from spec_common.errors import InputError, require
 
 # This limits a model that states no limit. T5's relative positions have none, and its encoder's memory is quadratic.
 DEFAULT_POSITIONS = 2048
+ONE_RANK_QUANTIZATION = (
+    "only transformers reads its quantisation. Choose a checkpoint in block FP8, compressed-tensors, ModelOpt or "
+    "MXFP4, or use one rank."
+)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -115,7 +119,11 @@ class ModelCheckpoint:
         self._check_supported()
 
         self.dtype: torch.dtype = self._auto_dtype() if dtype == "auto" else getattr(torch, dtype)
-        self.quantization = self._read_quantization()
+        stated = getattr(self._whole_config, "quantization_config", None)
+        stated = stated or getattr(self.config, "quantization_config", None)
+        self.quantization = find_settings(self.name, self.pinned_commit, stated)
+        self.schemes = read_schemes(self.name, self.quantization)  # None if transformers reads the weights
+        self._check_quantization()
         self.weights = weights
         self._check_weight_dtype()
 
@@ -144,37 +152,37 @@ class ModelCheckpoint:
             "Choose either tensor parallelism or pipeline parallelism.",
         )
         require(not self.has_encoder, f"{refused}: it is an encoder-decoder. Use one rank.")
-        require(not self.quantization, f"{refused}: it is quantised. Choose the unquantised model, or use one rank.")
+        require(self.schemes or not self.quantization, f"{refused}: {ONE_RANK_QUANTIZATION}")
         plan = plan_shards(self._skeleton(), self.num_layers, size)
         require(plan.blocks or plan.reasons, f"{refused}: transformers has no plan for its family. Use one rank.")
         require(plan.blocks, f"{refused}: {plan.explain_whole_blocks()}. Choose another number of ranks.")
         return plan
 
-    def load_model(self, convert: Callable[[Any], None] | None = None, **options: Any) -> Any:
+    def load_model(
+        self, convert: Callable[[Any], None] | None = None, keep_quantized: bool = False, **options: Any
+    ) -> Any:
         """Returns the stock transformers model, with the adapter. It does not depend on its files afterwards.
 
         `convert` may change the model while its weights are still mapped from those files.
+        `keep_quantized` puts our own modules in place of those that have a GPU kernel for their quantised weights.
         With `tensor_parallel`, the model has this rank's part of the layers, and all ranks must run it together.
         """
         options.setdefault("dtype", self.dtype)
         options.setdefault("device_map", self._device_map)
-        if self.quantization and self.device.type == "cpu":
-            # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
-            options.setdefault("disable_mmap", True)
-        if self.quantization and self.quantization.get("quant_method") == "mxfp4":
-            # Left packed, these weights need a kernel from the Hub, and we run no code from there.
-            options.setdefault("quantization_config", Mxfp4Config(dequantize=True))
         shard = self.shard
-        reader = self._auto_class
-        if shard and not self._lora:  # An adapter is merged into whole weights.
-            reader = shard.reader_of(self._model_class, self._whole_config)
+        quantized = None
+        if self.schemes:
+            quantized = QuantizedCheckpoint.open(self.name, self.pinned_commit, self.schemes, self.config.model_type)
         with self.explaining_out_of_memory():
-            model = load_pretrained(reader, self.name, self.quantization, revision=self.pinned_commit, **options)
+            if quantized:
+                model = self._load_quantized(quantized, keep_quantized, options)
+            else:
+                model = self._load_pretrained(options)
             if self._lora:
-                # Merged into quantised weights, the adapter would be rounded with them.
-                model = self._lora.apply(model, self.name, merge=not self.quantization)
+                # Merged into weights that stay quantised, the adapter would be rounded with them.
+                model = self._lora.apply(model, self.name, merge=bool(quantized) or not self.quantization)
             drop_towers(model)
-            if shard:
+            if shard and (self._lora or not quantized):  # Otherwise the weights were cut with their scales.
                 shard.keep_parts(model)
             if convert:
                 convert(model)
@@ -186,6 +194,31 @@ class ModelCheckpoint:
         with suppress(InputError):  # weights under an unusual file name have no hash, which only heads need
             _ = self.weights_hash
         return model.eval().requires_grad_(False)
+
+    def _load_pretrained(self, options: dict[str, Any]) -> Any:
+        shard = self.shard
+        require(
+            (self.quantization or {}).get("quant_method") != "modelopt",
+            f"{self.name} is quantised with NVIDIA ModelOpt, in a layout of tensors that we do not read, such as "
+            "Llama 4's stacked experts. Choose another checkpoint.",
+        )
+        require(not (shard and self.quantization), f"{self.name} cannot be split among ranks: {ONE_RANK_QUANTIZATION}")
+        if self.quantization and self.device.type == "cpu":
+            # A quantisation backend may keep tensors where `copy_mapped_tensors` does not find them.
+            options.setdefault("disable_mmap", True)
+        reader = self._auto_class
+        if shard and not self._lora:  # An adapter is merged into whole weights.
+            reader = shard.reader_of(self._model_class, self._whole_config)
+        return load_pretrained(reader, self.name, self.quantization, revision=self.pinned_commit, **options)
+
+    def _load_quantized(self, quantized: QuantizedCheckpoint, keep_quantized: bool, options: dict[str, Any]) -> Any:
+        if self._lora:
+            return quantized.load(self._skeleton(), None, "an adapter is merged into them", False, **options)
+        if self.shard:
+            options["device_map"] = self.device
+        reason_to_expand = None if keep_quantized else "they are loaded as a plain transformers model"
+        merges = reason_not_to_fuse(self.config, self.dtype, len(self.devices)) is None
+        return quantized.load(self._skeleton(), self.shard, reason_to_expand, merges, **options)
 
     def build_model(self) -> Any:
         """Returns what `load_model` does, with random weights on torch's default device."""
@@ -331,10 +364,11 @@ class ModelCheckpoint:
 
     def _check_weight_dtype(self) -> None:
         weights = self.weights
+        has_plain_weights = self.schemes or not self.quantization
         require(weights in (None, *WEIGHTS), f"weights is {weights!r}. Choose {' or '.join(WEIGHTS)}, or leave it out.")
         require(
-            weights is None or (can_round_weights(self.device, self.dtype) and not self.quantization),
-            f"{weights} weights need a CPU, a C compiler, dtype float32 and a model that is not quantised. "
+            weights is None or (can_round_weights(self.device, self.dtype) and has_plain_weights),
+            f"{weights} weights need a CPU, a C compiler, dtype float32 and a model that does not stay quantised. "
             "On a GPU, choose dtype bfloat16 or a quantised checkpoint.",
         )
 
@@ -351,23 +385,16 @@ class ModelCheckpoint:
         with explaining_build_errors(self.name), torch.device("meta"):
             return self._auto_class.from_config(deepcopy(self._whole_config), trust_remote_code=False)
 
-    def _read_quantization(self) -> dict[str, Any] | None:
-        found = (
-            getattr(self._whole_config, "quantization_config", None)
-            or getattr(self.config, "quantization_config", None)
-            or None
-        )
-        if found is None:
-            check_not_modelopt(self.name, self.pinned_commit)
+    def _check_quantization(self) -> None:
+        found = self.quantization
         with explaining_load_errors(self.name):
-            known = found is None or AutoHfQuantizer.supports_quant_method(found)
+            known = found is None or self.schemes or AutoHfQuantizer.supports_quant_method(found)
         # transformers would go on, and read the integers as weights or leave the layers random.
         require(
             known,
             f"{self.name} is quantised with {(found or {}).get('quant_method')}, which transformers cannot load. "
             "Upgrade transformers, or choose another checkpoint.",
         )
-        return found
 
     def _auto_dtype(self) -> torch.dtype:
         if self.device.type == "cpu":

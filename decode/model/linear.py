@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ class PackedLinear(nn.Module):
     def __init__(self, method: LinearMethod, merged: LinearMethod | None = None) -> None:
         super().__init__()
         self.method = method
-        self.merged = merged  # the matrix that it is a part of, if `merge_linears` made it
+        self.merged = merged  # the matrix that it is a part of, if `replace_with_parts` made it
         self.in_features = method.inputs
         self.out_features = method.outputs
         self.bias = method.bias
@@ -51,16 +51,62 @@ class ForeignLinear(LinearMethod):
         return self.module(x)
 
     def dense_weight(self) -> Tensor:
-        """Reads the weight off what the module does to unit vectors, which works for any format."""
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            columns = self.module(torch.eye(self.inputs, dtype=self.dtype, device=self.device))
-            if self.bias is not None:
-                columns = columns - self.bias
-            return columns.T.contiguous()
+        return weight_of(self, self.dtype, self.device)
 
     @property
     def nbytes(self) -> int:
         return sum(weight.nbytes for weight in self.module.parameters())
+
+
+class OutputRange(LinearMethod):
+    """Gives some of the outputs of a matrix that cannot be cut. Only code outside the fused layers calls it."""
+
+    def __init__(self, whole: LinearMethod, start: int, end: int) -> None:
+        self.whole = whole
+        self.range = slice(start, end)
+        self.inputs = whole.inputs
+        self.outputs = end - start
+        self.bias = None if whole.bias is None else whole.bias[self.range]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.whole(x)[..., self.range].contiguous()
+
+    def dense_weight(self) -> Tensor:
+        return self.whole.dense_weight()[self.range]
+
+    @property
+    def nbytes(self) -> int:
+        return self.whole.nbytes * self.outputs // self.whole.outputs
+
+
+class SideBySide(LinearMethod):
+    """Joins the outputs of sibling projections that no one kernel can run, such as those of different schemes."""
+
+    def __init__(self, methods: Sequence[LinearMethod]) -> None:
+        self.methods = methods
+        self.inputs = methods[0].inputs
+        self.outputs = sum(method.outputs for method in methods)
+        biases = [method.bias for method in methods if method.bias is not None]
+        self.bias = torch.cat(biases) if biases else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([method(x) for method in self.methods], dim=-1)
+
+    def dense_weight(self) -> Tensor:
+        return torch.cat([method.dense_weight() for method in self.methods])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(method.nbytes for method in self.methods)
+
+
+def weight_of(method: LinearMethod, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Reads a weight off what its method does to unit vectors, which works for any format."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        columns = method(torch.eye(method.inputs, dtype=dtype, device=device))
+        if method.bias is not None:
+            columns = columns - method.bias
+        return columns.T.contiguous()
 
 
 def linear_method(module: Any, dtype: torch.dtype, device: torch.device) -> LinearMethod:
@@ -95,20 +141,28 @@ def merge_linears(
     siblings = [getattr(parent, name) for name in names]
     if _is_merged(siblings):
         return siblings[0].merged
+    if not all(map(is_plain, siblings)):
+        methods = [each.method if _is_packed(each) else DenseLinear(each.weight, each.bias) for each in siblings]
+        return SideBySide(methods)
     weight = _joined([sibling.weight for sibling in siblings])
     bias = None if siblings[0].bias is None else _joined([sibling.bias for sibling in siblings])
     merged = pack(weight, bias, weight_dtype)
-    ends = accumulate(sibling.out_features for sibling in siblings)
-    for name, sibling, end in zip(names, siblings, ends, strict=True):
-        part = merged if len(siblings) == 1 else merged.part(end - sibling.out_features, end)
-        parent.set_submodule(name, PackedLinear(part, merged))
+    replace_with_parts(parent, names, merged)
     return merged
+
+
+def replace_with_parts(parent: nn.Module, names: Sequence[str], merged: LinearMethod) -> None:
+    """Replaces sibling projections with their parts of a matrix that has the outputs of all."""
+    widths = [getattr(parent, name).out_features for name in names]
+    for name, width, end in zip(names, widths, accumulate(widths), strict=True):
+        part = merged if len(names) == 1 else merged.part(end - width, end)
+        parent.set_submodule(name, PackedLinear(part, merged))
 
 
 def can_merge(parent: nn.Module, names: Sequence[str]) -> bool:
     siblings = [getattr(parent, name) for name in names]
     are_alike = len({getattr(sibling, "bias", None) is None for sibling in siblings}) == 1
-    return _is_merged(siblings) or (all(map(is_plain, siblings)) and are_alike)
+    return are_alike and all(_is_packed(sibling) or is_plain(sibling) for sibling in siblings)
 
 
 def bytes_read(*models: nn.Module) -> int:
@@ -118,6 +172,8 @@ def bytes_read(*models: nn.Module) -> int:
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 sizes[id(module.method)] = module.method.nbytes
+            elif hasattr(module, "nbytes"):  # quantised experts
+                sizes[id(module)] = cast(int, module.nbytes)
             elif not isinstance(module, nn.Embedding):
                 sizes |= {id(weight): weight.nbytes for weight in module.parameters(recurse=False)}
     return sum(sizes.values())
@@ -136,8 +192,13 @@ def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
     return has_stock_forward and weight.is_floating_point() and weight.element_size() > 1
 
 
+def _is_packed(module: Any) -> bool:
+    return isinstance(module, PackedLinear)
+
+
 def _is_merged(siblings: list[Any]) -> bool:
-    return isinstance(siblings[0], PackedLinear) and siblings[0].merged is not None
+    merged = siblings[0].merged if _is_packed(siblings[0]) else None
+    return merged is not None and all(_is_packed(sibling) and sibling.merged is merged for sibling in siblings)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

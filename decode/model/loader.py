@@ -14,6 +14,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.hf_attention import Unsupported, attend_to_nothing
 from decode.model.merged_loading import can_load_merged, load_merged
 from decode.model.packed_loading import can_load_packed, load_packed
+from decode.model.quantization.kernel_choice import fewest_activation_bits
 from decode.model.sharding.plan import ShardPlan
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
@@ -33,6 +34,8 @@ PART_LENS = [CONTEXT_LEN + 1, BRANCH_LEN, BRANCH_LEN, BRANCH_LEN]
 # hundredths, and so does a backend that rounds activations, in any dtype.
 FULL_PRECISION_TOLERANCE = 1e-3
 LOW_PRECISION_TOLERANCE = 0.15
+# By the bits of a kernel's activations. Two correct passes of SmolLM2-135M differ by 0.08 in FP8, and 0.25 in NVFP4.
+ROUNDED_ACTIVATION_TOLERANCES = {8: 0.25, 4: 0.5}
 DRAFT_TOLERANCE = 0.5  # A draft model is rounded to int8 unasked, so only a wrong architecture may be refused.
 OUTPUT_LAYER_TOLERANCE = 0.02  # as a share of the logits' norm
 SOFT_CAP_PROBE_SCALE = 64  # States that are this much larger than usual give logits that reveal a soft cap.
@@ -72,6 +75,8 @@ def _warn_of_whole_blocks(name: str, plan: ShardPlan) -> None:
 
 
 def _load_model(source: ModelCheckpoint, **options: Any) -> Any:
+    if source.schemes:
+        return source.load_model(keep_quantized=True, **options)
     if can_load_packed(source):
         return load_packed(source, **options)
     if can_load_merged(source):
@@ -180,6 +185,9 @@ def _our_logits(target: Target, prompt: list[int], ids: Tensor) -> tuple[Tensor,
 
 def _default_tolerance(target: Target) -> float:
     source = target.source
+    bits = fewest_activation_bits(target.model)
+    if bits in ROUNDED_ACTIVATION_TOLERANCES:
+        return ROUNDED_ACTIVATION_TOLERANCES[bits]
     is_half = 2 in (source.dtype.itemsize, target.dtype.itemsize)
     is_rounded = is_half or source.quantization or source.weights
     return LOW_PRECISION_TOLERANCE if is_rounded else FULL_PRECISION_TOLERANCE

@@ -1,6 +1,5 @@
 """Loads a model's weights, checks them against its config, and explains the ways in which loading can fail."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,10 +16,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from decode.model.lora import without_adapter
 from decode.model.vision_language import tower_names
-from heads.weights import find_file, stored_dtypes
-from spec_common.errors import InputError, first_line, require
+from heads.weights import stored_dtypes
+from spec_common.errors import InputError, first_line
 
-MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_NAMED_TENSORS = 3
 # Decoding text needs none of these tensors.
 UNUSED = re.compile(
@@ -45,7 +43,7 @@ def load_pretrained(auto_class: Any, name: str, quantization: Mapping[str, Any] 
         without_adapter(name) as location,
     ):
         model, report = auto_class.from_pretrained(
-            location,
+            None if "state_dict" in options else location,
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # `check_tensors` refuses them by name.
@@ -119,23 +117,6 @@ def _explaining_backend_errors(name: str, quantization: Mapping[str, Any] | None
             f"{name} is quantised with {quantization.get('quant_method', 'bitsandbytes')}, "
             f"which cannot run here: {first_line(error).rstrip('.')}. {advice}."
         ) from error
-
-
-def check_not_modelopt(name: str, revision: str | None) -> None:
-    """Refuses quantisation that is stated only in ModelOpt's own file, since transformers would drop its scales."""
-    path = find_file(name, MODELOPT_CONFIG, revision)
-    if path is None:
-        return
-    try:
-        settings = json.loads(path.read_bytes())
-        algorithm = settings.get("quantization", settings)["quant_algo"]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        algorithm = "an unknown format"
-    require(
-        algorithm is None,  # only the KV cache is quantised
-        f"{name} is quantised with NVIDIA ModelOpt ({algorithm}, in {MODELOPT_CONFIG}), whose scales we do not read. "
-        "Choose the unquantised model, or a checkpoint with a quantization_config in its config.json.",
-    )
 
 
 def check_tensors(name: str, model: Any, report: Mapping[str, Any], quant_method: str | None) -> None:

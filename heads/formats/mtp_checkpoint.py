@@ -5,7 +5,6 @@ import logging
 import shutil
 from collections.abc import Container, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,16 +16,17 @@ from heads.base import Head
 from heads.embeddings import ROWS_PER_CHUNK, same_rows
 from heads.models.mtp import MTPConfig
 from heads.mtp_families import family_of
+from heads.quantization.schemes import SchemeMap, find_settings, read_schemes
+from heads.quantization.tensors import StoredMatrix, is_quantized, sort_tensors
 from heads.spec import TargetSpec
 from heads.weights import has_weights_under, read_weights, tensor_mismatches
-from spec_common.errors import require
+from spec_common.errors import InputError, require
 
 # A checkpoint in DeepSeek-V3's layout repeats these two of the target's tensors inside the module.
 COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
 # We keep all experts in one tensor. Most checkpoints have these projections for each expert.
 EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 SCALE_SUFFIX = "_scale_inv"  # added to an FP8 weight's name, it names the weight's scales
-DEFAULT_BLOCK_SIZE = (128, 128)  # the rows and columns that share one FP8 scale
 MIN_BLOCK_MAGNITUDE = 1e-12  # keeps a block of zeros from having a scale of zero
 MAX_FAULTS_IN_MESSAGE = 5
 
@@ -54,7 +54,6 @@ def _load_module(head: Head) -> None:
         f"The checkpoint of {target.name} has no tensors under {prefix[:-1]}, where its MTP module should be. "
         "Fine-tunes and conversions often drop it. Use the original model, or train a head from scratch.",
     )
-    _check_quantisation(stored, target)
     for name, original_name in COPIES.items():
         if prefix + name in stored:
             _warn_if_not_a_copy(prefix + name, stored[prefix + name], original_name, target)
@@ -68,16 +67,16 @@ def save_checkpoint(head: Head, folder: Path) -> Head:
     target = head.target
     prefix = _module_prefix(target)
     old_tensors = read_weights(target.name, prefix=prefix, revision=target.pinned_commit)
+    old_matrices = _block_fp8_matrices(old_tensors, target)
     new_tensors = {}
     for name, tensor in _weights(head).items():
         for stored_name, part in _checkpoint_parts(name, tensor, target, old_tensors).items():
-            dtype = old_tensors[stored_name].dtype
-            if stored_name + SCALE_SUFFIX in old_tensors:
-                quantised, scales = _quantise(part, dtype, old_tensors[stored_name + SCALE_SUFFIX].dtype, target)
+            if stored_name in old_matrices:
+                quantised, scales = _quantise(part, old_matrices[stored_name])
                 new_tensors[stored_name] = quantised
                 new_tensors[stored_name + SCALE_SUFFIX] = scales
             else:
-                new_tensors[stored_name] = part.to(dtype, copy=True)
+                new_tensors[stored_name] = part.to(old_tensors[stored_name].dtype, copy=True)
     _copy_checkpoint(target, folder, new_tensors)
 
     rounded = copy.deepcopy(head)
@@ -92,17 +91,6 @@ def _module_prefix(target: TargetSpec) -> str:
 def _weights(head: Head) -> dict[str, Tensor]:
     """Returns the head's tensors that the checkpoint holds, which is all but the vocabulary map."""
     return {name: tensor for name, tensor in head.state_dict().items() if name != "d2t"}
-
-
-def _check_quantisation(stored: Mapping[str, Tensor], target: TargetSpec) -> None:
-    """Refuses a module that is quantised in any way but FP8 by blocks. Many quantised targets have one that is not."""
-    method = _quantisation(target).get("quant_method", "fp8")
-    is_quantised = any(tensor.itemsize == 1 or not tensor.is_floating_point() for tensor in stored.values())
-    require(
-        method == "fp8" or not is_quantised,
-        f"The MTP module of {target.name} is quantised with {method}, and we read only FP8 with a scale for each "
-        "block. Use the unquantised model, or train a head from scratch.",
-    )
 
 
 def _warn_if_not_a_copy(name: str, tensor: Tensor, original_name: str, target: TargetSpec) -> None:
@@ -183,39 +171,48 @@ def _checkpoint_parts(name: str, tensor: Tensor, target: TargetSpec, stored: Con
 
 
 def _dequantise(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, Tensor]:
-    """Converts FP8 weights to bfloat16. One without its scales is left out, and so is reported as missing."""
-    dequantised = {}
-    for name, tensor in tensors.items():
-        scales = tensors.get(name + SCALE_SUFFIX)
-        if scales is not None:
-            dequantised[name] = (tensor.float() * _expand_scales(scales.float(), tensor, target)).bfloat16()
-        elif tensor.itemsize > 1 and not name.endswith(SCALE_SUFFIX):
-            dequantised[name] = tensor
-    return dequantised
+    """Converts quantised weights to bfloat16. One without its scales is left out, and so is reported as missing."""
+    if not any(map(is_quantized, tensors.values())):  # Many quantised targets have a module that is not.
+        return dict(tensors)
+    stored = sort_tensors(target.name, tensors, _schemes(target))
+    plain = {name: tensor for name, tensor in stored.plain.items() if not is_quantized(tensor)}
+    return plain | {name: matrix.read().dequantize(torch.bfloat16) for name, matrix in stored.matrices.items()}
 
 
-def _quantise(
-    weight: Tensor, dtype: torch.dtype, scale_dtype: torch.dtype, target: TargetSpec
-) -> tuple[Tensor, Tensor]:
+def _schemes(target: TargetSpec) -> SchemeMap:
+    stated = (target.native_mtp or {}).get("quantization_config")
+    settings = find_settings(target.name, target.pinned_commit, stated) or {"quant_method": "fp8"}
+    schemes = read_schemes(target.name, settings)
+    if schemes is None:
+        raise InputError(
+            f"The MTP module of {target.name} is quantised with {settings.get('quant_method')}, in a way that we do "
+            "not read. Use the unquantised model, or train a head from scratch."
+        )
+    return schemes
+
+
+def _block_fp8_matrices(tensors: Mapping[str, Tensor], target: TargetSpec) -> dict[str, StoredMatrix]:
+    """Returns the module's quantised matrices, and refuses any that `_quantise` cannot write again."""
+    if not any(map(is_quantized, tensors.values())):
+        return {}
+    matrices = sort_tensors(target.name, tensors, _schemes(target)).matrices
+    for name, matrix in matrices.items():
+        require(
+            name + SCALE_SUFFIX in tensors and matrix.scheme.name == "block FP8",
+            f"The MTP module of {target.name} is stored in {matrix.scheme.name}, and we write only plain weights "
+            "and DeepSeek's block FP8. Serve the head from its own folder, or train it on another checkpoint.",
+        )
+    return matrices
+
+
+def _quantise(weight: Tensor, old: StoredMatrix) -> tuple[Tensor, Tensor]:
     """Returns the FP8 weight and its scales. A block's scale is its max magnitude over the dtype's max value."""
-    block_max = F.max_pool2d(weight.float().abs()[None], _block_size(target), ceil_mode=True)[0]
+    rows, columns = old.scheme.block
+    assert columns is not None
+    dtype = old.parts["values"].dtype
+    block_max = F.max_pool2d(weight.float().abs()[None], (rows, columns), ceil_mode=True)[0]
     limit = torch.finfo(dtype).max
-    scales = (block_max.clamp(min=MIN_BLOCK_MAGNITUDE) / limit).to(scale_dtype)
+    scales = (block_max.clamp(min=MIN_BLOCK_MAGNITUDE) / limit).to(old.parts["scales"].dtype)
+    each = scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)[: len(weight), : weight.shape[1]]
     # A scale that was rounded down could take a weight past the limit.
-    return (weight.float() / _expand_scales(scales, weight, target)).clamp(-limit, limit).to(dtype), scales
-
-
-def _expand_scales(scales: Tensor, weight: Tensor, target: TargetSpec) -> Tensor:
-    """Repeats each block's scale, so that there is one for every element of the weight."""
-    rows, columns = _block_size(target)
-    expanded = scales.repeat_interleave(rows, dim=0).repeat_interleave(columns, dim=1)
-    return expanded[: len(weight), : weight.shape[1]]
-
-
-def _block_size(target: TargetSpec) -> tuple[int, int]:
-    rows, columns = _quantisation(target).get("weight_block_size") or DEFAULT_BLOCK_SIZE
-    return rows, columns
-
-
-def _quantisation(target: TargetSpec) -> dict[str, Any]:
-    return (target.native_mtp or {}).get("quantization_config") or {}
+    return (weight.float() / each).clamp(-limit, limit).to(dtype), scales

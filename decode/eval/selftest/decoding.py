@@ -43,7 +43,9 @@ class RandomCheckpoint(ModelCheckpoint):
             super().__init__(folder, dtype_name(dtype), devices=[device], tokenizer=tokenizer)
         self.name = "The random model"
 
-    def load_model(self, convert: Callable[[Any], None] | None = None, **options: Any) -> Any:
+    def load_model(
+        self, convert: Callable[[Any], None] | None = None, keep_quantized: bool = False, **options: Any
+    ) -> Any:
         with self.explaining_out_of_memory(), self.device:
             model = AutoModelForCausalLM.from_config(self.config, dtype=self.dtype, **options)
         for weight in model.requires_grad_(False).parameters():

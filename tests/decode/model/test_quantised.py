@@ -1,4 +1,4 @@
-"""Quantised checkpoints load and decode. The tests use a small quantisation backend of their own."""
+"""Checkpoints that a backend of transformers reads load and decode. The tests use a small backend of their own."""
 
 import json
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.linear import PackedLinear, pack_linears
 from decode.model.loader import load_target
-from tests.support import exports, families, tiny
+from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
 from tests.support.reference import hf_generate
 
@@ -111,7 +111,6 @@ def test_a_linear_with_a_wrapped_weight_or_its_own_forward_is_not_packed():
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": "awq"}, "gptqmodel"),
         ({"quant_method": "gptq", "bits": 4}, "optimum"),
-        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
         ({"quant_method": "torchao", "quant_type": {"default": {"_type": "Int8WeightOnlyConfig"}}}, "torchao"),
     ],
 )
@@ -121,17 +120,6 @@ def test_a_missing_backend_is_named(settings, package, tmp_path):
     change_config(tiny.save_model(tmp_path) / "config.json", quantization_config=settings)
     with pytest.raises(InputError, match=f"is quantised with .*cannot run here: .*{package}.*Install"):
         LLM(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("settings", "named"),
-    [({"quantization": {"quant_algo": "FP8"}}, "FP8"), ({"quant_algo": "NVFP4"}, "NVFP4"), ([], "an unknown format")],
-)
-def test_modelopt_is_refused_without_its_weights(settings, named, tmp_path):
-    (tiny.save_model(tmp_path, num_hidden_layers=1) / "model.safetensors").unlink()
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
-    with pytest.raises(InputError, match=rf"ModelOpt \({named}, in hf_quant_config.json"):
-        ModelCheckpoint(tmp_path)
 
 
 def test_modelopt_that_leaves_the_weights_alone_is_not_refused(tmp_path):
@@ -144,22 +132,3 @@ def test_an_unknown_method_is_refused(tmp_path):
     change_config(tiny.save_model(tmp_path) / "config.json", quantization_config={"quant_method": "exl9"})
     with pytest.raises(InputError, match="exl9, which transformers cannot load"):
         ModelCheckpoint(tmp_path)
-
-
-def test_mxfp4_experts_are_expanded_at_load(tmp_path):
-    def pack_experts(tensors):
-        """Every nibble is 2, which stands for 1.0, and every scale is 2 ** (122 - 127)."""
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            tensors[f"{name}_blocks"] = torch.full((experts, outputs, inputs // 32, 16), 0x22, dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
-
-    folder = tiny.save_model(tmp_path, "gpt_oss", num_hidden_layers=2, **families.SUPPORTED["gpt_oss"])
-    exports.edit_tensors(folder, pack_experts)
-    unpacked = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    quantization = {"quant_method": "mxfp4", "modules_to_not_convert": unpacked}
-    exports.edit_config(folder, lambda config: config.update(quantization_config=quantization))
-    target = tiny.load(folder, "auto")
-    assert target.model.model.layers[0].mlp.experts.down_proj.unique().tolist() == [1 / 32]
-    (request,) = tiny.decode(target, None, [[5, 6]], SamplingParams(5, ignore_eos=True))
-    assert len(request.reply) == 5

@@ -2,6 +2,8 @@
 
 import json
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,12 +13,13 @@ from torch._subclasses import FakeTensorMode
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.sharding.fake_mesh import fake_mesh
 from decode.model.target import Target
-from tests.support import hybrids, shards, tiny
+from tests.support import hybrids, quantised, shards, tiny
 from tests.support.families import SUPPORTED
 from tests.support.processes import started
 
 RANKS = 2
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}  # Half of each has whole groups of int8 weights.
+QUANTISERS = {"block FP8": quantised.as_block_fp8, "NVFP4": partial(quantised.as_modelopt, algorithm="NVFP4")}
 # Each case has a family, changes to its config, and arguments of `ModelCheckpoint`.
 CASES = {
     "fused": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, {}),
@@ -30,6 +33,7 @@ CASES = {
         for family in ("qwen3_moe", "deepseek_v3", "gpt_oss", "phi3", "gpt_neox", "gemma4", "qwen3_vl")
     },
     **{family: (family, {}, {}) for family in ("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2")},
+    **dict.fromkeys(QUANTISERS, ("deepseek_v3", quantised.DEEPSEEK, {})),
 }
 
 
@@ -55,6 +59,8 @@ def observed(tmp_path_factory):
         name: {"folder": save(folder / str(index), family, changes), **options}
         for index, (name, (family, changes, options)) in enumerate(CASES.items())
     }
+    for name, quantise in QUANTISERS.items():
+        quantise(Path(cases[name]["folder"]))
     (folder / "cases.json").write_text(json.dumps(cases))
     with ExitStack() as stack:
         ranks = [stack.enter_context(started("-m", shards.__name__, folder, rank, RANKS)) for rank in range(RANKS)]
