@@ -1,8 +1,11 @@
 """Runs a server on a free local port."""
 
+import json
+import socket
 from contextlib import contextmanager
 from threading import Thread
 
+import httpx
 import openai
 
 from benchmarks.serve_load import KEY, MODEL
@@ -15,6 +18,8 @@ BATCH = 4
 QUEUE = 2
 BODY_BYTES = 40_000
 LOGPROB_TOKENS = 100
+CHAT = [{"role": "user", "content": "Hi"}]
+ENDLESS = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
 
 
 def connect(url, key=KEY):
@@ -42,3 +47,13 @@ def serving(llm, **options):
         finally:
             server.should_exit = True
             thread.join(PATIENCE)
+
+
+@contextmanager
+def disconnecting_client(url, body):
+    """Sends a completion request, and hangs up at the end of the block."""
+    content = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(content)}"
+    with socket.create_connection(("127.0.0.1", httpx.URL(url).port)) as sock:
+        sock.sendall(f"{head}\r\n\r\n{content}".encode())
+        yield

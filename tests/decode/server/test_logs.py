@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.serve_load import HEADERS
 from decode import LLM, NGramDecodingConfig
-from tests.support.gate import PATIENCE, gated, until
+from tests.support.gate import gated, until
 from tests.support.serving import serving
 
 SECRET = {"prompt": "a secret " * 4, "max_tokens": 12, "logit_bias": {"40": 100}}
@@ -17,13 +17,6 @@ SECRET = {"prompt": "a secret " * 4, "max_tokens": 12, "logit_bias": {"40": 100}
 @pytest.fixture(scope="module")
 def llm(llama_folder):
     return LLM(llama_folder, speculative_config=NGramDecodingConfig(max_draft_len=4), adaptive_draft=False)
-
-
-@pytest.fixture(scope="module")
-def http(llm):
-    with serving(llm) as (url, _), httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as client:
-        client.timeout = PATIENCE
-        yield client
 
 
 @pytest.fixture(autouse=True)
