@@ -10,7 +10,7 @@ from spec_kernels.inference.layers import llama_layers_c
 from spec_kernels.inference.layers.llama_layers import Layer, LayerStack, Settings
 from spec_kernels.inference.layers.norm_rope_silu import rope_and_cache
 from spec_kernels.inference.layers.packed_matrix import PackedMatrix
-from tests.kernels.inference.test_tree_attention import CASES, make_inputs, seen_entries
+from tests.support.attention_cases import CASES, make_inputs, seen_entries
 
 CODES = torch.arange(256, dtype=FP8)
 NAN_CODE = 0x7F
