@@ -11,9 +11,11 @@ from pathlib import Path
 
 from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped
 from spec_common.data.readers import LogFn, Row, SkippedRowError, find_files, suffix
+from spec_common.data.recorded_rows import RecordedRows
 from spec_common.data.row_formats import parse_row
 from spec_common.data.rows import rows_of_files
 from spec_common.errors import InputError, require
+from spec_common.recording import is_recording
 from trainer.config.data_config import DataConfig, SourceConfig
 
 FIRST_ROWS = 100
@@ -39,10 +41,28 @@ def local_files(source: SourceConfig, log: LogFn) -> list[Path]:
     return files
 
 
+def recorded_rows(source: SourceConfig) -> RecordedRows | None:
+    """Returns the source's rows if it is a server's recording."""
+    folder = Path(source.path).expanduser()
+    if not is_recording(folder):
+        require(
+            not is_recording(folder / "recording"), f"{source.path} holds a recording. Name its subfolder, recording."
+        )
+        return None
+    require(
+        (source.subset, source.split, source.field) == (None, "train", None),
+        f"{source.path} is a recording, which has no subset, split or field. Remove them.",
+    )
+    return RecordedRows(folder, source.rows)
+
+
 def check_first_rows(data: DataConfig, limit: int | None = FIRST_ROWS) -> int:
     """Reads up to `limit` rows of each local source, and returns how many were good. It prints nothing."""
     num_good_rows = 0
     for source in data.sources:
+        if recorded := recorded_rows(source):
+            num_good_rows += _check_source(source, recorded.rows(log_nothing), data.skip_bad_rows, limit)
+            continue
         if is_hub_name(source.path):
             continue
         files = local_files(source, log_nothing)

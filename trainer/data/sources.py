@@ -15,7 +15,7 @@ from spec_common.data.row_formats import Chat, Content, Tokens, error_context, p
 from spec_common.data.rows import rows_of_files, select_field
 from spec_common.data.template_kwargs import TemplateKwargsCounter
 from spec_common.errors import InputError, first_line, require
-from trainer.config.first_rows import is_hub_name, local_files, log_nothing
+from trainer.config.first_rows import is_hub_name, local_files, log_nothing, recorded_rows
 from trainer.config.schema import Recipe, SourceConfig
 from trainer.data.chat_samples import format_of, is_learnt
 from trainer.data.history import without_given_replies
@@ -33,13 +33,16 @@ class Source:
 
     def __init__(self, config: SourceConfig) -> None:
         self.config = config
-        self.files = None if is_hub_name(config.path) else local_files(config, log.print)
+        self.recorded = recorded_rows(config)
+        self.files = None if self.recorded or is_hub_name(config.path) else local_files(config, log.print)
         self.num_good_rows = 0
         self.bad_rows: set[int] = set()
         self.skipped_rows: set[int] = set()
 
     def rows(self, log_note: LogFn = log_nothing) -> Iterator[Row]:
         config = self.config
+        if self.recorded:
+            return self.recorded.rows(log_note)
         if self.files is None:
             return islice(select_field(table_rows(config.path, self._hub_rows()), config.field), config.rows)
         return islice(rows_of_files(self.files, log_note, config.field), config.rows)
@@ -123,6 +126,8 @@ class UserData:
         prompts = Prompts(self.model)
         unused_fields: set[str] = set()
         skipped: Counter[str] = Counter()
+        if source.recorded:
+            source.recorded.recording.check_tokenizer(self.model.name, self.model.spec.tokenizer_hash)
         rows = source.rows(log.print)
         for number, row in enumerate(rows):
             try:
@@ -145,7 +150,10 @@ class UserData:
             category = re.sub(r"[^\w-]+", "_", category or "")[:MAX_CATEGORY_CHARACTERS]
             question = prompts.opening(content, category or "held-out")
             if question:
-                sampler.add(question, questions_in(content, question.category))
+                turns = questions_in(content, question.category)
+                if source.recorded and isinstance(content, Tokens):
+                    turns = prompts.as_served(content, question.category, self.data.max_length)
+                sampler.add(question, turns)
         if unused_fields:
             log.print(f"Not reading these fields of {source.config.path}: {', '.join(sorted(unused_fields))[:400]}")
         path = source.config.path

@@ -44,12 +44,18 @@ class Prompts:
             text = self._beginning(content)
         return Question(category, (text,), is_raw=True) if text.strip() else None
 
+    def as_served(self, content: Tokens, category: str, max_length: int) -> Iterator[Question]:
+        """Yields the whole prompt of a recorded request, with any earlier turns, unless it is too long."""
+        prompt = content.ids[: content.supervised.index(True)]
+        if len(prompt) < max_length:
+            yield Question(category, (self.source.tokenizer.decode(prompt),), is_raw=True)
+
     def normalised_prompts(self, questions: Iterable[Question | None]) -> set[str]:
-        """Returns the normalised text of every user turn in `questions`."""
+        """Returns the normalised text of every user turn in `questions`. Of a raw one, it is only the first."""
         keys: set[str] = set()
         for question in filter(None, questions):
             for turn in question.user_turns:
-                templated_turns = self._user_turns(turn) if question.is_raw else []
+                templated_turns = self._user_turns(turn)[:1] if question.is_raw else []
                 keys.update(map(normalise_prompt, templated_turns or [turn]))
         return keys
 
@@ -137,7 +143,7 @@ class QuestionSampler:
         if digest < self._threshold:
             known = [self._by_hash[digest]] if digest in self._by_hash else []
             candidates = known + (list(turns) or [opening])
-            self._by_hash[digest] = min(candidates, key=lambda turn: _hash(f"{digest.hex()} {len(turn.history)}"))
+            self._by_hash[digest] = min(candidates, key=lambda turn: _hash(f"{digest.hex()} {_place_in_chat(turn)}"))
         if len(self._by_hash) > self.size:
             self._threshold = max(self._by_hash)
             del self._by_hash[self._threshold]
@@ -145,6 +151,11 @@ class QuestionSampler:
     def questions(self) -> list[Question]:
         """Returns the sample, lowest hash first."""
         return [self._by_hash[digest] for digest in sorted(self._by_hash)]
+
+
+def _place_in_chat(question: Question) -> int:
+    """Returns a number that differs between the turns of one chat. A raw question has its history in its text."""
+    return len(normalise_prompt(question.turns[0])) if question.is_raw else len(question.history)
 
 
 def _hash(text: str) -> bytes:
