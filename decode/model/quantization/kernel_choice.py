@@ -53,15 +53,15 @@ class KernelChooser:
         self.dtype = dtype
         self._faults: dict[tuple, str | None] = {}
 
-    def choose(self, weight: Weight, device: torch.device) -> Any | str:
-        """Returns a kernel's class, or else the reason why there is none."""
+    def choose(self, weight: Weight, device: torch.device, is_replaceable: bool) -> Any | str:
+        """Returns a kernel's class, or else the reason why there is none. No module of ours replaces some experts."""
         capability = capability_of(device)
         if capability is None:
             return "only a GPU has kernels for them"
         if self.dtype.itemsize > 2:
             return f"their kernels do not compute in {dtype_name(self.dtype)}"
         reason = f"there is no kernel for their scheme and shapes at compute capability {capability[0]}.{capability[1]}"
-        if not weight.can_join or weight.is_transposed:
+        if not weight.can_join or not is_replaceable:
             return reason
         (scheme,) = weight.schemes
         for kernel in kernels_for(scheme, weight.shape, capability):

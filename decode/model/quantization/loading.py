@@ -152,30 +152,33 @@ def _plan_products(
     """Returns the products that have kernels, and for each other weight the reason why it has none."""
     chooser = KernelChooser(dtype)
     products = []
-    reasons = dict.fromkeys(weights, "there is no kernel for experts of their kind")
+    reasons = {}
+    placed: set[str] = set()
 
-    def plan(names: Sequence[str], its_weights: Sequence[Weight]) -> None:
+    def plan(names: Sequence[str], its_weights: Sequence[Weight], is_replaceable: bool = True) -> None:
         device = _device_of(names[0], device_map)
-        kernels = [chooser.choose(weight, device) for weight in its_weights]
+        kernels = [chooser.choose(weight, device, is_replaceable) for weight in its_weights]
         reason = next((kernel for kernel in kernels if isinstance(kernel, str)), None)
         if reason:
             reasons.update(dict.fromkeys(names, reason))
-            return
-        products.append(_Product(names, its_weights, kernels, device))
-        for name in names:
-            del reasons[name]
+        else:
+            products.append(_Product(names, its_weights, kernels, device))
+            placed.update(names)
 
-    for path, module in model.named_modules():  # A module comes before its children.
+    for path, module in model.named_modules():
         for siblings in (QKV, GATE_UP) if merges else ():
             names = [f"{path}.{sibling}.weight" for sibling in siblings]
             if set(names) <= weights.keys() and len({getattr(module, name).bias is None for name in siblings}) == 1:
                 plan(names, [Weight([[part for name in names for part in weights[name].matrices[0]]])])
-        if f"{path}.weight" in reasons:
-            plan([f"{path}.weight"], [weights[f"{path}.weight"]])
         names = [f"{path}.{projection}" for projection in EXPERT_PROJECTIONS]
-        if set(names) <= weights.keys() and (_has_plain_experts(module) or weights[names[0]].is_transposed):
+        if set(names) <= weights.keys() and _has_plain_experts(module):
             plan(names, [weights[name] for name in names])
-    return products, reasons
+    for name, weight in weights.items():
+        if name not in placed and not weight.is_stack:  # Siblings that cannot be merged may each have a kernel.
+            plan([name], [weight])
+        elif name not in placed and name not in reasons:
+            plan([name], [weight], is_replaceable=False)
+    return products, {name: reason for name, reason in reasons.items() if name not in placed}
 
 
 def _has_plain_experts(module: Any) -> bool:
