@@ -293,9 +293,11 @@ class Fit:
                 head.start_from(counts, target.embed, target.output_matrix, target.hidden_states_of_one)
         starts = starting_heads(self.heads, self.recipes, self.run if self.extends else None)
         for name, recipe in self.multi_head.recipes.items():
-            head = self.heads[name] = with_wanted_vocabulary(self.heads[name], recipe.head, counts, target)
+            before = self.heads[name]
+            head = self.heads[name] = with_wanted_vocabulary(before, recipe.head, counts, target)
             self.recipes[name] = replace(recipe, head=head.config)
-            head.token_counts = counts[head.token_ids.clamp(max=target.vocab_size - 1)]
+            for each in (before, head):  # The held-out loss of a starting head needs them too.
+                each.token_counts = counts[each.token_ids.clamp(max=target.vocab_size - 1)]
             if self.extends or recipe.train.warm_start:
                 warn_of_low_coverage(name, head, counts, self.run.head(name) if self.extends else None)
         return starts

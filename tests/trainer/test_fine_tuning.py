@@ -7,10 +7,12 @@ import shutil
 from collections import Counter
 from types import SimpleNamespace
 
+import lightning as L
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import trainer
 from decode import InputError
 from decode.eval.acceptance import Gain
 from heads.formats.convert import convert_head
@@ -148,6 +150,13 @@ def test_a_warm_start_that_gets_worse_keeps_its_parent(arguments, folder, parent
     assert "the starting head, unchanged" in printed and "Use the head with" not in printed
     row = row_of(folder / "new")
     assert row["gain"]["after"] < row["gain"]["before"] == row["acceptance_length"]
+
+
+def test_a_users_own_trainer_keeps_the_parent_too(recipe_file, folder, unlearns):
+    keys = {"target.model": "model", "data.path": "chats.jsonl", "train.warm_start": "run", "head.draft_vocab_size": 12}
+    module = trainer.prepare(recipe_file, "own", keys)
+    L.Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False).fit(module)
+    assert (folder / "own" / WEIGHTS).read_bytes() == (folder / "run" / WEIGHTS).read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,9 @@ def warn_of_low_coverage(name: str, head: Head, token_counts: Tensor, extended_h
     flags = f"{prefix}head.draft_vocab_size {rounded_up}"
     if extended_head:
         flags = f"{prefix}train.warm_start {extended_head} {flags}"
+    owner = f" of {name}" if name else ""
     log.print(
-        f"The draft vocabulary of {name or 'the head'} covers only {coverage:.1%} of these replies, so it cannot draft "
+        f"The draft vocabulary{owner} covers only {coverage:.1%} of these replies, so it cannot draft "
         f"the rest. To add the {len(missing):,} tokens that it lacks, start a run with {flags}."
     )
 
