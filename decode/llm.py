@@ -112,7 +112,7 @@ class LLM:
             cuda_graphs=cuda_graph_config,
         )
         with ExitStack() as ranks:
-            target = ranks.enter_context(target_on_ranks(source, open_checkpoint, tensor_parallel_size, drafter))
+            target = ranks.enter_context(target_on_ranks(source, open_checkpoint, tensor_parallel_size, [drafter]))
             engine = Engine(target, drafter, config)
             self._ranks = ranks.pop_all()
         self._head_configs = [config for config in configs if isinstance(config, HeadDecodingConfig)]

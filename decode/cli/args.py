@@ -48,11 +48,15 @@ def add_commands(commands: _SubParsersAction) -> None:
             "generate a reply to one prompt",
             (_generate_flags, *decoding_groups, _sampling_flags, _acceptance_flags),
         ),
-        ("bench", "time drafters against plain decoding", (_model_flags, _bench_flags, _tree_flags, _sampling_flags)),
+        (
+            "bench",
+            "time drafters against plain decoding",
+            (_model_flags, _tensor_parallel_flag, _bench_flags, _tree_flags, _sampling_flags),
+        ),
         (
             "eval",
             "measure drafters' acceptance lengths, with no timing",
-            (_model_flags, _eval_flags, _tree_flags, _sampling_flags),
+            (_model_flags, _tensor_parallel_flag, _eval_flags, _tree_flags, _sampling_flags),
         ),
         (
             "serve",

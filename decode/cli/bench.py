@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
+from contextlib import AbstractContextManager
 from typing import Any
 
 from decode.cli.args import PLOT_FORMATS
@@ -17,7 +18,7 @@ from decode.eval.bench.tables import describe
 from decode.eval.bench.wandb_report import log_report
 from decode.eval.prompts import by_task, read_questions, take_evenly
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.target import Target
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import out
 from spec_common.errors import require, require_package, require_positive
@@ -25,7 +26,13 @@ from spec_common.errors import require, require_package, require_positive
 WIDTH_IN_A_FILE = 1000  # columns, so that no name in a table is folded
 
 
-def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], params: SamplingParams) -> None:
+def run(
+    args: Namespace,
+    source: ModelCheckpoint,
+    drafters: dict[str, Drafter],
+    params: SamplingParams,
+    loading: AbstractContextManager[Target],
+) -> None:
     require_positive(args, "limit", prefix="--")
     questions = take_evenly(by_task(read_questions(args.questions)), args.limit)
     require(
@@ -38,6 +45,10 @@ def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], 
         or not any(question.guided_decoding or question.prediction for question in questions),
         "Only Headstart's own rows take a question's guided_decoding or prediction. Drop --transformers and --server.",
     )
+    require(
+        not args.transformers or args.tensor_parallel_size == 1,
+        "--transformers runs the whole model in one process. Drop it, or --tensor-parallel-size.",
+    )
     _check_outputs(args)
     max_seq_len = context_needed(source, questions, params)
     modes = [Mode(mode, source, args.batch_size) for mode in args.transformers]
@@ -45,12 +56,11 @@ def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], 
     _check_unique(["plain", *drafters, *(mode.name for mode in modes), *(server.name for server in servers)])
 
     bandwidth = Bandwidth(source.device)  # This needs the device's memory to be still free.
-    target = load_target(source)
-    hf_model = source.load_model() if modes else None
-    peers: list[Backend] = [*(HFBackend(mode, hf_model, target) for mode in modes), *servers]
-    report = bench(
-        target, drafters, questions, params, max_seq_len, peers, args.batch_size, bandwidth.sample, args.adaptive_draft
-    )
+    with loading as target:
+        hf_model = source.load_model() if modes else None
+        peers: list[Backend] = [*(HFBackend(mode, hf_model, target) for mode in modes), *servers]
+        settings = args.batch_size, bandwidth.sample, args.adaptive_draft
+        report = bench(target, drafters, questions, params, max_seq_len, peers, *settings)
     report["limit"] = _bandwidth_limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
     _print_report(report)

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from rich import box
@@ -13,7 +14,7 @@ from decode.eval.acceptance import evaluate
 from decode.eval.bench import context_needed
 from decode.eval.prompts import by_task, read_questions, take_evenly
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.target import Target
 from spec_common.atomic_io import check_writable, write_json
 from spec_common.console import out
 from spec_common.errors import require_positive
@@ -21,14 +22,21 @@ from spec_common.errors import require_positive
 Row = Mapping[str, Any]
 
 
-def run(args: Namespace, source: ModelCheckpoint, drafters: dict[str, Drafter], params: SamplingParams) -> None:
+def run(
+    args: Namespace,
+    source: ModelCheckpoint,
+    drafters: dict[str, Drafter],
+    params: SamplingParams,
+    loading: AbstractContextManager[Target],
+) -> None:
     require_positive(args, "limit", prefix="--")
     questions = take_evenly(by_task(read_questions(args.questions)), args.limit)
     context_needed(source, questions, params)  # It refuses a chat that is too long, before the weights load.
     if args.json:
         check_writable(args.json)
 
-    rows = evaluate(load_target(source), drafters, questions, params)
+    with loading as target:
+        rows = evaluate(target, drafters, questions, params)
     temperature = params.effective_temperature
     out.print(f"{source.name}, {len(questions)} questions, temperature {temperature:g}")
     for table in _tables(rows):

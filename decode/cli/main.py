@@ -1,7 +1,8 @@
 """Turns the flags of each runtime command into objects, and runs the command."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 
 from decode.cli import bench, datastore, doctor, evaluate, selftest, serve, tune
@@ -19,6 +20,7 @@ from decode.engine.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
 from decode.model.checkpoint import ModelCheckpoint
+from decode.model.target import Target
 from decode.parallel.ranks import OpenCheckpoint, check_size, follow_unless_first
 from spec_common.errors import require
 
@@ -37,23 +39,25 @@ def run_generate(args: Namespace) -> None:
         drafter or not args.color,
         "--color marks the accepted draft tokens, so it needs a drafter. Add --drafter, or drop it.",
     )
-    with target_on_ranks(source, _checkpoint_opener(args), args.tensor_parallel_size, drafter) as target:
+    with _loading(args, source, [drafter] if drafter else []) as target:
         stream(target, drafter, verifier, prompt, params, args.fixed_draft, args.color)
 
 
 def run_bench(args: Namespace) -> None:
+    _join_ranks(args)
     _check_draft_flags(args)
     params = _sampling_params(args)
     source = _checkpoint(args)
     drafters = {name: _drafter(name, args, source) for name in args.drafter}
-    bench.run(args, source, drafters, params)
+    bench.run(args, source, drafters, params, _loading(args, source, drafters.values()))
 
 
 def run_eval(args: Namespace) -> None:
+    _join_ranks(args)
     params = _sampling_params(args)
     source = _checkpoint(args)
     drafters = {name: _drafter(name, args, source) for name in args.drafter}
-    evaluate.run(args, source, drafters, params)
+    evaluate.run(args, source, drafters, params, _loading(args, source, drafters.values()))
 
 
 def run_serve(args: Namespace) -> None:
@@ -106,6 +110,11 @@ def _checkpoint(args: Namespace) -> ModelCheckpoint:
     source = _checkpoint_opener(args)(devices=first_gpus(args.gpus, "--gpus"))
     source.chat = chosen_chat_format(args, source)
     return source
+
+
+def _loading(args: Namespace, source: ModelCheckpoint, drafters: Iterable[Drafter]) -> AbstractContextManager[Target]:
+    """Returns a context that loads the target when it is entered."""
+    return target_on_ranks(source, _checkpoint_opener(args), args.tensor_parallel_size, drafters)
 
 
 def _sampling_params(args: Namespace) -> SamplingParams:

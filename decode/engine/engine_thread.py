@@ -24,6 +24,7 @@ from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.engine.engine import Engine
 from decode.engine.outputs import RequestOutput
+from decode.parallel.lifeline import RankFailure
 from spec_common.errors import InputError, require
 
 Prompt = str | list[int] | Mapping[str, Any]
@@ -217,7 +218,8 @@ class EngineThread:
 
     def _fail_all(self, error: Any) -> None:
         """Fails the running requests, since the error cannot be traced to one. This empties the batch."""
-        logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
+        if not isinstance(error, RankFailure):  # That says its own cause, and recurs with every request.
+            logging.getLogger(__name__).error("A step failed, and with it the requests under way.", exc_info=error)
         traceback.clear_frames(error.__traceback__)  # The frames hold the step's tensors.
         self.failures += 1
         self.engine.discard_pending_step()

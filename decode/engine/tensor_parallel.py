@@ -5,7 +5,8 @@ rows of the pass, and the accepted paths. So they need no drafter, verifier or g
 ranks choose different tokens. All of it goes in one message before each pass, and a hybrid's commit in a second.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -32,16 +33,20 @@ from spec_common.errors import require
 from spec_kernels.inference.recurrent.metadata import AcceptedPaths
 
 
+@contextmanager
 def target_on_ranks(
-    source: ModelCheckpoint, reopen: OpenCheckpoint, size: int, drafter: Drafter | None
-) -> AbstractContextManager[Target]:
+    source: ModelCheckpoint, reopen: OpenCheckpoint, size: int, drafters: Iterable[Drafter]
+) -> Iterator[Target]:
     """Loads a target on `size` ranks, which may be 1. What cannot be sharded is refused before any rank starts."""
     if size == 1:
-        return nullcontext(load_target(source))
+        yield load_target(source)
+        return
     source.plan_shards(size)
-    if drafter:
+    for drafter in drafters:
         _check_drafter(drafter)
-    return sharded_target(reopen, size)
+    with sharded_target(reopen, size) as target:
+        target.source.chat = source.chat
+        yield target
 
 
 def default_runner(target: Target, drafter: Drafter, config: EngineConfig) -> ModelRunner:

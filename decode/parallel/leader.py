@@ -64,11 +64,11 @@ class Leader:
             answers: list[Any] = self.group.gather(None)
         return answers[1:]
 
-    def run_on_all(self, function: Callable[[Target, RankGroup], Result]) -> Result:
-        """Runs a function on every rank at once, and returns this rank's result."""
-        self._calls.append((_Follower.run, (function,)))
+    def run_on_all(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Runs `function(target, group, *args)` on every rank at once, and returns this rank's result."""
+        self._calls.append((_Follower.run, (function, args)))
         with self.together():
-            return function(self.target, self.group)
+            return function(self.target, self.group, *args)
 
     def flush(self) -> None:
         """Sends the queued calls, of which none may use a collective."""
@@ -154,8 +154,8 @@ class _Follower:
     def answer(self, key: int, method: Callable[..., Any], args: tuple) -> None:
         self.group.gather(method(self.objects[key], *args))
 
-    def run(self, function: Callable[[Target, RankGroup], Any]) -> None:
-        function(self.target, self.group)
+    def run(self, function: Callable[..., Any], args: tuple) -> None:
+        function(self.target, self.group, *args)
 
 
 def _group_of(target: Target) -> RankGroup:

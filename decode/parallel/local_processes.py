@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from shutil import rmtree
-from subprocess import TimeoutExpired
+from subprocess import Popen, TimeoutExpired
 from tempfile import mkdtemp
 from typing import Self
 
@@ -30,16 +30,10 @@ EXIT_SECONDS = 2  # how long the ranks have to exit before they are killed
 class LocalProcesses:
     """Owns the processes of the other ranks. They are in sessions of their own, so Ctrl-C reaches only the first."""
 
-    def __init__(self, size: int, device_type: str, num_threads: int) -> None:
+    def __init__(self) -> None:
         self._folder = Path(mkdtemp(prefix="headstart-ranks-"))
         self.store = store_in(self._folder)
-        # They import what this process would, whatever has changed its path.
-        variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": str(num_threads)}
-        self._processes = {}
-        for rank in range(1, size):
-            arguments = "-P", "-m", "decode.parallel", self._folder, device_type, rank, size, os.getpid()
-            handler = get_subprocess_handler(sys.executable, arguments, variables, "", "", rank)  # "" is our own output
-            self._processes[rank] = handler.proc
+        self._processes: dict[int, Popen] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -48,8 +42,14 @@ class LocalProcesses:
         self.end(patience=0)
         rmtree(self._folder, ignore_errors=True)
 
-    def wait_until_ready(self) -> None:
-        """Waits for the ranks to import their libraries. A process group would not notice if one died meanwhile."""
+    def start(self, size: int, device_type: str, num_threads: int) -> None:
+        """Waits until the ranks have imported their libraries. A process group would not notice one that dies first."""
+        # They import what this process would, whatever has changed its path.
+        variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": str(num_threads)}
+        for rank in range(1, size):
+            arguments = "-P", "-m", "decode.parallel", self._folder, device_type, rank, size, os.getpid()
+            handler = get_subprocess_handler(sys.executable, arguments, variables, "", "", rank)  # "" is our own output
+            self._processes[rank] = handler.proc
         while not self.store.check([ready_key(rank) for rank in self._processes]):
             if death := self._first_death():
                 raise RankFailure(death)

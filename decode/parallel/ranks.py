@@ -160,8 +160,8 @@ def local_ranks(size: int) -> Iterator[Ranks]:
         if device.type == "cpu":
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(num_threads)
-        processes = stack.enter_context(LocalProcesses(size, device.type, num_threads))
-        processes.wait_until_ready()
+        processes = stack.enter_context(LocalProcesses())
+        processes.start(size, device.type, num_threads)
 
         def on_end(reason: str) -> None:
             processes.end()

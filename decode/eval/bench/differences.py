@@ -3,9 +3,13 @@
 from bisect import bisect
 from typing import Any
 
+from torch import Tensor
+
 from decode.eval.bench.backend import Reply
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
+from decode.parallel.group import RankGroup
+from decode.parallel.leader import leader_of
 
 
 def difference(target: Target, prompt: list[int], expected: Reply, found: Reply) -> dict[str, Any] | None:
@@ -34,9 +38,15 @@ def first_difference(target: Target, prompt: list[int], expected: list[int], fou
     """
     for index, (expected_token, found_token) in enumerate(zip(expected, found, strict=False)):
         if expected_token != found_token:
-            logits = target.logits(SingleSequenceRunner(target, prompt, expected[:index]).last_state)
+            leader = leader_of(target)
+            text = prompt, expected[:index]
+            logits = leader.run_on_all(_next_logits, *text) if leader else _next_logits(target, None, *text)
             return {"token": index + 1, "logit_gap": (logits[expected_token] - logits[found_token]).item()}
     return {"token": min(len(expected), len(found)) + 1, "logit_gap": None}
+
+
+def _next_logits(target: Target, ranks: RankGroup | None, prompt: list[int], reply: list[int]) -> Tensor:
+    return target.logits(SingleSequenceRunner(target, prompt, reply).last_state)
 
 
 def _comparable(text: str) -> str:

@@ -84,6 +84,7 @@ def bench(
         "commit": source.commit,
         "adapter": source.adapter,
         "device": ", ".join(map(str, dict.fromkeys([target.device, *target.kv_devices]))),
+        "tensor_parallel_size": source.shard.size if source.shard else 1,
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(target.dtype),
         "weights": source.weights,

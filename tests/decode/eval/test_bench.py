@@ -123,11 +123,12 @@ def test_a_category_stays_text_in_the_tables_and_the_plot(bench, tmp_path, capsy
         (["--server", "nameless"], "needs a name and a URL"),
         (["--transformers", "lookup:0"], "no length above 0"),
         (["--transformers", "lookup", "--batch-size", 2], "only at batch size 1"),
+        (["--transformers", "--tensor-parallel-size", 2], "runs the whole model in one process"),
         (["--transformers", "--transformers"], "2 rows would be named transformers"),
     ],
 )
 def test_a_bad_flag_is_refused_before_the_weights_load(flags, message, bench, monkeypatch):
-    monkeypatch.delattr("decode.cli.bench.load_target")
+    monkeypatch.delattr("decode.engine.tensor_parallel.load_target")
     with pytest.raises(InputError, match=message):
         bench(*flags)
 
@@ -151,7 +152,7 @@ def test_bench_shows_where_a_text_differs(llama_folder, monkeypatch, capsys):
         monkeypatch.setattr("decode.kv_cache.cache.KVStore.move", lambda *args: None)
         return target
 
-    monkeypatch.setattr("decode.cli.bench.load_target", load_then_break_the_cache)
+    monkeypatch.setattr("decode.engine.tensor_parallel.load_target", load_then_break_the_cache)
     monkeypatch.setattr("decode.cli.main._drafter", lambda *args: tiny.RandomDrafter(200))
     main(["bench", "--model", str(llama_folder), "--drafter", "broken", "--limit", "2", "--max-tokens", "120"])
     assert "broken first differs from plain decoding at question" in capsys.readouterr().out

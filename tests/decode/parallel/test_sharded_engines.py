@@ -15,6 +15,7 @@ from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.draft_size.cost_model import PassCost
 from decode.engine.drafter_update import update_drafter
 from decode.engine.engine import Engine
+from decode.eval.bench import first_difference
 from decode.eval.replay import Replay
 from decode.model.checkpoint import ModelCheckpoint
 from decode.parallel.leader import leader_of
@@ -154,6 +155,9 @@ def test_engines_come_and_go_and_the_fullest_rank_sizes_their_cache(ranks, llama
         del tight
         gc.collect()
         assert leader.run_on_all(on_ranks.count_runners) == [0, 1]
+
+        gaps = [first_difference(target, [5, 9], [7, 20], [7, 30])["logit_gap"] for target in (whole, sharded)]
+        assert gaps[1] == pytest.approx(gaps[0])
 
         replays = [Replay(target, PROMPTS[:2], FREE, tiny.TAPS) for target in (whole, sharded)]
         torch.testing.assert_close(*(list(replay.hidden_states.values()) for replay in replays))
