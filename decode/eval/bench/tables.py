@@ -18,6 +18,8 @@ def title(report: Report) -> str:
     setting = "{model}, {dtype} on {device}, {questions} questions, temperature {temperature:g}, batch {batch_size}"
     if report["weights"]:
         setting += ", our weights in {weights}"
+    if report["tensor_parallel_size"] > 1:
+        setting += ", {tensor_parallel_size} tensor-parallel ranks"
     if report["adaptive_draft"]:
         setting += ", adaptive draft"
     return setting.format(**report)
