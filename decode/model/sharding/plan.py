@@ -19,9 +19,21 @@ BY_OUTPUTS = ("colwise", "unit_colwise", "colwise_gather_output")
 BY_INPUTS = ("rowwise", "unit_rowwise", "rowwise_split_input")
 ONLY_FOR_GRADIENTS = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 BY_EXPERTS = "grouped_gemm"
+STACKED_MLPS = {"gate_up_proj": "packed_rowwise", "down_proj": "colwise"}
+# transformers' plans leave these blocks whole. gpt-oss would then keep all of its KV cache on every rank.
+EXTRA_RULES = {
+    "gpt_oss": {
+        **{f"self_attn.{name}": "colwise" for name in ("q_proj", "k_proj", "v_proj", "sinks")},
+        "self_attn.o_proj": "rowwise",
+    },
+    "nemotron_h": {
+        **{f"{block}.up_proj": "colwise" for block in ("mixer", "mixer.shared_experts")},
+        **{f"{block}.down_proj": "rowwise" for block in ("mixer", "mixer.shared_experts")},
+    },
+}
 KV_PROJECTIONS = ("k_proj", "v_proj")
 # In these families an MoE block only adds its shared expert to the routed ones, so that one all-reduce serves both.
-ADDS_SHARED_EXPERT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_moe_text")
+ADDS_SHARED_EXPERT = ("deepseek_v2", "deepseek_v3", "glm4_moe", "llama4_text", "qwen3_next", "qwen3_5_moe_text")
 SHARED_EXPERTS = ("shared_expert", "shared_experts")
 
 
@@ -82,7 +94,8 @@ def _rules_within_a_layer(config: Any, stack_name: str) -> dict[str, str]:
     """Returns transformers' style for each name within a layer. Its plan for experts overrides the other."""
     rules = {**(config.base_model_tp_plan or {}), **(getattr(config, "base_model_ep_plan", None) or {})}
     prefix = f"{stack_name}.*."
-    return {name.removeprefix(prefix): style for name, style in rules.items() if name.startswith(prefix)}
+    within = {name.removeprefix(prefix): style for name, style in rules.items() if name.startswith(prefix)}
+    return within | EXTRA_RULES.get(config.model_type, {})
 
 
 def _styles(block: nn.Module, name: str, rules: Mapping[str, str]) -> dict[str, str]:
@@ -98,7 +111,9 @@ def _plan_block(block: Any, styles: Mapping[str, str], size: int) -> BlockPlan |
     if not styles:
         return None
     if BY_EXPERTS in styles.values():
-        return _plan_experts(block, size)
+        return _plan_experts(block, len(getattr(block, next(iter(styles)))), size)
+    if styles == STACKED_MLPS:
+        return _plan_stacked_mlps(block, size)
     for style in styles.values():
         if style not in (*BY_OUTPUTS, *BY_INPUTS):
             raise Indivisible(f"transformers splits it in a way that we do not implement ({style})")
@@ -133,11 +148,19 @@ def _keep_heads_whole(plan: BlockPlan, attention: Any, output_width: int, size: 
         plan.sizes["num_key_value_groups"] = heads // size
 
 
-def _plan_experts(experts: Any, size: int) -> BlockPlan:
+def _plan_experts(block: Any, num_experts: int, size: int) -> BlockPlan:
     """Gives each rank whole experts."""
-    require_divisible(experts.num_experts, "experts", size)
-    sizes = {"num_experts": experts.num_experts // size}
-    return BlockPlan({"": Cut(EXPERTS, size)}, sizes, summed=[""], routes_tokens=True)
+    require_divisible(num_experts, "experts", size)
+    cuts = {"": Cut(EXPERTS, size)}
+    if not hasattr(block, "num_experts"):  # It is a part of the experts, such as a norm for each of them.
+        return BlockPlan(cuts)
+    return BlockPlan(cuts, {"num_experts": num_experts // size}, summed=[""], routes_tokens=True)
+
+
+def _plan_stacked_mlps(experts: Any, size: int) -> BlockPlan:
+    """Gives each rank a part of every expert. Llama 4 runs all experts on all tokens, with weights [E, in, out]."""
+    require_divisible(experts.down_proj.shape[1], "inputs of down_proj", size)
+    return BlockPlan({"gate_up_proj": Cut(2, size, (1, 1)), "down_proj": Cut(1, size)}, summed=[""])
 
 
 def _sum_experts_once(plan: ShardPlan) -> None:
@@ -145,7 +168,7 @@ def _sum_experts_once(plan: ShardPlan) -> None:
     for name, routed in list(plan.blocks.items()):
         parent = name.rpartition(".")[0]
         shared = [plan.blocks[join(parent, part)] for part in SHARED_EXPERTS if join(parent, part) in plan.blocks]
-        if routed.routes_tokens and shared:
+        if routed.summed == [""] and shared:
             routed.summed = []
             shared[0].summed = []
             plan.blocks[parent] = BlockPlan(summed=[""])

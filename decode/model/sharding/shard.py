@@ -121,7 +121,9 @@ class Shard:
             if self.rank and module.bias is not None:  # The sum must hold the bias once.
                 _replace(module, "bias", torch.zeros_like(module.bias))
 
-    def _sum_outputs(self, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
+    def _sum_outputs(self, module: nn.Module, args: tuple, output: Tensor | tuple) -> Tensor | tuple:
+        if isinstance(output, tuple):  # An MoE block may also return its router's logits.
+            return self.all_reduce(output[0]), *output[1:]
         return self.all_reduce(output)
 
     def _gather_outputs(self, module: nn.Module, args: tuple, output: Tensor) -> Tensor:
