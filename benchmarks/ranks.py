@@ -14,7 +14,10 @@ def run_on_ranks(size: int, function: Callable[..., None], *arguments: Any) -> N
     """Calls `function(mesh, *arguments)` in each of `size` new processes."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_run_rank, (size, f"file://{folder}/rendezvous", function, arguments), size)
+        try:
+            torch.multiprocessing.spawn(_run_rank, (size, f"file://{folder}/rendezvous", function, arguments), size)
+        except torch.multiprocessing.ProcessExitedException as error:
+            raise SystemExit(str(error)) from error
 
 
 def _run_rank(rank: int, size: int, rendezvous: str, function: Callable[..., None], arguments: tuple) -> None:

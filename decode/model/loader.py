@@ -20,7 +20,7 @@ from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
 from decode.model.t5 import T5Target, decoder_start_token
 from decode.model.target import Target
-from spec_common.errors import InputError, first_line, is_installed
+from spec_common.errors import InputError, first_line, is_installed, require
 from spec_kernels import pack_paths
 
 # The check uses real words, because random tokens can drive a trained model to activations with large rounding errors.
@@ -37,6 +37,7 @@ LOW_PRECISION_TOLERANCE = 0.15
 # By the bits of a kernel's activations. Two correct passes of SmolLM2-135M differ by 0.08 in FP8, and 0.25 in NVFP4.
 ROUNDED_ACTIVATION_TOLERANCES = {8: 0.25, 4: 0.5}
 DRAFT_TOLERANCE = 0.5  # A draft model is rounded to int8 unasked, so only a wrong architecture may be refused.
+RANKS_TOLERANCE = 0.02  # Ranks on the same hardware agree to the bit, and others up to the rounding of one product.
 OUTPUT_LAYER_TOLERANCE = 0.02  # as a share of the logits' norm
 SOFT_CAP_PROBE_SCALE = 64  # States that are this much larger than usual give logits that reveal a soft cap.
 MAX_QUIET_WHOLE_SHARE = 0.25  # Norms, routers and latent projections are never split, and take less than this.
@@ -100,6 +101,7 @@ def _build_checked_target(source: ModelCheckpoint, model: Any, tolerance: float 
 
     found_tree, found_next = _our_logits(target, prompt, ids)
     tolerance = tolerance or _default_tolerance(target)
+    _require_same_on_all_ranks(source, found_tree)
     _require_close(_errors(found_tree, expected_tree).mean(), tolerance, "in a tree")
     # This takes the median: a wrong commit spoils every later token, while rounding may route one to another expert.
     _require_close(_errors(found_next, expected_next).median(), tolerance, "after an accepted path")
@@ -113,6 +115,20 @@ def _require_finite(target: Target, reference_logits: Tensor) -> None:
             f"The logits of {target.source.name} are not finite (NaN or infinity), even with transformers' own "
             f"forward pass. {target.non_finite_advice}"
         )
+
+
+def _require_same_on_all_ranks(source: ModelCheckpoint, logits: Tensor) -> None:
+    """Refuses ranks that hold parts of different models, as machines may whose files differ under one name."""
+    shard = source.shard
+    if shard is None:
+        return
+    mean = shard.all_reduce(logits.float() / shard.size)
+    error = shard.all_reduce(_errors(logits, mean).mean(dim=0, keepdim=True)) / shard.size
+    require(
+        not error.item() > RANKS_TOLERANCE,
+        f"The tensor-parallel ranks get different logits from {source.name}. "
+        "Check that every machine has the same files under that name.",
+    )
 
 
 def _check_kernels(device: torch.device) -> None:

@@ -12,6 +12,7 @@ from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
+from spec_common.errors import InputError
 
 LENGTHS = [13, 7]
 
@@ -46,6 +47,10 @@ def main(folder, rank, size):
     mesh = init_device_mesh("cpu", (size,))
     cases = json.loads((folder / "cases.json").read_text())
     torch.save({name: observe(mesh=mesh, **case) for name, case in cases.items()}, folder / f"rank{rank}.pt")
+    try:
+        observe(folder / f"only on rank {rank}", mesh)
+    except InputError as error:
+        (folder / f"refusal{rank}.txt").write_text(str(error))
     dist.destroy_process_group()
 
 

@@ -114,6 +114,8 @@ def _plan_block(block: Any, styles: Mapping[str, str], size: int) -> BlockPlan |
         return _plan_experts(block, len(getattr(block, next(iter(styles)))), size)
     if styles == STACKED_MLPS:
         return _plan_stacked_mlps(block, size)
+    if getattr(block, "activation_sparsity", 0):  # transformers' plan for Gemma 3n overlooks this.
+        raise Indivisible("its activation depends on the mean and the spread of all its units")
     for style in styles.values():
         if style not in (*BY_OUTPUTS, *BY_INPUTS):
             raise Indivisible(f"transformers splits it in a way that we do not implement ({style})")

@@ -45,6 +45,8 @@ def _onednn_supports(dtype: torch.dtype) -> bool:
 @cache
 def _dense_wins_one_row(dtype: torch.dtype) -> bool:
     """Times both ways, since the winner differs between CPUs. As in a model, the weights exceed the CPU's cache."""
+    if torch.distributed.is_initialized():  # Ranks that share a model must round alike, and their timings may differ.
+        return False
     weights = torch.ones(32, 1536, 1024, dtype=dtype)
     row = torch.ones(1, 1024, dtype=dtype)
 
