@@ -96,7 +96,9 @@ class Mamba2(RecurrentMixer):
         lowest, highest = map(float, original.time_step_limit)
         rates = -_widened(original.A_log).exp()
         self.scan_weights = ScanWeights(rates, _widened(original.dt_bias), _widened(original.D), (lowest, highest))
-        self.norm_weight = _widened(original.norm.weight).view(-1, original.norm.group_size)
+        # In transformers 5.17, Granite's norm has no groups.
+        group_size = getattr(original.norm, "group_size", original.intermediate_size)
+        self.norm_weight = _widened(original.norm.weight).view(-1, group_size)
         self.norm_eps = original.norm.variance_epsilon
 
     def mix(self, x: Tensor, metadata: RecurrentMetadata, tensors: LayerTensors) -> Tensor:

@@ -20,12 +20,13 @@ BY_INPUTS = ("rowwise", "unit_rowwise", "rowwise_split_input")
 ONLY_FOR_GRADIENTS = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 BY_EXPERTS = "grouped_gemm"
 STACKED_MLPS = {"gate_up_proj": "packed_rowwise", "down_proj": "colwise"}
-# transformers' plans leave these blocks whole. gpt-oss would then keep all of its KV cache on every rank.
+# transformers' plans leave these blocks whole, or differ between its releases.
 EXTRA_RULES = {
     "gpt_oss": {
         **{f"self_attn.{name}": "colwise" for name in ("q_proj", "k_proj", "v_proj", "sinks")},
         "self_attn.o_proj": "rowwise",
     },
+    "llama4_text": {f"feed_forward.experts.{name}": style for name, style in STACKED_MLPS.items()},
     "nemotron_h": {
         **{f"{block}.up_proj": "colwise" for block in ("mixer", "mixer.shared_experts")},
         **{f"{block}.down_proj": "rowwise" for block in ("mixer", "mixer.shared_experts")},

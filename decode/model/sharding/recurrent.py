@@ -33,7 +33,7 @@ def _plan_gated_delta_net(block: Any, size: int) -> BlockPlan:
 
 def _plan_mamba2(block: Any, size: int) -> BlockPlan:
     """The heads of a group share their keys, their queries and a norm, so a group stays on one rank."""
-    require_divisible(block.n_groups, "groups of heads", size)
+    require_divisible(block.n_groups if hasattr(block.norm, "group_size") else 1, "groups of heads", size)
     keys_width = block.n_groups * block.ssm_state_size
     convolved = (block.intermediate_size, keys_width, keys_width)
     cuts = dict.fromkeys(("A_log", "dt_bias", "D", "norm"), Cut(OUTPUTS, size))

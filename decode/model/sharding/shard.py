@@ -56,7 +56,9 @@ class Shard:
 
             @classmethod
             def from_pretrained(cls, name: str, **options: Any) -> Any:
-                return super().from_pretrained(name, config=config, distributed_config=DistributedConfig(), **options)
+                return super().from_pretrained(
+                    name, config=config, distributed_config=DistributedConfig(tp_size=1), **options
+                )
 
             @classmethod
             def maybe_distribute_model(cls, model: Any, *_: Any) -> Any:

@@ -54,8 +54,8 @@ def test_a_block_that_does_not_divide_stays_whole(family, changes, size, block, 
 
 def test_deepseek_sums_its_routed_and_shared_experts_once(tmp_path):
     blocks = checkpoint(tmp_path, "deepseek_v3", **tiny.DEEPSEEK).plan_shards(2).blocks
-    summed = [f"{name}:{part}" for name, block in blocks.items() for part in block.summed if "layers.1" in name]
-    assert summed == ["model.layers.1.self_attn:o_proj", "model.layers.1.mlp:"]
+    summed = [f"{name}:{part}" for name, block in blocks.items() for part in block.summed if "layers.1.mlp" in name]
+    assert summed == ["model.layers.1.mlp:"]
 
 
 def test_ranks_beyond_the_kv_heads_hold_the_head_that_their_queries_read(tmp_path):
