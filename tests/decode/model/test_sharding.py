@@ -31,7 +31,7 @@ CASES = {
     "odd MLP": ("llama", {"intermediate_size": 47}, {}),
     **{
         family: (family, SUPPORTED[family], {})
-        for family in ("qwen3_moe", "deepseek_v3", "gpt_oss", "phi3", "gpt_neox", "gemma4", "qwen3_vl")
+        for family in ("qwen3_moe", "deepseek_v3", "gpt_oss", "phi3", "gpt_neox", "gemma4", "mistral3")
     },
     **{family: (family, {}, {}) for family in ("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2")},
     **dict.fromkeys(QUANTISERS, ("deepseek_v3", quantised.DEEPSEEK, {})),
