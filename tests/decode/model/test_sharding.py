@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import GraniteMoeHybridConfig
 
 from tests.support import hybrids, quantised, shards, tiny
 from tests.support.families import SUPPORTED
@@ -36,6 +37,8 @@ CASES = {
     **{family: (family, {}, {}) for family in ("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2")},
     **dict.fromkeys(QUANTISERS, ("deepseek_v3", quantised.DEEPSEEK, {})),
 }
+if not GraniteMoeHybridConfig.base_model_tp_plan:  # transformers 5.17 has none
+    del CASES["granitemoehybrid"]
 
 
 def save(folder, family, changes):
