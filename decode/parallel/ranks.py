@@ -37,7 +37,7 @@ RANK_LOST = (
     "Read torchrun's output on each node."
 )
 
-# This takes the keyword arguments `devices` and `tensor_parallel`. It is pickled for the other ranks.
+# This takes the keyword arguments `devices`, `tensor_parallel` and `revision`. It is pickled for the other ranks.
 OpenCheckpoint = Callable[..., ModelCheckpoint]
 
 
@@ -116,6 +116,8 @@ class Ranks:
         """Has every rank load its shard of a target. Only the first rank calls this."""
         _require_unused(lambda: self._is_in_use)
         source = self._open(open_checkpoint)  # What this refuses does not end the other ranks.
+        if source.pinned_commit:  # A branch may move, and another node's cache may be out of date.
+            open_checkpoint = partial(open_checkpoint, revision=source.pinned_commit)
         try:
             self.group.send(open_checkpoint)
             target = load_target(source)
