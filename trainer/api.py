@@ -41,6 +41,10 @@ def prepare(
     host_memory.limit_kernel_caches()
     run = RunDir(Path(output or default_output(recipe)))
     multi_head = run.load_recipe(str(recipe), {**(overrides or {}), "parallel.ranks": 1}, resume)
+    require(
+        multi_head.shared.target.tensor_parallel == 1,
+        "target.tensor_parallel does not work with your own Trainer. Set target.gpus instead, or call `fit`.",
+    )
     cluster = Cluster(multi_head.shared)
     require(
         cluster.zero is None, "The keys under parallel do not work with your own Trainer. Remove them, or call `fit`."

@@ -11,6 +11,7 @@ from itertools import starmap
 from pathlib import Path
 
 import lightning as L
+from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core.host_memory import release_freed_memory
 from decode.eval.prompts import Question, read_questions, write_questions
@@ -34,6 +35,7 @@ from trainer.data.prepare import Preparation
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.sampler import Step, plan_steps, rank_batches
 from trainer.data.shards import Samples
+from trainer.data.shared_target import on_first_rank
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks
@@ -138,11 +140,10 @@ class Fit:
         self.budget: TimeBudget | None = None
         target = self.recipe.target
         data = self.recipe.data
-        self.source = ModelCheckpoint(
-            target.model, target.dtype, target.adapter, cluster.devices, revision=target.revision
-        )
-        self.source.chat = self.source.chat.with_template_kwargs(data.chat_template_kwargs)
+        self.source = self._open_target()
         check_takes_heads(self.source.spec)
+        if target.tensor_parallel > 1:
+            self.source.plan_shards(target.tensor_parallel)
         self.extends = this_round.earlier is not None  # whether the run has finished before
         if self.extends:
             this_round.check_can_train(run, self.source.weights_hash)
@@ -156,6 +157,19 @@ class Fit:
         if not data.sources:
             chat_samples.user_turn_start(self.source)
 
+    def _open_target(self, mesh: DeviceMesh | None = None) -> ModelCheckpoint:
+        target = self.recipe.target
+        source = ModelCheckpoint(
+            target.model,
+            target.dtype,
+            target.adapter,
+            self.cluster.devices,
+            revision=target.revision,
+            tensor_parallel=mesh,
+        )
+        source.chat = source.chat.with_template_kwargs(self.recipe.data.chat_template_kwargs)
+        return source
+
     def train_and_report(self, rank_zero_stack: ExitStack, started: float) -> None:
         with self.cluster.running(zero_leaf_class=HeadLoss) as (trainer, ranks):
             if self.recipe.minutes:
@@ -163,6 +177,9 @@ class Fit:
                 run_clock.deadline = None if self.budget.is_resumed else self.budget.deadline
             prepared = self.prepare(ranks, lambda: self._open_logger(rank_zero_stack))
             module, checkpoints = self._train(trainer, prepared)
+            report = partial(self._report, prepared, checkpoints.validation)
+            if ranks.mesh and ranks.group == 0 and module.step == module.steps:  # Decoding takes the whole group.
+                on_first_rank(module.target, report)
 
         # The other ranks exit with status 0 even after a signal. Otherwise the launcher would kill rank 0 too early.
         if not ranks.leads:
@@ -170,7 +187,8 @@ class Fit:
         if module.step < module.steps:
             log.print(f"Saved after step {module.step} of {module.steps}. Add --resume to continue.")
             sys.exit(128 + checkpoints.stop.signal)
-        self._report(prepared, checkpoints.validation)
+        if not ranks.mesh:
+            report()
 
     def _report(self, prepared: Prepared, validation: Validation) -> None:
         """Benchmarks the saved heads, and writes the results and the report."""
@@ -193,6 +211,8 @@ class Fit:
     def prepare(self, ranks: Ranks, before_loading: Callable[[], None] = lambda: None) -> Prepared:
         """Loads the target, prepares the samples and plans the steps. Rank 0 calls `before_loading` first."""
         self.run.check_shared(ranks)
+        if ranks.mesh:
+            self.source = self._open_target(ranks.mesh)
         chat_samples.pin_clock(self.source, self.run.start_time(ranks, self.resume))
         data = self.recipe.data
         server = (
@@ -203,7 +223,7 @@ class Fit:
         if ranks.leads:
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
-        hidden_states = HiddenStateSource(load_target(self.source), taps)
+        hidden_states = HiddenStateSource(load_target(self.source), taps, ranks)
         release_freed_memory()
 
         if ranks.leads and not self.round.is_new:  # A new round leaves a finished run as it is, until it trains.

@@ -31,6 +31,7 @@ FREE_TO_CHANGE = (
     "wandb.",
     "parallel.",
     "target.gpus",
+    "target.tensor_parallel",
     "data.batch_size",
     "data.server",
     "train.checkpoint_",

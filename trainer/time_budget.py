@@ -97,8 +97,8 @@ class TimeBudget:
 
     def _affordable_chats(self, run_pilot: Callable[[int], Pilot], max_chats: float, training_seconds: float) -> int:
         recipe = self.recipe
-        full_batch = _whole_shards(recipe.data.batch_size * self.ranks.count)
-        size = _whole_shards(max(SHARD_CHATS * self.ranks.count, 2 * recipe.validation.prompts))
+        full_batch = _whole_shards(recipe.data.batch_size * self.ranks.num_groups)
+        size = _whole_shards(max(SHARD_CHATS * self.ranks.num_groups, 2 * recipe.validation.prompts))
         kept = 0  # A larger sample of chats includes a smaller one, whose replies are kept.
         while True:
             pilot_chats = int(min(kept + size, max_chats))

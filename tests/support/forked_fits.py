@@ -1,9 +1,11 @@
 """Runs several `fit`s in turn, each on ranks that are forked from one process, so the libraries are imported once.
 
 The argument is a JSON file with a list of runs. Each has `flags`, `ranks` and perhaps `killed_in_step`, in which rank
-0 kills itself with SIGKILL. The ranks' exit statuses are added to each run in the file.
+0 kills itself with SIGKILL. The ranks' exit statuses are added to each run in the file. A run of one rank is not
+forked, so those that come first also import what the others will need.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -15,10 +17,9 @@ from pathlib import Path
 from spec_common.console import run_command
 from tests.support.processes import free_port
 from trainer.cli.main import main
+from trainer.data.hidden_state_cache import HiddenStateCache
 from trainer.distributed import collectives, sharded_layers
 from trainer.training.module import HeadModule
-
-PRELOADED = ("deepspeed", "wandb", "trainer.run", "transformers.models.deepseek_v3.modeling_deepseek_v3")
 
 
 def run_rank(run, rank, port):
@@ -31,14 +32,15 @@ def run_rank(run, rank, port):
         return original(module, *args)
 
     HeadModule.training_step = training_step
+    if rank in (1, 2):  # One rank in each group of two then has to compute hidden states while the other has none to.
+        HiddenStateCache.get = lambda *_: None
     sys.argv[1:] = [*run["flags"], f"--parallel.ranks={run['ranks']}"]
     run_command(main)
 
 
 if __name__ == "__main__":
     os.environ.update(DS_ACCELERATOR="cpu", WANDB_MODE="disabled")
-    for name in PRELOADED:
-        import_module(name)
+    import_module("deepspeed")
     # With these sizes, a tiny head's weights have several parts and pieces too, which cross the shards' ends.
     sharded_layers.PART_ELEMENTS = 3 * 16 * 64
     collectives.PIECE_ELEMENTS = 3001
@@ -46,6 +48,10 @@ if __name__ == "__main__":
     runs = json.loads(path.read_text())
     fork = multiprocessing.get_context("fork")
     for run in runs:
+        if run["ranks"] == 1:
+            main(run["flags"])
+            continue
+        gc.freeze()  # Otherwise each rank's garbage collector would copy all the memory that it shares.
         port = free_port()
         processes = [fork.Process(target=run_rank, args=(run, rank, port)) for rank in range(run["ranks"])]
         for process in processes:

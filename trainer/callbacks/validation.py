@@ -28,6 +28,7 @@ from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
 from trainer.config.schema import Recipe
+from trainer.data.shared_target import on_first_rank
 from trainer.reporting import native_mtp, results
 from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Chain, model_card, record
@@ -45,7 +46,7 @@ def serving_copy(head: Head) -> Head:
 
 
 class Validation(EveryStep):
-    """Validates the heads. Each rank replays its share of the prompts with an unsharded copy, needing no collective."""
+    """Validates the heads. The first rank of each group replays its share of the prompts with an unsharded copy."""
 
     def __init__(
         self,
@@ -73,11 +74,13 @@ class Validation(EveryStep):
         self.starts = {name: start._replace(head=serving_copy(start.head)) for name, start in starts.items()}
         starts.clear()
         self.categories = [question.category for question in questions]
-        self.numbers = self.ranks.share(range(len(questions)))  # of this rank's questions, among all
-        self.questions = self.ranks.share(questions)
+        self.numbers = self.ranks.group_share(range(len(questions)))  # of this rank's questions, among all
+        self.questions = self.ranks.group_share(questions)
         prompts = [question.prompt(self.target.source) for question in self.questions]
         taps = [tap for head in self.serving_heads.values() for tap in head.taps]
-        self.replay = Replay(self.target, prompts, self.config.params, taps) if prompts else None
+        self.replay = on_first_rank(
+            self.target, lambda: Replay(self.target, prompts, self.config.params, taps) if prompts else None
+        )
         replies = [request.reply for request in self.replay.recorded] if self.replay else []
         self.reply_tokens = torch.tensor(self._gather([token for reply in replies for token in reply]))
         self.ngram_length = SpecDecodeStats.of(self._gather(self._emitted(BUILT_IN["ngram"]().build(spec)))).length
@@ -171,6 +174,9 @@ class Validation(EveryStep):
 
     def seconds_needed(self) -> float:
         """Estimates the time of all validations and of the final timing, by doing a little of each."""
+        return on_first_rank(self.target, self._time_a_little) or 0.0
+
+    def _time_a_little(self) -> float:
         if self.replay is None:
             return 0.0
         start = time.perf_counter()

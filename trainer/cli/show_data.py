@@ -15,6 +15,7 @@ from itertools import accumulate, groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
 from rich.text import Text
 
 from decode.core.hardware import first_gpus
@@ -120,9 +121,10 @@ class Preview:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         target = recipe.target
-        self.source = ModelCheckpoint(
-            target.model, target.dtype, target.adapter, first_gpus(target.gpus, "target.gpus"), revision=target.revision
-        )
+        # One process cannot run tensor parallelism, so it takes as many GPUs, if it has them, for the layers in turn.
+        gpus = max(target.gpus, min(target.tensor_parallel, torch.cuda.device_count()))
+        devices = first_gpus(gpus, "target.gpus")
+        self.source = ModelCheckpoint(target.model, target.dtype, target.adapter, devices, revision=target.revision)
         self.source.chat = self.source.chat.with_template_kwargs(recipe.data.chat_template_kwargs)
         self.max_length = min(recipe.data.max_length, self.source.max_positions)
         self.left_out: Counter[str] = Counter()

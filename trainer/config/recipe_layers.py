@@ -29,6 +29,8 @@ DATA_KEYS = (
 )
 DEPENDENT_KEYS = {
     "target.model": ("target.revision", "head.taps", "head.mask_token_id"),
+    "target.gpus": ("target.tensor_parallel",),
+    "target.tensor_parallel": ("target.gpus",),
     "data.path": DATA_KEYS,
     "data.mix": DATA_KEYS,
     "data.replies": ("data.history",),

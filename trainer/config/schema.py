@@ -28,7 +28,10 @@ class TargetConfig:
             in half precision, or with auto on a CPU that has bfloat16 instructions. The head's weights, optimizer
             state and loss stay in float32.
         adapter: A LoRA adapter that the model is served with, as a Hub name or a folder.
-        gpus: How many GPUs each rank splits its copy of the model across. Raise it if one GPU cannot hold the model.
+        tensor_parallel: How many ranks share one copy of the model, each with a part of every layer. Raise it if one
+            GPU cannot hold the model. Every rank also trains the head. Setting it resets a base recipe's target.gpus.
+        gpus: How many GPUs each rank spreads its own copy of the model over. The layers then run in turn, so use it
+            only for a model that tensor_parallel refuses. Setting it resets a base recipe's target.tensor_parallel.
     """
 
     model: PathText = ""
@@ -36,9 +39,14 @@ class TargetConfig:
     adapter: PathText | None = None
     gpus: Positive[int] = 1
     revision: str | None = None
+    tensor_parallel: Positive[int] = 1
 
     def __post_init__(self) -> None:
         require(self.model, "target.model is not set. Give a Hub name or a folder.")
+        require(
+            self.tensor_parallel == 1 or self.gpus == 1,
+            "target.tensor_parallel and target.gpus are two ways to split the model. Set one of them to 1.",
+        )
 
 
 @config(prefix="train.")
@@ -101,7 +109,7 @@ class ParallelConfig:
 
     Args:
         ranks: Processes on each node. The default is what torchrun or SLURM has started, else as many as the GPUs
-            allow, or one on a CPU.
+            allow, or on a CPU target.tensor_parallel.
         zero_stage: What DeepSpeed shards: 1 the optimizer's state, 2 also the gradients, 3 also the weights,
             of which it gathers one matrix or a few experts at a time. The default is 2 for several ranks, and no
             DeepSpeed for one.

@@ -1,6 +1,6 @@
 """Provides the target's hidden states for training, computed on the fly or read from the disk cache."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -16,8 +16,10 @@ from trainer.distributed.collectives import Ranks
 class HiddenStateSource:
     """Keeps a sample's hidden states as one tensor [T - 1, taps, D], since its last token is only ever a label."""
 
-    def __init__(self, target: Target, taps: Iterable[int]) -> None:
+    def __init__(self, target: Target, taps: Iterable[int], ranks: Ranks | None = None) -> None:
+        """If a group of `ranks` shares the target, all of that group must call `complete` together."""
         self.target = target
+        self.ranks = ranks or Ranks()
         self.taps = sorted(set(taps))
         # Hidden states pass through half precision whether they are cached or not, so both ways train alike.
         self.dtype = torch.bfloat16 if target.dtype == torch.float32 else target.dtype
@@ -43,12 +45,28 @@ class HiddenStateSource:
             index: text for index, text in enumerate(batch.tokens.split(batch.texts.rows)) if index not in by_sample
         }
         self.computed = list(map(len, missing.values()))
-        if missing:
-            by_tap = self.target.read(torch.cat(list(missing.values())), self.computed, self.taps, fused=True)
-            stacked = torch.stack([by_tap.pop(tap).to(self.dtype) for tap in self.taps], dim=1)
-            for index, hidden_states in zip(missing, stacked.split(self.computed), strict=True):
-                by_sample[index] = hidden_states
-                if self.cache:
-                    self.cache.put(batch.keys[index], hidden_states)
+        for index, hidden_states in zip(missing, self._compute(list(missing.values())), strict=True):
+            by_sample[index] = hidden_states
+            if self.cache:
+                self.cache.put(batch.keys[index], hidden_states)
         texts = [by_sample[index] for index in range(len(cached))]
         return {tap: torch.cat([text[:, column] for text in texts]).to(dtype) for column, tap in enumerate(self.taps)}
+
+    def _compute(self, texts: list[Tensor]) -> Sequence[Tensor]:
+        """Returns each text's hidden states. A rank helps with its group's texts even if it has none of its own.
+
+        The ranks' batches go through the target one after another, so a larger group needs no more memory.
+        """
+        ranks = self.ranks
+        tokens = torch.cat(texts) if texts else None
+        if tokens is not None and ranks.mesh:
+            tokens = tokens.cpu()  # A pickled tensor would return to the sender's GPU.
+        own: Sequence[Tensor] = ()
+        for rank, (its_tokens, lengths) in enumerate(ranks.gather_in_group((tokens, self.computed))):
+            if its_tokens is None:
+                continue
+            by_tap = self.target.read(its_tokens.to(self.target.device), lengths, self.taps, fused=True)
+            if rank == ranks.rank_in_group:
+                own = torch.stack([by_tap.pop(tap).to(self.dtype) for tap in self.taps], dim=1).split(lengths)
+            del by_tap
+        return own

@@ -1,4 +1,4 @@
-"""Makes a run's training samples, generating prompts and replies where needed. Shards go to ranks round-robin."""
+"""Makes a run's training samples, generating prompts and replies where needed. Shards go to the targets in turn."""
 
 import hashlib
 import json
@@ -25,6 +25,7 @@ from trainer.data.kept_replies import KeptReplies, set_aside
 from trainer.data.regenerate import KEY_PREFIX, LocalReplyGenerator, ReplyGenerator, Shard, ShardGenerator
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
+from trainer.data.shared_target import GroupReplyGenerator
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
 from trainer.data.tokenize import log_counts, tokenize_row
@@ -60,6 +61,8 @@ class Preparation:
         generate: ReplyGenerator = self.local_generator
         if server:
             generate = partial(server.complete, eos_ids=self.target.eos_ids)
+        elif ranks.mesh:
+            generate = GroupReplyGenerator(self.local_generator, ranks)
         trained_on = bool(run.checkpoints()) and not may_change
         weights_hash = self.target.weights_hash + ("" if self.data.precision == "exact" else " rounded")
         self.generator = ShardGenerator(generate, weights_hash, self.max_length, trained_on)
@@ -306,7 +309,7 @@ class Preparation:
         prompts = Prompts(self.source)
         held_out_keys = prompts.normalised_prompts(held_out)
         for number, group in enumerate(_batched(contents, SHARD_CHATS)):
-            if number % self.ranks.count != self.ranks.rank:
+            if not self.ranks.takes_for_group(number):
                 continue
             kept = []
             for content in group:
@@ -319,7 +322,7 @@ class Preparation:
 
     def _own_shard_sizes(self, num_rows: int) -> Sequence[tuple[int, int]]:
         """Returns the number of each of this rank's shards, and how many rows it covers."""
-        return self.ranks.share(_shard_sizes(num_rows))
+        return self.ranks.group_share(_shard_sizes(num_rows))
 
     def _num_own_rows(self, num_rows: int) -> int:
         return sum(size for _, size in self._own_shard_sizes(num_rows))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 Item = TypeVar("Item")
 POLL_SECONDS = 0.02
@@ -15,21 +16,49 @@ PIECE_ELEMENTS = 2**26  # A whole tensor goes to the host through pieces of this
 
 
 class Ranks:
-    """Holds this process's rank and the world size (`count`), and communicates with the other ranks."""
+    """Holds this process's rank and the world size (`count`), and communicates with the other ranks.
+
+    A *group* is a run of consecutive ranks that share one target. Without a `mesh`, each rank is a group by itself.
+    """
 
     def __init__(
-        self, rank: int = 0, count: int = 1, device: torch.device | None = None, store: dist.Store | None = None
+        self,
+        rank: int = 0,
+        count: int = 1,
+        device: torch.device | None = None,
+        store: dist.Store | None = None,
+        mesh: DeviceMesh | None = None,
     ) -> None:
         self.rank = rank
         self.count = count
         self.device = device
         self.store = store
         self.leads = rank == 0  # only rank 0 prints, logs, and writes heads and checkpoints
+        self.mesh = mesh  # of this rank's group
+        self.group_size = mesh.size() if mesh else 1
+        self.num_groups = count // self.group_size
+        self.group, self.rank_in_group = divmod(rank, self.group_size)
+        self.leads_group = self.rank_in_group == 0  # only that rank drives the group's engines
         self.num_gathers = 0
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """Returns this rank's share of the items."""
         return items[self.rank :: self.count]
+
+    def group_share(self, items: Sequence[Item]) -> list[Item]:
+        """Returns the group's share of the items on its first rank, and none on its others."""
+        return [item for number, item in enumerate(items) if self.takes_for_group(number)]
+
+    def takes_for_group(self, number: int) -> bool:
+        return self.leads_group and number % self.num_groups == self.group
+
+    def gather_in_group(self, value: Item) -> list[Item]:
+        """Returns the value of each rank in this rank's group. It is a collective."""
+        if self.mesh is None:
+            return [value]
+        values = [value] * self.group_size
+        dist.all_gather_object(values, value, self.mesh.get_group())
+        return values
 
     def gather(self, value: Any = None) -> list[Any]:
         """Returns every rank's JSON value, however long the others take.

@@ -20,6 +20,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core import hardware
 from spec_common.console import log
@@ -41,8 +42,10 @@ class Cluster:
         self.device_type = hardware.default_device().type
         gpus = torch.cuda.device_count() if self.device_type == "cuda" else 0
         gpus_per_rank = recipe.target.gpus
-        default_ranks = max(1, gpus // gpus_per_rank)
+        self.group_size = recipe.target.tensor_parallel
+        default_ranks = ranks_for(recipe, gpus)
         self.environment, self.per_node, self.count = _find_launcher(recipe.parallel.ranks, default_ranks)
+        check_groups(recipe, self.count)
         gpus_needed = self.per_node * gpus_per_rank
         require(
             gpus_needed <= gpus or (self.device_type == "cpu" and gpus_per_rank == 1),
@@ -122,7 +125,30 @@ class Cluster:
         store = dist.PrefixStore(f"headstart/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count, timeout=RENDEZVOUS_TIMEOUT)
-        return Ranks(self.rank, self.count, device, store)
+        mesh = None
+        if self.group_size > 1:
+            group, _ = dist.new_subgroups(self.group_size, timeout=RENDEZVOUS_TIMEOUT)
+            mesh = DeviceMesh.from_group(group, device.type)
+        return Ranks(self.rank, self.count, device, store, mesh)
+
+
+def check_groups(recipe: Recipe, ranks: int) -> None:
+    group_size = recipe.target.tensor_parallel
+    require(
+        ranks % group_size == 0,
+        f"target.tensor_parallel is {group_size}, and the run has {ranks} {'ranks' if ranks > 1 else 'rank'}. Start a "
+        f"multiple of {group_size}, with parallel.ranks on one node or with torchrun or srun on several, or lower "
+        "target.tensor_parallel.",
+    )
+
+
+def ranks_for(recipe: Recipe, gpus: int) -> int:
+    """Returns the default number of ranks on a node with this many GPUs: whole groups, or one group on a CPU."""
+    group_size = recipe.target.tensor_parallel
+    if gpus == 0:
+        return group_size
+    available = max(1, gpus // recipe.target.gpus)
+    return available // group_size * group_size or available
 
 
 def _launch(launcher: Any) -> list[Popen]:

@@ -81,14 +81,16 @@ def _fake_bincount(values: Tensor, weights: None = None, minlength: int = 0) -> 
 class SimulatedRanks(Ranks):
     """Stands for rank 0 of several. It allocates what that rank would, and sends nothing."""
 
+    moved_bytes = 0  # of the large layers' weights and gradients, sent or received
+
     def stack(self, values: Tensor) -> Tensor:
         return values.new_empty(self.count, *values.shape)
 
     def _broadcast(self, values: Tensor, owner: int) -> None:
-        pass
+        self.moved_bytes += values.nbytes
 
     def _reduce(self, values: Tensor, owner: int) -> None:
-        pass
+        self.moved_bytes += values.nbytes
 
 
 @dataclass
@@ -100,6 +102,7 @@ class ShardedEstimate:
     other_weights: list[int]  # all of each head's other weights, which DeepSpeed shards
     other_moments: int
     forward: int  # the peak temporary tensors of an unsharded head's pass without gradients, as in validation
+    moved: int  # what the rank sends and receives for one batch
 
 
 @dataclass
@@ -139,10 +142,11 @@ def estimate_memory(
             with Allocations() as forward, torch.no_grad():
                 module.losses(batch)
             sharded_module = _fake_module(multi_head, target, on_gpu)
-            sharded_module.shard_large_layers(SimulatedRanks(count=ranks, device=target.device), sharding)
+            simulated = SimulatedRanks(count=ranks, device=target.device)
+            sharded_module.shard_large_layers(simulated, sharding)
             _first_step(sharded_module)
             step = _peak_of_step(sharded_module, batch)
-            sharded = _sharded_estimate(sharded_module, forward.peak)
+            sharded = _sharded_estimate(sharded_module, forward.peak, simulated.moved_bytes if ranks > 1 else 0)
         else:
             step = _peak_of_step(module, batch)
     flops = Flops(target, module.hidden_states.taps, module.heads, multi_head.recipes)
@@ -178,7 +182,7 @@ def _peak_of_step(module: HeadModule, batch: TrainBatch) -> int:
     return allocations.peak
 
 
-def _sharded_estimate(module: HeadModule, forward: int) -> ShardedEstimate:
+def _sharded_estimate(module: HeadModule, forward: int, moved: int) -> ShardedEstimate:
     optimizer = module.optimizer
     moments = size_of(tree_leaves([optimizer.moments[group["key"]] for group in optimizer.sharded_groups]))
     return ShardedEstimate(
@@ -187,6 +191,7 @@ def _sharded_estimate(module: HeadModule, forward: int) -> ShardedEstimate:
         other_weights=[size_of(head) for head in module.heads.values()],
         other_moments=size_of(tree_leaves(optimizer.moments)) - moments,
         forward=forward,
+        moved=moved,
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tokenizers import Tokenizer, models
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import (
     DeepseekV3Config,
     GptOssConfig,
@@ -37,6 +38,14 @@ QWEN_3_5: dict = {
     "max_position_embeddings": 262144,
     "mtp_num_hidden_layers": 1,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+BLOCK_FP8: dict = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
 }
 CONFIGS: dict[str, PreTrainedConfig] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": LlamaConfig(
@@ -78,7 +87,7 @@ CONFIGS: dict[str, PreTrainedConfig] = {
         **QWEN_3_5,
     ),
     "openai/gpt-oss-20b": GptOssConfig(num_hidden_layers=24, num_local_experts=32),
-    "deepseek-ai/DeepSeek-V3": DeepseekV3Config(),  # whose defaults are that model's
+    "deepseek-ai/DeepSeek-V3": DeepseekV3Config(**BLOCK_FP8),  # whose defaults are that model's
 }
 
 
@@ -89,11 +98,13 @@ def with_known_shapes(head: HeadConfig) -> HeadConfig:
     return head
 
 
-def shapes_of(name: str, dtype: str, adapter: str | None = None, revision: str | None = None) -> ModelCheckpoint:
+def shapes_of(
+    name: str, dtype: str, adapter: str | None = None, revision: str | None = None, mesh: DeviceMesh | None = None
+) -> ModelCheckpoint:
     """Returns a checkpoint for planning. For a known model that is not a local path, only its config is usable."""
     if name not in CONFIGS or Path(name).exists():
-        return ModelCheckpoint(name, dtype, adapter, revision=revision)
+        return ModelCheckpoint(name, dtype, adapter, revision=revision, tensor_parallel=mesh)
     with TemporaryDirectory() as folder:
         CONFIGS[name].save_pretrained(folder)
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?"))).save_pretrained(folder)
-        return ModelCheckpoint(folder, dtype, adapter)
+        return ModelCheckpoint(folder, dtype, adapter, tensor_parallel=mesh)

@@ -8,6 +8,7 @@ import torch
 from decode.core.host_memory import host_memory
 from decode.kv_cache.layout import elements_per_token
 from decode.model.device_map import layer_devices
+from decode.model.quantization.memory import bytes_on_gpu
 from heads import Head
 from trainer.config.schema import Recipe
 from trainer.distributed.sharded_layers import expert_weights
@@ -20,6 +21,7 @@ BFLOAT16_BYTES = 2
 # On a CPU the target also has a copy of its weights that is packed for decoding, most often in half the bytes.
 CPU_TARGET_COPIES = 1.5
 GENERATION_KV_CACHE = "KV cache, while generating replies"
+FINAL_TIMING = "the final timing"
 
 
 @dataclass
@@ -49,13 +51,17 @@ def cpu_capacity(ranks: int) -> tuple[float, str | None]:
     return ram_share, None
 
 
-def on_gpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
-    """Returns the peak memory of a rank's GPUs."""
+def on_gpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int, capability: tuple[int, int]) -> Memory:
+    """Returns the peak memory of a rank's GPUs. Their compute capability decides which weights stay quantised."""
     target = estimate.module.target
+    source = target.source
     embedding_bytes = size_of({*target.embed.parameters(), *target.lm_head.parameters()})
-    layer_bytes = (size_of(target.model) - embedding_bytes) / target.num_layers
-    quantization = target.source.quantization
-    if quantization and quantization.get("quant_method") != "mxfp4":  # That is expanded at load.
+    model_bytes = size_of(target.model)
+    if source.schemes and not source.adapter and target.dtype.itemsize == BFLOAT16_BYTES:  # Else all is expanded.
+        model_bytes = bytes_on_gpu(target.model, source.schemes, capability)
+    layer_bytes = (model_bytes - embedding_bytes) / target.num_layers
+    quantization = source.quantization
+    if quantization and not source.schemes:  # transformers reads these, and keeps them as they are.
         bits = quantization.get("bits") or (4 if quantization.get("load_in_4bit") else 8)
         layer_bytes *= bits / (8 * target.dtype.itemsize)
     devices = layer_devices(target.num_layers, recipe.target.gpus)
@@ -88,7 +94,8 @@ def on_cpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int) -> Memory:
         training = max(training, state | {"a checkpoint": checkpoint}, key=lambda sizes: sum(sizes.values()))
     kv_bytes = 0
     if generates_replies(recipe):
-        batch_size = min(data.batch_size, (data.chats or data.batch_size * ranks) // ranks)
+        groups = ranks // recipe.target.tensor_parallel
+        batch_size = min(data.batch_size, (data.chats or data.batch_size * groups) // groups)
         kv_bytes = batch_size * sample_tokens(recipe) * elements_per_token(target.kv_layers) * target.dtype.itemsize
         if data.precision == "fastest" and target.dtype == torch.float32:
             kv_bytes //= 2
@@ -154,7 +161,7 @@ def _largest_phase(estimate: MemoryEstimate) -> dict[str, float]:
     heads = list(estimate.module.heads.values())
     timed = [*heads, estimate.shipped_mtp] if estimate.shipped_mtp else heads
     # A head is timed in up to two ways, which share only its experts.
-    phases = {"the largest batch": estimate.step, "the final timing": sum(map(_with_half_experts, timed))}
+    phases = {"the largest batch": estimate.step, FINAL_TIMING: sum(map(_with_half_experts, timed))}
     if estimate.sharded:  # Otherwise a batch needs more, as it makes a whole head's gradient.
         phases["validation, with a whole head"] = max(map(_with_half_experts, heads)) + estimate.sharded.forward
     largest = max(phases, key=phases.__getitem__)
@@ -170,5 +177,5 @@ def _with_half_experts(head: Head) -> float:
 
 
 def _serving_bytes(estimate: MemoryEstimate) -> float:
-    """Returns the bytes of the bfloat16 copies that validation keeps on the host."""
-    return BFLOAT16_BYTES * sum(weight.numel() for weight in estimate.module.parameters())
+    """Returns the bytes of the bfloat16 copies that validation keeps on the host: the latest, and the starting head."""
+    return 2 * BFLOAT16_BYTES * sum(weight.numel() for weight in estimate.module.parameters())

@@ -3,19 +3,24 @@
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core import hardware
-from decode.model.checkpoint import check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.quantization.memory import HOPPER
+from decode.model.sharding.fake_mesh import fake_mesh
 from spec_common.console import out
-from spec_common.errors import is_installed, require
+from spec_common.errors import InputError, is_installed, require
 from trainer import export
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
 from trainer.data.invent import follow_up_share
+from trainer.distributed.launch import check_groups, ranks_for
 from trainer.distributed.zero_config import layer_sharding, zero_config
 from trainer.dry_run import checks, hours, memory
 from trainer.dry_run.fake_step import MemoryEstimate, estimate_memory, size_of
@@ -25,6 +30,9 @@ from trainer.training.forecast import Rates, Workload
 
 DEFAULT_GPU_GIB = 80
 A100_FLOPS = 312e12  # in bfloat16; a plan for another machine assumes that GPU
+H100_FLOPS = 989e12  # It assumes this one instead if the GPU has more memory than any A100.
+AMPERE = (8, 0)
+NODE_GPUS = 8
 DEFAULT_CHATS = 100_000
 USABLE_SHARE = 0.9  # the rest goes to CUDA itself, and to fragmentation
 # The advice spreads the target over more GPUs until it takes less than these shares of the primary GPU and the others.
@@ -46,7 +54,9 @@ class Planner:
         self.gpus = torch.cuda.device_count() if hardware.default_device().type == "cuda" else 0
         self.for_this_machine = gpu_gib is None and self.nodes(multi_head.shared) == 1
         is_gpu_recipe = target.dtype in ("bfloat16", "float16") or target.gpus > 1
+        self.capability = HOPPER if (gpu_gib or 0) > DEFAULT_GPU_GIB else AMPERE
         if self.gpus and not gpu_gib:
+            self.capability = torch.cuda.get_device_capability(0)
             gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
         elif is_gpu_recipe and not gpu_gib:
             gpu_gib = DEFAULT_GPU_GIB
@@ -58,15 +68,23 @@ class Planner:
         else:
             self.capacity, self.limited_by = memory.cpu_capacity(self.ranks_per_node(multi_head.shared))
         self.base_changes: Changes = {"target.dtype": "bfloat16"} if self.on_gpu and target.dtype == "auto" else {}
-        self.source = shapes_of(target.model, self.changed({}).shared.target.dtype, target.adapter, target.revision)
+        self.source = self._shapes()
         check_takes_heads(self.source.spec)
+        if target.tensor_parallel > 1:
+            self.source.plan_shards(target.tensor_parallel)
         self.estimates: dict[tuple, MemoryEstimate] = {}
 
+    def _shapes(self, mesh: DeviceMesh | None = None) -> ModelCheckpoint:
+        target = self.changed({}).shared.target
+        return shapes_of(target.model, target.dtype, target.adapter, target.revision, mesh)
+
     def ranks_per_node(self, recipe: Recipe) -> int:
-        return recipe.parallel.ranks or max(1, self.gpus // recipe.target.gpus)
+        one_group = min(recipe.target.tensor_parallel, NODE_GPUS)
+        return recipe.parallel.ranks or max(one_group, ranks_for(recipe, self.gpus) if self.gpus else 1)
 
     def nodes(self, recipe: Recipe) -> int:
-        return self.given_nodes or 1
+        """Returns the nodes that were asked for, or else as many as one group of ranks needs."""
+        return self.given_nodes or math.ceil(recipe.target.tensor_parallel / self.ranks_per_node(recipe))
 
     def ranks(self, recipe: Recipe) -> int:
         return self.nodes(recipe) * self.ranks_per_node(recipe)
@@ -75,13 +93,17 @@ class Planner:
         recipe = self.multi_head.shared
         if self.for_this_machine or not self.on_gpu:
             return Rates.measure(recipe, hardware.default_device(), self.ranks(recipe))
-        return Rates.of_gpus(recipe, A100_FLOPS, self.ranks(recipe))
+        return Rates.of_gpus(recipe, H100_FLOPS if self.assumes_hopper else A100_FLOPS, self.ranks(recipe))
 
     def describe_machine(self) -> str:
         recipe = self.multi_head.shared
         if self.for_this_machine or not self.on_gpu:
             return "this machine"
-        return f"{self.ranks(recipe) * recipe.target.gpus} A100"
+        return f"{self.ranks(recipe) * recipe.target.gpus} {'H100 or H200' if self.assumes_hopper else 'A100'}"
+
+    @property
+    def assumes_hopper(self) -> bool:
+        return self.capability >= HOPPER
 
     def changed(self, changes: Changes) -> MultiHeadConfig:
         """Returns a copy of the configuration with the changes applied to every head's recipe."""
@@ -98,15 +120,19 @@ class Planner:
         recipe = multi_head.shared
         ranks = self.ranks(recipe)
         is_stage_3 = layer_sharding(zero_config(recipe, ranks)) is not None
-        shape = (recipe.train.batch_tokens, recipe.train.checkpoint_activations, is_stage_3 and ranks)
+        group_size = recipe.target.tensor_parallel
+        shape = (recipe.train.batch_tokens, recipe.train.checkpoint_activations, is_stage_3 and ranks, group_size)
         if shape not in self.estimates:
-            self.estimates[shape] = estimate_memory(multi_head, self.source, self.on_gpu, ranks=ranks)
+            with fake_mesh(group_size) if group_size > 1 else nullcontext() as mesh:
+                source = self._shapes(mesh) if mesh else self.source
+                self.estimates[shape] = estimate_memory(multi_head, source, self.on_gpu, ranks=ranks)
         return self.estimates[shape]
 
     def memory(self, changes: Changes) -> Memory:
         recipe = self.changed(changes).shared
-        peak_memory = memory.on_gpu if self.on_gpu else memory.on_cpu
-        return peak_memory(recipe, self.estimate(changes), self.ranks(recipe))
+        if self.on_gpu:
+            return memory.on_gpu(recipe, self.estimate(changes), self.ranks(recipe), self.capability)
+        return memory.on_cpu(recipe, self.estimate(changes), self.ranks(recipe))
 
     def host_bytes(self) -> float:
         """Returns the peak of the first node's own memory, in a run on GPUs."""
@@ -121,17 +147,15 @@ class Planner:
         changes: Changes = {}
         recipe = self.multi_head.shared
         train = recipe.train
-        gpus = recipe.target.gpus
-        while self.on_gpu and 2 * gpus <= self.source.spec.num_layers and not self._target_fits(changes):
-            gpus *= 2
-            changes = changes | {"target.gpus": gpus}
+        while self.on_gpu and not self._target_fits(changes) and (split := self._wider_split(changes)):
+            changes = changes | split
             yield changes
         batch_size = recipe.data.batch_size
         while batch_size > 1 and memory.GENERATION_KV_CACHE in self.memory(changes).parts:
             batch_size //= 2
             changes = changes | {"data.batch_size": batch_size}
             yield changes
-        if not train.checkpoint_activations:
+        if not train.checkpoint_activations and self._depends_on_batch(changes):
             changes = changes | {"train.checkpoint_activations": True}
             yield changes
         if self.on_gpu and not recipe.parallel.offload_optimizer:
@@ -143,12 +167,30 @@ class Planner:
             yield changes
         for factor in (2, 4, 16):
             tokens = train.batch_tokens // factor
-            if tokens < MIN_BATCH_TOKENS:
+            if tokens < MIN_BATCH_TOKENS or not self._depends_on_batch(changes):
                 break
             smaller = changes | {"train.batch_tokens": tokens, "train.accumulate": train.accumulate * factor}
             if tokens < recipe.data.max_length:
                 smaller["data.max_length"] = tokens
             yield smaller
+
+    def _depends_on_batch(self, changes: Changes) -> bool:
+        return memory.FINAL_TIMING not in self.memory(changes).parts
+
+    def _wider_split(self, changes: Changes) -> Changes | None:
+        """Returns the change that spreads the target over more GPUs, with tensor parallelism if it can."""
+        recipe = self.changed(changes).shared
+        target = recipe.target
+        too_large_by = self.memory(changes).parts["target"] / (MAX_PRIMARY_GPU_SHARE * self.capacity)
+        group_size = target.tensor_parallel * 2 ** max(1, math.ceil(math.log2(too_large_by)))
+        has_fixed_ranks = self.given_nodes or recipe.parallel.ranks
+        if target.gpus == 1 and not (has_fixed_ranks and self.ranks(recipe) % group_size):
+            with suppress(InputError):
+                if not self.source.plan_shards(group_size).reasons:
+                    return {"target.tensor_parallel": group_size}
+        if target.tensor_parallel == 1 and 2 * target.gpus <= self.source.spec.num_layers:
+            return {"target.gpus": 2 * target.gpus}
+        return None
 
     def _target_fits(self, changes: Changes) -> bool:
         needs = self.memory(changes)
@@ -163,6 +205,7 @@ def dry_run(
     checks.check_output(multi_head, output, resume)
     planner = Planner(multi_head, gpu_gib, nodes)
     recipe = multi_head.shared
+    check_groups(recipe, planner.ranks(recipe))
     if planner.for_this_machine:
         checks.check_machine(recipe)
     checks.check_warm_starts(multi_head, planner.source)
@@ -185,10 +228,13 @@ def dry_run(
         out.print(
             "Triton is not installed, so the plan is for plain torch, whose memory use differs from our kernels'."
         )
-    _print_parameters(estimate)
+    _print_parameters(planner.source, estimate)
     _print_memory(planner, needs)
     disk_advice = _print_work(recipe, estimate, output, chats)
-    hours.print_phases(recipe, workload, measured is not None, estimate.flops, rates, planner.describe_machine())
+    moved = estimate.sharded.moved if estimate.sharded and planner.on_gpu else 0
+    moving = hours.moving_seconds(recipe, workload, moved, planner.ranks(recipe))
+    machine = planner.describe_machine()
+    hours.print_phases(recipe, workload, measured is not None, estimate.flops, rates, machine, moving)
 
     require(
         not (planner.on_gpu and planner.for_this_machine) or planner.host_bytes() <= memory.cpu_capacity(1)[0],
@@ -205,8 +251,9 @@ def dry_run(
     require(not disk_advice, "The run may not fit on disk. The plan above says what to change.")
 
 
-def _print_parameters(estimate: MemoryEstimate) -> None:
-    models = {"the target": estimate.module.target.model}
+def _print_parameters(source: ModelCheckpoint, estimate: MemoryEstimate) -> None:
+    with torch.device("meta"):  # The estimate may hold only one rank's part of the target.
+        models = {"the target": source.build_model()}
     for name, head in estimate.module.heads.items():
         models[name or "the head"] = head
     counts = []
@@ -223,6 +270,8 @@ def _print_memory(planner: Planner, needs: Memory) -> None:
     noun = "ranks" if ranks > 1 else "rank"
     if planner.nodes(recipe) > 1:
         noun += f" on {planner.nodes(recipe)} nodes"
+    if recipe.target.tensor_parallel > 1:
+        noun += f", {recipe.target.tensor_parallel} to a target,"
     if planner.limited_by:
         out.print(f"This process's memory is limited by {planner.limited_by}.")
     out.print(
@@ -240,7 +289,7 @@ def _print_memory(planner: Planner, needs: Memory) -> None:
 def _print_remedy(planner: Planner) -> None:
     remedy = next(filter(planner.fits, planner.remedies()), None)
     if remedy is None:
-        out.print("It will not fit, even with small batches. Choose a smaller head or target, or more memory.")
+        out.print("It will not fit, even with small batches. Choose a smaller head or target, or more GPUs or memory.")
         return
     flags = " ".join(f"--{key} {str(value).lower()}" for key, value in remedy.items())
     out.print(f"It will not fit. With these flags it needs {planner.memory(remedy).peak / GIB:.1f} GiB:\n  {flags}")

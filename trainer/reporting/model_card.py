@@ -82,6 +82,8 @@ def generate_command(
         flags += ["--adapter", as_argument(target["adapter"])]
     if target.get("gpus", 1) > 1:
         flags += ["--gpus", str(target["gpus"])]
+    if target.get("tensor_parallel", 1) > 1:
+        flags += ["--tensor-parallel-size", str(target["tensor_parallel"])]
     if template_kwargs and template_kwargs[0]:
         flags += ["--chat-template-kwargs", json.dumps(template_kwargs[0])]
     if fixed_draft:

@@ -78,15 +78,18 @@ class Flops:
 
 def _active_weights(target: Target, config: dict) -> float:
     """Counts the weights that multiply one token in the target's layers. Of a stack of experts, only a few do."""
+    shard = target.source.shard
+    cuts = shard.plan.cuts if shard else {}
     total = 0.0
-    for module in target.model.modules():
+    for path, module in target.model.named_modules():
         if module is target.lm_head or isinstance(module, torch.nn.Embedding):
             continue
+        parts = cuts[path].parts if path in cuts else 1  # A rank holds one part, and the count is of the whole model.
         if isinstance(module, PackedLinear):
-            total += module.in_features * module.out_features
+            total += parts * module.in_features * module.out_features
         for weight in module.parameters(recurse=False):
             is_expert_stack = weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)
-            total += weight.numel() * (config.get("num_experts_per_tok", 1) / len(weight) if is_expert_stack else 1)
+            total += weight.numel() * (config.get("num_experts_per_tok", 1) / len(weight) if is_expert_stack else parts)
     return total
 
 

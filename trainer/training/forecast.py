@@ -3,6 +3,7 @@
 The CPU's shares of that rate were measured with SmolLM2-135M. The GPU's are assumptions.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,7 @@ ROUNDED_SPEEDUP = 2.0  # of generating with data.precision `fastest` on a CPU
 # A GPU's decode step of B requests reaches GPU_GENERATION_USE * B / (B + GPU_RIDGE_BATCH) of the peak rate.
 GPU_GENERATION_USE = 0.3
 GPU_RIDGE_BATCH = 150
+TENSOR_PARALLEL_EFFICIENCY = 0.85  # Each doubling of target.tensor_parallel leaves this share of a GPU's rate.
 TYPICAL_SHARE_OF_LIMIT = 0.7  # Where nothing else is known, a generated text is taken to be this share of its limit.
 TYPICAL_INVENTED_PROMPT_TOKENS = 80
 
@@ -44,7 +46,8 @@ class Rates:
     def of_gpus(cls, recipe: Recipe, peak: float, ranks: int) -> "Rates":
         batch_size = recipe.data.batch_size
         generation = GPU_GENERATION_USE * batch_size / (batch_size + GPU_RIDGE_BATCH)
-        return cls(ranks * peak * generation, ranks * peak * TRAINING_USE, caches_while_generating=False)
+        total = ranks * peak * TENSOR_PARALLEL_EFFICIENCY ** math.log2(recipe.target.tensor_parallel)
+        return cls(total * generation, total * TRAINING_USE, caches_while_generating=False)
 
 
 @dataclass(frozen=True)

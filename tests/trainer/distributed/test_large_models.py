@@ -11,7 +11,6 @@ import yaml
 from heads.formats.native import SavedHead
 from tests.support import deepseek
 from tests.support.processes import started
-from trainer.cli import main
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")]
 SGD = {"optimizer": "sgd", "lr": 0.05}  # AdamW and Muon would hide a gradient of the wrong size
@@ -27,28 +26,43 @@ WITH_EXPERTS = {
     "sgd": {"head": NATIVE, "train": SGD},
     "muon": {"head": NATIVE, "train": {"lr": 1e-3}},
 }
+DENSE = {
+    "heads": {"eagle3": {"head": {"taps": [1, 3, 5], "draft_vocab_size": 200}, "train": SGD}},
+    # Each group gets a shard of chats.
+    "data": SHARED["data"] | {"chats": 70},
+    "train": SHARED["train"] | {"batch_tokens": 384, "feature_cache_gib": 1},
+}
 KILLED_IN_STEP = 4
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(llama_folder, tmp_path_factory):
     """Returns the folder of all the runs, each of which was killed once and resumed, and their output."""
     folder = tmp_path_factory.mktemp("runs")
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
     (folder / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
     stage_3 = [f"--parallel.deepspeed_config={folder / 'ds.json'}"]
 
-    def fit_alone(name, model, values):
+    planned = []
+
+    def plan_alone(name, model, values):
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(SHARED | values))
         flags = ["fit", f"--recipe={folder / name}.yaml", f"--target.model={model}"]
-        main.main([*flags, f"--output={folder / name}-alone"])
+        planned.append({"flags": [*flags, f"--output={folder / name}-alone"], "ranks": 1})
         return [*flags, f"--output={folder / name}", "--resume"]
 
-    experts = fit_alone("experts", deepseek.save(tmp_path_factory.mktemp("deepseek")), {"heads": WITH_EXPERTS})
-    planned = [
+    experts = plan_alone("experts", deepseek.save(tmp_path_factory.mktemp("deepseek")), {"heads": WITH_EXPERTS})
+    dense = [*plan_alone("dense", llama_folder, DENSE), "--target.tensor_parallel=2"]
+    planned += [
+        {"flags": dense, "ranks": 4, "killed_in_step": KILLED_IN_STEP},
+        {"flags": dense, "ranks": 4},
         # The third rank holds none of the four experts.
-        {"flags": [*experts, *stage_3], "ranks": 3, "killed_in_step": KILLED_IN_STEP},
-        {"flags": [*experts, *stage_3, "--parallel.offload_optimizer=true"], "ranks": 2},
+        {
+            "flags": [*experts, *stage_3, "--parallel.offload_optimizer=true"],
+            "ranks": 3,
+            "killed_in_step": KILLED_IN_STEP,
+        },
+        {"flags": [*experts, *stage_3, "--target.tensor_parallel=2"], "ranks": 2},
     ]
     (folder / "runs.json").write_text(json.dumps(planned))
     with started("-m", "tests.support.forked_fits", folder / "runs.json") as process:
@@ -56,8 +70,14 @@ def runs(tmp_path_factory):
     assert status == 0, text
     for run in json.loads((folder / "runs.json").read_text()):
         first, other = (-signal.SIGKILL, 1) if "killed_in_step" in run else (0, 0)
-        assert run["statuses"] == [first] + [other] * (run["ranks"] - 1), text
+        assert run["ranks"] == 1 or run["statuses"] == [first] + [other] * (run["ranks"] - 1), text
     return folder, text
+
+
+def held_out_losses(run):
+    """Returns each head's last loss, for which the target has answered the held-out prompts."""
+    lines = (json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines())
+    return {key: value for _, values in lines for key, value in values.items() if key.endswith("val/loss")}
 
 
 def assert_same_run(found, expected, heads):
@@ -65,15 +85,22 @@ def assert_same_run(found, expected, heads):
     assert after["finished"] and after["step"] > KILLED_IN_STEP and after["data_hash"] == wanted["data_hash"]
     torch.testing.assert_close(after["heads"], wanted["heads"], atol=2e-5, rtol=0)
     torch.testing.assert_close(after["moments"], wanted["moments"], atol=1e-5, rtol=1e-3)
+    assert held_out_losses(found) == pytest.approx(held_out_losses(expected), rel=1e-3)
+    assert len(held_out_losses(found)) == len(heads)
     for name in heads:
-        assert after["curves"][name][-1][1] == wanted["curves"][name][-1][1]
-        saved = SavedHead.load(found / "heads" / name).head.state_dict()
-        for key, weight in after["heads"][name].items():
-            assert torch.equal(saved[key].bfloat16(), weight.bfloat16()), key
+        saved, wanted = (SavedHead.load(run / "heads" / name).head.state_dict() for run in (found, expected))
+        torch.testing.assert_close(saved, wanted, atol=2e-5, rtol=2**-7)  # They are rounded to bfloat16.
     assert len(json.loads((found / "results.json").read_text())["heads"]) == len(heads)
 
 
-def test_a_module_with_experts_trains_under_stage_3_as_in_one_process(runs):
+def test_two_groups_of_two_are_killed_and_resumed_and_train_as_one_process_does(runs):
     folder, text = runs
-    assert "Resuming after step 2" in text
+    assert text.count("Resuming after step 2") == 2
+    assert_same_run(folder / "dense", folder / "dense-alone", DENSE["heads"])
+    assert "--tensor-parallel-size 2" in " ".join(text.split())
+
+
+def test_a_module_with_experts_trains_under_stage_3_and_resumes_on_a_sharded_target(runs):
+    folder, text = runs
+    assert "target.tensor_parallel was 1 and is now 2" in " ".join(text.split())
     assert_same_run(folder / "experts", folder / "experts-alone", WITH_EXPERTS)

@@ -62,6 +62,8 @@ def cluster(monkeypatch):
         (["--parallel.offload_optimizer=true"], {"gpus": 1}, 0, 1, [0], 2),
         (["--target.gpus=4"], {"WORLD_SIZE": "2", "LOCAL_RANK": "1"}, 1, 2, [1, 3, 5, 7], 2),
         (["--parallel.zero_stage=3"], TORCHRUN, 11, 16, [3], 3),
+        (["--target.tensor_parallel=4"], {"gpus": 6}, 0, 4, [0], 2),
+        (["--target.tensor_parallel=16"], TORCHRUN, 11, 16, [3], 2),
         ([], SRUN, 11, 16, [3], 2),
         ([], {"SLURM_NTASKS": "1"}, 0, 8, [0], 2),
         ([], {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}, 0, 8, [0], 2),  # a batch script without srun
@@ -87,6 +89,8 @@ def test_lightning_sees_srun_s_step_also_without_ntasks_per_node(job_name, clust
     ("flags", "options", "message"),
     [
         (["--parallel.ranks=4", "--target.gpus=4"], {}, "need 16 GPUs, and 8 are visible"),
+        (["--target.tensor_parallel=16"], {}, "the run has 8 ranks. Start a multiple of 16"),
+        (["--target.tensor_parallel=2", "--target.gpus=2"], {}, "Set one of them to 1"),
         (["--parallel.ranks=2"], TORCHRUN, "the launcher started 8"),
         ([], SRUN | {"gpus": 1}, "let each task see all GPUs"),
         ([], IN_SALLOC | {"SLURM_STEP_TASKS_PER_NODE": "9,7"}, "unevenly .* --ntasks-per-node"),

@@ -14,7 +14,7 @@ from heads import build_head
 from tests.support.chats import user, write
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
-from trainer.config.recipe_layers import SHIPPED
+from trainer.config.recipe_layers import EARLIER_RELEASES, SHIPPED
 from trainer.dry_run import memory
 from trainer.dry_run.fake_step import Allocations, estimate_memory
 from trainer.dry_run.known_targets import shapes_of, with_known_shapes
@@ -65,6 +65,25 @@ def test_a_recipe_fits_the_gpu_that_it_names(name, dry_run):
     assert dry_run(name, "--gpu-gib", size).endswith("It fits.\n")
 
 
+def test_deepseek_s_full_size_module_fits_two_nodes_that_gather_a_part_at_a_time(dry_run):
+    text = dry_run("mtp_deepseek_671b", "--gpu-gib=131")
+    assert "671,026.4 M in the target, 11,610.1 M in the head" in text
+    assert "16 ranks on 2 nodes, 16 to a target" in text
+    assert "2.7  heads" in text and "2.7  gradients" in text and "5.4  optimizer" in text  # a sixteenth of each
+    assert "hours  moving the head's weights" in text and text.endswith("It fits.\n")
+
+
+def test_a_plan_whose_ranks_do_not_make_whole_groups_is_refused(dry_run):
+    dry_run("eagle3_llama70b", "--parallel.ranks=3", "--nodes=2", error="has 6 ranks. Start a multiple of 4")
+
+
+@pytest.mark.parametrize("release", EARLIER_RELEASES)
+def test_the_70b_recipe_still_spreads_its_layers_for_a_run_or_a_flag_of_an_earlier_release(release):
+    for flags, its_release in (([], release), (["--target.gpus=4"], None)):
+        target = load_multi_head_config("eagle3_llama70b", flags, its_release).shared.target
+        assert (target.gpus, target.tensor_parallel) == (4, 1)
+
+
 def test_the_hours_come_from_the_lengths_in_local_data(dry_run, recipe_file, tmp_path_factory):
     rows = [{"messages": user(f"{number:040}")} for number in range(30)]
     text = dry_run(recipe_file, "--data.path", write(tmp_path_factory.mktemp("data") / "rows.jsonl", rows))
@@ -106,7 +125,7 @@ def test_the_figures_are_those_of_the_published_model(dry_run):
     ("flags", "remedy"),
     [
         (["eagle3_llama8b", "--gpu-gib=28"], "--train.checkpoint_activations true"),
-        (["eagle3_llama70b", "--target.gpus=1"], "--target.gpus 4"),
+        (["eagle3_llama70b", "--target.gpus=1"], "--target.tensor_parallel 4"),
     ],
 )
 def test_what_it_says_to_change_makes_the_run_fit(flags, remedy, dry_run):
