@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from threading import Thread, current_thread, main_thread
 from typing import NoReturn
 from weakref import finalize
