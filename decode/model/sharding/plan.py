@@ -22,6 +22,10 @@ BY_EXPERTS = "grouped_gemm"
 STACKED_MLPS = {"gate_up_proj": "packed_rowwise", "down_proj": "colwise"}
 # transformers' plans leave these blocks whole, or differ between its releases.
 EXTRA_RULES = {
+    "deepseek_v3": {
+        **{f"self_attn.{name}": "colwise" for name in ("q_proj", "q_b_proj", "kv_b_proj")},
+        "self_attn.o_proj": "rowwise",
+    },
     "gpt_oss": {
         **{f"self_attn.{name}": "colwise" for name in ("q_proj", "k_proj", "v_proj", "sinks")},
         "self_attn.o_proj": "rowwise",
