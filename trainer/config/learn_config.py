@@ -24,11 +24,11 @@ class LearnConfig:
         memory_gib: Host memory for the target's hidden states. Those that do not fit are computed again when needed.
     """
 
-    passes: Positive[float] = 6.0
-    recent: Positive[int] = 256
+    passes: Positive[float] = 3.0
+    recent: Positive[int] = 128
     reservoir: Positive[int] = 4096
     old_share: Annotated[float, Range(ge=0, le=1)] = 0.25
-    average_steps: Positive[int] = 16
+    average_steps: Positive[int] = 12
     held_out: Annotated[int, Range(ge=8)] = 32
     min_gain: NonNegative[float] = 0.01
     memory_gib: NonNegative[float] = 4.0
