@@ -15,6 +15,7 @@ import psutil
 import yaml
 
 from benchmarks.serve_load import HEADERS, MODEL, read_metrics, running_server
+from spec_common.errors import require
 
 POINT_EVERY = 100  # After each this many requests, the serving head is kept for measuring.
 BURST = 4  # This many requests arrive together.
@@ -83,6 +84,7 @@ def compare_latency(prompts: Sequence[str], head: Path, load: Load, folder: Path
             for url in (plain_url, learning_url):
                 send(url, prompts[start : start + BURST], load.max_tokens)
         while not (folder / "learn" / "run" / "start").exists():
+            require(read_metrics(learning_url)["learner_up"], "The learner has ended. Read its error above.")
             time.sleep(1)
         learner = psutil.Process(server.pid).children(recursive=True)
         cpu_seconds = -_cpu_seconds(learner)

@@ -9,7 +9,7 @@ from spec_common.errors import require
 from spec_common.recording import Recording
 from trainer.config.learn_config import LearnConfig
 from trainer.config.loader import build_single_recipe
-from trainer.config.recipe_layers import Layer, read_layers, typed_setting
+from trainer.config.recipe_layers import SHIPPED, Layer, read_layers, typed_setting
 from trainer.config.schema import Recipe
 
 DEFAULT_RECIPE = "base/learn.yaml"
@@ -35,7 +35,6 @@ class LearnLayers:
     """Holds the layers of keys: the recording's target, then the recipe's files, then the command line."""
 
     def __init__(self, recording: Recording, recipe_name: str | None, overrides: Sequence[str]) -> None:
-        self.uses_default_recipe = recipe_name is None
         *self.files, self.command_line = read_layers(recipe_name or DEFAULT_RECIPE, overrides)
         self.recorded = _recorded_layer(recording)
         self.learn = _take_learn_section([*self.files, self.command_line])
@@ -46,10 +45,8 @@ class LearnLayers:
             log.print(f"Only fit uses these parts of the recipe: {', '.join(unused)}.")
 
     def recipe(self, start: SavedHead | None = None) -> Recipe:
-        """Builds the recipe. The default one yields to the head that learning starts from, if that is given."""
-        files = self.files
-        if start and self.uses_default_recipe:
-            files = [_yielding_to(start, layer) for layer in files]
+        """Builds the recipe. The default one, also as a base, yields to the head that learning starts from."""
+        files = [_yielding_to(start, layer) if start and _is_default(layer) else layer for layer in self.files]
         return build_single_recipe([self.recorded, *files, self.command_line])
 
 
@@ -95,6 +92,10 @@ def _is_fit_only(key: str) -> bool:
 
 def _is_under(key: str, part: str) -> bool:
     return key == part or key.startswith(f"{part}.")
+
+
+def _is_default(layer: Layer) -> bool:
+    return layer.files[-1].resolve() == (SHIPPED / DEFAULT_RECIPE).resolve()
 
 
 def _yielding_to(start: SavedHead, layer: Layer) -> Layer:

@@ -201,7 +201,10 @@ def test_a_warm_start_of_any_kind_brings_its_own_settings(bench, rows, llama, tm
     tree = asdict(TreeShape(2, 2, 5))
     SavedHead(tiny.head(llama, kind=kind), llama.weights_hash, tree).save(tmp_path / kind)
     bench.record(rows[:18])
-    learner = bench.learn({"train.warm_start": tmp_path / kind, "learn.passes": 1})
+    recipe = tmp_path / "mine.yaml"
+    recipe.write_text("base: base/learn.yaml\nlearn: {recent: 5}")
+    learner = bench.learn({"train.warm_start": tmp_path / kind, "learn.passes": 1}, str(recipe))
+    assert learner.config.recent == 5
     assert learner.rounds
     assert (learner.student.head.config.kind, asdict(learner.recipe.tree.shape)) == (kind, tree)
 
