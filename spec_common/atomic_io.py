@@ -56,8 +56,9 @@ def atomic_dir(folder: Path) -> Iterator[Path]:
         pending.mkdir()
         yield pending
         for path in pending.iterdir():
-            _follow_umask(path, staging)
-            _flush(path)
+            if path.is_file():
+                _follow_umask(path, staging)
+                _flush(path)
         if folder.exists():
             folder.replace(staging / OLD)
         pending.replace(folder)

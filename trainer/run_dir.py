@@ -19,6 +19,7 @@ from spec_common.atomic_io import check_writable, discard_pending, write_json, w
 from spec_common.checksums import json_checksum, verify_json, with_checksum
 from spec_common.console import log
 from spec_common.errors import InputError, require
+from spec_common.recording import FOLDER_MODE
 from spec_common.typed_config import flatten
 from trainer.config.loader import load_multi_head_config, load_newest_that_fits
 from trainer.config.multi_head import SINGLE_HEAD, MultiHeadConfig
@@ -92,12 +93,17 @@ class RunDir:
             yield
 
     def _discard_partial_files(self) -> None:
-        """Removes the half-written files that a killed run left."""
-        for folder in (self.path, self.data, self.head(SINGLE_HEAD), self.path / "export", self.path / "wandb"):
-            discard_pending(folder)
+        """Removes the half-written files that a killed run left, and puts back a head that it was replacing."""
+        discard_pending(self.path)
+        for name in ("data", "head", "heads", "export", "wandb"):
+            discard_pending(self.path / name)
         for parent in (self.features, self.path / "heads", self.path / "export"):
             for folder in parent.glob("*/"):
                 discard_pending(folder)
+
+    def make_private(self) -> None:
+        """Lets only the owner into the folder, as befits one that holds the text of a recording."""
+        self.path.chmod(FOLDER_MODE)
 
     def check_shared(self, ranks: Ranks) -> None:
         """Checks that all ranks see the same folder, since they read each other's data and rank 0's checkpoint."""

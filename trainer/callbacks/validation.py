@@ -19,8 +19,7 @@ from decode.eval.prompts import Question
 from decode.eval.replay import Replay, Step
 from heads import Head
 from heads.formats.engines import chain_length
-from heads.formats.native import CARD, SavedHead
-from spec_common.atomic_io import write_text
+from heads.formats.native import SavedHead
 from spec_common.console import log
 from spec_common.data.template_kwargs import RECORD_KEY, TemplateKwargs
 from trainer.callbacks.baseline import Baseline
@@ -30,8 +29,9 @@ from trainer.config.multi_head import chart
 from trainer.config.schema import Recipe
 from trainer.data.shared_target import on_first_rank
 from trainer.reporting import native_mtp, results
+from trainer.reporting.head_folder import save_with_card
 from trainer.reporting.logger import MetricsLogger
-from trainer.reporting.model_card import Chain, model_card, record
+from trainer.reporting.model_card import Chain, record
 from trainer.run_dir import RunDir
 from trainer.training.head_init import StartingHead
 from trainer.training.module import EveryStep, HeadModule
@@ -212,15 +212,13 @@ class Validation(EveryStep):
         chain = self._chain(head, None if paths else shape, acceptance)
         if not self.ranks.leads:
             return
-        folder = self.run.head(name)
         training = record(recipe, acceptance, step, chain) | {
             RECORD_KEY: self.template_kwargs,
             "vocabulary_coverage": self._coverage(head),
             "parent": self.baselines[name].parent if name in self.baselines else None,
         }
         saved = SavedHead(head, self.target.weights_hash, asdict(shape), paths, training)
-        saved.save(folder)
-        write_text(folder / CARD, model_card(saved))
+        save_with_card(saved, self.run.head(name))
 
     def _chain(self, head: Head, validated: TreeShape | None, acceptance: SpecDecodeStats) -> Chain | None:
         """Measures the chain that an export's command serves, unless that is the tree that was just validated."""
