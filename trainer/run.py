@@ -27,6 +27,7 @@ from trainer.callbacks.checkpoint import Checkpoints
 from trainer.callbacks.progress import ProgressCallback
 from trainer.callbacks.validation import Validation
 from trainer.checkpoint_file import newest_checkpoint, read_checkpoint
+from trainer.config.first_rows import recorded_rows
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.data import chat_samples
 from trainer.data.collate import TrainBatch
@@ -221,6 +222,8 @@ class Fit:
         user_data = UserData(self.recipe, self.source) if data.sources else None
         held_out = self._hold_out(user_data)
         if ranks.leads:
+            if any(map(recorded_rows, data.sources)):
+                self.run.make_private()
             before_loading()
         taps = [tap for name, head in self.heads.items() for tap in taps_needed(head, self.recipes[name])]
         hidden_states = HiddenStateSource(load_target(self.source), taps, ranks)

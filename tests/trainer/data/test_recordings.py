@@ -1,5 +1,7 @@
 """Tests that `fit` learns a recording's replies as they are, and validates on its prompts as they were served."""
 
+import stat
+
 import pytest
 
 from decode import InputError
@@ -45,6 +47,7 @@ def test_fit_generates_nothing_and_holds_out_whole_chats(recipe_file, llama, tmp
     flags = ["--data.path", tmp_path / "rows", "--output", run, "--train.epochs", 1, "--validation.max_tokens", 4]
     main.main(["fit", "--recipe", recipe_file, *map(str, flags)])
 
+    assert stat.S_IMODE(run.stat().st_mode) == 0o700
     prompts = [request.prompt for request in requests]
     held_out = [prompts.index(question.prompt(llama.source)) for question in read_questions(run / "validation.jsonl")]
     assert {index % 2 for index in held_out} == {0, 1}
