@@ -146,6 +146,7 @@ class RecordingWriter:
         """The shards together never exceed `max_bytes`, once a row has been appended."""
         require(max_bytes >= MIN_BYTES, f"A recording of {max_bytes} bytes is too small. Allow at least {MIN_BYTES}.")
         self.folder = Path(folder)
+        self.target = target
         self.max_bytes = max_bytes
         self._shard_bytes = min(MAX_SHARD_BYTES, max_bytes // MIN_SHARDS)
         self._shard: FileIO | None = None
@@ -214,6 +215,7 @@ class RecordingWriter:
             if status.st_nlink and status.st_size + length <= self._shard_bytes:
                 return self._shard
         self._close_shard()
+        self._replace_deleted_manifest()
         self._shard = _open_private(_shard_path(self.folder, number), "x")
         self._sizes[number] = 0
         # The newest shard's name keeps the count, so the one before it is deleted only now.
@@ -221,6 +223,14 @@ class RecordingWriter:
         if rowless is not None:
             self._delete(rowless)
         return self._shard
+
+    def _replace_deleted_manifest(self) -> None:
+        """Begins another recording if the owner has emptied the folder, since shards alone could not be read."""
+        if self.folder.is_dir() and not is_recording(self.folder):
+            try:
+                _write_manifest(self.folder, self.target)
+            except InputError as error:
+                raise OSError(errno.EIO, f"{MANIFEST} was deleted, and cannot be written again") from error
 
     def _make_room(self, length: int) -> None:
         excess = sum(self._sizes.values()) + length - self.max_bytes

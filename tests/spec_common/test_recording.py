@@ -98,6 +98,18 @@ def test_recording_goes_on_after_the_owner_deletes_the_shards(tmp_path):
     assert numbers(tmp_path) == [2]
 
 
+def test_another_recording_begins_after_the_owner_empties_the_folder(tmp_path):
+    with RecordingWriter(tmp_path, TARGET, LARGE) as writer:
+        writer.append(ROW)
+        first_id = Recording(tmp_path).id
+        for path in tmp_path.glob("r*"):
+            path.unlink()
+        with pytest.raises(OSError, match="cannot be written again"), files_limited_to(0):
+            writer.append(ROW)
+        writer.append(ROW)
+    assert numbers(tmp_path) == [3] and Recording(tmp_path).id != first_id
+
+
 def test_a_full_disk_loses_only_the_rows_that_did_not_fit(tmp_path):
     with RecordingWriter(tmp_path, TARGET, LARGE) as writer:
         writer.append(ROW)

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -28,8 +28,9 @@ from trainer.training.head_init import first_head
 
 def learn(recording: Recording, output: Path, recipe_name: str | None, overrides: Sequence[str]) -> None:
     """Runs the `learn` command, until a signal ends it."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # An exit, unlike the default, finishes the W&B run.
-    with open_learner(recording, output, recipe_name, overrides) as learner:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    # SIGTERM is how a learner normally ends, so W&B's run must end as finished, and not as failed.
+    with open_learner(recording, output, recipe_name, overrides) as learner, suppress(SystemExit):
         learner.run()
 
 
@@ -75,7 +76,7 @@ def _first_head(layers: LearnLayers, spec: TargetSpec, folder: LearnerFolder) ->
     start = load_head(began_from, spec) if began_from else None
     recipe = layers.recipe(start)
     head = first_head(replace(recipe, train=replace(recipe.train, warm_start=began_from)), spec)
-    if warm_start and warm_start != began_from:
+    if warm_start and warm_start != began_from and not folder.has_published(warm_start):
         require(
             _weights_hash(first_head(recipe, spec)) == _weights_hash(head),
             f"Learning in {folder.path} began from another head than {warm_start}. Choose another folder for that one.",

@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from heads.formats.native import CARD, SavedHead
+from heads.formats.native import SavedHead, head_folder
 from spec_common.atomic_io import atomic_dir, atomic_file, discard_pending
 from spec_common.console import log
 from spec_common.errors import require
 from trainer.checkpoint_file import read_checkpoint, version_if_intact, write_checkpoint
-from trainer.reporting.model_card import model_card
+from trainer.reporting.head_folder import save_with_card
 from trainer.run_dir import RunDir
 
 FORMAT_VERSION = 1
 KEPT_HEADS = 4  # A server may still be loading an earlier head, and a user may want to go back to one.
-PRIVATE = 0o700
 
 
 class LearnerFolder:
@@ -38,13 +37,23 @@ class LearnerFolder:
             not run.recipe.exists() and (self.head.is_symlink() or not self.head.exists()),
             f"{self.path} is the folder of a fit. Choose another --output, and give its head as --train.warm_start.",
         )
+        # Until it has a first head, a learner's folder has only hidden files and W&B's.
+        others = [path for path in self.path.glob("[!.]*") if path.name != "wandb"]
+        require(
+            self.start.is_dir() or not others,
+            f"{self.path} holds other files than a learner's. Choose a new folder or an empty one for --output.",
+        )
         with run.claimed():
-            self.path.chmod(PRIVATE)
+            run.make_private()
             discard_pending(self.published)
             yield
 
     def serving_head(self) -> SavedHead:
         return SavedHead.load(self.head if self.head.exists() else self.start)
+
+    def has_published(self, name: str) -> bool:
+        """Tells whether `name` leads to one of this learner's own heads."""
+        return head_folder(name).resolve().parent == self.published.resolve()
 
     def save_start(self, saved: SavedHead) -> None:
         with atomic_dir(self.start) as pending:
@@ -55,9 +64,7 @@ class LearnerFolder:
         earlier = sorted(self.published.glob("[0-9]" * 6))
         number = int(earlier[-1].name) + 1 if earlier else 1
         folder = self.published / f"{number:06d}"
-        with atomic_dir(folder) as pending:
-            saved.save(pending)
-            (pending / CARD).write_text(model_card(saved), encoding="utf-8")
+        save_with_card(saved, folder)
         link = self.path / ".head"
         link.unlink(missing_ok=True)
         link.symlink_to(folder.relative_to(self.path))

@@ -5,7 +5,7 @@ from typing import Any
 
 from spec_common.console import log
 from spec_common.errors import require
-from spec_common.recording import Recording
+from spec_common.recording import Recording, is_recording
 from trainer.online.pool import ServedRequest
 
 
@@ -21,6 +21,8 @@ class Follower:
 
     def new_requests(self) -> Iterator[ServedRequest]:
         """Yields the requests that were recorded since the last call, each cut to `max_length`."""
+        if not is_recording(self.recording.folder):  # Its owner has deleted it, and a server may begin another.
+            return
         self._notice_new_recording()
         num_damaged = len(self.recording.damaged_rows)
         for row in self.recording.rows(after=self.last_number):

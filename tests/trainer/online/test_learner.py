@@ -3,7 +3,10 @@
 import errno
 import json
 import shutil
+import signal
+from contextlib import contextmanager
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ from spec_common.recording import RecordedRequest, RecordedTarget, Recording, Re
 from tests.support import tiny
 from trainer.online import folder as folder_module
 from trainer.online import learner as learner_module
-from trainer.online.command import open_learner
+from trainer.online.command import learn, open_learner
 from trainer.online.hidden_state_memory import HiddenStateMemory
 from trainer.online.judge import Judge
 from trainer.online.pool import ServedRequest
@@ -176,7 +179,7 @@ def test_a_full_disk_publishes_nothing_torn_and_learning_goes_on(bench, rows, mo
     bench.record(rows[:24])
     with bench.open(NEW_HEAD) as learner:
         with monkeypatch.context() as patch:
-            patch.setattr(folder_module, "model_card", full)
+            patch.setattr("trainer.reporting.head_folder.model_card", full)
             patch.setattr(folder_module, "write_checkpoint", full)
             finish(learner)
         assert not bench.published
@@ -190,6 +193,7 @@ def test_it_follows_a_recording_that_is_begun_again_and_says_what_is_too_long(be
     with bench.open(NEW_HEAD) as learner:
         finish(learner)
         shutil.rmtree(bench.recording)
+        assert not learner.work()
         bench.record([rows[5], RecordedRequest([7] * 90, 80)])
         finish(learner)
     assert len(learner.pool.held_out) == 6
@@ -241,6 +245,33 @@ def test_it_refuses_another_model_another_start_and_the_folder_of_a_fit(bench, l
     SavedHead(tiny.head(llama, scramble=False), llama.weights_hash, asdict(TreeShape(3, 2, 6))).save(other)
     with pytest.raises(InputError, match="began from another head"):
         bench.learn({"train.warm_start": other})
+    folder_module.LearnerFolder(bench.run).publish(SavedHead.load(other))
+    bench.learn({"train.warm_start": bench.run / "head"})
     (bench.run / "recipe.yaml").touch()
     with pytest.raises(InputError, match="folder of a fit"):
         bench.learn({})
+
+
+def test_a_folder_of_other_files_is_refused_and_keeps_its_mode(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    tmp_path.chmod(0o755)
+    with pytest.raises(InputError, match="holds other files"), folder_module.LearnerFolder(tmp_path).claimed():
+        pass
+    assert tmp_path.stat().st_mode & 0o777 == 0o755
+
+
+def test_sigterm_closes_the_learner_without_an_error(monkeypatch):
+    closed = []
+
+    @contextmanager
+    def opened(*_):
+        yield SimpleNamespace(run=lambda: signal.raise_signal(signal.SIGTERM))
+        closed.append(True)
+
+    monkeypatch.setattr("trainer.online.command.open_learner", opened)
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        learn(None, None, None, [])
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert closed
