@@ -17,6 +17,7 @@ from decode.drafters.base import DecodingConfig
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.llm import LLM
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.parallel.ranks import ranks_on_this_node
 from spec_common.errors import InputError, require
 from spec_common.recording import FOLDER_MODE, MIN_BYTES, RecordedTarget, RecordingWriter
 
@@ -44,7 +45,7 @@ class Learning:
         self.args = args
         self.heads = [config for config in configs if isinstance(config, HeadDecodingConfig)]
         self.open_checkpoint = open_checkpoint
-        self.num_serving_gpus = max(args.gpus, args.tensor_parallel_size)
+        self.num_serving_gpus = max(args.gpus, ranks_on_this_node(args.tensor_parallel_size))
         self.folder = _path(args.learn, "--learn")
         self.recording = _path(args.record, "--record")
         self.watched_head = _path(args.watch_head, "--watch-head")

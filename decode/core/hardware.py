@@ -16,6 +16,7 @@ from spec_kernels import cpu_build, huge_pages
 
 BANDWIDTH_TEST_BYTES = 2**30  # This is far more than a processor's cache holds, even on a server.
 TIMINGS_PER_SAMPLE = 5
+OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 
 
 def default_device() -> torch.device:

@@ -5,8 +5,9 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
+from decode.core.hardware import OUT_OF_MEMORY
 from decode.drafters.base import Drafter
-from decode.engine.engine import OUT_OF_MEMORY, Engine
+from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread
 from decode.engine.warm_up import warm_up
 

@@ -5,8 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 
-import torch
-
+from decode.core.hardware import OUT_OF_MEMORY
 from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.staging import AsyncCopy
@@ -33,7 +32,6 @@ from spec_common.errors import InputError
 from spec_kernels.cpu_build import one_thread_if_contended
 
 RunnerFactory = Callable[[Target, Drafter, EngineConfig], ModelRunner]
-OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 
 
 class NonFiniteLogits(InputError):
@@ -169,7 +167,7 @@ class Engine:
         """Frees the KV cache and the graphs for a successor. It can still build requests, but none may be running."""
         self.runner.drop_graphs()
         self._allocate_cache(0)
-        torch.cuda.empty_cache()
+        self.runner.release_cached_memory()
 
     def _make_graphs(self) -> None:
         config = self.config
@@ -199,7 +197,7 @@ class Engine:
             warm_up(self.planner)
             pages = self.runner.pages_that_fit()
             self.runner.drop_graphs()
-            torch.cuda.empty_cache()
+            self.runner.release_cached_memory()
             self._allocate_cache(pages)
             warm_up(self.planner)
         except OUT_OF_MEMORY:

@@ -102,6 +102,10 @@ class ModelRunner:
         if self.graphs:
             self.graphs.drop_all()
 
+    def release_cached_memory(self) -> None:
+        """Gives the device back what torch keeps for reuse, which would otherwise not count as free."""
+        torch.cuda.empty_cache()
+
     def pages_that_fit(self) -> int:
         """Returns how many pages the KV cache may take of the memory that is free now."""
         max_pages = self.config.max_batch_size * (self._pages_per_request + 1)

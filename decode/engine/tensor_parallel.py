@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from decode.batch import Batch
@@ -88,7 +87,11 @@ class LeadingRunner(ModelRunner):
 
     def drop_graphs(self) -> None:
         super().drop_graphs()
-        self._leader.queue(self._key, FollowingRunner.drop_graphs)
+        self._leader.queue(self._key, ModelRunner.drop_graphs)
+
+    def release_cached_memory(self) -> None:
+        super().release_cached_memory()
+        self._leader.queue(self._key, ModelRunner.release_cached_memory)
 
     def pages_that_fit(self) -> int:
         return min(super().pages_that_fit(), *self._leader.ask(self._key, ModelRunner.pages_that_fit))
@@ -149,10 +152,6 @@ class FollowingRunner(ModelRunner):
         stand_in.size = draft_size
         stand_in.num_lookahead_slots = num_lookahead_slots
         super().__init__(target, stand_in, config)
-
-    def drop_graphs(self) -> None:
-        super().drop_graphs()
-        torch.cuda.empty_cache()
 
     def saved_states(self) -> int:
         assert self.target.recurrent.layout

@@ -235,10 +235,12 @@ class ModelCheckpoint:
         try:
             yield
         except torch.OutOfMemoryError as error:
+            options = "--gpus, pipeline_parallel_size or the recipe key target.gpus"
+            if self.shard:  # Those cannot be combined with tensor parallelism.
+                options = "--tensor-parallel-size, tensor_parallel_size or the recipe key target.tensor_parallel"
             raise InputError(
                 f"{self.name} does not fit in the free memory of {', '.join(map(str, self.devices))}. "
-                "Spread it over more GPUs with --gpus, pipeline_parallel_size or the recipe key target.gpus, "
-                "or name a quantised checkpoint."
+                f"Spread it over more GPUs with {options}, or name a quantised checkpoint."
             ) from error
 
     @cached_property

@@ -18,9 +18,10 @@ from weakref import WeakMethod, finalize
 
 import torch
 
+from decode.core.hardware import OUT_OF_MEMORY
 from decode.model.target import Target
 from decode.parallel.group import RankGroup
-from decode.parallel.lifeline import OUT_OF_MEMORY, Lifeline, RankFailure, describe_error
+from decode.parallel.lifeline import Lifeline, RankFailure, describe_error
 from spec_kernels.cpu_build import one_thread_if_contended
 
 Result = TypeVar("Result")

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from threading import Event, Thread
 
-import torch
 import torch.distributed as dist
 
+from decode.core.hardware import OUT_OF_MEMORY
 from spec_common.console import explain
 from spec_common.errors import InputError, first_line
 
@@ -22,7 +22,6 @@ INTERVAL_SECONDS = 0.25
 DELIVERY_SECONDS = 0.1  # A rank keeps its connections for this long, so that the others can finish reading from them.
 REPORT_SECONDS = 10  # how long a rank waits for the others to hear its reason
 SHUT_DOWN = "The ranks have been shut down."
-OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 
 
 class RankFailure(InputError):

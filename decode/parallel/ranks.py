@@ -50,17 +50,21 @@ def check_size(size: int, option: str, num_pipeline_stages: int, pipeline_option
         num_pipeline_stages == 1,
         f"{option} and {pipeline_option} cannot be combined. Remove {pipeline_option}: {option} is the faster.",
     )
-    num_local_ranks = size
     if dist.is_torchelastic_launched():
         world_size = int(os.environ["WORLD_SIZE"])
         require(world_size == size, f"{option} is {size}, and torchrun has started {world_size}. Make them equal.")
-        num_local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    num_local_ranks = ranks_on_this_node(size)
     num_gpus = torch.cuda.device_count()
     require(
         hardware.default_device().type != "cuda" or num_local_ranks <= num_gpus,
         f"{option} needs a GPU for each of {num_local_ranks} ranks on this machine, which shows {num_gpus}. "
         "Lower it, check CUDA_VISIBLE_DEVICES, or start the ranks on several nodes with torchrun.",
     )
+
+
+def ranks_on_this_node(size: int) -> int:
+    """Returns how many of a target's `size` ranks run here. Only torchrun puts some on other nodes."""
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if size > 1 and dist.is_torchelastic_launched() else size
 
 
 def follow_unless_first(size: int) -> None:

@@ -11,6 +11,7 @@ from decode.kv_cache import cache
 from spec_kernels import cpu_build, dispatch
 from tests.support.tape import Tape
 
+_EMPTY_CACHE = torch.cuda.empty_cache
 _LIBRARY = cpu_build.library
 _READABLE_DEVICES = dispatch.READABLE_DEVICES
 
@@ -36,6 +37,20 @@ def weight_bytes(target, group):
 def describe(runner: FollowingRunner):
     """Returns a follower's pages, and its graphs' replays."""
     return runner.cache.pool.capacity, runner.graphs.target.replays if runner.graphs else 0
+
+
+def cache_dtype(runner: FollowingRunner):
+    return runner.store.runs[0][0].dtype
+
+
+def note_pages_at_release(runner: FollowingRunner):
+    """The first call begins to note a follower's pages whenever torch's cache is emptied. The second returns them."""
+    if torch.cuda.empty_cache is _EMPTY_CACHE:
+        runner.pages_at_release = []
+        torch.cuda.empty_cache = lambda: runner.pages_at_release.append(runner.cache.pool.capacity)
+    else:
+        torch.cuda.empty_cache = _EMPTY_CACHE
+    return runner.pages_at_release
 
 
 def count_runners(target, group):

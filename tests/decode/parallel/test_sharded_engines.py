@@ -21,6 +21,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.parallel.leader import leader_of
 from decode.parallel.lifeline import RankFailure
 from decode.parallel.ranks import local_ranks
+from spec_kernels.inference.attention.cache_dtype import FP8
 from tests.support import families, hybrids, tiny
 from tests.support import ranks as on_ranks
 from tests.support.engines import ErraticBudget, assert_no_page_leaks
@@ -90,8 +91,8 @@ def check_text(engine, expected):
     return requests
 
 
-def ask_follower(engine):
-    (answer,) = leader_of(engine.target).ask(engine.runner._key, on_ranks.describe)
+def ask_follower(engine, question=on_ranks.describe):
+    (answer,) = leader_of(engine.target).ask(engine.runner._key, question)
     return answer
 
 
@@ -112,6 +113,15 @@ def test_the_text_is_one_ranks_with_a_head_a_tree_a_grammar_preemption_and_a_can
         assert again.reply == expected[0].reply and again.num_cached_tokens
 
         assert max(leader_of(sharded).run_on_all(on_ranks.weight_bytes)) < 0.75 * whole.weight_bytes
+
+
+def test_a_hybrid_with_an_fp8_cache_writes_one_ranks_text(ranks, tmp_path):
+    with both_ways(ranks, MODELS["hybrid"](tmp_path), "float64") as (whole, sharded):
+        kv_cache = replace(FEW_PAGES, dtype="fp8")
+        expected = tiny.decode(whole, None, PROMPTS, PARAMS, kv_cache=kv_cache)
+        engine = Engine(sharded, good_drafter(sharded, expected), EngineConfig(kv_cache=kv_cache, max_batch_size=3))
+        assert tiny.acceptance(check_text(engine, expected)).length > 2
+        assert ask_follower(engine, on_ranks.cache_dtype) == FP8
 
 
 def test_the_fused_layers_with_a_timed_draft_size_and_drafters_on_the_host(ranks, llama_folder):
@@ -152,6 +162,9 @@ def test_engines_come_and_go_and_the_fullest_rank_sizes_their_cache(ranks, llama
         leader.run_on_all(on_ranks.leave_room_for_a_few_pages)
         tight = Engine(sharded)
         assert ask_follower(tight)[0] == tight.cache.pool.capacity < roomy.cache.pool.capacity / 10
+        ask_follower(tight, on_ranks.note_pages_at_release)
+        tight.free_memory()  # Unless a follower's GPU gets the old cache back too, a successor has no room.
+        assert ask_follower(tight, on_ranks.note_pages_at_release) == [0]
         del tight
         gc.collect()
         assert leader.run_on_all(on_ranks.count_runners) == [0, 1]
@@ -190,6 +203,8 @@ def test_the_first_rank_recovers_from_running_out_of_memory_outside_the_pass(mod
 
 def test_an_error_in_another_ranks_pass_ends_all_with_its_reason(ranks, llama_folder):
     with ranks.leading(partial(ModelCheckpoint, llama_folder)) as sharded:
+        with pytest.raises(InputError, match="with --tensor-parallel-size"), sharded.source.explaining_out_of_memory():
+            raise torch.OutOfMemoryError  # This is the advice while the weights load.
         engine = Engine(sharded)
         leader_of(sharded).run_on_all(on_ranks.run_out_of_memory_in_the_next_pass)
         for _ in range(2):

@@ -234,6 +234,12 @@ def test_a_learner_has_room_on_a_shared_gpu_or_has_its_own(monkeypatch):
     own, _ = learning_for("model", "--learn", "a", "--learn-gpu", 2)
     assert (own.kv_cache_fraction, own.learner_environment()["CUDA_VISIBLE_DEVICES"]) == (0.9, "7")
 
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "two nodes")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    flags = "model", "--learn", "a", "--tensor-parallel-size", 4
+    assert learning_for(*flags)[0].learner_command()[-2:] == ["--target.gpus", "2"]
+    assert learning_for(*flags, "--learn-gpu", 2)[0].learner_environment()["CUDA_VISIBLE_DEVICES"] == "7"
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),
