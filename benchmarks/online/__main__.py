@@ -7,7 +7,7 @@ from-none  serves the requests about code, starting with no head.
 latency    times a server whose learner always has work against one that does not learn.
 ruinous    learns from the recording of from-head at a learning rate of 1.
 
-Each case's figures are kept in --output, and a case that has them is not run again.
+Each case's figures are kept in --output, and a case is not run again with the same flags.
 """
 
 import json
@@ -99,12 +99,12 @@ class Benchmark:
         return list(points.values())
 
 
-def _run_once(case: Callable[[Path], dict[str, Any]], folder: Path) -> dict[str, Any]:
-    figures = folder / "figures.json"
-    if not figures.exists():
+def _run_once(case: Callable[[Path], dict[str, Any]], folder: Path, flags: dict[str, str]) -> dict[str, Any]:
+    file = folder / "figures.json"
+    if not file.exists() or json.loads(file.read_bytes())["flags"] != flags:
         shutil.rmtree(folder, ignore_errors=True)
-        write_json(figures, case(folder))
-    return json.loads(figures.read_bytes())
+        write_json(file, {"flags": flags, "figures": case(folder)})
+    return json.loads(file.read_bytes())["figures"]
 
 
 def _print(case: str, figures: dict[str, Any]) -> None:
@@ -129,9 +129,10 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
 
     benchmark = Benchmark(args)
+    flags = {name: str(value) for name, value in vars(args).items() if name not in ("case", "plot", "output")}
     points = {}
     for case in args.case:
-        figures = _run_once(getattr(benchmark, case.replace("-", "_")), args.output / case)
+        figures = _run_once(getattr(benchmark, case.replace("-", "_")), args.output / case, flags)
         _print(case, figures)
         if "points" in figures:
             points[case] = figures["points"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-LABELS = {"from-head": "from the quick start's head", "from-none": "from no head"}
+LABELS = {"from-head": "from a trained head", "from-none": "from no head"}
 STYLES = {"code": "-", "prose": "--"}
 
 

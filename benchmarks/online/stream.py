@@ -22,6 +22,7 @@ BURST = 4  # This many requests arrive together.
 LATENCY_WARM_UP = 48  # The learner has work to do once it has more requests than it holds out.
 LATENCY_PAIRS = 30
 SETTLE_SECONDS = 0.3  # By this time after a request, its server has let the learner go on.
+SSL_CONTEXT = httpx.create_ssl_context()  # Each client would otherwise make its own, within the time that is measured.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def send(url: str, prompts: Sequence[str], max_tokens: int) -> list[str]:
         return response.raise_for_status().json()["choices"][0]["message"]["content"]
 
     async def replies() -> list[str]:
-        async with httpx.AsyncClient(headers=HEADERS, timeout=600, trust_env=False) as client:
+        async with httpx.AsyncClient(headers=HEADERS, timeout=600, trust_env=False, verify=SSL_CONTEXT) as client:
             return await asyncio.gather(*(reply(client, prompt) for prompt in prompts))
 
     return asyncio.run(replies())

@@ -32,6 +32,8 @@ from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.zero_config import zero_config
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
+# A group's first collective waits for its slowest rank to load the target, and perhaps to download it.
+GROUP_TIMEOUT = timedelta(hours=1)
 
 
 class Cluster:
@@ -127,7 +129,7 @@ class Cluster:
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count, timeout=RENDEZVOUS_TIMEOUT)
         mesh = None
         if self.group_size > 1:
-            group, _ = dist.new_subgroups(self.group_size, timeout=RENDEZVOUS_TIMEOUT)
+            group, _ = dist.new_subgroups(self.group_size, timeout=GROUP_TIMEOUT)
             mesh = DeviceMesh.from_group(group, device.type)
         return Ranks(self.rank, self.count, device, store, mesh)
 

@@ -64,6 +64,7 @@ class Learner:
         self.memory = HiddenStateMemory(target, taps_needed(first_head, recipe), config.memory_gib * 2**30)
         self.student = Student(first_head, recipe, self.memory, config.average_steps)
         self.steps = 0
+        self.num_repeats = 0
         self.rounds = 0  # in this process
         self.round_losses: list[float] = []
         self.round_requests = 0  # how many requests the round's batches have had
@@ -83,7 +84,8 @@ class Learner:
     def work(self) -> bool:
         """Reads the new requests, and takes a step or judges a candidate. Returns whether there was work to do."""
         for request in self.follower.new_requests():
-            self.pool.add(request)
+            if not self.pool.add(request):
+                self._count_repeat()
             self.last_arrival = time.monotonic()
         if self.serving is None:
             if len(self.pool.recent) < min(self.config.held_out, self.config.recent):
@@ -97,6 +99,11 @@ class Learner:
         else:
             return False
         return True
+
+    def _count_repeat(self) -> None:
+        self.num_repeats += 1
+        if self.num_repeats >= self.config.held_out and self.num_repeats.bit_count() == 1:  # at each power of two
+            log.print(f"{self.num_repeats} requests were skipped, as their prompts had come before.")
 
     def _initialise_new_head(self) -> None:
         target = self.target

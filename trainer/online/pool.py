@@ -66,17 +66,18 @@ class RequestPool:
         self.num_released = 0  # the requests that have ever left `held_out`
         self.tokens_due = 0.0  # how many tokens are still to be trained on
 
-    def add(self, request: ServedRequest) -> None:
-        """Holds a request out. If its prompt has come before, it is dropped: the head may be trained on that one."""
+    def add(self, request: ServedRequest) -> bool:
+        """Holds a request out. Returns false if its prompt has come before, since the head may be trained on that."""
         if request.key in self.known_keys:
             self.known_keys.move_to_end(request.key)
-            return
+            return False
         self.known_keys[request.key] = None
         if len(self.known_keys) > MAX_REMEMBERED_KEYS:
             self.known_keys.popitem(last=False)
         self.held_out.append(request)
         while len(self.held_out) > self.config.held_out:
             self._release(self.held_out.popleft())
+        return True
 
     def _release(self, request: ServedRequest) -> None:
         self.recent.append(request)

@@ -275,3 +275,9 @@ def test_sigterm_closes_the_learner_without_an_error(monkeypatch):
     finally:
         signal.signal(signal.SIGTERM, handler)
     assert closed
+
+
+def test_it_says_when_the_same_prompts_keep_coming(bench, rows, capsys):
+    bench.record(rows[:2] * 5)
+    assert bench.learn(NEW_HEAD).steps == 0
+    assert "8 requests were skipped, as their prompts had come before" in capsys.readouterr().err

@@ -1,6 +1,6 @@
 """Kills a learning server and its learner in turn with SIGKILL, under traffic, and checks what survives.
 
-    python -m benchmarks.online_kills --model M [--kills N]
+    python -m benchmarks.online.kills --model M [--kills N]
 
 Each kill comes once the learner is at work again: during a request, while the learner writes a file, or at a random
 moment. It passes if no whole shard or published head is lost, no request fails unless the server was killed, no learner
