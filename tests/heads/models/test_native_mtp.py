@@ -11,7 +11,9 @@ from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.native import SavedHead
 from tests.support import deepseek, learning, tiny
 from tests.support.wandb_file import charts
+from trainer.checkpoint_file import read_checkpoint
 from trainer.cli import main
+from trainer.config.multi_head import SINGLE_HEAD
 
 EXPERT = f"{deepseek.PREFIX}mlp.experts.2.up_proj.weight"
 
@@ -102,9 +104,9 @@ def test_the_shipped_recipe_fine_tunes_it(folder, tmp_path):
     main.main(["fit", "--recipe", "mtp_deepseek.yaml", *(f"--{key}={value}" for key, value in small.items())])
     losses = charts(tmp_path)["train/loss"]
     assert losses[-1] < losses[0]
-    before, after = (
-        head.layer.stock.mlp.experts.down_proj for head in (released(folder), SavedHead.load(tmp_path).head)
-    )
+    # A random target accepts no draft, so the saved head is the module as it was. The checkpoint has the trained one.
+    before = released(folder).layer.stock.mlp.experts.down_proj
+    after = read_checkpoint(tmp_path / "last.ckpt")["heads"][SINGLE_HEAD]["layer.stock.mlp.experts.down_proj"]
     assert 0.002 < (after - before).std() < 0.2 * before.std()
     assert LLM(folder, speculative_config=MTPDecodingConfig(speculative_model=tmp_path)).generate([5]).finished
 
