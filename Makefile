@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 RUN := runs/quickstart
 
-.PHONY: quickstart test test-slow lint keys
+.PHONY: quickstart test test-slow test-exhaustive lint keys
 
 # --resume makes this safe to interrupt, and quick to run again.
 quickstart: .venv/installed
@@ -12,11 +12,15 @@ quickstart: .venv/installed
 		--drafter $(RUN)/head --drafter $(RUN)/head+ngram --adaptive-draft --limit 8 --max-tokens 96 --dtype float32
 
 test: .venv/installed
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not exhaustive'
 
 # These tests start whole processes or full training runs.
 test-slow: .venv/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
+
+# These repeat other tests at further sizes or at greater length, for which CI has no time.
+test-exhaustive: .venv/installed
+	$(PYTEST) -m exhaustive
 
 lint: .venv/installed
 	$(BIN)/ruff check .

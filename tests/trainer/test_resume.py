@@ -172,6 +172,7 @@ def test_neither_written_data_nor_a_live_run_is_overwritten(fit, run):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_five_kills_at_random_moments(recipe_file, tmp_path):
     """Each kill comes a little after some file has appeared or changed, so that all fall within the work."""
     flags = ["--data.chats=140", "--data.batch_size=16", "--train.checkpoint_steps=1", "--train.feature_cache_gib=1"]

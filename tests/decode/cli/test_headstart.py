@@ -62,6 +62,7 @@ def test_a_command_reaches_its_package_with_all_its_arguments(package, words, mo
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 def test_fit_starts_further_ranks(llama_folder, tmp_path):
     flags = (

@@ -37,7 +37,7 @@ def target(without_storage):  # noqa: F811
         yield target
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", ["24 GB", *(pytest.param(f"{n} GB", marks=pytest.mark.exhaustive) for n in (40, 80))])
 def test_weights_cache_graphs_and_the_largest_step_fit(card, target, monkeypatch):
     drafter = eagle3(target)
     gpu = FakeGpu(CARDS[card], WEIGHT_BYTES)

@@ -27,7 +27,7 @@ def run(tmp_path):
     return run_command
 
 
-@pytest.mark.parametrize("flags", [[], ["--temperature", 0.3]])
+@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.exhaustive), ["--temperature", 0.3]])
 def test_it_agrees_with_bench_over_several_turns(flags, run, llama_folder, head_folder, capsys):
     drafters = [head_folder, f"{head_folder}+ngram", llama_folder, "self", "lookahead"]
     flags = [*flags, "--dtype", "float64"]

@@ -48,6 +48,8 @@ CASES = {
     | {"sliding_window": 12, "sliding_window_non_causal": True},
     "draft model": {"kind": "draft_model"},
 }
+# Overfitting takes long, and these differ little from a case that is overfitted in every run.
+VARIANTS = ("medusa with its own outputs", "hydra", "eagle3.1", "wide eagle3", "published eagle", "dflash")
 DEPTH = 4
 TREES = {"chain": TreeShape(DEPTH, 1, DEPTH), "tree": TreeShape(DEPTH, 3, 12), "static": [[0], [1], [0, 0], [1, 2]]}
 PARAMS = {
@@ -64,7 +66,14 @@ def targets(tmp_path_factory):
     return tiny.load(llama), tiny.load(deepseek.save(tmp_path_factory.mktemp("deepseek"), sharpness=4), "float32")
 
 
-@pytest.fixture(scope="module", params=CASES)
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        long = VARIANTS if "overfitted" in metafunc.fixturenames else ()
+        cases = [pytest.param(name, marks=pytest.mark.exhaustive if name in long else ()) for name in CASES]
+        metafunc.parametrize("case", cases, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="module")
 def case(request):
     return CASES[request.param]
 
