@@ -93,10 +93,12 @@ class RequestPool:
 
     def draw_batch(self, batch_tokens: int) -> list[ServedRequest]:
         """Returns requests of at most `batch_tokens` tokens in all, and counts them as trained on."""
-        # A learner that has fallen behind owes passes over requests that are no longer recent, or are no longer kept.
         recent_due = self.config.passes * _num_tokens(self.recent)
         self.tokens_due = min(self.tokens_due, recent_due + self.config.passes * _num_tokens(self.reservoir))
-        old_share = max(self.config.old_share, 1 - recent_due / max(self.tokens_due, recent_due))
+        old_share = self.config.old_share
+        # A learner that has fallen behind owes passes over requests that are no longer recent. New ones come first.
+        if not self.untrained:
+            old_share = max(old_share, 1 - recent_due / max(self.tokens_due, recent_due))
 
         batch: list[ServedRequest] = []
         room = batch_tokens

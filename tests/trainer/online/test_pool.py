@@ -72,3 +72,13 @@ def test_a_restored_pool_draws_the_same_batches():
         each.add(request(100))
     assert numbers(restored.held_out) == numbers(pool.held_out)
     assert train_until_done(restored) == train_until_done(pool)
+
+
+def test_a_learner_that_never_catches_up_still_trains_mostly_on_new_requests():
+    pool = RequestPool(CONFIG, seed=0)
+    is_new = Counter()
+    for number in range(2000):
+        pool.add(request(number))
+        if number > 1000 and number % 8 == 0:
+            is_new.update(drawn > number - 8 - 16 for drawn in numbers(pool.draw_batch(4 * LENGTH)))
+    assert is_new[True] / is_new.total() > 0.7
