@@ -11,7 +11,7 @@ STYLES = {"code": "-", "prose": "--"}
 
 def plot(points: dict[str, list[dict[str, Any]]], shift_at: int, path: Path) -> None:
     """Takes each case's points. A point has `requests`, and figures by task under `acceptance` and `speedup`."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 3.5), layout="constrained")
     titles = {"acceptance": "Acceptance length", "speedup": "Speed against plain decoding"}
     for axes, (measure, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for colour, (case, own) in enumerate(points.items()):
@@ -23,5 +23,6 @@ def plot(points: dict[str, list[dict[str, Any]]], shift_at: int, path: Path) -> 
         axes.axvline(shift_at, color="grey", linestyle=":", label="traffic shifts from code to prose")
         axes.set(xlabel="Requests served", title=title)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(frameon=False, fontsize="small")
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False, fontsize="small")
     figure.savefig(path)
