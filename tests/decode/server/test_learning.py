@@ -104,10 +104,12 @@ def states(start):
 def test_only_finished_replies_are_recorded_and_their_options_reproduce_them(llama_folder, tmp_path):
     with served(llama_folder, "--record", tmp_path / "rows") as server:
         server.complete(max_tokens=0, echo=True, logprobs=1)
-        with gated(server.llm.engine_thread.engine) as iterations:
+        engine_thread = server.llm.engine_thread
+        with gated(engine_thread.engine) as iterations:
             iterations.release(2)
             server.complete(stream=True, max_tokens=300, extra_body={"ignore_eos": True}).close()
-            until(lambda: server.llm.engine_thread._cancellations)
+            # The cancellation waits behind the gate, unless it came in time for one of those iterations.
+            until(lambda: engine_thread._cancellations or not engine_thread.load)
         until(lambda: server.metric("replies_total:cancelled"))
         choices = server.complete(temperature=0.8, top_p=0.9, n=2, extra_body={"return_token_ids": True}).choices
         server.client.chat.completions.create(model=MODEL, messages=CHAT, max_completion_tokens=4, logit_bias={"7": 5})
