@@ -26,7 +26,7 @@ from transformers.models.auto import modeling_auto
 from benchmarks.tiny_configs import WINDOW, tiny_config
 from decode import InputError, KvCacheConfig, SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from spec_common.errors import first_line
 from tests.support import tiny
 

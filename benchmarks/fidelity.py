@@ -13,7 +13,7 @@ from torch import Tensor
 
 from decode.constants import WEIGHTS
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
 from spec_common.console import out, run_command

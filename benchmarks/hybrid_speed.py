@@ -22,7 +22,7 @@ from decode.core.hardware import seconds
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.console import out, run_command
 

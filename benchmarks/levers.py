@@ -18,7 +18,7 @@ from decode.drafters.registry import build_drafter, parse_drafter
 from decode.eval.acceptance import evaluate
 from decode.eval.prompts import read_questions
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from spec_common.console import out, run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

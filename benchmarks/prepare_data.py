@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from spec_common.console import out
 from trainer.callbacks.progress import peak_memory
 from trainer.config.loader import load_multi_head_config

@@ -17,7 +17,7 @@ from benchmarks.ranks import run_on_ranks
 from decode.constants import WEIGHTS
 from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 
 MIB = 2**20

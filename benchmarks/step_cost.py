@@ -21,7 +21,7 @@ from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.layout import elements_per_token
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
 from spec_common.console import out, run_command

@@ -36,7 +36,7 @@ from decode.engine.token_budget import ScheduledStep
 from decode.eval.prompts import read_questions
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import DTYPES, ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from spec_common.console import out, run_command
 from spec_common.errors import InputError

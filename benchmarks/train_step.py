@@ -23,7 +23,7 @@ from rich.table import Table
 from benchmarks.plain_step import plain_loss
 from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from heads import SequentialHead
 from spec_common.console import out, run_command
 from spec_common.errors import require

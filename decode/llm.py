@@ -31,7 +31,7 @@ from decode.engine.drafter_update import replace_engine, update_drafter
 from decode.engine.engine import Engine
 from decode.engine.engine_thread import EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
-from decode.engine.tensor_parallel import target_on_ranks
+from decode.engine.runner.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import ModelCheckpoint
 from decode.parallel.ranks import check_size, close_with, follow_unless_first

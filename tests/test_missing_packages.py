@@ -9,8 +9,8 @@ import torch
 import trainer
 from decode import InputError
 from decode.cli import main
-from decode.model import loader
 from decode.model.checkpoint import ModelCheckpoint
+from decode.model.loading import loader
 from spec_common.errors import is_installed
 from trainer.data.regenerate_remote import RemoteReplyGenerator
 

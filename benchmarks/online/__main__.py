@@ -23,7 +23,7 @@ from benchmarks.online.probes import Prober
 from benchmarks.online.stream import POINT_EVERY, Load, compare_latency, serve_stream
 from benchmarks.online.traffic import code_requests, prose_requests
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from spec_common.atomic_io import write_json
 from spec_common.console import out, run_command
 from spec_common.errors import require

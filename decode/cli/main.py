@@ -16,7 +16,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.drafters.base import DecodingConfig, Drafter
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.cuda_graphs import CudaGraphConfig
-from decode.engine.tensor_parallel import target_on_ranks
+from decode.engine.runner.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
 from decode.llm import LLM
 from decode.model.checkpoint import ModelCheckpoint

@@ -10,7 +10,7 @@ from decode.drafters.head.tuned_trees import save_tuned_trees, tuned_trees
 from decode.eval.prompts import read_questions, take_evenly
 from decode.eval.tune import tune
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from heads.formats.load import load_head
 from heads.formats.native import TUNING, head_folder
 from spec_common.atomic_io import check_writable

@@ -15,16 +15,16 @@ from decode.engine.config import EngineConfig
 from decode.engine.draft_size.budget import DraftOutcome
 from decode.engine.draft_size.default import default_policy
 from decode.engine.draft_size.policy import DraftSizePolicy
-from decode.engine.model_runner import ModelRunner
 from decode.engine.planner import StepPlanner
-from decode.engine.recurrent_scheduler import RecurrentScheduler
-from decode.engine.scheduler import Scheduler
+from decode.engine.runner.model_runner import ModelRunner
+from decode.engine.runner.step_output import PendingStep, RequestStepOutput
+from decode.engine.runner.tensor_parallel import default_runner
+from decode.engine.scheduling.recurrent_scheduler import RecurrentScheduler
+from decode.engine.scheduling.scheduler import Scheduler
+from decode.engine.scheduling.window_scheduler import WindowScheduler
 from decode.engine.step_guide import RequestGuide
-from decode.engine.step_output import PendingStep, RequestStepOutput
-from decode.engine.tensor_parallel import default_runner
 from decode.engine.token_budget import MAX_VERIFY_ROWS, NO_LIMIT, ScheduledStep, TokenBudget
 from decode.engine.warm_up import warm_up
-from decode.engine.window_scheduler import WindowScheduler
 from decode.grammar.params import GrammarError
 from decode.model.target import Target
 from decode.parallel.lifeline import RankFailure

@@ -12,11 +12,10 @@ from decode.core.staging import int_table, int_vector
 from decode.core.tree import MAX_DEPTH
 from decode.drafters.base import DraftRequests
 from decode.engine.draft_size.policy import DraftSizePolicy
-from decode.engine.model_runner import ModelRunner
-from decode.engine.prompt_logprobs import PromptLogprobsPlan
-from decode.engine.scheduler import Scheduler
-from decode.engine.step_output import PendingStep
-from decode.engine.step_plan import (
+from decode.engine.runner.model_runner import ModelRunner
+from decode.engine.runner.prompt_logprobs import PromptLogprobsPlan
+from decode.engine.runner.step_output import PendingStep
+from decode.engine.runner.step_plan import (
     CatchUp,
     EncoderPrompt,
     ProposePlan,
@@ -25,6 +24,7 @@ from decode.engine.step_plan import (
     TokenRuns,
     VerifyPlan,
 )
+from decode.engine.scheduling.scheduler import Scheduler
 from decode.engine.token_budget import ScheduledStep, TokenBudget
 from decode.sampling.logits_processors import build_logits_processors
 from decode.sampling.sampler import Sampler

@@ -17,7 +17,7 @@ from decode.core.tree import Tree
 from decode.engine.draft_editing import DraftLimits, Node, TreeRow, edit_draft
 from decode.engine.draft_size.budget import Selection
 from decode.engine.planner import StepPlanner
-from decode.engine.step_output import PendingStep, RequestStepOutput
+from decode.engine.runner.step_output import PendingStep, RequestStepOutput
 from decode.engine.token_budget import MAX_VERIFY_ROWS, ScheduledStep
 from decode.grammar.matcher import Branch
 from decode.sampling.token_masks import TokenMasks

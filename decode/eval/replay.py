@@ -24,10 +24,10 @@ from decode.drafters.base import Drafter
 from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
-from decode.engine.model_runner import ModelRunner
-from decode.engine.packed_pass import TargetInputs
-from decode.engine.step_plan import StepPlan
-from decode.engine.tensor_parallel import default_runner
+from decode.engine.runner.model_runner import ModelRunner
+from decode.engine.runner.packed_pass import TargetInputs
+from decode.engine.runner.step_plan import StepPlan
+from decode.engine.runner.tensor_parallel import default_runner
 from decode.kv_cache.cache import KvCacheConfig
 from decode.kv_cache.layout import KVLayer
 from decode.model.target import Target

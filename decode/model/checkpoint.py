@@ -16,7 +16,7 @@ from decode.constants import DTYPES, WEIGHTS
 from decode.core import hardware
 from decode.core.hardware import can_round_weights, gpu_has_bf16
 from decode.model.device_map import device_map
-from decode.model.fused_llama import FAMILIES, reason_not_to_fuse
+from decode.model.layers.fused_llama import FAMILIES, reason_not_to_fuse
 from decode.model.lora import CONFIG as ADAPTER_CONFIG
 from decode.model.lora import Adapter
 from decode.model.quantization.loading import QuantizedCheckpoint

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from decode.model.device_map import find_decoder
-from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attending_with
-from decode.model.recurrent_layers import RecurrentLayers, hybrid_layer_types
+from decode.model.layers.hf_attention import ATTENTION, Probe, Unsupported, attending_with
+from decode.model.layers.recurrent_layers import RecurrentLayers, hybrid_layer_types
 from spec_common.errors import InputError, first_line
 
 ADVICE = "a model whose layers all use plain causal attention, such as Llama or Qwen3"

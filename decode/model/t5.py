@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from decode.batch import BatchRows
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.hf_attention import ATTENTION, Unsupported
+from decode.model.layers.hf_attention import ATTENTION, Unsupported
 from decode.model.target import Target
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.attention.cache_dtype import from_cache

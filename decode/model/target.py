@@ -16,11 +16,11 @@ from decode.grammar.compiler import GrammarCompiler
 from decode.kv_cache.cache import CachedAttention, KVStore
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import drop_inner_hooks, find_decoder
-from decode.model.fused_llama import FusedLlama, reason_not_to_fuse
-from decode.model.hf_attention import ATTENTION, Probe, Unsupported, attend_to_nothing, attending_with
-from decode.model.linear import bytes_read, linear_method, pack_linears
-from decode.model.recurrent_layers import RecurrentLayers
-from decode.model.skipped_layer import skipping_layers
+from decode.model.layers.fused_llama import FusedLlama, reason_not_to_fuse
+from decode.model.layers.hf_attention import ATTENTION, Probe, Unsupported, attend_to_nothing, attending_with
+from decode.model.layers.linear import bytes_read, linear_method, pack_linears
+from decode.model.layers.recurrent_layers import RecurrentLayers
+from decode.model.layers.skipped_layer import skipping_layers
 from heads.weights import dtype_name
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.linear import pack_linear

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core import hardware
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from decode.parallel.group import RankGroup
 from decode.parallel.leader import follow, leading

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import device_map
-from decode.model.linear import pack_linears
+from decode.model.layers.linear import pack_linears
 from decode.model.target import Target
 
 # To accelerate these are three devices, between which it copies.

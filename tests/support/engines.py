@@ -35,7 +35,7 @@ class ErraticBudget(AdaptiveDraftSize):
 
 def without_room_for_added_drafts():
     """An engine built in this block has no window pages for a grammar's or a prediction's nodes, so it has few."""
-    return mock.patch("decode.engine.model_runner.MAX_ADDED_DRAFT_TOKENS", 0)
+    return mock.patch("decode.engine.runner.model_runner.MAX_ADDED_DRAFT_TOKENS", 0)
 
 
 def assert_no_page_leaks(engine):

@@ -6,7 +6,7 @@ import torch
 
 from decode.core.packing import Packing
 from decode.engine import cuda_graphs
-from decode.engine.tensor_parallel import FollowingRunner
+from decode.engine.runner.tensor_parallel import FollowingRunner
 from decode.kv_cache import cache
 from spec_kernels import cpu_build, dispatch
 from tests.support.tape import Tape

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.errors import InputError
 

@@ -19,9 +19,9 @@ from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.engine.token_budget import ScheduledStep
-from decode.model import fused_llama
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.layers import fused_llama
+from decode.model.loading.loader import load_target
 from heads import HEADS, build_head
 from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import SavedHead

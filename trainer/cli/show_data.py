@@ -23,7 +23,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from spec_common.console import log, out, printable
 from spec_common.data.row_formats import Chat, Content

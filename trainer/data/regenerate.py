@@ -18,7 +18,7 @@ from decode.drafters.recorder import HiddenStateRecorder
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.cache import KvCacheConfig
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from spec_common.console import Advance
 from spec_common.errors import require

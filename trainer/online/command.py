@@ -10,7 +10,7 @@ from pathlib import Path
 from decode.core.hardware import first_gpus
 from decode.drafters.head.drafter import HeadIdentity
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from heads import Head, TargetSpec
 from heads.formats.load import load_head
 from spec_common.errors import require

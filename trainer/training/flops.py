@@ -7,7 +7,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from torch.utils.flop_counter import FlopCounterMode
 
 from decode.core.hardware import seconds
-from decode.model.linear import PackedLinear
+from decode.model.layers.linear import PackedLinear
 from decode.model.target import Target
 from heads import Head, ParallelHead, build_head
 from spec_kernels.training.varlen_attention import VarlenMetadata

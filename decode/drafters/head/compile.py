@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from decode.kv_cache.cache import CachedAttention, KVStore
-from decode.model.fused_llama import CompactEmbedding, fuse_layer, layer_settings, norm_weight, rms_norm
-from decode.model.linear import linear_method, pack_linears
+from decode.model.layers.fused_llama import CompactEmbedding, fuse_layer, layer_settings, norm_weight, rms_norm
+from decode.model.layers.linear import linear_method, pack_linears
 from decode.model.target import OutputLayer
 from heads import Head, SequentialHead
 from heads.layers import LlamaStyleLayer, Norm

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from decode.engine.model_runner import ModelRunner, StageListener
+from decode.engine.runner.model_runner import ModelRunner, StageListener
 
 # The last stage is what the engine does around a step: scheduling, staging and reading results.
 STAGES = ("propose", "score", "accept", "commit", "observe", "host")

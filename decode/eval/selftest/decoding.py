@@ -21,7 +21,7 @@ from decode.engine.engine import Engine
 from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from heads import build_head
 from heads.models.eagle3 import Eagle3Config

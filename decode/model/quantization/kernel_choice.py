@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decode.model.linear import PackedLinear
+from decode.model.layers.linear import PackedLinear
 from decode.model.quantization.expert_kernels import GROUPED_KERNELS, GroupedLinear, Groups, QuantizedExperts
 from decode.model.quantization.linear_kernels import LINEAR_KERNELS, Capability, QuantizedLinear
 from decode.model.quantization.placeholders import Weight

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from decode.model.linear import OutputRange, weight_of
+from decode.model.layers.linear import OutputRange, weight_of
 from decode.model.quantization.activations import swizzle, to_fp8, to_int8, to_nvfp4
 from heads.quantization.schemes import BLOCK_FP8, FP8, NVFP4, Scheme
 from heads.quantization.tensors import QuantizedMatrix

@@ -17,8 +17,8 @@ from accelerate import dispatch_model
 from torch import nn
 from transformers import GenerationConfig
 
-from decode.model.fused_llama import GATE_UP, QKV
-from decode.model.linear import replace_with_parts
+from decode.model.layers.fused_llama import GATE_UP, QKV
+from decode.model.layers.linear import replace_with_parts
 from decode.model.quantization.expert_kernels import QuantizedExperts
 from decode.model.quantization.kernel_choice import KernelChooser, build
 from decode.model.quantization.placeholders import Weight, with_placeholders

@@ -43,7 +43,7 @@ def test_an_error_is_one_line_without_a_traceback(llama_folder):
 def test_generate_ends_with_an_error_if_the_logits_are_not_finite(llama_folder, monkeypatch, capsys):
     target = tiny.load(llama_folder)
     target.model.get_input_embeddings().weight.data.fill_(math.nan)
-    monkeypatch.setattr("decode.engine.tensor_parallel.load_target", lambda source: target)
+    monkeypatch.setattr("decode.engine.runner.tensor_parallel.load_target", lambda source: target)
     with pytest.raises(InputError, match="not finite"):
         main(["generate", "--model", str(llama_folder), "Hi"])
     assert not capsys.readouterr().out.strip()

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from decode import LLM, InputError, KvCacheConfig, SamplingParams
-from decode.engine import prompt_logprobs
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.engine.runner import prompt_logprobs
 from tests.support import tiny, tiny_t5
 
 

@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from decode.kv_cache.recurrent_store import RecurrentStore
-from decode.model.recurrent_layers import RecurrentLayers
+from decode.model.layers.recurrent_layers import RecurrentLayers
 
 BATCH_SIZE = 32
 

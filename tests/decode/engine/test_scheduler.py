@@ -4,7 +4,7 @@ import torch
 
 from decode import SamplingParams
 from decode.core.request import Request
-from decode.engine.scheduler import Scheduler
+from decode.engine.scheduling.scheduler import Scheduler
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import SPARE_PAGE, PagePool
 

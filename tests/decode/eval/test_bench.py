@@ -14,7 +14,7 @@ from decode.engine.draft_size.cost_model import PassCost
 from decode.eval.bench import first_difference
 from decode.eval.bench.metrics import interval
 from decode.eval.prompts import Question, by_task, read_questions, take_evenly, write_questions
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from tests.support import tiny
 from tests.support.serving import serving
 from tests.support.wandb_file import charts
@@ -128,7 +128,7 @@ def test_a_category_stays_text_in_the_tables_and_the_plot(bench, tmp_path, capsy
     ],
 )
 def test_a_bad_flag_is_refused_before_the_weights_load(flags, message, bench, monkeypatch):
-    monkeypatch.delattr("decode.engine.tensor_parallel.load_target")
+    monkeypatch.delattr("decode.engine.runner.tensor_parallel.load_target")
     with pytest.raises(InputError, match=message):
         bench(*flags)
 
@@ -152,7 +152,7 @@ def test_bench_shows_where_a_text_differs(llama_folder, monkeypatch, capsys):
         monkeypatch.setattr("decode.kv_cache.cache.KVStore.move", lambda *args: None)
         return target
 
-    monkeypatch.setattr("decode.engine.tensor_parallel.load_target", load_then_break_the_cache)
+    monkeypatch.setattr("decode.engine.runner.tensor_parallel.load_target", load_then_break_the_cache)
     monkeypatch.setattr("decode.cli.main._drafter", lambda *args: tiny.RandomDrafter(200))
     main(["bench", "--model", str(llama_folder), "--drafter", "broken", "--limit", "2", "--max-tokens", "120"])
     assert "broken first differs from plain decoding at question" in capsys.readouterr().out

@@ -17,7 +17,7 @@ from decode.engine.engine import Engine
 from decode.kv_cache.layout import KVLayer
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.device_map import layer_devices
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from heads import build_head
 from spec_kernels import AttentionMetadata, dispatch
 from tests.support import tiny

@@ -11,8 +11,8 @@ from decode.drafters.head.drafter import HeadDrafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.linear import PackedLinear
-from decode.model.loader import load_target
+from decode.model.layers.linear import PackedLinear
+from decode.model.loading.loader import load_target
 from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.errors import InputError
 from spec_kernels import cpu_build

@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText
 from decode import LLM, GuidedDecodingParams, KvCacheConfig, MTPDecodingConfig, NGramDecodingConfig, SamplingParams
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from tests.support import hybrids, mtp_modules, serving, tiny
 from tests.support.devices import FAKES, placed_on_fake_gpus
 

@@ -12,9 +12,9 @@ from decode.drafters.head.drafter import HeadDrafter
 from decode.drafters.lm.draft_model import DraftModelDrafter
 from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
 from decode.drafters.merged import MergedDrafter
-from decode.engine import recurrent_states
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
+from decode.engine.runner import recurrent_states
 from decode.eval.replay import Replay
 from decode.kv_cache.recurrent_store import RecurrentStore
 from tests.support import hybrids, tiny

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.cli.main import main
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
 from tests.support.devices import CPUS

@@ -5,10 +5,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from decode.eval.selftest.decoding import RandomCheckpoint
-from decode.model import loader
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.fused_llama import FusedLlama
-from decode.model.merged_loading import can_load_merged, load_merged
+from decode.model.layers.fused_llama import FusedLlama
+from decode.model.loading import loader
+from decode.model.loading.merged_loading import can_load_merged, load_merged
 from spec_kernels import AttentionOptions
 from tests.support import tiny
 

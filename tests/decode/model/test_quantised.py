@@ -14,8 +14,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.linear import PackedLinear, pack_linears
-from decode.model.loader import load_target
+from decode.model.layers.linear import PackedLinear, pack_linears
+from decode.model.loading.loader import load_target
 from tests.support import tiny
 from tests.support.adapters import TOKENS, change_config, logits, save_adapter
 from tests.support.reference import hf_generate

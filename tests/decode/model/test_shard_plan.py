@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 from decode import InputError
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.merged_loading import load_merged
+from decode.model.loading.merged_loading import load_merged
 from decode.model.sharding.cut import Cut
 from decode.model.sharding.fake_mesh import fake_mesh
 from decode.model.target import Target

@@ -12,7 +12,7 @@ from decode.drafters.lm.layer_skip import SelfSpeculativeDrafter
 from decode.eval.bench import first_difference
 from decode.eval.prompts import Question, write_questions
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.t5 import T5Target
 from tests.support import tiny, tiny_t5
 from tests.support.devices import CPUS

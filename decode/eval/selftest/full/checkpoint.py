@@ -14,7 +14,7 @@ from decode.eval.selftest.decoding import RandomCheckpoint
 from decode.eval.selftest.full.job import Job
 from decode.eval.selftest.model_sizes import MODELS
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import TEXT
+from decode.model.loading.loader import TEXT
 from heads import build_head
 from heads.formats.native import SavedHead
 from heads.models.eagle3 import Eagle3Config

@@ -8,7 +8,7 @@ import torch
 
 from decode import InputError, SamplingParams
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from tests.support import exports, families, quantised, tiny
 from tests.support.adapters import logits, save_adapter
 from tests.support.devices import CPUS

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.linear import SideBySide, bytes_read
+from decode.model.layers.linear import SideBySide, bytes_read
 from decode.model.quantization import expert_kernels, linear_kernels
 from decode.model.quantization.kernel_choice import fewest_activation_bits
 from decode.model.quantization.memory import bytes_on_gpu

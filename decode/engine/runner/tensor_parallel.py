@@ -15,14 +15,14 @@ from decode.batch import Batch
 from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphs
-from decode.engine.model_runner import ModelRunner
-from decode.engine.packed_pass import TargetInputs
-from decode.engine.recurrent_states import RecurrentStates
-from decode.engine.step_plan import StepPlan
+from decode.engine.runner.model_runner import ModelRunner
+from decode.engine.runner.packed_pass import TargetInputs
+from decode.engine.runner.recurrent_states import RecurrentStates
+from decode.engine.runner.step_plan import StepPlan
 from decode.kv_cache.page_table import PageUpdates
 from decode.kv_cache.recurrent_store import RecurrentLayout
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.loader import load_target
+from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from decode.parallel.leader import Leader, leader_of
 from decode.parallel.ranks import OpenCheckpoint, sharded_target

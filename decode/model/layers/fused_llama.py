@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from decode.kv_cache.cache import KVStore
-from decode.model.linear import can_merge, merge_linears
+from decode.model.layers.linear import can_merge, merge_linears
 from heads.spec import STATIC_ROPES
 from spec_kernels import AttentionMetadata, AttentionOptions
 from spec_kernels.inference.layers.llama_layers import (

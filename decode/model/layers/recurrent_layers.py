@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from decode.batch import BatchRows
 from decode.kv_cache.cache import KVStore
 from decode.kv_cache.recurrent_store import LayerTensors, RecurrentLayout, RecurrentPass, RecurrentShape, RecurrentStore
-from decode.model.hf_attention import Unsupported
-from decode.model.linear import can_merge, merge_linears
+from decode.model.layers.hf_attention import Unsupported
+from decode.model.layers.linear import can_merge, merge_linears
 from spec_kernels import AttentionMetadata
 from spec_kernels.inference.layers.linear_method import LinearMethod
 from spec_kernels.inference.recurrent.convolution import ConvWeights, causal_conv

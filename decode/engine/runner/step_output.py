@@ -10,7 +10,7 @@ from torch import Tensor
 from decode.core.request import Logprob, Request
 from decode.core.staging import AsyncCopy
 from decode.engine.draft_size.budget import DraftOutcome, Selection
-from decode.engine.prompt_logprobs import unscored_positions
+from decode.engine.runner.prompt_logprobs import unscored_positions
 from decode.engine.token_budget import ScheduledStep
 from decode.verify.base import Logprobs, VerifyOutput
 

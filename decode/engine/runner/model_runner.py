@@ -15,12 +15,12 @@ from decode.drafters.base import Drafter
 from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphs
 from decode.engine.draft_size.budget import Selection
-from decode.engine.drafter_feed import DrafterFeed
-from decode.engine.overlap import LatestTokens
-from decode.engine.packed_pass import PackedPass, TargetInputs
-from decode.engine.recurrent_states import RecurrentStates, saved_states_that_fit
-from decode.engine.step_output import StepResults
-from decode.engine.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
+from decode.engine.runner.drafter_feed import DrafterFeed
+from decode.engine.runner.overlap import LatestTokens
+from decode.engine.runner.packed_pass import PackedPass, TargetInputs
+from decode.engine.runner.recurrent_states import RecurrentStates, saved_states_that_fit
+from decode.engine.runner.step_output import StepResults
+from decode.engine.runner.step_plan import ProposePlan, RequestTable, StepPlan, VerifyPlan
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.layout import KVLayer, WindowSize, layers_of
 from decode.kv_cache.page_table import PageTable

@@ -8,7 +8,7 @@ from torch import Tensor
 from decode.batch import BatchRows
 from decode.core.packing import Packing
 from decode.engine.draft_size.budget import VerifyBudget
-from decode.engine.prompt_logprobs import PromptLogprobsPlan
+from decode.engine.runner.prompt_logprobs import PromptLogprobsPlan
 from decode.kv_cache.page_table import PageUpdates
 from decode.sampling.logits_processors import LogitsProcessor
 from decode.sampling.sampler import Sampler

@@ -11,8 +11,8 @@ from torch import Tensor
 from decode.core.hardware import can_round_weights
 from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.fused_llama import CompactEmbedding, projections_of, reason_not_to_fuse
-from decode.model.linear import merge_linears
+from decode.model.layers.fused_llama import CompactEmbedding, projections_of, reason_not_to_fuse
+from decode.model.layers.linear import merge_linears
 from decode.model.weight_loading import mapped_dtype
 from heads.weights import stored_dtypes
 from spec_common.errors import InputError

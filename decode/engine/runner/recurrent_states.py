@@ -6,8 +6,8 @@ import torch
 
 from decode.batch import VerifyBatch
 from decode.engine.config import EngineConfig
-from decode.engine.packed_pass import PackedPass
-from decode.engine.step_plan import StepPlan
+from decode.engine.runner.packed_pass import PackedPass
+from decode.engine.runner.step_plan import StepPlan
 from decode.kv_cache.cache import free_bytes
 from decode.kv_cache.recurrent_store import RecurrentLayout, RecurrentStore
 from decode.verify.base import VerifyOutput

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from decode.batch import VerifyBatch
-from decode.engine.step_plan import RequestTable
+from decode.engine.runner.step_plan import RequestTable
 from decode.verify.base import VerifyOutput
 
 

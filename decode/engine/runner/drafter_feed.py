@@ -4,7 +4,7 @@ import torch
 
 from decode.batch import Batch
 from decode.drafters.base import Committed, Drafter
-from decode.engine.step_plan import TokenRuns
+from decode.engine.runner.step_plan import TokenRuns
 from decode.kv_cache.cache import KVStore
 from decode.model.target import Target
 from heads.spec import KVShape

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.fused_llama import projections_of, reason_not_to_fuse
-from decode.model.linear import can_merge, merge_linears
+from decode.model.layers.fused_llama import projections_of, reason_not_to_fuse
+from decode.model.layers.linear import can_merge, merge_linears
 from decode.model.weight_loading import mapped_dtype
 from heads.weights import stored_dtypes
 from spec_kernels.inference.layers.linear_method import DenseLinear

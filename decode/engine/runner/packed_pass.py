@@ -14,7 +14,7 @@ from decode.batch import Batch, BatchRows
 from decode.core.packing import Packing
 from decode.core.tree import Tree
 from decode.drafters.base import Committed
-from decode.engine.step_plan import TokenRuns
+from decode.engine.runner.step_plan import TokenRuns
 from heads.spec import HiddenStates
 from spec_kernels import AttentionMetadata
 from spec_kernels.inference.recurrent.metadata import AcceptedPaths

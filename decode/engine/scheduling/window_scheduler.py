@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from decode.core.request import Request
 from decode.core.staging import int_table
-from decode.engine.scheduler import Scheduler
+from decode.engine.scheduling.scheduler import Scheduler
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import PagePool
 from decode.kv_cache.page_table import PageUpdates

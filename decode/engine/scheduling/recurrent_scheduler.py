@@ -7,8 +7,8 @@ import torch
 
 from decode.core.request import Request
 from decode.core.staging import int_vector
-from decode.engine.recurrent_states import RecurrentStates
-from decode.engine.scheduler import Scheduler, reusable_tokens
+from decode.engine.runner.recurrent_states import RecurrentStates
+from decode.engine.scheduling.scheduler import Scheduler, reusable_tokens
 from decode.kv_cache.cache import PagedCache
 from decode.kv_cache.page_pool import page_key
 from spec_kernels.inference.recurrent.metadata import NO_SLOT, AcceptedPaths

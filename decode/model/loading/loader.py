@@ -11,9 +11,9 @@ from torch import Tensor
 
 from decode.core.tree import Tree
 from decode.model.checkpoint import ModelCheckpoint
-from decode.model.hf_attention import Unsupported, attend_to_nothing
-from decode.model.merged_loading import can_load_merged, load_merged
-from decode.model.packed_loading import can_load_packed, load_packed
+from decode.model.layers.hf_attention import Unsupported, attend_to_nothing
+from decode.model.loading.merged_loading import can_load_merged, load_merged
+from decode.model.loading.packed_loading import can_load_packed, load_packed
 from decode.model.quantization.kernel_choice import fewest_activation_bits
 from decode.model.sharding.plan import ShardPlan
 from decode.model.single_sequence import SingleSequenceRunner
