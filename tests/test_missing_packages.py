@@ -12,7 +12,7 @@ from decode.cli import main
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading import loader
 from spec_common.errors import is_installed
-from trainer.data.regenerate_remote import RemoteReplyGenerator
+from trainer.data.generation.remote import RemoteReplyGenerator
 
 RECIPE = "eagle3_smollm135m"
 

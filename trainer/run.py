@@ -31,12 +31,12 @@ from trainer.config.first_rows import recorded_rows
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.data import chat_samples
 from trainer.data.collate import TrainBatch
+from trainer.data.generation.remote import RemoteReplyGenerator
+from trainer.data.generation.shared_target import on_first_rank
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.prepare import Preparation
-from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.sampler import Step, plan_steps, rank_batches
 from trainer.data.shards import Samples
-from trainer.data.shared_target import on_first_rank
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts, hold_out
 from trainer.distributed.collectives import Ranks

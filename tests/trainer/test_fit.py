@@ -20,7 +20,7 @@ from tests.support import tiny
 from tests.support.reply_server import serve
 from tests.support.wandb_file import charts
 from trainer.cli import main
-from trainer.data import prepare, regenerate_remote
+from trainer.data import prepare
 from trainer.data.shards import read_shard
 from trainer.training.module import HeadModule
 
@@ -126,7 +126,7 @@ def test_a_server_generates_the_replies_also_after_it_was_down(
     recipe_file, llama_folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(prepare, "SHARD_CHATS", 4)
-    monkeypatch.setattr(regenerate_remote, "PAUSES", (0, 0))
+    monkeypatch.setattr("trainer.data.generation.remote.PAUSES", (0, 0))
     data = str(tmp_path / "chats.jsonl")
     Path(data).write_text("".join(json.dumps({"prompt": f"Q{n}"}) + "\n" for n in range(24)))
 

@@ -18,7 +18,7 @@ from tests.support.reply_server import serve
 from tests.support.stopped_runs import stopped_fit
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
-from trainer.data import regenerate
+from trainer.data.generation import shard_generator
 from trainer.data.shards import read_shard
 
 TEMPLATE = tiny.CHATML + "{% if add_generation_prompt %}[{{ Mood }} {{ enable_thinking }}]{% endif %}"
@@ -81,7 +81,7 @@ def test_a_run_renders_resumes_and_records_with_them(fit, target, tmp_path, monk
 
 def test_a_run_from_before_the_column_was_read_resumes_on_its_own_samples(fit, tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr(regenerate, "KEY_PREFIX", "chats-2:")
+        earlier.setattr(shard_generator, "KEY_PREFIX", "chats-2:")
         earlier.setattr(row_formats, "_take_template_kwargs", lambda row: None)
         stopped_fit(fit, step=2)
     (shard,) = (tmp_path / "run" / "data").iterdir()

@@ -16,7 +16,7 @@ from trainer import run, time_budget
 from trainer.callbacks.validation import Validation
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
-from trainer.data.regenerate import LocalReplyGenerator
+from trainer.data.generation.local import LocalReplyGenerator
 from trainer.training.forecast import GENERATION_SHARE
 from trainer.training.optimizer import Muon
 

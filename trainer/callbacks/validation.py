@@ -27,7 +27,7 @@ from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
 from trainer.config.multi_head import chart
 from trainer.config.schema import Recipe
-from trainer.data.shared_target import on_first_rank
+from trainer.data.generation.shared_target import on_first_rank
 from trainer.reporting import native_mtp, results
 from trainer.reporting.head_folder import save_with_card
 from trainer.reporting.logger import MetricsLogger

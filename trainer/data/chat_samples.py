@@ -10,7 +10,7 @@ from decode.model.checkpoint import ModelCheckpoint
 from decode.model.tokenizer import ChatFormat
 from spec_common.data.row_formats import Chat, Content, Message, Text
 from spec_common.errors import require
-from trainer.data.replies import ReplyEncoder
+from trainer.data.reply_encoder import ReplyEncoder
 
 Transcript = tuple[list[int], list[bool]]  # tokens, and which of them are learnt
 PLACEHOLDER = "\ue000"  # This private-use character shows where a template puts the content of a turn.

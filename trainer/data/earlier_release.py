@@ -5,7 +5,7 @@ That release rendered some chats differently, so the same rows may now give othe
 
 from spec_common.errors import InputError
 from trainer.checkpoint_file import newest_checkpoint, read_checkpoint
-from trainer.data.regenerate import KEY_PREFIX
+from trainer.data.generation.shard_generator import KEY_PREFIX
 from trainer.data.shards import Samples, stored_key
 from trainer.run_dir import RunDir
 

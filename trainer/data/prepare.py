@@ -18,14 +18,15 @@ from spec_common.errors import require
 from trainer.config.schema import Recipe
 from trainer.data import chat_samples
 from trainer.data.earlier_release import samples_of_earlier_release
+from trainer.data.generation.invent import Outline, PromptInventor
+from trainer.data.generation.kept_replies import KeptReplies, set_aside
+from trainer.data.generation.local import LocalReplyGenerator
+from trainer.data.generation.remote import RemoteReplyGenerator
+from trainer.data.generation.shard_generator import KEY_PREFIX, ReplyGenerator, Shard, ShardGenerator
+from trainer.data.generation.shared_target import GroupReplyGenerator
 from trainer.data.hidden_states import HiddenStateSource
 from trainer.data.history import join_turns, without_given_replies
-from trainer.data.invent import Outline, PromptInventor
-from trainer.data.kept_replies import KeptReplies, set_aside
-from trainer.data.regenerate import KEY_PREFIX, LocalReplyGenerator, ReplyGenerator, Shard, ShardGenerator
-from trainer.data.regenerate_remote import RemoteReplyGenerator
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
-from trainer.data.shared_target import GroupReplyGenerator
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
 from trainer.data.tokenize import log_counts, tokenize_row

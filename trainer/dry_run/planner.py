@@ -19,7 +19,7 @@ from spec_common.errors import InputError, is_installed, require
 from trainer import export
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.config.schema import Recipe
-from trainer.data.invent import follow_up_share
+from trainer.data.generation.invent import follow_up_share
 from trainer.distributed.launch import check_groups, ranks_for
 from trainer.distributed.zero_config import layer_sharding, zero_config
 from trainer.dry_run import checks, hours, memory

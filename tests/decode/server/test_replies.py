@@ -11,7 +11,7 @@ from decode import SamplingParams
 from decode.server.token_bytes import TokenBytes
 from tests.support import tiny
 from tests.support.serving import CHAT
-from trainer.data.regenerate_remote import RemoteReplyGenerator
+from trainer.data.generation.remote import RemoteReplyGenerator
 
 pytestmark = [
     pytest.mark.usefixtures("nothing_is_left"),

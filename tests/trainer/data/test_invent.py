@@ -7,9 +7,9 @@ import torch
 
 from tests.support import tiny
 from trainer.config.loader import load_multi_head_config
-from trainer.data import invent
+from trainer.data.generation import invent
+from trainer.data.generation.invent import Outline, PromptInventor
 from trainer.data.hidden_states import HiddenStateSource
-from trainer.data.invent import Outline, PromptInventor
 from trainer.data.prepare import Preparation
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir

@@ -10,7 +10,7 @@ from spec_common.recording import RecordedRequest, RecordedTarget, RecordingWrit
 from tests.support.chats import user
 from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
-from trainer.data.regenerate import ShardGenerator
+from trainer.data.generation.shard_generator import ShardGenerator
 from trainer.data.shards import read_shard
 from trainer.data.sources import UserData
 

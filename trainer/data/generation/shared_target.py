@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from decode.model.target import Target
 from decode.parallel.leader import follow, leading
-from trainer.data.regenerate import Job, LocalReplyGenerator
+from trainer.data.generation.local import LocalReplyGenerator
+from trainer.data.generation.shard_generator import Job
 from trainer.distributed.collectives import Ranks
 
 Result = TypeVar("Result")

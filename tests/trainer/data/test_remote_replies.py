@@ -17,8 +17,7 @@ from spec_common import openai_client
 from spec_common.errors import InputError
 from tests.support import tiny
 from tests.support.reply_server import DROP, HANG, serve
-from trainer.data import regenerate_remote
-from trainer.data.regenerate_remote import RemoteReplyGenerator
+from trainer.data.generation.remote import RemoteReplyGenerator
 
 JOBS = [(n, prompt, SamplingParams(5, 1.0, seed=2**64 - 1 - n)) for n, prompt in enumerate(tiny.PROMPTS)]
 KEY = "sk-very-secret"
@@ -26,7 +25,7 @@ KEY = "sk-very-secret"
 
 @pytest.fixture(autouse=True)
 def no_pauses_key_or_proxy(monkeypatch):
-    monkeypatch.setattr(regenerate_remote, "PAUSES", (0,) * 5)
+    monkeypatch.setattr("trainer.data.generation.remote.PAUSES", (0,) * 5)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("no_proxy", "*")
 
@@ -190,9 +189,8 @@ def test_a_timeout_is_retried(served, monkeypatch):
 
 def test_retry_after_is_followed_up_to_a_cap(served, monkeypatch):
     pauses = []
-    monkeypatch.setattr(
-        regenerate_remote, "Event", type("Instant", (threading.Event,), {"wait": lambda _, s: pauses.append(s)})
-    )
+    instant = type("Instant", (threading.Event,), {"wait": lambda _, seconds: pauses.append(seconds)})
+    monkeypatch.setattr("trainer.data.generation.remote.Event", instant)
     monkeypatch.setattr(openai_client, "time", lambda: 1e9)
     served.failures = [(429, "", {"Retry-After": value}) for value in (7, 9999, formatdate(1e9 + 9), "soon")]
     replies(served)
