@@ -10,8 +10,9 @@ from decode.drafters.model_free.datastore import END, MANIFEST, Datastore
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import check_writable
 from spec_common.console import Advance, log, out, progress
+from spec_common.data.bad_rows import error_context
 from spec_common.data.readers import Row, SkippedRowError, find_files
-from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
+from spec_common.data.row_formats import Chat, Content, Tokens, parse_row
 from spec_common.data.rows import rows_by_file
 from spec_common.data.thinking import split_thinking
 

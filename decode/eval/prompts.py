@@ -12,8 +12,10 @@ from decode.grammar.params import GuidedDecodingParams
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import write_text
 from spec_common.console import log
+from spec_common.data.bad_rows import error_context
+from spec_common.data.messages import Arguments, Message
 from spec_common.data.readers import TEXT, Row, SkippedRowError, find_files, suffix
-from spec_common.data.row_formats import Arguments, Chat, Content, Message, Text, error_context, parse_row
+from spec_common.data.row_formats import Chat, Content, Text, parse_row
 from spec_common.data.rows import rows_by_file
 from spec_common.errors import InputError, require
 

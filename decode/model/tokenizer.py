@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from heads.weights import find_file
 from spec_common.console import log
-from spec_common.data.row_formats import Arguments, Message
+from spec_common.data.messages import Arguments, Message
 from spec_common.data.thinking import THINKING_FIELDS, named_thinking
 from spec_common.errors import InputError, first_line, require, require_package
 

@@ -1,14 +1,26 @@
-"""Words the error for a bad row of training data, with the advice that fits it."""
+"""Words the error for a bad row, with the advice that fits it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
-from spec_common.data.readers import Row
+from spec_common.data.readers import Row, SkippedRowError
 from spec_common.errors import InputError
 
 ROWS_TRIED = 100
 FIX_OR_SKIP = "Fix that row, or set data.skip_bad_rows to true."
+
+
+@contextmanager
+def error_context(place: str, advice: str = "Fix that row.") -> Iterator[None]:
+    """Adds a row's place and `advice` to an `InputError` that is raised inside it."""
+    try:
+        yield
+    except SkippedRowError:
+        raise
+    except InputError as error:
+        raise InputError(f"{place}: {str(error).rstrip('.')}. {advice}") from None
 
 
 def describe_skipped(skipped: Counter[str]) -> str:

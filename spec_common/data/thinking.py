@@ -1,6 +1,6 @@
 """Finds a reply's thinking, which data sets and chat templates keep under several names."""
 
-from spec_common.data.row_formats import Message
+from spec_common.data.messages import Message
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 OPEN = "<think>"

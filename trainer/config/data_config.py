@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from spec_common.data.row_formats import is_json
+from spec_common.data.values import is_json
 from spec_common.errors import require
 from spec_common.typed_config import NonNegative, PathText, Positive, config
 

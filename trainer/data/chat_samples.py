@@ -8,7 +8,8 @@ from datetime import datetime
 
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.tokenizer import ChatFormat
-from spec_common.data.row_formats import Chat, Content, Message, Text
+from spec_common.data.messages import Message
+from spec_common.data.row_formats import Chat, Content, Text
 from spec_common.errors import require
 from trainer.data.reply_encoder import ReplyEncoder
 

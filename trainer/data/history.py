@@ -6,7 +6,8 @@ With the data's own history, each reply needs a sample of its own, and training 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from spec_common.data.row_formats import Chat, Message
+from spec_common.data.messages import Message
+from spec_common.data.row_formats import Chat
 from trainer.data.chat_samples import is_learnt
 from trainer.data.shards import Sample
 

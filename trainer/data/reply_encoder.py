@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from decode.model.tokenizer import MARKER, ChatFormat
-from spec_common.data.row_formats import Message
+from spec_common.data.messages import Message
 from spec_common.data.thinking import CLOSE, OPEN, has_structured_thinking, split_thinking
 from spec_common.errors import InputError
 

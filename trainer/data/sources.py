@@ -9,9 +9,9 @@ from typing import Any
 
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.console import log
-from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped
+from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped, error_context
 from spec_common.data.readers import LogFn, Row, SkippedRowError, table_rows
-from spec_common.data.row_formats import Chat, Content, Tokens, error_context, parse_row
+from spec_common.data.row_formats import Chat, Content, Tokens, parse_row
 from spec_common.data.rows import rows_of_files, select_field
 from spec_common.data.template_kwargs import TemplateKwargsCounter
 from spec_common.errors import InputError, first_line, require

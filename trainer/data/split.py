@@ -7,7 +7,8 @@ from hashlib import blake2b
 
 from decode.eval.prompts import Question
 from decode.model.checkpoint import ModelCheckpoint
-from spec_common.data.row_formats import Chat, Content, Message, Text, Tokens
+from spec_common.data.messages import Message
+from spec_common.data.row_formats import Chat, Content, Text, Tokens
 from spec_common.errors import InputError
 from trainer.config.schema import Recipe
 from trainer.data.chat_samples import PLACEHOLDER, reply_positions

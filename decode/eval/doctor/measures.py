@@ -18,7 +18,7 @@ from decode.eval.step_timing import step_costs
 from decode.model.target import Target
 from heads import Head, TargetSpec, build_head
 from heads.formats.llama_config import DEFAULT_THETA
-from spec_common.data.row_formats import Message
+from spec_common.data.messages import Message
 
 LONG_CONTEXTS = (700, 1400, 2800)  # The last is past 2,048 tokens, where wrong RoPE parameters tend to show.
 PROMPTS_PER_CONTEXT = 2

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from decode.server.errors import ApiError
 from decode.server.protocol.base import Json, StrictModel, Text
-from spec_common.data.row_formats import Arguments
+from spec_common.data.messages import Arguments
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
