@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -45,6 +45,13 @@ class PlainConsole(Console):
 
 out = PlainConsole()
 log = PlainConsole(stderr=True)
+
+
+def log_counts(counts: Mapping[str, int]) -> None:
+    """Prints a line for each count that is above zero, such as "Rows cut at data.max_length: 3"."""
+    for label, count in counts.items():
+        if count > 0:
+            log.print(f"{label[0].upper()}{label[1:]}: {count:,}")
 
 
 class Advance(Protocol):

@@ -301,8 +301,7 @@ class Fit:
             generator = preparation.generator
             generator.num_needed = generator.num_generated = 0
             make_samples(chats)
-            counts = preparation.ranks.gather([generator.num_needed, generator.num_generated])
-            needed, generated = map(sum, zip(*counts, strict=True))
+            needed, generated = preparation.count_texts()
             room = CACHE_MARGIN * chats / preparation.cache_share if preparation.cache_share else math.inf
             return Pilot(new_chats=chats * generated / max(needed, 1), max_chats=room)
 

@@ -9,7 +9,7 @@ from decode.cli.template_flags import chosen_chat_format
 from decode.drafters.model_free.datastore import END, MANIFEST, Datastore
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import check_writable
-from spec_common.console import Advance, log, out, progress
+from spec_common.console import Advance, log, log_counts, out, progress
 from spec_common.data.bad_rows import error_context
 from spec_common.data.readers import Row, SkippedRowError, find_files
 from spec_common.data.row_formats import Chat, Content, Tokens, parse_row
@@ -24,9 +24,7 @@ def run(args: Namespace) -> None:
     source.chat = chosen_chat_format(args, source)
     left_out: Counter[str] = Counter()
     store = Datastore.build(_documents(paths, source, left_out))
-    for reason, count in left_out.items():
-        if count:
-            log.print(f"{reason}: {count:,}")
+    log_counts(left_out)
     store.save(args.output, source.spec)
     num_documents = int((store.tokens == END).sum())
     out.print(f"Wrote {len(store.tokens) - num_documents:,} tokens of {num_documents:,} documents to {args.output}")
@@ -41,11 +39,11 @@ def _documents(paths: Sequence[Path], source: ModelCheckpoint, left_out: Counter
                 with error_context(row.place):
                     ids = _token_ids(parse_row(row.read())[0], source, left_out)
             except SkippedRowError as reason:
-                left_out[f"Skipped {reason}"] += 1
+                left_out[f"skipped {reason}"] += 1
                 continue
             if ids:
                 known = [token for token in ids if token in vocabulary]
-                left_out["Tokens outside the model's vocabulary dropped"] += len(ids) - len(known)
+                left_out["tokens outside the model's vocabulary dropped"] += len(ids) - len(known)
                 yield known
 
 
@@ -73,6 +71,6 @@ def _render_chat(chat: Chat, source: ModelCheckpoint, left_out: Counter[str]) ->
     replies = [message for message in chat.messages if message["role"] == "assistant"]
     if any(split_thinking(reply)[0] not in text for reply in replies):
         omissions.add("thinking")
-    left_out.update(f"Chats with {kind} that the template leaves out" for kind in sorted(omissions))
-    left_out.update(note[0].upper() + note[1:] for note in chat.notes)
+    left_out.update(f"chats with {kind} that the template leaves out" for kind in sorted(omissions))
+    left_out.update(chat.notes)
     return text

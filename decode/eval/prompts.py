@@ -11,7 +11,7 @@ from typing import Any
 from decode.grammar.params import GuidedDecodingParams
 from decode.model.checkpoint import ModelCheckpoint
 from spec_common.atomic_io import write_text
-from spec_common.console import log
+from spec_common.console import log, log_counts
 from spec_common.data.bad_rows import error_context
 from spec_common.data.messages import Arguments, Message
 from spec_common.data.readers import TEXT, Row, SkippedRowError, find_files, suffix
@@ -100,8 +100,7 @@ def read_questions(name: str | Path) -> list[Question]:
     left_out: Counter[str] = Counter()
     files = rows_by_file(find_files(name, log.print), log.print)
     questions = [question for path, rows in files for question in _read(path, rows, left_out)]
-    for reason, count in left_out.items():
-        log.print(f"{reason[0].upper()}{reason[1:]}: {count:,}")
+    log_counts(left_out)
     require(questions, f"{name} has no questions. Put one in each row, or leave out --questions.")
     return questions
 

@@ -27,7 +27,7 @@ def held_out_loss(head: Head, recipe: Recipe, replay: Replay) -> float:
     samples = []
     recorded = {}
     for request in replay.recorded:
-        sample = Sample.of(request.tokens, [False] * request.prompt_length + [True] * len(request.reply))
+        sample = Sample.with_reply(request.tokens, request.prompt_length)
         samples.append(sample)
         recorded[sample.key] = replay.hidden_states[request]
     batches = pack(range(len(samples)), [len(sample.tokens) for sample in samples], recipe.train.batch_tokens)

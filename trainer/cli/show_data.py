@@ -25,7 +25,7 @@ from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading.loader import load_target
 from decode.model.target import Target
-from spec_common.console import log, out, printable
+from spec_common.console import log, log_counts, out, printable
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import InputError
 from trainer.config.schema import Recipe
@@ -36,7 +36,7 @@ from trainer.data.prepare import SHARD_CHATS, Preparation
 from trainer.data.shards import Sample
 from trainer.data.sources import UserData
 from trainer.data.split import HELD_OUT, Prompts, hold_out
-from trainer.data.tokenize import log_counts, tokenize_row
+from trainer.data.tokenize import tokenize_row
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -178,8 +178,7 @@ class Preview:
             list(engine.complete(requests.values()))
             continued = {}
             for index, request in requests.items():
-                supervised = [False] * request.prompt_length + [True] * len(request.reply)
-                samples[index].append(Sample.of(request.tokens, supervised))
+                samples[index].append(Sample.with_reply(request.tokens, request.prompt_length))
                 if chats[index].follow_ups:
                     continued[index] = chat_samples.followed_up(chats[index], request.text)
             chats = continued

@@ -12,7 +12,7 @@ from pathlib import Path
 from decode.core.host_memory import release_freed_memory
 from decode.core.sampling_params import SamplingParams
 from decode.eval.prompts import Question
-from spec_common.console import log, progress
+from spec_common.console import log, log_counts, progress
 from spec_common.data.row_formats import Chat, Content
 from spec_common.errors import require
 from trainer.config.schema import Recipe
@@ -29,7 +29,7 @@ from trainer.data.history import join_turns, without_given_replies
 from trainer.data.shards import Sample, Samples, read_shard, write_shard
 from trainer.data.sources import UserData
 from trainer.data.split import Prompts
-from trainer.data.tokenize import log_counts, tokenize_row
+from trainer.data.tokenize import tokenize_row
 from trainer.distributed.collectives import Ranks
 from trainer.run_dir import RunDir
 
@@ -164,7 +164,7 @@ class Preparation:
             follow_up_tokens = num_follow_ups * self.max_length
             self._open_cache(_digest(summaries), first_round_tokens + follow_up_tokens + other_tokens)
         rounds: list[list[Path]] = []
-        counts_before = self._counts()
+        needed_before, generated_before = self.count_texts()
         for round_index in range(1 + max_follow_ups):
             title = f"Generating replies, turn {round_index + 1}" if round_index else "Generating replies"
             self._set_aside_outdated(contents, held_out, round_index)
@@ -173,7 +173,9 @@ class Preparation:
             rounds.append(self._generate(title, len(contents), shards, self.reply_params, kept))
             if not rounds[-1]:  # No chat that has turns left fits data.max_length.
                 break
-        num_generated, num_reused = (now - before for now, before in zip(self._counts(), counts_before, strict=True))
+        needed, generated = self.count_texts()
+        num_generated = generated - generated_before
+        num_reused = needed - needed_before - num_generated
         if num_reused and not (self.generator.trained_on or self.recipe.minutes):
             log.print(f"Replies reused from {self.run.data}: {num_reused:,}. Replies generated: {num_generated:,}")
         paths = [path for round_paths in rounds for path in round_paths]
@@ -181,13 +183,10 @@ class Preparation:
             return self._join_rounds(set(paths), len(rounds), len(contents))
         return paths
 
-    def _counts(self) -> tuple[int, int]:
-        """Returns how many texts all ranks have generated, and how many they found stored."""
-        generator = self.generator
-        generated, needed = map(
-            sum, zip(*self.ranks.gather([generator.num_generated, generator.num_needed]), strict=True)
-        )
-        return generated, needed - generated
+    def count_texts(self) -> tuple[int, int]:
+        """Returns how many texts all ranks have needed so far, and how many of those they had to generate."""
+        by_rank = self.ranks.gather([self.generator.num_needed, self.generator.num_generated])
+        return sum(needed for needed, _ in by_rank), sum(generated for _, generated in by_rank)
 
     def _set_aside_outdated(self, contents: Contents, held_out: list[Question], round_index: int) -> None:
         """Moves away a round's shards that do not fit the data, before any rank could overwrite their replies."""

@@ -32,6 +32,11 @@ class Sample(NamedTuple):
     def of(cls, tokens: Sequence[int], supervised: Sequence[bool]) -> "Sample":
         return cls(torch.tensor(tokens, dtype=torch.int32), torch.tensor(supervised, dtype=torch.bool))
 
+    @classmethod
+    def with_reply(cls, tokens: Sequence[int], prompt_length: int) -> "Sample":
+        """Returns a sample in which all that follows the prompt is learnt."""
+        return cls(torch.tensor(tokens, dtype=torch.int32), torch.arange(len(tokens)) >= prompt_length)
+
     @property
     def is_label(self) -> Tensor:
         return self.supervised & (torch.arange(len(self.tokens)) >= FIRST_LABEL)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from decode.model.checkpoint import ModelCheckpoint
-from spec_common.console import log
+from spec_common.console import log, log_counts
 from spec_common.data.bad_rows import bad_row_error, describe_bad_row, describe_skipped, error_context
 from spec_common.data.readers import LogFn, Row, SkippedRowError, table_rows
 from spec_common.data.row_formats import Chat, Content, Tokens, parse_row
@@ -21,7 +21,6 @@ from trainer.data.chat_samples import format_of, is_learnt
 from trainer.data.history import without_given_replies
 from trainer.data.logged_turns import LoggedTurns
 from trainer.data.split import Prompts, QuestionSampler, before_shared_turns, questions_in
-from trainer.data.tokenize import log_counts
 
 CANDIDATES_PER_QUESTION = 8  # More are sampled than validation needs, since some may be too long.
 MAX_LOGGED_BAD_ROWS = 3

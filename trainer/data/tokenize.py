@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from decode.model.checkpoint import ModelCheckpoint
-from spec_common.console import log
 from spec_common.data.row_formats import Chat, Content
 from trainer.data import chat_samples
 from trainer.data.shards import Sample
@@ -31,10 +30,3 @@ def tokenize_row(
                 yield Sample.of(tokens[start : start + end], mask[:end])
             else:
                 left_out["rows without a token to learn dropped"] += 1
-
-
-def log_counts(counts: Counter[str]) -> None:
-    """Prints a line for each count that is above zero."""
-    for label, count in counts.items():
-        if count > 0:
-            log.print(f"{label[0].upper()}{label[1:]}: {count:,}")

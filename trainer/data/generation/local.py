@@ -68,5 +68,5 @@ class LocalReplyGenerator:
 
         for request in engine.complete(requests()):
             if cache:
-                cache.put(Sample.of(request.tokens, []).key, recorder.take(request))
+                cache.put(Sample.with_reply(request.tokens, request.prompt_length).key, recorder.take(request))
             yield tags.pop(request), request.reply

@@ -71,7 +71,7 @@ class ShardGenerator:
 
         for (shard, key, index), reply in self.generate_replies(missing_jobs()):
             prompt = shard.prompts[index]
-            shard.samples[index] = Sample.of([*prompt, *reply], [False] * len(prompt) + [True] * len(reply))
+            shard.samples[index] = Sample.with_reply([*prompt, *reply], len(prompt))
             done = len(shard.samples)
             total = len(shard.prompts)
             advance(shard.chats * done // total - shard.chats * (done - 1) // total)
