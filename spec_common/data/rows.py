@@ -7,13 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from spec_common.data.logs import FAILED, has_failed
+from spec_common.data.logs import FAILED, REQUESTS, has_failed
 from spec_common.data.readers import LogFn, Row, SkippedRowError, column_name, parsed, read_rows
 from spec_common.data.row_formats import COLUMNS, CONTENTS
 from spec_common.errors import InputError, require
 
 BATCH_REQUESTS = {"body", "params"}  # OpenAI's name and Anthropic's
 BATCH_RESULTS = {"response", "error", "result"}
+OTHER_CONTENTS = {*CONTENTS, *REQUESTS} - BATCH_REQUESTS  # A row with one of these is whole, even if it has an id.
 OUTPUT_LINES = "output lines of a batch, which are read with their requests"
 
 
@@ -105,16 +106,22 @@ def _good_values(rows: Iterable[Row]) -> Iterator[Any]:
                 yield row.read()
 
 
-def _is_batch_line(value: Any) -> bool:
-    return isinstance(value, dict) and "custom_id" in value and not value.keys() & {*CONTENTS, "request", "input"}
+def _batch_fields(value: Any) -> set[str]:
+    """Returns the names of a row's fields if it may be a line of a batch, and none otherwise."""
+    if not isinstance(value, dict) or "custom_id" not in value:
+        return set()
+    names = set(map(column_name, value))
+    return set() if names & OTHER_CONTENTS else names
 
 
 def _is_input(value: Any) -> bool:
-    return _is_batch_line(value) and bool(value.keys() & BATCH_REQUESTS) and not value.keys() & BATCH_RESULTS
+    names = _batch_fields(value)
+    return bool(names & BATCH_REQUESTS) and not names & BATCH_RESULTS
 
 
 def _is_output(value: Any) -> bool:
-    return _is_batch_line(value) and bool(value.keys() & BATCH_RESULTS) and not value.keys() & BATCH_REQUESTS
+    names = _batch_fields(value)
+    return bool(names & BATCH_RESULTS) and not names & BATCH_REQUESTS
 
 
 def _output_failed(line: dict[str, Any]) -> bool:

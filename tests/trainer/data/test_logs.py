@@ -216,6 +216,13 @@ def test_a_batch_is_paired_by_its_ids(read, tmp_path, capsys):
         read(folder)
 
 
+def test_a_whole_row_with_a_custom_id_is_no_output_line(tmp_path):
+    asked = {"messages": user("Hi")}
+    prompts = [{"request_body": asked}, {"Request": asked}, {"Body": asked}, {"Prompt": "Hi"}]
+    rows = [{"custom_id": "a", "response": "Ho", **prompt} for prompt in prompts]
+    assert [question.turns for question in read_questions(write(tmp_path / "log.jsonl", rows))] == [("Hi",)] * 4
+
+
 def test_a_field_is_found_through_lists_json_strings_and_dotted_names(read, tmp_path):
     nested = write(tmp_path / "a.jsonl", [{"text": "x", "Spans": [{"llm.call": json.dumps({"chat": user("A")})}]}])
     with (tmp_path / "b.csv").open("w", newline="") as file:
