@@ -1,4 +1,7 @@
-"""Makes a run's training samples, generating prompts and replies where needed. Shards go to the targets in turn."""
+"""Makes a run's training samples, generating prompts and replies where needed.
+
+The rows are cut into shards, and each copy of the target takes its turn at one.
+"""
 
 import hashlib
 import json
@@ -135,7 +138,7 @@ class Preparation:
         return samples
 
     def _free_unused_hidden_states(self, samples: Samples) -> None:
-        """Deletes those of rows that have left the data. A timed run's later samples may still need its pilot's."""
+        """Deletes the cached hidden states of rows that have left the data. A timed run may yet need its pilot's."""
         cache = self.hidden_states.cache
         if cache and cache.was_filled and self.ranks.leads and not (self.generator.trained_on or self.recipe.minutes):
             cache.keep_only(sample.key for path in samples.paths for sample in read_shard(path))
@@ -190,8 +193,7 @@ class Preparation:
 
     def _set_aside_outdated(self, contents: Contents, held_out: list[Question], round_index: int) -> None:
         """Moves away a round's shards that do not fit the data, before any rank could overwrite their replies."""
-        pattern = self._replies_path(round_index, 0).name.partition("-")[0] + "-*.safetensors"
-        stored = sorted(self.run.data.glob(pattern))
+        stored = sorted(self.run.data.glob(f"{_replies_kind(round_index)}-*.safetensors"))
         if self.generator.trained_on or not any(self.ranks.gather(bool(stored))):
             return
         shards = self._reply_shards(contents, held_out, round_index, Counter())
@@ -250,9 +252,12 @@ class Preparation:
             yield Shard(self._replies_path(round_index, number), fitting, size)
 
     def _summaries(self, contents: Contents, held_out: list[Question]) -> list[tuple[str, int]]:
-        """Summarises the first round's shards of all ranks."""
-        shards = self._reply_shards(contents, held_out, 0, Counter())
-        own = [self._summary(shard, self.reply_params) for shard in shards]
+        """Returns, for each shard of the first round, a hash of its prompts and the most tokens that it can have."""
+        params = self.reply_params
+        own = []
+        for shard in self._reply_shards(contents, held_out, 0, Counter()):
+            tokens = sum(min(len(prompt) + params.max_tokens, self.max_length) for prompt in shard.prompts)
+            own.append((_digest([shard.prompts, params.temperature, params.seed]), tokens))
         return sorted(summary for share in self.ranks.gather(own) for summary in share)
 
     def _followed_up(self, chats: list[Chat], path: Path) -> list[Chat]:
@@ -273,12 +278,7 @@ class Preparation:
         return extended
 
     def _replies_path(self, round_index: int, number: int) -> Path:
-        return self._path(f"replies{round_index + 1}" if round_index else "replies", number)
-
-    def _summary(self, shard: Shard, params: SamplingParams) -> tuple[str, int]:
-        """Returns a hash of what the shard's samples depend on, and the maximum number of their tokens."""
-        tokens = sum(min(len(prompt) + params.max_tokens, self.max_length) for prompt in shard.prompts)
-        return _digest([shard.prompts, params.temperature, params.seed]), tokens
+        return self._path(_replies_kind(round_index), number)
 
     def _tokenize_given(self, contents: Contents, held_out: list[Question]) -> list[Path]:
         """Writes the shards of the rows that are learnt as they are, and returns those of all ranks."""
@@ -347,7 +347,7 @@ class Preparation:
         return [self.run.data / name for name in sorted(names)]
 
     def _open_cache(self, data_hash: str, tokens: int) -> None:
-        """`data_hash` finds a cache of the earlier releases, which named it after the data."""
+        """Opens the hidden-state cache for `tokens` tokens. `data_hash` finds one that the first release named."""
         if self.recipe.minutes:
             data_hash = "timed"
         self.hidden_states.use_cache(
@@ -358,6 +358,10 @@ class Preparation:
 
     def _path(self, kind: str, number: int) -> Path:
         return self.run.data / f"{kind}-{number:06}.safetensors"
+
+
+def _replies_kind(round_index: int) -> str:
+    return f"replies{round_index + 1}" if round_index else "replies"
 
 
 def _shard_sizes(num_rows: int) -> list[tuple[int, int]]:

@@ -122,7 +122,6 @@ class ReplyEncoder:
 
 
 def _common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Returns the length of the common prefix."""
     for index, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return index

@@ -15,8 +15,8 @@ from trainer.data.generation.kept_replies import KeptReplies
 from trainer.data.shards import Sample, stored_key, write_shard
 
 Job = tuple[Any, list[int], SamplingParams]  # a tag that comes back with the reply, a prompt and its parameters
-# Every shard's key starts with this. The first release's keys have no prefix, and it rendered some chats differently.
-# The release whose keys start with "chats-2:" did not read a row's chat_template_kwargs.
+# Every shard's key starts with this. Change it whenever the same rows come to give other samples. A stopped run whose
+# keys have another prefix, or none as in the first release, then resumes on its own shards (`earlier_release.py`).
 KEY_PREFIX = "chats-3:"
 
 
@@ -34,6 +34,10 @@ class Shard:
     chats: int  # its share of the progress bar
     max_tokens: list[int] | None = None  # for each prompt, if they differ
     samples: dict[int, Sample] = field(default_factory=dict)  # those that are finished, by the prompt's index
+
+    @property
+    def chats_done(self) -> int:
+        return self.chats * len(self.samples) // len(self.prompts)
 
     def write_if_complete(self, key: str) -> None:
         if len(self.samples) == len(self.prompts):
@@ -66,15 +70,14 @@ class ShardGenerator:
                     jobs = self._jobs(shard, params, kept)
                 self.num_needed += len(shard.prompts)
                 self.num_generated += len(jobs)
-                advance(shard.chats * len(shard.samples) // len(shard.prompts) if jobs else shard.chats)
+                advance(shard.chats_done if jobs else shard.chats)
                 yield from jobs
 
         for (shard, key, index), reply in self.generate_replies(missing_jobs()):
             prompt = shard.prompts[index]
+            done_before = shard.chats_done
             shard.samples[index] = Sample.with_reply([*prompt, *reply], len(prompt))
-            done = len(shard.samples)
-            total = len(shard.prompts)
-            advance(shard.chats * done // total - shard.chats * (done - 1) // total)
+            advance(shard.chats_done - done_before)
             shard.write_if_complete(key)
         return paths
 
