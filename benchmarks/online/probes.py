@@ -36,7 +36,7 @@ class Prober:
         """Replays each head with its whole tree."""
         drafters = {name: self._drafter(head) for name, head in heads.items()}
         taps = [tap for drafter in drafters.values() for tap in drafter.taps]
-        replay = Replay(self.target, list(map(self._encode, prompts)), self.params, taps)
+        replay = Replay.generate(self.target, list(map(self._encode, prompts)), self.params, taps)
         return {
             name: SpecDecodeStats.of(step.emitted for step in replay.steps(drafter)).length
             for name, drafter in drafters.items()

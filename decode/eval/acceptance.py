@@ -41,7 +41,7 @@ def _replays(
         for start in range(0, len(waiting), BATCH_SIZE):
             indices = waiting[start : start + BATCH_SIZE]
             prompts = [questions[index].prompt(target.source, replies[index]) for index in indices]
-            replay = Replay(target, prompts, params, taps)
+            replay = Replay.generate(target, prompts, params, taps)
             for index, request in zip(indices, replay.recorded, strict=True):
                 replies[index].append(request.text)
             yield indices, replay

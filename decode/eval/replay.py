@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -50,20 +50,30 @@ class Step:
 
 
 class Replay:
-    """Records the target's replies and hidden states once, and then replays them for any number of drafters."""
+    """Holds the target's replies and their hidden states, and replays them for any number of drafters."""
 
-    def __init__(
-        self, target: Target, prompts: Sequence[list[int]], params: SamplingParams, taps: Sequence[int]
-    ) -> None:
-        """Generates the replies. `taps` must include the taps of every drafter that will be replayed."""
+    def __init__(self, target: Target, hidden_states: Mapping[Request, Tensor], taps: Sequence[int]) -> None:
+        """Takes each finished request's hidden states [T - 1, taps, D].
+
+        `taps` must include the final one, and those of every drafter that will be replayed.
+        """
         self.target = target
-        self.taps = sorted({*taps, target.num_layers})
+        self.hidden_states = hidden_states
+        self.taps = taps
+        self.recorded = list(hidden_states)
+
+    @classmethod
+    def generate(
+        cls, target: Target, prompts: Sequence[list[int]], params: SamplingParams, taps: Sequence[int]
+    ) -> Self:
+        """Has the target reply to the prompts, and records its hidden states at `taps` and at the final tap."""
+        taps = sorted({*taps, target.num_layers})
         max_seq_len = max(map(len, prompts)) + len(target.prompt_suffix) + params.max_tokens
-        self.config = _engine_config(len(prompts), max_seq_len)
-        recorder = HiddenStateRecorder(self.taps, target.dtype)
-        engine = Engine(target, recorder, self.config)
-        self.recorded = [engine.request(prompt, params) for prompt in prompts]
-        self.hidden_states = {request: recorder.take(request) for request in engine.complete(self.recorded)}
+        recorder = HiddenStateRecorder(taps, target.dtype)
+        engine = Engine(target, recorder, _engine_config(min(len(prompts), BATCH_SIZE), max_seq_len))
+        requests = [engine.request(prompt, params) for prompt in prompts]
+        hidden_states = {request: recorder.take(request) for request in engine.complete(requests)}
+        return cls(target, {request: hidden_states[request] for request in requests}, taps)  # in the prompts' order
 
     def steps(self, drafter: Drafter, batch_size: int | None = None) -> list[Step]:
         """Returns the decode steps that live decoding would take.
@@ -71,7 +81,8 @@ class Replay:
         A `batch_size` matters only to a drafter whose draft depends on the batch, such as a head with tuned trees.
         """
         originals: dict[Request, Request] = {}  # the recorded request for each replayed one
-        config = replace(self.config, max_batch_size=batch_size or self.config.max_batch_size)
+        max_seq_len = max(request.max_length for request in self.recorded)
+        config = _engine_config(batch_size or min(len(self.recorded), BATCH_SIZE), max_seq_len)
         running: list[Request] = []
 
         def originals_by_row() -> dict[int, Request]:
@@ -97,22 +108,10 @@ class Replay:
         return steps
 
 
-class ServedReplay(Replay):
-    """Replays replies that were generated elsewhere, from their tokens and hidden states."""
-
-    def __init__(self, target: Target, hidden_states: Mapping[Request, Tensor], taps: Sequence[int]) -> None:
-        """Takes each finished request's hidden states [T - 1, taps, D]. `taps` ascend, and end with the final one."""
-        self.target = target
-        self.taps = list(taps)
-        self.recorded = list(hidden_states)
-        self.hidden_states = dict(hidden_states)
-        self.config = _engine_config(len(self.recorded), max(len(request.tokens) for request in self.recorded))
-
-
-def _engine_config(num_requests: int, max_seq_len: int) -> EngineConfig:
+def _engine_config(batch_size: int, max_seq_len: int) -> EngineConfig:
     return EngineConfig(
         kv_cache=CACHE,
-        max_batch_size=min(num_requests, BATCH_SIZE),
+        max_batch_size=batch_size,
         max_seq_len=max_seq_len,
         # Recording and replaying both work on the host inside a step, which graphs and overlap do not allow.
         overlap=False,

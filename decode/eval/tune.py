@@ -49,7 +49,7 @@ def tune(
     """Returns the best trial for each batch size."""
     best: dict[int, Trial] = {}
     with progress("Tuning", len(set(batch_sizes))) as advance:
-        replay = Replay(target, prompts, params, head.taps)
+        replay = Replay.generate(target, prompts, params, head.taps)
 
         @cache
         def acceptance_length(shape: TreeShape) -> float:

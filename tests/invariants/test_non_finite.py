@@ -166,7 +166,7 @@ def test_callers_that_run_an_engine_get_an_exception(load, break_tokens):
         next(engine.complete(engine.request(prompt, GREEDY) for prompt in PROMPTS))
     assert not engine.busy and not engine.cache.pool.holders
     with pytest.raises(NonFiniteLogits):
-        Replay(target, PROMPTS, GREEDY, [1])
+        Replay.generate(target, PROMPTS, GREEDY, [1])
 
 
 class BrokenScores(tiny.Oracle):

@@ -55,7 +55,7 @@ def test_a_trained_head_accepts_more_than_an_untrained_one_on_held_out_prompts(f
 
     target = tiny.load(model, "float32")
     prompts = [question.prompt(target.source) for question in read_questions(run.questions)]
-    replay = Replay(target, prompts, learning.PARAMS, TAPS)
+    replay = Replay.generate(target, prompts, learning.PARAMS, TAPS)
     untrained, trained = (
         SpecDecodeStats.of(step.emitted for step in replay.steps(HeadDrafter(head, TreeShape(3, 3, 9)))).length
         for head in (

@@ -79,7 +79,7 @@ class Validation(EveryStep):
         prompts = [question.prompt(self.target.source) for question in self.questions]
         taps = [tap for head in self.serving_heads.values() for tap in head.taps]
         self.replay = on_first_rank(
-            self.target, lambda: Replay(self.target, prompts, self.config.params, taps) if prompts else None
+            self.target, lambda: Replay.generate(self.target, prompts, self.config.params, taps) if prompts else None
         )
         replies = [request.reply for request in self.replay.recorded] if self.replay else []
         self.reply_tokens = torch.tensor(self._gather([token for reply in replies for token in reply]))
@@ -170,7 +170,7 @@ class Validation(EveryStep):
         if self.replay and len(self.questions) == len(questions):
             return self.replay
         prompts = [question.prompt(self.target.source) for question in questions]
-        return Replay(self.target, prompts, self.config.params, taps=())
+        return Replay.generate(self.target, prompts, self.config.params, taps=())
 
     def seconds_needed(self) -> float:
         """Estimates the time of all validations and of the final timing, by doing a little of each."""

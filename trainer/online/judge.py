@@ -7,7 +7,7 @@ from decode.core.request import Request
 from decode.core.sampling_params import SamplingParams
 from decode.core.tree import TreeShape
 from decode.drafters.head.drafter import HeadDrafter
-from decode.eval.replay import ServedReplay, Step
+from decode.eval.replay import Replay, Step
 from heads import Head
 from trainer.online.hidden_state_memory import HiddenStateMemory
 from trainer.online.pool import ServedRequest
@@ -26,7 +26,7 @@ class Judge:
             request = Request(tokens[: served.prompt_length], params, tokenizer, set(), len(tokens))
             request.tokens = tokens
             hidden_states[request] = memory.of(served)
-        self.replay = ServedReplay(memory.target, hidden_states, memory.taps)
+        self.replay = Replay(memory.target, hidden_states, memory.taps)
 
     def steps(self, head: Head, tree: TreeShape) -> list[Step]:
         return self.replay.steps(HeadDrafter(deepcopy(head), tree))

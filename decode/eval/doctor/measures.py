@@ -65,9 +65,9 @@ def measure(
     for setting, _, tried in alternatives:
         if setting == "taps":
             taps += tried
-    replay = Replay(target, prompts, params, taps)
+    replay = Replay.generate(target, prompts, params, taps)
     long_prompts = _long_prompts(target, questions, [request.text for request in replay.recorded], params)
-    long_replays = [Replay(target, long_prompts, params, taps)] if long_prompts else []
+    long_replays = [Replay.generate(target, long_prompts, params, taps)] if long_prompts else []
 
     variants = []
     for setting, stated, tried in alternatives:

@@ -150,7 +150,7 @@ def test_replay_takes_the_steps_of_live_decoding(load):
     target = load(QWEN)
     params = replace(GREEDY, seed=0)
     plain = alone(target, tiny.PROMPTS, params)
-    steps = Replay(target, tiny.PROMPTS, params, [0, 1, 2]).steps(random_trees(target, plain))
+    steps = Replay.generate(target, tiny.PROMPTS, params, [0, 1, 2]).steps(random_trees(target, plain))
     live = tiny.decode(target, random_trees(target, plain), tiny.PROMPTS, params)
     assert sorted(step.emitted for step in steps) == sorted(n for r in live for n in r.acceptance.steps.elements())
 

@@ -172,7 +172,7 @@ def test_engines_come_and_go_and_the_fullest_rank_sizes_their_cache(ranks, llama
         gaps = [first_difference(target, [5, 9], [7, 20], [7, 30])["logit_gap"] for target in (whole, sharded)]
         assert gaps[1] == pytest.approx(gaps[0])
 
-        replays = [Replay(target, PROMPTS[:2], FREE, tiny.TAPS) for target in (whole, sharded)]
+        replays = [Replay.generate(target, PROMPTS[:2], FREE, tiny.TAPS) for target in (whole, sharded)]
         torch.testing.assert_close(*(list(replay.hidden_states.values()) for replay in replays))
     assert replays[1].steps(tiny.drafter("ngram", sharded)) == replays[0].steps(tiny.drafter("ngram", whole))
     with pytest.raises(RankFailure, match="no longer follow"):

@@ -274,7 +274,7 @@ def test_the_text_is_plain_decodings_and_a_replay_takes_the_same_steps(tree, par
     assert [r.tokens for r in requests] == [r.tokens for r in tiny.decode(target, None, prompts, params)]
     assert len({step.emitted for step in steps}) > 1
 
-    replay = Replay(target, prompts, params, live.taps)
+    replay = Replay.generate(target, prompts, params, live.taps)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(target, "forward", partial(pytest.fail, "the target ran"))
         assert replay.steps(replayed) == steps

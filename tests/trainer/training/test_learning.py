@@ -245,5 +245,5 @@ def test_the_held_out_loss_is_the_training_loss_of_those_replies(llama):
     module = module_for(llama, batch_tokens=2048)
     head, recipe = module.heads[SINGLE_HEAD], module.recipes[SINGLE_HEAD]
     recipe.train.batch_tokens = 50  # It must not depend on how the replies are batched.
-    found = held_out_loss(head, recipe, Replay(llama, PROMPTS, PARAMS, head.taps))
+    found = held_out_loss(head, recipe, Replay.generate(llama, PROMPTS, PARAMS, head.taps))
     assert found == pytest.approx(module.losses(own_replies(llama)).item())
