@@ -41,7 +41,7 @@ from trainer.training.head_init import first_head
 from trainer.training.loss import taps_needed
 from trainer.training.module import HeadModule
 from trainer.training.optimizer import Muon, parameter_groups
-from trainer.training.precision import has_fast_bf16, mixes_precision
+from trainer.training.precision import fast_dtype
 
 # Each variant says whether it uses our step, and how many copies of the data it has.
 VARIANTS = {"plain": (False, 1), "ours": (True, 1), "ours, 10 x data": (True, 10)}
@@ -66,9 +66,8 @@ def make_step(recipe: Recipe, samples: Samples, source: ModelCheckpoint, ours: b
     if target:
         hidden_states = HiddenStateSource(target, taps_needed(head, recipe))
         module = HeadModule({SINGLE_HEAD: head}, {SINGLE_HEAD: recipe}, hidden_states, Ranks(), 1)
-    fast = mixes_precision(recipe.target.dtype, device) and has_fast_bf16(device)
     groups = parameter_groups(SINGLE_HEAD, head, recipe.train)
-    optimizer = Muon(groups, Ranks(), torch.bfloat16 if fast else torch.float32, lambda _: None)
+    optimizer = Muon(groups, Ranks(), fast_dtype(recipe.target.dtype, device, torch.float32), lambda _: None)
     optimizer.gradient_scales = {SINGLE_HEAD: 1.0}
     optimizer.share_of_peak = 0.1
 

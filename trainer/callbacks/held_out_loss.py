@@ -1,7 +1,6 @@
 """Computes a head's training loss on the held-out replies, from the hidden states that validation has recorded."""
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 
 from decode.eval.replay import Replay
 from heads import Head
@@ -11,17 +10,17 @@ from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.sharded_layers import expert_weights
 from trainer.training.loss import HeadLoss, Teacher
-from trainer.training.precision import converted_copy, mixes_precision
+from trainer.training.precision import converted_copy, full_dtype, mixes_precision
 
 
 def held_out_loss(head: Head, recipe: Recipe, replay: Replay) -> float:
     """Returns the mean loss over the replies of `replay`. It changes neither `head` nor the random state."""
     target = replay.target
-    full_dtype = torch.promote_types(target.dtype, torch.float32)
+    dtype = full_dtype(target.dtype)
     # Experts may be too large for the device in full precision.
     in_half = expert_weights(head) if mixes_precision(recipe.target.dtype, target.device) else set()
     on_device = converted_copy(
-        head, lambda weight: weight.detach().to(target.device, torch.bfloat16 if weight in in_half else full_dtype)
+        head, lambda weight: weight.detach().to(target.device, torch.bfloat16 if weight in in_half else dtype)
     )
     head_loss = HeadLoss(on_device.to(target.device).requires_grad_(), target, recipe)
     samples = []
@@ -34,9 +33,7 @@ def held_out_loss(head: Head, recipe: Recipe, replay: Replay) -> float:
 
     total = 0.0
     for batch in rank_batches([batches], 0, samples, [recipe.train.anchor_stride], Ranks(), len(batches)):
-        stacked = torch.cat([recorded[key] for key in batch.keys]).to(target.device, full_dtype)
-        hidden_states = dict(zip(replay.taps, stacked.unbind(1), strict=True))
         with torch.no_grad():
-            teacher = Teacher(target, move_data_to_device(batch, target.device), hidden_states)
-            total += head_loss(teacher, stacked.new_zeros(())).item()
+            teacher = Teacher.from_host(target, batch, [recorded[key] for key in batch.keys], replay.taps)
+            total += head_loss(teacher).item()
     return total

@@ -58,11 +58,12 @@ class HiddenStateSource:
         The ranks' batches go through the target one after another, so a larger group needs no more memory.
         """
         ranks = self.ranks
+        own_lengths = list(map(len, texts))
         tokens = torch.cat(texts) if texts else None
         if tokens is not None and ranks.mesh:
             tokens = tokens.cpu()  # A pickled tensor would return to the sender's GPU.
         own: Sequence[Tensor] = ()
-        for rank, (its_tokens, lengths) in enumerate(ranks.gather_in_group((tokens, self.computed))):
+        for rank, (its_tokens, lengths) in enumerate(ranks.gather_in_group((tokens, own_lengths))):
             if its_tokens is None:
                 continue
             by_tap = self.target.read(its_tokens.to(self.target.device), lengths, self.taps, fused=True)

@@ -3,29 +3,27 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
 from decode.model.target import Target
+from trainer.data.hidden_states import HiddenStateSource
 from trainer.online.pool import ServedRequest
 
 
-class HiddenStateMemory:
+class HiddenStateMemory(HiddenStateSource):
+    """Runs the target on each request alone, so that its hidden states round alike whenever they are computed."""
+
     def __init__(self, target: Target, taps: Iterable[int], max_bytes: float) -> None:
-        self.target = target
-        self.taps = sorted({*taps, target.num_layers})
-        self.dtype = torch.bfloat16 if target.dtype == torch.float32 else target.dtype
+        super().__init__(target, [*taps, target.num_layers])  # A replay needs the final tap.
         self.free_bytes = max_bytes
         self.kept: OrderedDict[ServedRequest, Tensor] = OrderedDict()
 
     def of(self, request: ServedRequest) -> Tensor:
-        """Returns the hidden states [T - 1, taps, D] on the host. The last token is only ever a label."""
+        """Returns the hidden states [T - 1, taps, D] on the host."""
         if request in self.kept:
             self.kept.move_to_end(request)
             return self.kept[request]
-        tokens = request.tokens[:-1].to(self.target.device, torch.int64)
-        by_tap = self.target.read(tokens, [len(tokens)], self.taps, fused=True)
-        hidden_states = torch.stack([by_tap[tap].to(self.dtype) for tap in self.taps], dim=1).cpu()
+        hidden_states = self._compute([request.tokens[:-1].long()])[0].cpu()
         self.kept[request] = hidden_states
         self.free_bytes -= hidden_states.nbytes
         while self.free_bytes < 0:

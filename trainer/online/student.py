@@ -1,13 +1,11 @@
 """Trains a head at a constant learning rate, and keeps a moving average of its weights."""
 
-import math
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
 from heads import Head, build_head
@@ -18,8 +16,8 @@ from trainer.distributed.collectives import Ranks
 from trainer.online.hidden_state_memory import HiddenStateMemory
 from trainer.online.pool import ServedRequest
 from trainer.training.loss import HeadLoss, Teacher
-from trainer.training.optimizer import Muon, parameter_groups
-from trainer.training.precision import has_fast_bf16
+from trainer.training.optimizer import Muon, clipping_scales, parameter_groups
+from trainer.training.precision import fast_dtype, full_dtype
 
 NAME = "head"  # The optimizer can train several heads, which it tells apart by name.
 WARMUP_STEPS = 10
@@ -33,7 +31,7 @@ class Student:
         self.memory = memory
         self.target = memory.target
         self.average_steps = average_steps
-        self.dtype = torch.promote_types(self.target.dtype, torch.float32)
+        self.dtype = full_dtype(self.target.dtype)
         self.start_from(head)
 
     def start_from(self, head: Head) -> None:
@@ -54,20 +52,17 @@ class Student:
         self.head = head.to(device, self.dtype).requires_grad_()
         self.average = average.to(device, self.dtype).requires_grad_(False)
         self.loss = HeadLoss(self.head, self.target, self.recipe)
-        fast_dtype = torch.bfloat16 if self.loss.mixed and has_fast_bf16(device) else self.dtype
         groups = parameter_groups(NAME, self.head, self.recipe.train)
-        self.optimizer = Muon(groups, Ranks(), fast_dtype, on_head=lambda name: None)
+        optimizer_dtype = fast_dtype(self.recipe.target.dtype, device, self.dtype)
+        self.optimizer = Muon(groups, Ranks(), optimizer_dtype, on_head=lambda name: None)
 
     def train_on(self, requests: Sequence[ServedRequest], token_counts: Tensor) -> float:
         """Takes one step, and returns the loss. `token_counts` [V] tells which tokens are frequent in replies."""
-        device = self.target.device
         token_ids = self.head.token_ids.clamp(max=len(token_counts) - 1)
-        self.head.token_counts = token_counts.to(device)[token_ids]
+        self.head.token_counts = token_counts.to(self.target.device)[token_ids]
         batch = collate([request.sample for request in requests], [self.recipe.train.anchor_stride], self.steps)
-        stacked = torch.cat([self.memory.of(request) for request in requests]).to(device).to(self.dtype)
-        hidden_states = dict(zip(self.memory.taps, stacked.unbind(1), strict=True))
-        teacher = Teacher(self.target, move_data_to_device(batch, device), hidden_states)
-        loss = self.loss(teacher, stacked.new_zeros(()))
+        hidden_states = [self.memory.of(request) for request in requests]
+        loss = self.loss(Teacher.from_host(self.target, batch, hidden_states, self.memory.taps))
         loss.backward()
         self._update()
         return loss.item()
@@ -76,10 +71,9 @@ class Student:
         gradients = [weight.grad for weight in self.head.parameters() if weight.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).item()
         self.steps += 1
-        if 0 < norm < math.inf:
-            self.optimizer.gradient_scales = {NAME: min(1.0, self.recipe.train.max_gradient_norm / norm)}
-            self.optimizer.share_of_peak = min(1.0, self.steps / WARMUP_STEPS)
-            self.optimizer.step()
+        self.optimizer.gradient_scales = clipping_scales({NAME: norm}, self.recipe.train.max_gradient_norm)
+        self.optimizer.share_of_peak = min(1.0, self.steps / WARMUP_STEPS)
+        self.optimizer.step()
         self.optimizer.zero_grad()
         for mean, weight in zip(self.average.parameters(), self.head.parameters(), strict=True):
             if weight.requires_grad:

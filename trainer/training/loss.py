@@ -1,11 +1,12 @@
 """Computes one head's loss on a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import torch
 import torch.nn.functional as F
+from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from decode.model.target import OutputLayer, Target
@@ -16,7 +17,7 @@ from spec_kernels.training.distill_loss import TeacherTargets
 from spec_kernels.training.fused_linear_distill import linear_distillation
 from trainer.config.schema import Recipe
 from trainer.data.collate import Labels, TrainBatch
-from trainer.training.precision import autocast, mixes_precision
+from trainer.training.precision import autocast, full_dtype, mixes_precision
 from trainer.training.unroll import unroll
 
 # A chunk holds this many of one depth's logits. A GPU needs large chunks to stay busy, and a CPU needs them to fit its
@@ -46,6 +47,12 @@ class Teacher:
         self.hidden_states = hidden_states
         self.full_dtype = next(iter(hidden_states.values())).dtype
         self.embeddings = target.embed(batch.next_tokens).to(self.full_dtype)
+
+    @classmethod
+    def from_host(cls, target: Target, batch: TrainBatch, by_sample: list[Tensor], taps: Sequence[int]) -> "Teacher":
+        """Moves a batch to the target's device, with each of its samples' hidden states [T - 1, taps, D]."""
+        stacked = torch.cat(by_sample).to(target.device).to(full_dtype(target.dtype))
+        return cls(target, move_data_to_device(batch, target.device), dict(zip(taps, stacked.unbind(1), strict=True)))
 
     @cached_property
     def states(self) -> Tensor:
@@ -97,14 +104,14 @@ class HeadLoss(nn.Module):
             for output in head.own_outputs():
                 output.requires_grad_(False)
 
-    def forward(self, teacher: Teacher, zero_input: Tensor) -> Tensor:
+    def forward(self, teacher: Teacher, zero_input: Tensor | float = 0.0) -> Tensor:
         """Returns this batch's part of the step's mean loss.
 
         ZeRO-3 considers a module's backward pass finished when its inputs have their gradients. The teacher needs none,
         so `zero_input`, a scalar 0, is added. It was created before everything that is computed here, so autograd
         reaches it last.
         """
-        with autocast(zero_input.device, self.mixed):
+        with autocast(teacher.embeddings.device, self.mixed):
             return zero_input + self._loss(teacher)
 
     def _loss(self, teacher: Teacher) -> Tensor:

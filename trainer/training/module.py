@@ -27,8 +27,8 @@ from trainer.distributed.sharded_layers import ShardedWeight, shard_layers
 from trainer.distributed.zero_config import LayerSharding, layer_sharding
 from trainer.distributed.zero_strategy import ZeroStrategy
 from trainer.training.loss import HeadLoss, Teacher
-from trainer.training.optimizer import Muon, parameter_groups
-from trainer.training.precision import has_fast_bf16
+from trainer.training.optimizer import Muon, clipping_scales, parameter_groups
+from trainer.training.precision import fast_dtype, full_dtype
 from trainer.training.timers import CACHE, TARGET, Stopwatch
 
 # The learning rate rises linearly over the first 3% of the steps, holds, and falls linearly over the last 70%.
@@ -58,12 +58,12 @@ class HeadModule(L.LightningModule):
         self.ranks = ranks
         # This name is part of the keys in the checkpoints that a user's own Trainer writes.
         self.objectives = nn.ModuleList(HeadLoss(heads[name], self.target, recipes[name]) for name in heads)
-        # Master weights are never in half precision, where a norm's small updates would round away.
-        self.full_dtype = torch.promote_types(self.target.dtype, torch.float32)
+        shared = next(iter(recipes.values()))  # All heads have the same precision and clipping.
+        self.max_gradient_norm = shared.train.max_gradient_norm
+        self.full_dtype = full_dtype(self.target.dtype)
+        self.fast_dtype = fast_dtype(shared.target.dtype, self.target.device, self.full_dtype)
         if any(weight.dtype != self.full_dtype for weight in self.parameters()):  # fake weights cannot be converted
             self.objectives.to(self.full_dtype)
-        fast = self.objectives[0].mixed and has_fast_bf16(self.target.device)
-        self.fast_dtype = torch.bfloat16 if fast else self.full_dtype
         self.stopwatch = Stopwatch(self.target.device)
         groups = [group for name in heads for group in parameter_groups(name, heads[name], recipes[name].train)]
         self.optimizer = Muon(groups, ranks, self.fast_dtype, self.stopwatch.switch)
@@ -146,14 +146,10 @@ class HeadModule(L.LightningModule):
                 f"The gradient of {name or 'the head'} was not finite in {MAX_BAD_STREAK} steps in a row. Lower "
                 "train.lr, and if the target runs in float16, set target.dtype to bfloat16 or float32.",
             )
-        # A gradient of 0 is skipped too, or momentum would move the weights.
-        usable = {name: norm for name, norm in norms.items() if 0 < norm < math.inf}
-        if self.zero and any(self.bad_streaks.values()):  # DeepSpeed skips all heads or none
-            usable = {}
-        self.skipped_steps.update(name for name in norms if name not in usable)
-        self.optimizer.gradient_scales = {
-            name: min(1.0, self.recipes[name].train.max_gradient_norm / norm) for name, norm in usable.items()
-        }
+        skips_all = self.zero and any(self.bad_streaks.values())  # DeepSpeed skips all heads or none.
+        scales = {} if skips_all else clipping_scales(norms, self.max_gradient_norm)
+        self.skipped_steps.update(name for name in norms if name not in scales)
+        self.optimizer.gradient_scales = scales
 
     def _gradient_norms(self) -> dict[str, float]:
         """Returns each head's gradient norm. It is the same on every rank, so all ranks skip a step together."""

@@ -8,6 +8,7 @@ ZeRO also steps one group at a time, which would have every rank orthogonalise e
 first: each rank orthogonalises some of the matrices, and sends the others their shards of the result.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -99,6 +100,14 @@ def parameter_groups(name: str, head: Head, config: TrainConfig) -> list[Group]:
             }
         )
     return groups
+
+
+def clipping_scales(norms: Mapping[str, float], max_norm: float) -> dict[str, float]:
+    """Returns the factor that clips each head's gradient, and leaves out the heads that must skip the step.
+
+    A gradient that is not finite is skipped. So is one of 0, or momentum would move the weights.
+    """
+    return {name: min(1.0, max_norm / norm) for name, norm in norms.items() if 0 < norm < math.inf}
 
 
 class Muon(torch.optim.Optimizer):

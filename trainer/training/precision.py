@@ -30,6 +30,16 @@ def mixes_precision(dtype: str, device: torch.device) -> bool:
     return has_fast_bf16(device) if dtype == "auto" else dtype in ("bfloat16", "float16")
 
 
+def full_dtype(target_dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype of master weights. In half precision, a norm's small updates would round away."""
+    return torch.promote_types(target_dtype, torch.float32)
+
+
+def fast_dtype(dtype: str, device: torch.device, full: torch.dtype) -> torch.dtype:
+    """Returns the dtype of the optimizer's matrix multiplications, given the recipe's `target.dtype`."""
+    return torch.bfloat16 if mixes_precision(dtype, device) and has_fast_bf16(device) else full
+
+
 def autocast(device: torch.device, enabled: bool) -> torch.autocast:
     """Returns a bf16 autocast context.
 
