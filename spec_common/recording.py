@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from io import FileIO
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
@@ -84,6 +84,14 @@ class _Manifest:
     id: str
 
 
+class _Bookmark(NamedTuple):
+    """Marks how far a shard has been read."""
+
+    path: Path
+    offset: int
+    number: int  # No row before the offset has a higher one.
+
+
 _MANIFEST = TypeAdapter(_Manifest)
 _ROW = TypeAdapter(RecordedRequest)
 
@@ -97,10 +105,16 @@ class Recording:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
+        self._manifest_stamp = _manifest_stamp(self.folder)
         manifest = _read_manifest(self.folder)
         self.target = manifest.target
         self.id = manifest.id  # A recording that is deleted and begun again has another, and starts again at row 1.
-        self.damaged_rows: set[tuple[str, int]] = set()  # the file and the line of each row that had to be skipped
+        self.damaged_rows: set[tuple[str, int]] = set()  # the file and the offset of each row that was skipped
+        self._bookmark: _Bookmark | None = None
+
+    def has_new_manifest(self) -> bool:
+        """Tells whether the manifest has been replaced since this object read it."""
+        return _manifest_stamp(self.folder) != self._manifest_stamp
 
     def check_tokenizer(self, model: str, tokenizer_hash: str) -> None:
         require(
@@ -120,15 +134,21 @@ class Recording:
             raise InputError(f"Cannot read the recording {self.folder}: {error.strerror}.") from error
 
     def _shard_rows(self, path: Path, after: int) -> Iterator[RecordedRequest]:
-        for line_number, line in enumerate(_whole_lines(path), start=1):
+        """Goes on from the bookmark where it can, so that a reader that follows the writer reads each line once."""
+        mark = self._bookmark
+        offset = mark.offset if mark and mark.path == path and mark.number <= after else 0
+        highest = after
+        for line in _whole_lines(path, offset):
             number = ROW_NUMBER.match(line)
-            if number and int(number[1]) <= after:
-                continue
-            row = self._parse(line) if number else None
-            if row:
-                yield row
-            else:
-                self.damaged_rows.add((path.name, line_number))
+            if not number or int(number[1]) > after:
+                row = self._parse(line) if number else None
+                if row:
+                    highest = max(highest, row.number)
+                    yield row
+                else:
+                    self.damaged_rows.add((path.name, offset))
+            offset += len(line)
+        self._bookmark = _Bookmark(path, offset, highest)
 
     def _parse(self, line: bytes) -> RecordedRequest | None:
         try:
@@ -296,7 +316,7 @@ def _read_manifest(folder: Path) -> _Manifest:
     except OSError as error:
         raise InputError(
             f"{folder} is not a recording that can be read: {MANIFEST}: {error.strerror}. "
-            "Name a folder that `decode serve --record` has written, as the user who ran it."
+            "Name a folder that `serve --record` has written, as the user who ran it."
         ) from error
     try:
         if json.loads(text)["format_version"] <= FORMAT_VERSION:
@@ -304,6 +324,14 @@ def _read_manifest(folder: Path) -> _Manifest:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Restore it, or record in a new folder.") from error
     raise InputError(f"{folder} was written by a later release. Upgrade Headstart.")
+
+
+def _manifest_stamp(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _open_private(path: Path, mode: str) -> FileIO:
@@ -319,8 +347,9 @@ def _first_numbers(folder: Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def _whole_lines(path: Path) -> Iterator[bytes]:
+def _whole_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
     with path.open("rb") as file:
+        file.seek(offset)
         for line in file:
             if not line.endswith(b"\n"):
                 return  # It is torn, or is being written at this moment.

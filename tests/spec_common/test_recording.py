@@ -48,6 +48,20 @@ def test_a_follower_sees_each_row_at_once_and_only_the_owner_can_read_it(tmp_pat
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
 
 
+def test_a_follower_reads_each_line_once_and_waits_for_the_end_of_a_half_written_one(tmp_path):
+    with RecordingWriter(tmp_path, TARGET, LARGE) as writer:
+        writer.append(ROW)
+        writer.append(ROW)
+    (shard,) = shards(tmp_path)
+    first, second = shard.read_bytes().splitlines(keepends=True)
+    shard.write_bytes(first + second[:20])
+    recording = Recording(tmp_path)
+    assert [row.number for row in recording.rows()] == [1]
+    shard.write_bytes(b"x" * (len(first) - 1) + b"\n" + second)  # Reading the first line again would find it damaged.
+    assert [row.number for row in recording.rows(after=1)] == [2]
+    assert not recording.damaged_rows and not recording.has_new_manifest()
+
+
 @pytest.mark.parametrize("limit", [4096, 20_000])
 def test_the_newest_rows_stay_under_the_limit_through_restarts_and_torn_lines(tmp_path, limit):
     rng = random.Random(0)
@@ -134,7 +148,7 @@ def test_a_damaged_row_is_skipped_and_counted(tmp_path, sound, damaged):
     shard.write_bytes(shard.read_bytes().replace(sound, damaged, 1))
     recording = Recording(tmp_path)
     assert [row.number for row in recording.rows()] == [2]
-    assert recording.damaged_rows == {(shard.name, 1)}
+    assert recording.damaged_rows == {(shard.name, 0)}
 
 
 def test_a_folder_takes_one_writer_and_one_model(tmp_path):

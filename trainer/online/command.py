@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import torch
+
 from decode.core.hardware import first_gpus
 from decode.drafters.head.drafter import HeadIdentity
 from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
@@ -23,7 +25,7 @@ from trainer.online.folder import LearnerFolder
 from trainer.online.follower import Follower
 from trainer.online.learner import Learner
 from trainer.reporting.logger import open_logger
-from trainer.training.head_init import first_head
+from trainer.training.head_init import continued_head, first_head
 
 
 def learn(recording: Recording, output: Path, recipe_name: str | None, overrides: Sequence[str]) -> None:
@@ -71,11 +73,16 @@ def _find_target(config: TargetConfig, recording: Recording) -> ModelCheckpoint:
 
 def _first_head(layers: LearnLayers, spec: TargetSpec, folder: LearnerFolder) -> tuple[Recipe, Head]:
     """Returns the recipe and the head that learning begins from, or began from if it is resumed."""
-    warm_start = layers.recipe().train.warm_start
+    recipe = layers.recipe()
+    warm_start = recipe.train.warm_start
     began_from = str(folder.start) if folder.start.exists() else warm_start
-    start = load_head(began_from, spec) if began_from else None
-    recipe = layers.recipe(start)
-    head = first_head(replace(recipe, train=replace(recipe.train, warm_start=began_from)), spec)
+    if began_from:
+        torch.manual_seed(recipe.seed)  # as `first_head` does, since the recipe may add weights to the head
+        start = load_head(began_from, spec)
+        recipe = layers.recipe(start)
+        head = continued_head(start.head, began_from, recipe, spec)
+    else:
+        head = first_head(recipe, spec)
     if warm_start and warm_start != began_from and not folder.has_published(warm_start):
         require(
             _weights_hash(first_head(recipe, spec)) == _weights_hash(head),

@@ -48,9 +48,6 @@ class LearnerFolder:
             discard_pending(self.published)
             yield
 
-    def serving_head(self) -> SavedHead:
-        return SavedHead.load(self.head if self.head.exists() else self.start)
-
     def has_published(self, name: str) -> bool:
         """Tells whether `name` leads to one of this learner's own heads."""
         return head_folder(name).resolve().parent == self.published.resolve()

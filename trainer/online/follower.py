@@ -23,7 +23,8 @@ class Follower:
         """Yields the requests that were recorded since the last call, each cut to `max_length`."""
         if not is_recording(self.recording.folder):  # Its owner has deleted it, and a server may begin another.
             return
-        self._notice_new_recording()
+        if self.recording.has_new_manifest():
+            self._reopen()
         num_damaged = len(self.recording.damaged_rows)
         for row in self.recording.rows(after=self.last_number):
             self.last_number = row.number
@@ -36,19 +37,18 @@ class Follower:
         if len(self.recording.damaged_rows) > num_damaged:
             log.print(f"Damaged rows skipped in {self.recording.folder}: {len(self.recording.damaged_rows)}.")
 
-    def _notice_new_recording(self) -> None:
+    def _reopen(self) -> None:
         """Starts again from the first row if the folder has been emptied, and a server has begun another recording."""
         present = Recording(self.recording.folder)
-        if present.id == self.recording.id:
-            return
         before = self.recording.target
         require(
             (present.target.tokenizer_hash, present.target.weights_hash)
             == (before.tokenizer_hash, before.weights_hash),
             f"{present.folder} now records another model, {present.target.model}. Learn for it in another --output.",
         )
+        if present.id != self.recording.id:
+            self.last_number = 0
         self.recording = present
-        self.last_number = 0
 
     def _count_too_long(self) -> None:
         self.num_too_long += 1

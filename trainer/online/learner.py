@@ -118,7 +118,7 @@ class Learner:
         self.serving = self.first_head
 
     def _resume(self) -> None:
-        self.serving = self.folder.serving_head().head
+        self.serving = SavedHead.load(self.folder.head).head if self.folder.head.exists() else self.first_head
         checkpoint = self.folder.load_checkpoint()
         if checkpoint is None:
             self.student.start_from(self.serving)

@@ -46,15 +46,21 @@ def first_head(recipe: Recipe, target: TargetSpec) -> Head:
     """Returns the head that training starts from. Its draft vocabulary is not yet chosen or extended."""
     torch.manual_seed(recipe.seed)
     warm_start = recipe.train.warm_start
-    keeps_embeddings = bool(vars(recipe.head).get("keep_embeddings"))
-    if not warm_start:
-        require(not keeps_embeddings, "head.keep_embeddings needs a head that has some. Name it in train.warm_start.")
-        head = build_head(recipe.head, target)
-        load_released(head)
-        if isinstance(head, DraftModel):
-            _load_pretrained(head)
-        return head
-    earlier = _choose_embeddings(load_head(warm_start, target).head, keeps_embeddings, warm_start)
+    if warm_start:
+        return continued_head(load_head(warm_start, target).head, warm_start, recipe, target)
+    require(
+        not _keeps_embeddings(recipe), "head.keep_embeddings needs a head that has some. Name it in train.warm_start."
+    )
+    head = build_head(recipe.head, target)
+    load_released(head)
+    if isinstance(head, DraftModel):
+        _load_pretrained(head)
+    return head
+
+
+def continued_head(earlier: Head, warm_start: str, recipe: Recipe, target: TargetSpec) -> Head:
+    """Returns a trainable copy of the head that was loaded from `warm_start`, with the parts that the recipe adds."""
+    earlier = _choose_embeddings(earlier, _keeps_embeddings(recipe), warm_start)
     added = recipe.head.added_to(earlier.config) if recipe.head.kind == earlier.config.kind else {}
     config = replace(earlier.config, **added)
     wanted = asdict(recipe.head)
@@ -118,6 +124,10 @@ def _vocabulary_size(config: HeadConfig, head: Head) -> int | None:
     if config.draft_vocab_size == type(config).draft_vocab_size:
         return None
     return min(config.draft_vocab_size or head.target.vocab_size, head.target.vocab_size)
+
+
+def _keeps_embeddings(recipe: Recipe) -> bool:
+    return bool(vars(recipe.head).get("keep_embeddings"))
 
 
 def _choose_embeddings(earlier: Head, keeps_embeddings: bool, warm_start: str) -> Head:
