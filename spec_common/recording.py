@@ -63,8 +63,6 @@ class RecordedRequest:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
-    # A grammar, a bias, a penalty or min_tokens changed the logits, so the options above do not reproduce the reply.
-    constrained: bool = False
     finish_reason: str = "stop"  # or "length"
     number: int = 0  # The writer sets it. It starts at 1 and rises across restarts, with gaps after failed writes.
 

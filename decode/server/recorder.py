@@ -95,6 +95,5 @@ def _recorded(request: Request) -> RecordedRequest:
         top_k=params.top_k,
         top_p=params.top_p,
         min_p=params.min_p,
-        constrained=bool(params.guided_decoding or params.logit_bias or params.penalizes or params.min_tokens),
         finish_reason=str(request.finish_reason),
     )

@@ -112,15 +112,15 @@ def test_only_finished_replies_are_recorded_and_their_options_reproduce_them(lla
             until(lambda: engine_thread._cancellations or not engine_thread.load)
         until(lambda: server.metric("replies_total:cancelled"))
         choices = server.complete(temperature=0.8, top_p=0.9, n=2, extra_body={"return_token_ids": True}).choices
-        server.client.chat.completions.create(model=MODEL, messages=CHAT, max_completion_tokens=4, logit_bias={"7": 5})
+        server.client.chat.completions.create(model=MODEL, messages=CHAT, max_completion_tokens=4)
         until(lambda: server.metric("recorded_replies_total:written") == 3)
         recording = Recording(tmp_path / "rows")
-        *sampled, biased = recording.rows()
+        *sampled, chat = recording.rows()
         assert [row.reply for row in sampled] == [choice.token_ids for choice in choices]
         for row in sampled:
             params = SamplingParams(12, row.temperature, row.top_k, row.top_p, row.seed)
             assert server.llm.generate(row.prompt, params).outputs[0].token_ids == row.reply
-        assert (sampled[0].constrained, biased.constrained, biased.temperature) == (False, True, 1)
+        assert chat.temperature == 1
         assert (recording.target.model, recording.target.dtype) == (str(llama_folder), "float64")
 
 
