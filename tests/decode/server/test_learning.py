@@ -139,14 +139,22 @@ def test_serving_outlasts_a_disk_that_is_full_or_hangs(llama_folder, tmp_path, m
         until(lambda: server.metric("recorded_replies_total:written"))
         assert server.metric("recording_failing") == 0 and "lost: 3" in caplog.text
 
-        is_back = Event()
+        is_hanging, is_back = Event(), Event()
+
+        def hang(_):
+            is_hanging.set()
+            is_back.wait(PATIENCE)
+
         monkeypatch.setattr(recorder, "MAX_UNWRITTEN", 2)
-        monkeypatch.setattr(writer, "_make_room", lambda _: is_back.wait(PATIENCE))
+        monkeypatch.setattr(writer, "_make_room", hang)
+        server.complete()
+        assert is_hanging.wait(PATIENCE)  # From now on, nothing leaves the queue.
         server.complete(n=5)
-        until(lambda: server.metric("recorded_replies_total:failed") >= 5)
-        assert server.metric("recording_failing") == 1 and caplog.text.count("cannot keep up") >= 1
+        until(lambda: server.metric("recorded_replies_total:failed") == 6)
+        assert server.metric("recording_failing") == 1 and caplog.text.count("cannot keep up") == 1
         is_back.set()
-    assert len(list(Recording(tmp_path / "rows").rows())) >= 3
+        until(lambda: server.metric("recorded_replies_total:written") == 4)
+    assert len(list(Recording(tmp_path / "rows").rows())) == 4
 
 
 @pytest.mark.slow
