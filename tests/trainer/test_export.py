@@ -86,6 +86,9 @@ def test_the_card_has_the_target_data_recipe_and_acceptance(run, tmp_path):
     )
     assert all(part in card.text for part in (f"{saved.training['acceptance_length']:.3f}", "vllm serve", "lr: 0.01"))
     assert ModelCard.load(run / "export/vllm/README.md").data.base_model is None  # a folder's name
+    assert "weights may reveal" not in card.text
+    saved.training["recordings"] = ["acme/chats"]  # a relative path, which has since been deleted
+    assert ModelCard(model_card(saved)).data.datasets is None
 
 
 def test_push_uploads_the_folder_and_a_failure_keeps_it(run, tmp_path, monkeypatch, capsys):

@@ -25,6 +25,7 @@ from spec_common.data.template_kwargs import RECORD_KEY, TemplateKwargs
 from trainer.callbacks.baseline import Baseline
 from trainer.callbacks.held_out_loss import held_out_loss
 from trainer.callbacks.static_tree import accepted_paths, static_tree
+from trainer.config.first_rows import recorded_rows
 from trainer.config.multi_head import chart
 from trainer.config.schema import Recipe
 from trainer.data.generation.shared_target import on_first_rank
@@ -65,7 +66,9 @@ class Validation(EveryStep):
         self.recipes = module.recipes
         self.target = module.target
         self.ranks = module.ranks
-        self.config = next(iter(self.recipes.values())).validation
+        shared = next(iter(self.recipes.values()))
+        self.config = shared.validation
+        self.recordings = [source.path for source in shared.data.sources if recorded_rows(source)]
         spec = self.target.source.spec
         self.template_kwargs = template_kwargs
         self.run = run
@@ -194,9 +197,8 @@ class Validation(EveryStep):
         """Returns the mean of the ranks' losses, weighted by their numbers of reply tokens."""
         own = []
         if self.replay:
-            own.append(
-                (held_out_loss(head, recipe, self.replay), sum(len(each.reply) for each in self.replay.recorded))
-            )
+            num_tokens = sum(len(request.reply) for request in self.replay.recorded)
+            own.append((held_out_loss(head, recipe, self.replay), num_tokens))
         losses, weights = zip(*self._gather(own), strict=True)
         return fmean(losses, weights)
 
@@ -214,6 +216,7 @@ class Validation(EveryStep):
             return
         training = record(recipe, acceptance, step, chain) | {
             RECORD_KEY: self.template_kwargs,
+            "recordings": self.recordings,
             "vocabulary_coverage": self._coverage(head),
             "parent": self.baselines[name].parent if name in self.baselines else None,
         }

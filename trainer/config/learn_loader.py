@@ -38,7 +38,7 @@ class LearnLayers:
         *self.files, self.command_line = read_layers(recipe_name or DEFAULT_RECIPE, overrides)
         self.recorded = _recorded_layer(recording)
         self.learn = _take_learn_section([*self.files, self.command_line])
-        refused = list(filter(_is_fit_only, self.command_line.values))
+        refused = list(filter(is_fit_only, self.command_line.values))
         require(not refused, f"learn has no use for {', '.join(refused)}. Remove that, or see `learn --help`.")
         unused = _take_fit_only_keys(self.files)
         if unused:
@@ -80,13 +80,13 @@ def _take_fit_only_keys(layers: Sequence[Layer]) -> list[str]:
     """Removes from the layers what only `fit` uses, and names it."""
     taken = []
     for layer in layers:
-        for key in list(filter(_is_fit_only, layer.values)):
+        for key in list(filter(is_fit_only, layer.values)):
             del layer.values[key]
             taken.append(key)
     return [part for part in FIT_ONLY if any(_is_under(key, part) for key in taken)]
 
 
-def _is_fit_only(key: str) -> bool:
+def is_fit_only(key: str) -> bool:
     return key != "data.max_length" and any(_is_under(key, part) for part in FIT_ONLY)
 
 

@@ -169,7 +169,9 @@ class Learner:
     def _publish(self, candidate: Head, steps: list[Step], gain: Gain) -> str:
         acceptance = SpecDecodeStats.of(step.emitted for step in steps)
         served = Served(self.follower.num_read, len(self.pool.held_out), gain.before)
-        training = record(self.recipe, acceptance, self.steps) | {"served": asdict(served)}
+        training = record(self.recipe, acceptance, self.steps)
+        training["recipe"]["learn"] = asdict(self.config)
+        training |= {"served": asdict(served), "recordings": [self.recipe.data.path]}
         folder = self.folder.publish(self._saved(candidate, training))
         self.serving = candidate
         return f"It is published in {folder}."

@@ -21,13 +21,15 @@ from heads.spec import TargetSpec
 from spec_common.console import printable
 from spec_common.data.readers import suffix
 from spec_common.data.template_kwargs import TemplateKwargs, trained_with
-from spec_common.typed_config import typed
+from spec_common.typed_config import flatten, nested, typed
+from trainer.config.learn_loader import is_fit_only
 from trainer.config.multi_head import without_server
 from trainer.config.schema import Recipe
 
 MEDUSA_DEPTH = 5  # the Medusa authors' loader builds this many heads, whatever the config says
 TARGET_GGUF_HINT = f"Replace {TARGET_GGUF} with the path of a GGUF of the target, which may be quantised."
 NAME_A_REVISION = ("vllm", "sglang", "trtllm")  # the formats whose commands do
+PRIVACY_WARNING = "**Its weights may reveal the text of that server's users.**"
 LIBRARY_NAMES = {"speculators": "speculators", GGUF: "gguf"}  # as the Hub knows them; other formats are "headstart"
 
 
@@ -183,7 +185,8 @@ def _front_matter(saved: SavedHead, format_name: str) -> dict[str, object]:
     if _is_hub_name(saved.head.target.name):  # the Hub refuses a card that names any other base model
         metadata["base_model"] = saved.head.target.name
     if saved.training:
-        datasets = [name for name in _sources(saved.training["recipe"]["data"]) if _is_hub_dataset(name)]
+        sources = _sources(saved.training["recipe"]["data"])
+        datasets = [name for name in sources if _is_hub_dataset(name) and name not in _recordings(saved.training)]
         if datasets:
             metadata["datasets"] = datasets
     return metadata
@@ -191,6 +194,11 @@ def _front_matter(saved: SavedHead, format_name: str) -> dict[str, object]:
 
 def _sources(data: dict[str, Any]) -> list[str]:
     return [data["path"]] if data["path"] else [source["path"] for source in data.get("mix") or ()]
+
+
+def _recordings(training: dict[str, Any]) -> list[str]:
+    """Returns those of the data's sources that were a server's recordings."""
+    return typed(training.get("recordings", []), list[str], "The head's recordings")
 
 
 def _is_hub_name(name: Any) -> bool:
@@ -250,6 +258,7 @@ def _training_sections(training: dict[str, Any]) -> list[str]:
         *_parent_paragraphs(typed(training.get("parent"), Parent | None, "the parent of the head's training"), step),
         "## Data",
         *_data_paragraphs(recipe["data"]),
+        *([f"It learnt from the recorded traffic of a server. {PRIVACY_WARNING}"] if _recordings(training) else []),
         *_template_paragraphs(trained_with(training)),
         "## Recipe",
         _code_block(yaml.safe_dump(recipe, sort_keys=False)),
@@ -261,6 +270,7 @@ def _served_sections(training: dict[str, Any]) -> list[str]:
     served = typed(training["served"], Served, "the served requests of the head's training")
     step = typed(training["step"], int, "The head's training step")
     parent = typed(training["recipe"]["train"]["warm_start"], str | None, "The head's train.warm_start")
+    recipe = nested({key: value for key, value in flatten(training["recipe"]) if not is_fit_only(key)})
     return [
         "## How it was measured",
         "Acceptance length is the mean number of tokens per decode step, including the bonus token. "
@@ -269,9 +279,9 @@ def _served_sections(training: dict[str, Any]) -> list[str]:
         *(["## Parent", "Learning began from this head:", _code_block(parent)] if parent else []),
         "## Data",
         f"It learnt from the traffic of a server, which had recorded {served.requests:,} requests by then. "
-        "**Its weights may reveal their text.**",
+        f"{PRIVACY_WARNING}",
         "## Recipe",
-        _code_block(yaml.safe_dump(training["recipe"], sort_keys=False)),
+        _code_block(yaml.safe_dump(recipe, sort_keys=False)),
     ]
 
 

@@ -48,6 +48,7 @@ def test_fit_generates_nothing_and_holds_out_whole_chats(recipe_file, llama, tmp
     main.main(["fit", "--recipe", recipe_file, *map(str, flags)])
 
     assert stat.S_IMODE(run.stat().st_mode) == 0o700
+    assert "weights may reveal" in (run / "head" / "README.md").read_text()
     prompts = [request.prompt for request in requests]
     held_out = [prompts.index(question.prompt(llama.source)) for question in read_questions(run / "validation.jsonl")]
     assert {index % 2 for index in held_out} == {0, 1}

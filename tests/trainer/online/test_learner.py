@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 
 from decode import SamplingParams
 from decode.core.tree import TreeShape
@@ -131,7 +132,10 @@ def test_it_learns_from_no_head_and_then_follows_a_shift_to_a_token_that_it_lack
     assert live_length(llama, first, FIRST_TOKEN) > live_length(llama, start, FIRST_TOKEN)
     assert live_length(llama, first, LATER_TOKEN) == 1
     assert min(live_length(llama, last, token) for token in (FIRST_TOKEN, LATER_TOKEN)) > 2
-    assert "64 requests" in (bench.run / "head" / "README.md").read_text()
+    card, _, recipe = (bench.run / "head" / "README.md").read_text().partition("## Recipe")
+    assert "64 requests" in card and "weights may reveal" in card
+    recipe = yaml.safe_load(recipe)
+    assert (recipe["learn"]["passes"], recipe["data"], recipe.get("validation")) == (4, {"max_length": 64}, None)
     charted = [json.loads(line)[1] for line in (bench.run / "metrics.jsonl").read_text().splitlines()]
     assert len(charted) == learner.rounds
     assert sum(values["learn/published"] for values in charted) == int(bench.published[-1].name)
