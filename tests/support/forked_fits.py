@@ -6,6 +6,7 @@ forked, so those that come first also import what the others will need.
 """
 
 import gc
+import ipaddress
 import json
 import multiprocessing
 import os
@@ -13,6 +14,8 @@ import signal
 import sys
 from importlib import import_module
 from pathlib import Path
+
+import psutil
 
 from spec_common.console import run_command
 from tests.support.processes import free_port
@@ -22,11 +25,18 @@ from trainer.distributed import collectives, sharded_layers
 from trainer.training.module import HeadModule
 
 
+def assert_listens_only_on_loopback():
+    addresses = [link.laddr.ip for link in psutil.Process().net_connections() if link.status == psutil.CONN_LISTEN]
+    assert addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+
+
 def run_rank(run, rank, port):
     os.environ.update(WORLD_SIZE=str(run["ranks"]), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # `fit` must set it.
     original = HeadModule.training_step
 
     def training_step(module, *args):
+        assert_listens_only_on_loopback()
         if rank == 0 and module.step + 1 == run.get("killed_in_step"):
             os.kill(os.getpid(), signal.SIGKILL)
         return original(module, *args)

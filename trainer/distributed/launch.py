@@ -3,9 +3,10 @@
 import logging
 import math
 import os
+import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from subprocess import Popen
 from typing import Any
@@ -23,6 +24,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core import hardware
+from decode.parallel.local_processes import loopback_only
 from spec_common.console import log
 from spec_common.errors import InputError, first_line, is_installed, require
 from trainer.config.schema import Recipe
@@ -31,6 +33,7 @@ from trainer.distributed.collectives import Ranks
 from trainer.distributed.watchdog import Watchdog
 from trainer.distributed.zero_config import zero_config
 
+LOOPBACK_ADDRESS = "127.0.0.1"
 RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
 # A group's first collective waits for its slowest rank to load the target, and perhaps to download it.
 GROUP_TIMEOUT = timedelta(hours=1)
@@ -47,6 +50,7 @@ class Cluster:
         self.group_size = recipe.target.tensor_parallel
         default_ranks = ranks_for(recipe, gpus)
         self.environment, self.per_node, self.count = _find_launcher(recipe.parallel.ranks, default_ranks)
+        self.starts_own_ranks = isinstance(self.environment, LightningEnvironment)  # They are all on this machine.
         check_groups(recipe, self.count)
         gpus_needed = self.per_node * gpus_per_rank
         require(
@@ -76,7 +80,9 @@ class Cluster:
         if self.zero is None:
             yield trainer, Ranks(device=self.devices[0])
             return
-        with Children(_launch(trainer.strategy.launcher)).watching():
+        # This lasts for the whole run, since NCCL connects at its first collective and DeepSpeed makes further groups.
+        network = loopback_only() if self.starts_own_ranks else nullcontext()
+        with network, Children(_launch(trainer.strategy.launcher)).watching():
             ranks = self._rendezvous()
             with Watchdog(ranks, prints_errors=self.local_rank == 0).watching():
                 yield trainer, ranks
@@ -109,7 +115,7 @@ class Cluster:
 
     def _rendezvous(self) -> Ranks:
         """Connects the ranks and initialises the process group."""
-        address = self.environment.main_address
+        address = LOOPBACK_ADDRESS if self.starts_own_ranks else self.environment.main_address
         port = self.environment.main_port
         device = self.devices[0]
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
@@ -117,8 +123,8 @@ class Cluster:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         try:
-            store, *_ = next(dist.rendezvous("env://", self.rank, self.count, timeout=RENDEZVOUS_TIMEOUT))
-        except dist.DistError as error:
+            store = self._open_store(address, port)
+        except (dist.DistError, OSError) as error:
             raise InputError(
                 f"The {self.count} ranks could not all connect at {address}:{port}: {first_line(error).rstrip('.')}. "
                 "Check that the port is free and every node reaches it; under SLURM, start fit with srun."
@@ -132,6 +138,15 @@ class Cluster:
             group, _ = dist.new_subgroups(self.group_size, timeout=GROUP_TIMEOUT)
             mesh = DeviceMesh.from_group(group, device.type)
         return Ranks(self.rank, self.count, device, store, mesh)
+
+    def _open_store(self, address: str, port: int) -> dist.Store:
+        if not self.starts_own_ranks:
+            store, *_ = next(dist.rendezvous("env://", self.rank, self.count, timeout=RENDEZVOUS_TIMEOUT))
+            return store
+        # Unless it is given a socket, the store listens on every interface, whatever its address.
+        is_host = self.rank == 0
+        listener = socket.create_server((address, port)).detach() if is_host else None
+        return dist.TCPStore(address, port, self.count, is_host, RENDEZVOUS_TIMEOUT, master_listen_fd=listener)
 
 
 def check_groups(recipe: Recipe, ranks: int) -> None:
