@@ -75,7 +75,7 @@ class LocalProcesses:
         """A rank exits with 0 when it ends because another has."""
         for rank, process in self._processes.items():
             if status := process.poll():
-                return _describe_death(rank, status)
+                return describe_death(rank, status)
         return None
 
 
@@ -103,7 +103,7 @@ def loopback_only() -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _describe_death(rank: int, status: int) -> str:
+def describe_death(rank: int, status: int) -> str:
     """`status` is Popen's, which is minus the number of a signal."""
     if status > 0:
         return f"Rank {rank} exited with status {status}. Read its output above."

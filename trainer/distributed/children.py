@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from subprocess import Popen
 
+from decode.parallel.local_processes import describe_death
 from spec_common.console import print_exit_message
 
 # A rank that exits with a status has reported an error, with which the watchdog ends rank 0 within this time.
@@ -41,24 +42,11 @@ class Children:
         if self.done.wait(grace_seconds):
             return
         self.exit_lock.acquire()  # it is never released, so only the first death is reported
-        print_exit_message(f"error: {describe_death(rank, status)}")
+        remedy = "Free some or lower parallel.ranks, then add" if status == -signal.SIGKILL else "Add"
+        print_exit_message(f"error: {describe_death(rank, status)} {remedy} --resume to continue.")
         self._kill_all()
         os._exit(1)  # the main thread may be in a collective, which no exception reaches
 
     def _kill_all(self) -> None:
         for process in self.processes:
             process.kill()
-
-
-def describe_death(rank: int, status: int) -> str:
-    """Says how a rank ended. `status` is Popen's, which is minus the number of a signal."""
-    if status > 0:
-        return f"rank {rank} exited with status {status}. See its output above, then add --resume to continue."
-    names = {known.value: known.name for known in signal.Signals}
-    name = names.get(-status, f"signal {-status}")
-    if name == "SIGKILL":
-        return (
-            f"rank {rank} was killed by SIGKILL, which most often means that the machine ran out of memory. "
-            "Free some or lower parallel.ranks, then add --resume to continue."
-        )
-    return f"rank {rank} was killed by {name}. Add --resume to continue."

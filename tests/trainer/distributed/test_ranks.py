@@ -159,4 +159,4 @@ def test_a_rank_that_fit_started_is_named_with_the_signal_that_killed_it(recipe,
     with started(*command, FAULT="SIGKILL", FAULT_STEP="2") as process:
         status, text = process.finish()
     assert status == 1 and "Traceback" not in text, text
-    assert "error: rank 1 was killed by SIGKILL" in text
+    assert "error: Rank 1 was killed by SIGKILL" in text

@@ -40,9 +40,9 @@ def exits(monkeypatch):
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        ("kill -KILL $$", "rank 2 was killed by SIGKILL, which most often means that the machine ran out of memory"),
-        ("kill -TERM $$", "rank 2 was killed by SIGTERM"),
-        ("exit 3", "rank 2 exited with status 3"),
+        ("kill -KILL $$", "Rank 2 was killed by SIGKILL, which most often means that the machine ran out of memory"),
+        ("kill -TERM $$", "Rank 2 was killed by SIGTERM"),
+        ("exit 3", "Rank 2 exited with status 3"),
     ],
 )
 def test_a_child_s_death_is_reported_once_and_ends_the_others(script, cause, exits, monkeypatch, capsys):
