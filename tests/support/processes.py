@@ -10,11 +10,19 @@ from tempfile import TemporaryFile
 
 TRAINER = ["-m", "trainer"]
 PATIENCE = 300  # the seconds after which a run counts as hung
+_reservations = []
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return str(server.getsockname()[1])
+    """Reserves a port until this process ends, so that the kernel gives it to no other test.
+
+    A server can still bind it, because both sockets allow reuse and this one never listens.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _reservations.append(reservation)
+    return str(reservation.getsockname()[1])
 
 
 @contextmanager

@@ -22,6 +22,7 @@ def inject_fault(ranks, step):
 
 def samples(preparation, *args, original=Preparation.samples):
     if (os.environ["FAULT"], os.environ["FAULT_STEP"]) == ("SIGKILL", "0"):
+        preparation.ranks.gather()  # Until it gets here, rank 1 may be silent only because it is slow.
         watchdog.SILENCE_SECONDS = 2
     inject_fault(preparation.ranks, 0)
     return original(preparation, *args)
@@ -33,6 +34,8 @@ def training_step(module, *args, original=HeadModule.training_step):
 
 
 if __name__ == "__main__":
+    if os.environ["FAULT"] == "SIGKILL":  # The death must be reported first, however busy the machine is.
+        watchdog.LAUNCHER_SECONDS = 60
     Preparation.samples = samples
     HeadModule.training_step = training_step
     run_command(main)
