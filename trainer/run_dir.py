@@ -46,6 +46,7 @@ MAY_BE_RAISED = ("train.epochs", "data.chats", "data.rows")
 SHARED_DISK_TIMEOUT_SECONDS = 90
 RECIPE_CHECKSUM = re.compile(rb"# checksum: ([0-9a-f]{8})")
 RESULT_FIGURES = ("training_minutes", "acceptance_length", "tokens_per_second", "speedup")
+Curves = dict[str, dict[int, float]]  # by chart, and then by step
 
 
 class RunDir:
@@ -266,6 +267,15 @@ class RunDir:
             return self.metrics.read_text(encoding="ascii", errors="replace")
         except FileNotFoundError:
             return ""
+
+    def read_curves(self) -> Curves:
+        """Reads the undamaged lines of the metrics. Where a resumed run repeated a step, the last value is kept."""
+        curves: Curves = {}
+        for line in filter(_is_metrics_line, self.read_metrics().splitlines()):
+            step, values = json.loads(line)
+            for key, value in values.items():
+                curves.setdefault(key, {})[step] = value
+        return curves
 
     def restore_metrics(self, saved: str | None) -> None:
         """Puts back a checkpoint's metrics. A checkpoint of the first release has none, so the file's own are kept."""

@@ -25,7 +25,7 @@ from trainer.cli import main
 from trainer.config.loader import load_multi_head_config
 from trainer.data.shards import read_shard
 from trainer.reporting.gain import verdict
-from trainer.reporting.html_report import read_curves
+from trainer.run_dir import RunDir
 from trainer.training.optimizer import Muon
 from trainer.training.rounds import Learnt, Round
 
@@ -106,7 +106,7 @@ def row_of(run):
 
 
 def test_a_new_head_has_no_before(trained):
-    assert 0 not in read_curves(trained / "run/metrics.jsonl")["val/acceptance_length"]
+    assert 0 not in RunDir(trained / "run").read_curves()["val/acceptance_length"]
     assert "gain" not in row_of(trained / "run")
     assert "Parent" not in (trained / "run/head/README.md").read_text()
 
@@ -120,7 +120,7 @@ def test_a_warm_start_gains_with_more_tokens_and_says_so_everywhere(arguments, f
 
     old_ids, new_ids = (SavedHead.load(name).head.token_ids for name in ("parent", "new"))
     assert len(new_ids) == 250 and torch.isin(old_ids, new_ids).all()
-    curves = read_curves(folder / "new/metrics.jsonl")
+    curves = RunDir(folder / "new").read_curves()
     coverage = curves["val/vocabulary_coverage"]
     assert curves["val/acceptance_length"][0] == gain.before and coverage[0] < 0.9 and coverage[max(coverage)] == 1
     assert "covers only" not in printed.err
@@ -185,7 +185,7 @@ def test_more_epochs_get_a_schedule_of_their_own_and_resume_exactly(extend, fold
     main.main(extend("--train.epochs=5"))
     gain = row_of(run)["gain"]
     assert gain["before"] == before < gain["after"] == SavedHead.load(run).training["acceptance_length"]
-    rates = read_curves(run / "metrics.jsonl")["train/share_of_peak_lr"]
+    rates = RunDir(run).read_curves()["train/share_of_peak_lr"]
     assert list(rates) == list(range(1, max(rates) + 1)) and max(rates) == pytest.approx(2.5 * first_step, rel=0.2)
     assert rates[first_step + 2] == 1 and rates[max(rates)] < 0.5
 

@@ -119,6 +119,7 @@ def test_damaged_results_are_removed_so_that_they_are_measured_again(trained, mu
 
 def test_metrics_that_no_checkpoint_holds_lose_only_their_damaged_lines(trained):
     trained.metrics.write_bytes(b'[1, {"a": 2.5}]\n[2, {"a": \xb1}]\n[3, 4]\n[4, {"a": 1}]\n[5, {"a"')
+    assert trained.read_curves() == {"a": {1: 2.5, 4: 1}}
     trained.restore_metrics(None)
     assert trained.metrics.read_text() == '[1, {"a": 2.5}]\n[4, {"a": 1}]\n'
 

@@ -10,7 +10,7 @@ from heads import Head
 from heads.vocabulary import missing_tokens
 from spec_common.console import log
 from trainer.config.multi_head import chart
-from trainer.reporting.html_report import Curves
+from trainer.run_dir import Curves
 
 FINAL_SHARE = 0.15  # The final training loss is the mean over this last share of the logged steps.
 # A head has memorised its data if its training loss is below this share of its held-out loss.

@@ -2,9 +2,7 @@
 
 import base64
 import io
-import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +20,11 @@ from spec_common.console import printable
 from trainer.config.multi_head import MultiHeadConfig, chart, without_server
 from trainer.reporting.gain import figures, gain_of, verdict
 from trainer.reporting.results import Row
-from trainer.run_dir import RunDir
+from trainer.run_dir import Curves, RunDir
 
 TEMPLATE = Path(__file__).with_name("report.html")
 SAMPLES = 3
 MIN_POINTS_WITHOUT_MARKERS = 12
-Curves = dict[str, dict[int, float]]  # by chart, and then by step
 
 
 def write_report(
@@ -38,7 +35,7 @@ def write_report(
     rows: Sequence[Row],
     mtp_rows: Sequence[Row],
 ) -> None:
-    curves = read_curves(run.metrics)
+    curves = run.read_curves()
     names = [row["name"] for row in rows]
     page = Environment(autoescape=True, undefined=StrictUndefined, finalize=lambda value: printable(str(value)))
     text = page.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
@@ -75,19 +72,6 @@ def _comparison(row: Row) -> dict[str, str] | None:
         return None
     coverage = f"The starting head's draft vocabulary covered {row['vocabulary_coverage_before']:.1%} of the replies."
     return {"verdict": verdict(gain), "figures": f"{figures(gain)} {coverage}"}
-
-
-def read_curves(path: Path) -> Curves:
-    """Reads the metrics file. Where a resumed run repeated a step, the last value is kept."""
-    curves: Curves = {}
-    if not path.exists():
-        return curves
-    for line in path.read_text(encoding="utf-8").splitlines():
-        with suppress(ValueError, TypeError, AttributeError):  # a kill may have cut the line
-            step, values = json.loads(line)
-            for key, value in values.items():
-                curves.setdefault(key, {})[step] = value
-    return curves
 
 
 def _plot(curves: Curves, names: Sequence[str], title: str, key: str, dashed_key: str, dashed_label: str) -> str:

@@ -11,7 +11,6 @@ from trainer.config.multi_head import MultiHeadConfig
 from trainer.reporting import native_mtp, results
 from trainer.reporting.advice import coverage_advice, next_steps
 from trainer.reporting.gain import figures, gain_of, remedy, verdict
-from trainer.reporting.html_report import read_curves
 from trainer.reporting.model_card import generate_command
 from trainer.run_dir import RunDir
 
@@ -32,7 +31,7 @@ def summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     name = recommended["name"]
     gain = gain_of(recommended)
     has_gained = gain is None or gain.is_clear
-    curves = read_curves(run.metrics)
+    curves = run.read_curves()
     is_timed = bool(multi_head.shared.minutes)
     for advice in next_steps(curves, name, is_timed) if has_gained else coverage_advice(curves, name):
         out.print(advice)
