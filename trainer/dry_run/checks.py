@@ -8,7 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
+from torch import nn
+
 from decode.model.checkpoint import ModelCheckpoint
+from decode.model.quantization.placeholders import Weight
+from decode.model.sharding.plan import ShardPlan
+from heads.quantization.tensors import StoredMatrix
 from spec_common.console import out
 from spec_common.data.row_formats import Chat
 from spec_common.errors import require, require_package
@@ -62,6 +68,31 @@ def check_machine(recipe: Recipe) -> None:
         require_package("httpx", "data.server")
     if any(is_hub_name(source.path) for source in recipe.data.sources):
         require_package("datasets", "A Hub data set")
+
+
+def checked_shard_plan(source: ModelCheckpoint, group_size: int) -> ShardPlan:
+    """Plans the target's shards, and refuses one that would cut a block of quantisation scales.
+
+    Loading learns from the stored tensors which matrices are quantised. This has to go by the config.
+    """
+    plan = source.plan_shards(group_size)
+    schemes = source.schemes
+    if not schemes or source.adapter:  # An adapter is merged into expanded weights, before they are cut.
+        return plan
+    with torch.device("meta"):
+        modules = dict(source.build_model().named_modules())
+    for path, cut in plan.cuts.items():
+        module = modules.get(path)
+        scheme = schemes.scheme_of(path)
+        if type(module) is not nn.Linear or scheme is None or schemes.ignores(path):
+            continue
+        shape = (module.out_features, module.in_features)
+        if shape[cut.dim] < (scheme.block[cut.dim] or 1):  # Checkpoints leave so narrow a matrix unquantised.
+            continue
+        weight = Weight([[StoredMatrix(f"{path}.weight", scheme, {}, shape)]])
+        for index in range(cut.parts):
+            weight.part(cut, index)
+    return plan
 
 
 def check_warm_starts(multi_head: MultiHeadConfig, source: ModelCheckpoint) -> None:

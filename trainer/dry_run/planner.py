@@ -71,7 +71,7 @@ class Planner:
         self.source = self._shapes()
         check_takes_heads(self.source.spec)
         if target.tensor_parallel > 1:
-            self.source.plan_shards(target.tensor_parallel)
+            checks.checked_shard_plan(self.source, target.tensor_parallel)
         self.estimates: dict[tuple, MemoryEstimate] = {}
 
     def _shapes(self, mesh: DeviceMesh | None = None) -> ModelCheckpoint:
@@ -186,7 +186,7 @@ class Planner:
         has_fixed_ranks = self.given_nodes or recipe.parallel.ranks
         if target.gpus == 1 and not (has_fixed_ranks and self.ranks(recipe) % group_size):
             with suppress(InputError):
-                if not self.source.plan_shards(group_size).reasons:
+                if not checks.checked_shard_plan(self.source, group_size).reasons:
                     return {"target.tensor_parallel": group_size}
         if target.tensor_parallel == 1 and 2 * target.gpus <= self.source.spec.num_layers:
             return {"target.gpus": 2 * target.gpus}

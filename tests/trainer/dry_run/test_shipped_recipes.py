@@ -77,6 +77,12 @@ def test_a_plan_whose_ranks_do_not_make_whole_groups_is_refused(dry_run):
     dry_run("eagle3_llama70b", "--parallel.ranks=3", "--nodes=2", error="has 6 ranks. Start a multiple of 4")
 
 
+def test_a_shard_that_would_cut_a_block_of_scales_is_refused(dry_run):
+    dry_run(
+        "mtp_deepseek_671b", "--target.tensor_parallel=32", error="128 of its 18432 .* share a scale.* parts of 576"
+    )
+
+
 @pytest.mark.parametrize("release", EARLIER_RELEASES)
 def test_the_70b_recipe_still_spreads_its_layers_for_a_run_or_a_flag_of_an_earlier_release(release):
     for flags, its_release in (([], release), (["--target.gpus=4"], None)):
