@@ -68,12 +68,17 @@ def layer_sharding(config: dict[str, Any] | None) -> LayerSharding | None:
         return None
     zero = config["zero_optimization"]
     offloads = any(zero.get(key, {}).get("device") == "cpu" for key in OFFLOAD_KEYS)
-    threshold = zero.get(SMALL_WEIGHT_KEY, SMALL_WEIGHT_ELEMENTS)
+    return LayerSharding(num_elements(zero, SMALL_WEIGHT_KEY, SMALL_WEIGHT_ELEMENTS), offloads)
+
+
+def num_elements(zero: dict[str, Any], key: str, default: int) -> int:
+    """Returns a size from the section `zero_optimization`, which the user's file may have set to anything."""
+    size = zero.get(key, default)
     require(
-        isinstance(threshold, int | float) and 0 <= threshold < math.inf,
-        f"{SMALL_WEIGHT_KEY} is {threshold!r} in parallel.deepspeed_config. Give a number of elements.",
+        isinstance(size, int | float) and 0 <= size < math.inf,
+        f"{key} is {size!r} in parallel.deepspeed_config. Give a number of elements.",
     )
-    return LayerSharding(int(threshold), offloads)
+    return int(size)
 
 
 def _read(name: str) -> dict[str, Any]:

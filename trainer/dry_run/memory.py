@@ -12,7 +12,7 @@ from decode.model.quantization.memory import bytes_on_gpu
 from heads import Head
 from trainer.config.schema import Recipe
 from trainer.distributed.sharded_layers import expert_weights
-from trainer.distributed.zero_config import layer_sharding, zero_config
+from trainer.distributed.zero_config import BUCKET_ELEMENTS, layer_sharding, num_elements, zero_config
 from trainer.dry_run.fake_step import MemoryEstimate, size_of
 
 GIB = 2**30
@@ -135,7 +135,7 @@ def _state(recipe: Recipe, estimate: MemoryEstimate, ranks: int, offloads: bool)
         moments = sharded.other_moments
     shard = weights / ranks
     unsharded_gradients = weights if zero["stage"] == 1 else 0
-    bucket = min(FLOAT32_BYTES * zero["reduce_bucket_size"], weights)
+    bucket = min(FLOAT32_BYTES * num_elements(zero, "reduce_bucket_size", BUCKET_ELEMENTS), weights)
     state = {
         # Under stage 3, DeepSpeed gathers all that it holds of a head for that head's pass.
         "heads": shard + max(sharded.other_weights) if sharded else weights,

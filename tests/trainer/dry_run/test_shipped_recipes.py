@@ -83,6 +83,12 @@ def test_a_shard_that_would_cut_a_block_of_scales_is_refused(dry_run):
     )
 
 
+def test_a_bucket_size_that_is_no_number_is_refused(dry_run, recipe_file, tmp_path_factory):
+    path = tmp_path_factory.mktemp("deepspeed") / "ds.json"
+    path.write_text('{"zero_optimization": {"reduce_bucket_size": "large"}}')
+    dry_run(recipe_file, f"--parallel.deepspeed_config={path}", "--gpu-gib=80", error="reduce_bucket_size is 'large'")
+
+
 @pytest.mark.parametrize("release", EARLIER_RELEASES)
 def test_the_70b_recipe_still_spreads_its_layers_for_a_run_or_a_flag_of_an_earlier_release(release):
     for flags, its_release in (([], release), (["--target.gpus=4"], None)):
