@@ -35,7 +35,7 @@ def _fit(args: Namespace, overrides: list[str]) -> None:
 
     multi_head = RunDir(output).load_recipe(args.recipe, overrides, args.resume)
     if args.dry_run:
-        from trainer.dry_run.planner import dry_run
+        from trainer.dry_run.command import dry_run
 
         dry_run(multi_head, output, args.gpu_gib, args.resume, args.nodes)
     else:
