@@ -26,7 +26,7 @@ Overrides = Mapping[str, Any]  # recipe keys, nested or with dots, as in {"train
 def fit(
     recipe: str | Path, output: str | Path | None = None, overrides: Overrides | None = None, resume: bool = False
 ) -> Path:
-    """Does what `python -m trainer fit` does. Returns the folder of the head, or of the fastest of several."""
+    """Does what `headstart fit` does. Returns the folder of the head, or of the fastest of several."""
     run = RunDir(Path(output or default_output(recipe)))
     return run_to_the_end(run.load_recipe(str(recipe), overrides or {}, resume), run.path, resume)
 
@@ -51,7 +51,7 @@ def prepare(
     )
     require(
         not any(config.exports or config.wandb.log_head for config in multi_head.recipes.values()),
-        "export and wandb.log_head work only with `fit`. Remove them, and run `python -m trainer export` later.",
+        "export and wandb.log_head work only with `fit`. Remove them, and run `headstart export` later.",
     )
     require(not multi_head.shared.minutes, "minutes works only with `fit`. Set it to null, and set data.chats.")
     with run.claimed():

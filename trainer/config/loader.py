@@ -233,5 +233,5 @@ def _check_keys(settings: Settings) -> None:
         require(not others, f"{key}, in {place}, is a key of {' and '.join(others)} heads, not of {kind}. Remove it.")
         last_part = key.rpartition(".")[2]
         close = [other for other in known if other.endswith(f".{last_part}")] or get_close_matches(key, known, 1)
-        advice = f"Did you mean {' or '.join(close)}?" if close else "`python -m trainer fit --help` lists them."
+        advice = f"Did you mean {' or '.join(close)}?" if close else "`headstart fit --help` lists them."
         raise InputError(f"{key}, in {place}, is not a recipe key. {advice}")

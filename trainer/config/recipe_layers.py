@@ -167,5 +167,5 @@ def _parse_flags(overrides: Sequence[str]) -> Iterator[tuple[str, str]]:
         key, equals, given = word[2:].partition("=")
         value = given if equals else next(words, None)
         if value is None or (not equals and value.startswith("--")):
-            raise InputError(f"{word} is not a flag of fit, or is a recipe key without a value. See `fit --help`.")
+            raise InputError(f"{word} is not a flag of this command, or is a recipe key without a value. See --help.")
         yield key, value

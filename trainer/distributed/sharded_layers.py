@@ -134,8 +134,8 @@ class ShardedExperts(nn.Module):
 
 def is_experts(module: nn.Module) -> bool:
     """Tells whether a module is a stack of experts, as every family with an MTP module has them."""
-    ranks_by_name = {name: weight.ndim for name, weight in module.named_parameters(recurse=False)}
-    return ranks_by_name == {"gate_up_proj": 3, "down_proj": 3}
+    dimensions = {name: weight.ndim for name, weight in module.named_parameters(recurse=False)}
+    return dimensions == {"gate_up_proj": 3, "down_proj": 3}
 
 
 def expert_weights(model: nn.Module) -> set[Tensor]:

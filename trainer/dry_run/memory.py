@@ -113,7 +113,7 @@ def generates_replies(recipe: Recipe) -> bool:
 
 
 def sample_tokens(recipe: Recipe) -> int:
-    """Returns roughly the maximum length of a sample. A dry run does not measure the data's own lengths."""
+    """Returns roughly the maximum length of a sample, going by the recipe and not by the data."""
     data = recipe.data
     return data.max_length if data.sources else min(data.max_length, data.max_prompt_tokens + data.max_reply_tokens)
 

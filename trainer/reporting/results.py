@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +97,10 @@ def seconds_needed(config: ValidationConfig, replay: Replay, num_heads: int) -> 
     engine = Engine(replay.target, config=EngineConfig(max_batch_size=1, max_seq_len=len(prompt) + PROBE_TOKENS))
     request = engine.request(prompt, SamplingParams(PROBE_TOKENS, ignore_eos=True))
     start = time.perf_counter()
-    first, *_, last = (time.perf_counter() for _ in chain(engine.run([request]), [None]))
-    prefill_seconds = (first - start) * sum(each.prompt_length for each in timed) / len(prompt)
-    decode_seconds = (last - first) * sum(len(each.reply) for each in timed) / PROBE_TOKENS
+    first_token_time, *_ = [time.perf_counter() for _ in engine.run([request])]
+    end = time.perf_counter()
+    prefill_seconds = (first_token_time - start) * sum(each.prompt_length for each in timed) / len(prompt)
+    decode_seconds = (end - first_token_time) * sum(len(each.reply) for each in timed) / PROBE_TOKENS
     drafted_runs = num_heads + 2  # each head, the best with n-grams, and the sample replies
     drafted_runs += native_mtp.num_drafters(replay.target.source.spec)
     return (1 + drafted_runs) * prefill_seconds + (1 + drafted_runs / ASSUMED_SPEEDUP) * decode_seconds

@@ -33,11 +33,10 @@ def summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     has_gained = gain is None or gain.is_clear
     curves = run.read_curves()
     is_timed = bool(multi_head.shared.minutes)
-    for advice in next_steps(curves, name, is_timed) if has_gained else coverage_advice(curves, name):
-        out.print(advice)
-    for sentence in native_mtp.comparison(saved.get("mtp", ()), speedup):
+    advice = next_steps(curves, name, is_timed) if has_gained else coverage_advice(curves, name)
+    for sentence in [*advice, *native_mtp.comparison(saved.get("mtp", ()), speedup)]:
         out.print(sentence)
-    for row in sorted(rows, key=lambda row: row is recommended):
+    for row in sorted(rows, key=lambda row: row is recommended):  # That one comes last, beside its command.
         _print_gain(row)
     if gain and not has_gained:
         out.print(remedy(gain))
