@@ -7,7 +7,8 @@ import trainer.cli.main
 from decode.server.app import Service
 from decode.server.config import Settings
 from heads import HEADS
-from trainer.config.schema import Recipe, SourceConfig
+from trainer.config.data_config import SourceConfig
+from trainer.config.schema import Recipe
 
 
 def parsers():

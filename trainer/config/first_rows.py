@@ -61,14 +61,13 @@ def check_first_rows(data: DataConfig, limit: int | None = FIRST_ROWS) -> int:
     num_good_rows = 0
     for source in data.sources:
         if recorded := recorded_rows(source):
-            num_good_rows += _check_source(source, recorded.rows(log_nothing), data.skip_bad_rows, limit)
+            rows = recorded.rows(log_nothing)
+        elif is_hub_name(source.path):
             continue
-        if is_hub_name(source.path):
-            continue
-        files = local_files(source, log_nothing)
-        if all(file.is_file() for file in files):  # A pipe can be read only once.
+        else:
+            files = local_files(source, log_nothing)
             rows = islice(rows_of_files(files, log_nothing, source.field), source.rows)
-            num_good_rows += _check_source(source, rows, data.skip_bad_rows, limit)
+        num_good_rows += _check_source(source, rows, data.skip_bad_rows, limit)
     return num_good_rows
 
 

@@ -10,7 +10,6 @@ from heads.formats.engines import FORMATS
 from spec_common.errors import require
 from spec_common.typed_config import NonNegative, PathText, Positive, Range, config
 from trainer.config.data_config import DataConfig
-from trainer.config.data_config import SourceConfig as SourceConfig
 from trainer.config.loss import LossConfig
 
 DEFAULT_UNROLL_DEPTH = 7  # as in the EAGLE-3 paper

@@ -15,8 +15,9 @@ from spec_common.data.row_formats import Chat, Content, Tokens, parse_row
 from spec_common.data.rows import rows_of_files, select_field
 from spec_common.data.template_kwargs import TemplateKwargsCounter
 from spec_common.errors import InputError, first_line, require
+from trainer.config.data_config import SourceConfig
 from trainer.config.first_rows import is_hub_name, local_files, log_nothing, recorded_rows
-from trainer.config.schema import Recipe, SourceConfig
+from trainer.config.schema import Recipe
 from trainer.data.chat_samples import format_of, is_learnt
 from trainer.data.history import without_given_replies
 from trainer.data.logged_turns import LoggedTurns

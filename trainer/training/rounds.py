@@ -164,8 +164,6 @@ def _hash_files(data: DataConfig) -> str | None:
     try:
         for source in data.sources:
             for path in [] if is_hub_name(source.path) else local_files(source, log_nothing):
-                if not path.is_file():  # A pipe can be read only once.
-                    return None
                 with path.open("rb") as file:
                     digests.append(hashlib.file_digest(file, "sha256").digest())
     except (InputError, OSError):  # A finished run's data may be gone. If it is needed, its reader reports that.

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 
@@ -73,12 +72,12 @@ def test_the_first_rows_are_refused_only_if_the_run_would_be(text, keys, outcome
             check_first_rows(data)
 
 
-def test_a_pipe_is_not_consumed():
+def test_a_pipe_is_refused_and_not_consumed():
     reading, writing = os.pipe()
     os.write(writing, GOOD.encode())
     os.close(writing)
     with open(reading) as pipe:
-        with suppress(InputError):  # the reader of files may refuse a pipe
+        with pytest.raises(InputError, match="There is no file"):
             check_first_rows(DataConfig(mix=[SourceConfig(f"/dev/fd/{reading}")]))
         assert pipe.read() == GOOD
 
