@@ -65,6 +65,8 @@ class HeadDecodingConfig(ModelDecodingConfig):
         if self.max_draft_len or self.use_dynamic_tree or self.dynamic_tree_max_topK or self.max_total_draft_tokens:
             return self._shape(validated)
         untuned: Trees = saved.static_paths or self._shape(validated)
+        if self.use_dynamic_tree is not None:  # It is false, and tuned trees are dynamic.
+            return untuned
         tuned = {
             precision: with_single_request_tree(trees, saved)
             for precision, trees in tuned_trees_by_precision(self.speculative_model).items()

@@ -78,8 +78,10 @@ def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monk
     found, plain = (tiny.decode(llama, one, [[5, 9]] * 4, params) for one in (drafter, None))
     assert [request.tokens for request in found] == [request.tokens for request in plain]
     assert seen == {(1, 4, 10), (2, 2, 3), (4, 2, 3)}
-    asked = HeadDecodingConfig(speculative_model=folder, max_draft_len=3)
-    assert asked.build(llama.source.spec).shape == TreeShape(3, 1, 3)
+    for fields in ({"max_draft_len": 3}, {"use_dynamic_tree": False}):
+        asked = HeadDecodingConfig(speculative_model=folder, **fields).build(llama.source.spec)
+        asked.prepare(llama, 1)
+        assert asked.shape == TreeShape(3, 1, 3)
 
 
 def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatch):
