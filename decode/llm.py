@@ -78,8 +78,15 @@ class LLM:
             "trust_remote_code is set, and running a checkpoint's own code is not supported. "
             "Remove it: a model that transformers supports loads without it.",
         )
-        for name, value in (("max_batch_size", max_batch_size), ("max_num_tokens", max_num_tokens)):
-            require(value is None or value > 0, f"{name} is {value}. Set it above 0.")
+        require(
+            isinstance(max_batch_size, Integral) and max_batch_size > 0,
+            f"max_batch_size is {max_batch_size!r}. Set it to a whole number above 0.",
+        )
+        require(max_num_tokens is None or max_num_tokens > 0, f"max_num_tokens is {max_num_tokens}. Set it above 0.")
+        require(
+            not kv_cache_config or isinstance(kv_cache_config, KvCacheConfig),
+            f"kv_cache_config is {kv_cache_config!r:.80}. Give a KvCacheConfig, or None for the default.",
+        )
         require(
             isinstance(cuda_graph_config, CudaGraphConfig | None),
             f"cuda_graph_config is {cuda_graph_config!r:.80}. Give a CudaGraphConfig, or None for no graphs.",

@@ -65,6 +65,8 @@ class EngineThread:
     def prepare(self, prompt: Prompt, params: SamplingParams, streaming: bool = False) -> RequestOutput:
         """Tokenises and checks a prompt, on the caller's thread. Nothing runs before `submit`."""
         self._check_process()
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params is {params!r:.80}. Give a SamplingParams.")
         text, ids = self.encode(prompt, params.add_special_tokens)
         checked = replace(params)  # The caller may have changed it since it was made, and may change it again.
         return self.prepare_ids(ids, checked, streaming, text)

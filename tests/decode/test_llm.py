@@ -77,6 +77,12 @@ def test_bad_sampling_params_are_named(options):
         SamplingParams(**options)
 
 
+def test_sampling_params_of_another_type_are_refused(llm):
+    for generate in (llm.generate, llm.generate_async):
+        with pytest.raises(InputError, match="Give a SamplingParams"):
+            generate("Hi", {"max_tokens": 4})
+
+
 def test_too_long_a_draft_is_refused(llama_folder, head_folder, no_weights):
     for config in (
         Eagle3DecodingConfig(speculative_model=head_folder, max_draft_len=65),
@@ -153,6 +159,8 @@ def test_too_long_a_given_draft_ends_that_request_alone(llm):
     [
         ({"trust_remote_code": True}, "trust_remote_code is set"),
         ({"revision": "v2"}, "is a folder, which has no revisions"),
+        ({"max_batch_size": None}, "max_batch_size is None"),
+        ({"kv_cache_config": {"max_tokens": 64}}, "Give a KvCacheConfig"),
         ({"max_num_tokens": 0}, "max_num_tokens is 0"),
         ({"tokenizer": "no/such-tokenizer"}, "no tokenizer at no/such-tokenizer"),
         ({"speculative_config": "ngram"}, "speculative_config is 'ngram'"),
