@@ -65,8 +65,7 @@ def swap_midway(llm, folder, trees):
     with ThreadPoolExecutor(1) as pool, gated(engine_thread.engine) as iterations:
         outputs = [engine_thread.prepare(prompt, PARAMS) for prompt in PROMPTS]
         engine_thread.submit(outputs)
-        iterations.release(3)
-        until(lambda: len(trees) >= 4)
+        iterations.run_first(3)
         loading = pool.submit(llm.load_head, folder)
         until(lambda: engine_thread._calls or loading.done())
         iterations.release()
@@ -117,8 +116,7 @@ def test_a_step_that_overlaps_is_read_first(llama):
     output = engine_thread.prepare(PROMPTS[0], PARAMS)
     with ThreadPoolExecutor(1) as pool, gated(engine) as iterations:
         engine_thread.submit([output])
-        iterations.release(3)
-        until(lambda: output.requests[0].reply)
+        iterations.run_first(3)
         updating = pool.submit(engine_thread.call_between_steps, lambda: update_drafter(engine, lambda: None))
         until(lambda: engine_thread._calls or updating.done())
     updating.result(PATIENCE)
@@ -162,8 +160,7 @@ def add_midway(llm, folder):
     with ThreadPoolExecutor(1) as pool, gated(engine_thread.engine) as iterations:
         outputs = [engine_thread.prepare(prompt, PARAMS) for prompt in [*PROMPTS, [7, 8]]]  # The third has to wait.
         engine_thread.submit(outputs)
-        iterations.release(3)
-        until(lambda: len(outputs[0].requests[0].reply) > 1)
+        iterations.run_first(3)
         loading = pool.submit(llm.load_head, folder)
         until(lambda: engine_thread._calls or loading.done())
         assert not any(output.ended.done() for output in outputs)

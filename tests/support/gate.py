@@ -7,22 +7,36 @@ from threading import Semaphore
 PATIENCE = 60  # seconds, after which a wait counts as hung
 
 
+class Gate(Semaphore):
+    """Lets the engine run one iteration for each `release`."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.num_reached = 0
+
+    def run_first(self, count):
+        """Lets the engine run its first iterations, and waits until it stands before the next."""
+        self.release(count)
+        until(lambda: self.num_reached > count)
+
+
 @contextmanager
 def gated(engine):
-    """Lets the engine run one iteration for each `release` of the semaphore, and freely after the block."""
-    iterations = Semaphore(0)
+    """Holds the engine at a `Gate`, and lets it run freely after the block."""
+    gate = Gate()
     step = engine.step
 
     def held():
-        assert iterations.acquire(timeout=PATIENCE)
+        gate.num_reached += 1
+        assert gate.acquire(timeout=PATIENCE)
         return step()
 
     engine.step = held
     try:
-        yield iterations
+        yield gate
     finally:
         del engine.step
-        iterations.release()
+        gate.release()
 
 
 def until(condition):

@@ -2,7 +2,6 @@ import asyncio
 import ctypes
 import gc
 import multiprocessing
-import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 from decode import LLM, HeadDecodingConfig, InputError, NGramDecodingConfig, SamplingParams
+from decode.engine.engine import Engine
 from tests.support import tiny
 from tests.support.gate import PATIENCE, gated, is_empty, until
 
@@ -118,21 +118,19 @@ def test_callers_on_many_threads_share_a_batch(llm, llama):
 
 
 def test_ctrl_c_cancels_the_requests_of_generate(llm, monkeypatch):
-    seen, advance = [], llm.engine_thread.engine.step
+    engine = llm.engine_thread.engine
+    running = []
 
-    def interrupt():
-        if not seen:
-            seen.extend(llm.engine_thread.engine.scheduler.waiting)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return advance()
+    def interrupted_wait(futures):
+        iterations.run_first(1)
+        running.extend(engine.scheduler.running)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(llm.engine_thread.engine, "step", interrupt)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    with pytest.raises(KeyboardInterrupt):
+    monkeypatch.setattr("decode.llm.as_completed", interrupted_wait)
+    with gated(engine) as iterations, pytest.raises(KeyboardInterrupt):
         llm.generate(["Hi", "Ho"], LONG)
-    signal.signal(signal.SIGINT, previous)
     until(lambda: not llm.engine_thread.load)
-    assert [request.finish_reason for request in seen] == ["cancelled"] * 2
+    assert [request.finish_reason for request in running] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("methods", [["propose"], ["on_target_logits"], ["prepare_inputs", "release"]])
@@ -227,7 +225,10 @@ def test_a_child_forked_during_a_request_refuses_and_the_parent_goes_on(llm):
     assert running.result(PATIENCE).outputs[0].length == 12
 
 
-def test_shutdown_cancels_and_frees(llama_folder):
+def test_shutdown_cancels_and_frees(llama_folder, monkeypatch):
+    step = Engine.step
+    # The request stalls after its first token, so that it cannot end before the shutdown.
+    monkeypatch.setattr(Engine, "step", lambda engine: [] if engine.scheduler.running else step(engine))
     with LLM(llama_folder) as llm:
         result, model = llm.generate_async("Hi", LONG), weakref.ref(llm.engine_thread.engine.target.model)
     assert result.finished and result.outputs[0].finish_reason == "cancelled"

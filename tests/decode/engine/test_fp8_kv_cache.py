@@ -11,6 +11,7 @@ from decode.kv_cache.layout import KVLayer, WindowSize
 from decode.model.single_sequence import SingleSequenceRunner
 from spec_kernels.inference.attention.cache_dtype import FP8
 from tests.support import tiny, tiny_t5
+from tests.support.engines import Erratic
 
 FP8_CACHE = KvCacheConfig(dtype="fp8", tokens_per_block=4)
 PARAMS = SamplingParams(10, ignore_eos=True)
@@ -41,7 +42,9 @@ def test_a_tree_keeps_the_text_of_plain_decoding(model, tmp_path):
 
 def test_only_the_target_is_in_fp8_and_it_stays_fused(llama_folder):
     target = tiny.load(llama_folder, "float32")
-    engine = Engine(target, tiny.drafter("head", target), EngineConfig(kv_cache=FP8_CACHE, adaptive_draft=True))
+    drafter = tiny.drafter("head", target)
+    config = EngineConfig(kv_cache=FP8_CACHE, adaptive_draft=True)
+    engine = Engine(target, drafter, config, draft_size_policy=Erratic(drafter.size, seed=0))
     dtypes = [[keys.dtype for keys, _ in store.runs] for store in engine.cache.stores]
     assert dtypes == [[FP8], [torch.float32], [torch.float32]]  # the target, the hidden states and the head
     requests = [engine.request(prompt, PARAMS) for prompt in tiny.PROMPTS]
