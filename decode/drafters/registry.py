@@ -44,12 +44,10 @@ FLAGS = {
 }
 
 
-def build_drafter(configs: DecodingConfig | Sequence[DecodingConfig] | None, target: TargetSpec) -> Drafter:
+def build_drafter(configs: Sequence[DecodingConfig], target: TargetSpec) -> Drafter:
     """Builds the configs' drafters, and merges them if there are several. No config means plain decoding."""
     if not configs:
         return Drafter()
-    if not isinstance(configs, Sequence):
-        return configs.build(target)
     drafters = [config.build(target) for config in configs]
     return drafters[0] if len(drafters) == 1 else MergedDrafter(drafters)
 

@@ -65,11 +65,10 @@ def tuned_trees_by_precision(head: str | Path | None) -> dict[str, TreesByBatchS
     return found
 
 
-def tuned_trees(head: str | Path | None, source: ModelCheckpoint | None = None) -> TreesByBatchSize | None:
-    """Returns this machine's trees for the precision of `source`, or without a source those of any precision."""
+def tuned_trees(head: str | Path | None, source: ModelCheckpoint) -> TreesByBatchSize | None:
+    """Returns this machine's trees for the precision of `source`."""
     found = tuned_trees_by_precision(head)
-    precision = _precision(source) if source else next(iter(found), ANY_PRECISION)
-    return found.get(precision) or found.get(ANY_PRECISION)
+    return found.get(_precision(source)) or found.get(ANY_PRECISION)
 
 
 def with_single_request_tree(trees: TreesByBatchSize | None, saved: SavedHead) -> TreesByBatchSize:
@@ -80,10 +79,10 @@ def with_single_request_tree(trees: TreesByBatchSize | None, saved: SavedHead) -
     return {1: TreeShape(**saved.tree)} | (trees or {})
 
 
-def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape], source: ModelCheckpoint | None = None) -> Path:
-    """Saves the trees for the precision of `source`, or without a source for any precision."""
+def save_tuned_trees(head: str | Path, trees: Mapping[int, TreeShape], source: ModelCheckpoint) -> Path:
+    """Saves the trees for the precision of `source`."""
     path = head_folder(head) / TUNING
-    name = f"{_this_device()}{SEPARATOR}{_precision(source)}" if source else _this_device()
+    name = f"{_this_device()}{SEPARATOR}{_precision(source)}"
     entries = {**_read(path), name: trees}
     plain = {name: {size: asdict(shape) for size, shape in shapes.items()} for name, shapes in entries.items()}
     write_json(path, with_checksum({"format_version": FORMAT_VERSION, "devices": plain}))

@@ -87,31 +87,33 @@ def test_the_engine_drafts_the_tuned_tree_of_each_batch_size(llama, folder, monk
 def test_a_tuning_holds_for_its_own_device_and_weights(llama, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("decode.drafters.head.tuned_trees.device_name", lambda device: "another")
-        save_tuned_trees(folder, {1: TreeShape()})
-    assert tuned_trees(folder) is None
-    path = save_tuned_trees(folder, {1: TreeShape(1, 1, 1)})
+        save_tuned_trees(folder, {1: TreeShape()}, llama.source)
+    assert tuned_trees(folder, llama.source) is None
+    path = save_tuned_trees(folder, {1: TreeShape(1, 1, 1)}, llama.source)
     assert len(json.loads(path.read_text())["devices"]) == 2
-    assert tuned_trees(tiny.save_head(folder, llama)) is None
+    assert tuned_trees(tiny.save_head(folder, llama), llama.source) is None
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1, "devices": {"a": {"1": 3}}}'])
-def test_a_damaged_tuning_is_explained(text, folder):
+def test_a_damaged_tuning_is_explained(text, llama, folder):
     (folder / "tuning.json").write_text(text)
     with pytest.raises(InputError, match=r"cannot be read .* Delete it"):
-        tuned_trees(folder)
+        tuned_trees(folder, llama.source)
 
 
-def test_a_later_releases_tuning_is_not_to_be_deleted(folder):
+def test_a_later_releases_tuning_is_not_to_be_deleted(llama, folder):
     (folder / "tuning.json").write_text('{"format_version": 2}')
     with pytest.raises(InputError, match="Upgrade Headstart"):
-        tuned_trees(folder)
+        tuned_trees(folder, llama.source)
 
 
 def test_tuning_for_a_large_batch_leaves_a_lone_request_its_tree(llama, folder):
     config = HeadDecodingConfig(speculative_model=folder)
     validated = config.build(llama.source.spec).size_for(1)
-    save_tuned_trees(folder, {16: TreeShape(1, 1, 1)})
-    assert [config.build(llama.source.spec).size_for(size) for size in (1, 16)] == [validated, 2] != [2, 2]
+    save_tuned_trees(folder, {16: TreeShape(1, 1, 1)}, llama.source)
+    drafter = config.build(llama.source.spec)
+    drafter.prepare(llama, 1)
+    assert [drafter.size_for(size) for size in (1, 16)] == [validated, 2] != [2, 2]
     assert config.single_request_tree(config.load(llama.source.spec), llama.source).tokens + 1 == validated
 
 
@@ -144,16 +146,16 @@ def test_a_tuning_holds_for_its_own_precision(other, llama, folder):
     assert tuned_trees(folder, other_source) == {1: TreeShape(1, 1, 1)}
 
 
-def test_a_whole_number_may_be_written_as_a_float(folder):
+def test_a_whole_number_may_be_written_as_a_float(llama, folder):
     write_without_checksum(folder, {"depth": 2, "top_k": 2.0, "tokens": 4})
-    assert repr(tuned_trees(folder)) == repr({1: TreeShape(2, 2, 4)})
+    assert repr(tuned_trees(folder, llama.source)) == repr({1: TreeShape(2, 2, 4)})
 
 
 @pytest.mark.parametrize(("top_k", "size"), [(2.5, 1), (True, 1), (None, 1), (float("nan"), 1), (0, 1), (2, 0)])
-def test_a_tree_that_cannot_be_drafted_is_refused(top_k, size, folder):
+def test_a_tree_that_cannot_be_drafted_is_refused(top_k, size, llama, folder):
     write_without_checksum(folder, {"depth": 2, "top_k": top_k, "tokens": 4}, size)
     with pytest.raises(InputError, match=r"tuning\.json cannot be read"):
-        tuned_trees(folder)
+        tuned_trees(folder, llama.source)
 
 
 def test_no_flipped_bit_gives_another_tree(llama, folder, monkeypatch):

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 from decode import LLM, HeadDecodingConfig, InputError, SamplingParams
-from decode.drafters.registry import build_drafter
 from decode.model.checkpoint import ModelCheckpoint
 from heads.formats.native import SavedHead
 from heads.weights import hash_weights
@@ -28,7 +27,7 @@ def test_vocabulary_padding_passes_either_way(options, llama, tmp_path):
     for trained, served in ((llama, padded), (padded, llama)):
         head = tiny.head(trained, draft_vocab_size=None, **options)
         SavedHead(head, trained.weights_hash, {"depth": 2, "top_k": 3, "tokens": 6}).save(tmp_path / "head")
-        drafter = build_drafter(HeadDecodingConfig(speculative_model=tmp_path / "head"), served.source.spec)
+        drafter = HeadDecodingConfig(speculative_model=tmp_path / "head").build(served.source.spec)
         drafted, plain = (tiny.decode(served, each, tiny.PROMPTS[:2], params) for each in (drafter, None))
         assert [r.tokens for r in drafted] == [r.tokens for r in plain]
 
