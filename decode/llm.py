@@ -29,7 +29,7 @@ from decode.engine.config import EngineConfig
 from decode.engine.cuda_graphs import CudaGraphConfig
 from decode.engine.drafter_update import replace_engine, update_drafter
 from decode.engine.engine import Engine
-from decode.engine.engine_thread import EngineThread, Prompt
+from decode.engine.engine_thread import SHUT_DOWN, EngineThread, Prompt
 from decode.engine.outputs import RequestOutput
 from decode.engine.runner.tensor_parallel import target_on_ranks
 from decode.kv_cache.cache import KvCacheConfig
@@ -136,7 +136,7 @@ class LLM:
         """Returns the thread that runs the engine, unless `shutdown` has been called."""
         engine_thread = self._engine_thread
         if engine_thread is None:
-            raise InputError("This LLM has been shut down. Make another.")
+            raise InputError(SHUT_DOWN)
         return engine_thread
 
     @overload
@@ -202,7 +202,7 @@ class LLM:
         logging.getLogger(__name__).info("The head is now %s, whose weights have the hash %s.", *identity)
 
     def shutdown(self) -> None:
-        """Cancels the requests under way, and ends the other ranks, and frees the model and the cache."""
+        """Cancels the requests under way, ends the other ranks, and frees the model and the cache."""
         if self._engine_thread:
             self._engine_thread.shutdown()
             self._close_ranks()

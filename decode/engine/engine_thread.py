@@ -29,6 +29,7 @@ from spec_common.errors import InputError, require
 
 Prompt = str | list[int] | Mapping[str, Any]
 
+SHUT_DOWN = "This LLM has been shut down. Make another."
 OMP_PAUSE_SOFT = 1
 SETTLE_SECONDS = 5  # how long a fork waits for a thread that has no requests left to end
 _engine_threads: WeakSet["EngineThread"] = WeakSet()
@@ -39,7 +40,7 @@ class EngineThread:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.max_batch_size = len(engine.scheduler.free_rows)
+        self.max_batch_size = engine.config.max_batch_size
         self.closed = False
         self.failures = 0  # the iterations that have raised since a decode step last gave tokens
         self._outputs: dict[Request, RequestOutput] = {}  # of the requests that have not ended
@@ -106,7 +107,7 @@ class EngineThread:
         self._check_process()
         arrivals = {request: output for output in outputs for request in output.requests}
         with self._lock:
-            require(not self.closed, "This LLM has been shut down. Make another.")
+            require(not self.closed, SHUT_DOWN)
             self._outputs |= arrivals
             self._arrivals += arrivals
             self._ensure_thread()
@@ -117,7 +118,7 @@ class EngineThread:
         _release_openmp_threads()  # The caller may have computed what the function needs.
         done: Future[None] = Future()
         with self._lock:
-            require(not self.closed, "This LLM has been shut down. Make another.")
+            require(not self.closed, SHUT_DOWN)
             require(self._thread is not current_thread(), "This cannot be done during a step. Use another thread.")
             self._calls.append((function, done))
             self._ensure_thread()

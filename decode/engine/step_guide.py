@@ -28,7 +28,7 @@ MIN_UNBUDGETED_PROBABILITY = 0.25  # Where every node is verified, a less likely
 
 
 class RequestGuide:
-    """Is the `StepGuide` of one step."""
+    """Implements `StepGuide` for one step, from the grammars and the predictions of its requests."""
 
     def __init__(self, step: ScheduledStep, pending: PendingStep | None, planner: StepPlanner) -> None:
         """`pending` is the step before this one, if the engine has not read its results yet."""
@@ -85,7 +85,7 @@ class RequestGuide:
         first_rows = accumulate([1] * len(step.chunks) + self._counts, initial=0)
         masks = {}
         for request, first_row in zip(step.requests, first_rows, strict=False):
-            if request.matcher and _emits(step, request) and self._advance(request) is not None:
+            if request.matcher and step.emits(request) and self._advance(request) is not None:
                 for row, branch in enumerate(self._verified.get(request, [()]), start=first_row):
                     masks[row] = request.matcher.after(branch).mask
         return TokenMasks.of(masks) if masks else None
@@ -153,7 +153,10 @@ class RequestGuide:
 
     @cached_property
     def _unread_outputs(self) -> list[RequestStepOutput]:
-        return self.pending.wait()[2] if self.pending else []
+        if self.pending is None:
+            return []
+        _, _, outputs = self.pending.wait()
+        return outputs
 
     @cached_property
     def _unread_tokens(self) -> dict[Request, list[int]]:
@@ -162,11 +165,6 @@ class RequestGuide:
     @cached_property
     def _failing(self) -> set[Request]:
         return {output.request for output in self._unread_outputs if output.has_non_finite_logits}
-
-
-def _emits(step: ScheduledStep, request: Request) -> bool:
-    """Tells whether the step gives a request tokens. A chunk gives one only if no known token follows it."""
-    return request not in step.chunks or request.num_computed_tokens + step.chunks[request] == len(request.tokens)
 
 
 def _tree_of(rows: list[TreeRow]) -> Tree:

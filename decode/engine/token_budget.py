@@ -39,6 +39,10 @@ class ScheduledStep:
         """Returns the most nodes that it verifies for a request on average, the root included."""
         return 1 + self.num_draft_tokens // max(1, len(self.decoding))
 
+    def emits(self, request: Request) -> bool:
+        """Tells, before the launch, whether a request gains tokens. A chunk gives one only if none follows it."""
+        return request not in self.chunks or request.num_computed_tokens + self.chunks[request] == len(request.tokens)
+
 
 class TokenBudget:
     """Gives each decoding request its root, then serves the prompts, and leaves the rest to adaptive drafts.

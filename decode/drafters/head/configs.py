@@ -237,8 +237,8 @@ class MTPDecodingConfig(HeadDecodingConfig):
     # `RelaxedAcceptance` checks the next four.
     relaxed_topk: SkipValidation[int] = 1
     relaxed_delta: SkipValidation[float] = 0.0
-    begin_thinking_phase_token: SkipValidation[int] = 128798  # DeepSeek-R1's
-    end_thinking_phase_token: SkipValidation[int] = 128799
+    begin_thinking_phase_token: SkipValidation[int] = RelaxedAcceptance.begin_thinking_phase_token
+    end_thinking_phase_token: SkipValidation[int] = RelaxedAcceptance.end_thinking_phase_token
     use_mtp_vanilla: SkipValidation[bool] = False
     mtp_eagle_one_model: SkipValidation[bool] = True  # It is ignored, since a head always runs inside the step.
 

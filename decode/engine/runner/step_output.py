@@ -47,12 +47,8 @@ class PendingStep:
         """Starts the copy to the host. The requests must not have been moved past their chunks yet."""
         self.step = step
         self.extends_drafter = extends_drafter
-        # This maps each request that gains tokens to its place in the batch. A chunk gives one only if none follows it.
-        self.emitting = {
-            request: index
-            for index, request in enumerate(step.requests)
-            if request not in step.chunks or request.num_computed_tokens + step.chunks[request] == len(request.tokens)
-        }
+        # This maps each request that gains tokens to its place in the batch.
+        self.emitting = {request: index for index, request in enumerate(step.requests) if step.emits(request)}
         drafts, verified = results.drafts, results.verified
         self.max_tokens = verified.tokens.shape[1]  # the most that a request can have emitted
         self._catch_up_timer = results.catch_up_timer
@@ -86,7 +82,8 @@ class PendingStep:
         """Waits for the step. Returns each request whose prompt it scored, the first position, and the entries."""
         if not self._unscored:
             return []
-        entries = iter(_token_logprobs(*self._copy.wait()[1][len(self._names) :]))
+        _, values = self._copy.wait()
+        entries = iter(_token_logprobs(*values[len(self._names) :]))
         return [(request, run.start, list(islice(entries, len(run)))) for request, run in self._unscored.items()]
 
     def _output(self, request: Request, values: dict) -> RequestStepOutput:
