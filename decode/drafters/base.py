@@ -139,14 +139,14 @@ class Drafter:
         """Receives the hidden states of newly committed tokens, to update the drafter's KV cache or other state.
 
         Only a drafter with `taps` or `kv_shapes` is called. It gets all that its pages lack before it next proposes.
-        Tokens found in the prefix cache are skipped, but the last token of a prompt never is. After a pre-emption the
+        Tokens found in the prefix cache are skipped, but the last token of a prompt never is. After a preemption the
         request starts again, possibly in another row.
         """
 
     def release(self, request: Request) -> None:
         """Frees what was kept for a request that has finished, failed or been cancelled.
 
-        It may be called for a request that no other hook has seen. It is not called for a pre-emption.
+        It may be called for a request that no other hook has seen. It is not called for a preemption.
         """
 
 

@@ -31,7 +31,7 @@ class HostDrafter(Drafter, ABC, Generic[State]):
     def __init__(self, depth: int, tokens: int) -> None:
         self.shape = TreeShape(depth, 1, tokens)
         self.size = self.num_lookahead_slots = tokens + 1
-        # States are kept by request and not by row, because a pre-empted request keeps its tokens but not its row.
+        # States are kept by request and not by row, because a preempted request keeps its tokens but not its row.
         self.states: dict[Request, State] = {}
 
     @abstractmethod

@@ -25,7 +25,7 @@ class HiddenStateRecorder(Drafter):
 
     def extend(self, batch: Batch, committed: Committed) -> None:
         stacked = torch.stack([committed.hidden_states[tap].to(self.dtype) for tap in self.taps], dim=1).cpu()
-        is_first = (batch.context_lens == batch.encoder_lens).tolist()  # The request is new, or was pre-empted.
+        is_first = (batch.context_lens == batch.encoder_lens).tolist()  # The request is new, or was preempted.
         runs = pairwise(committed.packing.starts.tolist())
         for row, starts_again, (start, end) in zip(batch.rows.tolist(), is_first, runs, strict=True):
             if starts_again:

@@ -141,7 +141,7 @@ class CudaGraphs:
     def __init__(
         self, device: torch.device, config: CudaGraphConfig, max_batch_size: int, max_rows: int, can_draft: bool
     ) -> None:
-        """`max_rows` is the most that the target's graphs have to cover, and `can_draft` is the drafter's word."""
+        """`max_rows` is the most that the target's graphs have to cover, and `can_draft` is `Drafter.capturable`."""
         self._device = device
         self._capture = CAPTURES[device.type](device)
         self._batch_sizes = config.sizes(max_batch_size)

@@ -257,7 +257,7 @@ class Engine:
         guide = RequestGuide(step, self.pending_step, self.planner) if is_guided else None
         try:
             plan = self.planner.plan(step, self.pending_step)
-            results = self.runner.step(plan, guide) if guide else self.runner.step(plan)
+            results = self.runner.step(plan, guide)
             launched = PendingStep(step, plan.extends_drafter, results, timer)
         except OUT_OF_MEMORY as error:
             self._recover_from_out_of_memory(step, guide.num_rows if guide else step.num_rows, error)
@@ -323,13 +323,16 @@ class Engine:
                 self.scheduler.record_drafter_caught_up(request)
             self.scheduler.publish(request)
             if request.finish_reason:
-                # With overlap the device has gone on, unless it could see the end for itself.
-                has_stopped = (
-                    not self.overlap or request.finish_reason == "length" or request.tokens[-1] in request.stop_ids
-                )
-                if has_stopped and num_emitted == len(output.tokens) and not request.error:
+                if self._device_stopped_with(output, num_emitted):
                     self.scheduler.publish_reply(request)
                 self._release(request)
+
+    def _device_stopped_with(self, output: RequestStepOutput, num_emitted: int) -> bool:
+        """Tells whether the device's state for a finished request ends exactly where its reply does."""
+        request = output.request
+        # With overlap the device has gone on, unless it could see the end for itself.
+        has_stopped = not self.overlap or request.finish_reason == "length" or request.tokens[-1] in request.stop_ids
+        return has_stopped and num_emitted == len(output.tokens) and not request.error
 
     def _emit(self, output: RequestStepOutput) -> int:
         """Returns how many of the step's tokens the request took."""

@@ -30,7 +30,7 @@ class CostAwarePruning(AdaptiveDraftSize):
         self.mean_costs: dict[int, float] = {}  # a moving average over pruned steps, for each bucket of batch sizes
 
     def choose(self, batch_size: int) -> int:
-        """A trial is dear in a large batch, since the drafter must first catch up on every request."""
+        """A trial is expensive in a large batch, since the drafter must first catch up on every request."""
         perfect_speed_up = self.size / self._step_cost(batch_size, batch_size * (self.size - 1))
         return super().choose(batch_size) if perfect_speed_up >= MIN_PERFECT_SPEED_UP else 1
 

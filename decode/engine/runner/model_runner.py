@@ -1,5 +1,6 @@
 """Runs the device's share of decoding. `ModelRunner.step` is the one step, for every prompt and drafter."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -77,14 +78,14 @@ class ModelRunner:
         self.verifier.prepare(target.vocab_size)
         drafter.prepare(target, num_rows)
         self.drafter_feed = DrafterFeed(drafter, target, config.may_pause_speculation)
-        self.max_emitted = min(drafter.size, MAX_DEPTH + 1)  # by one request in one step
+        max_emitted = min(drafter.size, MAX_DEPTH + 1)  # by one request in one step
         max_edited = min(drafter.size + MAX_ADDED_DRAFT_TOKENS, MAX_DEPTH + 1)  # the same, from an edited draft
         self.latest_tokens = LatestTokens(num_rows, max_edited, self.device) if config.overlap else None
         # A step writes no further than this past the context that the host knows, which may lag by a step.
         self._reach = max_edited + drafter.num_lookahead_slots + MAX_ADDED_DRAFT_TOKENS
         # With overlap, a request that has ended takes one more step.
-        max_context = config.max_seq_len + self.max_emitted + drafter.num_lookahead_slots
-        self._pages_per_request = -(-max_context // config.kv_cache.tokens_per_block)
+        max_context = config.max_seq_len + max_emitted + drafter.num_lookahead_slots
+        self._pages_per_request = math.ceil(max_context / config.kv_cache.tokens_per_block)
 
     @property
     def rank_failure(self) -> str | None:
@@ -113,7 +114,7 @@ class ModelRunner:
         if not self.config.min_context:
             return pages
         min_tokens = self.config.min_context + self.drafter.num_lookahead_slots
-        return max(pages, -(-min_tokens // self.config.kv_cache.tokens_per_block))
+        return max(pages, math.ceil(min_tokens / self.config.kv_cache.tokens_per_block))
 
     def allocate_states(self, max_rows: int) -> None:
         """Allocates the states of a hybrid target, for passes of up to `max_rows`. It comes before the KV cache."""
@@ -170,13 +171,12 @@ class ModelRunner:
             plan = replace(plan, verify=replace(plan.verify, token_masks=send(token_masks, self.device)))
         nodes = ScoredNodes(tree, packed.nodes, packed.root_positions, self._unread_tokens(plan))
         verify_batch = self._verify_batch(plan.verify, batch, packed)
-        final_states = packed.at_nodes(hidden_states[self.target.num_layers])
-        verified = self._verify(plan, verify_batch, nodes, final_states)
+        final_states = hidden_states[self.target.num_layers]
+        verified = self._verify(plan, verify_batch, nodes, packed.at_nodes(final_states))
         prompt_logprobs = None
         if plan.prompt_logprobs:
             next_tokens = packed.after_chunk_rows(verified.tokens[:, 0])
-            all_states = hidden_states[self.target.num_layers]
-            prompt_logprobs = plan.prompt_logprobs.compute(self.target.logits, all_states, next_tokens)
+            prompt_logprobs = plan.prompt_logprobs.compute(self.target.logits, final_states, next_tokens)
 
         self.stages.enter("commit")
         if tree.size > 1 and self.store.layers:  # A lone root is its own path, and is already in its place.

@@ -73,7 +73,7 @@ class PackedPass:
 
     @cached_property
     def root_positions(self) -> Tensor:
-        """Returns [B]."""
+        """Returns [B]: the position of each root, which for a chunk is that of its last token."""
         if self.chunks is None:
             return self.batch.context_lens
         return self.batch.context_lens + self._with_chunks(torch.ones_like(self.nodes.counts)) - 1

@@ -236,7 +236,7 @@ def test_a_long_prompt_does_not_hold_up_a_reply(target):
 def test_a_step_is_launched_before_the_last_is_read_unless_the_drafter_needs_it(name, ahead, target, monkeypatch):
     engine, unread = Engine(target, tiny.drafter(name, target), EngineConfig(overlap=True)), []
     step = engine.runner.step
-    monkeypatch.setattr(engine.runner, "step", lambda batch: unread.append(bool(engine.pending_step)) or step(batch))
+    monkeypatch.setattr(engine.runner, "step", lambda *args: unread.append(bool(engine.pending_step)) or step(*args))
     list(engine.run([engine.request([5], SamplingParams(9, ignore_eos=True))]))
     assert set(unread[1:]) == {ahead}
 
@@ -246,7 +246,7 @@ def test_penalties_leave_overlap_on(target, monkeypatch):
     params = SamplingParams(12, ignore_eos=True, logit_bias={7: 30}, repetition_penalty=100, frequency_penalty=1)
     engine, unread = Engine(target, tiny.drafter("head", target), EngineConfig(overlap=True)), []
     step = engine.runner.step
-    monkeypatch.setattr(engine.runner, "step", lambda plan: unread.append(bool(engine.pending_step)) or step(plan))
+    monkeypatch.setattr(engine.runner, "step", lambda *args: unread.append(bool(engine.pending_step)) or step(*args))
     (request,) = engine.complete([engine.request([5], params)])
     assert all(unread[1:]) and request.tokens == tiny.decode(target, None, [[5]], params)[0].tokens
 

@@ -85,10 +85,10 @@ def test_a_plan_can_be_sent_to_another_process(llama, monkeypatch):
     )
     step = engine.runner.step
 
-    def from_bytes(plan):
+    def from_bytes(plan, guide):
         sent = pickle.dumps(plan)
         assert b"decode.core.request" not in sent
-        return step(pickle.loads(sent))
+        return step(pickle.loads(sent), guide)
 
     monkeypatch.setattr(engine.runner, "step", from_bytes)
     prompts = [TEXT[: 3 + 2 * index] for index in range(len(PARAMS))]

@@ -112,7 +112,7 @@ def test_a_step_that_runs_out_of_memory_loses_no_window(target, monkeypatch):
     step = engine.runner.step
     attempts = count()
 
-    def fail_often(plan):
+    def fail_often(plan, guide):
         if plan.page_updates.window_copies is not None or (plan.chunks and next(attempts) % 3 == 1):
             engine.runner.page_table.update(plan.page_updates)
             pool = engine.scheduler.window_pool
@@ -120,7 +120,7 @@ def test_a_step_that_runs_out_of_memory_loses_no_window(target, monkeypatch):
             engine.runner.store.layers[0].values[evicted] = torch.nan
             pool.release(evicted)
             raise MemoryError
-        return step(plan)
+        return step(plan, guide)
 
     monkeypatch.setattr(engine.runner, "step", fail_often)
     monkeypatch.setattr(engine.token_budget, "record_out_of_memory", lambda step: None)
