@@ -35,7 +35,7 @@ class Selection:
     counts: Tensor  # [B]: each request's nodes that are not padding, the root included
     # Where there was a budget, these are as `share_budget` returns them.
     predicted: Tensor | None = None  # [B]: how many of the verified draft tokens the drafter expects to be accepted
-    ranks: Tensor | None = None  # [B, at least N]: a budget of n nodes for each request has those that rank below n
+    ranks: Tensor | None = None  # [B, at least N]: the least budget that keeps each node, in draft tokens per request
 
     @classmethod
     def whole(cls, tree: Tree) -> "Selection":
