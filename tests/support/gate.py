@@ -27,6 +27,8 @@ def gated(engine):
     step = engine.step
 
     def held():
+        if not engine.busy:  # This step follows a cancellation, which may be an earlier test's.
+            return step()
         gate.num_reached += 1
         assert gate.acquire(timeout=PATIENCE)
         return step()
