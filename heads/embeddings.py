@@ -1,8 +1,9 @@
-"""Checks the embedding table that a published head came with, and compares it with the target's."""
+"""Checks, resizes and compares tables with a row for each token, such as the embeddings that a head came with."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from heads.base import MAX_PADDING
@@ -22,6 +23,11 @@ def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
     require(fits and len(table), f"its {name} is {list(table.shape)}, not {needed}")
     is_unquantised_float = table.is_floating_point() and table.itemsize > 1
     require(is_unquantised_float, f"its {name} is of the type {dtype_name(table.dtype)}")
+
+
+def resized(table: Tensor, num_rows: int) -> Tensor:
+    """Returns a copy that is cut, or padded with zeros. Models with one tokenizer may differ in their padding."""
+    return F.pad(table, (0, 0, 0, num_rows - len(table)))
 
 
 @torch.no_grad()

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from heads.base import Head
+from heads.embeddings import resized
 from heads.registry import build_head
 
 # Returns the target's transformers model. It is called only if a format needs a copy of the target's weights.
@@ -34,13 +34,15 @@ def convert_head(
         if name in original:
             values = original[name].clone()
         elif name == "embed_tokens" and head.own_embeddings is not None:
-            values = F.pad(head.own_embeddings, (0, 0, 0, len(placeholder) - len(head.own_embeddings)))
+            values = resized(head.own_embeddings, len(placeholder))
         elif name.endswith(".bias"):
             values = torch.zeros(len(head.d2t) if is_output else len(placeholder), dtype=dtype)
         elif load_target is None:
             raise ValueError(f"{name} is missing")
         else:
-            values = load_target().get_output_embeddings().weight[head.token_ids].to(dtype)
+            # The head may have been trained with more padding rows than this target has.
+            output_matrix = load_target().get_output_embeddings().weight
+            values = output_matrix[head.token_ids.clamp(max=len(output_matrix) - 1)].to(dtype)
         return _rows_for(token_ids, values, head) if is_output else values
 
     tensors = {name: tensor_for(name, placeholder) for name, placeholder in converted.state_dict().items()}

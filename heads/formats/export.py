@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from heads.base import Head
+from heads.embeddings import resized
 from heads.formats import language_model, llama_cpp, mtp_checkpoint
 from heads.formats.convert import TargetLoader, convert_head, embedding_scale
 from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
@@ -92,7 +93,8 @@ def _write_mapped(
     if "embed_tokens" in tensors:
         tensors["embed_tokens.weight"] = tensors.pop("embed_tokens")
     elif mapping.includes_embeddings:
-        tensors["embed_tokens.weight"] = load_target().get_input_embeddings().weight.to(next(head.parameters()).dtype)
+        embeddings = load_target().get_input_embeddings().weight.to(next(head.parameters()).dtype)
+        tensors["embed_tokens.weight"] = resized(embeddings, head.target.vocab_size)
     if mapping.weights_file.endswith(".safetensors"):
         save_tensors(folder / mapping.weights_file, tensors, {"format": "pt"})
     else:

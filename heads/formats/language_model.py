@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from heads.embeddings import resized
 from heads.formats import llama_cpp
 from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.native import CONFIG, WEIGHTS
@@ -82,16 +81,12 @@ def _whole_model(head: DraftModel) -> Tensors:
     """Returns the weights with an output row for every token. One outside the draft vocabulary keeps its old row."""
     dtype = head.lm_head.weight.dtype
     tensors = {name: tensor.contiguous() for name, tensor in head.named_parameters()}
-    output = _with_rows(head.pretrained_output, head.target.vocab_size).to(dtype, copy=True)
+    # Engines refuse a draft model whose vocabulary is padded otherwise than its target's.
+    output = resized(head.pretrained_output, head.target.vocab_size).to(dtype)
     output[head.token_ids] = head.lm_head.weight.detach()
-    embeddings = _with_rows(head.embed_tokens, head.target.vocab_size).to(dtype, copy=True)
+    embeddings = resized(head.embed_tokens, head.target.vocab_size).to(dtype)
     tensors |= {"embed_tokens.weight": embeddings, "lm_head.weight": output}
     return {name: tensor.detach() for name, tensor in tensors.items()}
-
-
-def _with_rows(table: Tensor, count: int) -> Tensor:
-    """Pads or cuts a table. Engines refuse a draft model whose vocabulary is padded otherwise than its target's."""
-    return F.pad(table[:count], (0, 0, 0, max(0, count - len(table))))
 
 
 def _tokenizer_keys(head: DraftModel) -> Settings:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoConfig
 
 from heads.base import HeadConfig, HiddenStatesFn, SequentialHead, StepParts
+from heads.embeddings import resized
 from heads.layers import DecoderLayer, Norm, kv_shape
 from heads.spec import STATIC_ROPES, Attend, HiddenStates, TargetSpec
 from spec_common.errors import InputError, first_line, require
@@ -97,8 +97,7 @@ class DraftModel(SequentialHead):
         self.lm_head.weight.copy_(self.initial_output_rows(self.token_ids, output_matrix))
 
     def initial_output_rows(self, token_ids: Tensor, output_matrix: Tensor) -> Tensor:
-        missing_rows = max(0, self.target.vocab_size - len(self.pretrained_output))  # The target may pad further.
-        return F.pad(self.pretrained_output, (0, 0, 0, missing_rows))[token_ids]
+        return resized(self.pretrained_output, self.target.vocab_size)[token_ids]
 
     def read(self, hidden_states: HiddenStates, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states = embeddings

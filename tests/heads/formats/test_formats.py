@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from decode import InputError, SamplingParams
 from decode.drafters.registry import build_drafter, parse_drafter
 from heads.formats import mappings
-from heads.formats.export import ExportMismatchError, drafts_more_tokens
+from heads.formats.export import ExportMismatchError, drafts_more_tokens, write_head
 from heads.formats.load import load_head
 from heads.layers import Attention
 from tests.support import exports, tiny
@@ -208,3 +208,16 @@ def test_an_engine_is_told_of_a_head_s_own_attention(engine, target, tmp_path):
     published = load_head(tmp_path, target.source.spec).head
     assert (published.kv_shape, published.target.rope) == (head.kv_shape, head.target.rope)
     assert torch.equal(logits(published, target), logits(head, target))
+
+
+@pytest.mark.parametrize("extra_rows", [-8, 8])
+def test_the_target_s_weights_are_copied_at_the_head_s_size_however_they_are_padded(extra_rows, target, tmp_path):
+    model = target.source.load_model()
+    model.resize_token_embeddings(tiny.VOCAB_SIZE + extra_rows, mean_resizing=False)
+    saved = exports.saved_head(target, "speculators", "eagle3", draft_vocab_size=None, own_lm_head=False)
+    write_head(saved, "speculators", tmp_path, lambda: model)
+    tensors = read_tensors(tmp_path)
+    shared = tiny.VOCAB_SIZE - 8
+    for name, module in (("lm_head.weight", model.lm_head), ("embed_tokens.weight", model.model.embed_tokens)):
+        assert len(tensors[name]) == tiny.VOCAB_SIZE
+        assert torch.equal(tensors[name][:shared], module.weight[:shared].bfloat16())
