@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heads.base import MAX_PADDING
 from heads.spec import TargetSpec
-from heads.weights import dtype_name
+from heads.weights import dtype_name, is_quantized
 from spec_common.errors import require
 
 ROWS_PER_CHUNK = 4096
@@ -21,8 +21,7 @@ def check_table(name: str, table: Tensor, target: TargetSpec) -> None:
     needed = [target.vocab_size, target.hidden_size]
     fits = table.ndim == 2 and table.shape[1] == needed[1] and abs(len(table) - needed[0]) <= MAX_PADDING
     require(fits and len(table), f"its {name} is {list(table.shape)}, not {needed}")
-    is_unquantised_float = table.is_floating_point() and table.itemsize > 1
-    require(is_unquantised_float, f"its {name} is of the type {dtype_name(table.dtype)}")
+    require(not is_quantized(table), f"its {name} is of the type {dtype_name(table.dtype)}")
 
 
 def resized(table: Tensor, num_rows: int) -> Tensor:

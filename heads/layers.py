@@ -40,6 +40,13 @@ def kv_shape(target: TargetSpec, layers: int = 1) -> KVShape:
     return KVShape(layers, target.num_kv_heads, target.head_dim, target.head_dim)
 
 
+def rotary_embedding(target: TargetSpec) -> LlamaRotaryEmbedding:
+    config = LlamaConfig(
+        head_dim=target.head_dim, max_position_embeddings=target.max_positions, rope_parameters=dict(target.rope)
+    )
+    return LlamaRotaryEmbedding(config)
+
+
 def concat_projection(count: int, target: TargetSpec, gain: float = 1, bias: bool = False) -> nn.Linear:
     """Returns a linear layer that projects `count` concatenated vectors to one.
 
@@ -126,11 +133,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(target.num_heads * self.head_dim, target.hidden_size, bias=False)
         self.q_norm = Norm(target, self.head_dim) if qk_norm else nn.Identity()
         self.k_norm = Norm(target, self.head_dim) if qk_norm else nn.Identity()
-        self.rope = LlamaRotaryEmbedding(
-            LlamaConfig(
-                head_dim=self.head_dim, max_position_embeddings=target.max_positions, rope_parameters=dict(target.rope)
-            )
-        )
+        self.rope = rotary_embedding(target)
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         queries = self.q_norm(self._split_heads(self.q_proj(x)))

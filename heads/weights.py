@@ -18,6 +18,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' or
 # A sampled hash reads only a few evenly spaced slices of each large tensor.
 NUM_SLICES = 4
 SLICE_LENGTH = 2048
+MAX_FAULTS_IN_MESSAGE = 8
 
 
 def find_file(name: str, filename: str, revision: str | None = None) -> Path | None:
@@ -70,19 +71,11 @@ def map_weights(
         raise InputError(f"{name} is incomplete or damaged: {cause}. Download or copy it again.") from error
 
 
-def has_weights_under(name: str, prefix: str, revision: str | None) -> bool:
-    """Tells whether a model has a tensor whose name begins with `prefix`, without reading any tensor's values."""
-    paths = weight_files(name, prefix=prefix, revision=revision)
-    return any(key.startswith(prefix) for path in paths for key, _ in _tensors(path))
-
-
 def stored_dtypes(name: str, revision: str | None) -> dict[str, torch.dtype]:
     """Returns the dtype of each floating-point tensor of a model, or none unless its files are whole safetensors."""
     try:
-        found = (
-            pair for path in weight_files(name, ["model.safetensors"], revision=revision) for pair in _tensors(path)
-        )
-        return {key: tensor.dtype for key, tensor in found if tensor.is_floating_point()}
+        paths = weight_files(name, ["model.safetensors"], revision=revision)
+        return {key: tensor.dtype for path in paths for key, tensor in _tensors(path) if tensor.is_floating_point()}
     except Exception:  # Loading the model reports whatever is wrong with its files.
         return {}
 
@@ -98,13 +91,20 @@ def tensor_mismatches(found: Mapping[str, Tensor], needed: Mapping[str, Tensor])
             faults.append(f"{key} is unknown")
         elif tensor.shape != needed[key].shape:
             faults.append(f"{key} is {list(tensor.shape)}, not {list(needed[key].shape)}")
-        elif _is_unquantised_float(tensor) != _is_unquantised_float(needed[key]):
+        elif is_quantized(tensor) != is_quantized(needed[key]):
             faults.append(f"{key} is of the type {dtype_name(tensor.dtype)}")
     return faults
 
 
-def _is_unquantised_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1
+def describe_faults(faults: Sequence[str]) -> str:
+    """Joins the first few faults into a clause of a message, and counts the others."""
+    listed = "; ".join(faults[:MAX_FAULTS_IN_MESSAGE])
+    num_others = len(faults) - MAX_FAULTS_IN_MESSAGE
+    return f"{listed}; and {num_others} more" if num_others > 0 else listed
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.itemsize == 1 or not tensor.is_floating_point()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

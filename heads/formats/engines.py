@@ -12,12 +12,11 @@ from heads.base import Head, HeadConfig
 from heads.formats import commands, language_model, llama_cpp, mappings, sglang_taps
 from heads.formats.commands import Launch, as_argument
 from heads.formats.llama_config import write_layer_keys
-from heads.formats.mappings import FormatMapping, default_eagle3_taps
+from heads.formats.mappings import DEFAULT_CHAIN_LENGTH, FormatMapping, default_eagle3_taps
 from spec_common.errors import InputError, require
 
 OURS = "headstart"  # the name of our own format
 GGUF = "gguf"  # the name of llama.cpp's
-DEFAULT_CHAIN_LENGTH = 3  # the draft size that the engines' own guides begin with
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from heads.formats.engines import GGUF, OURS, HeadSupport, support_for
 from heads.formats.llama_config import write_layer_keys
 from heads.formats.load import SIDECAR, SIDECAR_VERSION, load_head, weights_fingerprint
 from heads.formats.mappings import FormatMapping, Settings, Tensors
-from heads.formats.mtp_checkpoint import load_released
 from heads.formats.native import CONFIG, SavedHead
 from heads.formats.windows import write_window
 from heads.models.draft_model import DraftModel
@@ -68,7 +67,7 @@ def drafts_more_tokens(head: Head, format_name: str) -> bool:
 def _write_into_checkpoint(head: Head, folder: Path) -> None:
     rounded = mtp_checkpoint.save_checkpoint(head, folder)
     reloaded = build_head(head.config, replace(head.target, name=str(folder)))
-    load_released(reloaded)
+    mtp_checkpoint.load_released(reloaded)
     reloaded.d2t = head.d2t
     _check_same(rounded, reloaded)
 

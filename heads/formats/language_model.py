@@ -11,6 +11,7 @@ from heads.formats import llama_cpp
 from heads.formats.mappings import FormatMapping, Settings, Tensors
 from heads.formats.native import CONFIG, WEIGHTS
 from heads.models.draft_model import DraftModel
+from heads.weights import dtype_name
 from spec_common.atomic_io import write_json
 from spec_common.checksums import save_tensors
 from spec_common.errors import require
@@ -35,7 +36,7 @@ def write_transformers(head: DraftModel, folder: Path) -> tuple[Tensors, Tensors
     settings = head.pretrained_config.to_diff_dict()
     settings |= {"num_hidden_layers": len(head.layers), "tie_word_embeddings": False}
     settings["vocab_size"] = head.target.vocab_size
-    settings["dtype"] = str(head.lm_head.weight.dtype).removeprefix("torch.")
+    settings["dtype"] = dtype_name(head.lm_head.weight.dtype)
     if "layer_types" in settings:
         settings["layer_types"] = ["full_attention"] * len(head.layers)
     write_json(folder / CONFIG, settings)

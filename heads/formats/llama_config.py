@@ -5,7 +5,7 @@ from typing import Any
 
 from heads.base import Head
 from heads.formats.mappings import Settings
-from heads.spec import STATIC_ROPES, TargetSpec
+from heads.spec import DEFAULT_ROPE_THETA, STATIC_ROPES, TargetSpec
 from spec_common.errors import require
 
 # This maps each field of `TargetSpec` to its key in a Llama config.
@@ -19,7 +19,6 @@ SIZES = {
     "norm_eps": "rms_norm_eps",
     "max_positions": "max_position_embeddings",
 }
-DEFAULT_THETA = 10000.0
 DEFAULT_NORM_EPS = 1e-6
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings")
 # transformers reads these inside `rope_scaling` or `rope_parameters`, for the rope types that heads support.
@@ -80,7 +79,7 @@ def _read_rope(keys: dict[str, Any], target: TargetSpec) -> dict[str, Any]:
         not (top_level_theta and nested_theta) or top_level_theta == nested_theta,
         f"its rope base is {top_level_theta} in rope_theta, and {nested_theta} in rope_parameters",
     )
-    rope["rope_theta"] = nested_theta or top_level_theta or DEFAULT_THETA
+    rope["rope_theta"] = nested_theta or top_level_theta or DEFAULT_ROPE_THETA
     if rope_type in ("yarn", "llama3"):
         _pin_lengths(rope, keys, target)
     return rope

@@ -1,7 +1,7 @@
 """Writes an EAGLE-3, DFlash, DFlash 2 or DSpark head as a GGUF file, which llama.cpp runs beside its target's GGUF.
 
 The file holds only the head. llama.cpp takes the embeddings from the target, and the output matrix too unless the
-head has one. The `gguf` package is optional, so it is imported only by the functions that use it.
+head has one. No other feature needs the `gguf` package, so it is imported only by the functions that use it.
 """
 
 from dataclasses import replace
@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from heads.base import Head
 from heads.formats.mappings import DFLASH2_OPTIONS, FormatMapping, Settings, Tensors
+from heads.layers import rotary_embedding
 from heads.spec import TargetSpec
 
 WEIGHTS = "head.gguf"
@@ -145,7 +144,7 @@ def layer_keys(spec: TargetSpec, num_layers: int) -> Settings:
         "attention.layer_norm_rms_epsilon": float(spec.norm_eps),
         "rope.freq_base": float(spec.rope["rope_theta"]),
         "rope.dimension_count": spec.head_dim,
-        "rope.scaling.attn_factor": float(_rope_of(spec).attention_scaling),
+        "rope.scaling.attn_factor": float(rotary_embedding(spec).attention_scaling),
     }
 
 
@@ -211,12 +210,5 @@ def rope_divisors(spec: TargetSpec) -> Tensor:  # [head_dim / 2] float32
     """
     exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float64) / spec.head_dim
     unscaled = spec.rope["rope_theta"] ** -exponents
-    return (unscaled / _rope_of(spec).inv_freq).float()
-
-
-def _rope_of(spec: TargetSpec) -> Any:
-    """Builds the head's rotary embedding anew, since casting a head may have rounded the frequencies in its own."""
-    config = LlamaConfig(
-        head_dim=spec.head_dim, max_position_embeddings=spec.max_positions, rope_parameters=dict(spec.rope)
-    )
-    return LlamaRotaryEmbedding(config)
+    # The embedding is built anew, since casting a head may have rounded the frequencies in its own.
+    return (unscaled / rotary_embedding(spec).inv_freq).float()

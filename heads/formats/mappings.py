@@ -21,7 +21,7 @@ Renames = Sequence[tuple[str, Any]]  # arguments of `re.sub`
 
 # The speculators package nests the keys of the head's layer under this prefix.
 LAYER = "transformer_layer_config."
-SPECULATORS_DEFAULT_TOKENS = 3  # the draft size that we write for a head that can draft to any depth
+DEFAULT_CHAIN_LENGTH = 3  # the draft size that the engines' own guides begin with
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ DFLASH2 = replace(
 
 
 def _speculators_config(method: str, family: str, head: Head) -> Settings:
-    proposal = {"proposal_type": "greedy", "speculative_tokens": head.config.max_depth or SPECULATORS_DEFAULT_TOKENS}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": head.config.max_depth or DEFAULT_CHAIN_LENGTH}
     return {
         "architectures": [f"{method}DraftModel"],
         "speculators_model_type": method.lower(),

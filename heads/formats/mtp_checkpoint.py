@@ -17,9 +17,9 @@ from heads.embeddings import ROWS_PER_CHUNK, same_rows
 from heads.models.mtp import MTPConfig
 from heads.mtp_families import family_of
 from heads.quantization.schemes import SchemeMap, find_settings, read_schemes
-from heads.quantization.tensors import StoredMatrix, is_quantized, sort_tensors
+from heads.quantization.tensors import StoredMatrix, sort_tensors
 from heads.spec import TargetSpec
-from heads.weights import has_weights_under, read_weights, tensor_mismatches
+from heads.weights import describe_faults, is_quantized, map_weights, read_weights, tensor_mismatches
 from spec_common.errors import InputError, require
 
 # A checkpoint in DeepSeek-V3's layout repeats these two of the target's tensors inside the module.
@@ -28,14 +28,13 @@ COPIES = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.
 EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 SCALE_SUFFIX = "_scale_inv"  # added to an FP8 weight's name, it names the weight's scales
 MIN_BLOCK_MAGNITUDE = 1e-12  # keeps a block of zeros from having a scale of zero
-MAX_FAULTS_IN_MESSAGE = 5
 
 
 def ships_module(target: TargetSpec) -> bool:
     """Tells whether the target's checkpoint holds an MTP module that we can run. Fine-tunes often drop it."""
-    return target.native_mtp is not None and has_weights_under(
-        target.name, _module_prefix(target), target.pinned_commit
-    )
+    if target.native_mtp is None:
+        return False
+    return bool(map_weights(target.name, prefix=_module_prefix(target), revision=target.pinned_commit))
 
 
 def load_released(head: Head) -> None:
@@ -115,7 +114,7 @@ def _fill(head: Head, stored: dict[str, Tensor]) -> None:
     require(
         not faults,
         f"The MTP module of {head.target.name} does not match its config: "
-        f"{'; '.join(faults[:MAX_FAULTS_IN_MESSAGE])}. Download the checkpoint again.",
+        f"{describe_faults(faults)}. Download the checkpoint again.",
     )
     loaded = {"d2t": head.d2t}
     for name, tensor in weights.items():

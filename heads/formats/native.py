@@ -17,7 +17,7 @@ from heads.base import Head, HeadConfig
 from heads.embeddings import is_copy_of
 from heads.registry import HEADS, build_head
 from heads.spec import STATIC_ROPES, TargetSpec
-from heads.weights import find_file, read_weights, tensor_mismatches, weight_files
+from heads.weights import describe_faults, find_file, read_weights, tensor_mismatches, weight_files
 from spec_common.atomic_io import atomic_file, write_json
 from spec_common.checksums import DamagedFileError, load_tensors, save_tensors
 from spec_common.errors import InputError, first_line, require
@@ -31,7 +31,6 @@ CARD = "README.md"
 # A config with the wrong structure or types can raise these, in our code or in the libraries that build a head from it.
 MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 MAX_SIZE = 2**31 - 1
-MAX_FAULTS_IN_MESSAGE = 8
 COPY_AGAIN = "Copy or download the head again."
 
 
@@ -236,10 +235,7 @@ def _check_spec(target: TargetSpec, location: str) -> None:
 
 
 def _mismatch_message(faults: list[str], location: str) -> str:
-    listed = faults[:MAX_FAULTS_IN_MESSAGE]
-    if len(faults) > len(listed):
-        listed.append(f"and {len(faults) - MAX_FAULTS_IN_MESSAGE} more")
-    message = f"The weights in {location} do not match its {CONFIG}: {'; '.join(listed)}."
+    message = f"The weights in {location} do not match its {CONFIG}: {describe_faults(faults)}."
     if any("d2t" in fault for fault in faults):
         message += " Without a correct d2t, a head with a draft vocabulary drafts the wrong tokens."
     return f"{message} {COPY_AGAIN}"

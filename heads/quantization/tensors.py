@@ -182,10 +182,6 @@ def sort_tensors(model: str, tensors: Mapping[str, Tensor], schemes: SchemeMap) 
     return found
 
 
-def is_quantized(tensor: Tensor) -> bool:
-    return tensor.itemsize == 1 or not tensor.is_floating_point()
-
-
 def _stored_matrix(model: str, name: str, scheme: Scheme, parts: Mapping[str, Tensor]) -> StoredMatrix:
     def damaged(fault: str) -> InputError:
         return InputError(f"In {model}, {name} should be in {scheme.name}, but {fault}. Download the checkpoint again.")

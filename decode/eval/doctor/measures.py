@@ -17,7 +17,7 @@ from decode.eval.replay import Replay, Step
 from decode.eval.step_timing import step_costs
 from decode.model.target import Target
 from heads import Head, TargetSpec, build_head
-from heads.formats.llama_config import DEFAULT_THETA
+from heads.spec import DEFAULT_ROPE_THETA
 from spec_common.data.messages import Message
 
 LONG_CONTEXTS = (700, 1400, 2800)  # The last is past 2,048 tokens, where wrong RoPE parameters tend to show.
@@ -117,7 +117,7 @@ def _alternative_settings(head: Head, target: TargetSpec) -> Iterator[tuple[str,
                 yield "taps", list(head.taps), shifted
     if head.kv_shape.layers and head.taps and not options.get("native") and not options.get("rope_theta"):
         unscaled = {"rope_type": "default", "rope_theta": target.rope["rope_theta"]}
-        default = {"rope_type": "default", "rope_theta": DEFAULT_THETA}
+        default = {"rope_type": "default", "rope_theta": DEFAULT_ROPE_THETA}
         seen = [head.target.rope]
         for rope in (target.rope, unscaled, default):
             if rope not in seen:
