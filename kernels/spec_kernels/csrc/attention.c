@@ -15,6 +15,7 @@
 #include <string.h>
 
 #include "fp8.h"
+#include "tree_ops.h"
 
 enum {
     ROWS = 6, VECTORS = LANES / 4,  // A product's sums fill three quarters of the registers.
@@ -24,7 +25,7 @@ enum {
     MAX_PARTS_BYTES = 4 << 20,
     MAX_HEADROOM = 4,  // how many powers of two a weight may exceed 1 by, before the weights are rescaled
 };
-static const float HIDDEN = -1e30f, NO_TOP = -1e29f, LOG2_E = 1.44269504f;
+static const float HIDDEN = -1e30f, NO_TOP = -1e29f;
 
 typedef double doubles __attribute__((vector_size(8 * LANES), aligned(8)));
 
@@ -88,7 +89,6 @@ INLINE floats load(struct entry_shape shape, const char *entry, long element) {
 #if defined(X86) && LANES == 16
     return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)address)) << 16);
 #else
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     return (floats)(__builtin_convertvector(*(const halves *)address, words) << 16);
 #endif
 }

@@ -28,8 +28,3 @@ struct attention {
 
 // Returns 0 if there is no memory to work in.
 long attend(struct team *team, const struct attention *attention, const float *queries, float *out);
-
-// Returns the slot in the cache of a request's entry. `pages` is that request's row of the page table.
-INLINE long slot_of(const int64_t *pages, long page_size, long entry) {
-    return pages[entry / page_size] * page_size + entry % page_size;
-}

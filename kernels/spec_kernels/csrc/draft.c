@@ -1,7 +1,7 @@
 // Runs a head's or a draft model's whole draft, and its update after a step, each in one call.
 //
-// A draft is a few passes of a fraction of a millisecond each, so the Python between them took longer than they did.
-// draft_network.py describes the network, and `grow_tree` in the runtime is the reference for the tree.
+// A draft is a few passes of a fraction of a millisecond each, so Python between them would take longer than they do.
+// draft_network.py describes the network, and the drafters' `grow_tree` is the reference for the tree.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #include "llama_layers.h"
 #include "sampling.h"
 
-enum { MAX_TAPS = 16, MAX_LEVEL_NODES = 256 };
+enum { MAX_TAPS = 16, MAX_LEVEL_NODES = 256 };  // No whole tree has more nodes than that.
 
 // This mirrors `NativeDrafter` in draft_network.py. Any matrix or norm but `output` may be NULL, for none.
 struct network {
@@ -65,7 +65,7 @@ static long advance(struct team *team, const struct network *network, const stru
         }
     }
     if (network->join && !multiply(team, network->join, work, states, rows, 0)) return 0;
-    if (!apply_layers(team, network->stack, pass, states, work, NULL)) return 0;
+    if (!apply_layers(team, network->stack, pass, states, work)) return 0;
     for (long row = 0; network->feeds_back_normed && row < rows; row++)
         normalise(states + row * width, network->final_norm, states + row * width, width, eps);
     return 1;

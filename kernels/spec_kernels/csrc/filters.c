@@ -54,7 +54,7 @@ static struct split split_row(const struct row *row, float pivot, enum measure m
         negated_above = maximum(negated_above, blend(is_above, -logits, lowest));
         counts += blend(is_above, zeros + 1, zeros);
         if (measure == BY_COUNT) continue;
-        floats exponents = (logits - row->best) / row->temperature * (float)M_LOG2E;
+        floats exponents = (logits - row->best) / row->temperature * LOG2_E;
         masses += blend(is_above, power_of_two(maximum(exponents, zeros - 128)), zeros);
     }
     return (struct split){sum_of_lanes(counts), sum_of_lanes(masses), largest_lane(below)[0],

@@ -64,7 +64,6 @@ INLINE const char *prefetch(const char *address, long bytes) {
 
 // Writes [AMX_PARTS, GROUP] bfloat16 values whose sum is x.
 void amx_split_group(const float *x, uint16_t *parts) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     for (long first = 0; first < GROUP; first += LANES) {
         floats rest = *(const floats *)(x + first);
         UNROLLED for (int part = 0; part < AMX_PARTS; part++) {

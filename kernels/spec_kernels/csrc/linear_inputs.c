@@ -48,7 +48,6 @@ void quantise_group(const float *x, struct quantised_group *out) {
 
 // Rounds to the nearest bfloat16, and a tie to the even one.
 void round_to_bfloat16(const float *x, uint16_t *out, long count) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     for (long v = 0; v < count / LANES; v++) {
         floats values = ((const floats *)x)[v];
         words bits = (words)values;

@@ -1,4 +1,4 @@
-// Runs whole Llama layers in one call. From Python, their small operations took as long as reading the weights.
+// Runs whole Llama layers in one call. From Python, their small operations would take as long as reading the weights.
 #include "llama_layers.h"
 
 #include <math.h>
@@ -95,13 +95,7 @@ static void silu_and_mul(const void *job, long row) {
     long vectors = r->layer->down->inputs / LANES;
     const floats *gates = (const floats *)r->y + 2 * row * vectors, *ups = gates + vectors;
     floats *out = (floats *)r->x + row * vectors;
-    for (long i = 0; i < vectors; i++) {
-        // The sigmoid is computed from exp(-|gate|), which cannot overflow.
-        floats gate = gates[i];
-        floats small = power_of_two(maximum(gate, -gate) * -1.44269504f);
-        floats one_if_positive = (floats)((words)(gate > 0) & 0x3F800000);
-        out[i] = gate * maximum(small, one_if_positive) / (1 + small) * ups[i];
-    }
+    for (long i = 0; i < vectors; i++) out[i] = silu(gates[i]) * ups[i];
 }
 
 static void for_each_row(struct team *team, task_function *function, const struct rows *rows, long width) {
@@ -125,6 +119,7 @@ struct blocks {
     float *update;  // If it is not NULL, the last block's output goes here instead, to be summed with other ranks'.
 };
 
+// Where `taps` and `taps[i]` are not NULL, the input of layer i is copied there.
 static long apply_blocks(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
                          const float *beside, float *const *taps, struct blocks blocks) {
     const struct layer *first = stack->layers;
@@ -172,8 +167,8 @@ static long apply_blocks(struct team *team, const struct layer_stack *stack, con
 }
 
 long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
-                  const float *beside, float *const *taps) {
-    return apply_blocks(team, stack, pass, states, beside, taps, (struct blocks){0, 2 * stack->count, NULL});
+                  const float *beside) {
+    return apply_blocks(team, stack, pass, states, beside, NULL, (struct blocks){0, 2 * stack->count, NULL});
 }
 
 // ---- The entry points for Python

@@ -18,10 +18,9 @@ struct layer_stack {
 };
 
 // Updates `states` [rows, D] in place. Attention reads `beside` [rows, any] before the normed states, if it is not NULL.
-// Where `taps` and `taps[i]` are not NULL, the input of layer i is copied there.
 // Returns 0 if there is no memory to work in.
 long apply_layers(struct team *team, const struct layer_stack *stack, const struct pass *pass, float *states,
-                  const float *beside, float *const *taps);
+                  const float *beside);
 
 // Writes the RMS norm of `x`, or with no weight a copy of it. `out` may be `x`.
 void normalise(const float *x, const float *weight, float *out, long width, float eps);

@@ -43,8 +43,6 @@ struct team {
     _Atomic long departed;
 };
 
-long team_size(const struct team *team) { return team->size; }
-
 static void pause_briefly(void) {
 #ifdef X86
     _mm_pause();

@@ -11,5 +11,3 @@ long run_with_team(long threads, long (*work)(struct team *team, const void *arg
 
 // Does tasks 0 to `tasks - 1`, and returns when all are done. A thread mostly takes neighbouring tasks, in order.
 void parallel_for(struct team *team, long tasks, task_function *function, const void *job);
-
-long team_size(const struct team *team);

@@ -9,16 +9,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static long slot_of(long entry, const int64_t *pages, long page_size) {
-    return pages[entry / page_size] * page_size + entry % page_size;
-}
-
 void locate_rows(const int64_t *page_table, const int64_t *context_lens, const int64_t *query_starts, int64_t *owners,
                  int64_t *slots, long batch, long table_width, long page_size, long earlier_nodes, long rows) {
     for (long b = 0; b < batch; b++, page_table += table_width) {
         for (long row = query_starts[b]; row < query_starts[b + 1]; row++) {
             owners[row] = b;
-            slots[row] = slot_of(context_lens[b] + earlier_nodes + row - query_starts[b], page_table, page_size);
+            slots[row] = slot_of(page_table, page_size, context_lens[b] + earlier_nodes + row - query_starts[b]);
         }
     }
     for (long row = query_starts[batch]; row < rows; row++) {
@@ -192,8 +188,8 @@ void move_kv(char *cache, const int64_t *page_table, const int64_t *context_lens
              long table_width) {
     for (long b = 0; b < batch; b++, page_table += table_width) {
         for (long level = 0; level < starts[b + 1] - starts[b]; level++) {
-            long from = slot_of(context_lens[b] + 1 + offsets[starts[b] + level], page_table, page_size);
-            long to = slot_of(context_lens[b] + 1 + level, page_table, page_size);
+            long from = slot_of(page_table, page_size, context_lens[b] + 1 + offsets[starts[b] + level]);
+            long to = slot_of(page_table, page_size, context_lens[b] + 1 + level);
             for (long slot = 0; from != to && slot < layers * pages * page_size; slot += pages * page_size)
                 memcpy(cache + (slot + to) * slot_bytes, cache + (slot + from) * slot_bytes, slot_bytes);
         }

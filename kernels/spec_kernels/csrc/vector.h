@@ -15,8 +15,10 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 enum { CACHE_LINE = 64 };
+static const float LOG2_E = 1.44269504f;
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -105,3 +107,10 @@ INLINE floats power_of_two_over(floats x, float whole) {
 }
 
 INLINE floats power_of_two(floats x) { return power_of_two_over(x, 0); }
+
+// The sigmoid is computed from exp(-|x|), which cannot overflow.
+INLINE floats silu(floats x) {
+    floats small = power_of_two(maximum(x, -x) * -LOG2_E);
+    floats one_if_positive = (floats)((words)(x > 0) & 0x3F800000);
+    return x * maximum(small, one_if_positive) / (1 + small);
+}
