@@ -5,25 +5,19 @@ python -m benchmarks.hybrid_speed
 
 import random
 from argparse import ArgumentParser
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from benchmarks.step_cost import STEPS_IN_A_ROW, binary_tree
+from benchmarks.step_rounds import PLAIN_STEP, STEPS_IN_A_ROW, Step, print_times, time_round, tree_passes
 from decode import SamplingParams
 from decode.constants import WEIGHTS
-from decode.core.hardware import seconds
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading.loader import load_target
-from decode.model.single_sequence import SingleSequenceRunner
 from spec_common.console import out, run_command
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,23 +49,13 @@ def main(argv: list[str]) -> None:
     engine = Engine(target, None, EngineConfig(max_batch_size=1))
     engine.submit(engine.request(prompt, SamplingParams(2 + args.rounds * STEPS_IN_A_ROW, ignore_eos=True)))
     engine.step()
-    work: dict[str, Callable[[], object]] = {"plain step": engine.step}
+    work: dict[str, Step] = {PLAIN_STEP: engine.step}
     work |= {f"transformers in {dtype}": _stock_step(model, prompt) for dtype, model in stock.items()}
-    runner = SingleSequenceRunner(target, prompt, room=max(args.nodes))
-    for nodes in (1, *args.nodes):
-        work[f"pass over {nodes}"] = partial(runner.score, binary_tree(nodes, target.device))
+    work |= tree_passes(target, prompt, args.nodes)
 
-    # Every ratio is taken within one round, since a shared machine's speed drifts.
-    times = defaultdict(list)
-    for _ in range(args.rounds):
-        for name, function in work.items():
-            times[name].append(median(seconds(function, target.device) for _ in range(STEPS_IN_A_ROW)))
-
+    rounds = [time_round(work, target.device) for _ in range(args.rounds)]
     out.print(f"{num_weights / 1e6:.0f}M weights, on {torch.get_num_threads()} threads")
-    for name in work:
-        baseline = "pass over 1" if name.startswith("pass") else "plain step"
-        ratio = median(a / b for a, b in zip(times[name], times[baseline], strict=True))
-        out.print(f"{name:<32}{median(times[name]) * 1e3:8.2f} ms, {ratio:.2f} times a {baseline}")
+    print_times(rounds)
 
 
 def _save_model(folder: str) -> int:
@@ -83,7 +67,7 @@ def _save_model(folder: str) -> int:
     return model.num_parameters()
 
 
-def _stock_step(model: Any, prompt: list[int]) -> Callable[[], None]:
+def _stock_step(model: Any, prompt: list[int]) -> Step:
     """Prefills the prompt, and returns a function that decodes one token with none of the overhead of `generate`."""
     cache = DynamicCache(config=model.config)
     tokens = torch.tensor([prompt], device=model.device)

@@ -13,7 +13,7 @@ from decode.server.protocol.generation import StreamOptions
 from decode.server.protocol.messages import Function, Message
 
 PLACEHOLDER = "the filling goes here"
-OTHER_FIELDS_BYTES = 384  # bytes, for the fields around the large one
+OTHER_FIELDS_BYTES = 384  # for the fields around the large one
 MESSAGE = {"role": "user", "content": "Hi"}
 SENTENCE = "The tide came in over the stones, and an owl watched it from the bridge. "
 

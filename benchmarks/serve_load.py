@@ -306,9 +306,9 @@ def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, 
         out.print(
             f"While {args.clients} clients sent those, {name} got {len(responses)} answers within {slowest:.2f} s."
         )
+    most_cpu_seconds = refusals[0].cpu_seconds
     return {
-        f"a refusal took {MAX_REFUSAL_CPU_SECONDS} s of CPU or more": refusals[0].cpu_seconds
-        >= MAX_REFUSAL_CPU_SECONDS,
+        f"a refusal took {MAX_REFUSAL_CPU_SECONDS} s of CPU or more": most_cpu_seconds >= MAX_REFUSAL_CPU_SECONDS,
         "a large field got neither a 400 nor a 404": any(trial.status not in (400, 404) for trial in refusals),
         "a refusal quoted the field": any(trial.answer_bytes > MAX_REFUSAL_BYTES for trial in refusals),
         "a request failed during the flood": any(

@@ -5,28 +5,22 @@ python -m benchmarks.step_cost --model HuggingFaceTB/SmolLM2-1.7B-Instruct --wei
 
 import random
 from argparse import ArgumentParser, Namespace
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
 from statistics import median
 
-import torch
-
+from benchmarks.step_rounds import PLAIN_STEP, STEPS_IN_A_ROW, print_times, time_round, tree_passes
 from decode import KvCacheConfig, SamplingParams
 from decode.constants import WEIGHTS
-from decode.core.hardware import Bandwidth, seconds
-from decode.core.tree import Tree
+from decode.core.hardware import Bandwidth
 from decode.drafters.registry import build_drafter, parse_drafter
 from decode.engine.config import EngineConfig
 from decode.engine.engine import Engine
 from decode.kv_cache.layout import elements_per_token
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading.loader import load_target
-from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.target import Target
 from spec_common.console import out, run_command
+from spec_common.errors import require
 
-STEPS_IN_A_ROW = 5  # The first step after other work finds the CPU's caches cold, so a median of several is taken.
 MAX_TOKENS_PER_STEP = 12
 
 
@@ -46,31 +40,27 @@ def main(argv: list[str]) -> None:
     target = load_target(source)
     prompt = random.Random(0).choices(range(target.vocab_size), k=args.context)
     plain = _engine_after_prefill(target, None, prompt, args)
-    work: dict[str, Callable[[], object]] = {"plain step": plain.step}
+    engines = {PLAIN_STEP: plain}
     if args.drafter:
-        work["step with the drafter"] = _engine_after_prefill(target, args.drafter, prompt, args).step
-    if args.nodes:
-        runner = SingleSequenceRunner(target, prompt, room=max(args.nodes))
-        for nodes in (1, *args.nodes):
-            work[f"pass over {nodes}"] = partial(runner.score, binary_tree(nodes, target.device))
+        engines["step with the drafter"] = _engine_after_prefill(target, args.drafter, prompt, args)
+    work = {name: engine.step for name, engine in engines.items()} | tree_passes(target, prompt, args.nodes)
 
-    # Every ratio is taken within one round, since a shared machine's speed drifts.
-    times = defaultdict(list)
-    with torch.inference_mode():
-        for _ in range(args.rounds):
-            kv_bytes = _kv_bytes_read(plain)
-            times["limit"].append((target.weight_bytes + kv_bytes) / bandwidth.sample())
-            for name, function in work.items():
-                times[name].append(median(seconds(function, target.device) for _ in range(STEPS_IN_A_ROW)))
-
-    def ratio(name: str, baseline: str) -> float:
-        return median(a / b for a, b in zip(times[name], times[baseline], strict=True))
+    rounds = []
+    shares_of_limit = []
+    for _ in range(args.rounds):
+        kv_bytes = _kv_bytes_read(plain)
+        limit = (target.weight_bytes + kv_bytes) / bandwidth.sample()
+        times = time_round(work, target.device)
+        rounds.append(times)
+        shares_of_limit.append(limit / times[PLAIN_STEP])
+    require(
+        all(engine.busy for engine in engines.values()),
+        f"The drafter gave over {MAX_TOKENS_PER_STEP} tokens a step, so its reply ended early. Choose a shallower one.",
+    )
 
     out.print(f"{target.weight_bytes / 1e6:.0f} MB of weights and {kv_bytes / 1e6:.0f} MB of KV cache")
-    out.print(f"Bandwidth: {bandwidth.mean / 1e9:.1f} GB/s. A plain step reaches {ratio('limit', 'plain step'):.0%}.")
-    for name in work:
-        baseline = "pass over 1" if name.startswith("pass") else "plain step"
-        out.print(f"{name:<24}{median(times[name]) * 1e3:8.2f} ms, {ratio(name, baseline):.2f} times a {baseline}")
+    out.print(f"Bandwidth: {bandwidth.mean / 1e9:.1f} GB/s. A plain step reaches {median(shares_of_limit):.0%}.")
+    print_times(rounds)
 
 
 def _engine_after_prefill(target: Target, drafter_name: str | None, prompt: list[int], args: Namespace) -> Engine:
@@ -91,12 +81,6 @@ def _kv_bytes_read(engine: Engine) -> int:
     (request,) = engine.scheduler.running
     keys, _ = engine.runner.store.runs[0]
     return request.num_computed_tokens * elements_per_token(engine.target.kv_layers) * keys.itemsize
-
-
-def binary_tree(nodes: int, device: torch.device) -> Tree:
-    places = torch.arange(nodes, device=device)[None]
-    depths = (places + 1).log2().long()
-    return Tree(places, (places - 1).clamp(min=0) // 2, depths, -depths.float(), nodes.bit_length() - 1)
 
 
 if __name__ == "__main__":
