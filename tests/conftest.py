@@ -1,6 +1,8 @@
 """Keeps every test offline and on the CPU by default, and holds the fixtures that all folders share."""
 
 import os
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTIN
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from decode.core import hardware
 from decode.engine import cuda_graphs
@@ -20,7 +22,14 @@ from tests.support.devices import on_fake_gpus  # noqa: F401
 from tests.support.guards import no_weights  # noqa: F401
 from tests.support.tape import Tape
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+    max_examples=60,
+    database=None,
+)
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and lose much when the machine is busy.
 torch.set_num_threads(1)
@@ -48,6 +57,14 @@ def small_bandwidth_buffer():
     """Shrinks the buffer with which each `bench` measures memory bandwidth, since no test needs the true figure."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(hardware, "BANDWIDTH_TEST_BYTES", 2**22)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds():
+    """Gives requests without a seed the same seeds in every run. Otherwise one in hundreds would end at once."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("decode.core.request.secrets", SimpleNamespace(randbits=Random(0).getrandbits))
         yield
 
 

@@ -19,6 +19,8 @@ from spec_common.recording import Recording
 from tests.support.gate import PATIENCE, gated, until
 from tests.support.serving import BATCH, ENDLESS, QUEUE, connect, disconnecting_client, serving
 
+GREEDY = {"model": MODEL, "prompt": "Hi", "temperature": 0}  # Its reply does not end with its first token.
+
 pytestmark = [
     pytest.mark.usefixtures("nothing_is_left"),
     pytest.mark.filterwarnings("ignore:deprecated"),  # The client calls /v1/completions deprecated.
@@ -87,18 +89,18 @@ def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(br
         for stream in (False, True, False):
             assert http.get("/health").is_success
             with pytest.raises(openai.APIError, match="failed with KeyError") as raised:
-                list(client.completions.create(model=MODEL, prompt="Hi", stream=stream))
+                list(client.completions.create(**GREEDY, stream=stream))
             assert "secret" not in str(raised.value)
         assert http.get("/health").status_code == 503
-    assert client.completions.create(model=MODEL, prompt="Hi", max_tokens=2) and http.get("/health").is_success
+    assert client.completions.create(**GREEDY, max_tokens=2) and http.get("/health").is_success
 
 
 def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
     llm = LLM(llama_folder)
     with serving(llm, drain_seconds=0) as (url, server), connect(url) as client, ThreadPoolExecutor(1) as pool:
         with gated(llm.engine_thread.engine):
-            stream = client.completions.create(model=MODEL, prompt="Hi", stream=True)
-            whole = pool.submit(client.completions.create, model=MODEL, prompt="Hi")
+            stream = client.completions.create(**GREEDY, stream=True)
+            whole = pool.submit(client.completions.create, **GREEDY)
             until(lambda: llm.engine_thread.load == 2)
             server.should_exit = True
             until(lambda: llm.engine_thread.closed)
