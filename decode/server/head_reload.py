@@ -30,13 +30,15 @@ def reloading_on_sighup(load_head: Callable[[], None], metrics: Metrics) -> Iter
         while is_wanted.get():
             _try_loading(load_head, metrics)
 
-    Thread(target=run, name="headstart-reload", daemon=True).start()
+    thread = Thread(target=run, name="headstart-reload", daemon=True)
+    thread.start()
     previous_handler = signal.signal(signal.SIGHUP, lambda *_: is_wanted.put(True))
     try:
         yield
     finally:
         signal.signal(signal.SIGHUP, previous_handler)
         is_wanted.put(False)
+        thread.join()  # A thread that is inside torch when Python ends aborts the process.
 
 
 @contextmanager
@@ -47,8 +49,8 @@ def watching_head(path: Path, load_head: Callable[[str], None], metrics: Metrics
 
     def load_if_new() -> None:
         nonlocal tried
-        folder = os.path.realpath(path)  # The link may move on while the files are being read.
         try:
+            folder = os.path.realpath(path, strict=True)  # The link may move on while the files are being read.
             status = os.stat(folder)
         except OSError:
             return
