@@ -94,7 +94,7 @@ def running_server(*flags: str) -> Iterator[tuple[subprocess.Popen, str]]:
 
 def read_metrics(url: str) -> Counter[str]:
     """Returns the metrics by name, without the prefix and with a label's value after a colon."""
-    text = httpx.get(f"{url}/metrics", headers=HEADERS, trust_env=False).text
+    text = httpx.get(f"{url}/metrics", headers=HEADERS, trust_env=False, timeout=60).text
     values = {}
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
@@ -318,12 +318,14 @@ def run_large_fields(url: str, pid: int, args: argparse.Namespace) -> dict[str, 
 
 
 def wait_until_idle(url: str, seconds: float = 60) -> Counter[str]:
-    """Returns the metrics once no request is running or waiting, or else after `seconds`."""
+    """Returns the metrics once no request is left and every page is free, or else after `seconds`."""
     deadline = time.monotonic() + seconds
     while True:
         metrics = read_metrics(url)
         is_busy = metrics["requests_running"] or metrics["requests_waiting"]
-        if not is_busy or time.monotonic() >= deadline:
+        # The gauges are read one by one, so a request that is just starting may be in neither of those two.
+        holds_pages = metrics["kv_cache_free_pages"] < metrics["kv_cache_pages"]
+        if not (is_busy or holds_pages) or time.monotonic() >= deadline:
             return metrics
         time.sleep(0.02)
 

@@ -7,14 +7,14 @@ It notes each start in `starts`, and has a child. It publishes the head that the
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 run = Path(sys.argv[sys.argv.index("--output") + 1])
-child = subprocess.Popen(["sleep", "600"])
-start = {"arguments": sys.argv[1:], "pid": os.getpid(), "child": child.pid, "variables": sorted(os.environ)}
+# This forks. With the vfork of `subprocess`, a parent cannot be stopped while it waits for a stopped child to start.
+child = os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "600")
+start = {"arguments": sys.argv[1:], "pid": os.getpid(), "child": child, "variables": sorted(os.environ)}
 with (run / "starts").open("a") as starts:
     starts.write(json.dumps(start) + "\n")
 print("Waiting for requests.", file=sys.stderr)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +20,7 @@ from decode.cli import selftest_full
 from decode.cli.main import main
 from decode.constants import SELFTEST_STAGES
 from decode.core.request import Request
-from decode.eval.selftest.full import serving, stages
+from decode.eval.selftest.full import runner, serving, stages
 from decode.eval.selftest.full.checkpoint import write_checkpoint
 from decode.eval.selftest.full.job import SIZES, Job, make_check
 from decode.eval.selftest.full.load import CheckFailed, Load
@@ -27,6 +28,7 @@ from decode.eval.selftest.full.runner import Stage
 from decode.eval.selftest.full.training import fit_command, training_checks
 from decode.eval.selftest.model_sizes import MODELS
 from decode.llm import LLM
+from tests.support.gate import until
 from trainer.config.loader import load_multi_head_config
 
 CPU = torch.device("cpu")
@@ -53,7 +55,30 @@ def by_name(checks):
 
 
 def script(name, code, **options):
-    return Stage(name, [sys.executable, "-S", "-c", code], **{"share": 1} | options)
+    return Stage(name, [sys.executable, "-S", "-c", code], share=1, **options)
+
+
+def noting_pid(path):
+    """Returns a line of code with which a process names itself in a link, which appears whole."""
+    return f"os.symlink(str(os.getpid()), {str(path)!r})"
+
+
+def has_ended(pid_link):
+    try:
+        process = psutil.Process(int(os.readlink(pid_link)))
+        return process.status() == psutil.STATUS_ZOMBIE  # In a container, nothing may collect an orphan.
+    except psutil.NoSuchProcess:
+        return True
+
+
+def control_clock(monkeypatch, after_sleep, monotonic=time.monotonic):
+    """Lets a test act while the runner waits for its stages, and not while it is starting them."""
+
+    def sleep(seconds):
+        time.sleep(seconds)
+        after_sleep()
+
+    monkeypatch.setattr(runner, "time", SimpleNamespace(sleep=sleep, monotonic=monotonic))
 
 
 @pytest.mark.slow
@@ -74,17 +99,27 @@ def test_the_whole_programme_passes(full, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_it_goes_on_after_an_error_a_crash_and_a_hang(full, tmp_path, monkeypatch):
-    hang = "import os, time\nif os.fork() == 0: print(os.getpid())\ntime.sleep(600)"
+    hanging_child = tmp_path / "child"
+    beside = tmp_path / "beside"
+    hang = f"import os, time\nif os.fork() == 0: {noting_pid(hanging_child)}\ntime.sleep(600)"
+    skipped_seconds = 0
+
+    def skip_to_the_limit():
+        nonlocal skipped_seconds
+        if hanging_child.is_symlink() and beside.is_symlink() and has_ended(beside):
+            skipped_seconds = 1200  # The stage that hangs has a third of an hour, or a little less.
+
+    control_clock(monkeypatch, skip_to_the_limit, lambda: time.monotonic() + skipped_seconds)
     wrong = [make_check("sum", {}, "it is wrong")]
     groups = [
         [script("error", "raise SystemExit('no room')"), script("crash", "import os; os.kill(os.getpid(), 9)")],
-        [script("hang", hang, share=1e-3), script("beside", "", share=1e-3)],
+        [script("hang", hang), script("beside", f"import os; {noting_pid(beside)}")],
         [script("wrong", "", read_checks=lambda: wrong), script("dependent", "", needs="error")],
         [script("last", "", needs="beside")],
     ]
     monkeypatch.setattr(selftest_full, "plan_stages", lambda *_: groups)
     with pytest.raises(InputError, match=r"did not pass: error, crash, hang, wrong\."):
-        full("--minutes=60")  # The stage that hangs gets 1.7 s of them.
+        full("--minutes=60")
     passed, results = read_report(tmp_path)
     assert not passed
     assert {name: result["status"] for name, result in results.items()} == {
@@ -92,30 +127,26 @@ def test_it_goes_on_after_an_error_a_crash_and_a_hang(full, tmp_path, monkeypatc
         **{"hang": "timed out", "dependent": "skipped", "beside": "passed", "last": "passed"},
     }
     assert results["error"]["reason"] == "no room" and "signal 9" in results["crash"]["reason"]
-    assert_ended(int(results["hang"]["output"][0]))
+    assert results["error"]["output"] == ["no room"]
+    until(lambda: has_ended(hanging_child))
 
 
 @pytest.mark.slow
 def test_sigterm_ends_the_stage_and_keeps_the_report_so_far(full, tmp_path, monkeypatch):
-    pid_file = tmp_path / "pid"
-    code = f"import os, time; print(os.getpid(), file=open({str(pid_file)!r}, 'w'), flush=True)"
-    code += f"; os.kill({os.getpid()}, {signal.SIGTERM:d}); time.sleep(600)"
+    second = tmp_path / "second"
+    code = f"import os, time; {noting_pid(second)}; time.sleep(600)"
+
+    def terminate_once_started():
+        if second.is_symlink():
+            signal.raise_signal(signal.SIGTERM)
+
+    control_clock(monkeypatch, terminate_once_started)
     monkeypatch.setattr(selftest_full, "plan_stages", lambda *_: [[script("first", "")], [script("second", code)]])
     with pytest.raises(KeyboardInterrupt):
         full()
     passed, results = read_report(tmp_path)
     assert not passed and list(results) == ["first"]
-    assert_ended(int(pid_file.read_text()))
-
-
-def assert_ended(pid):
-    try:
-        process = psutil.Process(pid)
-        process.wait(1)
-    except psutil.NoSuchProcess:
-        return
-    except psutil.TimeoutExpired:
-        assert process.status() == psutil.STATUS_ZOMBIE  # In a container, nothing may collect an orphan.
+    assert has_ended(second)
 
 
 @pytest.fixture(scope="module")

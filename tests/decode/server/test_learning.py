@@ -46,6 +46,7 @@ def quick(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "path"))
     monkeypatch.setattr(head_reload, "WATCH_SECONDS", 0.005)
     monkeypatch.setattr(learner, "FIRST_RESTART_SECONDS", 0.01)
+    monkeypatch.setattr(learner, "STOPPING_SECONDS", PATIENCE)
     caplog.set_level(logging.INFO, "decode")
 
 
@@ -83,11 +84,11 @@ def served(model, *flags, **options):
 
 
 def nth_start(run, count):
-    def lines():
-        return (run / "starts").read_text().splitlines() if (run / "starts").exists() else []
+    def whole_lines():
+        return (run / "starts").read_text().split("\n")[:-1] if (run / "starts").exists() else []
 
-    until(lambda: len(lines()) >= count)
-    return json.loads(lines()[count - 1])
+    until(lambda: len(whole_lines()) >= count)
+    return json.loads(whole_lines()[count - 1])
 
 
 def states(start):
@@ -209,7 +210,8 @@ def test_the_learner_gives_way_and_is_restarted_unless_its_input_is_bad(llama_fo
         for count, message in enumerate(["KeyError: 1", f"error: {os.strerror(errno.ENOSPC)}"], start=3):
             (run / "exit").symlink_to(message)
             nth_start(run, count)
-        assert server.metric("learner_up") == 1 and "starts again in 0.04 s" in caplog.text
+        until(lambda: server.metric("learner_up") == 1)
+        assert "starts again in 0.04 s" in caplog.text
         (run / "exit").symlink_to("error: train.lr is -1.")
         until(lambda: "is not started again" in caplog.text)
         assert ("decode.server.learner", logging.ERROR, "Learner: error: train.lr is -1.") in caplog.record_tuples

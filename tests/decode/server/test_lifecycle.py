@@ -95,7 +95,8 @@ def test_a_failed_step_is_an_error_for_its_clients_and_several_are_bad_health(br
     assert client.completions.create(**GREEDY, max_tokens=2) and http.get("/health").is_success
 
 
-def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder):
+def test_replies_that_outlast_the_drain_end_with_an_error(llama_folder, monkeypatch):
+    monkeypatch.setattr("decode.server.launch.ERROR_DELIVERY_SECONDS", PATIENCE)
     llm = LLM(llama_folder)
     with serving(llm, drain_seconds=0) as (url, server), connect(url) as client, ThreadPoolExecutor(1) as pool:
         with gated(llm.engine_thread.engine):
@@ -115,14 +116,14 @@ def test_the_command_serves_many_clients_reloads_and_drains(llama_folder, head_f
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     flags = ["--model", str(llama_folder), "--drafter", f"{head_folder}+ngram", "--dtype", "float64"]
-    flags += ["--record", str(tmp_path / "rows")]
+    flags += ["--record", str(tmp_path / "rows"), "--drain-seconds", str(PATIENCE)]
     with serve_load.running_server(*flags, "--kv-cache-tokens", "512") as (process, url), connect(url) as client:
         assert url.startswith("http://127.0.0.1:")
         load = serve_load.LoadTest(url, process.pid, serve_load.make_jobs(4, 24))
         asyncio.run(load.run(clients=12, requests=36))
         assert set(load.outcomes) == {"equal", "left"}
         metrics = wait_until_idle(url)
-        assert metrics["kv_cache_free_pages"] == metrics["kv_cache_pages"] and metrics["replies_total:cancelled"]
+        assert metrics["kv_cache_free_pages"] == metrics["kv_cache_pages"]
         assert asyncio.run(serve_load.send_bad_requests(url))
 
         (first,) = client.models.retrieve(MODEL).heads

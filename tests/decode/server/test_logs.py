@@ -1,15 +1,12 @@
-"""The log has one line for each request and a periodic one for throughput, and holds no prompt."""
+"""The log has one line for each request, and holds no prompt."""
 
 import logging
 import re
 
-import httpx
 import pytest
 
-from benchmarks.serve_load import HEADERS
 from decode import LLM, NGramDecodingConfig
 from tests.support.gate import gated, until
-from tests.support.serving import serving
 
 SECRET = {"prompt": "a secret " * 4, "max_tokens": 12, "logit_bias": {"40": 100}}
 
@@ -80,22 +77,3 @@ def test_a_client_that_leaves_is_logged_as_499(http, llm, caplog):
         level, line = line_of(response, caplog)
     assert level == "INFO" and " 499 " in line and "finish=cancelled" in line
     until(lambda: not llm.engine_thread.load)
-
-
-def test_throughput_counts_each_token_once_even_while_its_reply_is_under_way(llm, caplog, monkeypatch):
-    monkeypatch.setattr("decode.server.throughput.INTERVAL_SECONDS", 0.01)
-    monkeypatch.setattr("decode.server.throughput.monotonic", iter(range(10**6)).__next__)  # A line spans a second.
-
-    def logged(name):
-        return sum(map(float, re.findall(f"{name}_tokens_per_second=(\\S+)", caplog.text)))
-
-    with serving(llm) as (url, _), httpx.Client(base_url=url, headers=HEADERS, trust_env=False) as client:
-        with gated(llm.engine_thread.engine) as iterations:
-            request = client.build_request("POST", "/v1/completions", json=SECRET | {"stream": True})
-            response = client.send(request, stream=True)
-            iterations.release()
-            until(lambda: logged("generated"))
-            assert logged("generated") < 12 and "running=1 waiting=0" in caplog.text
-        response.read()
-        until(lambda: logged("generated") >= 12)
-    assert (logged("prompt"), logged("generated")) == (36, 12)
