@@ -66,6 +66,8 @@ def run_serve(args: Namespace) -> None:
     first_gpus(args.gpus, "--gpus")  # This refuses a bad --gpus before the port is bound.
     configs = [] if args.drafter is None else _drafter_configs(args.drafter, args)
     learning = Learning(args, configs, partial(_checkpoint, args))
+    if args.chat_template is not None or args.chat_template_kwargs is not None:
+        _checkpoint(args)  # This refuses a bad template before the weights load.
     make_llm = partial(
         LLM,
         args.model,

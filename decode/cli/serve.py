@@ -15,6 +15,7 @@ from decode.cli.learning import Learning
 from decode.cli.template_flags import chosen_chat_format
 from decode.constants import KEY_VARIABLE, RESPONSE_TEMPLATES
 from decode.llm import LLM, loaded_heads
+from decode.server.chat.reply_format import ReplyFormat
 from decode.server.config import Settings
 from spec_common.console import log
 from spec_common.errors import InputError, require
@@ -78,6 +79,7 @@ def _response_template(choice: str | None) -> str | dict[str, Any] | None:
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"--response-template {choice} cannot be read: {error}. {advice}") from error
     require(isinstance(template, dict), f"--response-template {choice} does not hold an object. {advice}")
+    ReplyFormat.of_template(f"--response-template {choice}", template)  # It refuses one that we cannot use.
     return template
 
 

@@ -1,4 +1,4 @@
-"""Checks --chat-template and --chat-template-kwargs, and the variables that a chat format gives its template."""
+"""Checks the flags that give templates, and the variables that a chat format gives its template."""
 
 import pytest
 
@@ -46,9 +46,18 @@ def test_generate_renders_its_prompt_with_both_flags(llama, llama_folder, tmp_pa
         (TEMPLATE, '{"messages": []}', "cannot set messages"),
     ],
 )
-def test_a_bad_flag_is_refused(template, kwargs, message, llama_folder, tmp_path):
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["serve", "--port", "0"]], ids=["generate", "serve"])
+def test_a_bad_flag_is_refused_before_the_weights_load(
+    command, template, kwargs, message, llama_folder, tmp_path, no_weights
+):
     if template is not None:
         (tmp_path / "own.jinja").write_text(template)
     flags = ["--chat-template", str(tmp_path / "own.jinja"), "--chat-template-kwargs", kwargs]
     with pytest.raises(InputError, match=message):
-        main(["generate", "--model", str(llama_folder), *flags, "Hi"])
+        main([*command, "--model", str(llama_folder), *flags])
+
+
+def test_a_response_template_that_cannot_be_used_is_refused_before_the_model_is_read(tmp_path):
+    (tmp_path / "own.json").write_text('{"start_anchor": "a", "fields": {"thinking": {"open": "(", "close": ")"}}}')
+    with pytest.raises(InputError, match=r"own\.json has no field named content"):
+        main(["serve", "--model", "./no/such/folder", "--port", "0", "--response-template", str(tmp_path / "own.json")])
