@@ -9,7 +9,7 @@ import numpy as np
 from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats, acceptance_by_context
 from decode.drafters.base import Drafter
-from decode.eval.bench.metrics import MIN_BATCHES, RESAMPLES
+from decode.eval.bootstrap import middle_95_percent, resampled_ratios
 from decode.eval.prompts import Question
 from decode.eval.replay import BATCH_SIZE, Replay, Step
 from decode.model.target import Target
@@ -56,17 +56,12 @@ def summarise(steps: Sequence[Step], questions: Sequence[Question]) -> dict[str,
     by_context = acceptance_by_context((step.context, step.emitted) for step in steps)
     return {
         "acceptance_length": overall.length,
-        "acceptance_interval": _interval(steps),
+        "acceptance_interval": middle_95_percent(_resampled_lengths(steps)),
         "steps": len(steps),
         "acceptance_by_category": {name: SpecDecodeStats.of(by_category[name]).length for name in sorted(by_category)},
         "acceptance_by_depth": overall.by_depth(max(overall.steps, default=1) - 1),
         "acceptance_by_context": {bound: stats.length for bound, stats in by_context.items()},
     }
-
-
-def _interval(steps: Sequence[Step]) -> list[float] | None:
-    lengths = _resampled_lengths(steps)
-    return None if lengths is None else _middle_95_percent(lengths)
 
 
 class Gain(NamedTuple):
@@ -89,7 +84,7 @@ def paired_gain(before: Sequence[Step], after: Sequence[Step]) -> Gain:
     )
     interval = None
     if before_lengths is not None and after_lengths is not None:
-        interval = _middle_95_percent(after_lengths - before_lengths)
+        interval = middle_95_percent(after_lengths - before_lengths)
     return Gain(
         SpecDecodeStats.of(step.emitted for step in before).length,
         SpecDecodeStats.of(step.emitted for step in after).length,
@@ -101,12 +96,5 @@ def _resampled_lengths(steps: Sequence[Step]) -> np.ndarray | None:
     """Returns a bootstrap's acceptance lengths. Whole questions are resampled, since a reply's steps are alike."""
     prompts = [step.prompt for step in steps]
     _, questions, step_counts = np.unique(prompts, return_inverse=True, return_counts=True)
-    if len(step_counts) < MIN_BATCHES:
-        return None
     token_counts = np.bincount(questions, weights=[step.emitted for step in steps])
-    resampled = np.random.default_rng(0).integers(len(step_counts), size=(RESAMPLES, len(step_counts)))
-    return token_counts[resampled].sum(axis=1) / step_counts[resampled].sum(axis=1)
-
-
-def _middle_95_percent(values: np.ndarray) -> list[float]:
-    return np.quantile(values, [0.025, 0.975]).tolist()
+    return resampled_ratios(token_counts, step_counts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from decode.eval.acceptance import Gain
-from decode.eval.bench.metrics import MIN_BATCHES
+from decode.eval.bootstrap import MIN_SAMPLES
 
 
 def gain_of(row: Mapping[str, Any]) -> Gain | None:
@@ -15,7 +15,7 @@ def gain_of(row: Mapping[str, Any]) -> Gain | None:
 def figures(gain: Gain) -> str:
     """Returns a sentence with the acceptance lengths before and after."""
     if gain.interval is None:
-        interval = f"; an interval needs {MIN_BATCHES} held-out prompts"
+        interval = f"; an interval needs {MIN_SAMPLES} held-out prompts"
     else:
         interval = ", with a 95% interval of {:+.3f} to {:+.3f}".format(*gain.interval)
     return (

@@ -9,10 +9,8 @@ import numpy as np
 
 from decode.core.stats import SpecDecodeStats
 from decode.eval.bench.backend import Backend, Reply
+from decode.eval.bootstrap import middle_95_percent, resampled_ratios
 from decode.eval.prompts import Question
-
-RESAMPLES = 4000
-MIN_BATCHES = 5  # A bootstrap over fewer batches would give far too narrow an interval.
 
 
 class BackendResults:
@@ -82,13 +80,10 @@ def interval(speeds: np.ndarray, plain_speeds: np.ndarray, batch_size: int) -> l
     Repeating a question would cover only the noise, and would favour a drafter that learns. Questions that ran in one
     batch share their noise, so they are resampled together.
     """
-    batch_sums = np.add.reduceat(np.stack([speeds, plain_speeds]), range(0, len(speeds), batch_size), axis=1)
-    num_batches = batch_sums.shape[1]
-    if num_batches < MIN_BATCHES:
-        return None
-    resampled = np.random.default_rng(0).integers(num_batches, size=(RESAMPLES, num_batches))
-    totals, plain_totals = batch_sums[:, resampled].sum(axis=2)
-    return np.quantile(totals / plain_totals, [0.025, 0.975]).tolist()
+    batch_starts = range(0, len(speeds), batch_size)
+    totals = np.add.reduceat(speeds, batch_starts)
+    plain_totals = np.add.reduceat(plain_speeds, batch_starts)
+    return middle_95_percent(resampled_ratios(totals, plain_totals))
 
 
 def _decode_speed(replies: Sequence[Reply]) -> float | None:
