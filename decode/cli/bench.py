@@ -59,8 +59,17 @@ def run(
     with loading as target:
         hf_model = source.load_model() if modes else None
         peers: list[Backend] = [*(HFBackend(mode, hf_model, target) for mode in modes), *servers]
-        settings = args.batch_size, bandwidth.sample, args.adaptive_draft
-        report = bench(target, drafters, questions, params, max_seq_len, peers, *settings)
+        report = bench(
+            target,
+            drafters,
+            questions,
+            params,
+            max_seq_len,
+            peers,
+            batch_size=args.batch_size,
+            before_plain=bandwidth.sample,
+            adaptive=args.adaptive_draft,
+        )
     report["limit"] = _bandwidth_limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
     _print_report(report)

@@ -42,14 +42,17 @@ def run(
     for table in _tables(rows):
         out.print(table)
     if args.json:
-        setting: dict[str, Any] = {
+        report = {
             "model": source.name,
             "commit": source.commit,
             "adapter": source.adapter,
             "weights": source.weights,
+            "questions": len(questions),
+            "max_tokens": params.max_tokens,
+            "temperature": temperature,
+            "drafters": rows,
         }
-        setting |= {"questions": len(questions), "max_tokens": params.max_tokens, "temperature": temperature}
-        write_json(args.json, setting | {"drafters": rows})
+        write_json(args.json, report)
 
 
 def _tables(rows: Sequence[Row]) -> Iterator[Table]:

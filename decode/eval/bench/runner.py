@@ -33,7 +33,7 @@ def bench(
     drafters: dict[str, Drafter],
     questions: Sequence[Question],
     params: SamplingParams,
-    room: int,  # the max number of tokens in a chat, from `context_needed`
+    max_seq_len: int,  # from `context_needed`
     peers: Sequence[Backend] = (),
     batch_size: int = 1,
     before_plain: Callable[[], object] = lambda: None,  # It is called just before each batch of plain decoding.
@@ -45,7 +45,9 @@ def bench(
 
     def make_backend(name: str, drafter: Drafter, by_stage: bool) -> HeadstartBackend:
         cache = KvCacheConfig(enable_block_reuse=False)  # A peer prefills every prompt in full too.
-        config = EngineConfig(kv_cache=cache, max_batch_size=batch_size, max_seq_len=room, adaptive_draft=adaptive)
+        config = EngineConfig(
+            kv_cache=cache, max_batch_size=batch_size, max_seq_len=max_seq_len, adaptive_draft=adaptive
+        )
         if by_stage:  # Stages cannot be told apart inside a graph, or while two steps overlap.
             config = replace(config, overlap=False, cuda_graphs=None)
         return HeadstartBackend(name, Engine(target, drafter, config), by_stage)
@@ -56,16 +58,16 @@ def bench(
     constraints = [question.guided_decoding for question in questions if question.guided_decoding]
     for constraint in constraints:  # This refuses a bad one before the run, and indexes the vocabulary.
         target.grammars.compile(constraint)
-    free = [make_backend(UNCONSTRAINED, Drafter(), by_stage=on_cpu)] if constraints else []
-    _warm_up([*own_backends, *peers, *free], first_prompts, params, batch_size, on_cpu)
+    unconstrained = [make_backend(UNCONSTRAINED, Drafter(), by_stage=on_cpu)] if constraints else []
+    _warm_up([*own_backends, *peers, *unconstrained], first_prompts, params, batch_size, on_cpu)
 
     results = []
     for any_backend in [*own_backends, *peers]:
         # A peer samples with other random numbers, so its output is compared only in greedy decoding.
         should_match_plain = isinstance(any_backend, HeadstartBackend) or not params.effective_temperature
         results.append(BackendResults(any_backend, should_match_plain))
-    free_results = [BackendResults(backend, should_match_plain=False) for backend in free]
-    _run_questions(target, [*results, *free_results], questions, params, batch_size, before_plain)
+    unconstrained_results = [BackendResults(backend, should_match_plain=False) for backend in unconstrained]
+    _run_questions(target, [*results, *unconstrained_results], questions, params, batch_size, before_plain)
 
     rows = [result.summary(results[0], questions, batch_size) for result in results]
     plain_step_seconds = own_backends[0].step_seconds
@@ -93,7 +95,7 @@ def bench(
         "temperature": params.effective_temperature,
         "batch_size": batch_size,
         "adaptive_draft": adaptive,
-        "unconstrained_step_seconds": free[0].step_seconds if free else None,
+        "unconstrained_step_seconds": unconstrained[0].step_seconds if unconstrained else None,
         "plain": rows[0],
         "drafters": rows[1 : len(own_backends)],
         "peers": rows[len(own_backends) :],

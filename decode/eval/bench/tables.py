@@ -42,11 +42,12 @@ def describe(report: Report) -> Iterator[str | Table]:
             f"Reading {size:,.0f} MB of weights at {bandwidth:,.1f} GB/s takes {limit['step_seconds'] * 1e3:.2f} ms: "
             f"a plain step reaches {limit['reached']:.0%} of that limit."
         )
-    free_step, plain_step = report["unconstrained_step_seconds"], report["plain"]["step_seconds"]
-    if free_step and plain_step:
+    unconstrained_step = report["unconstrained_step_seconds"]
+    plain_step = report["plain"]["step_seconds"]
+    if unconstrained_step and plain_step:
         yield (
-            f"Without the constraints a plain step takes {free_step * 1e3:.2f} ms: "
-            f"constrained steps run at {free_step / plain_step:.2f} of that speed."
+            f"Without the constraints a plain step takes {unconstrained_step * 1e3:.2f} ms: "
+            f"constrained steps run at {unconstrained_step / plain_step:.2f} of that speed."
         )
     yield _category_table(report)
     yield _overall_table(report)

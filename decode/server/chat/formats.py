@@ -5,9 +5,8 @@ The fields here are those of a `response_template`, which transformers' response
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-Json = dict[str, Any]
+from decode.server.protocol.base import Json
 
 NAME = r"(?P<name>[\w.-]+)"
 NAMED_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

@@ -1,7 +1,7 @@
 """Renders a request's chat with the model's template, and refuses what that template has no place for."""
 
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from decode.model.tokenizer import ChatFormat
 from decode.server.chat.reply_format import TemplateSupport
@@ -68,7 +68,7 @@ def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
         if len(calls) < 2:
             yield message
             continue
-        following = islice((messages[index] for index in range(position, len(messages))), len(calls))
+        following = messages[position : position + len(calls)]
         results = {result.get("tool_call_id"): result for result in takewhile(_is_result, following)}
         if len(results) < len(calls) or results.keys() != {call["id"] for call in calls}:
             problem = "A message with several tool calls must be followed by one result for each. Check tool_call_id."

@@ -9,17 +9,10 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from decode.constants import NO_PARSING
 from decode.model.tokenizer import MARKER, ChatFormat
-from decode.server.chat.formats import (
-    BARE_LIST,
-    CALL_FORMATS,
-    THINKING_MARKS,
-    CallFormat,
-    Json,
-    Thinking,
-    response_template,
-)
+from decode.server.chat.formats import BARE_LIST, CALL_FORMATS, THINKING_MARKS, CallFormat, Thinking, response_template
 from decode.server.chat.reply_parser import CALLS, KIND_OF_FIELD, read_calls
 from decode.server.prompt_length import added_tokens
+from decode.server.protocol.base import Json
 from spec_common.errors import InputError, first_line, require
 
 TRIAL_ARGUMENTS = '{"city": "Oslo"}'

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from decode.server.chat.formats import Json, Thinking
+from decode.server.chat.formats import Thinking
+from decode.server.protocol.base import Json
 
 CALLS = "tool_calls"
 KIND_OF_FIELD: dict[str, Literal["reasoning", "content"]] = {

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,9 @@ PROMPT_END_CHARACTERS = 256  # This is enough to hold all that a template writes
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    """By default, a reply is generated as the request's own fields say, and all of it is content."""
+    """Says how a request's replies are generated and parsed. By default, all of a reply is content."""
 
-    sampling_fields: dict[str, Any] = field(default_factory=dict)  # replace those of the request's `SamplingParams`
+    sampling_fields: dict[str, Any]  # replace those of the request's `SamplingParams`
     new_parser: Callable[[], ReplyParser] = ReplyParser
 
 
