@@ -10,7 +10,7 @@ from decode.core.sampling_params import SamplingParams
 from decode.core.stats import SpecDecodeStats, acceptance_by_context
 from decode.drafters.base import Drafter
 from decode.eval.bootstrap import middle_95_percent, resampled_ratios
-from decode.eval.prompts import Question
+from decode.eval.prompts import Question, batches_by_turn
 from decode.eval.replay import BATCH_SIZE, Replay, Step
 from decode.model.target import Target
 from spec_common.console import progress
@@ -36,15 +36,12 @@ def _replays(
 ) -> Iterator[tuple[list[int], Replay]]:
     """Records a batch of questions at a time, which bounds the memory of their hidden states."""
     replies: list[list[str]] = [[] for _ in questions]
-    for turn in range(max(len(question.turns) for question in questions)):
-        waiting = [index for index, question in enumerate(questions) if turn < len(question.turns)]
-        for start in range(0, len(waiting), BATCH_SIZE):
-            indices = waiting[start : start + BATCH_SIZE]
-            prompts = [questions[index].prompt(target.source, replies[index]) for index in indices]
-            replay = Replay.generate(target, prompts, params, taps)
-            for index, request in zip(indices, replay.recorded, strict=True):
-                replies[index].append(request.text)
-            yield indices, replay
+    for _, indices in batches_by_turn(questions, BATCH_SIZE):
+        prompts = [questions[index].prompt(target.source, replies[index]) for index in indices]
+        replay = Replay.generate(target, prompts, params, taps)
+        for index, request in zip(indices, replay.recorded, strict=True):
+            replies[index].append(request.text)
+        yield indices, replay
 
 
 def summarise(steps: Sequence[Step], questions: Sequence[Question]) -> dict[str, Any]:

@@ -162,6 +162,14 @@ def take_evenly(questions: Sequence[Question], limit: int | None) -> list[Questi
     return [question for question in chain(*zip_longest(*categories.values())) if question][:limit]
 
 
+def batches_by_turn(questions: Sequence[Question], size: int) -> Iterator[tuple[int, list[int]]]:
+    """Yields a chat turn and the indices of a batch of questions. Going turn by turn keeps the batches full."""
+    for turn in range(max(len(question.turns) for question in questions)):
+        indices = [index for index, question in enumerate(questions) if turn < len(question.turns)]
+        for start in range(0, len(indices), size):
+            yield turn, indices[start : start + size]
+
+
 def _read(path: Path, rows: Iterable[Row], left_out: Counter[str]) -> Iterator[Question]:
     for row in rows:
         try:

@@ -1,6 +1,6 @@
 """Runs the benchmark. All backends finish a batch before any starts the next, so that noise affects them equally."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -15,7 +15,7 @@ from decode.eval.bench.backend import Backend, Reply
 from decode.eval.bench.differences import difference
 from decode.eval.bench.headstart_backend import HeadstartBackend
 from decode.eval.bench.metrics import BackendResults
-from decode.eval.prompts import Question
+from decode.eval.prompts import Question, batches_by_turn
 from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
@@ -151,7 +151,7 @@ def _run_questions(
     plain = results[0]
     rng = Random(0)
     with progress("Benchmarking", sum(len(question.turns) for question in questions)) as advance:
-        for turn, indices in _batches(questions, batch_size):
+        for turn, indices in batches_by_turn(questions, batch_size):
             prompts = []
             for index in indices:
                 history = [reply.text for reply in plain.replies[index]]
@@ -183,11 +183,3 @@ def _generate(
         for question in questions
     ]
     return backend.generate_each(prompts, each_params)
-
-
-def _batches(questions: Sequence[Question], size: int) -> Iterator[tuple[int, list[int]]]:
-    """Yields a chat turn and the indices of a batch of questions. Going turn by turn keeps the batches full."""
-    for turn in range(max(len(question.turns) for question in questions)):
-        indices = [index for index, question in enumerate(questions) if turn < len(question.turns)]
-        for start in range(0, len(indices), size):
-            yield turn, indices[start : start + size]
