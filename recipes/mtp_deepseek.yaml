@@ -1,6 +1,6 @@
 # Fine-tunes DeepSeek-V3's own MTP module to draft three tokens, with FastMTP's settings.
 # So far it has run on a tiny checkpoint only. The real module has 11 B weights: see mtp_deepseek_671b.yaml.
-# To use the module as it is, train nothing: `python -m decode generate --drafter mtp`.
+# To use the module as it is, train nothing: `headstart generate --drafter mtp`.
 base: base/gpu.yaml
 
 target:

@@ -1,4 +1,4 @@
-"""Runs `python -m trainer export`, and writes the exports that a recipe asks for."""
+"""Runs `headstart export`, and writes the exports that a recipe asks for."""
 
 import json
 from argparse import Namespace

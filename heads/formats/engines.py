@@ -66,7 +66,7 @@ def support_for(head: Head, format_name: str) -> HeadSupport:
     method = variant(head.config)
     if method not in engine.variants:
         others = [name for name, other in FORMATS.items() if method in other.variants]
-        advice = f"Choose {' or '.join(others)}" if others else "Serve it with `python -m decode serve`"
+        advice = f"Choose {' or '.join(others)}" if others else "Serve it with `headstart serve`"
         subject = "an MTP head that did not come with its target" if method == "mtp" else f"{method} heads"
         raise InputError(f"There is no {format_name} export for {subject}. {advice}.")
     support = engine.variants[method]
@@ -160,7 +160,7 @@ def _config_problems(head: Head, support: HeadSupport) -> list[str]:
         AutoConfig.for_model(family, **deepcopy(write_layer_keys(head)))
     except (StrictDataclassError, ValueError, TypeError, KeyError) as error:
         cause = str(error.__cause__ or error).strip().rstrip(".")
-        advice = "Serve it with `python -m decode serve`"
+        advice = "Serve it with `headstart serve`"
         if head.config.kind != "dflash":
             advice += ", or train with head.kind dflash"
         return [f"transformers refuses a {family} config with the sizes of this target: {cause}. {advice}."]

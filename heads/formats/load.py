@@ -101,7 +101,7 @@ def check_same_target(trained: TargetSpec, target: TargetSpec, head_name: str) -
     if differences:
         raise OtherTarget(
             f"The head {head_name} was made for {trained.name}, not for {target.name} ({', '.join(differences)}). "
-            "Use that model, or train a head for this one with `python -m trainer fit --target.model`.",
+            "Use that model, or train a head for this one with `headstart fit --target.model`.",
         )
 
 
@@ -275,7 +275,7 @@ def _warn_if_taps_disagree(first_key: str, taps: list[int], key: Key, layer_ids:
     logging.getLogger(__name__).warning(
         f"In this head's config, {first_key} is {taps} and {key.theirs} is {layer_ids}, which {advice}. "
         "Headstart and vLLM read the first, and SGLang the second. "
-        "`python -m decode doctor` tells which taps are right."
+        "`headstart doctor` tells which taps are right."
     )
 
 

@@ -1,5 +1,5 @@
 # What the GPU recipes share. None of them has yet run on a GPU.
-# `python -m trainer fit --help` explains every key.
+# `headstart fit --help` explains every key.
 target:
   dtype: bfloat16
 

@@ -1,5 +1,5 @@
 # What the SmolLM2 recipes share: a small chat model, no data at all, and two CPU cores.
-# `python -m trainer fit --help` explains every key.
+# `headstart fit --help` explains every key.
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -219,7 +219,7 @@ def _engine_acceptance(head: Head, training: dict[str, Any], drafts_chain: bool)
     if chain is None or chain.tokens != tokens:
         return (
             f"{served}, whose acceptance length was not measured. "
-            f"To measure it, give `python -m decode bench` the flags `--draft-depth {tokens} --fixed-draft`."
+            f"To measure it, give `headstart bench` the flags `--draft-depth {tokens} --fixed-draft`."
         )
     return f"{served}, with an acceptance length of **{chain.acceptance_length:.3f}** as Headstart measured it."
 

@@ -111,7 +111,7 @@ def _read(path: Path) -> dict[str, TreesByBatchSize]:
             return {name: _parse_trees(entry) for name, entry in content["devices"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
-            f"{path} cannot be read ({first_line(error)}). Delete it, and run `python -m decode tune` again."
+            f"{path} cannot be read ({first_line(error)}). Delete it, and run `headstart tune` again."
         ) from error
     raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Headstart.")
 

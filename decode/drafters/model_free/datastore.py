@@ -71,7 +71,7 @@ class Datastore:
     def load(cls, name: str | Path, target: TargetSpec) -> "Datastore":
         """Maps a saved datastore into memory, and checks that it is intact and has the target's vocabulary."""
         folder = Path(name).expanduser()
-        rebuild = f"`python -m decode datastore --model {target.name}`"
+        rebuild = f"`headstart datastore --model {target.name}`"
         require(is_datastore(folder), f"There is no datastore at {name}. Name its folder, or build one with {rebuild}.")
         try:
             manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))

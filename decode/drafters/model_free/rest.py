@@ -40,7 +40,7 @@ class RESTDrafter(HostDrafter[None]):
 class RESTDecodingConfig(SizedTreeConfig):
     """Configures drafting from a datastore."""
 
-    datastore: SkipValidation[str | Path]  # a folder that `python -m decode datastore` wrote
+    datastore: SkipValidation[str | Path]  # a folder that `headstart datastore` wrote
 
     def build(self, target: TargetSpec) -> Drafter:
         return RESTDrafter(Datastore.load(self.datastore, target), *self.depth_and_tokens())

@@ -25,7 +25,7 @@ MIN_COVERAGE = 0.7
 # Prompts or long contexts are reported if the head accepts less than this share of its count elsewhere.
 MIN_ACCEPTED_SHARE = 0.4
 MIN_SPEEDUP = 1.0
-FIT_AGAIN = "`python -m trainer fit --train.warm_start` with this head"
+FIT_AGAIN = "`headstart fit --train.warm_start` with this head"
 
 
 @dataclass(frozen=True)
@@ -198,5 +198,5 @@ def _check_cost(measures: Measures) -> Iterator[Finding]:
             "costly step",
             f"The head works, with an acceptance length of {measures.acceptance_length:.2f}, but a step with its "
             f"{measures.tree.tokens} draft tokens costs {measures.step_cost:.2f} plain steps on this device.",
-            "Find a smaller tree with `python -m decode tune`, and serve without --fixed-draft.",
+            "Find a smaller tree with `headstart tune`, and serve without --fixed-draft.",
         )
