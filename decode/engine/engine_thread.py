@@ -172,16 +172,17 @@ class EngineThread:
                     return
                 arrivals = self._arrivals
                 self._arrivals = []
-                cancellations = [self._cancellations.popleft() for _ in range(len(self._cancellations))]
+                num_cancellations = len(self._cancellations)  # A later one may be for a request that has not arrived.
             try:
-                self._run_iteration(arrivals, cancellations)
+                self._run_iteration(arrivals, num_cancellations)
             except BaseException as error:  # A user's drafter may raise anything, and callers are waiting.
                 self._fail_all(error)
 
-    def _run_iteration(self, arrivals: list[Request], cancellations: list[Request]) -> None:
+    def _run_iteration(self, arrivals: list[Request], num_cancellations: int) -> None:
         for request in arrivals:
             self.engine.submit(request)
-        for request in cancellations:
+        for _ in range(num_cancellations):
+            request = self._cancellations.popleft()  # If a drafter raises below, the others stay queued.
             if request in self._outputs:
                 self.engine.cancel(request)
                 self._report(request)

@@ -147,6 +147,24 @@ def test_a_step_that_raises_fails_its_requests_and_not_the_next(methods, llm, mo
     assert llm.generate("Hi", SHORT).outputs == expected
 
 
+def test_a_cancellation_that_raises_loses_no_other(llm, monkeypatch):
+    engine_thread = llm.engine_thread
+    broken, running = engine_thread.prepare("Hi", LONG), engine_thread.prepare("Ho", LONG)
+
+    def release(request):
+        if request in broken.requests:
+            raise ZeroDivisionError
+
+    with gated(engine_thread.engine) as iterations:
+        engine_thread.submit([broken, running])
+        iterations.run_first(1)
+        monkeypatch.setattr(engine_thread.engine.drafter, "release", release)
+        waiting = llm.generate_async("Ha", LONG)
+        broken.abort()
+        waiting.abort()
+    assert waiting.result(PATIENCE).outputs[0].finish_reason == "cancelled"
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_reply_that_cannot_be_published_ends_the_waiting_and_spares_the_others(streaming, llm, monkeypatch):
     engine_thread = llm.engine_thread
