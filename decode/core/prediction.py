@@ -6,7 +6,8 @@ from collections.abc import Sequence
 SUFFIX_LENGTHS = (16, 8, 6, 4, 3, 2, 1)
 FIRST_MATCH_LENGTH = 12  # The prediction's start is trusted as if this many tokens had matched.
 SOLID_MATCH_LENGTH = 6  # A shorter match may be chance, so it does not move the place from which searches start.
-# A match of m tokens goes on for one more with odds of m ** LENGTH_EXPONENT to MISS_WEIGHT, as in prompt lookup.
+# A match of m tokens goes on for one more with odds of m ** LENGTH_EXPONENT to MISS_WEIGHT.
+# These two were fitted to SmolLM2's greedy replies, and prompt lookup uses them too.
 LENGTH_EXPONENT = 1.25
 MISS_WEIGHT = 4.0
 CONFIDENT_MATCH_LENGTH = 12  # After a match of this length, a drafter has little to add.

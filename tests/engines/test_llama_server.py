@@ -24,8 +24,8 @@ from heads.formats.engines import chain_length
 from heads.formats.native import SavedHead
 from tests.support import learning, tiny
 from trainer import export
-from trainer.callbacks.validation import serving_copy
 from trainer.data.collate import collate
+from trainer.training.precision import serving_copy
 
 httpx = pytest.importorskip("httpx")
 pytestmark = pytest.mark.engine

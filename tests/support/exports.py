@@ -12,7 +12,7 @@ from heads.formats.export import write_head
 from heads.formats.load import SIDECAR
 from heads.formats.native import SavedHead
 from tests.support import learning, tiny
-from trainer.callbacks.validation import serving_copy
+from trainer.training.precision import serving_copy
 
 DFLASH = {"kind": "dflash", "layers": 2, "block_size": 4, "taps": [1, 3, 5], "mask_token_id": 7}
 OPTIONS = {

@@ -36,14 +36,9 @@ from trainer.reporting.model_card import Chain, record
 from trainer.run_dir import RunDir
 from trainer.training.head_init import StartingHead
 from trainer.training.module import EveryStep, HeadModule
-from trainer.training.precision import converted_copy
+from trainer.training.precision import serving_copy
 
 Paths = list[list[int]] | None  # those of a static tree
-
-
-def serving_copy(head: Head) -> Head:
-    """Returns a frozen copy in bf16, which a CPU reads twice as fast. Validation and the saved head both use it."""
-    return converted_copy(head, lambda weight: weight.detach().to(torch.bfloat16, copy=True))
 
 
 class Validation(EveryStep):

@@ -18,7 +18,6 @@ from heads.formats.native import SavedHead
 from heads.vocabulary import missing_tokens
 from spec_common.console import log
 from spec_common.errors import InputError
-from trainer.callbacks.validation import serving_copy
 from trainer.config.learn_config import LearnConfig
 from trainer.config.schema import Recipe
 from trainer.online.folder import LearnerFolder
@@ -30,6 +29,7 @@ from trainer.online.student import Student
 from trainer.reporting.logger import MetricsLogger
 from trainer.reporting.model_card import Served, record
 from trainer.training.loss import taps_needed
+from trainer.training.precision import serving_copy
 
 POLL_SECONDS = 0.2
 # If no request comes for this long, what has been trained so far is judged without waiting for the round to end.

@@ -55,3 +55,8 @@ def converted_copy(head: Head, convert: Callable[[Tensor], Tensor]) -> Head:
         id(weight): nn.Parameter(convert(weight), requires_grad=False) for weight in head.parameters()
     }
     return deepcopy(head, weights)
+
+
+def serving_copy(head: Head) -> Head:
+    """Returns a frozen copy in bf16, which a CPU reads twice as fast. Validation and the saved head both use it."""
+    return converted_copy(head, lambda weight: weight.detach().to(torch.bfloat16, copy=True))

@@ -15,11 +15,9 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from decode.core.prediction import LENGTH_EXPONENT, MISS_WEIGHT
 from decode.drafters.host import Branch, Draft
 
-# These two were fitted to SmolLM2's greedy replies.
-LENGTH_EXPONENT = 1.25
-MISS_WEIGHT = 4.0
 MAX_MATCH_LENGTH = 32  # A longer match predicts no better.
 
 

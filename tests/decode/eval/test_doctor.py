@@ -15,9 +15,9 @@ from decode.eval.prompts import Question, write_questions
 from heads.formats.native import SavedHead
 from tests.support import exports, learning, tiny
 from tests.support.exports import edit_config, edit_tensors
-from trainer.callbacks.validation import serving_copy
 from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.collate import collate
+from trainer.training.precision import serving_copy
 
 QUESTIONS, MAX_TOKENS = [Question("all", (text,)) for text in ("a", "Why", "7?", "so")], 24
 

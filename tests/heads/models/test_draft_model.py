@@ -15,9 +15,9 @@ from decode.engine.engine import Engine
 from heads.formats.native import SavedHead
 from tests.support import exports, tiny
 from trainer import export
-from trainer.callbacks.validation import serving_copy
 from trainer.config.loader import load_multi_head_config
 from trainer.training.head_init import first_head
+from trainer.training.precision import serving_copy
 
 SMALL = {"hidden_size": 48, "num_hidden_layers": 3}
 MODELS = {

@@ -18,11 +18,11 @@ from heads.vocabulary import extend_vocabulary
 from tests.support import deepseek, learning, tiny
 from tests.support.drafting import chances
 from tests.support.guards import NoCopies, NoValueDependence
-from trainer.callbacks.validation import serving_copy
 from trainer.config.multi_head import SINGLE_HEAD
 from trainer.data.sampler import rank_batches
 from trainer.data.shards import Sample
 from trainer.distributed.collectives import Ranks
+from trainer.training.precision import serving_copy
 
 CASES = {
     "medusa": {"kind": "medusa", "blocks": 4},
