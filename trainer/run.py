@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core.host_memory import release_freed_memory
 from decode.eval.prompts import Question, read_questions, write_questions
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.model.loading.loader import load_target
 from decode.model.target import Target
 from heads import Head

@@ -13,7 +13,8 @@ from decode.drafters.registry import parse_drafter
 from decode.eval.doctor.findings import Finding, diagnose, shown
 from decode.eval.doctor.measures import Measures, measure
 from decode.eval.prompts import read_questions, take_evenly
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.model.loading.loader import load_target
 from heads.formats.load import OtherTarget
 from heads.formats.native import SavedHead, locate, read_config

@@ -16,7 +16,8 @@ from decode.core import hardware
 from decode.drafters.base import DecodingConfig
 from decode.drafters.head.configs import HeadDecodingConfig
 from decode.llm import LLM
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.parallel.ranks import ranks_on_this_node
 from spec_common.errors import InputError, require
 from spec_common.recording import FOLDER_MODE, MIN_BYTES, RecordedTarget, RecordingWriter

@@ -82,6 +82,25 @@ class Adapter:
             ) from error
 
 
+def base_and_adapter(name: str, adapter: str | None, commit: str | None) -> tuple[str, Adapter | None]:
+    """Returns the base model's name and the adapter, if there is one. `name` may itself be an adapter."""
+    if not find_file(name, CONFIG, commit):
+        return name, None if adapter is None else Adapter(str(adapter))
+    require(adapter is None, f"{name} is an adapter, and so is {adapter}. Give the base model and one of them.")
+    lora = Adapter(name)
+    base = name if (Path(name) / "config.json").exists() else lora.base
+    if not base or not find_file(base, "config.json"):
+        raise InputError(
+            f"{name} is an adapter, and there is no model at the base that it names ({base or 'none'}). "
+            "Name the base as the model and this as the adapter; for a gated base, run `hf auth login`."
+        )
+    require(
+        base == name or not find_file(base, CONFIG),
+        f"{name} is an adapter of {base}, which is an adapter too. Merge that one first, and name it as the model.",
+    )
+    return base, lora
+
+
 @contextmanager
 def without_adapter(name: str) -> Iterator[str]:
     """Yields a name under which transformers finds a model alone, even if an adapter lies in its folder.

@@ -9,7 +9,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from decode.core import hardware
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.model.quantization.memory import HOPPER
 from decode.model.sharding.fake_mesh import fake_mesh
 from spec_common.errors import InputError

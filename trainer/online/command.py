@@ -11,7 +11,8 @@ import torch
 
 from decode.core.hardware import first_gpus
 from decode.drafters.head.drafter import HeadIdentity
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.model.loading.loader import load_target
 from heads import Head, TargetSpec
 from heads.formats.load import load_head

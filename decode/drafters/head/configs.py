@@ -18,7 +18,8 @@ from decode.drafters.head.tuned_trees import (
     with_single_request_tree,
 )
 from decode.drafters.tree_builder import RankPath, StaticTreeBuilder
-from decode.model.checkpoint import ModelCheckpoint, check_takes_heads
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import check_takes_heads
 from decode.verify.base import Verifier
 from decode.verify.relaxed import RelaxedAcceptance
 from decode.verify.typical import TypicalAcceptance

@@ -18,7 +18,8 @@ from decode.drafters.lm.base import ChainDecodingConfig, ChainDrafter
 from decode.drafters.lm.draft_states import DraftStates
 from decode.drafters.tree_builder import DynamicTreeBuilder, frontier_ancestors, grow_tree, grow_tree_natively, plan_for
 from decode.kv_cache.cache import KVStore
-from decode.model.checkpoint import EncoderDecoderSpec, ModelCheckpoint
+from decode.model.checkpoint import ModelCheckpoint
+from decode.model.description import EncoderDecoderSpec
 from decode.model.loading.loader import DRAFT_TOLERANCE, load_target
 from decode.model.target import Target
 from heads import TargetSpec
