@@ -1,4 +1,4 @@
-# An EAGLE-3 head for gpt-oss-20b, on one 80 GB GPU. The checkpoint's MXFP4 experts are expanded to bfloat16 at load.
+# An EAGLE-3 head for gpt-oss-20b, on one 80 GB GPU. It fits even if the MXFP4 experts have to be expanded.
 base: eagle3_llama8b.yaml
 
 target:

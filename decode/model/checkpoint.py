@@ -15,6 +15,7 @@ from decode.core.hardware import can_round_weights, gpu_has_bf16
 from decode.model.description import ModelDescription
 from decode.model.device_map import device_map
 from decode.model.layers.fused_llama import reason_not_to_fuse
+from decode.model.quantization import mxfp4
 from decode.model.quantization.loading import QuantizedCheckpoint
 from decode.model.sharding.plan import ShardPlan, plan_shards
 from decode.model.sharding.shard import Shard
@@ -90,6 +91,7 @@ class ModelCheckpoint(ModelDescription):
 
         `convert` may change the model while its weights are still mapped from those files.
         `keep_quantized` puts our own modules in place of those that have a GPU kernel for their quantised weights.
+        MXFP4 experts need no module of ours, so they stay quantised wherever transformers can run them.
         With `tensor_parallel`, the model has this rank's part of the layers, and all ranks must run it together.
         """
         options.setdefault("dtype", self.dtype)
@@ -139,9 +141,15 @@ class ModelCheckpoint(ModelDescription):
     def _load_quantized(self, quantized: QuantizedCheckpoint, keep_quantized: bool, options: dict[str, Any]) -> Any:
         if self._lora:
             return quantized.load(self._skeleton(), None, "an adapter is merged into them", False, **options)
+        reason_to_expand = None if keep_quantized else "they are loaded as a plain transformers model"
+        if quantized.has_mxfp4_experts:
+            reason_to_expand = mxfp4.reason_to_expand(self._skeleton(), self.device, options["dtype"], bool(self.shard))
+            if reason_to_expand is None:
+                model = self._load_pretrained(options)
+                mxfp4.record_expert_bytes(model)
+                return model
         if self.shard:
             options["device_map"] = self.device
-        reason_to_expand = None if keep_quantized else "they are loaded as a plain transformers model"
         merges = reason_not_to_fuse(self.config, self.dtype, len(self.devices)) is None
         return quantized.load(self._skeleton(), self.shard, reason_to_expand, merges, **options)
 

@@ -58,7 +58,7 @@ def on_gpu(recipe: Recipe, estimate: MemoryEstimate, ranks: int, capability: tup
     embedding_bytes = size_of({*target.embed.parameters(), *target.lm_head.parameters()})
     model_bytes = size_of(target.model)
     if source.schemes and not source.adapter and target.dtype.itemsize == BFLOAT16_BYTES:  # Else all is expanded.
-        model_bytes = bytes_on_gpu(target.model, source.schemes, capability)
+        model_bytes = bytes_on_gpu(target.model, source.schemes, capability, is_shard=source.shard is not None)
     layer_bytes = (model_bytes - embedding_bytes) / target.num_layers
     quantization = source.quantization
     if quantization and not source.schemes:  # transformers reads these, and keeps them as they are.

@@ -18,6 +18,7 @@ from spec_common.errors import first_line
 TRIAL_ROWS = (1, 37)
 TRIAL_EXPERTS = 3
 TRIAL_TOLERANCE = 0.25  # as a share of the product's norm; rounding the inputs to FP4 alone is about 0.1
+NO_GPU = "only a GPU has kernels for them"
 
 
 def capability_of(device: torch.device) -> Capability | None:
@@ -57,7 +58,7 @@ class KernelChooser:
         """Returns a kernel's class, or else the reason why there is none. No module of ours replaces some experts."""
         capability = capability_of(device)
         if capability is None:
-            return "only a GPU has kernels for them"
+            return NO_GPU
         if self.dtype.itemsize > 2:
             return f"their kernels do not compute in {dtype_name(self.dtype)}"
         reason = f"there is no kernel for their scheme and shapes at compute capability {capability[0]}.{capability[1]}"

@@ -68,6 +68,10 @@ class QuantizedCheckpoint:
                 raise InputError(f"In {name}, {key} is quantised and its scales are missing. {DOWNLOAD_AGAIN}")
         return cls(name, revision, stored)
 
+    @property
+    def has_mxfp4_experts(self) -> bool:
+        return bool(self.stored.stacks)
+
     @torch.no_grad()
     def load(
         self,

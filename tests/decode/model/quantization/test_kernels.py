@@ -46,7 +46,7 @@ def error(found, expected):
 
 def assert_estimated(target, capability):
     """Compares the estimate from the config with the bytes that the loaded model has."""
-    estimate = bytes_on_gpu(target.source.build_model(), target.source.schemes, capability)
+    estimate = bytes_on_gpu(target.source.build_model(), target.source.schemes, capability, is_shard=False)
     assert estimate == pytest.approx(bytes_read(target.model) + target.embed.weight.nbytes, rel=0.01)
 
 
