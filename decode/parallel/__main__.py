@@ -12,26 +12,29 @@ import transformers
 
 from decode.parallel.group import NO_TIMEOUT
 from decode.parallel.lifeline import INTERVAL_SECONDS
-from decode.parallel.local_processes import loopback_only, ready_key, store_in
-from decode.parallel.ranks import Ranks, init_process_group, local_device
+from decode.parallel.local_processes import DEATH_SECONDS, loopback_only, ready_key, store_in
+from decode.parallel.ranks import RANK_LOST, Ranks, init_process_group, local_device
 from spec_common.console import print_exit_message
 
 
 def main(folder: Path, device_type: str, rank: int, size: int, parent_id: int) -> NoReturn:
-    def end(reason: str = "") -> NoReturn:
-        """The first rank reports the reason, unless it has gone."""
-        if os.getppid() != parent_id and rank == 1:
+    def end_with_parent() -> NoReturn:
+        """The lifeline would not notice before it is connected, nor while a forked process holds its sockets."""
+        while os.getppid() == parent_id:
+            time.sleep(INTERVAL_SECONDS)
+        if rank == 1:
             rmtree(folder, ignore_errors=True)
             print_exit_message("error: rank 0 was killed, so the other ranks have ended too.")
         os._exit(0)
 
-    def end_with_parent() -> None:
-        """The lifeline would not notice before it is connected, nor while a forked process holds its sockets."""
-        while os.getppid() == parent_id:
-            time.sleep(INTERVAL_SECONDS)
-        end()
+    def end(reason: str) -> NoReturn:
+        """The first rank reports the reason. If it is the one that was lost, the watcher does."""
+        if reason == RANK_LOST:
+            watcher.join(DEATH_SECONDS + INTERVAL_SECONDS)
+        os._exit(0)
 
-    Thread(target=end_with_parent, daemon=True).start()
+    watcher = Thread(target=end_with_parent, daemon=True)
+    watcher.start()
     transformers.logging.disable_progress_bar()
     device = local_device(device_type, rank)
     store = store_in(folder)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+from contextlib import suppress
 
 import httpx
 import psutil
@@ -13,7 +14,7 @@ from decode import LLM, InputError, NGramDecodingConfig, SamplingParams, SelfSpe
 from decode.cli.main import main
 from decode.core import hardware
 from tests.support import tiny
-from tests.support.gate import PATIENCE, until
+from tests.support.gate import PATIENCE, gated, until
 from tests.support.processes import started
 from tests.support.serving import serving
 
@@ -39,7 +40,12 @@ def expected(llama):
 
 
 def followers_of(process):
-    return [child for child in process.children() if "decode.parallel" in child.cmdline()]
+    followers = []
+    for child in process.children():
+        with suppress(psutil.NoSuchProcess):  # The child of another test may be exiting.
+            if "decode.parallel" in child.cmdline():
+                followers.append(child)
+    return followers
 
 
 def has_ended(process):
@@ -70,11 +76,15 @@ def test_a_killed_rank_fails_the_requests_and_health_and_ends_the_server(
         with pytest.raises(InputError, match=r"If another LLM has it, call its shutdown\(\) first"):
             LLM(llama_folder, **options)
 
+        monkeypatch.setattr("decode.server.launch.FAILING_SECONDS", float("inf"))
         with serving(llm) as (url, server), httpx.Client(base_url=url, trust_env=False) as client:
             assert client.get("/health").status_code == 200
-            running = llm.generate_async(PROMPT, SamplingParams(300, ignore_eos=True), streaming=True)
-            next(running)
-            follower.kill()
+            with gated(llm.engine_thread.engine) as iterations:  # The reply cannot end before the rank does.
+                running = llm.generate_async(PROMPT, SamplingParams(300, ignore_eos=True), streaming=True)
+                iterations.release(2)
+                next(running)
+                follower.kill()
+                until(lambda: has_ended(follower))
             with pytest.raises(InputError, match="Rank 1 was killed by SIGKILL"):
                 running.result(PATIENCE)
             health = client.get("/health")
