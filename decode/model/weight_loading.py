@@ -1,7 +1,7 @@
 """Loads a model's weights, checks them against its config, and explains the ways in which loading can fail."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -26,7 +26,7 @@ UNUSED = re.compile(
     r"|(^|[._])(vision|visual|image|audio|multi_modal|mm_projector)"
     r"|\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids)$"  # buffers that old releases saved
     r"|\.(attn|attention)\.bias$"  # the causal mask, as old releases saved it
-    r"|\.(k|v|kv|q|prob)_scale$"  # scales for a quantised KV cache, which ours is not
+    r"|\.(k|v|kv|q|prob)_scale$"  # scales for FP8 attention, which we do not use
 )
 # AutoGPTQ saves a bias of zeros for every projection, and a group index even where it is implied.
 UNUSED_IN_GPTQ = (".bias", ".g_idx")
@@ -150,6 +150,28 @@ def copy_mapped_tensors(model: nn.Module) -> None:
             continue
         if not tensor.untyped_storage().resizable():  # torch can resize the memory that it allocated itself
             tensor.data = tensor.data.clone()
+
+
+def move_tensors(
+    model: nn.Module,
+    device_of: Callable[[str], torch.device],  # takes a tensor's name
+    dtype: torch.dtype | None = None,
+    but: Collection[str] = (),
+) -> None:
+    """Moves all tensors but the named parameters. Tied weights stay tied.
+
+    Unlike in `model.to`, `dtype` applies only to parameters: it would round RoPE's frequencies, which are buffers.
+    """
+    moved = {
+        weight: nn.Parameter(weight.to(device_of(name), dtype), requires_grad=False)
+        for name, weight in model.named_parameters()
+        if name not in but
+    }
+    for path, module in model.named_modules():
+        for name, weight in module.named_parameters(recurse=False):
+            module.register_parameter(name, moved.get(weight, weight))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device_of(f"{path}.{name}".lstrip("."))))
 
 
 def _is_unused(key: str, model: Any, quant_method: str | None) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.layers.fused_llama import projections_of, reason_not_to_fuse
 from decode.model.layers.linear import can_merge, merge_linears
-from decode.model.weight_loading import mapped_dtype
+from decode.model.weight_loading import mapped_dtype, move_tensors
 from heads.weights import stored_dtypes
 from spec_kernels.inference.layers.linear_method import DenseLinear
 
@@ -51,12 +51,5 @@ def _merge_and_move(model: Any, device: torch.device, dtype: torch.dtype) -> Non
         for parent, names in projections_of(layer):
             if can_merge(parent, names):
                 merge_linears(parent, names, None, pack)
-
-    # `model.to` would round RoPE's frequencies, which are buffers. Tied weights are one parameter, and stay so.
-    moved = {weight: torch.nn.Parameter(move(weight)) for weight in model.parameters()}
-    for module in model.modules():
-        for name, weight in module.named_parameters(recurse=False):
-            module.register_parameter(name, moved[weight])
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
+    move_tensors(model, lambda name: device, dtype)
     model.config.dtype = dtype

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from decode.model.quantization.expert_kernels import QuantizedExperts
 from decode.model.quantization.kernel_choice import KernelChooser, build
 from decode.model.quantization.placeholders import Weight, with_placeholders
 from decode.model.sharding.shard import Shard
-from decode.model.weight_loading import DOWNLOAD_AGAIN, load_pretrained
+from decode.model.weight_loading import DOWNLOAD_AGAIN, load_pretrained, move_tensors
 from heads.quantization.schemes import SchemeMap
 from heads.quantization.tensors import SortedTensors, sort_tensors
 from heads.weights import dtype_name, map_weights
@@ -95,7 +96,8 @@ class QuantizedCheckpoint:
         if not shard or shard.rank == 0:
             self._warn_of_expansion(weights, reasons, dtype, " on each rank" if shard else "")
 
-        _move_plain_tensors(model, device_map, but=weights)
+        # Moving a placeholder would give it memory.
+        move_tensors(model, partial(_device_of, device_map=device_map), but=weights)
         for product in products:
             _install(model, product, dtype)
         for name in reasons:
@@ -146,7 +148,7 @@ def _cut(weights: Mapping[str, Weight], shard: Shard) -> dict[str, Weight]:
     parts = {}
     for name, weight in weights.items():
         cut = cuts.get(name) or cuts.get(name.rpartition(".")[0])
-        parts[name] = weight.part(cut, shard.rank * cut.parts // shard.size) if cut else weight
+        parts[name] = weight.part(cut, shard.index_in(cut)) if cut else weight
     return parts
 
 
@@ -212,17 +214,3 @@ def _device_of(name: str, device_map: DeviceMap) -> torch.device:
     if not isinstance(device_map, Mapping):
         return device_map
     return next(device for prefix, device in device_map.items() if f"{name}.".startswith(f"{prefix}."))
-
-
-def _move_plain_tensors(model: Any, device_map: DeviceMap, but: Mapping[str, Weight]) -> None:
-    """`model.to` would give the placeholders memory. Tied weights are one parameter, and stay so."""
-    moved = {
-        weight: nn.Parameter(weight.to(_device_of(name, device_map)), requires_grad=False)
-        for name, weight in model.named_parameters()
-        if name not in but
-    }
-    for path, module in model.named_modules():
-        for name, weight in module.named_parameters(recurse=False):
-            module.register_parameter(name, moved.get(weight, weight))
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(_device_of(f"{path}.{name}".lstrip("."), device_map)))

@@ -29,9 +29,13 @@ class Shard:
         self.rank = mesh.get_local_rank()
         self._hooks: WeakKeyDictionary[nn.Module, list[RemovableHandle]] = WeakKeyDictionary()
 
+    def index_in(self, cut: Cut) -> int:
+        """Returns which of a cut's parts this rank holds."""
+        return self.rank * cut.parts // self.size
+
     def take(self, tensor: Tensor, cut: Cut) -> Tensor:
         """Returns this rank's part of a whole tensor."""
-        return cut.take(tensor, self.rank * cut.parts // self.size)
+        return cut.take(tensor, self.index_in(cut))
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns the sum over the ranks, which is the same on each. It may overwrite its argument."""
