@@ -48,6 +48,7 @@ def test_a_packed_pass_gives_the_models_own_states_and_writes_only_its_slots(fam
     def score(tokens, metadata):
         return target.score(None, tokens[None], metadata, store)[target.num_layers][0]
 
+    torch.manual_seed(0)
     *contexts, tokens = torch.randint(tiny.VOCAB_SIZE, (sum(CONTEXTS + ROWS) + PADDING,), device=any_device).split(
         [*CONTEXTS, sum(ROWS) + PADDING]
     )

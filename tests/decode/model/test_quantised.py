@@ -78,7 +78,7 @@ def test_a_quantised_output_layer_gives_its_matrix_and_passes_a_gradient(folders
     assert (real.lm_head.weight.dtype, real.dtype) == (torch.int8, torch.float32)
     with torch.inference_mode(), torch.autocast("cpu"):
         assert torch.equal(real.output_matrix, fake.output_matrix)
-    states = torch.randn(2, 64, requires_grad=True)
+    states = torch.randn(2, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for ids in (torch.tensor([3, 8]), torch.arange(tiny.VOCAB_SIZE)):
         expected = fake.logits(states.detach())[:, ids]
         torch.testing.assert_close(real.output_for(ids, packed=True)(states.detach()), expected)
