@@ -97,6 +97,7 @@ def parent(folder):
     frequent = sample.tokens[sample.supervised].bincount().topk(2).indices
     kept = saved.head.token_ids[~torch.isin(saved.head.token_ids, frequent)]
     saved.head = convert_head(saved.head, {"draft_vocab_size": len(kept)}, kept, scale=1)
+    saved.training["recordings"] = ["traffic"]
     saved.save(folder / "parent/head")
     return folder / "parent"
 
@@ -131,6 +132,7 @@ def test_a_warm_start_gains_with_more_tokens_and_says_so_everywhere(arguments, f
     assert "{:+.3f} to {:+.3f}".format(*gain.interval) in report and f"{coverage[0]:.1%}" in report
     digest = hashlib.sha256((parent / WEIGHTS).read_bytes()).hexdigest()
     assert f"parent/head\n    SHA-256 of its weights: {digest}" in card
+    assert "weights may reveal" in card  # Only its parent learnt from a recording.
     logged = summary(folder / "new")
     assert [logged[f"gain/{key}"] for key in ("before", "interval_low", "is_clear")] == [
         gain.before,

@@ -48,6 +48,7 @@ class Parent:
     name: str
     sha256: str
     acceptance_length: float
+    saw_traffic: bool = False  # whether it, or a head before it, learnt from a server's recording
 
 
 @dataclass(frozen=True)
@@ -249,16 +250,18 @@ def _training_sections(training: dict[str, Any]) -> list[str]:
     temperature = typed(validation["temperature"], float, "The head's validation.temperature")
     coverage = typed(training.get("vocabulary_coverage"), float | None, "The head's vocabulary_coverage")
     covered = "" if coverage is None else f"Its draft vocabulary covers {coverage:.1%} of those replies' tokens. "
+    parent = typed(training.get("parent"), Parent | None, "the parent of the head's training")
+    saw_traffic = _recordings(training) or (parent and parent.saw_traffic)
     return [
         "## How it was measured",
         "Acceptance length is the mean number of tokens per decode step, including the bonus token. "
         f"It was measured after {step} training steps, on the replies to {num_prompts} held-out prompts, "
         f"of up to {max_tokens} tokens at temperature {temperature:g}. {covered}"
         "The acceptance length will be lower on prompts that are unlike the training data.",
-        *_parent_paragraphs(typed(training.get("parent"), Parent | None, "the parent of the head's training"), step),
+        *_parent_paragraphs(parent, step),
         "## Data",
         *_data_paragraphs(recipe["data"]),
-        *([f"It learnt from the recorded traffic of a server. {PRIVACY_WARNING}"] if _recordings(training) else []),
+        *([f"It learnt from the recorded traffic of a server. {PRIVACY_WARNING}"] if saw_traffic else []),
         *_template_paragraphs(trained_with(training)),
         "## Recipe",
         _code_block(yaml.safe_dump(recipe, sort_keys=False)),

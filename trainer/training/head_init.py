@@ -15,7 +15,7 @@ from heads import HEADS, Head, HeadConfig, TargetSpec, build_head
 from heads.formats.convert import convert_head, keeping_embeddings
 from heads.formats.load import load_head, weights_sha256
 from heads.formats.mtp_checkpoint import load_released
-from heads.formats.native import SavedHead, read_config
+from heads.formats.native import SavedHead, locate, read_config, report_malformed
 from heads.models.draft_model import DraftModel
 from heads.vocabulary import extend_vocabulary
 from spec_common.console import log
@@ -29,7 +29,7 @@ class StartingHead(NamedTuple):
     """Holds a head that is trained already, as it is before the run changes its vocabulary or its weights."""
 
     head: Head
-    parent: dict[str, Any] | None  # the name and hash of the run's warm start
+    parent: dict[str, Any] | None  # what the model card says of the run's warm start
     is_saved: bool  # whether it is the run's own best head
 
 
@@ -94,11 +94,19 @@ def starting_heads(
             training = read_config(str(extended_run.head(name))).get("training") or {}
             starts[name] = StartingHead(head, training.get("parent"), is_saved=True)
         elif warm_start:
-            parent = {"name": warm_start, "sha256": weights_sha256(warm_start)}
-            starts[name] = StartingHead(head, parent, is_saved=False)
+            starts[name] = StartingHead(head, _describe_parent(warm_start), is_saved=False)
         elif isinstance(head, DraftModel) or vars(head.config).get("native"):
             starts[name] = StartingHead(head, None, is_saved=False)
     return starts
+
+
+def _describe_parent(name: str) -> dict[str, Any]:
+    location = locate(name)
+    with report_malformed(location):
+        training = read_config(location).get("training") or {}
+        grandparent = training.get("parent") or {}
+        saw_traffic = bool(training.get("recordings") or grandparent.get("saw_traffic"))
+    return {"name": name, "sha256": weights_sha256(name), "saw_traffic": saw_traffic}
 
 
 def with_wanted_vocabulary(head: Head, config: HeadConfig, token_counts: Tensor, target: Target) -> Head:
