@@ -115,8 +115,15 @@ def _explaining_backend_errors(name: str, quantization: Mapping[str, Any] | None
         advice = "Install that package" if isinstance(error, ImportError) else "Choose another checkpoint or device"
         raise InputError(
             f"{name} is quantised with {quantization.get('quant_method', 'bitsandbytes')}, "
-            f"which cannot run here: {first_line(error).rstrip('.')}. {advice}."
+            f"which cannot run here: {first_line(error).rstrip('.')}. {with_kernel_advice(advice, quantization)}."
         ) from error
+
+
+def with_kernel_advice(advice: str, quantization: Mapping[str, Any]) -> str:
+    """Adds the way around MXFP4's kernel, which has no trial at load and so no fallback."""
+    if quantization.get("quant_method") == "mxfp4":
+        return f"{advice}, or set USE_HUB_KERNELS=0 to expand its experts"
+    return advice
 
 
 def check_tensors(name: str, model: Any, report: Mapping[str, Any], quant_method: str | None) -> None:

@@ -20,6 +20,7 @@ from decode.model.single_sequence import SingleSequenceRunner
 from decode.model.supported import ADVICE, refusal
 from decode.model.t5 import T5Target, decoder_start_token
 from decode.model.target import Target
+from decode.model.weight_loading import with_kernel_advice
 from spec_common.errors import InputError, first_line, is_installed, require
 from spec_kernels import pack_paths
 
@@ -58,7 +59,9 @@ def load_target(source: ModelCheckpoint, tolerance: float | None = None) -> Targ
     except InputError:
         raise
     except Exception as error:  # An unsupported family can fail anywhere in its own code.
-        advice = f"another quantisation, or {ADVICE}" if source.quantization else ADVICE
+        advice = ADVICE
+        if source.quantization:
+            advice = with_kernel_advice(f"another quantisation, or {ADVICE}", source.quantization)
         raise refusal(source.name, type(model).__name__, error, advice) from error
     if target.dtype != source.dtype:
         logging.getLogger(__name__).warning(

@@ -22,6 +22,9 @@ def reason_without_kernel(capability: Capability | None, dtype: torch.dtype, is_
         return "their kernel needs bfloat16, and compute capability 8.0 or later"
     if is_shard:
         return "their kernel is not used with tensor parallelism"
+    # transformers follows this variable for its other kernels from the Hub, but not for this one.
+    if os.environ.get("USE_HUB_KERNELS", "1").upper() not in ENV_VARS_TRUE_VALUES:
+        return "USE_HUB_KERNELS turns their kernel off"
     return None
 
 
@@ -29,9 +32,6 @@ def reason_to_expand(skeleton: Any, device: torch.device, dtype: torch.dtype, is
     """Returns None if the kernel applies and can be fetched. It may modify `skeleton`, a model on the meta device."""
     if reason := reason_without_kernel(kernel_choice.capability_of(device), dtype, is_shard):
         return reason
-    # transformers follows this variable for its other kernels from the Hub, but not for this one.
-    if os.environ.get("USE_HUB_KERNELS", "1").upper() not in ENV_VARS_TRUE_VALUES:
-        return "USE_HUB_KERNELS turns their kernel off"
     from transformers.integrations import replace_with_mxfp4_linear
 
     try:

@@ -62,6 +62,8 @@ def test_transformers_runs_the_experts_from_their_quantised_weights(folders, get
     kept, expanded = (bytes_on_gpu(plain, found.source.schemes, HOPPER, is_shard) for is_shard in (False, True))
     loaded = [bytes_read(target.model) + target.embed.weight.nbytes for target in (found, expected)]
     assert [kept, expanded] == pytest.approx(loaded, rel=0.02)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    assert bytes_on_gpu(plain, found.source.schemes, HOPPER, False) == expanded
 
 
 @pytest.mark.parametrize(
