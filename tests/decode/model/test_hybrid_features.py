@@ -48,7 +48,7 @@ def test_int8_weights_give_one_text_with_and_without_a_tree(folder):
 
 
 def test_each_state_stays_on_the_gpu_of_its_layer(tmp_path, monkeypatch, weights_stay):
-    for module in ("kv_cache.cache", "engine.recurrent_states"):
+    for module in ("kv_cache.cache", "engine.runner.recurrent_states"):
         monkeypatch.setattr(f"decode.{module}.free_bytes", lambda device: 2**20)
     layer_types = ["linear_attention", "full_attention"] * 3
     model = hybrids.save(tmp_path, "qwen3_5_text", num_hidden_layers=6, layer_types=layer_types)
