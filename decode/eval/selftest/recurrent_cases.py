@@ -20,7 +20,7 @@ def recurrent_calls(
     heads: int, width: int, nodes: int, randn: Callable[..., Tensor]
 ) -> Iterator[tuple[Any, str, tuple]]:
     """Yields an operation, a description and the arguments, for a binary tree after a committed state."""
-    key_heads = max(1, heads // 2)
+    key_heads = heads if heads % 2 else heads // 2  # Each serves the same number of heads.
     parts = [key_heads * width, key_heads * width, heads * width]
     shape = RecurrentShape(sum(parts), CONV_WIDTH - 1, heads, key_heads, width, width)
     inputs = randn(nodes, shape.channels)

@@ -1,4 +1,4 @@
-"""Tests the `selftest` command on the tiny shapes."""
+"""Tests the `selftest` command, mostly on the tiny shapes."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import spec_kernels
 from decode import InputError
 from decode.cli.main import main
 from decode.eval.selftest.cases import Cases
+from decode.eval.selftest.kernels import check_kernels
 from decode.eval.selftest.model_sizes import MODELS
 from decode.verify.base import follow
 
@@ -32,6 +33,13 @@ def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     report = selftest(tmp_path)
     assert report["passed"] and report["kernel_language"] == "c" and report["kernels"][0]["sdpa_seconds"] > 0
+
+
+def test_the_c_kernels_pass_at_a_cpus_default_shapes():
+    cases = Cases(MODELS["135m"], torch.device("cpu"), torch.float32)
+    with torch.no_grad():
+        rows = list(check_kernels(cases, "c", torch.float32, timed=False))
+    assert rows and [row for row in rows if not row["passed"]] == []
 
 
 def wrong_kernel_of(operation, language):
