@@ -38,7 +38,7 @@ from decode.kv_cache.cache import KvCacheConfig
 from decode.model.checkpoint import DTYPES, ModelCheckpoint
 from decode.model.loading.loader import load_target
 from decode.model.target import Target
-from spec_common.console import out, run_command
+from spec_common.console import print_report, run_command
 from spec_common.errors import InputError
 
 PLAIN = ("plain", "plain again")
@@ -154,7 +154,7 @@ def main(argv: list[str]) -> None:
                 f"{backend.per_decode_step(lambda stats: stats.drafted):.2f}",
                 f"{backend.per_decode_step(lambda stats: stats.accepted):.2f}",
             )
-    out.print(table)
+    print_report(table)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading.loader import load_target
 from heads import SequentialHead
-from spec_common.console import out, run_command
+from spec_common.console import out, print_report, run_command
 from spec_common.errors import require
 from trainer import host_memory
 from trainer.callbacks.progress import peak_memory
@@ -142,7 +142,7 @@ def main(argv: list[str]) -> None:
         table.add_row(name, f"{sum(tokens) / sum(seconds):,.0f}", *sizes, f"{losses[-1]:.3f}")
     for process in multiprocessing.active_children():
         process.join()
-    out.print(table)
+    print_report(table)
     _, tokens, padded, _ = zip(*steps["plain"][WARM_UP_STEPS:], strict=True)
     out.print(f"{1 - sum(tokens) / sum(padded):.0%} of the plain batches is padding.")
 

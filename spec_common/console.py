@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
@@ -25,6 +25,7 @@ from spec_common.errors import InputError
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 PROGRESS_LOG_SECONDS = 60  # between two lines of progress, when the output is not a terminal
 SPEED_WINDOW_SECONDS = 180  # The time left is estimated from the speed over this period.
+WIDTH_IN_A_FILE = 1000  # columns, so that no name in a table is folded
 EXIT_INTERRUPTED = 130
 
 
@@ -45,6 +46,17 @@ class PlainConsole(Console):
 
 out = PlainConsole()
 log = PlainConsole(stderr=True)
+
+
+def print_report(*parts: RenderableType) -> None:
+    """Prints a command's tables and text. Only a terminal limits their width."""
+    width = out.width
+    try:
+        out.width = width if out.is_terminal else WIDTH_IN_A_FILE
+        for part in parts:
+            out.print(part)
+    finally:
+        out.width = width
 
 
 def log_counts(counts: Mapping[str, int]) -> None:

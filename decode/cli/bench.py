@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections import Counter
 from contextlib import AbstractContextManager
-from typing import Any
 
 from decode.cli.args import PLOT_FORMATS
 from decode.core.hardware import Bandwidth
@@ -20,10 +19,8 @@ from decode.eval.prompts import by_task, read_questions, take_evenly
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from spec_common.atomic_io import check_writable, write_json
-from spec_common.console import out
+from spec_common.console import print_report
 from spec_common.errors import require, require_package, require_positive
-
-WIDTH_IN_A_FILE = 1000  # columns, so that no name in a table is folded
 
 
 def run(
@@ -72,7 +69,7 @@ def run(
         )
     report["limit"] = _bandwidth_limit(target.weight_bytes, bandwidth.mean, report["plain"]["step_seconds"])
 
-    _print_report(report)
+    print_report(*describe(report))
     if args.json:
         write_json(args.json, report)
     if args.plot:
@@ -113,13 +110,3 @@ def _bandwidth_limit(weight_bytes: int, bandwidth: float, plain_step_seconds: fl
         "step_seconds": min_step_seconds,
         "reached": min_step_seconds / plain_step_seconds,
     }
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    width = out.width
-    try:
-        out.width = width if out.is_terminal else WIDTH_IN_A_FILE
-        for part in describe(report):
-            out.print(part)
-    finally:
-        out.width = width

@@ -16,7 +16,7 @@ from decode.eval.prompts import by_task, read_questions, take_evenly
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.target import Target
 from spec_common.atomic_io import check_writable, write_json
-from spec_common.console import out
+from spec_common.console import out, print_report
 from spec_common.errors import require_positive
 
 Row = Mapping[str, Any]
@@ -39,8 +39,7 @@ def run(
         rows = evaluate(target, drafters, questions, params)
     temperature = params.effective_temperature
     out.print(f"{source.name}, {len(questions)} questions, temperature {temperature:g}")
-    for table in _tables(rows):
-        out.print(table)
+    print_report(*_tables(rows))
     if args.json:
         report = {
             "model": source.name,

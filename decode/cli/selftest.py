@@ -19,7 +19,7 @@ from decode.eval.selftest.model_sizes import MODELS
 from decode.kv_cache.cache import free_bytes
 from heads.weights import dtype_name
 from spec_common.atomic_io import check_writable, write_json
-from spec_common.console import log, out
+from spec_common.console import log, out, print_report
 from spec_common.errors import is_installed, require, require_positive
 from spec_kernels import cpu_build, dispatch
 
@@ -58,12 +58,12 @@ def run(args: Namespace) -> None:
         cases = Cases(MODELS[shapes], device, dtype)
         report["kernels"] = list(check_kernels(cases, language, dtype, timed=not interpreted))
         report["bytes_per_second"] = Bandwidth(device).sample()
-        out.print(_kernel_table(report))
+        print_report(_kernel_table(report))
         write_json(args.json, report)  # It is saved now, in case decoding crashes the process.
         target = load_random_target(MODELS[shapes], dtype, device)
         report["decoding"] = list(check_decoding(target, NUM_INTERPRETED_TOKENS if interpreted else NUM_TOKENS))
     report["limit_seconds"] = target.weight_bytes / report["bytes_per_second"]
-    out.print(_decoding_table(report))
+    print_report(_decoding_table(report))
 
     failed = [row["name"] for row in [*report["kernels"], *report["decoding"]] if not row["passed"]]
     write_json(args.json, report | {"passed": not failed})

@@ -14,7 +14,7 @@ from decode.model.loading.loader import load_target
 from heads.formats.load import load_head
 from heads.formats.native import TUNING, head_folder
 from spec_common.atomic_io import check_writable
-from spec_common.console import log, out
+from spec_common.console import log, print_report
 from spec_common.errors import require, require_positive
 
 
@@ -40,7 +40,7 @@ def run(args: Namespace, source: ModelCheckpoint, params: SamplingParams) -> Non
         sizes = (batch_size, trial.shape.depth, trial.shape.top_k, trial.shape.tokens)
         figures = (trial.acceptance_length, trial.cost, trial.speedup)
         table.add_row(*(str(size) for size in sizes), *(f"{figure:.2f}" for figure in figures))
-    out.print(table)
+    print_report(table)
 
     new_trees = {batch_size: trial.shape for batch_size, trial in best.items()}
     path = save_tuned_trees(folder, earlier_trees | new_trees, source)

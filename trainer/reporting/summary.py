@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from heads.formats.native import read_config
-from spec_common.console import out
+from spec_common.console import out, print_report
 from spec_common.data.template_kwargs import trained_with
 from trainer.config.multi_head import MultiHeadConfig
 from trainer.reporting import native_mtp, results
@@ -25,7 +25,7 @@ def summarise(multi_head: MultiHeadConfig, run: RunDir) -> Path:
     fastest = rows[0]
     out.print(f"The report is in {run.report}.")
     if len(rows) > 1:
-        out.print(results.table(rows))
+        print_report(results.table(rows))
         out.print(f"The plot is in {run.plot}. The fastest here is {fastest['name']}.")
     recommended, uses_ngram, speedup = results.fastest_way(rows)
     name = recommended["name"]
