@@ -117,8 +117,9 @@ def progress(title: str, total: int) -> Iterator[Advance]:
             if not log.is_terminal and time.monotonic() - last_logged > PROGRESS_LOG_SECONDS:
                 last_logged = time.monotonic()
                 task = bar.tasks[0]
-                time_left = timedelta(seconds=task.time_remaining or 0)
-                log.print(f"{title}: {task.completed:.0f} of {total}, {time_left} left  {note}")
+                seconds = task.time_remaining  # It is unknown until the bar has moved twice.
+                time_left = "" if seconds is None else f", {timedelta(seconds=seconds)} left"
+                log.print(f"{title}: {task.completed:.0f} of {total}{time_left}  {note}")
 
         yield advance
 
