@@ -36,6 +36,7 @@ def test_it_passes_on_the_c_kernels_and_times_them(tmp_path, monkeypatch):
 
 
 def test_the_c_kernels_pass_at_a_cpus_default_shapes():
+    torch.manual_seed(0)  # as the command does, since rounding may move the last token within top-p
     cases = Cases(MODELS["135m"], torch.device("cpu"), torch.float32)
     with torch.no_grad():
         rows = list(check_kernels(cases, "c", torch.float32, timed=False))
