@@ -21,9 +21,6 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def reloading_on_sighup(load_head: Callable[[], None], metrics: Metrics) -> Iterator[None]:
     """Calls `load_head` on a thread of its own, once for each signal. Enter this on the main thread."""
-    if not hasattr(signal, "SIGHUP"):  # Windows has none.
-        yield
-        return
     is_wanted: SimpleQueue[bool] = SimpleQueue()  # Unlike anything with a lock, it is safe in a signal handler.
 
     def run() -> None:
