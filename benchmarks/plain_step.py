@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from heads import SequentialHead
+from spec_common.errors import require
 from spec_kernels import AttentionOptions
+from trainer.config.loss import LossConfig
 from trainer.config.schema import Recipe
 from trainer.data.shards import Sample
 from trainer.training.precision import autocast, mixes_precision
@@ -38,6 +40,19 @@ class SquareAttention:
         return F.scaled_dot_product_attention(
             queries, keys, values, mask, scale=options.scale, enable_gqa=True
         ).transpose(1, 2)
+
+
+def check_same_work(recipe: Recipe) -> None:
+    """Refuses a recipe with which our step would compute something other than the plain step does."""
+    require(
+        recipe.loss.vocabulary is None and not recipe.train.freeze_output,
+        "The plain step trains on the whole draft vocabulary, so ours would do less work. "
+        "Add --loss.vocabulary null --train.freeze_output false.",
+    )
+    require(
+        recipe.loss.terms == LossConfig().terms,
+        "The plain step's loss is the forward KL alone. Set loss.kl to 1, and the other terms of the loss to 0.",
+    )
 
 
 def plain_loss(head: SequentialHead, model: Any, samples: Sequence[Sample], recipe: Recipe) -> Tensor:

@@ -1,7 +1,8 @@
 """Compares our training step with a plain one, on the same batches of a finished run.
 
-    python -m benchmarks.train_step runs/quickstart [--steps N] [--any.recipe.key VALUE]
+    python -m benchmarks.train_step runs/quickstart --loss.vocabulary null --train.freeze_output false
 
+Any recipe key can be given as a flag. Those two make both steps compute the same loss and gradients.
 Each variant has a process of its own, which gives its peak memory, and they alternate step by step.
 The target runs in every step: there is no hidden-state cache here.
 """
@@ -20,7 +21,7 @@ import transformers
 from lightning.fabric.utilities import move_data_to_device
 from rich.table import Table
 
-from benchmarks.plain_step import plain_loss
+from benchmarks.plain_step import check_same_work, plain_loss
 from decode.core.host_memory import release_freed_memory
 from decode.model.checkpoint import ModelCheckpoint
 from decode.model.loading.loader import load_target
@@ -118,6 +119,7 @@ def main(argv: list[str]) -> None:
         shards and recipe.head.kind == "eagle3",
         f"{args.run} is not an EAGLE-3 run with replies. Give the folder of one.",
     )
+    check_same_work(recipe)
 
     context = multiprocessing.get_context("spawn")
     pipes = {}

@@ -11,7 +11,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.plain_step import plain_loss
+from benchmarks.plain_step import check_same_work, plain_loss
 from decode import InputError
 from decode.eval.replay import Replay
 from spec_kernels import dispatch
@@ -120,10 +120,24 @@ def test_the_packed_step_equals_the_padded_one_with_whole_logits_and_a_square_ma
     module = module_for(llama)
     spans = [[0] * 4 + [1] * 5 + [0] + [1] * 3, [0] + [1] * 8, [0] * 20 + [1] * 2]
     samples = [Sample.of(range(40 * n + 3, 40 * n + 3 + len(span)), span) for n, span in enumerate(spans)]
+    check_same_work(module.recipes[SINGLE_HEAD])
     expected = plain_loss(module.heads[SINGLE_HEAD], llama.source.load_model(), samples, module.recipes[SINGLE_HEAD])
     (found,) = module.losses(collate(samples))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, list(module.parameters())) for x in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"loss": {"vocabulary": 100}}, "--loss.vocabulary null"),
+        ({"freeze_output": True}, "--train.freeze_output false"),
+        ({"loss": {"ce": 1}}, "forward KL alone"),
+    ],
+)
+def test_the_plain_step_is_not_compared_with_one_that_does_other_work(llama, settings, advice):
+    with pytest.raises(InputError, match=advice):
+        check_same_work(module_for(llama, **settings).recipes[SINGLE_HEAD])
 
 
 @pytest.mark.parametrize("head", [{"draft_vocab_size": None}, DSPARK | {"draft_vocab_size": 1000}])
