@@ -2,7 +2,7 @@
 
     python -m benchmarks.train_step runs/quickstart --loss.vocabulary null --train.freeze_output false
 
-Any recipe key can be given as a flag. Those two make both steps compute the same loss and gradients.
+Any recipe key can be given as a flag. The two above make both steps compute the same loss and gradients.
 Each variant has a process of its own, which gives its peak memory, and they alternate step by step.
 The target runs in every step: there is no hidden-state cache here.
 """
